@@ -1,0 +1,23 @@
+"""Arbor: a server for online reinforcement learning of language models.
+
+The names in `__all__` are the whole Python interface. Everything else in the package is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from arbor.client import Client, Receipt, Run, RunState, Sample
+    from arbor.embedded import init, shutdown
+    from arbor.errors import ArborError
+
+__all__ = ["ArborError", "Client", "Receipt", "Run", "RunState", "Sample", "init", "shutdown"]
+
+_HOMES = {"ArborError": "errors", "init": "embedded", "shutdown": "embedded"}
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, because every child process imports this package and needs none of these.
+    if name not in __all__:
+        raise AttributeError(f"module 'arbor' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"arbor.{_HOMES.get(name, 'client')}"), name)

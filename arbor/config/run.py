@@ -1,0 +1,125 @@
+"""The options of a GRPO run. Those that TRL has keep its names and meanings."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from arbor.config.section import Section, without_nulls
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LoraOptions(Section):
+    r: Annotated[int, Field(ge=1, le=1024)] = 16
+    lora_alpha: PositiveFloat = 64
+    lora_dropout: Fraction = 0
+    target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = "all-linear"
+
+
+class RunOptions(Section):
+    # What trains
+    lora: bool | None = None
+    lora_config: LoraOptions | None = None
+    bf16: bool | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    suffix: Annotated[str, Field(max_length=64)] = ""
+
+    # When a step closes
+    groups_per_step: PositiveInt | None = None
+    per_device_train_batch_size: PositiveInt = 8
+    gradient_accumulation_steps: PositiveInt = 1
+    generation_batch_size: PositiveInt | None = None
+    num_generations: PositiveInt | None = None
+    num_iterations: Annotated[int, Field(ge=1, le=100)] = 1
+    max_staleness: NonNegativeInt | None = None
+
+    # The loss
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"] = "dapo"
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    epsilon: NonNegativeFloat = 0.2
+    epsilon_high: NonNegativeFloat | None = None
+    beta: NonNegativeFloat = 0
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    mask_truncated_completions: bool = False
+    soft_completion_penalty_length: NonNegativeInt | None = None
+
+    # The optimizer
+    learning_rate: NonNegativeFloat = 1e-6
+    lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine"] = (
+        "constant_with_warmup"
+    )
+    warmup_steps: NonNegativeInt = 0
+    max_steps: PositiveInt | None = None
+    max_grad_norm: NonNegativeFloat = 1
+    weight_decay: NonNegativeFloat = 0
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: PositiveFloat = 1e-8
+
+    # Lengths and memory
+    temperature: NonNegativeFloat = 1
+    max_context_length: PositiveInt | None = Field(
+        default=None, validation_alias=AliasChoices("max_context_length", "max_seq_len")
+    )
+    max_prompt_length: PositiveInt | None = None
+    max_completion_length: PositiveInt | None = None
+    gradient_checkpointing: bool = False
+    micro_batch_tokens: PositiveInt = 2048
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _read_booleans_as_trl_does(cls, value: Any) -> Any:
+        return ("group" if value else "none") if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _check_length_penalty(self) -> Self:
+        soft, hard = self.soft_completion_penalty_length, self.max_completion_length
+        if soft is not None and (hard is None or hard <= soft):
+            raise ValueError("soft_completion_penalty_length needs a larger max_completion_length")
+        return self
+
+    @property
+    def adapter(self) -> LoraOptions | None:
+        """The adapter to train, or None for the full weights."""
+        return self.lora_config or (LoraOptions() if self.lora else None)
+
+    def overridden_by(self, values: Mapping[str, Any]) -> "RunOptions":
+        """These options as the defaults for what a client asked for."""
+        asked = without_nulls(values)
+        defaults = self.model_dump(exclude_unset=True)
+        if asked.get("lora") is False:
+            defaults.pop("lora_config", None)
+        if "max_seq_len" in asked:
+            defaults.pop("max_context_length", None)
+        return RunOptions.parse(defaults | asked)
+
+    def warnings(self) -> list[str]:
+        """What these options ask for that will not happen, or is probably a mistake."""
+        found = []
+        if self.adapter and self.adapter.lora_dropout:
+            found.append("lora_dropout is not applied: the trainer must score tokens as the sampler did")
+        if self.lora is False and self.lora_config:
+            found.append("lora is false but lora_config is given, so an adapter is trained")
+        if self.lr_scheduler_type in ("linear", "cosine") and self.max_steps is None:
+            found.append(
+                f"lr_scheduler_type {self.lr_scheduler_type} needs max_steps; the rate will not decay"
+            )
+        if self.lr_scheduler_type == "constant" and self.warmup_steps:
+            found.append(
+                "warmup_steps has no effect with lr_scheduler_type constant; use constant_with_warmup"
+            )
+        if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
+            found.append(
+                "cispo reads epsilon_high as the cap on the ratio itself; below 1 it caps every token"
+            )
+        return found

@@ -1,0 +1,30 @@
+"""The base of every group of settings."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from arbor.errors import InvalidInput, describe_problems
+
+
+class Section(BaseModel):
+    """Refuses keys that it does not know, and reads a null as a key left out."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        return without_nulls(values) if isinstance(values, Mapping) else values
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InvalidInput(describe_problems(error.errors())) from None
+
+
+def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+
+from arbor.config.run import RunOptions
+from arbor.config.server import ServerConfig, load_config
+from arbor.errors import InvalidInput
+
+CLEAN = (
+    "storage_path: ~/runs\ninference:\n  gpu_ids: [0]\ntraining:\n  defaults:\n    learning_rate: 0.00001\n"
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "arbor.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "arbor.yaml")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("\n", "\r\n"), ("[0]", "0"), ("[0]", "'0,'"), ("[0]", '" 0 "'), ("0.00001", "1e-5")]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_type_and_save_it_reads_like_a_clean_one(load, old, new, encoding):
+    config = load(CLEAN.replace(old, new), encoding)
+    assert config == load(CLEAN)
+    assert config.storage_path == (Path.home() / "runs").resolve()
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "inference:\ntraining:\n  defaults:\n"])
+def test_empty_files_and_sections_are_the_defaults(load, text):
+    assert load(text).model_dump() == ServerConfig().model_dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("inferense: {}", "inferense: unknown key"),
+        ("training: {defaults: {learning_rat: 1}}", "training.defaults.learning_rat: unknown key"),
+        ("inference: {gpu_ids: one}", "inference.gpu_ids"),
+        ("inference: {gpu_ids: '0,0'}", "inference.gpu_ids: names a GPU twice"),
+        ("dtype: float32\ndtype: bfloat16", "dtype is set twice"),
+        ("training:\n\tgpu_ids: 0", "line 2"),
+        ("- a list", "valid dictionary"),
+    ],
+)
+def test_a_wrong_file_names_the_cause(load, text, cause):
+    with pytest.raises(InvalidInput, match=rf"(?s)arbor\.yaml: .*{cause}"):
+        load(text)
+
+
+def test_defaults_fill_only_what_a_client_leaves_out():
+    defaults = RunOptions.parse({"lora_config": {"r": 4}, "beta": 0.1, "max_context_length": 100})
+    options = defaults.overridden_by({"beta": None, "max_seq_len": 50})
+    assert (options.adapter.r, options.beta, options.max_context_length) == (4, 0.1, 50)
+    assert defaults.overridden_by({"lora": False}).adapter is None
+    adapter = RunOptions(lora=True).adapter
+    assert (adapter.r, adapter.lora_alpha, RunOptions().adapter) == (16, 64, None)
