@@ -1,0 +1,1 @@
+"""The tensor code that the trainer and the built-in worker share."""

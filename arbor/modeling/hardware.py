@@ -1,0 +1,27 @@
+"""Prints what torch can use on this machine, as JSON, so that the server need not touch a device."""
+
+import json
+
+import torch
+
+
+def describe() -> dict[str, object]:
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    if gpus:
+        device, fast_bf16 = "cuda", all(gpu.major >= 8 for gpu in gpus)
+    elif torch.backends.mps.is_available():
+        device, fast_bf16 = "mps", torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        device, fast_bf16 = "cpu", False
+    return {
+        "device": device,
+        "gpus": [{"name": gpu.name, "memory": gpu.total_memory} for gpu in gpus],
+        "device_has_bf16": fast_bf16,
+        # Without these instructions a CPU emulates bf16, several times slower than fp32.
+        "cpu_has_bf16": torch.cpu._is_avx512_bf16_supported(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe()))

@@ -1,0 +1,134 @@
+"""A transformers causal language model, split into its backbone and its head."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from arbor.errors import InvalidInput
+from arbor.modeling.attention import Branch, TreeAttention, tree_attention_forward
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+transformers.AttentionInterface.register("arbor_tree", tree_attention_forward)
+transformers.logging.disable_progress_bar()
+
+
+class LanguageModel:
+    """`takes_trees` says which of `tree_states` and `row_states` this model offers."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self.module = _read(folder, dtype).to(device).requires_grad_(False)
+        self.dtype, self.device = dtype, device
+        self.config = self.module.config.get_text_config()
+        self.linear_layers = {
+            name: layer
+            for name, layer in self.module.named_modules()
+            if isinstance(layer, nn.Linear | Conv1D)
+        }
+        window = getattr(self.config, "sliding_window", None)
+        self._layer_types = getattr(self.config, "layer_types", None) or (
+            ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
+        )
+        self._windows = [window if kind == "sliding_attention" else None for kind in self._layer_types]
+        self.takes_trees = self._switch_to_trees()
+
+    def tree_states(self, tokens: Sequence[int], tree: TreeAttention) -> Tensor:
+        """Final hidden states, [tokens, hidden], of a tree laid out in one row."""
+        positions = torch.from_numpy(tree.positions).to(self.device)[None]
+        return self._backbone(
+            tokens, position_ids=positions, use_cache=False, tree=tree, windows=self._windows
+        )[0]
+
+    def row_states(self, tokens: Sequence[int], past: dict[str, Any] | None = None) -> Tensor:
+        """Final hidden states of one plain sequence. `past` carries the model's own cache between calls."""
+        states, cache = self._backbone(tokens, use_cache=past is not None, **(past or {}))
+        if past is not None:
+            past.update(cache)
+        return states
+
+    def _backbone(self, tokens: Sequence[int], **arguments: Any) -> tuple[Tensor, dict[str, Any]]:
+        output = self.module.base_model(input_ids=torch.tensor([tokens], device=self.device), **arguments)
+        # Architectures name their cache differently, but each takes it back under the name it gave.
+        cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+        return output.last_hidden_state[0], cache
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits: Tensor = self.module.get_output_embeddings()(states).float()
+        if scale := getattr(self.config, "logit_scale", None) or getattr(
+            self.config, "lm_head_multiplier", None
+        ):
+            logits = logits * scale
+        if divisor := getattr(self.config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def load_weights(self, folder: Path) -> None:
+        """Replace every weight in place, or raise and change none."""
+        weights = _read(folder, self.dtype).state_dict()
+        if _shapes(weights) != _shapes(self.module.state_dict()):
+            raise InvalidInput(f"{folder} holds a model of another shape")
+        self.module.load_state_dict(weights)
+
+    @torch.no_grad()
+    def _switch_to_trees(self) -> bool:
+        """Use tree attention only if it reproduces the model's own forward pass."""
+        tokens = list(range(20, 28))
+        expected = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False).logits[
+            0
+        ]
+        if not self._agree(self.logits(self.row_states(tokens)), expected):
+            raise InvalidInput(
+                f"{self.config.model_type} models compute their logits in a way that Arbor cannot"
+            )
+        if (
+            not self.module.is_backend_compatible()
+            or not set(self._layer_types) <= {"full_attention", "sliding_attention"}
+            # These rotary frequencies follow the longest sequence of the row.
+            or "longrope" in str(getattr(self.config, "rope_parameters", None))
+        ):
+            return False
+
+        native = self.module.config._attn_implementation
+        self.module.set_attn_implementation("arbor_tree")
+        try:
+            # The same tokens with a side branch in their middle, which must not affect them.
+            slots = np.array([0, 1, 2, 3, 8, 9, 10, 11])
+            tree = TreeAttention([Branch(np.arange(8), 8), Branch(slots, 4)])
+            states = self.tree_states([*tokens[:4], 5, 6, 7, 8, *tokens[4:]], tree)
+            if self._agree(self.logits(states[slots.tolist()]), expected):
+                return True
+            log.warning("Prefixes will not be shared: tree attention changes this model's logits")
+        except Exception as error:
+            log.warning("Prefixes will not be shared for this model: %s", error)
+        self.module.set_attn_implementation(native)
+        return False
+
+    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
+        tolerance = 1e-3 if self.dtype == torch.float32 else 1e-1
+        return bool((logits - expected).norm() <= tolerance * expected.float().norm())
+
+
+def _read(folder: Path, dtype: torch.dtype) -> Any:
+    loader: Any = transformers.AutoModelForCausalLM
+    module, report = loader.from_pretrained(
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise InvalidInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    return module
+
+
+def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}

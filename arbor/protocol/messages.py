@@ -1,0 +1,126 @@
+"""The trainer's whole vocabulary: a few operations on a policy."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class Call(Struct):
+    """One prompt and the tokens that followed it. Only the completion is scored."""
+
+    prompt: list[int]
+    completion: list[int]
+    temperature: float = 1.0
+
+
+class Item(Struct):
+    """What the loss sees as one sequence. Its logprobs run over the completions of all its calls."""
+
+    calls: list[Call]
+    advantage: float = 0.0
+    # Multiplies each token's loss. Normalisers live here, so the trainer only ever sums.
+    weight: float = 1.0
+    # NaN or None stands for "the same as the trainer's".
+    sampler_logprobs: list[float] | None = None
+    old_logprobs: list[float] | None = None
+    reference_logprobs: list[float] | None = None
+
+
+class Loss(Struct):
+    name: Literal["ppo", "cispo"]
+    # Bounds on the ratio itself. cispo has no lower one.
+    clip_low: float
+    clip_high: float
+    ratio_level: Literal["token", "sequence"] = "token"
+    beta: float = 0.0
+
+
+class Lora(Struct):
+    rank: int
+    alpha: float
+    # None means every linear layer but the output head.
+    targets: list[str] | None = None
+
+
+class _Operation(Struct, tag=True):
+    policy: str
+
+
+class Create(_Operation):
+    lora: Lora | None
+    seed: int
+    micro_batch_tokens: int
+    gradient_checkpointing: bool = False
+
+
+class Forward(_Operation):
+    """Score the batch on the data socket; with `reference`, under the weights that training began from."""
+
+    reference: bool = False
+
+
+class ForwardBackward(_Operation):
+    """Add the gradient of the loss on the data socket's batch to what the policy has accumulated."""
+
+    loss: Loss
+
+
+class OptimizerStep(_Operation):
+    learning_rate: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    # 0 turns clipping off.
+    max_grad_norm: float = 0.0
+
+
+class Publish(_Operation):
+    """Write what a worker needs to sample from the policy."""
+
+    folder: str
+
+
+class Save(_Operation):
+    """Write a checkpoint: exact weights, optimizer and tokenizer."""
+
+    folder: str
+
+
+class Load(_Operation):
+    folder: str
+
+
+class Drop(_Operation):
+    pass
+
+
+Operation = Create | Forward | ForwardBackward | OptimizerStep | Publish | Save | Load | Drop
+
+
+class Command(Struct):
+    id: int
+    operation: Operation
+
+
+class Result(Struct):
+    """One rank's share of an answer. Ranks score different items, and their sums add up."""
+
+    logprobs: dict[int, list[float]] = field(default_factory=dict)
+    sums: dict[str, float] = field(default_factory=dict)
+
+
+class Failure(Struct):
+    message: str
+    callers_fault: bool
+
+
+class Status(Struct):
+    """Each rank answers each command once."""
+
+    command_id: int
+    result: Result
+    failure: Failure | None = None
+
+
+# The command id under which a rank reports that it has started.
+READY = 0

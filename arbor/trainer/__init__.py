@@ -1,0 +1,1 @@
+"""The training process: one copy runs on each rank, under `accelerate launch`."""

@@ -1,0 +1,54 @@
+"""AdamW over a policy's parameters, with gradients summed across ranks."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from arbor.protocol.messages import OptimizerStep
+
+
+class Optimizer:
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._adamw = torch.optim.AdamW(parameters.values(), fused=True)
+        # Every gradient is a view of one buffer, so a rank that computed nothing still has its
+        # zeros, and one collective sums them all.
+        sizes = [parameter.numel() for parameter in parameters.values()]
+        self._gradient = next(iter(parameters.values())).new_zeros(sum(sizes))
+        for parameter, view in zip(parameters.values(), self._gradient.split(sizes), strict=True):
+            parameter.grad = view.view_as(parameter)
+
+    def step(self, settings: OptimizerStep) -> float:
+        """Apply and clear the accumulated gradient, unless its norm, which is returned, is not finite."""
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self._gradient)
+        norm = nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm or torch.inf)
+        if norm.isfinite():
+            self._adamw.param_groups[0].update(
+                lr=settings.learning_rate,
+                betas=settings.betas,
+                eps=settings.epsilon,
+                weight_decay=settings.weight_decay,
+            )
+            self._adamw.step()
+        self._gradient.zero_()
+        return float(norm)
+
+    def save(self, file: Path) -> None:
+        tensors = {
+            f"{name}:{kind}": tensor
+            for name, parameter in self._parameters.items()
+            for kind, tensor in self._adamw.state.get(parameter, {}).items()
+        }
+        save_file(tensors, file)
+
+    def load(self, file: Path) -> None:
+        indices = {name: index for index, name in enumerate(self._parameters)}
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in load_file(file).items():
+            name, kind = key.split(":")
+            state.setdefault(indices[name], {})[kind] = tensor
+        self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
+        self._gradient.zero_()

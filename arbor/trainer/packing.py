@@ -1,0 +1,72 @@
+"""Cutting a batch into shares and micro-batches, and laying each out with shared prefixes stored once."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from arbor.modeling.attention import Branch, common_prefix
+from arbor.protocol.messages import Call, Item
+
+
+def input_tokens(call: Call) -> list[int]:
+    """The last token is only ever a target."""
+    return (call.prompt + call.completion)[:-1]
+
+
+class Tree:
+    """Calls merged into a trie and laid out in one row."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self.tokens: list[int] = []
+        self.branches: list[Branch] = []
+        # For each completion token, in order, the place in the row that predicts it.
+        self.scored: list[int] = []
+        children: dict[tuple[int, int], int] = {}
+        for call in calls:
+            size, path, place = len(self.tokens), [], -1
+            for token in input_tokens(call):
+                place = children.setdefault((place, token), len(self.tokens))
+                if place == len(self.tokens):
+                    self.tokens.append(token)
+                path.append(place)
+            if len(self.tokens) > size:
+                self.branches.append(Branch(np.array(path), len(self.tokens) - size))
+            self.scored += path[len(call.prompt) - 1 :]
+
+
+def micro_batches(items: list[Item], budget: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
+    """The indices of the items that `rank` computes, in micro-batches of about `budget` distinct tokens."""
+    # Sorted, the items that share the most are neighbours.
+    order = sorted(range(len(items)), key=lambda index: [input_tokens(call) for call in items[index].calls])
+    neighbours = [None, *(items[index] for index in order)]
+    costs = [_added_tokens(items[index], before) for index, before in zip(order, neighbours, strict=False)]
+    total = sum(costs)
+
+    batches: list[list[int]] = []
+    done = room = 0
+    for index, cost in zip(order, costs, strict=True):
+        owner = min(int((done + cost / 2) * ranks / total), ranks - 1)
+        done += cost
+        if owner != rank:
+            continue
+        if batches and cost <= room:
+            batches[-1].append(index)
+            room -= cost
+        else:
+            batches.append([index])
+            size = _added_tokens(items[index], None)
+            # An item is never split. One that fills the budget still takes in a few close
+            # neighbours, or a long prompt would be computed again for each of its completions.
+            room = max(budget - size, size // 4)
+    return batches
+
+
+def _added_tokens(item: Item, neighbour: Item | None) -> int:
+    """At most how many tokens the item adds to a tree that already holds its neighbour."""
+    known = [np.array(input_tokens(call)) for call in neighbour.calls] if neighbour else []
+    added = 0
+    for call in item.calls:
+        tokens = np.array(input_tokens(call))
+        added += len(tokens) - max((common_prefix(tokens, other) for other in known), default=0)
+        known.append(tokens)
+    return added

@@ -1,0 +1,1 @@
+"""The built-in inference process. It serves the part of SGLang's HTTP protocol that Arbor uses."""

@@ -1,0 +1,68 @@
+"""Choosing each sequence's next token, and knowing when it is finished."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arbor.worker.sequence import SamplingParams, Sequence
+
+
+def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
+    """Draw one token per sequence. As in SGLang, logprobs come after temperature, before top-p and top-k."""
+    temperatures = [1.0 if sequence.params.greedy else sequence.params.temperature for sequence in sequences]
+    logprobs = (logits / logits.new_tensor(temperatures)[:, None]).log_softmax(-1)
+    probabilities = logprobs.exp()
+    for row, sequence in zip(probabilities, sequences, strict=True):
+        _truncate(row, sequence.params)
+    # Inverting the cumulative sum is much faster than torch.multinomial on a CPU.
+    cumulative = probabilities.cumsum(-1)
+    draws = logits.new_tensor([1 - sequence.random.random() for sequence in sequences])[:, None]
+    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
+
+    chosen = zip(tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist(), strict=True)
+    for sequence, row, (token, logprob) in zip(sequences, logprobs, chosen, strict=True):
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprob)
+        if count := min(sequence.request.top_logprobs_num, len(row)):
+            top = row.topk(count)
+            sequence.top_logprobs.append(list(zip(top.values.tolist(), top.indices.tolist(), strict=True)))
+
+
+def _truncate(probabilities: Tensor, params: SamplingParams) -> None:
+    """Zero what top-k and top-p rule out. As in SGLang, top-p counts the mass before top-k."""
+    count = 1 if params.greedy else params.top_k
+    if not 0 < count < len(probabilities):
+        if params.top_p == 1:
+            return
+        count = len(probabilities)
+    kept, tokens = probabilities.topk(count)
+    kept[kept.cumsum(0) - kept > params.top_p] = 0
+    probabilities.zero_()[tokens] = kept
+
+
+class Stopping:
+    def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
+
+    def finish_reason(self, sequence: Sequence) -> dict[str, Any] | None:
+        params, last = sequence.params, sequence.tokens[-1]
+        if not params.ignore_eos and (last in self._end_tokens or last in params.stop_token_ids):
+            return {"type": "stop", "matched": last}
+        if params.stop:
+            # A token holds at least one byte, so this many cover any stop string.
+            reach = min(len(sequence.logprobs), 1 + max(len(stop.encode()) for stop in params.stop))
+            tail = self._tokenizer.decode(sequence.tokens[-reach:])
+            if found := [stop for stop in params.stop if stop in tail]:
+                return {"type": "stop", "matched": min(found, key=tail.find)}
+        if len(sequence.logprobs) >= params.max_new_tokens:
+            return {"type": "length"}
+        return None
+
+    def text(self, sequence: Sequence, finish_reason: dict[str, Any]) -> str:
+        """The output without the token or string that ended it."""
+        matched = finish_reason.get("matched")
+        tokens = sequence.output[:-1] if isinstance(matched, int) else sequence.output
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return text.partition(matched)[0] if isinstance(matched, str) else text

@@ -1,0 +1,70 @@
+"""SGLang's routes, over the engine."""
+
+import asyncio
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+from arbor.errors import ArborError, InvalidInput, describe_problems
+from arbor.worker.engine import Engine, Reply
+from arbor.worker.sequence import GenerateRequest
+
+Text = Annotated[str, Body(embed=True)]
+
+
+def create_app(engine: Engine, admin_key: str) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    async def require_admin(authorization: Annotated[str, Header()] = "") -> None:
+        if not secrets.compare_digest(authorization.encode(), f"Bearer {admin_key}".encode()):
+            raise HTTPException(401)
+
+    async def succeed(reply: Reply) -> dict[str, Any]:
+        return {"success": True} | await asyncio.wrap_future(reply)
+
+    @app.exception_handler(ArborError)
+    async def refuse(request: Request, error: ArborError) -> JSONResponse:
+        return JSONResponse({"success": False, "message": str(error)}, error.status)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_body(request: Request, error: RequestValidationError) -> JSONResponse:
+        return await refuse(request, InvalidInput(describe_problems(error.errors())))
+
+    @app.get("/health")
+    async def health() -> None:
+        pass
+
+    @app.get("/model_info")
+    async def model_info() -> dict[str, Any]:
+        return {"weight_version": engine.weight_version, "is_generation": True}
+
+    @app.get("/server_info")
+    async def server_info() -> dict[str, Any]:
+        return {"max_total_num_tokens": engine.capacity}
+
+    @app.post("/generate")
+    async def generate(request: GenerateRequest) -> JSONResponse:
+        return JSONResponse(await asyncio.wrap_future(engine.generate(request)))
+
+    admin = APIRouter(dependencies=[Depends(require_admin)])
+
+    @admin.post("/load_lora_adapter")
+    async def load_lora_adapter(lora_name: Text, lora_path: Text) -> dict[str, Any]:
+        return await succeed(engine.load_adapter(lora_name, Path(lora_path)))
+
+    @admin.post("/unload_lora_adapter")
+    async def unload_lora_adapter(lora_name: Text) -> dict[str, Any]:
+        return await succeed(engine.unload_adapter(lora_name))
+
+    @admin.post("/update_weights_from_disk")
+    async def update_weights_from_disk(
+        model_path: Text, weight_version: Annotated[str | None, Body()] = None
+    ) -> dict[str, Any]:
+        return await succeed(engine.update_weights(Path(model_path), weight_version))
+
+    app.include_router(admin)
+    return app

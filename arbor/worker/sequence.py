@@ -1,0 +1,56 @@
+"""One completion in the making."""
+
+import itertools
+import random
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from arbor.worker.adapters import Adapter
+
+
+class SamplingParams(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: Annotated[int, Field(ge=1)] = 128
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = -1
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    sampling_seed: int | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-6 or self.top_k == 1
+
+
+class GenerateRequest(BaseModel):
+    input_ids: Annotated[list[int], Field(min_length=1)]
+    sampling_params: SamplingParams = SamplingParams()
+    top_logprobs_num: Annotated[int, Field(ge=0)] = 0
+    lora_path: str | None = None
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: GenerateRequest
+    adapter: Adapter
+    reply: Future[dict[str, Any]]
+    serial: int = field(default_factory=itertools.count().__next__)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[float, int]]] = field(default_factory=list)
+    cached_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.params = self.request.sampling_params
+        self.tokens = list(self.request.input_ids)
+        # A generator of its own makes a seeded sequence independent of its batch.
+        self.random = random.Random(self.params.sampling_seed)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[len(self.request.input_ids) :]
