@@ -1,0 +1,129 @@
+"""The habits of DSPy's and arbor-ai's clients. They end here: nothing behind the API knows them."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from arbor.config.section import without_nulls
+from arbor.errors import InvalidInput
+
+
+class Dialect(StrEnum):
+    """Stored with each run, so the values are fixed."""
+
+    NATIVE = "native"
+    DSPY_FLAT = "dspy-flat"  # dspy 2.6.24 to 3.0.3
+    DSPY_NESTED = "dspy-nested"  # dspy 3.0.4
+    ARBOR_AI = "arbor-ai"
+
+    @property
+    def polls_for_batch_ids(self) -> bool:
+        return self in (Dialect.DSPY_NESTED, Dialect.ARBOR_AI)
+
+
+def bare_model_name(name: str) -> str:
+    for prefix in ("openai/", "huggingface/", "local:", "arbor:"):
+        # Alone, these two are publishers on the hub.
+        if not (prefix.endswith("/") and ":" not in name and name.count("/") == 1 and "/grpo-" not in name):
+            name = name.removeprefix(prefix)
+    return name
+
+
+@dataclass(frozen=True)
+class Initialization:
+    dialect: Dialect
+    options: dict[str, Any]
+    warnings: list[str]
+
+
+# Options that these clients send and Arbor has no use for: the values that ask for nothing, and why.
+_UNUSED: dict[str, tuple[list[Any], str]] = {
+    "gpu_config": ([], "the server's config assigns devices"),
+    "num_training_gpus": ([], "the server's config assigns devices"),
+    "update_interval": ([], "every step is published"),
+    "logging_steps": ([1], "every step is recorded"),
+    "log_completions": ([False], "completions are stored with their groups"),
+    "report_to": (["none", []], "metrics are at /v1/runs"),
+    "gradient_checkpointing_kwargs": ([{}], "checkpointing is always non-reentrant"),
+    "async_generation_timeout": ([], "the server does not wait for groups"),
+}
+
+# What every flat DSPy client sends, whatever its user asked for.
+_FLAT_SIGNATURE = {
+    "num_generations",
+    "gradient_checkpointing_kwargs",
+    "log_completions",
+    "logging_steps",
+    "bf16",
+}
+
+
+def read_initialization(body: Mapping[str, Any]) -> Initialization:
+    """Flatten the options of an `initialize` body, and undo what an old client sends unasked."""
+    dialect = _detect(body)
+    options = without_nulls(body)
+    for section in ("trainer_config", "inference_config"):
+        nested = options.pop(section, {})
+        if not isinstance(nested, Mapping):
+            raise InvalidInput(f"{section} must be an object")
+        for key, value in without_nulls(nested).items():
+            if key != "model" and options.setdefault(key, value) != value:
+                raise InvalidInput(f"{key} is given twice, as {options[key]!r} and {value!r}")
+    if "run_name" in options:
+        options.setdefault("suffix", options.pop("run_name"))
+
+    warnings = [
+        f"{key} has no effect: {why}"
+        for key, (neutral, why) in _UNUSED.items()
+        if key in options and options.pop(key) not in neutral
+    ]
+    if dialect is not Dialect.NATIVE:
+        # They sample and post in turns, and expect each round to come from the newest weights.
+        options.setdefault("max_staleness", 0)
+        if options.get("bf16") is False:
+            del options["bf16"]
+    return Initialization(dialect, options, warnings)
+
+
+def _detect(body: Mapping[str, Any]) -> Dialect:
+    trainer = body.get("trainer_config")
+    if body.get("gpu_config") and isinstance(trainer, Mapping):
+        return Dialect.ARBOR_AI if "loss_type" in trainer else Dialect.DSPY_NESTED
+    return Dialect.DSPY_FLAT if body.keys() >= _FLAT_SIGNATURE else Dialect.NATIVE
+
+
+class Rounds:
+    """Batch ids for a client that sends exactly one group per id offered.
+
+    With too few ids it silently drops groups; with too many it fills them with repeats from this
+    round and the last. So it is offered plenty, and the repeats are dropped.
+    """
+
+    FIRST_OFFER = 255
+
+    def __init__(self) -> None:
+        self._next_id = 0
+        self._largest = 0
+        self._posted = False
+        self._previous: dict[bytes, str] = {}
+        self._current: dict[bytes, str] = {}
+
+    def offer(self) -> list[int]:
+        # 2G - 1 ids bring in a round of G groups; the rest is room for a larger round.
+        count = 4 * self._largest + 3 if self._largest else self.FIRST_OFFER
+        return list(range(self._next_id, self._next_id + count))
+
+    def polled(self) -> None:
+        """The client asks for ids only between rounds."""
+        if self._posted:
+            self._largest = max(self._largest, len(self._current))
+            self._previous, self._current, self._posted = self._current, {}, False
+
+    def retry_key(self, batch_id: int, content: str) -> str:
+        """The key under which this content was first posted in this round or the last."""
+        self._posted = True
+        self._next_id = max(self._next_id, batch_id + 1)
+        digest = hashlib.blake2b(content.encode(), digest_size=16).digest()
+        return self._previous.get(digest) or self._current.setdefault(digest, f"batch:{batch_id}")

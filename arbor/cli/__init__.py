@@ -1,0 +1,58 @@
+"""The `arbor` command. Each command imports what it needs, so that help and mistakes come back at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from arbor.config.server import DEFAULT_PORT, load_config
+from arbor.errors import ArborError
+
+app = typer.Typer(
+    help="Online reinforcement learning for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--arbor-config", metavar="FILE", help="A YAML config file.")
+]
+StorageFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where runs are kept.", show_default="~/.arbor")
+]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ArborError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = DEFAULT_PORT,
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """Run the server."""
+    with _plain_errors():
+        settings = load_config(config, storage)
+        from arbor.cli.server import run_server
+
+        run_server(settings, host, port)
+
+
+@app.command()
+def demo(config: ConfigFile = None, storage: StorageFolder = None) -> None:
+    """Train a small model on a small task, and show that it learned."""
+    from arbor.cli.learning_demo import run_demo
+
+    with _plain_errors():
+        run_demo(config, storage)

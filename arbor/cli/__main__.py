@@ -1,0 +1,3 @@
+from arbor.cli import app
+
+app(prog_name="arbor")

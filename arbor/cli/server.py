@@ -1,0 +1,70 @@
+"""Putting a server together, and taking it down."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+
+import uvicorn
+import uvloop
+
+from arbor.api.app import create_app
+from arbor.api.services import Services
+from arbor.config.server import ServerConfig
+from arbor.errors import InvalidInput
+from arbor.processes.devices import Layout, detect_hardware, plan_layout
+from arbor.runs.registry import Runs
+from arbor.sampling.policies import Policies
+from arbor.sampling.pool import Pools
+from arbor.sampling.sampler import Sampler
+from arbor.store.storage import Storage
+
+log = logging.getLogger(__name__)
+
+
+def run_server(config: ServerConfig, host: str, port: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("arbor").setLevel(logging.INFO)
+    listener = _listen(host, port, config)
+    storage = Storage(config.storage_path)
+    try:
+        layout = plan_layout(config, detect_hardware())
+        uvloop.run(_serve(config, layout, storage, listener))
+    finally:
+        storage.close()
+
+
+def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        if not ipaddress.ip_address(address[0]).is_loopback and not config.allow_unauthenticated:
+            raise InvalidInput(
+                f"on {host}, anyone who can reach this machine could use the server; "
+                "set allow_unauthenticated: true in the config file if that is meant"
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise InvalidInput(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+async def _serve(config: ServerConfig, layout: Layout, storage: Storage, listener: socket.socket) -> None:
+    policies = Policies(Pools(config.inference, layout, storage.folders.logs), storage, layout.dtype)
+    runs = Runs(storage, policies, layout)
+    app = create_app(Services(config, storage, policies, Sampler(policies, storage.database), runs))
+    settings = uvicorn.Config(
+        app, log_config=None, access_log=False, timeout_keep_alive=600, timeout_graceful_shutdown=2
+    )
+    # Once it has stopped, uvicorn raises the signal again, which must not cut the clean-up short.
+    server = uvicorn.Server(settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+
+    host, port = listener.getsockname()[:2]
+    host = f"[{host}]" if ":" in host else host
+    log.info("Computing on %s in %s, storing in %s", layout.device, layout.dtype, config.storage_path)
+    log.info("Listening on http://%s:%d/v1/", host, port)
+    try:
+        await server.serve([listener])
+    finally:
+        await asyncio.gather(runs.close(), policies.close())

@@ -1,0 +1,179 @@
+"""Sampling from a server, and training on it."""
+
+import json
+import uuid
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import TracebackType
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from arbor.client.types import Receipt, RunState, Sample
+from arbor.config.server import DEFAULT_PORT
+from arbor.errors import ArborError
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_CONCURRENT_REQUESTS = 128
+
+
+class Client:
+    """A connection to an Arbor server. It can be shared between threads."""
+
+    def __init__(self, base_url: str = f"http://127.0.0.1:{DEFAULT_PORT}/v1/") -> None:
+        self._http = httpx.Client(
+            base_url=base_url.rstrip("/").removesuffix("/v1") + "/v1/",
+            headers={"Content-Type": "application/json"},
+            # The server puts a deadline on all that it waits for.
+            timeout=httpx.Timeout(None, connect=30),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=_CONCURRENT_REQUESTS),
+        )
+
+    def sample(
+        self, model: str, prompt: Prompt, *, episode: str | None = None, **params: Any
+    ) -> list[Sample]:
+        """Complete a user's message, or a list of messages. `params` are OpenAI's, such as `n`."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        headers = {} if episode is None else {"X-Arbor-Episode": episode}
+        reply = self._request(
+            "POST", "chat/completions", {"model": model, "messages": messages, **params}, headers
+        )
+        return [
+            Sample(
+                id=f"{reply['id']}:{choice['index']}",
+                text=choice["message"]["content"] or "",
+                finish_reason=choice["finish_reason"],
+                policy_version=reply["policy_version"],
+            )
+            for choice in reply["choices"]
+        ]
+
+    def sample_many(self, model: str, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
+        """`sample` for each prompt, all at once, so that the server can batch them."""
+        with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as threads:
+            return list(threads.map(lambda prompt: self.sample(model, prompt, **params), prompts))
+
+    def start_run(self, model: str, **options: Any) -> "Run":
+        """Start a GRPO run, and wait until it can sample."""
+        state = _state(self._request("POST", "fine_tuning/grpo/initialize", {"model": model, **options}))
+        for warning in state.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return Run(self, state)
+
+    def get_run(self, job_id: str) -> "Run":
+        return Run(self, _state(self._request("GET", f"runs/{quote(job_id, safe='')}")))
+
+    def list_runs(self) -> list[RunState]:
+        """Newest first."""
+        return [_state(run) for run in self._request("GET", "runs")["data"]]
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(
+        self, method: str, route: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Any:
+        # Unlike httpx's own encoding this lets NaN through, for the server to say where it is.
+        content = None if body is None else json.dumps(body)
+        try:
+            response = self._http.request(method, route, content=content, headers=headers)
+        except httpx.TransportError as error:
+            raise ArborError(f"no answer from an Arbor server at {self._http.base_url}: {error}") from error
+        if response.is_success:
+            return response.json()
+        try:
+            problem = response.json()["error"]
+        except (ValueError, KeyError):
+            problem = {"message": response.text, "code": ArborError.code}
+        refusal = ArborError(problem["message"])
+        refusal.status, refusal.code = response.status_code, problem["code"]
+        raise refusal
+
+
+class Run:
+    """A GRPO run, from `Client.start_run` or `Client.get_run`. Leaving a `with` block terminates it."""
+
+    def __init__(self, client: Client, state: RunState) -> None:
+        self._client = client
+        self.job_id = state.job_id
+        self.model = state.current_model
+
+    def sample(self, prompt: Prompt, *, episode: str | None = None, **params: Any) -> list[Sample]:
+        return self._client.sample(self.model, prompt, episode=episode, **params)
+
+    def sample_many(self, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
+        return self._client.sample_many(self.model, prompts, **params)
+
+    def step(self, rollouts: Sequence[Sample | Sequence[Sample] | str], rewards: Sequence[float]) -> Receipt:
+        """Post one group. A rollout is a sample, several samples rewarded together, or an episode's name."""
+        if len(rollouts) != len(rewards):
+            raise ValueError(f"there are {len(rollouts)} rollouts but {len(rewards)} rewards")
+        batch = [
+            _source(rollout) | {"reward": float(reward)}
+            for rollout, reward in zip(rollouts, rewards, strict=True)
+        ]
+        reply = self._post("step", {"batch": batch}, {"Idempotency-Key": uuid.uuid4().hex})
+        return msgspec.convert(reply["receipt"], Receipt)
+
+    def status(self) -> RunState:
+        return _state(self._client._request("GET", f"runs/{self.job_id}"))
+
+    def update_model(self) -> RunState:
+        """Wait until every group posted so far is trained and served."""
+        return _state(self._post("update_model"))
+
+    def checkpoint(self, name: str) -> str:
+        """Save the weights after the steps closed so far, and return their folder on the server."""
+        return _state(self._post("checkpoint", {"checkpoint_name": name})).checkpoints[name]
+
+    def terminate(self) -> RunState:
+        """Train what is left, save the checkpoint `final` and free the trainer. Sampling goes on working."""
+        return _state(self._post("terminate"))
+
+    def cancel(self) -> RunState:
+        """End the run at once, without a checkpoint."""
+        return _state(self._post("cancel"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            # Even after an error or Ctrl-C, what was learned is worth saving.
+            if self.status().state != "cancelled":
+                self.terminate()
+        except ArborError:
+            if error is None:
+                raise
+
+    def _post(
+        self, route: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None
+    ) -> Any:
+        return self._client._request(
+            "POST", f"fine_tuning/grpo/{route}", {"job_id": self.job_id, **(body or {})}, headers
+        )
+
+
+def _source(rollout: Sample | Sequence[Sample] | str) -> dict[str, Any]:
+    if isinstance(rollout, str):
+        return {"episode": rollout}
+    return {"sample_ids": [sample.id for sample in ([rollout] if isinstance(rollout, Sample) else rollout)]}
+
+
+def _state(reply: dict[str, Any]) -> RunState:
+    # A run that arbor-ai's client started describes each checkpoint with an object.
+    folders = {
+        name: entry if isinstance(entry, str) else entry["checkpoint_dir"]
+        for name, entry in reply["checkpoints"].items()
+    }
+    return msgspec.convert(reply | {"checkpoints": folders}, RunState)

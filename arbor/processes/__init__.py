@@ -1,0 +1,1 @@
+"""Starting, watching and stopping child processes, and deciding which devices each gets."""

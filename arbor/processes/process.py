@@ -1,0 +1,101 @@
+"""The one way in which Arbor starts a child."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from arbor.errors import ArborError, ProcessFailed
+from arbor.processes.waiting import Failure
+
+_TAIL_BYTES = 3000
+
+# Without these, glibc hands each large tensor back to the kernel and faults it in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", module, *arguments]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class Process:
+    """A command and all its descendants, which end when this process does. Their output goes to `log`."""
+
+    def __init__(
+        self,
+        name: str,
+        command: list[str],
+        logs: Path,
+        env: Mapping[str, str] | None = None,
+        grace: float = 2,
+    ) -> None:
+        self.name = name
+        self.log = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:6]}.log"
+        logs.mkdir(parents=True, exist_ok=True)
+        # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
+        settings = {**_KEEP_FREED_MEMORY, **os.environ, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        with self.log.open("wb") as output:
+            self._guard = subprocess.Popen(
+                python("arbor.processes.guard", str(grace), *command),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**settings, **(env or {})},
+                start_new_session=True,
+            )
+        self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
+        self.ended.set_running_or_notify_cancel()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        code = self._guard.wait()
+        assert self._guard.stdin
+        self._guard.stdin.close()
+        # For a guard that was itself killed, and for systems on which it cannot adopt orphans.
+        with contextlib.suppress(OSError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self.ended.set_result(ProcessFailed(f"the {self.name} {_describe_exit(code)}. {self.last_words()}"))
+
+    def last_words(self) -> str:
+        try:
+            with self.log.open("rb") as file:
+                file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
+                tail = file.read().decode(errors="replace").strip()
+        except OSError as error:
+            return f"Its log cannot be read: {error}"
+        return f"Its log, {self.log}, " + (f"ends:\n{tail}" if tail else "is empty.")
+
+    @cached_property
+    def failure(self) -> Failure:
+        """`ended`, for the event loop."""
+        return asyncio.wrap_future(self.ended)
+
+    def terminate(self) -> None:
+        self._guard.terminate()
+
+    async def stop(self) -> None:
+        self.terminate()
+        await asyncio.shield(self.failure)
+
+
+def _describe_exit(code: int) -> str:
+    number = -code if code < 0 else code - 128
+    if 0 < number <= signal.SIGTERM:
+        hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(number).name}{hint}"
+    return f"exited with status {code}"

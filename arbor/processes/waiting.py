@@ -1,0 +1,68 @@
+"""Waiting that has a deadline and ends at once when the other side fails."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from arbor.errors import ArborError, DeadlineExceeded
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Resolves to the error, if and when something fails.
+Failure = asyncio.Future[ArborError]
+
+
+async def unless(failure: Failure, work: Awaitable[T], seconds: float, what: str) -> T:
+    """The result of `work`, unless `failure` comes first or `seconds` pass."""
+    task = asyncio.ensure_future(work)
+    try:
+        either: list[asyncio.Future[Any]] = [task, failure]
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        if failure.done():
+            # A copy, as one exception raised to many callers would gather all their tracebacks.
+            raise type(failure.result())(*failure.result().args)
+        raise DeadlineExceeded(f"{what} took more than {seconds:g} s")
+    finally:
+        task.cancel()
+
+
+class Changes:
+    """Lets tasks wait for a condition on state that plain, synchronous code changes."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._event.wait()
+
+
+class Chores:
+    """Background work that nobody awaits one by one."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and task.exception():
+            log.warning("Cleaning up failed: %s", task.exception())
+
+    async def finish(self) -> None:
+        """Wait for the chores started so far."""
+        if self._tasks:
+            await asyncio.wait(self._tasks)

@@ -1,0 +1,124 @@
+"""Finding a model by its hub name or folder, and reading what the server needs of it."""
+
+import asyncio
+import json
+import logging
+import os
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.sampling.chat import Chat
+from arbor.store.folders import read_manifest
+
+log = logging.getLogger(__name__)
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_MAX_REMEMBERED = 32
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder at one moment. A checkpoint saved again under the same path is another Folder."""
+
+    path: Path
+    stamp: tuple[int, int]
+
+    @classmethod
+    def at(cls, path: Path) -> "Folder":
+        status = path.stat()
+        return cls(path, (status.st_ino, status.st_mtime_ns))
+
+
+@dataclass(frozen=True)
+class Model:
+    """Full weights that workers and trainers can start from."""
+
+    name: str = field(compare=False)
+    folder: Folder
+    chat: Chat = field(compare=False)
+    context_length: int = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Something to sample from: a model, and perhaps an adapter on top."""
+
+    model: Model
+    adapter: Folder | None = None
+    # The training step that produced it.
+    step: int = field(default=0, compare=False)
+
+
+class Models:
+    def __init__(self) -> None:
+        self._known: OrderedDict[str | Folder, Weights] = OrderedDict()
+        # Importing transformers from two threads at once fails.
+        self._reading = asyncio.Lock()
+        self._downloading: dict[str, asyncio.Task[Path]] = {}
+
+    async def find(self, name: str) -> Weights:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
+        key = Folder.at(path.resolve()) if os.path.isdir(path) else name  # noqa: PTH112 (and for a long name)
+        if key not in self._known:
+            if isinstance(key, Folder):
+                self._known[key] = await self._read(str(key.path), key)
+            else:
+                self._known[key] = await self._read(name, Folder.at(await self._download(name)))
+            if len(self._known) > _MAX_REMEMBERED:
+                self._known.popitem(last=False)
+        self._known.move_to_end(key)
+        return self._known[key]
+
+    def base_names(self) -> list[str]:
+        return [weights.model.name for weights in self._known.values()]
+
+    async def _download(self, name: str) -> Path:
+        if name not in self._downloading:
+            self._downloading[name] = asyncio.create_task(asyncio.to_thread(_download, name))
+            self._downloading[name].add_done_callback(lambda _: self._downloading.pop(name))
+        return await asyncio.shield(self._downloading[name])
+
+    async def _read(self, name: str, folder: Folder) -> Weights:
+        try:
+            manifest = read_manifest(folder.path)
+            step = manifest.step if manifest else 0
+            if (adapter := folder.path / "adapter_config.json").is_file():
+                base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+                return Weights((await self.find(base)).model, folder, step)
+            async with self._reading:
+                # Requests that arrived together queue here, and the first has done the work.
+                if known := self._known.get(folder) or self._known.get(name):
+                    return known
+                return Weights(await asyncio.to_thread(_read_model, name, folder), step=step)
+        except ArborError:
+            raise
+        except Exception as error:  # Its files are anyone's, so anything can be wrong with them.
+            raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info("Fetching %r", name)
+    try:
+        return Path(
+            snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"])
+        )
+    except Exception as error:  # The hub, its client and the network each have their own.
+        reason = " ".join(str(error).split())
+        raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
+
+
+def _read_model(name: str, folder: Folder) -> Model:
+    import transformers
+
+    if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
+        raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
+    config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+    if not tokenizer.chat_template:
+        raise InvalidInput(f"the model {name} has no chat template; use its instruction-tuned version")
+    context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
+    return Model(name, folder, Chat(tokenizer), context_length)

@@ -1,0 +1,102 @@
+"""Every policy that the server serves: live runs', and a few recently used fixed ones."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from arbor.config.run import RunOptions
+from arbor.config.server import DType
+from arbor.errors import ModelNotFound
+from arbor.processes.waiting import Chores
+from arbor.sampling.models import Model, Models, Weights
+from arbor.sampling.policy import Policy
+from arbor.sampling.pool import Pools
+from arbor.store.storage import Storage
+
+MAX_FIXED_POLICIES = 6
+
+
+@dataclass(frozen=True)
+class LiveRun:
+    id: str
+    model: Model
+    options: RunOptions
+    policy: Policy
+
+
+class Policies:
+    def __init__(self, pools: Pools, storage: Storage, dtype: DType) -> None:
+        self.models = Models()
+        self.live: dict[str, LiveRun] = {}
+        self._pools, self._storage, self._dtype = pools, storage, dtype
+        # By an ended run's id or by the weights themselves; least recently used first.
+        self._fixed: OrderedDict[str | Weights, Policy] = OrderedDict()
+        self._chores = Chores()
+
+    async def weights(self, name: str) -> Weights:
+        """What a name stands for, without starting a worker. For a live run, what it began from."""
+        if run := self.live.get(name):
+            return Weights(run.model)
+        if not (record := self._storage.database.run(name)):
+            return await self.models.find(name)
+        folder = self._storage.folders.version(record.id, record.weights_version)
+        if record.weights_version and not folder.is_dir():
+            raise ModelNotFound(f"the weights of run {name} were deleted from {folder}")
+        found = await self.models.find(str(folder) if record.weights_version else record.model)
+        return Weights(found.model, found.adapter, record.policy_version)
+
+    def run_serving(self, name: str, weights: Weights) -> LiveRun | None:
+        """The run with this name, or else the newest that still has this base model's weights."""
+        if name in self.live or self._storage.database.run(name):
+            return self.live.get(name)
+        untrained = (run for run in reversed(self.live.values()) if run.policy.untrained)
+        return next((run for run in untrained if Weights(run.model) == weights), None)
+
+    async def fixed(self, name: str) -> Policy:
+        weights = await self.weights(name)
+        key = name if self._storage.database.run(name) else weights
+        if key in self._fixed and self._fixed[key].broken:
+            self._drop(key)
+        policy = self._fixed.pop(key, None) or self._open(weights, self._dtype, exclusive=False)
+        self._keep(key, policy)
+        return policy
+
+    def open_run(
+        self, run_id: str, model: Model, options: RunOptions, dtype: DType, max_staleness: int
+    ) -> Policy:
+        policy = self._open(Weights(model), dtype, options.adapter is None, max_staleness)
+        self.live[run_id] = LiveRun(run_id, model, options, policy)
+        return policy
+
+    def end_run(self, run_id: str, why: str) -> None:
+        """Its last version goes on being served, as a fixed policy."""
+        policy = self.live.pop(run_id).policy
+        policy.freeze(why)
+        self._keep(run_id, policy)
+
+    def _open(
+        self, weights: Weights, dtype: DType, exclusive: bool, max_staleness: int | None = None
+    ) -> Policy:
+        if exclusive or not self._pools.shared(weights.model, dtype):
+            while self._pools.crowded and self._drop_oldest_idle():
+                pass
+        return Policy(self._pools.acquire(weights.model, dtype, exclusive), weights, max_staleness)
+
+    def _keep(self, key: str | Weights, policy: Policy) -> None:
+        while len(self._fixed) >= MAX_FIXED_POLICIES and self._drop_oldest_idle():
+            pass
+        self._fixed[key] = policy
+
+    def _drop_oldest_idle(self) -> bool:
+        key = next((key for key, policy in self._fixed.items() if policy.idle), None)
+        if key is not None:
+            self._drop(key)
+        return key is not None
+
+    def _drop(self, key: str | Weights) -> None:
+        policy = self._fixed.pop(key)
+        self._pools.release(policy.pool)
+        if policy.pool.users:
+            self._chores.start(policy.unload())
+
+    async def close(self) -> None:
+        await self._pools.close()

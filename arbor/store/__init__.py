@@ -1,0 +1,1 @@
+"""Everything that outlives the server: one SQLite database and folders of weights."""

@@ -1,0 +1,124 @@
+"""Runs, samples, groups and steps in SQLite.
+
+Calls are synchronous and come from the event loop alone, so each is atomic to the rest of the server.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import json, msgpack
+
+from arbor.store.records import Group, RunRecord, Sample
+from arbor.store.schema import migrate
+
+MAX_SAMPLES_PER_RUN = 100_000
+
+
+class Database:
+    def __init__(self, file: Path, max_samples: int = MAX_SAMPLES_PER_RUN) -> None:
+        self._max_samples = max_samples
+        self._sql = sqlite3.connect(file, check_same_thread=False)
+        self._sql.execute("PRAGMA journal_mode = WAL")
+        migrate(self._sql)
+
+    def close(self) -> None:
+        self._sql.close()
+
+    @contextmanager
+    def _transaction(self, sync: bool = True) -> Iterator[None]:
+        """Any transaction survives the server's death; a synced one survives the machine's."""
+        self._sql.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+        with self._sql:
+            yield
+
+    def save_run(self, run: RunRecord) -> None:
+        with self._transaction():
+            self._put(run)
+            if not run.live:
+                self._sql.execute("DELETE FROM samples WHERE run_id = ?", (run.id,))
+
+    def _put(self, run: RunRecord) -> None:
+        self._sql.execute(
+            "INSERT INTO runs (id, record) VALUES (?, ?) "
+            "ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+            (run.id, json.encode(run)),
+        )
+
+    def run(self, run_id: str) -> RunRecord | None:
+        row = self._sql.execute("SELECT record FROM runs WHERE id = ?", (run_id,)).fetchone()
+        return json.decode(row[0], type=RunRecord) if row else None
+
+    def runs(self, limit: int = -1) -> list[RunRecord]:
+        """Newest first."""
+        rows = self._sql.execute("SELECT record FROM runs ORDER BY position DESC LIMIT ?", (limit,))
+        return [json.decode(record, type=RunRecord) for (record,) in rows]
+
+    def add_samples(self, run_id: str, episode: str | None, samples: list[tuple[str, bytes, Sample]]) -> None:
+        """Store (id, content key, sample) triples, and expire the run's oldest: whole episodes at a time."""
+        with self._transaction(sync=False):
+            (last,) = self._sql.execute(
+                "SELECT coalesce(max(number), 0) FROM samples WHERE run_id = ?", (run_id,)
+            ).fetchone()
+            self._sql.executemany(
+                "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)",
+                [
+                    (run_id, number, sample_id, episode, key, msgpack.encode(sample))
+                    for number, (sample_id, key, sample) in enumerate(samples, start=last + 1)
+                ],
+            )
+            expired = self._sql.execute(
+                "DELETE FROM samples WHERE run_id = ? AND number <= ? RETURNING run_id, episode",
+                (run_id, last + len(samples) - self._max_samples),
+            ).fetchall()
+            self._sql.executemany("DELETE FROM samples WHERE run_id = ? AND episode = ?", expired)
+
+    def sample(self, run_id: str, sample_id: str) -> Sample | None:
+        return next(self._samples("id = ? ORDER BY number LIMIT 1", run_id, sample_id), None)
+
+    def newest_sample_with(self, run_id: str, content_key: bytes) -> Sample | None:
+        return next(self._samples("content_key = ? ORDER BY number DESC LIMIT 1", run_id, content_key), None)
+
+    def episode(self, run_id: str, episode: str) -> list[Sample]:
+        return list(self._samples("episode = ? ORDER BY number", run_id, episode))
+
+    def _samples(self, clause: str, run_id: str, value: str | bytes) -> Iterator[Sample]:
+        rows = self._sql.execute(f"SELECT sample FROM samples WHERE run_id = ? AND {clause}", (run_id, value))
+        return (msgpack.decode(sample, type=Sample) for (sample,) in rows.fetchall())
+
+    def add_group(self, run: RunRecord, step: int, retry_key: str | None, group: Group) -> None:
+        """Store the run's newest group together with the record that counts it."""
+        with self._transaction():
+            self._put(run)
+            self._sql.execute(
+                "INSERT INTO groups VALUES (?, ?, ?, ?, ?)",
+                (run.id, run.accepted, step, retry_key, msgpack.encode(group)),
+            )
+
+    def group_number(self, run_id: str, retry_key: str | None) -> int | None:
+        row = self._sql.execute(
+            "SELECT number FROM groups WHERE run_id = ? AND retry_key = ?", (run_id, retry_key)
+        ).fetchone()
+        return int(row[0]) if row else None
+
+    def groups(self, run_id: str, step: int) -> list[Group]:
+        rows = self._sql.execute(
+            "SELECT body FROM groups WHERE run_id = ? AND step = ? ORDER BY number", (run_id, step)
+        )
+        return [msgpack.decode(body, type=Group) for (body,) in rows]
+
+    def add_step(self, run: RunRecord) -> None:
+        """Store the record of a run that has just published, and that step's metrics."""
+        with self._transaction():
+            self._put(run)
+            self._sql.execute(
+                "INSERT INTO steps VALUES (?, ?, ?)", (run.id, run.policy_version, json.encode(run.metrics))
+            )
+
+    def steps(self, run_id: str, after: int, limit: int) -> dict[int, dict[str, float]]:
+        rows = self._sql.execute(
+            "SELECT number, metrics FROM steps WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?",
+            (run_id, after, limit),
+        )
+        return {number: json.decode(metrics) for number, metrics in rows}

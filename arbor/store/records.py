@@ -1,0 +1,80 @@
+"""What is stored. These are serialised by field name: a new field needs a default, and any other
+change needs a migration."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+State = Literal["starting", "running", "succeeded", "failed", "cancelled"]
+
+
+class Sample(Struct, frozen=True):
+    """One completion, exactly as the trainer will see it."""
+
+    prompt: list[int]
+    completion: list[int]
+    # What the logits were divided by for `logprobs`.
+    temperature: float
+    finish_reason: Literal["stop", "length"]
+    # Both are None for text that was posted without having been sampled here.
+    logprobs: list[float] | None = None
+    policy_version: int | None = None
+
+
+class Rollout(Struct, frozen=True):
+    """One item of a group: the calls that earned a reward together."""
+
+    samples: list[Sample]
+    reward: float
+
+    @property
+    def length(self) -> int:
+        return sum(len(sample.completion) for sample in self.samples)
+
+    @property
+    def truncated(self) -> bool:
+        return any(sample.finish_reason == "length" for sample in self.samples)
+
+
+class Group(Struct, frozen=True):
+    rollouts: list[Rollout]
+    # Why nothing can be learned from it, if so.
+    skipped: str | None = None
+
+
+class Checkpoint(Struct, frozen=True):
+    step: int
+    created_at: float
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class RunRecord(Struct, frozen=True):
+    id: str
+    model: str
+    options: dict[str, Any]
+    created_at: float
+    # Which kind of client started the run. Only the API gives this a meaning.
+    dialect: str
+    state: State = "starting"
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    step: int = 0
+    policy_version: int = 0
+    # The last version that changed the weights, and so has a folder.
+    weights_version: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    accepted: int = 0
+    trained: int = 0
+    skipped: int = 0
+    # What the step that has not yet closed holds.
+    open_groups: int = 0
+    open_items: int = 0
+
+    # Oldest first.
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("starting", "running")

@@ -1,0 +1,54 @@
+"""The database's tables. Its format version is the number of migrations applied to it."""
+
+import sqlite3
+
+from arbor.errors import InvalidInput
+
+# Released entries never change; a new format appends one.
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        position INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        record BLOB NOT NULL
+    );
+    CREATE TABLE samples (
+        run_id TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        id TEXT NOT NULL,
+        episode TEXT,
+        content_key BLOB NOT NULL,
+        sample BLOB NOT NULL,
+        PRIMARY KEY (run_id, number)
+    );
+    CREATE INDEX samples_by_id ON samples (run_id, id, number);
+    CREATE INDEX samples_by_content ON samples (run_id, content_key, number);
+    CREATE INDEX samples_by_episode ON samples (run_id, episode, number) WHERE episode IS NOT NULL;
+    CREATE TABLE groups (
+        run_id TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        retry_key TEXT,
+        body BLOB NOT NULL,
+        PRIMARY KEY (run_id, number),
+        UNIQUE (run_id, retry_key)
+    );
+    CREATE INDEX groups_by_step ON groups (run_id, step, number);
+    CREATE TABLE steps (
+        run_id TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        metrics BLOB NOT NULL,
+        PRIMARY KEY (run_id, number)
+    );
+    """,
+]
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
+        raise InvalidInput(
+            f"the storage has format {version}, from a newer Arbor; this one reads {len(MIGRATIONS)}"
+        )
+    for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+        connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
