@@ -1,0 +1,50 @@
+import os
+
+# Set before anything reads them. Tests contact nothing beyond loopback.
+os.environ.update(
+    HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false"
+)
+# Tiny models gain nothing from threads, and tests run many processes at once.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import functools
+
+import pytest
+
+from tests import tiny
+from tests.servers import Server, post_group
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny model of some kind."""
+    return functools.cache(lambda kind: tiny.make_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def llama(tiny_model):
+    return str(tiny_model("llama"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, llama):
+    """The server that most tests share."""
+    with Server(tmp_path_factory.mktemp("server")) as server:
+        # While this run lives, so does its trainer, and later LoRA runs start at once.
+        post_group(server.client.start_run(llama, lora=True, groups_per_step=1))
+        yield server
+
+
+@pytest.fixture
+def start_run(server, llama):
+    """Starts LoRA runs on the shared server, and cancels them afterwards."""
+    runs = []
+
+    def start(**options):
+        defaults = {"lora": True, "learning_rate": 1e-3, "groups_per_step": 1}
+        runs.append(server.client.start_run(llama, **defaults | options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.cancel()

@@ -1,0 +1,74 @@
+"""The command line, and servers that belong to a script."""
+
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+import arbor
+from tests.servers import eventually, is_gone
+
+
+def arbor_command(*arguments, cwd=None):
+    command = [sys.executable, "-m", "arbor.cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=cwd)
+
+
+def test_importing_arbor_and_asking_for_help_load_no_torch():
+    program = "from arbor import *; from arbor.cli import app; import sys\n"
+    program += (
+        "app(['--help'], standalone_mode=False); assert not {'torch', 'transformers'} & sys.modules.keys()"
+    )
+    assert "serve" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_a_wrong_config_key_is_named_before_anything_starts(tmp_path):
+    (tmp_path / "arbor.yaml").write_text("training:\n  gpus: 2\n")
+    result = arbor_command("serve", "--arbor-config", "arbor.yaml", "--storage", "storage", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "Error: config file arbor.yaml: training.gpus: unknown key\n",
+    )
+    assert not (tmp_path / "storage").exists()
+
+
+def test_a_port_in_use_and_an_open_address_are_refused(server, tmp_path):
+    assert "already in use" in arbor_command("serve", "--port", server.port, "--storage", tmp_path).stderr
+    assert (
+        "allow_unauthenticated" in arbor_command("serve", "--host", "0.0.0.0", "--storage", tmp_path).stderr
+    )
+
+
+def test_init_reports_why_the_server_did_not_start(server):
+    with pytest.raises(arbor.ArborError, match="another Arbor server is using the storage"):
+        arbor.init(storage_path=server.storage)
+
+
+def test_init_needs_no_config_and_shutdown_ends_everything(tmp_path, llama):
+    others = set(psutil.Process().children(recursive=True))
+    try:
+        info = arbor.init(storage_path=tmp_path)
+        assert arbor.init(storage_path=tmp_path) == info
+        assert info["base_url"] == f"http://127.0.0.1:{info['port']}/v1/"
+        assert len(arbor.Client(info["base_url"].rstrip("/")).sample(llama, "hello", n=2, max_tokens=2)) == 2
+        started = set(psutil.Process().children(recursive=True)) - others
+    finally:
+        arbor.shutdown()
+    assert len(started) == 4
+    assert all(map(is_gone, started))
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(info["base_url"])
+
+
+def test_the_server_ends_when_its_script_is_killed(tmp_path):
+    program = f"import arbor; arbor.init(storage_path={str(tmp_path)!r}); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as script:
+        script.stdout.readline()
+        descendants = psutil.Process(script.pid).children(recursive=True)
+        script.kill()
+    assert descendants
+    eventually(lambda: all(map(is_gone, descendants)), seconds=15)

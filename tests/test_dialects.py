@@ -1,0 +1,98 @@
+"""The bodies that DSPy's and arbor-ai's clients send."""
+
+import random
+
+import pytest
+
+from arbor.api.dialects import Dialect, bare_model_name, read_initialization
+from arbor.config.run import RunOptions
+from tests.servers import ok, refusal
+from tests.test_grpo import text_item
+
+COMMON = {
+    "num_generations": 2,
+    "temperature": 0.9,
+    "beta": 0.04,
+    "learning_rate": 1e-6,
+    "lr_scheduler_type": "constant_with_warmup",
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "gradient_checkpointing": True,
+    "scale_rewards": True,
+    "log_completions": True,
+    "gradient_checkpointing_kwargs": None,
+    "max_prompt_length": None,
+    "max_completion_length": None,
+    "bf16": False,
+    "max_grad_norm": 1.0,
+    "report_to": "none",
+    "logging_steps": 10,
+}
+GPUS = {"gpu_config": {"type": "multi", "multi": {"num_inference_gpus": 1, "num_training_gpus": 1}}}
+DSPY_3_0_3 = COMMON | {"num_iterations": 1, "lora": False, "max_context_length": None}
+DSPY_2_6 = DSPY_3_0_3 | {"suffix": "dspy", "update_interval": 10}
+DSPY_3_0_4 = GPUS | {
+    "trainer_config": COMMON | {"warmup_steps": 10, "max_steps": 500},
+    "inference_config": {"model": "m", "max_context_length": 512},
+}
+ARBOR_AI = GPUS | {
+    "trainer_config": DSPY_3_0_4["trainer_config"]
+    | {"loss_type": "dapo", "mask_truncated_completions": True, "weight_decay": 0.0, "num_training_gpus": 1}
+    | {"max_seq_len": 512, "soft_completion_penalty_length": None, "lora_config": {"r": 4}},
+    "inference_config": {"model": "m", "max_seq_len": 512},
+    "run_name": "mine",
+}
+
+
+@pytest.mark.parametrize(
+    ("body", "dialect"),
+    [
+        (DSPY_2_6, Dialect.DSPY_FLAT),
+        (DSPY_3_0_3, Dialect.DSPY_FLAT),
+        (DSPY_3_0_4, Dialect.DSPY_NESTED),
+        (ARBOR_AI, Dialect.ARBOR_AI),
+        ({"trainer_config": {"bf16": False, "loss_type": "grpo"}, "beta": 0.04}, Dialect.NATIVE),
+    ],
+)
+def test_every_generation_of_initialize_is_understood(body, dialect):
+    asked = read_initialization(body)
+    options = RunOptions().overridden_by(asked.options)
+    assert (asked.dialect, options.beta) == (dialect, 0.04)
+    assert (options.bf16, options.max_staleness) == (
+        (False, None) if dialect is Dialect.NATIVE else (None, 0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "bare"),
+    [
+        ("openai/arbor:Qwen/Qwen3-8B", "Qwen/Qwen3-8B"),
+        ("huggingface/Qwen/Qwen3-8B", "Qwen/Qwen3-8B"),
+        ("local:/models/x", "/models/x"),
+        ("openai/grpo-0123456789ab", "grpo-0123456789ab"),
+        ("openai/gpt-oss-20b", "openai/gpt-oss-20b"),
+        ("openai/arbor:openai/gpt-oss-20b", "openai/gpt-oss-20b"),
+    ],
+)
+def test_old_prefixes_are_removed_but_publishers_stay(name, bare):
+    assert bare_model_name(name) == bare
+
+
+def test_a_polling_client_has_each_group_trained_once_and_is_stopped_when_its_run_ends(server, llama):
+    job = {"job_id": ok(server.grpo("initialize", model=llama, **ARBOR_AI))["job_id"]}
+    used, queue, shuffle = set(), [], random.Random(0)
+    for round_number in range(3):
+        groups = [[text_item(f"{round_number} {index}", 1), text_item("no", 0)] for index in range(5)]
+        for batch_id in ok(server.grpo("status", **job))["pending_batch_ids"]:
+            assert batch_id not in used
+            used.add(batch_id)
+            queue = queue or shuffle.sample(groups, len(groups))
+            state = ok(
+                server.grpo("step", **job, model=llama, batch=queue.pop(), batch_id=batch_id, metrics={})
+            )
+        assert state["groups"]["accepted"] == 5 * (round_number + 1)
+
+    state = ok(server.grpo("checkpoint", **job, checkpoint_name="best", metadata={"score": 1}))
+    assert state["checkpoints"][state["last_checkpoint"]]["metadata"] == {"score": 1}
+    assert server.client.get_run(job["job_id"]).terminate().groups["trained"] == 15
+    assert "terminated" in refusal(server.grpo("status", **job), 409)

@@ -1,0 +1,182 @@
+"""What Arbor relies on a worker to do, checked over HTTP against transformers."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import torch
+
+from arbor.processes.process import Process, free_port, python
+from tests import tiny
+from tests.servers import eventually
+
+KEY = "secret"
+CAPACITY = 900
+PREAMBLE = list(range(10, 70))
+PROMPTS = [[5], PREAMBLE, [*PREAMBLE, 7, 8], [*PREAMBLE, 7, 9, 9], [*PREAMBLE, 7, 8], list(range(3, 303))]
+
+
+class Worker:
+    def __init__(self, command, model, logs):
+        port = free_port()
+        flags = ["--model-path", str(model), "--dtype", "float32", "--device", "cpu", "--host", "127.0.0.1"]
+        flags += ["--port", str(port), "--admin-api-key", KEY, "--max-total-tokens", str(CAPACITY)]
+        self.process = Process("worker", [*command, *flags], logs)
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
+        eventually(self._healthy, 300)
+
+    def _healthy(self):
+        assert not self.process.ended.done(), self.process.ended.result()
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def admin(self, route, **body):
+        body = {key: str(value) for key, value in body.items()}
+        return self.http.post(route, json=body, headers={"Authorization": f"Bearer {KEY}"})
+
+    def request(self, prompt, adapter=None, top_logprobs=0, **params):
+        params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
+        body = {"input_ids": prompt, "sampling_params": params, "lora_path": adapter, "return_logprob": True}
+        return self.http.post("/generate", json=body | {"top_logprobs_num": top_logprobs})
+
+    def generate(self, *args, **params):
+        return self.request(*args, **params).raise_for_status().json()
+
+
+@pytest.fixture(scope="module")
+def worker(llama, tmp_path_factory):
+    worker = Worker(python("arbor.worker"), llama, tmp_path_factory.mktemp("logs"))
+    yield worker
+    worker.process.terminate()
+    worker.process.ended.result(timeout=60)
+
+
+@pytest.fixture(scope="module")
+def base(llama):
+    return tiny.load(llama)
+
+
+def logprobs_of(reply):
+    return [logprob for logprob, _, _ in reply["meta_info"]["output_token_logprobs"]]
+
+
+def assert_greedy(reply, model, prompt, count=8):
+    tokens, logprobs = tiny.greedy(model, prompt, count)
+    assert reply["output_ids"] == tokens
+    assert logprobs_of(reply) == pytest.approx(logprobs, abs=1e-4)
+
+
+def check_alone_and_in_a_mixed_batch(worker, models):
+    """`models` maps adapter names to what they should compute."""
+    cases = [(name, prompt, 6 + 3 * index) for index, prompt in enumerate(PROMPTS) for name in models]
+
+    def generate(case):
+        return worker.generate(case[1], case[0], max_new_tokens=case[2])
+
+    with ThreadPoolExecutor(len(cases) + 1) as threads:
+        threads.submit(worker.generate, PREAMBLE, temperature=1.5, top_p=0.7, max_new_tokens=40)
+        together = list(threads.map(generate, cases))
+    for case, batched in zip(cases, together, strict=True):
+        for reply in (batched, generate(case)):
+            assert_greedy(reply, models[case[0]], *case[1:])
+
+
+def test_greedy_equals_transformers_before_and_after_an_update(worker, base, llama, tmp_path):
+    check_alone_and_in_a_mixed_batch(worker, {None: base})
+    assert worker.generate(PREAMBLE)["meta_info"]["cached_tokens"] >= len(PREAMBLE) - 1
+    updated = tiny.make_model(tmp_path, seed=1)
+    try:
+        assert worker.admin("/update_weights_from_disk", model_path=updated, weight_version=7).json()[
+            "success"
+        ]
+        first = worker.generate(PREAMBLE)["meta_info"]
+        assert (first["cached_tokens"], first["weight_version"]) == (0, "7")
+        check_alone_and_in_a_mixed_batch(worker, {None: tiny.load(updated)})
+    finally:
+        worker.admin("/update_weights_from_disk", model_path=llama, weight_version=8).raise_for_status()
+
+
+def test_adapters_equal_peft_and_never_share_cached_state(worker, base, llama, tmp_path):
+    models = {name: tiny.make_adapter(tmp_path / name, llama, seed) for seed, name in enumerate(["a", "b"])}
+    for name in models:
+        assert worker.admin("/load_lora_adapter", lora_name=name, lora_path=tmp_path / name).json()["success"]
+    assert worker.admin("/load_lora_adapter", lora_name="a", lora_path=tmp_path / "b").status_code == 400
+    check_alone_and_in_a_mixed_batch(worker, models | {None: base})
+    for name in models:
+        assert name not in worker.admin("/unload_lora_adapter", lora_name=name).json()["loaded_adapters"]
+    assert_greedy(worker.generate(PREAMBLE), base, PREAMBLE)
+
+
+def test_requests_that_overflow_the_cache_together_all_finish_correctly(worker, base):
+    prompts = [[index, *range(3, 203)] for index in range(10)]
+    assert sum(map(len, prompts)) > 2 * CAPACITY
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        replies = list(threads.map(lambda prompt: worker.generate(prompt, max_new_tokens=40), prompts))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(reply, base, prompt, 40)
+
+
+def test_no_request_spans_an_update(worker, base, llama, tmp_path):
+    updated = tiny.make_model(tmp_path, seed=2)
+    with ThreadPoolExecutor(8) as threads:
+        replies = [threads.submit(worker.generate, PREAMBLE, max_new_tokens=60) for _ in range(24)]
+        replies[0].result()
+        worker.admin("/update_weights_from_disk", model_path=updated, weight_version="new").raise_for_status()
+    worker.admin("/update_weights_from_disk", model_path=llama, weight_version="old").raise_for_status()
+    expected = {
+        False: tiny.greedy(base, PREAMBLE, 60)[0],
+        True: tiny.greedy(tiny.load(updated), PREAMBLE, 60)[0],
+    }
+    is_new = [reply.result()["meta_info"]["weight_version"] == "new" for reply in replies]
+    assert [reply.result()["output_ids"] for reply in replies] == [expected[new] for new in is_new]
+    assert set(is_new) == {False, True}
+
+
+@torch.no_grad()
+def test_logprobs_come_after_temperature_and_before_top_p_and_top_k(worker, base):
+    reply = worker.generate(PREAMBLE, temperature=0.6, top_p=0.8, top_k=20, top_logprobs=3)
+    expected = tiny.logprobs(base, PREAMBLE, reply["output_ids"], 0.6)
+    assert logprobs_of(reply) == pytest.approx(expected.tolist(), abs=1e-4)
+    top = (base(torch.tensor([PREAMBLE])).logits[0, -1] / 0.6).log_softmax(-1).topk(3)
+    logprobs, tokens, _ = zip(*reply["meta_info"]["output_top_logprobs"][0], strict=True)
+    assert list(tokens) == top.indices.tolist()
+    assert logprobs == pytest.approx(top.values.tolist(), abs=1e-4)
+
+
+def test_ids_include_what_stopped_the_sample_and_the_text_does_not(worker):
+    whole = worker.generate(PREAMBLE, max_new_tokens=30)
+    assert whole["meta_info"]["finish_reason"]["type"] == "length"
+    ids, decode = whole["output_ids"], tiny.make_tokenizer().decode
+    end = next(i for i in range(2, 30) if decode(ids[i]).isascii() and decode(ids[i]) not in decode(ids[:i]))
+    for stop in ({"stop": [decode(ids[end])]}, {"stop_token_ids": [ids[end]]}):
+        reply = worker.generate(PREAMBLE, max_new_tokens=30, ignore_eos=False, **stop)
+        assert reply["meta_info"]["finish_reason"]["type"] == "stop"
+        assert (reply["output_ids"], reply["text"]) == (ids[: end + 1], decode(ids[:end]))
+
+
+def test_bad_requests_are_refused_and_the_worker_lives(worker, base, tmp_path):
+    assert worker.request(PREAMBLE, "never-loaded").status_code == 400
+    assert worker.request(PREAMBLE, max_new_tokens=tiny.CONTEXT).status_code == 400
+    assert worker.request(PREAMBLE, unheard_of=1).status_code == 400
+    assert worker.admin("/unload_lora_adapter", lora_name="never-loaded").status_code == 400
+    assert worker.admin("/update_weights_from_disk", model_path=tmp_path).status_code == 400
+    assert worker.http.post("/unload_lora_adapter", json={"lora_name": "a"}).status_code == 401
+    assert worker.http.get("/server_info").json()["max_total_num_tokens"] == CAPACITY
+    assert_greedy(worker.generate(PREAMBLE), base, PREAMBLE)
+
+
+def test_the_builtin_worker_refuses_damaged_weights_whole(worker, base, llama, tmp_path):
+    truncated = shutil.copytree(llama, tmp_path / "truncated") / "model.safetensors"
+    truncated.write_bytes(truncated.read_bytes()[:-1000])
+    wrong_shape = tiny.make_model(tmp_path / "wrong", intermediate_size=64)
+    for folder in (truncated.parent, wrong_shape):
+        assert worker.admin("/update_weights_from_disk", model_path=folder).status_code == 400
+    tiny.make_adapter(tmp_path / "adapter", wrong_shape)
+    assert (
+        worker.admin("/load_lora_adapter", lora_name="x", lora_path=tmp_path / "adapter").status_code == 400
+    )
+    assert worker.request([tiny.VOCABULARY]).status_code == 400
+    assert_greedy(worker.generate(PREAMBLE), base, PREAMBLE)

@@ -1,0 +1,112 @@
+"""Tiny random models, made on the spot, and their plain transformers logprobs."""
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCABULARY = 320
+CONTEXT = 1024
+
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": CONTEXT,
+    # Wide enough for every token of the context to matter to the logits.
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+# Models whose attention a tree can express...
+TREE_MODELS = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "granite": {"logits_scaling": 4.0},
+    "gpt2": {"resid_pdrop": 0.5},
+}
+# ...and those that take plain rows: recurrent layers, convolutions and capped attention scores.
+ROW_MODELS = {
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gemma2": {"sliding_window": 5},
+}
+
+
+def make_tokenizer(template=CHATML):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = (
+        "system user assistant: the quick brown fox jumps over the lazy dog, and says hello to every question"
+    )
+    core.train_from_iterator([text], trainer)
+    assert core.get_vocab_size() == VOCABULARY
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=template
+    )
+
+
+def make_model(folder, kind="llama", seed=0, **changes):
+    config = transformers.AutoConfig.for_model(kind, **(SHAPE | (TREE_MODELS | ROW_MODELS)[kind] | changes))
+    torch.manual_seed(seed)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def make_adapter(folder, base, seed=0):
+    """Save a LoRA adapter that clearly changes the model, and return it as PEFT computes it."""
+    torch.manual_seed(seed)
+    config = LoraConfig(
+        r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    model = get_peft_model(load(base), config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def logprobs(model, prompt, completion, temperature=1.0):
+    logits = model(input_ids=torch.tensor([prompt + completion]), use_cache=False).logits[
+        0, len(prompt) - 1 : -1
+    ]
+    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
+
+
+@torch.no_grad()
+def greedy(model, prompt, count):
+    """The greedy continuation, with no cache and no stopping, and its logprobs."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+    return tokens[len(prompt) :], logprobs(model, prompt, tokens[len(prompt) :]).tolist()
