@@ -2,16 +2,19 @@
 
 from collections import Counter
 
+import peft
 import pytest
 import torch
 
 from arbor.errors import ArborError
 from arbor.modeling.model import LanguageModel
+from arbor.protocol.messages import Lora, Publish
 from arbor.worker import runners
 from arbor.worker.decoding import Stopping
 from arbor.worker.engine import Engine
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
+from tests.training import NAME, make_rank
 
 PREAMBLE = list(range(10, 50))
 
@@ -53,13 +56,6 @@ def test_every_kind_of_model_equals_transformers_with_little_memory(tiny_model, 
     replies = stepper.finish(*(stepper.submit(prompt, max_new_tokens=20) for prompt in prompts))
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_greedy(reply, model, prompt)
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "lfm2"])
-def test_adapters_fit_transposed_layers_and_plain_rows(tiny_model, kind, tmp_path):
-    expected, stepper = tiny.make_adapter(tmp_path, tiny_model(kind)), Stepper(tiny_model(kind))
-    _, reply = stepper.finish(stepper.engine.load_adapter("a", tmp_path), stepper.submit(PREAMBLE, "a"))
-    assert_greedy(reply, expected, PREAMBLE)
 
 
 def test_a_prefix_is_computed_once_and_a_late_request_joins_the_running_batch(tiny_model):
@@ -115,3 +111,11 @@ def test_diverged_weights_fail_their_request_with_the_cause(tiny_model):
     stepper.model.module.lm_head.weight.data.fill_(torch.nan)
     with pytest.raises(ArborError, match="diverged"):
         stepper.finish(stepper.submit(PREAMBLE))
+
+
+@pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])
+def test_the_trainers_default_adapter_is_served_as_peft_loads_it(tiny_model, kind, tmp_path):
+    make_rank(tiny_model(kind), Lora(4, 8)).perform(Publish(NAME, str(tmp_path)), [])
+    stepper = Stepper(tiny_model(kind))
+    _, reply = stepper.finish(stepper.engine.load_adapter("a", tmp_path), stepper.submit(PREAMBLE, "a"))
+    assert_greedy(reply, peft.PeftModel.from_pretrained(tiny.load(tiny_model(kind)), tmp_path), PREAMBLE)

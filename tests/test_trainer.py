@@ -155,7 +155,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(tiny_model):
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2_moe"])
 def test_a_checkpoint_resumes_training_exactly(tiny_model, tmp_path, kind, lora):
     options = RunOptions(learning_rate=1e-3, beta=0.1)
     unbroken, resumed = make_rank(tiny_model(kind), lora), make_rank(tiny_model(kind), lora)

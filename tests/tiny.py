@@ -35,7 +35,12 @@ TREE_MODELS = {
     "qwen3": {},
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+        "num_experts_per_tok": 2,
+    },
     "granite": {"logits_scaling": 4.0},
     "gpt2": {"resid_pdrop": 0.5},
 }

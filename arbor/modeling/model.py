@@ -29,6 +29,7 @@ class LanguageModel:
         self.module = _read(folder, dtype).to(device).requires_grad_(False)
         self.dtype, self.device = dtype, device
         self.config = self.module.config.get_text_config()
+        self._decoder = next(m for m in self.module.children() if isinstance(m, transformers.PreTrainedModel))
         self.linear_layers = {
             name: layer
             for name, layer in self.module.named_modules()
@@ -56,7 +57,7 @@ class LanguageModel:
         return states
 
     def _backbone(self, tokens: Sequence[int], **arguments: Any) -> tuple[Tensor, dict[str, Any]]:
-        output = self.module.base_model(input_ids=torch.tensor([tokens], device=self.device), **arguments)
+        output = self._decoder(input_ids=torch.tensor([tokens], device=self.device), **arguments)
         # Architectures name their cache differently, but each takes it back under the name it gave.
         cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.last_hidden_state[0], cache

@@ -146,8 +146,14 @@ class LoraPolicy(Policy):
 
 def _targets(model: LanguageModel, asked: list[str] | None) -> list[str]:
     """Check the asked-for layers, or name all but the head. Workers can adapt linear layers only."""
+    # PEFT would extend these names to fused experts, and refuses this one in a Mamba block.
+    barred = set()
+    if any(".experts." in name for name, _ in model.module.named_parameters()):
+        barred |= {"gate_proj", "up_proj", "down_proj"}
+    if any(name.endswith(".A_log") for name, _ in model.module.named_parameters()):
+        barred |= {"out_proj"}
+    layers = [name for name in model.linear_layers if name.rpartition(".")[2] not in barred]
     head = model.module.get_output_embeddings()
-    layers = model.linear_layers
     offered = sorted(
         {name.rpartition(".")[2] for name in layers if model.module.get_submodule(name) is not head}
     )
