@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-sglang lint format
 
 install: $(VENV)/installed
 
@@ -17,6 +17,13 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+.venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
+	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
+	touch $@
+
+test-sglang: install .venv-sglang/installed
+	$(BIN)/pytest -m sglang
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -24,5 +31,5 @@ lint: install
 	$(BIN)/lint-imports
 
 format: install
-	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format

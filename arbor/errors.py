@@ -34,6 +34,16 @@ class RunEnded(ArborError):
     code = "run_ended"
 
 
+class DevicesBusy(ArborError):
+    status = 409
+    code = "devices_busy"
+
+
+class ClientGone(ArborError):
+    status = 499
+    code = "client_gone"
+
+
 class ProcessFailed(ArborError, RuntimeError):
     code = "process_failed"
 

@@ -41,8 +41,8 @@ def start_run(server, llama):
     runs = []
 
     def start(**options):
-        defaults = {"lora": True, "learning_rate": 1e-3, "groups_per_step": 1}
-        runs.append(server.client.start_run(llama, **defaults | options))
+        defaults = {"model": llama, "lora": True, "learning_rate": 1e-3, "groups_per_step": 1}
+        runs.append(server.client.start_run(**defaults | options))
         return runs[-1]
 
     yield start

@@ -1,7 +1,12 @@
 """Real servers for tests, and the few things that tests keep asking of them."""
 
 import contextlib
+import functools
+import itertools
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -9,12 +14,35 @@ import psutil
 import yaml
 
 import arbor
+from arbor.config.server import ServerConfig
 from arbor.embedded import _wait_until_listening
+from arbor.processes.devices import Gpu, Hardware, plan_layout
 from arbor.processes.process import Process, python
+from arbor.sampling.engines import Launcher, PoolSpec
+from arbor.sampling.models import Models
+from arbor.store.folders import Folders
 
 # Comparisons with transformers need fp32, whatever this machine is fastest at.
 EXACT = {"device": "cpu", "dtype": "float32"}
+SGLANG_VERSIONS = ["0.5.23", "1.0.1"]
 HELLO = [{"role": "user", "content": "hello"}]
+
+
+def sglang_command(version):
+    return [str(Path(__file__).parents[1] / ".venv-sglang" / f"sglang-{version}")]
+
+
+async def launcher_and_spec(folder, model, inference, **needs):
+    """For tests of workers and pools, which need no server around them."""
+    config = ServerConfig.parse(EXACT | {"inference": inference})
+    launcher = Launcher(config.inference, plan_layout(config, hardware()), Folders(folder))
+    return launcher, launcher.offer(PoolSpec((await Models().find(str(model))).model, "float32", **needs))
+
+
+def hardware(gpus=0, gib=80, cpu_has_bf16=False):
+    """A machine to plan for."""
+    cards = [Gpu("GPU", gib * 2**30)] * gpus
+    return Hardware("cuda" if gpus else "cpu", cards, bool(gpus), cpu_has_bf16, threads=1, memory=16 * 2**30)
 
 
 class Server:
@@ -55,6 +83,72 @@ class Server:
                 if "-m" in command and command[command.index("-m") + 1] == module:
                     found.append(process)
         return found
+
+    def supervised(self, flag):
+        """The children started with this flag, with all their flags. Some rewrite their own command lines."""
+        found = {}
+        for guard in self.process.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if flag in (flags := dict(itertools.pairwise(guard.cmdline()))):
+                    found |= dict.fromkeys(guard.children()[:1], flags)
+        return found
+
+    def routers(self):
+        return {p: f"http://127.0.0.1:{f['--port']}" for p, f in self.supervised("--prometheus-port").items()}
+
+    def workers(self):
+        """Each worker's process, and a client for talking to it directly."""
+        return {
+            process: _worker_client(flags["--port"], flags["--admin-api-key"])
+            for process, flags in self.supervised("--admin-api-key").items()
+        }
+
+    def listening_addresses(self):
+        processes = [self.process, *self.process.children(recursive=True)]
+        return {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+@functools.cache
+def _worker_client(port, key):
+    return httpx.Client(
+        base_url=f"http://127.0.0.1:{port}", headers={"Authorization": f"Bearer {key}"}, timeout=300
+    )
+
+
+@contextlib.contextmanager
+def constant_load(run, clients, prompt="hello", max_tokens=4):
+    """Keeps clients sampling during the block, and fails if a request fails or is cut short."""
+    done, versions = threading.Event(), []
+
+    def keep_sampling():
+        newest = 0
+        while not done.is_set():
+            reply = run._client._request("POST", "chat/completions", body)
+            (choice,) = reply["choices"]
+            tokens = [token["token"] for token in choice["logprobs"]["content"]]
+            assert len(tokens) == max_tokens or tokens[-1] == "<|im_end|>"
+            assert reply["policy_version"] >= newest
+            newest = reply["policy_version"]
+            versions.append(newest)
+
+    body = {
+        "model": run.model,
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": max_tokens,
+        "logprobs": True,
+    }
+    with ThreadPoolExecutor(clients) as threads:
+        samplers = [threads.submit(keep_sampling) for _ in range(clients)]
+        try:
+            yield versions
+        finally:
+            done.set()
+    for sampler in samplers:
+        sampler.result()
+
+
+def text_item(text, reward, messages=HELLO):
+    return {"messages": messages, "completion": {"role": "assistant", "content": text}, "reward": reward}
 
 
 def ok(response):

@@ -1,12 +1,13 @@
 """The sampling routes, through the openai SDK where it can say the thing."""
 
+import http.client
 import json
 
 import openai
 import pytest
 
 from tests import tiny
-from tests.servers import HELLO, ok, refusal
+from tests.servers import HELLO, eventually, ok, refusal
 
 
 @pytest.fixture
@@ -131,3 +132,20 @@ def test_other_mistakes_have_openais_shape_too(server):
     assert "Content-Type" in refusal(server.http.post("chat/completions", data={"model": "x"}), 400)
     assert "/v1/nowhere" in refusal(server.http.get("nowhere"), 404)
     assert ok(server.http.get(server.url.replace("v1/", "health"))) == {"status": "ok"}
+
+
+def test_the_largest_n_works(create):
+    assert len(create(n=1024, max_tokens=1).choices) == 1024
+
+
+def test_a_client_that_disconnects_frees_its_slots(server, llama):
+    def running():
+        return sum(ok(w.get("/v1/loads"))["loads"][0]["num_running_reqs"] for w in server.workers().values())
+
+    body = json.dumps({"model": llama, "messages": HELLO, "n": 1000, "top_k": 2})
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+    eventually(lambda: running() > 900)
+    connection.close()
+    # Left alone, they would take several minutes.
+    eventually(lambda: running() == 0, seconds=20)

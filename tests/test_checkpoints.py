@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from arbor import ArborError
 from tests.servers import HELLO, greedy_reply, is_gone, ok, post_group, refusal
 
 # A user's program, which knows nothing of Arbor.
@@ -37,6 +38,10 @@ def test_lora_and_full_checkpoints_give_the_servers_logprobs_in_a_new_process(se
             post_group(run)
             assert run.update_model().metrics["logprob_gap"] < 1e-4
     assert all(len(request.result()) == 2 for request in load)
+    built_on = start_run(model=runs[1].checkpoint("base"))
+    with pytest.raises(ArborError, match=f"{built_on.job_id} is built on the checkpoint base"):
+        runs[1].checkpoint("base")
+    built_on.cancel()
     folders = [run.terminate().checkpoints["final"] for run in runs]
     assert is_gone(own_trainer)
 
@@ -92,4 +97,9 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_run_alive(server, start_
     obstacle.touch()
     assert "saving the checkpoint final failed" in refusal(server.grpo("terminate", job_id=run.job_id), 500)
     obstacle.unlink()
+    body = json.dumps({"job_id": run.job_id, "checkpoint_name": "a", "metadata": {"note": "\ud800"}})
+    reply = server.http.post(
+        "fine_tuning/grpo/checkpoint", content=body, headers={"Content-Type": "application/json"}
+    )
+    assert "metadata" in refusal(reply, 400)
     assert run.terminate().state == "succeeded"

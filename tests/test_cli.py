@@ -72,3 +72,13 @@ def test_the_server_ends_when_its_script_is_killed(tmp_path):
         script.kill()
     assert descendants
     eventually(lambda: all(map(is_gone, descendants)), seconds=15)
+
+
+def test_doctor_says_what_would_be_used_and_what_is_missing(tmp_path):
+    (tmp_path / "arbor.yaml").write_text("device: cpu\ntraining: {processes: 2}")
+    report = arbor_command("doctor", "--arbor-config", tmp_path / "arbor.yaml").stdout
+    assert all(line in report for line in ("Engine: builtin", "Trainer: 2 rank(s), CPU", "torch 2."))
+    (tmp_path / "arbor.yaml").write_text("inference: {engine: sglang, command: /no/python -m sglang}")
+    result = arbor_command("doctor", "--arbor-config", tmp_path / "arbor.yaml")
+    assert result.returncode == 1
+    assert "inference.command: /no/python" in result.stderr

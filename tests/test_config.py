@@ -59,3 +59,30 @@ def test_defaults_fill_only_what_a_client_leaves_out():
     assert defaults.overridden_by({"lora": False}).adapter is None
     adapter = RunOptions(lora=True).adapter
     assert (adapter.r, adapter.lora_alpha, RunOptions().adapter) == (16, 64, None)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda file: file.name
+)
+def test_the_example_configs_load(file):
+    assert load_config(file).training.defaults.lora
+
+
+def test_the_files_of_both_old_arbor_generations_load(load):
+    config = load("inference:\n  gpu_ids: '0'\n\ntraining:\n  gpu_ids: '1, 2'\n  accelerate_config: null\n")
+    assert (config.inference.gpu_ids, config.training.gpu_ids) == ([0], [1, 2])
+    assert load("storage_path: ~/.arbor/storage\ninactivity_timeout: 30\n").storage_path.name == "storage"
+
+
+def test_accelerates_file_decides_what_arbors_leaves_open(load, tmp_path):
+    accelerate = tmp_path / "accelerate.yaml"
+    accelerate.write_text(
+        "distributed_type: MULTI_GPU\nnum_processes: 2\ngpu_ids: 2,3\nmixed_precision: no\n"
+    )
+    config = load(f"training: {{accelerate_config: {accelerate}}}")
+    assert (config.training.processes, config.training.gpu_ids, config.dtype) == (2, [2, 3], "float32")
+    config = load(f"dtype: bfloat16\ntraining: {{accelerate_config: {accelerate}, gpu_ids: 1}}")
+    assert (config.training.processes, config.training.gpu_ids, config.dtype) == (None, [1], "bfloat16")
+    accelerate.write_text("distributed_type: DEEPSPEED\n")
+    with pytest.raises(InvalidInput, match=r"accelerate\.yaml: distributed_type"):
+        load(f"training: {{accelerate_config: {accelerate}}}")

@@ -6,8 +6,7 @@ import pytest
 
 from arbor.api.dialects import Dialect, bare_model_name, read_initialization
 from arbor.config.run import RunOptions
-from tests.servers import ok, refusal
-from tests.test_grpo import text_item
+from tests.servers import ok, refusal, text_item
 
 COMMON = {
     "num_generations": 2,

@@ -1,19 +1,13 @@
 """The GRPO loop on a real server."""
 
 import math
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import pytest
 
 from arbor import ArborError
-from tests.servers import HELLO, eventually, greedy_reply, ok, post_group, refusal
-
-
-def text_item(text, reward, messages=HELLO):
-    return {"messages": messages, "completion": {"role": "assistant", "content": text}, "reward": reward}
-
+from tests.servers import constant_load, eventually, greedy_reply, ok, post_group, refusal, text_item
 
 PAIR = [text_item("yes", 1), text_item("no", 0)]
 
@@ -49,25 +43,12 @@ def test_sampler_and_trainer_agree_whatever_the_sampling_settings(start_run):
 
 
 def test_no_request_fails_while_versions_change_and_old_ones_are_removed(server, start_run):
-    run, done = start_run(max_staleness=1), threading.Event()
-
-    def keep_sampling():
-        versions = []
-        while not done.is_set():
-            versions += [sample.policy_version for sample in run.sample("hello", n=2, max_tokens=20)]
-        return versions
-
-    with ThreadPoolExecutor(6) as threads:
-        samplers = [threads.submit(keep_sampling) for _ in range(6)]
-        try:
-            for _ in range(10):
-                post_group(run)
-            run.update_model()
-        finally:
-            done.set()
-    for sampler in samplers:
-        assert sampler.result() == sorted(sampler.result())
-        assert len(set(sampler.result())) > 1
+    run = start_run(max_staleness=1)
+    with constant_load(run, clients=8, max_tokens=20) as seen:
+        for _ in range(10):
+            post_group(run)
+        run.update_model()
+    assert len(set(seen)) > 1
     versions = server.storage / "runs" / run.job_id / "versions"
     eventually(lambda: [folder.name for folder in versions.iterdir()] == ["10"])
 
@@ -256,6 +237,8 @@ def test_an_unknown_run_is_named(server, route):
         ({"model": "nobody/nothing"}, 404, "nobody/nothing"),
         ({"learning_rat": 1}, 400, "learning_rat: unknown key"),
         ({"trainer_config": {"loss_type": "best"}}, 400, "loss_type"),
+        ({"micro_batch_tokens": 2**64}, 400, "micro_batch_tokens"),
+        ({"micro_batch_tokens": 2**30}, 400, "this does not fit"),
         ({"beta": 1, "trainer_config": {"beta": 2}}, 400, "beta is given twice"),
         ({"soft_completion_penalty_length": 5}, 400, "needs a larger max_completion_length"),
         ({"lora_config": {"target_modules": ["w_proj"]}}, 400, "w_proj"),
@@ -269,3 +252,35 @@ def test_options_that_are_not_honoured_come_back_as_warnings(server, start_run):
     with pytest.warns(UserWarning, match="lora_dropout"), pytest.warns(UserWarning, match="update_interval"):
         start_run(lora_config={"lora_dropout": 0.05}, update_interval=3)
     assert "lora_dropout" in server.guard.log.read_text()
+
+
+def test_any_episode_name_works_through_the_client(server, start_run):
+    run, names = start_run(), ["é 1 ", "a/b%20"]
+    for name in names:
+        run.sample("hello", episode=name, max_tokens=2)
+    assert run.step(names, [0, 1]).exact == 2
+    assert "x-arbor-episode" in refusal(server.chat(run.model, {"X-Arbor-Episode": "a b"}), 400)
+
+
+def test_samples_of_the_base_name_meet_the_runs_limits_when_posted(server, start_run, llama):
+    run = start_run(max_completion_length=3)
+    run.step(server.client.sample(llama, "hello", n=2, max_tokens=9, seed=0), [0, 1])
+    metrics = run.update_model().metrics
+    assert (metrics["max_completion_length"], metrics["truncated_fraction"]) == (3, 1)
+
+
+def test_a_run_that_was_refused_is_not_the_newest(server, start_run, llama):
+    run = start_run()
+    refusal(server.grpo("initialize", model=llama, lora_config={"target_modules": ["w_proj"]}), 400)
+    assert ok(server.grpo("status"))["job_id"] == run.job_id
+
+
+def test_cancel_does_not_wait_for_a_busy_trainer(server, start_run):
+    run = start_run()
+    (trainer,) = server.children("arbor.trainer")
+    trainer.suspend()
+    try:
+        post_group(run)
+        assert run.cancel().state == "cancelled"
+    finally:
+        trainer.resume()

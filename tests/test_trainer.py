@@ -4,11 +4,24 @@ import math
 
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
-from arbor.protocol.messages import Call, Create, Drop, Forward, ForwardBackward, Item, Load, Lora, Loss, Save
+from arbor.protocol.messages import (
+    Call,
+    Create,
+    Drop,
+    Forward,
+    ForwardBackward,
+    Item,
+    Load,
+    Lora,
+    Loss,
+    OptimizerStep,
+    Save,
+)
 from arbor.runs.grpo import plan_batches
 from arbor.store.records import Group, Rollout
 from arbor.trainer import scoring
@@ -197,3 +210,12 @@ def test_an_unknown_target_module_is_named(tiny_model):
         InvalidInput, match=r"embed_tokens is not one of the linear layers: down_proj, gate_proj"
     ):
         make_rank(tiny_model("llama"), Lora(4, 8, ["q_proj", "embed_tokens"]))
+
+
+def test_weight_decay_spares_what_transformers_spares(tiny_model):
+    rank = make_rank(tiny_model("gpt2"))
+    before = weights(rank)
+    rank.perform(OptimizerStep(NAME, learning_rate=1, weight_decay=0.5), [])
+    decayed = {name for name, weight in weights(rank).items() if not weight.equal(before[name])}
+    module = rank.policies[NAME].current().module
+    assert decayed == set(transformers.Trainer.get_decay_parameter_names(None, module)) & before.keys()

@@ -1,5 +1,6 @@
 """What Arbor relies on a worker to do, checked over HTTP against transformers."""
 
+import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,35 +8,36 @@ import httpx
 import pytest
 import torch
 
-from arbor.processes.process import Process, free_port, python
 from tests import tiny
-from tests.servers import eventually
+from tests.servers import SGLANG_VERSIONS, launcher_and_spec, sglang_command
 
-KEY = "secret"
 CAPACITY = 900
 PREAMBLE = list(range(10, 70))
 PROMPTS = [[5], PREAMBLE, [*PREAMBLE, 7, 8], [*PREAMBLE, 7, 9, 9], [*PREAMBLE, 7, 8], list(range(3, 303))]
 
 
 class Worker:
-    def __init__(self, command, model, logs):
-        port = free_port()
-        flags = ["--model-path", str(model), "--dtype", "float32", "--device", "cpu", "--host", "127.0.0.1"]
-        flags += ["--port", str(port), "--admin-api-key", KEY, "--max-total-tokens", str(CAPACITY)]
-        self.process = Process("worker", [*command, *flags], logs)
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
-        eventually(self._healthy, 300)
+    """A worker started just as the server starts one."""
 
-    def _healthy(self):
-        assert not self.process.ended.done(), self.process.ended.result()
-        try:
-            return self.http.get("/health").is_success
-        except httpx.TransportError:
-            return False
+    def __init__(self, engine, model, folder):
+        inference = {"max_total_tokens": CAPACITY}
+        if engine != "builtin":
+            inference |= {"engine": "sglang", "command": sglang_command(engine)}
+
+        async def start():
+            launcher, spec = await launcher_and_spec(folder, model, inference, adapter_rank=4)
+            worker = launcher.worker(spec, [])
+            await worker.wait_until_ready()
+            await launcher.close()
+            return worker
+
+        started = asyncio.run(start())
+        self.process, self.key = started.process, started.admin_key
+        self.http = httpx.Client(base_url=started.url, timeout=300)
 
     def admin(self, route, **body):
         body = {key: str(value) for key, value in body.items()}
-        return self.http.post(route, json=body, headers={"Authorization": f"Bearer {KEY}"})
+        return self.http.post(route, json=body, headers={"Authorization": f"Bearer {self.key}"})
 
     def request(self, prompt, adapter=None, top_logprobs=0, **params):
         params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
@@ -46,9 +48,11 @@ class Worker:
         return self.request(*args, **params).raise_for_status().json()
 
 
-@pytest.fixture(scope="module")
-def worker(llama, tmp_path_factory):
-    worker = Worker(python("arbor.worker"), llama, tmp_path_factory.mktemp("logs"))
+@pytest.fixture(
+    scope="module", params=["builtin", *(pytest.param(v, marks=pytest.mark.sglang) for v in SGLANG_VERSIONS)]
+)
+def worker(request, llama, tmp_path_factory):
+    worker = Worker(request.param, llama, tmp_path_factory.mktemp("worker"))
     yield worker
     worker.process.terminate()
     worker.process.ended.result(timeout=60)
@@ -168,6 +172,7 @@ def test_bad_requests_are_refused_and_the_worker_lives(worker, base, tmp_path):
     assert_greedy(worker.generate(PREAMBLE), base, PREAMBLE)
 
 
+@pytest.mark.parametrize("worker", ["builtin"], indirect=True)
 def test_the_builtin_worker_refuses_damaged_weights_whole(worker, base, llama, tmp_path):
     truncated = shutil.copytree(llama, tmp_path / "truncated") / "model.safetensors"
     truncated.write_bytes(truncated.read_bytes()[:-1000])

@@ -3,14 +3,15 @@
 import time
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header
+from fastapi import APIRouter, Header, Request
 from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
 from arbor.api.dialects import bare_model_name
-from arbor.api.messages import Messages, Name
+from arbor.api.messages import Episode, Messages, Name
 from arbor.api.services import Server
 from arbor.config.section import Section
+from arbor.disconnects import while_connected
 from arbor.sampling.chat import Chat
 from arbor.sampling.sampler import Response, SampleRequest
 from arbor.sampling.worker import MetaInfo
@@ -52,8 +53,9 @@ class ChatRequest(Section):
 async def chat_completions(
     body: ChatRequest,
     server: Server,
+    connection: Request,
     x_min_policy_version: Annotated[int, Header(ge=0)] = 0,
-    x_arbor_episode: Annotated[Name | None, Header()] = None,
+    x_arbor_episode: Annotated[Episode | None, Header()] = None,
 ) -> JSONResponse:
     request = SampleRequest(
         model=bare_model_name(body.model),
@@ -69,7 +71,7 @@ async def chat_completions(
         min_version=x_min_policy_version,
         episode=x_arbor_episode,
     )
-    return JSONResponse(_completion(body, await server.sampler.sample(request)))
+    return JSONResponse(_completion(body, await while_connected(connection, server.sampler.sample(request))))
 
 
 def _completion(body: ChatRequest, response: Response) -> dict[str, Any]:
@@ -119,9 +121,12 @@ def _logprobs(meta: MetaInfo, chat: Chat) -> dict[str, Any]:
 @router.get("/models")
 async def models(server: Server) -> dict[str, Any]:
     """Every run's model, newest first, then the base models that have been used."""
-    runs = server.storage.database.runs()
+    runs = [run for run in server.storage.database.runs() if run.started]
     created = {run.id: int(run.created_at) for run in runs}
-    created |= dict.fromkeys([run.model for run in runs] + server.policies.models.base_names(), 0)
+    created |= dict.fromkeys(
+        [run.model for run in runs] + server.policies.models.base_names(outside=server.storage.folders.root),
+        0,
+    )
     data = [
         {"id": name, "object": "model", "created": when, "owned_by": "arbor"}
         for name, when in created.items()

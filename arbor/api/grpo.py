@@ -1,14 +1,15 @@
 """The seven GRPO routes."""
 
 import asyncio
+import json
 from dataclasses import asdict
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Header
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from arbor.api.dialects import Dialect, Rounds, bare_model_name, read_initialization
-from arbor.api.messages import Messages, Name, Text
+from arbor.api.messages import Episode, Messages, Name, Text
 from arbor.api.runs import state_of
 from arbor.api.services import Server
 from arbor.config.section import Section
@@ -18,6 +19,7 @@ from arbor.runs.run import ended
 router = APIRouter(prefix="/fine_tuning/grpo")
 
 MAX_GROUP_SIZE = 4096
+MAX_METADATA_BYTES = 16384
 # Far beyond any real score, and low enough for sums of squares to stay finite.
 MAX_REWARD = 1e15
 
@@ -43,7 +45,7 @@ class Completion(BaseModel):
 class Item(Section):
     reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
     sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
-    episode: Name | None = None
+    episode: Episode | None = None
     messages: Messages | None = None
     completion: Completion | None = None
 
@@ -77,6 +79,13 @@ class Step(RunRequest):
 class SaveCheckpoint(RunRequest):
     checkpoint_name: Name
     metadata: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("metadata")
+    @classmethod
+    def _check_storable(cls, metadata: dict[str, Any]) -> dict[str, Any]:
+        if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
+            raise ValueError(f"must be at most {MAX_METADATA_BYTES} bytes of JSON")
+        return metadata
 
 
 # Old clients send no body at all.

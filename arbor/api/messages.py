@@ -9,6 +9,8 @@ from arbor.sampling.chat import Message
 # The constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
 Text = Annotated[str, Field(min_length=0)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
+# It travels in a header too, where anything else would not arrive as it was sent.
+Episode = Annotated[Name, Field(pattern=r"^[!-~]+$")]
 
 
 def _join_parts(content: Any) -> Any:

@@ -50,6 +50,17 @@ def serve(
 
 
 @app.command()
+def doctor(config: ConfigFile = None) -> None:
+    """Say what this machine has, what the server would use, and what to install."""
+    with _plain_errors():
+        settings = load_config(config)
+        from arbor.cli.diagnosis import diagnose
+
+        for line in diagnose(settings):
+            typer.echo(line)
+
+
+@app.command()
 def demo(config: ConfigFile = None, storage: StorageFolder = None) -> None:
     """Train a small model on a small task, and show that it learned."""
     from arbor.cli.learning_demo import run_demo

@@ -3,8 +3,10 @@
 import asyncio
 import ipaddress
 import logging
+import resource
 import signal
 import socket
+import sys
 
 import uvicorn
 import uvloop
@@ -15,8 +17,9 @@ from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.runs.registry import Runs
+from arbor.sampling.engines import Launcher
 from arbor.sampling.policies import Policies
-from arbor.sampling.pool import Pools
+from arbor.sampling.pools import Pools
 from arbor.sampling.sampler import Sampler
 from arbor.store.storage import Storage
 
@@ -26,6 +29,10 @@ log = logging.getLogger(__name__)
 def run_server(config: ServerConfig, host: str, port: int) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("arbor").setLevel(logging.INFO)
+    # Every sample in flight is a socket. Children inherit the limit.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if sys.platform == "linux" else 10240
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
     storage = Storage(config.storage_path)
     try:
@@ -49,8 +56,8 @@ def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
 
 
 async def _serve(config: ServerConfig, layout: Layout, storage: Storage, listener: socket.socket) -> None:
-    policies = Policies(Pools(config.inference, layout, storage.folders.logs), storage, layout.dtype)
-    runs = Runs(storage, policies, layout)
+    policies = Policies(Pools(Launcher(config.inference, layout, storage.folders)), storage, layout)
+    runs = Runs(config, storage, policies, layout)
     app = create_app(Services(config, storage, policies, Sampler(policies, storage.database), runs))
     settings = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_keep_alive=600, timeout_graceful_shutdown=2
@@ -62,7 +69,13 @@ async def _serve(config: ServerConfig, layout: Layout, storage: Storage, listene
 
     host, port = listener.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
-    log.info("Computing on %s in %s, storing in %s", layout.device, layout.dtype, config.storage_path)
+    log.info(
+        "Computing on %s in %s with the %s engine, storing in %s",
+        layout.device,
+        layout.dtype,
+        layout.engine,
+        config.storage_path,
+    )
     log.info("Listening on http://%s:%d/v1/", host, port)
     try:
         await server.serve([listener])

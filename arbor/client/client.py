@@ -1,6 +1,7 @@
 """Sampling from a server, and training on it."""
 
 import json
+import string
 import uuid
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,7 +39,7 @@ class Client:
     ) -> list[Sample]:
         """Complete a user's message, or a list of messages. `params` are OpenAI's, such as `n`."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        headers = {} if episode is None else {"X-Arbor-Episode": episode}
+        headers = {} if episode is None else {"X-Arbor-Episode": _episode(episode)}
         reply = self._request(
             "POST", "chat/completions", {"model": model, "messages": messages, **params}, headers
         )
@@ -164,9 +165,13 @@ class Run:
         )
 
 
+def _episode(name: str) -> str:
+    return quote(name, safe=string.punctuation)
+
+
 def _source(rollout: Sample | Sequence[Sample] | str) -> dict[str, Any]:
     if isinstance(rollout, str):
-        return {"episode": rollout}
+        return {"episode": _episode(rollout)}
     return {"sample_ids": [sample.id for sample in ([rollout] if isinstance(rollout, Sample) else rollout)]}
 
 

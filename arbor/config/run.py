@@ -7,16 +7,18 @@ from pydantic import (
     AliasChoices,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     field_validator,
     model_validator,
 )
 
 from arbor.config.section import Section, without_nulls
 
+PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+_BATCH_OPTIONS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
 class LoraOptions(Section):
@@ -122,4 +124,8 @@ class RunOptions(Section):
             found.append(
                 "cispo reads epsilon_high as the cap on the ratio itself; below 1 it caps every token"
             )
+        if self.loss_type == "cispo" and self.epsilon != 0.2:
+            found.append("epsilon has no effect with cispo, which only caps the ratio at epsilon_high")
+        if self.groups_per_step and not self.generation_batch_size and self.model_fields_set & _BATCH_OPTIONS:
+            found.append("groups_per_step sets the size of a step, so the batch size options have no effect")
         return found

@@ -1,16 +1,19 @@
 """The server's config file."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from arbor.config.run import RunOptions
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
 
 DEFAULT_PORT = 7453
+
+S = TypeVar("S", bound=Section)
 
 DType = Literal["float32", "bfloat16"]
 
@@ -34,16 +37,29 @@ def _absolute(path: Path) -> Path:
 GpuIds = Annotated[
     list[NonNegativeInt], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)
 ]
+# A command line, as a list or as one string. YAML makes numbers of some of its words.
+Words = Annotated[
+    list[Annotated[str, Field(coerce_numbers_to_str=True)]],
+    BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
+]
 UserPath = Annotated[Path, AfterValidator(_absolute)]
 
 
 class InferenceConfig(Section):
+    engine: Literal["auto", "sglang", "builtin"] = "auto"
     gpu_ids: GpuIds | None = None
+    workers: PositiveInt | None = None
+    tensor_parallel: PositiveInt = 1
+    command: Annotated[Words, Field(min_length=1)] | None = None
+    args: Words = Field(default_factory=list)
     max_total_tokens: PositiveInt | None = None
+    release_cache: bool | None = None
 
 
 class TrainingConfig(Section):
     gpu_ids: GpuIds | None = None
+    processes: PositiveInt | None = None
+    accelerate_config: UserPath | None = None
     defaults: RunOptions = RunOptions()
 
 
@@ -54,6 +70,22 @@ class ServerConfig(Section):
     allow_unauthenticated: bool = False
     inference: InferenceConfig = InferenceConfig()
     training: TrainingConfig = TrainingConfig()
+    # In arbor-ai's files. It has no effect.
+    inactivity_timeout: float | None = None
+
+
+class AccelerateConfig(Section):
+    """What Arbor itself must know of a file that it hands to `accelerate launch`."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU"] = "NO"
+    num_machines: Literal[1] = 1
+    num_processes: PositiveInt | None = None
+    gpu_ids: Literal["all"] | GpuIds = "all"
+    # YAML reads an unquoted `no` as false.
+    mixed_precision: Literal["no", False, "bf16"] | None = None
+    use_cpu: bool = False
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -68,13 +100,30 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _read(file: Path, section: type[S]) -> S:
+    try:
+        with file.expanduser().open("rb") as stream:
+            return section.parse(yaml.load(stream, _UniqueKeyLoader) or {})
+    except (OSError, yaml.YAMLError, InvalidInput) as error:
+        raise InvalidInput(f"config file {file}: {error}") from None
+
+
 def load_config(file: Path | None, storage: Path | None = None) -> ServerConfig:
     """Read `file`, if there is one. `storage` overrides its `storage_path`."""
-    config = ServerConfig()
-    if file is not None:
-        try:
-            with file.expanduser().open("rb") as stream:
-                config = ServerConfig.parse(yaml.load(stream, _UniqueKeyLoader) or {})
-        except (OSError, yaml.YAMLError, InvalidInput) as error:
-            raise InvalidInput(f"config file {file}: {error}") from None
+    config = _read(file, ServerConfig) if file else ServerConfig()
+    if config.training.accelerate_config:
+        config = _filled_from(_read(config.training.accelerate_config, AccelerateConfig), config)
     return config.model_copy(update={"storage_path": _absolute(storage)}) if storage else config
+
+
+def _filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerConfig:
+    """accelerate's file decides what Arbor's own leaves open."""
+    values = config.model_dump(exclude_unset=True)
+    if not {"gpu_ids", "processes"} & values["training"].keys():
+        values["training"]["processes"] = accelerate.num_processes
+        values["training"]["gpu_ids"] = None if accelerate.gpu_ids == "all" else accelerate.gpu_ids
+    if accelerate.mixed_precision is not None:
+        values.setdefault("dtype", "bfloat16" if accelerate.mixed_precision == "bf16" else "float32")
+    if accelerate.use_cpu:
+        values.setdefault("device", "cpu")
+    return ServerConfig.parse(values)

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import torch
 
 
@@ -20,6 +21,7 @@ def describe() -> dict[str, object]:
         # Without these instructions a CPU emulates bf16, several times slower than fp32.
         "cpu_has_bf16": torch.cpu._is_avx512_bf16_supported(),
         "threads": torch.get_num_threads(),
+        "memory": psutil.virtual_memory().total,
     }
 
 

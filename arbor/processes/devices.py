@@ -1,8 +1,11 @@
 """What this machine has, and which part of it each process gets."""
 
+import importlib.util
 import logging
 import os
+import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,6 +31,7 @@ class Hardware(msgspec.Struct):
     device_has_bf16: bool
     cpu_has_bf16: bool
     threads: int
+    memory: int
 
 
 def detect_hardware() -> Hardware:
@@ -44,52 +48,107 @@ def detect_hardware() -> Hardware:
 
 @dataclass(frozen=True)
 class Layout:
+    hardware: Hardware
     device: Device
     dtype: DType
-    threads: int
-    inference_gpus: list[int]
+    engine: Literal["sglang", "builtin"]
+    # The GPUs of each worker, and of the trainer's ranks. Without GPUs these are empty lists.
+    workers: list[list[int]]
     training_gpus: list[int]
-
-    @property
-    def ranks(self) -> int:
-        return 1
+    ranks: int
 
     @property
     def shares_devices(self) -> bool:
-        return self.device != "cuda" or bool(set(self.inference_gpus) & set(self.training_gpus))
+        return self.device != "cuda" or any(
+            gpu in self.training_gpus for gpus in self.workers for gpu in gpus
+        )
 
-    def environment(self, gpus: list[int]) -> dict[str, str]:
-        """What makes a child see only `gpus`, which count among those that the server sees."""
+    def environment(self, gpus: list[int], siblings: int) -> dict[str, str]:
+        """For one of `siblings` like children. It sees only `gpus`, counted among the server's."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names), "OMP_NUM_THREADS": str(self.threads)}
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        return {
+            "CUDA_VISIBLE_DEVICES": ",".join(names),
+            "OMP_NUM_THREADS": str(max(1, self.hardware.threads // siblings)),
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+        }
+
+
+def sglang_is_available(config: ServerConfig) -> bool:
+    return bool(config.inference.command or importlib.util.find_spec("sglang"))
 
 
 def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
     device = "cpu" if config.device == "cpu" else hardware.device
     has_bf16 = hardware.cpu_has_bf16 if device == "cpu" else hardware.device_has_bf16
     fastest: DType = "bfloat16" if has_bf16 else "float32"
-    inference, training = _split_gpus(config, len(hardware.gpus) if device == "cuda" else 0)
-    return Layout(
-        device, fastest if config.dtype == "auto" else config.dtype, hardware.threads, inference, training
-    )
+    dtype = fastest if config.dtype == "auto" else config.dtype
+    engine = _choose_engine(config, device)
+    if config.inactivity_timeout is not None:
+        log.warning("inactivity_timeout has no effect")
+
+    if device == "cuda":
+        workers, training = _assign_gpus(config, len(hardware.gpus))
+        return Layout(hardware, device, dtype, engine, workers, training, ranks=len(training))
+    if config.inference.gpu_ids or config.training.gpu_ids:
+        log.warning("gpu_ids is set, but no GPU is in use")
+    ranks = config.training.processes or 1
+    if device == "mps" and ranks > 1:
+        raise InvalidInput("training.processes must be 1 on MPS")
+    return Layout(hardware, device, dtype, engine, [[]] * (config.inference.workers or 1), [], ranks)
 
 
-def _split_gpus(config: ServerConfig, count: int) -> tuple[list[int], list[int]]:
+def _choose_engine(config: ServerConfig, device: Device) -> Literal["sglang", "builtin"]:
+    inference = config.inference
+    if inference.engine == "sglang" and not sglang_is_available(config):
+        raise InvalidInput(
+            "inference.engine is sglang, but SGLang is not installed: install Arbor's extra `sglang`, "
+            "or point inference.command at another environment"
+        )
+    if inference.engine == "sglang" or (
+        inference.engine == "auto" and device == "cuda" and sglang_is_available(config)
+    ):
+        if inference.command and not shutil.which(os.path.expanduser(inference.command[0])):  # noqa: PTH111
+            raise InvalidInput(f"inference.command: {inference.command[0]} is not a program")
+        return "sglang"
+    if inference.tensor_parallel > 1:
+        raise InvalidInput("inference.tensor_parallel needs SGLang; `arbor doctor` says what to install")
+    if unused := [key for key in ("command", "args", "release_cache") if getattr(inference, key)]:
+        log.warning("The built-in worker is in use, so inference.%s has no effect", ", ".join(unused))
+    return "builtin"
+
+
+def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:
     """Each side gets the GPUs configured for it, or else those left over, or else shares the other's."""
+    width, workers, ranks = (
+        config.inference.tensor_parallel,
+        config.inference.workers,
+        config.training.processes,
+    )
     inference, training = config.inference.gpu_ids, config.training.gpu_ids
     for section, gpus in (("inference", inference), ("training", training)):
-        if gpus and not count:
-            log.warning("%s.gpu_ids is set, but no GPU is in use", section)
-        elif gpus and max(gpus) >= count:
+        if gpus and max(gpus) >= count:
             raise InvalidInput(
                 f"{section}.gpu_ids names GPU {max(gpus)}, but this machine has 0 to {count - 1}"
             )
-    if not count:
-        return [], []
 
-    def rest(taken: list[int]) -> list[int]:
-        return [gpu for gpu in range(count) if gpu not in taken] or taken
+    def pick(taken: list[int], wanted: int | None, step: int) -> list[int]:
+        free = [gpu for gpu in range(count) if gpu not in taken]
+        return sorted((free + taken)[: wanted or max(step, (len(free) or count) // step * step)])
 
-    inference = inference or (rest(training) if training else list(range((count + 1) // 2)))
-    return inference, training or rest(inference)
+    if not inference and training:
+        inference = pick(training, workers and workers * width, width)
+    elif not inference:
+        share = count - ranks if ranks else (count + 1) // 2
+        inference = pick([], (workers or max(1, share // width)) * width, width)
+    training = training or pick(inference, ranks, 1)
+
+    if len(inference) % width or (workers and workers * width != len(inference)):
+        raise InvalidInput(
+            f"inference has the GPUs {inference}, which is not inference.workers x inference.tensor_parallel"
+        )
+    if ranks and ranks != len(training):
+        raise InvalidInput(f"training.processes is {ranks}, but training has the GPUs {training}")
+    return [inference[start : start + width] for start in range(0, len(inference), width)], training

@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
+import logging
 import os
 import signal
 import socket
@@ -11,13 +13,17 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from arbor.errors import ArborError, ProcessFailed
-from arbor.processes.waiting import Failure
+from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed
+from arbor.processes.waiting import Failure, unless
 
+log = logging.getLogger(__name__)
+
+START_SECONDS = 1800
+_REPORT_SECONDS = 15
 _TAIL_BYTES = 3000
 
 # Without these, glibc hands each large tensor back to the kernel and faults it in again.
@@ -71,19 +77,38 @@ class Process:
             os.killpg(self._guard.pid, signal.SIGKILL)
         self.ended.set_result(ProcessFailed(f"the {self.name} {_describe_exit(code)}. {self.last_words()}"))
 
-    def last_words(self) -> str:
+    def tail(self) -> str:
         try:
             with self.log.open("rb") as file:
                 file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
-                tail = file.read().decode(errors="replace").strip()
+                return file.read().decode(errors="replace").strip()
         except OSError as error:
-            return f"Its log cannot be read: {error}"
-        return f"Its log, {self.log}, " + (f"ends:\n{tail}" if tail else "is empty.")
+            return str(error)
+
+    def last_words(self) -> str:
+        return f"Its log, {self.log}, " + (f"ends:\n{tail}" if (tail := self.tail()) else "is empty.")
 
     @cached_property
     def failure(self) -> Failure:
         """`ended`, for the event loop."""
         return asyncio.wrap_future(self.ended)
+
+    async def starting(self, ready: Awaitable[object]) -> None:
+        """Wait for `ready`, and meanwhile show that the process is getting on."""
+
+        async def report() -> None:
+            for seconds in itertools.count(_REPORT_SECONDS, _REPORT_SECONDS):
+                await asyncio.sleep(_REPORT_SECONDS)
+                last_line = "".join(self.tail().splitlines()[-1:])[:200]
+                log.info("The %s is still starting after %d s. %s", self.name, seconds, last_line)
+
+        reporting = asyncio.create_task(report())
+        try:
+            await unless(self.failure, ready, START_SECONDS, f"starting the {self.name}")
+        except DeadlineExceeded as error:
+            raise DeadlineExceeded(f"{error}. {self.last_words()}") from None
+        finally:
+            reporting.cancel()
 
     def terminate(self) -> None:
         self._guard.terminate()

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded
@@ -29,6 +30,26 @@ async def unless(failure: Failure, work: Awaitable[T], seconds: float, what: str
         raise DeadlineExceeded(f"{what} took more than {seconds:g} s")
     finally:
         task.cancel()
+
+
+async def first(*work: Awaitable[Any]) -> None:
+    """Wait for one to finish, and cancel the others."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but when one fails the others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class Changes:
@@ -66,3 +87,29 @@ class Chores:
         """Wait for the chores started so far."""
         if self._tasks:
             await asyncio.wait(self._tasks)
+
+
+class Gate:
+    """Many may pass at once. Closing it waits for those inside, and holds back the rest."""
+
+    def __init__(self) -> None:
+        self._inside = 0
+        self._closing = asyncio.Lock()
+        self._changes = Changes()
+
+    @asynccontextmanager
+    async def passage(self) -> AsyncIterator[None]:
+        # The lock is fair, so neither side can starve the other.
+        async with self._closing:
+            self._inside += 1
+        try:
+            yield
+        finally:
+            self._inside -= 1
+            self._changes.notify()
+
+    @asynccontextmanager
+    async def closed(self) -> AsyncIterator[None]:
+        async with self._closing:
+            await self._changes.until(lambda: not self._inside)
+            yield

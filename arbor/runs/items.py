@@ -3,11 +3,14 @@
 import asyncio
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from arbor.config.run import RunOptions
 from arbor.errors import NotFound
 from arbor.sampling.chat import Message, content_key
 from arbor.sampling.models import Model
 from arbor.sampling.sampler import completion_room
+from arbor.sampling.worker import scoring_temperature
 from arbor.store.database import Database
 from arbor.store.records import Rollout, Sample
 
@@ -49,7 +52,7 @@ class TokenFinder:
             case ByText(messages, text):
                 recorded = self._database.newest_sample_with(self._run_id, content_key(messages, text))
                 samples = [recorded or await asyncio.to_thread(self._tokenize, messages, text)]
-        return Rollout(samples, item.reward)
+        return Rollout([self._within_limits(sample) for sample in samples], item.reward)
 
     def _by_id(self, sample_id: str) -> Sample:
         sample = self._database.sample(self._run_id, sample_id if ":" in sample_id else f"{sample_id}:0")
@@ -58,12 +61,16 @@ class TokenFinder:
         return sample
 
     def _tokenize(self, messages: list[Message], text: str) -> Sample:
-        prompt, completion = self._model.chat.prompt(messages), self._model.chat.completion(text)
-        room = completion_room(prompt, self._model, self._options)
-        finished = len(completion) <= room
-        return Sample(
-            prompt, completion[:room], self._options.temperature or 1.0, "stop" if finished else "length"
-        )
+        chat, temperature = self._model.chat, scoring_temperature(self._options.temperature)
+        return Sample(chat.prompt(messages), chat.completion(text), temperature, "stop")
+
+    def _within_limits(self, sample: Sample) -> Sample:
+        """Posted text, and samples of the base model's name, have not met the run's limits yet."""
+        room = completion_room(sample.prompt, self._model, self._options)
+        if len(sample.completion) <= room:
+            return sample
+        logprobs = sample.logprobs and sample.logprobs[:room]
+        return replace(sample, completion=sample.completion[:room], logprobs=logprobs, finish_reason="length")
 
 
 _WHY_MISSING = "it was not sampled from this run's model, or has expired"

@@ -1,7 +1,6 @@
 """A live GRPO run: it takes groups in, and works through steps and checkpoints in the order asked."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -12,8 +11,8 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError, RunEnded
-from arbor.processes.waiting import Changes, Failure
+from arbor.errors import ArborError, InvalidInput, RunEnded
+from arbor.processes.waiting import Changes, Failure, together
 from arbor.protocol.messages import Create, Drop, Lora, Publish, Save
 from arbor.runs.advantages import why_no_signal
 from arbor.runs.grpo import train_step
@@ -109,7 +108,11 @@ class Run:
 
     async def checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
-        self._folders.checkpoint(self.id, name)  # Refuse a bad name without waiting.
+        folder = self._folders.checkpoint(self.id, name)
+        if name in self.record.checkpoints:
+            for other in self._database.runs():
+                if other.model == str(folder) and (other.started or other.live):
+                    raise InvalidInput(f"run {other.id} is built on the checkpoint {name}; use another name")
         outcome: list[Exception | None] = []
 
         async def job() -> None:
@@ -174,8 +177,9 @@ class Run:
 
     async def _do_jobs(self) -> None:
         try:
-            await asyncio.gather(self._policy.ready(), self._trainer.call(_create(self.id, self._options)))
-            self._save(replace(self.record, state="running"))
+            self._database.save_run(self.record)
+            await together([self._policy.ready(), self._create_policy()])
+            self._save(replace(self.record, state="running", started=True))
             while True:
                 await (await self._jobs.get())()
         except ArborError as error:
@@ -183,6 +187,10 @@ class Run:
         except Exception as error:
             log.exception("Run %s", self.id)
             self.end("failed", ArborError(f"{type(error).__name__}: {error}"))
+
+    async def _create_policy(self) -> None:
+        await self._trainer.ready()
+        await self._trainer.call(_create(self.id, self._options))
 
     async def _release_when_done(self) -> None:
         failures: list[Failure] = [self._trainer.failure, self._policy.pool.failure]
@@ -192,18 +200,17 @@ class Run:
             for failure in failures:
                 if failure.done():
                     self.end("failed", failure.result())
-            if self._trainer.users > 1:
-                with contextlib.suppress(ArborError):
-                    await self._trainer.call(Drop(self.id))
+            self._trainer.tell(Drop(self.id))
         finally:
             await self._trainers.release(self._trainer)
 
     async def _train(self, step: int) -> None:
         started = time.monotonic()
         groups = self._database.groups(self.id, step)
-        outcome = await train_step(
-            self._trainer.call, self.id, groups, step, self._options, self._trainer.ranks
-        )
+        async with self._policy.pool.lending_memory():
+            outcome = await train_step(
+                self._trainer.call, self.id, groups, step, self._options, self._trainer.ranks
+            )
         trained = time.monotonic()
         folder = self._folders.version(self.id, step) if outcome.changed_weights else None
         if folder:

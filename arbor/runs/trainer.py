@@ -4,26 +4,32 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
-from arbor.config.server import DType
 from arbor.errors import ArborError, InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.process import Process, python
 from arbor.processes.waiting import Changes, unless
 from arbor.protocol.messages import READY, Command, Item, Operation, Result, Status
 from arbor.protocol.sockets import ServerEnd
-from arbor.sampling.models import Model
+from arbor.sampling.engines import PoolSpec
+from arbor.store.folders import Folders
 
 log = logging.getLogger(__name__)
 
-START_SECONDS = 1800
 OPERATION_SECONDS = 4 * 3600
 
 
+# Without a file of ours, accelerate would pick up whatever default the user once saved.
+_PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
+
+
 class Trainer:
-    def __init__(self, model: Model, dtype: DType, exclusive: bool, layout: Layout, logs: Path) -> None:
-        self.model, self.dtype, self.exclusive = model, dtype, exclusive
+    def __init__(
+        self, spec: PoolSpec, layout: Layout, accelerate_config: Path | None, folders: Folders
+    ) -> None:
+        self.spec = spec
         self.users = 0
         self.ranks = layout.ranks
         self._sockets = ServerEnd(self.ranks)
@@ -32,13 +38,26 @@ class Trainer:
         self._changes = Changes()
         self._listener = asyncio.create_task(self._listen())
 
-        log.info("Starting a trainer for %s", model.name)
-        launch = ["--num_processes", str(self.ranks), "--num_machines", "1", "--mixed_precision", "no"]
-        launch += ["--dynamo_backend", "no", *(["--cpu"] if layout.device == "cpu" else [])]
-        arguments = ["--address", self._sockets.address, "--model-name", model.name]
-        arguments += ["--model-path", str(model.folder.path), "--dtype", dtype, "--device", layout.device]
+        launch = [
+            "--config_file",
+            str(accelerate_config or _PLAIN_CONFIG),
+            "--num_processes",
+            str(self.ranks),
+        ]
+        launch += ["--gpu_ids", "all", "--mixed_precision", "no"]
+        if self.ranks > 1:
+            # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since
+            # torch's TCP store would listen on every interface.
+            launch += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
+        arguments = ["--address", self._sockets.address, "--rendezvous", f"file://{folders.scratch()}"]
+        arguments += ["--model-name", spec.model.name, "--model-path", str(spec.model.folder.path)]
+        arguments += ["--dtype", spec.dtype, "--device", layout.device]
         command = python("accelerate.commands.launch", *launch, "--module", "arbor.trainer", *arguments)
-        self._process = Process("trainer", command, logs, layout.environment(layout.training_gpus))
+        environment = layout.environment(layout.training_gpus, self.ranks) | {
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
+        }
+        log.info("Starting a trainer for %s", spec.model.name)
+        self._process = Process("trainer", command, folders.logs, environment)
         self.failure = self._process.failure
 
     async def _listen(self) -> None:
@@ -48,19 +67,27 @@ class Trainer:
             self._answers.get(status.command_id, []).append(status)
             self._changes.notify()
 
-    async def _answered(self, command_id: int, seconds: float, what: str) -> list[Status]:
+    async def _answered(self, command_id: int) -> list[Status]:
         answers = self._answers[command_id]
-        await unless(self.failure, self._changes.until(lambda: len(answers) == self.ranks), seconds, what)
+        await self._changes.until(lambda: len(answers) == self.ranks)
         return answers
+
+    async def ready(self) -> None:
+        await self._process.starting(self._answered(READY))
+
+    def tell(self, operation: Operation) -> None:
+        """Queue an operation whose answer is of no interest."""
+        self._sockets.send(Command(next(self._ids), operation), None)
 
     async def call(self, operation: Operation, batch: list[Item] | None = None) -> Result:
         """Have every rank perform the operation, after all earlier ones, and join their results."""
-        await self._answered(READY, START_SECONDS, "starting the trainer")
         command = Command(next(self._ids), operation)
         self._answers[command.id] = []
         try:
             self._sockets.send(command, batch)
-            answers = await self._answered(command.id, OPERATION_SECONDS, "the trainer's work")
+            answers = await unless(
+                self.failure, self._answered(command.id), OPERATION_SECONDS, "the trainer's work"
+            )
         finally:
             del self._answers[command.id]
 
@@ -84,21 +111,15 @@ class Trainer:
 class Trainers:
     """LoRA policies of one model share a trainer. A full-weights policy has its own."""
 
-    def __init__(self, layout: Layout, logs: Path) -> None:
-        self._layout, self._logs = layout, logs
+    def __init__(self, layout: Layout, accelerate_config: Path | None, folders: Folders) -> None:
+        self._start = partial(Trainer, layout=layout, accelerate_config=accelerate_config, folders=folders)
         self._trainers: list[Trainer] = []
 
-    def acquire(self, model: Model, dtype: DType, exclusive: bool) -> Trainer:
-        for trainer in [] if exclusive else self._trainers:
-            if (trainer.model, trainer.dtype, trainer.exclusive, trainer.failure.done()) == (
-                model,
-                dtype,
-                False,
-                False,
-            ):
-                break
-        else:
-            trainer = Trainer(model, dtype, exclusive, self._layout, self._logs)
+    def acquire(self, spec: PoolSpec) -> Trainer:
+        alive = (trainer for trainer in self._trainers if not trainer.failure.done())
+        trainer = next((trainer for trainer in alive if trainer.spec.shares_model_with(spec)), None)
+        if trainer is None:
+            trainer = self._start(spec)
             self._trainers.append(trainer)
         trainer.users += 1
         return trainer

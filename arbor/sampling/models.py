@@ -3,14 +3,19 @@
 import asyncio
 import json
 import logging
+import math
 import os
+import re
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.processes.memory import ModelSize
 from arbor.sampling.chat import Chat
 from arbor.store.folders import read_manifest
+from arbor.store.weights import Shapes, check_adapter, read_shapes
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,8 @@ class Model:
     folder: Folder
     chat: Chat = field(compare=False)
     context_length: int = field(compare=False)
+    shapes: Shapes = field(compare=False)
+    size: ModelSize = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Weights:
 
     model: Model
     adapter: Folder | None = None
+    rank: int = field(default=0, compare=False)
     # The training step that produced it.
     step: int = field(default=0, compare=False)
 
@@ -71,8 +79,12 @@ class Models:
         self._known.move_to_end(key)
         return self._known[key]
 
-    def base_names(self) -> list[str]:
-        return [weights.model.name for weights in self._known.values()]
+    def base_names(self, outside: Path) -> list[str]:
+        return [
+            weights.model.name
+            for weights in self._known.values()
+            if not Path(weights.model.name).is_relative_to(outside)
+        ]
 
     async def _download(self, name: str) -> Path:
         if name not in self._downloading:
@@ -86,7 +98,8 @@ class Models:
             step = manifest.step if manifest else 0
             if (adapter := folder.path / "adapter_config.json").is_file():
                 base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-                return Weights((await self.find(base)).model, folder, step)
+                model = (await self.find(base)).model
+                return Weights(model, folder, check_adapter(folder.path, model.shapes), step)
             async with self._reading:
                 # Requests that arrived together queue here, and the first has done the work.
                 if known := self._known.get(folder) or self._known.get(name):
@@ -121,4 +134,22 @@ def _read_model(name: str, folder: Folder) -> Model:
     if not tokenizer.chat_template:
         raise InvalidInput(f"the model {name} has no chat template; use its instruction-tuned version")
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    return Model(name, folder, Chat(tokenizer), context_length)
+    shapes = read_shapes(folder.path)
+    return Model(name, folder, Chat(tokenizer), context_length, shapes, _size(config, shapes))
+
+
+def _size(config: Any, shapes: Shapes) -> ModelSize:
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    matrices = [shape for name, shape in shapes.items() if len(shape) == 2 and re.search(r"\.\d+\.", name)]
+    return ModelSize(
+        parameters=sum(map(math.prod, shapes.values())),
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        intermediate=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+        cache_per_token=2
+        * config.num_hidden_layers
+        * (getattr(config, "num_key_value_heads", None) or heads)
+        * head_size,
+        adapter_per_rank=sum(sum(shape) for shape in matrices),
+    )

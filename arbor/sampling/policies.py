@@ -1,15 +1,17 @@
 """Every policy that the server serves: live runs', and a few recently used fixed ones."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arbor.config.run import RunOptions
-from arbor.config.server import DType
-from arbor.errors import ModelNotFound
+from arbor.errors import DevicesBusy, ModelNotFound
+from arbor.processes.devices import Layout
+from arbor.processes.memory import check_workers_fit
 from arbor.processes.waiting import Chores
+from arbor.sampling.engines import PoolSpec
 from arbor.sampling.models import Model, Models, Weights
 from arbor.sampling.policy import Policy
-from arbor.sampling.pool import Pools
+from arbor.sampling.pools import Pools
 from arbor.store.storage import Storage
 
 MAX_FIXED_POLICIES = 6
@@ -24,10 +26,10 @@ class LiveRun:
 
 
 class Policies:
-    def __init__(self, pools: Pools, storage: Storage, dtype: DType) -> None:
+    def __init__(self, pools: Pools, storage: Storage, layout: Layout) -> None:
         self.models = Models()
         self.live: dict[str, LiveRun] = {}
-        self._pools, self._storage, self._dtype = pools, storage, dtype
+        self._pools, self._storage, self._layout = pools, storage, layout
         # By an ended run's id or by the weights themselves; least recently used first.
         self._fixed: OrderedDict[str | Weights, Policy] = OrderedDict()
         self._chores = Chores()
@@ -42,7 +44,7 @@ class Policies:
         if record.weights_version and not folder.is_dir():
             raise ModelNotFound(f"the weights of run {name} were deleted from {folder}")
         found = await self.models.find(str(folder) if record.weights_version else record.model)
-        return Weights(found.model, found.adapter, record.policy_version)
+        return replace(found, step=record.policy_version)
 
     def run_serving(self, name: str, weights: Weights) -> LiveRun | None:
         """The run with this name, or else the newest that still has this base model's weights."""
@@ -56,15 +58,17 @@ class Policies:
         key = name if self._storage.database.run(name) else weights
         if key in self._fixed and self._fixed[key].broken:
             self._drop(key)
-        policy = self._fixed.pop(key, None) or self._open(weights, self._dtype, exclusive=False)
+        policy = self._fixed.pop(key, None) or self._open(weights, self._fixed_spec(weights))
         self._keep(key, policy)
         return policy
 
-    def open_run(
-        self, run_id: str, model: Model, options: RunOptions, dtype: DType, max_staleness: int
-    ) -> Policy:
-        policy = self._open(Weights(model), dtype, options.adapter is None, max_staleness)
-        self.live[run_id] = LiveRun(run_id, model, options, policy)
+    def _fixed_spec(self, weights: Weights) -> PoolSpec:
+        check_workers_fit(weights.model.size, self._layout.dtype, self._layout)
+        return PoolSpec(weights.model, self._layout.dtype, weights.rank)
+
+    def open_run(self, run_id: str, options: RunOptions, spec: PoolSpec, max_staleness: int) -> Policy:
+        policy = self._open(Weights(spec.model), spec, max_staleness)
+        self.live[run_id] = LiveRun(run_id, spec.model, options, policy)
         return policy
 
     def end_run(self, run_id: str, why: str) -> None:
@@ -73,13 +77,14 @@ class Policies:
         policy.freeze(why)
         self._keep(run_id, policy)
 
-    def _open(
-        self, weights: Weights, dtype: DType, exclusive: bool, max_staleness: int | None = None
-    ) -> Policy:
-        if exclusive or not self._pools.shared(weights.model, dtype):
+    def _open(self, weights: Weights, spec: PoolSpec, max_staleness: int | None = None) -> Policy:
+        if not self._pools.suiting(spec):
             while self._pools.crowded and self._drop_oldest_idle():
                 pass
-        return Policy(self._pools.acquire(weights.model, dtype, exclusive), weights, max_staleness)
+            if self._pools.crowded and self._layout.device == "cuda":
+                holders = ", ".join(self.live) or "requests to another model"
+                raise DevicesBusy(f"the GPUs are held by {holders}; try again when that has ended")
+        return Policy(self._pools.acquire(spec), weights, max_staleness)
 
     def _keep(self, key: str | Weights, policy: Policy) -> None:
         while len(self._fixed) >= MAX_FIXED_POLICIES and self._drop_oldest_idle():

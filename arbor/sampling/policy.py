@@ -36,7 +36,6 @@ class Policy:
         self._max_staleness = max_staleness
         self._loaded = _Loaded()
         self._callers = 0
-        self._replacing = False
         self._end = "its weights are fixed"
         self._changes = Changes()
         self._chores = Chores()
@@ -73,35 +72,29 @@ class Policy:
         """Wait for a fresh enough version, and keep it on the workers. Gives its number and its adapter."""
         self._callers += 1
         try:
-            if not self._opening.done() or self.broken:
-                await self.ready()
-            while not self._serves(min_version):
-                if self._final:
-                    raise InvalidInput(f"the model stays at policy version {self.version}: {self._end}")
-                await unless(
-                    self.pool.failure,
-                    self._changes.until(lambda: self._serves(min_version) or self._final),
-                    WAIT_SECONDS,
-                    "waiting for a newer policy version",
+            await self.ready()
+            if not self._serves(min_version):
+                waiting = self._changes.until(
+                    lambda: self._serves(min_version) or self._max_staleness is None
                 )
-            loaded = self._loaded
-            loaded.users += 1
-            try:
-                yield self.version, loaded.adapter
-            finally:
-                loaded.users -= 1
-                if not loaded.users:
-                    self._changes.notify()
+                await unless(self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version")
+            if self.version < min_version:
+                raise InvalidInput(f"the model stays at policy version {self.version}: {self._end}")
+            async with self.pool.gate.passage():
+                loaded = self._loaded
+                loaded.users += 1
+                try:
+                    yield self.version, loaded.adapter
+                finally:
+                    loaded.users -= 1
+                    if not loaded.users:
+                        self._changes.notify()
         finally:
             self._callers -= 1
 
-    @property
-    def _final(self) -> bool:
-        return self._max_staleness is None and not self._replacing
-
     def _serves(self, min_version: int) -> bool:
         fresh = self._max_staleness is None or self._step - self.version <= self._max_staleness
-        return fresh and self.version >= min_version and not self._replacing
+        return fresh and self.version >= min_version
 
     def step_closed(self, step: int) -> None:
         self._step = step
@@ -109,22 +102,19 @@ class Policy:
     async def publish(self, version: int, folder: Path | None) -> None:
         """Serve `folder` as `version` from now on. With no folder, the weights are the same as before."""
         if folder:
-            old, self._loaded = self._loaded, await self._load(version, folder)
+            try:
+                old, self._loaded = self._loaded, await self._load(version, folder)
+            except BaseException:
+                self._chores.start(discard(folder))
+                raise
             self._chores.start(self._retire(old))
         self.version = version
         self._changes.notify()
 
     async def _load(self, version: int, folder: Path) -> _Loaded:
-        if not self.pool.exclusive:
+        if not self.pool.spec.exclusive:
             return _Loaded(await self._load_adapter(folder), folder)
-        # Full weights cannot stand beside the old ones, so no sample may span the change.
-        self._replacing = True
-        try:
-            await self._changes.until(lambda: not self._loaded.users)
-            await self.pool.update_weights(folder, str(version))
-        finally:
-            self._replacing = False
-            self._changes.notify()
+        await self.pool.update_weights(folder, str(version))
         return _Loaded(folder=folder)
 
     async def _retire(self, loaded: _Loaded) -> None:

@@ -1,115 +1,242 @@
-"""The workers of one model."""
+"""The workers of one model and their router, kept running and holding the same weights."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
-import aiohttp
+import msgspec
 
-from arbor.config.server import DType, InferenceConfig
-from arbor.errors import ArborError
-from arbor.processes.devices import Layout
-from arbor.processes.process import Process, python
-from arbor.processes.waiting import Chores, Failure, unless
-from arbor.sampling.models import Model
-from arbor.sampling.worker import START_SECONDS, Decoding, Generation, Worker
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.processes.process import START_SECONDS
+from arbor.processes.waiting import Changes, Failure, Gate, first, together, unless
+from arbor.sampling.engines import Launcher, PoolSpec
+from arbor.sampling.router import Router
+from arbor.sampling.service import Service
+from arbor.sampling.worker import Decoding, Generation, Worker, generate_body
+from arbor.store.weights import check_adapter, check_full_weights
 
 log = logging.getLogger(__name__)
 
+S = TypeVar("S", bound=Service)
+
+START_TRIES = 3
+# A process that has run this long has shown that it works, even with no traffic.
+_PROVEN_SECONDS = 600
+GENERATE_TRIES = 6
+_SAMPLES_PER_WORKER = 1024
+_FIRST_BACKOFF_SECONDS = 0.1
+# What a worker calls the weights that it started with.
+_BASE_VERSION = "default"
+
 
 class Pool:
-    def __init__(
-        self, pools: "Pools", model: Model, dtype: DType, exclusive: bool, turn: Awaitable[None]
-    ) -> None:
-        self.model, self.dtype, self.exclusive = model, dtype, exclusive
+    """Sample inside `gate.passage()`: the pool closes the gate when no sample may be running."""
+
+    def __init__(self, spec: PoolSpec, launcher: Launcher, turn: Callable[[], Awaitable[None]]) -> None:
+        """The pool starts once `turn` returns."""
+        self.spec = spec
         self.users = 0
         self.capacity = 0
+        self.takes_seeds = launcher.takes_seeds
         self.failure: Failure = asyncio.get_running_loop().create_future()
-        self._pools = pools
-        self._started = asyncio.Event()
-        self._task = asyncio.create_task(self._live(turn))
+        self.gate = Gate()
+        self.workers: list[Worker] = []
+        self.router: Router | None = None
+        self._launcher = launcher
+        self._changes = Changes()
+        self._generated = 0
+        self._slots = asyncio.Semaphore(_SAMPLES_PER_WORKER * len(launcher.layout.workers))
+        # What every worker in `workers` holds. Changing it, and joining, take the lock.
+        self._adapters: dict[str, Path] = {}
+        self._weights: Path | None = None
+        self._version = _BASE_VERSION
+        self._lock = asyncio.Lock()
 
-    async def _live(self, turn: Awaitable[None]) -> None:
-        await turn
-        log.info("Starting a worker for %s", self.model.name)
-        self._worker = Worker(self._pools.http, lambda port, key: self._pools.launch(self, port, key))
+        log.info("Starting %d worker(s) for %s", len(launcher.layout.workers), spec.model.name)
+        self._tasks = [
+            asyncio.create_task(
+                self._keep_running(turn, partial(launcher.worker, spec, gpus), self._serve_worker)
+            )
+            for gpus in launcher.layout.workers
+        ]
+        if launcher.needs_router:
+            self._tasks.append(
+                asyncio.create_task(self._keep_running(turn, launcher.router, self._serve_router))
+            )
+
+    async def _keep_running(
+        self,
+        turn: Callable[[], Awaitable[None]],
+        launch: Callable[[], S],
+        serve: Callable[[S], Awaitable[None]],
+    ) -> None:
+        """Start a process again, on fresh ports, until it has failed a few times without being of use."""
+        await turn()
+        strikes = 0
         try:
-            await self._worker.wait_until_ready()
-            self.capacity = await self._worker.capacity()
-            self._started.set()
-            raise await asyncio.shield(self._worker.process.failure)
-        except ArborError as error:
-            log.error("%s", error)
-            self.failure.set_result(error)
+            while True:
+                service = launch()
+                try:
+                    await service.wait_until_ready()
+                    generated, ready_at = self._generated, time.monotonic()
+                    await serve(service)
+                    if self._generated > generated or time.monotonic() > ready_at + _PROVEN_SECONDS:
+                        strikes = 0
+                    raise service.process.failure.result()
+                except ArborError as error:
+                    strikes += 1
+                    if strikes == START_TRIES:
+                        raise
+                    log.warning("Starting again, because %s", error)
+                finally:
+                    await service.process.stop()
+        except Exception as error:
+            self.fail(
+                error if isinstance(error, ArborError) else ProcessFailed(f"the workers failed: {error!r}")
+            )
+
+    async def _serve_worker(self, worker: Worker) -> None:
+        """Give the worker traffic from when it holds the current weights until it ends."""
+        async with self._lock:
+            if self._weights:
+                await worker.update_weights(self._weights, self._version)
+            for name, folder in self._adapters.items():
+                if folder.is_dir():  # A user may have deleted a checkpoint.
+                    await worker.load_adapter(name, folder)
+            self.capacity = min(await worker.capacity(), self.capacity or self.spec.model.context_length)
+            self.workers.append(worker)
+        try:
+            self._changes.notify()
+            await asyncio.shield(worker.process.failure)
         finally:
-            await self._worker.process.stop()
+            self.workers.remove(worker)
+            self._changes.notify()
+
+    async def _serve_router(self, router: Router) -> None:
+        self.router = router
+        try:
+            while not router.process.failure.done():
+                await router.follow(self._urls)
+                self._changes.notify()
+                changed = self._changes.until(lambda: router.urls != self._urls())
+                await first(changed, asyncio.shield(router.process.failure))
+        finally:
+            self.router = None
+
+    def _urls(self) -> set[str]:
+        return {worker.url for worker in self.workers}
+
+    def _entrance(self, least: int = 1) -> Service | None:
+        """Where requests go, provided that they can reach this many workers."""
+        if not self._launcher.needs_router:
+            return next(iter(self.workers), None)
+        return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
+
+    async def _reachable(self, workers: int) -> None:
+        up = self._changes.until(lambda: self._entrance(workers))
+        await unless(self.failure, up, START_TRIES * START_SECONDS, "starting the workers")
 
     async def ready(self) -> None:
-        await unless(self.failure, self._started.wait(), START_SECONDS, "starting the worker")
+        """A new pool is ready when all its workers are, and a running one when any is."""
+        await self._reachable(1 if self._generated else len(self._launcher.layout.workers))
 
     async def generate(self, prompt: list[int], decoding: Decoding, adapter: str | None) -> Generation:
-        return await self._worker.generate(prompt, decoding, adapter)
+        """A finished sample of the current weights. One that is lost or aborted is drawn again."""
+        # A deterministic SGLang gives every request without a seed the same one.
+        seed = random.getrandbits(31) if decoding.seed is None else decoding.seed
+        body = generate_body(prompt, replace(decoding, seed=seed if self.takes_seeds else None), adapter)
+        for attempt in range(GENERATE_TRIES - 1):
+            try:
+                return await self._generate(body)
+            except (InvalidInput, DeadlineExceeded):
+                raise
+            except ArborError as error:
+                if self.failure.done():
+                    raise
+                log.info("Drawing a sample again, because %s", str(error).partition("\n")[0])
+                # A worker's death reaches us a moment before it reaches the router.
+                await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2**attempt)
+        return await self._generate(body)
+
+    async def _generate(self, body: dict[str, Any]) -> Generation:
+        async with self._slots:
+            while not (entrance := self._entrance()):
+                await self._reachable(1)
+            generation = msgspec.json.decode(
+                await entrance.request("POST", "generate", body), type=Generation
+            )
+        meta = generation.meta_info
+        if meta.finish_reason.type == "abort":
+            raise ArborError(f"the worker aborted the sample: {meta.finish_reason.message}")
+        if meta.weight_version != self._version:
+            raise ArborError(f"a worker holds the weights {meta.weight_version}, not {self._version}")
+        self._generated += 1
+        return generation
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        await self._worker.load_adapter(name, folder)
+        await asyncio.to_thread(check_adapter, folder, self.spec.model.shapes)
+        async with self._lock:
+            try:
+                await self._tell_all(lambda worker: worker.load_adapter(name, folder))
+            except BaseException:  # Some workers may have it.
+                unloading = (worker.unload_adapter(name) for worker in self.workers)
+                await asyncio.gather(*unloading, return_exceptions=True)
+                raise
+            self._adapters[name] = folder
 
     async def unload_adapter(self, name: str) -> None:
-        await self._worker.unload_adapter(name)
+        async with self._lock:
+            del self._adapters[name]
+            await self._tell_all(lambda worker: worker.unload_adapter(name))
 
     async def update_weights(self, folder: Path, version: str) -> None:
-        await self._worker.update_weights(folder, version)
+        """Full weights cannot stand beside the old ones, so running samples finish and new ones wait."""
+        await asyncio.to_thread(check_full_weights, folder, self.spec.model.shapes)
+        async with self.gate.closed(), self._lock:
+            try:
+                await self._tell_all(lambda worker: worker.update_weights(folder, version))
+            except BaseException as error:
+                self.fail(ArborError(f"reloading the weights stopped half way: {error!r}"))
+                raise
+            self._weights, self._version = folder, version
+
+    @contextlib.asynccontextmanager
+    async def lending_memory(self) -> AsyncIterator[None]:
+        """If the trainer needs the cache's memory, stop sampling and give it up for the block."""
+        if not self.spec.share.releases:
+            yield
+            return
+        async with self.gate.closed(), self._lock:
+            try:
+                await self._tell_all(Worker.release_cache)
+                yield
+            finally:
+                await self._tell_all(Worker.resume_cache)
+
+    async def _tell_all(self, order: Callable[[Worker], Awaitable[None]]) -> None:
+        """A worker that does not answer is started again, and catches up before it gets traffic."""
+
+        async def tell(worker: Worker) -> None:
+            try:
+                await order(worker)
+            except (ProcessFailed, DeadlineExceeded):
+                await worker.process.stop()
+
+        await together(map(tell, self.workers))
+
+    def fail(self, error: ArborError) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+            for task in self._tasks:
+                task.cancel()
 
     async def stop(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
-
-
-class Pools:
-    """Starts a pool for the first user of a model, and stops it after the last."""
-
-    def __init__(self, config: InferenceConfig, layout: Layout, logs: Path) -> None:
-        self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=None)
-        )
-        self._config, self._layout, self._logs = config, layout, logs
-        self._pools: list[Pool] = []
-        self._stopping = Chores()
-
-    @property
-    def crowded(self) -> bool:
-        """Whether idle pools should make way before another starts."""
-        return len(self._pools) >= (4 if self._layout.device == "cpu" else 1)
-
-    def shared(self, model: Model, dtype: DType) -> Pool | None:
-        for pool in self._pools:
-            if (pool.model, pool.dtype, pool.exclusive, pool.failure.done()) == (model, dtype, False, False):
-                return pool
-        return None
-
-    def acquire(self, model: Model, dtype: DType, exclusive: bool) -> Pool:
-        """An exclusive pool is for a user that will replace its weights."""
-        pool = None if exclusive else self.shared(model, dtype)
-        if pool is None:
-            pool = Pool(self, model, dtype, exclusive, turn=self._stopping.finish())
-            self._pools.append(pool)
-        pool.users += 1
-        return pool
-
-    def release(self, pool: Pool) -> None:
-        pool.users -= 1
-        if not pool.users:
-            self._pools.remove(pool)
-            self._stopping.start(pool.stop())
-
-    def launch(self, pool: Pool, port: int, key: str) -> Process:
-        command = python("arbor.worker", "--model-path", str(pool.model.folder.path), "--dtype", pool.dtype)
-        command += ["--device", self._layout.device, "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--admin-api-key", key]
-        if self._config.max_total_tokens:
-            command += ["--max-total-tokens", str(self._config.max_total_tokens)]
-        return Process("worker", command, self._logs, self._layout.environment(self._layout.inference_gpus))
-
-    async def close(self) -> None:
-        await asyncio.gather(self._stopping.finish(), *(pool.stop() for pool in self._pools))
-        await self.http.close()
+        self.fail(ArborError("the workers were stopped"))
+        await asyncio.wait(self._tasks)

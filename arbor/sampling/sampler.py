@@ -1,18 +1,22 @@
 """Answering a request for completions, and recording what a live run sampled."""
 
 import asyncio
+import logging
 import random
 import uuid
 from dataclasses import dataclass, replace
 
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow
+from arbor.processes.waiting import together
 from arbor.sampling.chat import Chat, Message, content_key
 from arbor.sampling.models import Model
 from arbor.sampling.policies import Policies
-from arbor.sampling.worker import Decoding, Generation
+from arbor.sampling.worker import Decoding, Generation, scoring_temperature
 from arbor.store.database import Database
 from arbor.store.records import Sample
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Sampler:
     def __init__(self, policies: Policies, database: Database) -> None:
         self._policies = policies
         self._database = database
+        self._warned_of_seeds = False
 
     async def sample(self, request: SampleRequest) -> Response:
         weights = await self._policies.weights(request.model)
@@ -80,14 +85,23 @@ class Sampler:
                 stop_token_ids=(model.chat.end_of_turn,),
                 top_logprobs=request.top_logprobs,
             )
+            if request.seed is not None and not policy.pool.takes_seeds:
+                self._warn_of_seeds()
             # One request per choice: each gets its own seed, and a router can spread them.
             choices = [replace(decoding, seed=seed) for seed in _seeds(request.seed, request.n)]
-            generations = await asyncio.gather(*(policy.pool.generate(prompt, c, adapter) for c in choices))
+            generations = await together(policy.pool.generate(prompt, c, adapter) for c in choices)
 
         response = Response(f"chatcmpl-{uuid.uuid4().hex}", model.chat, prompt, version, generations)
         if run and run.id in self._policies.live:
             self._record(run.id, request, response, decoding)
         return response
+
+    def _warn_of_seeds(self) -> None:
+        if not self._warned_of_seeds:
+            self._warned_of_seeds = True
+            log.warning(
+                "seed has no effect on SGLang unless inference.args has --enable-deterministic-inference"
+            )
 
     def _record(self, run_id: str, request: SampleRequest, response: Response, decoding: Decoding) -> None:
         entries = []
@@ -95,7 +109,7 @@ class Sampler:
             sample = Sample(
                 prompt=response.prompt,
                 completion=generation.output_ids,
-                temperature=decoding.scoring_temperature,
+                temperature=scoring_temperature(decoding.temperature, decoding.top_k),
                 finish_reason="length" if generation.meta_info.finish_reason.type == "length" else "stop",
                 logprobs=[logprob for logprob, _, _ in generation.meta_info.output_token_logprobs],
                 policy_version=response.policy_version,

@@ -1,24 +1,13 @@
 """Driving one worker process through SGLang's HTTP protocol."""
 
-import asyncio
-import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import aiohttp
 import msgspec
 
-from arbor.errors import ArborError, ProcessFailed
-from arbor.processes.process import Process, free_port
-from arbor.processes.waiting import unless
-
-START_SECONDS = 1800
-REPLY_SECONDS = 3600
-_POLL_SECONDS = 0.1
-# How long a broken connection waits for its process's exit to explain it.
-_EXIT_SECONDS = 5
+from arbor.errors import ArborError
+from arbor.sampling.service import Service
 
 
 @dataclass(frozen=True)
@@ -32,14 +21,15 @@ class Decoding:
     seed: int | None = None
     top_logprobs: int = 0
 
-    @property
-    def scoring_temperature(self) -> float:
-        """Workers leave the logprobs of greedy samples unscaled."""
-        return 1.0 if self.temperature < 1e-6 or self.top_k == 1 else self.temperature
+
+def scoring_temperature(temperature: float, top_k: int = -1) -> float:
+    """Workers leave the logprobs of greedy samples unscaled."""
+    return 1.0 if temperature < 1e-6 or top_k == 1 else temperature
 
 
 class FinishReason(msgspec.Struct):
     type: Literal["stop", "length", "abort"]
+    message: str | None = None
 
 
 class MetaInfo(msgspec.Struct):
@@ -74,61 +64,29 @@ def generate_body(prompt: list[int], decoding: Decoding, adapter: str | None) ->
     }
 
 
-class Worker:
-    def __init__(self, http: aiohttp.ClientSession, launch: Callable[[int, str], Process]) -> None:
-        """`launch` starts the process, given its port and admin key."""
-        port, self._key = free_port(), secrets.token_hex(16)
-        self.url = f"http://127.0.0.1:{port}"
-        self.process = launch(port, self._key)
-        self._http = http
-
-    async def wait_until_ready(self) -> None:
-        async def poll() -> None:
-            # The protocol has no way for a worker to announce itself.
-            while True:
-                try:
-                    async with self._http.get(f"{self.url}/health") as response:
-                        if response.ok:
-                            return
-                except aiohttp.ClientError:
-                    pass
-                await asyncio.sleep(_POLL_SECONDS)
-
-        await unless(self.process.failure, poll(), START_SECONDS, "starting the worker")
-
+class Worker(Service):
     async def capacity(self) -> int:
         """The most tokens that one sequence can have."""
-        return int(msgspec.json.decode(await self._request("GET", "server_info"))["max_total_num_tokens"])
-
-    async def generate(self, prompt: list[int], decoding: Decoding, adapter: str | None) -> Generation:
-        reply = await self._request("POST", "generate", generate_body(prompt, decoding, adapter))
-        return msgspec.json.decode(reply, type=Generation)
+        return int(msgspec.json.decode(await self.request("GET", "server_info"))["max_total_num_tokens"])
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        await self._request("POST", "load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        await self._control("load_lora_adapter", lora_name=name, lora_path=str(folder))
 
     async def unload_adapter(self, name: str) -> None:
-        await self._request("POST", "unload_lora_adapter", {"lora_name": name})
+        await self._control("unload_lora_adapter", lora_name=name)
 
     async def update_weights(self, folder: Path, version: str) -> None:
-        await self._request(
-            "POST", "update_weights_from_disk", {"model_path": str(folder), "weight_version": version}
-        )
+        await self._control("update_weights_from_disk", model_path=str(folder), weight_version=version)
 
-    async def _request(self, method: str, route: str, body: dict[str, Any] | None = None) -> bytes:
-        async def exchange() -> bytes:
-            headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
-            data = body and msgspec.json.encode(body)
-            try:
-                async with self._http.request(
-                    method, f"{self.url}/{route}", data=data, headers=headers
-                ) as response:
-                    reply = await response.read()
-            except aiohttp.ClientError as error:
-                await asyncio.sleep(_EXIT_SECONDS)
-                raise ProcessFailed(f"the worker does not answer: {error!r}") from None
-            if not response.ok:
-                raise ArborError(f"the worker refused {route}: {reply.decode(errors='replace')}")
-            return reply
+    async def release_cache(self) -> None:
+        # Releasing kills a worker that is not quite idle, and the flush waits until it is.
+        await self.request("POST", "flush_cache?timeout=60")
+        await self.request("POST", "release_memory_occupation", {"tags": ["kv_cache"]})
 
-        return await unless(self.process.failure, exchange(), REPLY_SECONDS, f"the worker's {route}")
+    async def resume_cache(self) -> None:
+        await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
+
+    async def _control(self, route: str, **body: str) -> None:
+        reply = msgspec.json.decode(await self.request("POST", route, body))
+        if not reply["success"]:
+            raise ArborError(f"the worker refused {route}: {reply}")

@@ -50,10 +50,10 @@ class Database:
         row = self._sql.execute("SELECT record FROM runs WHERE id = ?", (run_id,)).fetchone()
         return json.decode(row[0], type=RunRecord) if row else None
 
-    def runs(self, limit: int = -1) -> list[RunRecord]:
+    def runs(self) -> Iterator[RunRecord]:
         """Newest first."""
-        rows = self._sql.execute("SELECT record FROM runs ORDER BY position DESC LIMIT ?", (limit,))
-        return [json.decode(record, type=RunRecord) for (record,) in rows]
+        rows = self._sql.execute("SELECT record FROM runs ORDER BY position DESC").fetchall()
+        return (json.decode(record, type=RunRecord) for (record,) in rows)
 
     def add_samples(self, run_id: str, episode: str | None, samples: list[tuple[str, bytes, Sample]]) -> None:
         """Store (id, content key, sample) triples, and expire the run's oldest: whole episodes at a time."""

@@ -60,10 +60,14 @@ class Folders:
             )
         return self.root / "runs" / run_id / "checkpoints" / name
 
+    def scratch(self) -> Path:
+        """A path that nothing else has. Whatever is left there goes when the server next starts."""
+        return self._staging / uuid.uuid4().hex
+
     @asynccontextmanager
     async def writing(self, target: Path, sync: bool) -> AsyncIterator[Path]:
         """An empty folder that takes the place of `target` if the block succeeds."""
-        work = self._staging / uuid.uuid4().hex
+        work = self.scratch()
         new = work / "new"
         new.mkdir(parents=True)
         try:

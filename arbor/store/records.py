@@ -56,6 +56,8 @@ class RunRecord(Struct, frozen=True):
     # Which kind of client started the run. Only the API gives this a meaning.
     dialect: str
     state: State = "starting"
+    # Whether it ever came to be running.
+    started: bool = False
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from pathlib import Path
 
 from accelerate import PartialState
@@ -16,11 +17,13 @@ from arbor.trainer.policies import Base
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for flag in ("--address", "--model-name", "--model-path", "--dtype", "--device"):
+    for flag in ("--address", "--rendezvous", "--model-name", "--model-path", "--dtype", "--device"):
         parser.add_argument(flag, required=True)
     arguments = parser.parse_args()
 
-    state = PartialState(cpu=arguments.device == "cpu")
+    rendezvous = {"init_method": arguments.rendezvous}
+    rendezvous |= {"rank": int(os.getenv("RANK", "0")), "world_size": int(os.getenv("WORLD_SIZE", "1"))}
+    state = PartialState(cpu=arguments.device == "cpu", **rendezvous)
     base = Base(arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype], state.device)
     rank = Rank(base, state.process_index, state.num_processes)
     server = RankEnd(arguments.address, state.process_index)

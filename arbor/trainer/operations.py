@@ -27,7 +27,8 @@ from arbor.trainer.packing import micro_batches
 from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy, set_gradient_checkpointing
 from arbor.trainer.scoring import score
 
-OPTIMIZER_FILE = "optimizer.safetensors"
+# In a folder of its own, since SGLang reads every safetensors file beside the weights as weights.
+OPTIMIZER_FILE = "training/optimizer.safetensors"
 
 
 class Rank:
@@ -51,6 +52,7 @@ class Rank:
                 return self._forward_backward(self.policies[name], batch, operation.loss)
             case OptimizerStep():
                 norm = self.policies[name].optimizer.step(operation)
+                torch.cuda.empty_cache()  # A worker on the same GPU may want this memory back.
                 return Result(sums={"grad_norm": norm} if first else {})
             case Publish() if first:
                 self.policies[name].write_weights(Path(operation.folder), exact=False)

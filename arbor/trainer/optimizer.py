@@ -11,8 +11,12 @@ from arbor.protocol.messages import OptimizerStep
 
 class Optimizer:
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
-        self._parameters = parameters
-        self._adamw = torch.optim.AdamW(parameters.values(), fused=True)
+        # As in transformers, matrices decay, and biases and norms do not.
+        matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim > 1}
+        vectors = {name: parameter for name, parameter in parameters.items() if name not in matrices}
+        self._parameters = matrices | vectors
+        groups = [{"params": list(group.values())} for group in (matrices, vectors)]
+        self._adamw = torch.optim.AdamW(groups, fused=True)
         # Every gradient is a view of one buffer, so a rank that computed nothing still has its
         # zeros, and one collective sums them all.
         sizes = [parameter.numel() for parameter in parameters.values()]
@@ -26,12 +30,10 @@ class Optimizer:
             torch.distributed.all_reduce(self._gradient)
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm or torch.inf)
         if norm.isfinite():
-            self._adamw.param_groups[0].update(
-                lr=settings.learning_rate,
-                betas=settings.betas,
-                eps=settings.epsilon,
-                weight_decay=settings.weight_decay,
-            )
+            for group, decay in zip(self._adamw.param_groups, (settings.weight_decay, 0.0), strict=True):
+                group.update(
+                    lr=settings.learning_rate, betas=settings.betas, eps=settings.epsilon, weight_decay=decay
+                )
             self._adamw.step()
         self._gradient.zero_()
         return float(norm)
@@ -42,6 +44,7 @@ class Optimizer:
             for name, parameter in self._parameters.items()
             for kind, tensor in self._adamw.state.get(parameter, {}).items()
         }
+        file.parent.mkdir(exist_ok=True)
         save_file(tensors, file)
 
     def load(self, file: Path) -> None:

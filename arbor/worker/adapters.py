@@ -20,9 +20,6 @@ class Adapter:
 
 def read_adapter(folder: Path, model: LanguageModel) -> Adapter:
     config = json.loads((folder / "adapter_config.json").read_bytes())
-    for variant in ("use_dora", "use_rslora", "alpha_pattern", "rank_pattern"):
-        if config.get(variant):
-            raise InvalidInput(f"{folder}: adapters with {variant} are not supported")
     weights = load_file(folder / "adapter_model.safetensors")
     rank, scale = config["r"], config["lora_alpha"] / config["r"]
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = {}

@@ -54,6 +54,23 @@ class Engine:
 
         return self._submit(admit)
 
+    def abort(self, reply: Reply) -> None:
+        """Stop working on a request whose client has gone."""
+
+        def drop() -> None:
+            for sequence in self._sequences:
+                if sequence.reply is reply:
+                    self._runner.release(sequence)
+                    self._sequences.remove(sequence)
+                    break
+
+        if not reply.done():
+            self._inbox.put(drop)
+
+    @property
+    def running(self) -> int:
+        return len(self._sequences)
+
     def load_adapter(self, name: str, folder: Path) -> Reply:
         def load(reply: Reply) -> None:
             if name in self.adapters:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Re
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
+from arbor.disconnects import while_connected
 from arbor.errors import ArborError, InvalidInput, describe_problems
 from arbor.worker.engine import Engine, Reply
 from arbor.worker.sequence import GenerateRequest
@@ -46,9 +47,17 @@ def create_app(engine: Engine, admin_key: str) -> FastAPI:
     async def server_info() -> dict[str, Any]:
         return {"max_total_num_tokens": engine.capacity}
 
+    @app.get("/v1/loads")
+    async def loads() -> dict[str, Any]:
+        return {"loads": [{"num_running_reqs": engine.running}]}
+
     @app.post("/generate")
-    async def generate(request: GenerateRequest) -> JSONResponse:
-        return JSONResponse(await asyncio.wrap_future(engine.generate(request)))
+    async def generate(body: GenerateRequest, request: Request) -> JSONResponse:
+        reply = engine.generate(body)
+        try:
+            return JSONResponse(await while_connected(request, asyncio.wrap_future(reply)))
+        finally:
+            engine.abort(reply)
 
     admin = APIRouter(dependencies=[Depends(require_admin)])
 

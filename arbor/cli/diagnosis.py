@@ -1,0 +1,58 @@
+"""`arbor doctor`."""
+
+import platform
+import shlex
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+
+from arbor.config.server import ServerConfig
+from arbor.processes.devices import Hardware, Layout, detect_hardware, plan_layout, sglang_is_available
+from arbor.processes.memory import GIB
+
+_PACKAGES = ("arbor-rl", "torch", "transformers", "peft", "accelerate", "sglang", "sglang-router")
+
+
+def diagnose(config: ServerConfig) -> Iterator[str]:
+    """Lines come one by one, so that those before a mistake in the config are still shown."""
+    hardware = detect_hardware()
+    yield "This machine"
+    yield f"  {platform.system()} on {platform.machine()}, Python {platform.python_version()}"
+    yield f"  {hardware.threads} threads, {hardware.memory / GIB:.0f} GiB of memory"
+    yield from (
+        f"  GPU {index}: {gpu.name}, {gpu.memory / GIB:.0f} GiB" for index, gpu in enumerate(hardware.gpus)
+    )
+    if not hardware.gpus:
+        yield "  Apple GPU (MPS)" if hardware.device == "mps" else "  No GPU that torch can use"
+    yield "\nPackages"
+    yield from (f"  {name} {_version(name) or 'is not installed'}" for name in _PACKAGES)
+
+    layout = plan_layout(config, hardware)
+    yield "\nThe server would use"
+    yield f"  Engine: {layout.engine}" + (
+        f" ({shlex.join(command)})" if (command := config.inference.command) else ""
+    )
+    yield f"  Precision: {layout.dtype}"
+    yield from (f"  Worker {index}: {_place(gpus, layout)}" for index, gpus in enumerate(layout.workers))
+    yield f"  Trainer: {layout.ranks} rank(s), {_place(layout.training_gpus, layout)}"
+    yield f"  Storage: {config.storage_path}"
+    yield "\nTo install"
+    yield from (f"  {line}" for line in list(_missing(config, hardware)) or ["Nothing"])
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _place(gpus: list[int], layout: Layout) -> str:
+    return "GPU " + ", ".join(map(str, gpus)) if gpus else layout.device.upper()
+
+
+def _missing(config: ServerConfig, hardware: Hardware) -> Iterator[str]:
+    if shutil.which("nvidia-smi") and not hardware.gpus:
+        yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
+    if hardware.gpus and not sglang_is_available(config):
+        yield "SGLang, for fast sampling: pip install '.[sglang]' in a checkout, or set inference.command"

@@ -1,0 +1,2 @@
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"

@@ -1,0 +1,43 @@
+"""Starting a pool for the first user of a model, and stopping it after the last."""
+
+import asyncio
+
+from arbor.processes.waiting import Chores
+from arbor.sampling.engines import Launcher, PoolSpec
+from arbor.sampling.pool import Pool
+
+_POOLS_ON_A_CPU = 4
+
+
+class Pools:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._pools: list[Pool] = []
+        self._stopping = Chores()
+
+    @property
+    def crowded(self) -> bool:
+        """Whether a pool should make way before another starts."""
+        running = sum(not pool.failure.done() for pool in self._pools)
+        return running >= (_POOLS_ON_A_CPU if self._launcher.layout.device == "cpu" else 1)
+
+    def suiting(self, need: PoolSpec) -> Pool | None:
+        return next((pool for pool in self._pools if pool.spec.suits(need) and not pool.failure.done()), None)
+
+    def acquire(self, need: PoolSpec) -> Pool:
+        if not (pool := self.suiting(need)):
+            # It waits for those that are stopping, whose memory it may need.
+            pool = Pool(self._launcher.offer(need), self._launcher, turn=self._stopping.finish)
+            self._pools.append(pool)
+        pool.users += 1
+        return pool
+
+    def release(self, pool: Pool) -> None:
+        pool.users -= 1
+        if not pool.users:
+            self._pools.remove(pool)
+            self._stopping.start(pool.stop())
+
+    async def close(self) -> None:
+        await asyncio.gather(self._stopping.finish(), *(pool.stop() for pool in self._pools))
+        await self._launcher.close()

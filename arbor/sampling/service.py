@@ -1,0 +1,65 @@
+"""A child process that answers HTTP on loopback."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from arbor.errors import ArborError, InvalidInput, ProcessFailed
+from arbor.processes.process import Process
+from arbor.processes.waiting import unless
+
+REPLY_SECONDS = 3600
+_POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class Service:
+    process: Process
+    url: str
+    http: aiohttp.ClientSession
+    admin_key: str | None = None
+
+    async def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> bytes:
+        """Raises ProcessFailed if there is no answer, and InvalidInput for a 400."""
+        name = self.process.name
+        headers = {"Content-Type": "application/json"}
+        if self.admin_key:
+            headers["Authorization"] = f"Bearer {self.admin_key}"
+
+        async def exchange() -> bytes:
+            data = body and msgspec.json.encode(body)
+            try:
+                async with self.http.request(
+                    method, f"{self.url}/{route}", data=data, headers=headers
+                ) as response:
+                    reply = await response.read()
+            except aiohttp.ClientError as error:
+                raise ProcessFailed(f"the {name} does not answer: {error!r}") from None
+            if not response.ok:
+                kind = InvalidInput if response.status == 400 else ArborError
+                raise kind(
+                    f"the {name} answered {route} with {response.status}: {reply.decode(errors='replace')}"
+                )
+            return reply
+
+        return await unless(self.process.failure, exchange(), REPLY_SECONDS, f"the {name}'s {route}")
+
+    async def wait_until_ready(self) -> None:
+        async def healthy() -> bool:
+            try:
+                await self.request("GET", "health")
+            except ArborError:
+                return False
+            return True
+
+        await self.process.starting(poll(healthy))
+
+
+async def poll(condition: Callable[[], Awaitable[bool]]) -> None:
+    """Neither SGLang nor its router has a way to announce that it is ready."""
+    while not await condition():
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,24 @@
+"""Lets SGLang run beside a CPU-only torch. Python imports this in each of SGLang's processes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# torchvision's CUDA build cannot load its operators here, yet registers shapes for these two.
+for operator in ("nms", "qnms"):
+    if not torch.version.cuda:
+        torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+
+# SGLang's LoRA code always pins memory, which needs an accelerator.
+def _never_pinned(create: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create_pageable(*args: Any, **kwargs: Any) -> torch.Tensor:
+        kwargs.pop("pin_memory", None)
+        return create(*args, **kwargs)
+
+    return create_pageable
+
+
+torch.tensor, torch.zeros = _never_pinned(torch.tensor), _never_pinned(torch.zeros)
+torch.Tensor.pin_memory = lambda tensor, *_: tensor
