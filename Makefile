@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-sglang lint format
+.PHONY: install demo test test-sglang test-clients lint format
 
 install: $(VENV)/installed
 
@@ -23,6 +23,13 @@ test: install
 
 test-sglang: install .venv-sglang/installed
 	$(BIN)/pytest -m sglang
+
+.venv-clients/installed: scripts/install-old-clients.sh
+	PYTHON=$(PYTHON) scripts/install-old-clients.sh .venv-clients
+	touch $@
+
+test-clients: install .venv-clients/installed
+	$(BIN)/pytest -m clients
 
 lint: install
 	$(BIN)/ruff check

@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures
 import os
 import re
+import sys
 import time
 from pathlib import Path
 from typing import TypedDict
@@ -32,10 +33,15 @@ def init(
     host: str = "127.0.0.1",
     port: int | None = None,
     storage_path: str | os.PathLike[str] | None = None,
+    auto_config: bool = True,
+    silent: bool = False,
     *,
     config_path: str | os.PathLike[str] | None = None,
 ) -> ServerInfo:
-    """Start a server, on a free port unless one is given. Calling it again returns the same server."""
+    """Start a server, on a free port unless one is given. Calling it again returns the same server.
+
+    `auto_config` is arbor-ai's, and changes nothing: the server needs no config file.
+    """
     global _running
     config_file = None if config_path is None else Path(config_path).expanduser().resolve()
     storage = load_config(config_file, None if storage_path is None else Path(storage_path)).storage_path
@@ -63,6 +69,8 @@ def init(
         config_path=str(config_file) if config_file else None,
     )
     _running = command, server, info
+    if not silent:
+        print(f"Arbor is serving at {base_url}; its log is {server.log}", file=sys.stderr)
     return info
 
 

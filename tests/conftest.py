@@ -8,11 +8,14 @@ os.environ.update(
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import functools
+import tempfile
 
 import pytest
 
 from tests import tiny
 from tests.servers import Server, post_group
+
+os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +51,11 @@ def start_run(server, llama):
     yield start
     for run in runs:
         run.cancel()
+
+
+@pytest.fixture(scope="session")
+def dspy_model(tmp_path_factory):
+    """Answers with a label or a city, in DSPy's chat and XML formats at once, or with nonsense."""
+    fields = [("label", "positive"), ("label", "negative"), ("label", "mixed"), ("city", "Rome")]
+    replies = [f"[[ ## {k} ## ]]\n{v}\n\n[[ ## completed ## ]]\n<{k}>\n{v}\n</{k}>" for k, v in fields]
+    return tiny.make_scripted_model(tmp_path_factory.mktemp("dspy"), [[*replies, "nonsense"]])

@@ -115,6 +115,12 @@ def test_a_folder_that_is_no_usable_model_is_refused_with_the_cause(server, tmp_
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages.0.content"),
         ({"stop": ""}, "stop"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "how this model writes tool calls"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template cannot be set"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),
+        ({"response_format": {"type": "json_schema"}}, "needs a schema"),
         ({"max_token": 3}, "max_token: unknown key"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 
 from arbor.api.dialects import Dialect, bare_model_name, read_initialization
 from arbor.config.run import RunOptions
-from tests.servers import ok, refusal, text_item
+from tests.servers import eventually, ok, post_group, refusal, text_item
 
 COMMON = {
     "num_generations": 2,
@@ -95,3 +95,49 @@ def test_a_polling_client_has_each_group_trained_once_and_is_stopped_when_its_ru
     assert state["checkpoints"][state["last_checkpoint"]]["metadata"] == {"score": 1}
     assert server.client.get_run(job["job_id"]).terminate().groups["trained"] == 15
     assert "terminated" in refusal(server.grpo("status", **job), 409)
+
+
+@pytest.mark.parametrize("path", ["/v1fine_tuning/grpo/status", "/fine_tuning/grpo/status"])
+def test_a_base_url_without_its_last_slash_works(server, start_run, path):
+    run = start_run()
+    assert ok(server.http.post(f"http://127.0.0.1:{server.port}{path}"))["job_id"] == run.job_id
+
+
+def test_launch_starts_a_model_and_kill_stops_it_but_no_live_run(server, start_run, tiny_model):
+    run, model = start_run(), str(tiny_model("qwen3"))
+
+    def workers():
+        return [
+            flags for flags in server.supervised("--admin-api-key").values() if flags["--model-path"] == model
+        ]
+
+    reply = ok(server.http.post("chat/launch", json={"model": model, "launch_kwargs": {"timeout": 5}}))
+    assert "timeout" in reply["warnings"][0]
+    assert len(workers()) == 1
+    ok(server.http.post("chat/kill"))
+    eventually(lambda: not workers())
+    assert len(run.sample("hello", max_tokens=1)) == 1
+
+
+def test_prompts_that_were_never_sampled_are_pointed_out_once(server, start_run):
+    def post(run, prompt):
+        batch = [text_item(f"rebuilt {i}", i, [{"role": "user", "content": prompt}]) for i in range(4)]
+        return [ok(server.grpo("step", job_id=run.job_id, batch=batch)) for _ in range(3)][-1]["warnings"]
+
+    mismatched, matched = start_run(), start_run()
+    for run in (mismatched, matched):
+        run.sample("[[ ## question ## ]]", max_tokens=2)
+    (warning,) = post(mismatched, "<question>")
+    assert "dspy.configure(adapter=" in warning
+    assert post(matched, "[[ ## question ## ]]") == []
+
+
+def test_training_at_temperature_zero_is_pointed_out_but_validating_is_not(start_run):
+    run = start_run()
+    run.sample("hello", temperature=0, max_tokens=2)
+    post_group(run)
+    assert run.status().warnings == []
+    for _ in range(2):
+        post_group(run, temperature=0)
+    (warning,) = run.status().warnings
+    assert "temperature=1.0" in warning

@@ -10,7 +10,6 @@ from arbor.errors import ArborError
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Lora, Publish
 from arbor.worker import runners
-from arbor.worker.decoding import Stopping
 from arbor.worker.engine import Engine
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
@@ -22,14 +21,14 @@ PREAMBLE = list(range(10, 50))
 class Stepper:
     def __init__(self, folder, capacity=4096, dtype=torch.float32):
         self.model = LanguageModel(folder, dtype, torch.device("cpu"))
-        self.engine = Engine(self.model, Stopping(tiny.make_tokenizer(), set()), capacity)
+        self.engine = Engine(self.model, tiny.make_tokenizer(), capacity)
         self.passes = []
         self.model.module.get_input_embeddings().register_forward_pre_hook(
             lambda _, inputs: self.passes.append(inputs[0].numel())
         )
 
     def submit(self, prompt, adapter=None, **params):
-        params = {"temperature": 0, "max_new_tokens": 8} | params
+        params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
         return self.engine.generate(
             GenerateRequest(input_ids=prompt, sampling_params=params, lora_path=adapter)
         )

@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 
 from arbor import ArborError
+from tests import tiny
 from tests.servers import constant_load, eventually, greedy_reply, ok, post_group, refusal, text_item
 
 PAIR = [text_item("yes", 1), text_item("no", 0)]
@@ -284,3 +285,15 @@ def test_cancel_does_not_wait_for_a_busy_trainer(server, start_run):
         assert run.cancel().state == "cancelled"
     finally:
         trainer.resume()
+
+
+def test_posted_text_trains_on_the_unusual_pieces_that_were_sampled(server, start_run):
+    run, tokenizer = start_run(), tiny.make_tokenizer()
+    choices = ok(server.chat(run.model, n=64, max_tokens=12, seed=0))["choices"]
+    texts = [choice["message"]["content"] for choice in choices if choice["finish_reason"] == "length"]
+    unusual = [text for text in texts if len(tokenizer.encode(text)) != 12][:4]
+    batch = [text_item(text, index) for index, text in enumerate(unusual)]
+    assert ok(server.grpo("step", job_id=run.job_id, batch=batch))["receipt"]["exact"] == 4
+    metrics = run.update_model().metrics
+    assert metrics["completion_tokens"] == 4 * 12
+    assert metrics["logprob_gap"] < 1e-4

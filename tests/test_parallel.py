@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.servers import Server, constant_load, eventually, greedy_reply, ok, post_group, text_item
+from tests.servers import HELLO, Server, constant_load, eventually, greedy_reply, ok, post_group, text_item
 from tests.training import relative_error
 
 
@@ -99,3 +99,15 @@ def test_a_killed_worker_and_a_killed_router_come_back_and_no_request_fails(para
         survivor.kill()  # Whatever answers from now on has had to catch up.
         assert greedy_reply(parallel, run.model) == (expected[0], pytest.approx(expected[1], abs=1e-4))
     assert run.terminate().policy_version == 2
+
+
+def test_a_stream_carries_on_when_its_worker_dies(parallel, llama):
+    request = {"model": llama, "messages": HELLO, "temperature": 0, "max_tokens": 900}
+    (expected,) = parallel.openai.chat.completions.create(**request).choices
+    with parallel.openai.chat.completions.create(**request, stream=True) as stream:
+        chunks = [next(stream)]
+        for process in parallel.workers():
+            process.kill()
+        chunks += stream
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.message.content
+    assert chunks[-1].choices[0].finish_reason == expected.finish_reason

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from arbor.errors import InvalidInput
 from arbor.processes.process import free_port
+from arbor.sampling.generation import Decoding, Generation
 from arbor.sampling.pool import Pool
-from arbor.sampling.worker import Decoding, generate_body
 from tests import tiny
 from tests.servers import SGLANG_VERSIONS, launcher_and_spec, sglang_command
 from tests.test_weights import DAMAGE
@@ -36,8 +36,8 @@ def test_every_field_that_arbor_sends_passes_through_the_router(tmp_path, llama)
         finally:
             await asyncio.gather(router.process.stop(), launcher.close(), recorder.cleanup())
 
-    decoding = Decoding(9, 0.5, top_p=0.75, top_k=7, stop=["x"], stop_token_ids=[2], seed=11, top_logprobs=3)
-    sent = generate_body([5, 6, 7], decoding, "adapter")
+    decoding = Decoding(9, 0.5, 0.75, 7, 0.25, 0.125, 1.5, ["x"], [2], json_schema="{}", top_logprobs=3)
+    sent = Generation([5, 6, 7], decoding).request("adapter", seed=11)
     asyncio.run(send(sent))
     (arrived,) = received
     arrived["sampling_params"] = {key: arrived["sampling_params"].get(key) for key in sent["sampling_params"]}
@@ -60,7 +60,7 @@ def test_damaged_full_weights_are_refused_and_the_old_version_still_serves(tmp_p
                 damage(shutil.copytree(llama, tmp_path / name) / "model.safetensors")
                 with pytest.raises(InvalidInput, match=name):
                     await pool.update_weights(tmp_path / name, "2")
-            generation = await pool.generate([5, 6, 7], Decoding(4, 0), None)
+            await pool.generate(generation := Generation([5, 6, 7], Decoding(4, 0)), None)
             assert pool.workers == workers
             return generation
         finally:
@@ -68,5 +68,4 @@ def test_damaged_full_weights_are_refused_and_the_old_version_still_serves(tmp_p
             await launcher.close()
 
     generation = asyncio.run(offer_damage())
-    assert generation.meta_info.weight_version == "1"
-    assert generation.output_ids == tiny.greedy(tiny.load(good), [5, 6, 7], 4)[0]
+    assert generation.tokens == tiny.greedy(tiny.load(good), [5, 6, 7], 4)[0]

@@ -33,11 +33,12 @@ on_one_release = pytest.mark.parametrize("sglang", [OLDER], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def sglang(request, tmp_path_factory):
+def sglang(request, tmp_path_factory, llama):
     inference = {"engine": "sglang", "command": sglang_command(request.param), "workers": 2}
     # One of the servers also has its workers give up their cache during each step.
     inference["release_cache"] = request.param == NEWER
     with Server(tmp_path_factory.mktemp("sglang"), {"inference": inference}) as server:
+        server.client.start_run(llama, lora=True)  # It keeps the trainer alive for later LoRA runs.
         yield server
 
 

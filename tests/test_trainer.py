@@ -219,3 +219,18 @@ def test_weight_decay_spares_what_transformers_spares(tiny_model):
     decayed = {name for name, weight in weights(rank).items() if not weight.equal(before[name])}
     module = rank.policies[NAME].current().module
     assert decayed == set(transformers.Trainer.get_decay_parameter_names(None, module)) & before.keys()
+
+
+def test_logit_memory_is_bounded_by_the_chunk_with_a_large_vocabulary(tmp_path):
+    vocabulary, length = 151_936, 512
+    rank, kept = make_rank(tiny.make_model(tmp_path, vocab_size=vocabulary), LORA), []
+    items = [Item([Call([5, index], list(range(length)))], 1.0) for index in range(2)]
+
+    def keep(tensor):
+        if tensor.shape[-1:] == (vocabulary,) and len(tensor) != tiny.SHAPE["hidden_size"]:
+            kept.append(tensor.numel())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        rank.perform(ForwardBackward(NAME, PPO), items)
+    assert 0 < sum(kept) <= scoring.LOGITS_PER_CHUNK < 2 * length * vocabulary / 8

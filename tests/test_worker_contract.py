@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -150,7 +151,7 @@ def test_logprobs_come_after_temperature_and_before_top_p_and_top_k(worker, base
     assert logprobs == pytest.approx(top.values.tolist(), abs=1e-4)
 
 
-def test_ids_include_what_stopped_the_sample_and_the_text_does_not(worker):
+def test_ids_include_what_stopped_the_sample(worker):
     whole = worker.generate(PREAMBLE, max_new_tokens=30)
     assert whole["meta_info"]["finish_reason"]["type"] == "length"
     ids, decode = whole["output_ids"], tiny.make_tokenizer().decode
@@ -158,7 +159,22 @@ def test_ids_include_what_stopped_the_sample_and_the_text_does_not(worker):
     for stop in ({"stop": [decode(ids[end])]}, {"stop_token_ids": [ids[end]]}):
         reply = worker.generate(PREAMBLE, max_new_tokens=30, ignore_eos=False, **stop)
         assert reply["meta_info"]["finish_reason"]["type"] == "stop"
-        assert (reply["output_ids"], reply["text"]) == (ids[: end + 1], decode(ids[:end]))
+        assert reply["output_ids"] == ids[: end + 1]
+
+
+@torch.no_grad()
+def test_penalties_count_generated_tokens_only(worker, base):
+    penalties = {"frequency_penalty": -1.5, "presence_penalty": 0.4, "repetition_penalty": 1.3}
+    tokens = list(PREAMBLE)
+    for _ in range(12):
+        logits = base(torch.tensor([tokens])).logits[0, -1]
+        for token, count in Counter(tokens[len(PREAMBLE) :]).items():
+            logit = logits[token] + 1.5 * count - 0.4
+            logits[token] = logit / 1.3 if logit > 0 else logit * 1.3
+        tokens.append(int(logits.argmax()))
+    reply = worker.generate(PREAMBLE, max_new_tokens=12, **penalties)
+    assert reply["output_ids"] == tokens[len(PREAMBLE) :] != tiny.greedy(base, PREAMBLE, 12)[0]
+    assert logprobs_of(reply)[-1] == pytest.approx(float(logits.log_softmax(-1).max()), abs=1e-4)
 
 
 def test_bad_requests_are_refused_and_the_worker_lives(worker, base, tmp_path):

@@ -1,5 +1,7 @@
 """Tiny random models, made on the spot, and their plain transformers logprobs."""
 
+import importlib.resources
+
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
@@ -84,6 +86,39 @@ def make_model(folder, kind="llama", seed=0, **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def make_scripted_model(folder, stages, template=CHATML):
+    """A model that says one phrase of each stage, chosen at random, and then ends its turn.
+
+    Each phrase is a token. The layers add nothing until they are trained, so each token decides the next.
+    """
+    tokenizer = make_tokenizer(template)
+    tokenizer.add_tokens([phrase for stage in stages for phrase in stage])
+    shape = SHAPE | {
+        "vocab_size": len(tokenizer),
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": False,
+    }
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **shape))
+    model.requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    embeddings, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight
+    embeddings[:, 0], head[:, : len(stages) + 1] = 1, 0
+    for depth, stage in enumerate([*stages, [tokenizer.eos_token]]):
+        for token in tokenizer.convert_tokens_to_ids(stage):
+            head[token, depth] = 4
+            embeddings[token, 0], embeddings[token, depth + 1] = 0, 1
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def trl_template(name):
+    return (importlib.resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
 def load(folder):

@@ -7,7 +7,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from arbor.api import chat, grpo, runs
+from arbor.api import grpo, launch, openai, runs
+from arbor.api.dialects import MendedPaths
 from arbor.api.services import Services
 from arbor.errors import ArborError, describe_problems
 
@@ -16,8 +17,9 @@ def create_app(services: Services) -> FastAPI:
     # The interactive docs are off because they load scripts from the internet.
     app = FastAPI(title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None)
     app.state.services = services
-    for router in (chat.router, grpo.router, runs.router):
+    for router in (openai.router, grpo.router, launch.router, runs.router):
         app.include_router(router, prefix="/v1")
+    app.add_middleware(MendedPaths)
     for kind in (ArborError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _report)
 

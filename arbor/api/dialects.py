@@ -1,10 +1,13 @@
 """The habits of DSPy's and arbor-ai's clients. They end here: nothing behind the API knows them."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from arbor.config.section import without_nulls
 from arbor.errors import InvalidInput
@@ -31,6 +34,18 @@ def bare_model_name(name: str) -> str:
     return name
 
 
+class MendedPaths:
+    """Given a base URL without its last slash, some clients drop `/v1` and others run on from it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope["path"] = re.sub(r"^/(v1)?(?=fine_tuning/grpo/|chat/(launch|kill)$)", "/v1/", scope["path"])
+        await self._app(scope, receive, send)
+
+
 @dataclass(frozen=True)
 class Initialization:
     dialect: Dialect
@@ -42,6 +57,8 @@ class Initialization:
 _UNUSED: dict[str, tuple[list[Any], str]] = {
     "gpu_config": ([], "the server's config assigns devices"),
     "num_training_gpus": ([], "the server's config assigns devices"),
+    "num_inference_gpus": ([], "the server's config assigns devices"),
+    "fp16": ([False], "Arbor computes in bf16 or fp32"),
     "update_interval": ([], "every step is published"),
     "logging_steps": ([1], "every step is recorded"),
     "log_completions": ([False], "completions are stored with their groups"),

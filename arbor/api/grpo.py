@@ -9,7 +9,7 @@ from fastapi import APIRouter, Header
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from arbor.api.dialects import Dialect, Rounds, bare_model_name, read_initialization
-from arbor.api.messages import Episode, Messages, Name, Text
+from arbor.api.messages import AssistantReply, Episode, JsonObject, Messages, Name
 from arbor.api.runs import state_of
 from arbor.api.services import Server
 from arbor.config.section import Section
@@ -38,16 +38,12 @@ class RunRequest(Section):
     job_id: Name | None = None
 
 
-class Completion(BaseModel):
-    content: Text | None
-
-
 class Item(Section):
     reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
     sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
     episode: Episode | None = None
     messages: Messages | None = None
-    completion: Completion | None = None
+    completion: AssistantReply | None = None
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -63,7 +59,7 @@ class Item(Section):
             return PostedItem(ByEpisode(self.episode), self.reward)
         if self.messages and self.completion:
             messages = [message.plain() for message in self.messages]
-            return PostedItem(ByText(messages, self.completion.content or ""), self.reward)
+            return PostedItem(ByText(messages, self.completion.reply()), self.reward)
         raise ValueError("an item needs sample_ids, an episode, or messages with a completion")
 
 
@@ -78,11 +74,11 @@ class Step(RunRequest):
 
 class SaveCheckpoint(RunRequest):
     checkpoint_name: Name
-    metadata: dict[str, Any] = Field(default_factory=dict)
+    metadata: JsonObject = Field(default_factory=dict)
 
     @field_validator("metadata")
     @classmethod
-    def _check_storable(cls, metadata: dict[str, Any]) -> dict[str, Any]:
+    def _check_size(cls, metadata: dict[str, Any]) -> dict[str, Any]:
         if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
             raise ValueError(f"must be at most {MAX_METADATA_BYTES} bytes of JSON")
         return metadata

@@ -29,7 +29,7 @@ def run_demo(config: Path | None, storage: Path | None) -> None:
     held_out = held_out_trips(HELD_OUT)
     try:
         with console.status("Starting the server, the trainer and the worker (a first run downloads 270 MB)"):
-            client = Client(embedded.init(storage_path=storage, config_path=config)["base_url"])
+            client = Client(embedded.init(storage_path=storage, silent=True, config_path=config)["base_url"])
             run = client.start_run(
                 MODEL,
                 lora_config={"r": 8, "lora_alpha": 16},

@@ -68,8 +68,13 @@ class RunOptions(Section):
     adam_beta2: Fraction = 0.999
     adam_epsilon: PositiveFloat = 1e-8
 
+    # For requests that do not say
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1
+
     # Lengths and memory
-    temperature: NonNegativeFloat = 1
     max_context_length: PositiveInt | None = Field(
         default=None, validation_alias=AliasChoices("max_context_length", "max_seq_len")
     )

@@ -1,18 +1,35 @@
 """How a posted item finds its tokens."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.errors import NotFound
-from arbor.sampling.chat import Message, content_key
+from arbor.errors import InvalidInput, NotFound
+from arbor.sampling.chat import Conversation, Message, prompt_key, reply_key
+from arbor.sampling.generation import Decoding
 from arbor.sampling.models import Model
+from arbor.sampling.replies import Reply
 from arbor.sampling.sampler import completion_room
-from arbor.sampling.worker import scoring_temperature
 from arbor.store.database import Database
 from arbor.store.records import Rollout, Sample
+
+_WHY_MISSING = "it was not sampled from this run's model, or has expired"
+# One failed call can have a prompt that was never sent, but not this many with none that was.
+_ITEMS_BEFORE_WARNING = 8
+_NOTHING_MATCHES = (
+    "no posted prompt is one that this run sampled from, so it trains on text that the model never saw or "
+    "wrote. With DSPy, sample and train through one adapter: dspy.configure(adapter=dspy.XMLAdapter()), "
+    "or ChatAdapter. Otherwise, sample from the run's current_model"
+)
+_GREEDY = (
+    "a group was sampled at temperature 0, which gives equal completions and nothing to learn from. "
+    "Set the temperature on the requests themselves, as in dspy.LM(..., temperature=1.0)"
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,7 @@ class ByEpisode:
 @dataclass(frozen=True)
 class ByText:
     messages: list[Message]
-    text: str
+    reply: Reply
 
 
 @dataclass(frozen=True)
@@ -38,21 +55,30 @@ class PostedItem:
 
 
 class TokenFinder:
-    def __init__(self, run_id: str, model: Model, options: RunOptions, database: Database) -> None:
+    def __init__(
+        self, run_id: str, model: Model, options: RunOptions, database: Database, warn: Callable[[str], None]
+    ) -> None:
         self._run_id, self._model, self._options, self._database = run_id, model, options, database
+        self._warn = warn
+        self._items = self._items_with_sampled_prompts = 0
 
-    async def rollout(self, item: PostedItem) -> Rollout:
-        match item.source:
-            case ByIds(sample_ids):
-                samples = [self._by_id(sample_id) for sample_id in sample_ids]
-            case ByEpisode(episode):
-                samples = self._database.episode(self._run_id, episode)
-                if not samples:
-                    raise NotFound(f"run {self._run_id} has no episode {episode!r}: {_WHY_MISSING}")
-            case ByText(messages, text):
-                recorded = self._database.newest_sample_with(self._run_id, content_key(messages, text))
-                samples = [recorded or await asyncio.to_thread(self._tokenize, messages, text)]
-        return Rollout([self._within_limits(sample) for sample in samples], item.reward)
+    async def rollouts(self, items: list[PostedItem]) -> list[Rollout]:
+        rollouts, origins = [], []
+        taken: Counter[bytes] = Counter()
+        for item in items:
+            match item.source:
+                case ByIds(sample_ids):
+                    samples = [self._by_id(sample_id) for sample_id in sample_ids]
+                case ByEpisode(episode):
+                    samples = self._database.episode(self._run_id, episode)
+                    if not samples:
+                        raise NotFound(f"run {self._run_id} has no episode {episode!r}: {_WHY_MISSING}")
+                case ByText() as text:
+                    samples = [self._by_text(text, taken) or await asyncio.to_thread(self._tokenize, text)]
+            rollouts.append(Rollout([self._within_limits(sample) for sample in samples], item.reward))
+            origins += self._origins(item, samples)
+        self._look_for_mistakes(len(items), origins)
+        return rollouts
 
     def _by_id(self, sample_id: str) -> Sample:
         sample = self._database.sample(self._run_id, sample_id if ":" in sample_id else f"{sample_id}:0")
@@ -60,9 +86,26 @@ class TokenFinder:
             raise NotFound(f"run {self._run_id} has no sample {sample_id!r}: {_WHY_MISSING}")
         return sample
 
-    def _tokenize(self, messages: list[Message], text: str) -> Sample:
-        chat, temperature = self._model.chat, scoring_temperature(self._options.temperature)
-        return Sample(chat.prompt(messages), chat.completion(text), temperature, "stop")
+    def _by_text(self, text: ByText, taken: Counter[bytes]) -> Sample | None:
+        """Equal texts can come from different tokens or reasoning, so each takes another of the newest."""
+        key = prompt_key(Conversation(text.messages)) + reply_key(text.reply.content, text.reply.tool_calls)
+        reasoning, decode = text.reply.reasoning.strip(), self._model.chat.tokenizer.decode
+        equal = self._database.samples_with(self._run_id, key)
+        equal = (sample for sample in equal if not reasoning or reasoning in decode(sample.completion))
+        key += reasoning.encode()
+        taken[key] += 1
+        found = list(islice(equal, taken[key]))
+        return next((s for s in reversed(found) if s.policy_version == found[0].policy_version), None)
+
+    def _tokenize(self, text: ByText) -> Sample:
+        if text.reply.tool_calls:
+            raise InvalidInput(
+                "a completion with tool calls equals no sample of this run; post its sample_ids"
+            )
+        chat = self._model.chat
+        completion = chat.completion(text.messages, text.reply.content, text.reply.reasoning)
+        temperature = Decoding(len(completion), self._options.temperature).scoring_temperature
+        return Sample(chat.prompt(Conversation(text.messages)), completion, temperature, "stop")
 
     def _within_limits(self, sample: Sample) -> Sample:
         """Posted text, and samples of the base model's name, have not met the run's limits yet."""
@@ -72,5 +115,18 @@ class TokenFinder:
         logprobs = sample.logprobs and sample.logprobs[:room]
         return replace(sample, completion=sample.completion[:room], logprobs=logprobs, finish_reason="length")
 
+    def _origins(self, item: PostedItem, samples: list[Sample]) -> list[Sample]:
+        """The item's samples or, for text that was rebuilt from one, a sample of the same prompt."""
+        if isinstance(item.source, ByText) and samples[0].logprobs is None:
+            return self._database.any_sample_after(
+                self._run_id, prompt_key(Conversation(item.source.messages))
+            )
+        return samples
 
-_WHY_MISSING = "it was not sampled from this run's model, or has expired"
+    def _look_for_mistakes(self, items: int, origins: list[Sample]) -> None:
+        self._items += items
+        self._items_with_sampled_prompts += len(origins)
+        if self._items >= _ITEMS_BEFORE_WARNING and not self._items_with_sampled_prompts:
+            self._warn(_NOTHING_MATCHES)
+        if len(origins) > 1 and all(sample.greedy for sample in origins):
+            self._warn(_GREEDY)

@@ -52,7 +52,7 @@ class Run:
         self._policies, self._trainers, self._trainer = policies, trainers, trainer
         served = policies.live[self.id]
         self._policy, self._options = served.policy, served.options
-        self._finder = TokenFinder(self.id, served.model, self._options, self._database)
+        self._finder = TokenFinder(self.id, served.model, self._options, self._database, self.warn)
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._changes = Changes()
         self._terminating = False
@@ -69,7 +69,7 @@ class Run:
         """Store a group. Once this returns, it is on disk with its step number."""
         if receipt := self._repeat_of(retry_key):
             return receipt
-        rollouts = [await self._finder.rollout(item) for item in items]
+        rollouts = await self._finder.rollouts(items)
         if receipt := self._repeat_of(retry_key):
             return receipt
         if self._terminating or not self.record.live:

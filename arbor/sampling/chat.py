@@ -1,58 +1,145 @@
 """A model's tokenizer and chat template."""
 
+import contextlib
 import hashlib
 import json
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
 from arbor.errors import InvalidInput
 
+# Both are in the form that transformers' templates take.
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
 
-def content_key(messages: list[Message], text: str) -> bytes:
-    """Equal for a posted item and a recorded sample exactly when their messages and text are."""
-    return hashlib.blake2b(json.dumps([messages, text], sort_keys=True).encode(), digest_size=16).digest()
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Any
+
+    @classmethod
+    def parsed(cls, call: dict[str, Any]) -> Self:
+        function = call["function"]
+        if not isinstance(function["name"], str):
+            raise TypeError("a tool's name is a string")
+        return cls(function["name"], function.get("arguments") or {})
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    template_options: dict[str, Any] = field(default_factory=dict)
+
+
+Prompt = Conversation | str | list[int]
+
+
+def prompt_key(prompt: Prompt) -> bytes:
+    return _digest(prompt.messages if isinstance(prompt, Conversation) else prompt)
+
+
+def reply_key(content: str, tool_calls: list[ToolCall]) -> bytes:
+    """After `prompt_key`, this is equal for a posted item and a sample exactly when their texts are."""
+    return _digest([content, [[call.name, call.arguments] for call in tool_calls]])
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).digest()
 
 
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
+        if tokenizer.chat_template and not getattr(tokenizer, "response_template", None):
+            from trl.chat_template_utils import add_response_schema
 
-    def prompt(self, messages: list[Message]) -> list[int]:
-        tokens = self._encode(self._render(messages, add_generation_prompt=True))
-        if not tokens:
-            raise InvalidInput("the model's chat template makes an empty prompt of these messages")
+            with contextlib.suppress(ValueError):  # trl knows no way to parse this template's replies.
+                add_response_schema(tokenizer)
+        self.response_template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
+
+    def prompt(self, prompt: Prompt) -> list[int]:
+        match prompt:
+            case Conversation():
+                tokens = self._encode(self._render(prompt, add_generation_prompt=True))
+            case str():
+                tokens = self.tokenizer.encode(prompt, verbose=False)
+            case list():
+                tokens = prompt
+        if not tokens or min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            raise InvalidInput("the prompt is empty, or holds a token id that the model does not have")
         return tokens
 
-    def completion(self, text: str) -> list[int]:
-        """The tokens of a finished reply. Rendering it with the template could add or drop reasoning tags."""
-        return [*self._encode(text), self.end_of_turn]
+    def completion(self, messages: list[Message], content: str, reasoning: str) -> list[int]:
+        """The tokens of a finished reply that was not sampled here."""
+        # Without reasoning the template is left out, since it could add or drop reasoning tags.
+        if reasoning:
+            reply = {"role": "assistant", "content": content} | dict.fromkeys(
+                ("reasoning_content", "thinking"), reasoning
+            )
+            before = self._render(Conversation(messages), add_generation_prompt=True)
+            whole = self._render(Conversation([*messages, reply]), add_generation_prompt=False)
+            if not whole.startswith(before) or reasoning.strip() not in whole:
+                raise InvalidInput("the model's chat template cannot render this reasoning; post sample_ids")
+            content = whole.removeprefix(before).rpartition(self.token_text(self.end_of_turn))[0]
+        return [*self._encode(content), self.end_of_turn]
 
     def token_text(self, token: int) -> str:
-        return str(self._tokenizer.decode([token]))
+        return str(self.tokenizer.decode([token]))
+
+    def without_end_tokens(self, text: str) -> str:
+        for end in self._end_texts:
+            text = text.replace(end, "")
+        return text
+
+    @cached_property
+    def _end_texts(self) -> set[str]:
+        return {self.token_text(self.end_of_turn), self.tokenizer.eos_token, self.tokenizer.pad_token} - {
+            None
+        }
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return len(self.tokenizer)
 
     @cached_property
     def end_of_turn(self) -> int:
         """The special token that the template puts after a reply, which need not be the tokenizer's EOS."""
-        exchange = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "The reply"}]
-        after = self._encode(self._render(exchange, add_generation_prompt=False).rpartition("The reply")[2])
-        added = self._tokenizer.added_tokens_decoder
-        return next((token for token in after if token in added and added[token].special), None) or int(
-            self._tokenizer.eos_token_id
-        )
+        if self.tokenizer.chat_template:
+            exchange = [
+                {"role": "user", "content": "Question"},
+                {"role": "assistant", "content": "The reply"},
+            ]
+            rendered = self._render(Conversation(exchange), add_generation_prompt=False)
+            added = self.tokenizer.added_tokens_decoder
+            for token in self._encode(rendered.rpartition("The reply")[2]):
+                if token in added and added[token].special:
+                    return token
+        return int(self.tokenizer.eos_token_id)
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        if not self.tokenizer.chat_template:
+            raise InvalidInput(
+                "the model has no chat template: use /v1/completions, or an instruction-tuned model"
+            )
+        if conversation.tools and "tool_calls" not in (self.response_template or {}).get("fields", {}):
+            raise InvalidInput("tools: neither transformers nor trl knows how this model writes tool calls")
         try:
             return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=add_generation_prompt
+                self.tokenizer.apply_chat_template(
+                    conversation.messages,
+                    tools=conversation.tools or None,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    **conversation.template_options,
                 )
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -54,7 +54,9 @@ class Launcher:
             *config.args,
         ]
         self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=None)
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=2**24,
         )
 
     def offer(self, need: PoolSpec) -> PoolSpec:
@@ -81,6 +83,7 @@ class Launcher:
     def _sglang_command(self, spec: PoolSpec) -> list[str]:
         program, *words = self._config.command or python("sglang.launch_server")
         words += ["--tp-size", str(self._config.tensor_parallel), "--log-level", "warning"]
+        words += ["--incremental-streaming-output"]
         if self.layout.shares_devices:
             words += ["--sleep-on-idle"]
         if spec.adapter_rank:

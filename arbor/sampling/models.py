@@ -131,8 +131,6 @@ def _read_model(name: str, folder: Folder) -> Model:
         raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
     config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
-    if not tokenizer.chat_template:
-        raise InvalidInput(f"the model {name} has no chat template; use its instruction-tuned version")
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     shapes = read_shapes(folder.path)
     return Model(name, folder, Chat(tokenizer), context_length, shapes, _size(config, shapes))

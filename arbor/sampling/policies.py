@@ -55,12 +55,23 @@ class Policies:
 
     async def fixed(self, name: str) -> Policy:
         weights = await self.weights(name)
-        key = name if self._storage.database.run(name) else weights
+        key = self._key(name, weights)
         if key in self._fixed and self._fixed[key].broken:
             self._drop(key)
         policy = self._fixed.pop(key, None) or self._open(weights, self._fixed_spec(weights))
         self._keep(key, policy)
         return policy
+
+    def _key(self, name: str, weights: Weights) -> str | Weights:
+        return name if self._storage.database.run(name) else weights
+
+    async def unload_idle(self, name: str | None) -> int:
+        """Drop the fixed policy of this name, or all of them, unless in use. Returns how many."""
+        only = name and self._key(name, await self.weights(name))
+        keys = [key for key, policy in self._fixed.items() if policy.idle and only in (None, key)]
+        for key in keys:
+            self._drop(key)
+        return len(keys)
 
     def _fixed_spec(self, weights: Weights) -> PoolSpec:
         check_workers_fit(weights.model.size, self._layout.dtype, self._layout)

@@ -6,20 +6,18 @@ import logging
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-
-import msgspec
+from typing import TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.process import START_SECONDS
 from arbor.processes.waiting import Changes, Failure, Gate, first, together, unless
 from arbor.sampling.engines import Launcher, PoolSpec
+from arbor.sampling.generation import Generation
 from arbor.sampling.router import Router
 from arbor.sampling.service import Service
-from arbor.sampling.worker import Decoding, Generation, Worker, generate_body
+from arbor.sampling.worker import Worker
 from arbor.store.weights import check_adapter, check_full_weights
 
 log = logging.getLogger(__name__)
@@ -147,38 +145,37 @@ class Pool:
         """A new pool is ready when all its workers are, and a running one when any is."""
         await self._reachable(1 if self._generated else len(self._launcher.layout.workers))
 
-    async def generate(self, prompt: list[int], decoding: Decoding, adapter: str | None) -> Generation:
-        """A finished sample of the current weights. One that is lost or aborted is drawn again."""
-        # A deterministic SGLang gives every request without a seed the same one.
-        seed = random.getrandbits(31) if decoding.seed is None else decoding.seed
-        body = generate_body(prompt, replace(decoding, seed=seed if self.takes_seeds else None), adapter)
+    async def generate(self, generation: Generation, adapter: str | None) -> None:
+        """Finish a sample with the current weights. If it is lost or aborted, it is taken up again."""
         for attempt in range(GENERATE_TRIES - 1):
             try:
-                return await self._generate(body)
+                return await self._generate(generation, adapter)
             except (InvalidInput, DeadlineExceeded):
                 raise
             except ArborError as error:
-                if self.failure.done():
+                if self.failure.done() or not generation.resumable:
                     raise
                 log.info("Drawing a sample again, because %s", str(error).partition("\n")[0])
                 # A worker's death reaches us a moment before it reaches the router.
                 await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2**attempt)
-        return await self._generate(body)
+        return await self._generate(generation, adapter)
 
-    async def _generate(self, body: dict[str, Any]) -> Generation:
+    async def _generate(self, generation: Generation, adapter: str | None) -> None:
+        # A deterministic SGLang gives every request without a seed the same one.
+        seed = generation.decoding.sampling_seed
+        seed = random.getrandbits(31) if seed is None else seed
+        body = generation.request(adapter, seed if self.takes_seeds else None)
+        receive = partial(generation.receive, weight_version=self._version)
         async with self._slots:
             while not (entrance := self._entrance()):
                 await self._reachable(1)
-            generation = msgspec.json.decode(
-                await entrance.request("POST", "generate", body), type=Generation
-            )
-        meta = generation.meta_info
-        if meta.finish_reason.type == "abort":
-            raise ArborError(f"the worker aborted the sample: {meta.finish_reason.message}")
-        if meta.weight_version != self._version:
-            raise ArborError(f"a worker holds the weights {meta.weight_version}, not {self._version}")
+            if generation.on_progress:
+                await entrance.request("POST", "generate", body, on_event=receive)
+            else:
+                receive(await entrance.request("POST", "generate", body))
+        if not generation.finish_reason:
+            raise ProcessFailed("the worker's stream broke off")
         self._generated += 1
-        return generation
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await asyncio.to_thread(check_adapter, folder, self.spec.model.shapes)

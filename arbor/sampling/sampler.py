@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import random
-import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow
 from arbor.processes.waiting import together
-from arbor.sampling.chat import Chat, Message, content_key
+from arbor.sampling.chat import Chat, Conversation, Prompt, prompt_key, reply_key
+from arbor.sampling.generation import Decoding, Generation
 from arbor.sampling.models import Model
 from arbor.sampling.policies import Policies
-from arbor.sampling.worker import Decoding, Generation, scoring_temperature
+from arbor.sampling.replies import Reply, ReplyFormat, ReplyStream
 from arbor.store.database import Database
 from arbor.store.records import Sample
 
@@ -21,27 +23,41 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SampleRequest:
+    id: str
     model: str
-    messages: list[Message]
+    # Each gets `n` choices.
+    prompts: list[Prompt]
     n: int = 1
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float = 1.0
-    top_k: int = -1
-    stop: tuple[str, ...] = ()
     seed: int | None = None
-    top_logprobs: int = 0
+    # The fields of `Decoding` that the request sets.
+    decoding: dict[str, Any] = field(default_factory=dict)
+    read_tool_calls: bool = True
     min_version: int = 0
     episode: str | None = None
 
 
 @dataclass(frozen=True)
-class Response:
-    id: str
+class Piece:
+    """What is new of one choice: the whole of it, unless it is streamed."""
+
+    index: int
+    reply: Reply
+    generation: Generation
+    # Which of the generation's tokens are new.
+    span: slice
     chat: Chat
-    prompt: list[int]
     policy_version: int
-    generations: list[Generation]
+
+
+@dataclass(frozen=True)
+class Response:
+    choices: list[Piece]
+    # For a stream, what has not been given of each choice yet.
+    last_pieces: list[Piece]
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
 
 def completion_room(prompt: list[int], model: Model, options: RunOptions, capacity: int | None = None) -> int:
@@ -59,42 +75,82 @@ def completion_room(prompt: list[int], model: Model, options: RunOptions, capaci
     return min(context - len(prompt), options.max_completion_length or context)
 
 
+class _Choice:
+    def __init__(
+        self,
+        index: int,
+        version: int,
+        format: ReplyFormat,
+        decoding: Decoding,
+        listen: Callable[[Piece], None] | None,
+    ) -> None:
+        self._index, self._version, self._format, self._listen = index, version, format, listen
+        self.generation = Generation(format.prompt, decoding, self._stream_on if listen else None)
+        self._stream = ReplyStream(format) if listen else None
+        self._streamed = 0
+
+    def _piece(self, reply: Reply, start: int) -> Piece:
+        span = slice(start, len(self.generation.tokens))
+        return Piece(self._index, reply, self.generation, span, self._format.chat, self._version)
+
+    def _stream_on(self, generation: Generation) -> None:
+        assert self._listen and self._stream  # noqa: PT018
+        self._listen(self._piece(self._stream.feed(generation.tokens[self._streamed :]), self._streamed))
+        self._streamed = len(generation.tokens)
+
+    def finish(self) -> tuple[Piece, Piece]:
+        """The whole choice, and what a stream has not had of it."""
+        reply = self._format.read(self.generation.tokens)
+        rest = reply.after(self._stream.shown) if self._stream else reply
+        return self._piece(reply, 0), self._piece(rest, self._streamed)
+
+
 class Sampler:
     def __init__(self, policies: Policies, database: Database) -> None:
         self._policies = policies
         self._database = database
         self._warned_of_seeds = False
 
-    async def sample(self, request: SampleRequest) -> Response:
+    async def sample(self, request: SampleRequest, listen: Callable[[Piece], None] | None = None) -> Response:
+        """With `listen`, pieces are given to it as they come. The samples are on record when this returns."""
         weights = await self._policies.weights(request.model)
         model = weights.model
-        prompt = await asyncio.to_thread(model.chat.prompt, request.messages)
+        prompts = await asyncio.to_thread(lambda: [model.chat.prompt(prompt) for prompt in request.prompts])
         run = self._policies.run_serving(request.model, weights)
-        options = run.options if run and run.id == request.model else RunOptions()
-        completion_room(prompt, model, options)  # Refuse before a worker is started or waited for.
+        options = run.options if run and run.id == request.model else _NO_RUN
+        completion_room(
+            max(prompts, key=len), model, options
+        )  # Refuse before a worker is started or waited for.
 
         policy = run.policy if run else await self._policies.fixed(request.model)
         async with policy.pinned(request.min_version) as (version, adapter):
-            room = completion_room(prompt, model, options, policy.pool.capacity)
-            decoding = Decoding(
-                max_new_tokens=min(room, request.max_tokens or room),
-                temperature=options.temperature if request.temperature is None else request.temperature,
-                top_p=request.top_p,
-                top_k=request.top_k,
-                stop=request.stop,
-                stop_token_ids=(model.chat.end_of_turn,),
-                top_logprobs=request.top_logprobs,
-            )
             if request.seed is not None and not policy.pool.takes_seeds:
                 self._warn_of_seeds()
             # One request per choice: each gets its own seed, and a router can spread them.
-            choices = [replace(decoding, seed=seed) for seed in _seeds(request.seed, request.n)]
-            generations = await together(policy.pool.generate(prompt, c, adapter) for c in choices)
+            choices: list[_Choice] = []
+            seeds = random.Random(str(request.seed))
+            for prompt, tokens in zip(request.prompts, prompts, strict=True):
+                room = completion_room(tokens, model, options, policy.pool.capacity)
+                decoding = _decoding(request, options, room, model.chat)
+                format = _format(request, prompt, tokens, decoding, model.chat)
+                for _ in range(request.n):
+                    seed = None if request.seed is None else seeds.getrandbits(31)
+                    choices.append(
+                        _Choice(len(choices), version, format, replace(decoding, sampling_seed=seed), listen)
+                    )
+            await together(policy.pool.generate(choice.generation, adapter) for choice in choices)
 
-        response = Response(f"chatcmpl-{uuid.uuid4().hex}", model.chat, prompt, version, generations)
+        whole, rest = zip(*(choice.finish() for choice in choices), strict=True)
         if run and run.id in self._policies.live:
-            self._record(run.id, request, response, decoding)
-        return response
+            self._record(run.id, request, list(whole))
+        generations = [choice.generation for choice in choices]
+        return Response(
+            list(whole),
+            list(rest),
+            prompt_tokens=sum(map(len, prompts)),
+            cached_tokens=min(generation.cached_tokens for generation in generations) * len(prompts),
+            completion_tokens=sum(len(generation.tokens) for generation in generations),
+        )
 
     def _warn_of_seeds(self) -> None:
         if not self._warned_of_seeds:
@@ -103,22 +159,42 @@ class Sampler:
                 "seed has no effect on SGLang unless inference.args has --enable-deterministic-inference"
             )
 
-    def _record(self, run_id: str, request: SampleRequest, response: Response, decoding: Decoding) -> None:
-        entries = []
-        for index, generation in enumerate(response.generations):
+    def _record(self, run_id: str, request: SampleRequest, choices: list[Piece]) -> None:
+        keys, entries = [prompt_key(prompt) for prompt in request.prompts], []
+        for choice in choices:
+            generation = choice.generation
             sample = Sample(
-                prompt=response.prompt,
-                completion=generation.output_ids,
-                temperature=scoring_temperature(decoding.temperature, decoding.top_k),
-                finish_reason="length" if generation.meta_info.finish_reason.type == "length" else "stop",
-                logprobs=[logprob for logprob, _, _ in generation.meta_info.output_token_logprobs],
-                policy_version=response.policy_version,
+                prompt=generation.prompt,
+                completion=generation.tokens,
+                temperature=generation.decoding.scoring_temperature,
+                finish_reason=generation.finish_reason or "stop",
+                logprobs=generation.logprobs,
+                policy_version=choice.policy_version,
+                greedy=generation.decoding.greedy,
             )
-            entries.append((f"{response.id}:{index}", content_key(request.messages, generation.text), sample))
+            key = keys[choice.index // request.n] + reply_key(choice.reply.content, choice.reply.tool_calls)
+            entries.append((f"{request.id}:{choice.index}", key, sample))
         self._database.add_samples(run_id, request.episode, entries)
 
 
-def _seeds(seed: int | None, count: int) -> list[int | None]:
-    """Not seed + index, with which neighbouring seeds would share samples."""
-    source = random.Random(str(seed))
-    return [None if seed is None else source.getrandbits(31) for _ in range(count)]
+_NO_RUN = RunOptions()
+
+
+def _decoding(request: SampleRequest, options: RunOptions, room: int, chat: Chat) -> Decoding:
+    defaults = Decoding(
+        max_new_tokens=min(room, request.max_tokens or room),
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=options.top_k or -1,
+        repetition_penalty=options.repetition_penalty,
+        stop_token_ids=(chat.end_of_turn,),
+    )
+    return replace(defaults, **request.decoding)
+
+
+def _format(
+    request: SampleRequest, prompt: Prompt, tokens: list[int], decoding: Decoding, chat: Chat
+) -> ReplyFormat:
+    if not isinstance(prompt, Conversation) or decoding.json_schema:
+        return ReplyFormat(chat, tokens, decoding.stop, structured=False, tools=[])
+    return ReplyFormat(chat, tokens, decoding.stop, True, prompt.tools if request.read_tool_calls else [])

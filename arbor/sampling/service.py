@@ -23,8 +23,17 @@ class Service:
     http: aiohttp.ClientSession
     admin_key: str | None = None
 
-    async def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> bytes:
-        """Raises ProcessFailed if there is no answer, and InvalidInput for a 400."""
+    async def request(
+        self,
+        method: str,
+        route: str,
+        body: dict[str, Any] | None = None,
+        on_event: Callable[[bytes], None] | None = None,
+    ) -> bytes:
+        """With `on_event`, the reply is a stream of server-sent events, and that gets the data of each.
+
+        Raises ProcessFailed if there is no answer, and InvalidInput for a 400.
+        """
         name = self.process.name
         headers = {"Content-Type": "application/json"}
         if self.admin_key:
@@ -36,6 +45,10 @@ class Service:
                 async with self.http.request(
                     method, f"{self.url}/{route}", data=data, headers=headers
                 ) as response:
+                    if on_event and response.ok:
+                        async for line in response.content:
+                            if line.startswith(b"data: {"):
+                                on_event(line.removeprefix(b"data: "))
                     reply = await response.read()
             except aiohttp.ClientError as error:
                 raise ProcessFailed(f"the {name} does not answer: {error!r}") from None

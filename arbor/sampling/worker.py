@@ -1,67 +1,11 @@
 """Driving one worker process through SGLang's HTTP protocol."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 import msgspec
 
 from arbor.errors import ArborError
 from arbor.sampling.service import Service
-
-
-@dataclass(frozen=True)
-class Decoding:
-    max_new_tokens: int
-    temperature: float
-    top_p: float = 1.0
-    top_k: int = -1
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
-    seed: int | None = None
-    top_logprobs: int = 0
-
-
-def scoring_temperature(temperature: float, top_k: int = -1) -> float:
-    """Workers leave the logprobs of greedy samples unscaled."""
-    return 1.0 if temperature < 1e-6 or top_k == 1 else temperature
-
-
-class FinishReason(msgspec.Struct):
-    type: Literal["stop", "length", "abort"]
-    message: str | None = None
-
-
-class MetaInfo(msgspec.Struct):
-    finish_reason: FinishReason
-    weight_version: str
-    cached_tokens: int = 0
-    output_token_logprobs: list[tuple[float, int, str | None]] = msgspec.field(default_factory=list)
-    output_top_logprobs: list[list[tuple[float, int, str | None]]] | None = None
-
-
-class Generation(msgspec.Struct):
-    text: str
-    output_ids: list[int]
-    meta_info: MetaInfo
-
-
-def generate_body(prompt: list[int], decoding: Decoding, adapter: str | None) -> dict[str, Any]:
-    params = {
-        "max_new_tokens": decoding.max_new_tokens,
-        "temperature": decoding.temperature,
-        "top_p": decoding.top_p,
-        "top_k": decoding.top_k,
-        "stop": decoding.stop,
-        "stop_token_ids": decoding.stop_token_ids,
-    }
-    return {
-        "input_ids": prompt,
-        "sampling_params": params if decoding.seed is None else params | {"sampling_seed": decoding.seed},
-        "return_logprob": True,
-        "top_logprobs_num": decoding.top_logprobs,
-        "lora_path": adapter,
-    }
 
 
 class Worker(Service):

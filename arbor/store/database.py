@@ -77,14 +77,22 @@ class Database:
     def sample(self, run_id: str, sample_id: str) -> Sample | None:
         return next(self._samples("id = ? ORDER BY number LIMIT 1", run_id, sample_id), None)
 
-    def newest_sample_with(self, run_id: str, content_key: bytes) -> Sample | None:
-        return next(self._samples("content_key = ? ORDER BY number DESC LIMIT 1", run_id, content_key), None)
+    def samples_with(self, run_id: str, content_key: bytes) -> Iterator[Sample]:
+        """The latest few, newest first."""
+        return self._samples("content_key = ? ORDER BY number DESC LIMIT 256", run_id, content_key)
+
+    def any_sample_after(self, run_id: str, prompt_key: bytes) -> list[Sample]:
+        """At most one sample whose content key begins with this."""
+        clause = "content_key BETWEEN ? AND ? LIMIT 1"
+        return list(self._samples(clause, run_id, prompt_key, prompt_key + b"\xff" * 32))
 
     def episode(self, run_id: str, episode: str) -> list[Sample]:
         return list(self._samples("episode = ? ORDER BY number", run_id, episode))
 
-    def _samples(self, clause: str, run_id: str, value: str | bytes) -> Iterator[Sample]:
-        rows = self._sql.execute(f"SELECT sample FROM samples WHERE run_id = ? AND {clause}", (run_id, value))
+    def _samples(self, clause: str, run_id: str, *values: str | bytes) -> Iterator[Sample]:
+        rows = self._sql.execute(
+            f"SELECT sample FROM samples WHERE run_id = ? AND {clause}", (run_id, *values)
+        )
         return (msgpack.decode(sample, type=Sample) for (sample,) in rows.fetchall())
 
     def add_group(self, run: RunRecord, step: int, retry_key: str | None, group: Group) -> None:

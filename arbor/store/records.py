@@ -19,6 +19,7 @@ class Sample(Struct, frozen=True):
     # Both are None for text that was posted without having been sampled here.
     logprobs: list[float] | None = None
     policy_version: int | None = None
+    greedy: bool = False
 
 
 class Rollout(Struct, frozen=True):

@@ -11,7 +11,6 @@ import transformers
 import uvicorn
 
 from arbor.modeling.model import DTYPES, LanguageModel
-from arbor.worker.decoding import Stopping
 from arbor.worker.engine import Engine
 from arbor.worker.routes import create_app
 
@@ -43,11 +42,7 @@ def main() -> None:
 
     model = LanguageModel(Path(arguments.model_path), DTYPES[arguments.dtype], torch.device(arguments.device))
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
-    configured = model.module.generation_config.eos_token_id
-    end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-    engine = Engine(
-        model, Stopping(tokenizer, end_tokens), arguments.max_total_tokens or default_capacity(model)
-    )
+    engine = Engine(model, tokenizer, arguments.max_total_tokens or default_capacity(model))
 
     # Bound here, so that a port in use ends the process and not just the HTTP thread.
     listener = socket.create_server((arguments.host, arguments.port), backlog=2048)

@@ -10,6 +10,10 @@ from arbor.worker.sequence import SamplingParams, Sequence
 
 def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
     """Draw one token per sequence. As in SGLang, logprobs come after temperature, before top-p and top-k."""
+    for row, sequence in zip(logits, sequences, strict=True):
+        _penalize(row, sequence)
+        if sequence.grammar:
+            sequence.grammar.restrict(row)
     temperatures = [1.0 if sequence.params.greedy else sequence.params.temperature for sequence in sequences]
     logprobs = (logits / logits.new_tensor(temperatures)[:, None]).log_softmax(-1)
     probabilities = logprobs.exp()
@@ -24,9 +28,23 @@ def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
     for sequence, row, (token, logprob) in zip(sequences, logprobs, chosen, strict=True):
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
+        if sequence.grammar:
+            sequence.grammar.advance(token)
         if count := min(sequence.request.top_logprobs_num, len(row)):
             top = row.topk(count)
-            sequence.top_logprobs.append(list(zip(top.values.tolist(), top.indices.tolist(), strict=True)))
+            pairs = zip(top.values.tolist(), top.indices.tolist(), strict=True)
+            sequence.top_logprobs.append([pair for pair in pairs if pair[0] > -torch.inf])
+
+
+def _penalize(logits: Tensor, sequence: Sequence) -> None:
+    """As in SGLang, only generated tokens count, and the scaling comes last."""
+    params = sequence.params
+    penalties = params.frequency_penalty, params.presence_penalty, params.repetition_penalty
+    if penalties == (0, 0, 1) or not sequence.logprobs:
+        return
+    tokens, counts = torch.tensor(sequence.output, device=logits.device).unique(return_counts=True)
+    seen = logits[tokens] - counts * params.frequency_penalty - params.presence_penalty
+    logits[tokens] = torch.where(seen < 0, seen * params.repetition_penalty, seen / params.repetition_penalty)
 
 
 def _truncate(probabilities: Tensor, params: SamplingParams) -> None:
@@ -59,10 +77,3 @@ class Stopping:
         if len(sequence.logprobs) >= params.max_new_tokens:
             return {"type": "length"}
         return None
-
-    def text(self, sequence: Sequence, finish_reason: dict[str, Any]) -> str:
-        """The output without the token or string that ended it."""
-        matched = finish_reason.get("matched")
-        tokens = sequence.output[:-1] if isinstance(matched, int) else sequence.output
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
-        return text.partition(matched)[0] if isinstance(matched, str) else text

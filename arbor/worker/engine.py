@@ -13,6 +13,7 @@ import torch
 from arbor.errors import ArborError, InvalidInput
 from arbor.modeling.model import LanguageModel
 from arbor.worker.adapters import Adapter, AdapterSwitch, read_adapter
+from arbor.worker.constraints import Grammars
 from arbor.worker.decoding import Stopping, append_tokens
 from arbor.worker.runners import RowRunner, Runner, TreeRunner
 from arbor.worker.sequence import GenerateRequest, Sequence
@@ -25,13 +26,16 @@ Reply = Future[dict[str, Any]]
 class Engine:
     """One thread keeps calling `turn`. Any thread may call the rest, which take effect in order."""
 
-    def __init__(self, model: LanguageModel, stopping: Stopping, capacity: int) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: Any, capacity: int) -> None:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
         self._base = Adapter({})
         self._model = model
-        self._stopping = stopping
+        configured = model.module.generation_config.eos_token_id
+        end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+        self._stopping = Stopping(tokenizer, end_tokens)
+        self._grammars = Grammars(tokenizer, model.config.vocab_size)
         self._switch = AdapterSwitch(model)
         self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
         self._sequences: list[Sequence] = []
@@ -46,11 +50,15 @@ class Engine:
             self._inbox.get()()
         self._step()
 
-    def generate(self, request: GenerateRequest) -> Reply:
+    def generate(
+        self, request: GenerateRequest, listen: Callable[[dict[str, Any]], object] | None = None
+    ) -> Reply:
         def admit(reply: Reply) -> None:
             self._check(request)
             adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
-            self._sequences.append(Sequence(request, adapter, reply))
+            schema = request.sampling_params.json_schema
+            grammar = None if schema is None else self._grammars.for_schema(schema)
+            self._sequences.append(Sequence(request, adapter, reply, grammar, listen))
 
         return self._submit(admit)
 
@@ -149,21 +157,24 @@ class Engine:
         elif finish_reason := self._stopping.finish_reason(sequence):
             sequence.reply.set_result(self._describe(sequence, finish_reason))
         else:
+            if sequence.listen:
+                sequence.listen(self._describe(sequence, None))
             return
         self._runner.release(sequence)
 
-    def _describe(self, sequence: Sequence, finish_reason: dict[str, Any]) -> dict[str, Any]:
-        output = sequence.output
+    def _describe(self, sequence: Sequence, finish_reason: dict[str, Any] | None) -> dict[str, Any]:
+        """The whole output, or for a stream its newest token. Arbor reads no text from a worker."""
+        new = slice(-1 if sequence.listen else -len(sequence.logprobs), None)
+        tokens = sequence.tokens[new]
         return {
-            "text": self._stopping.text(sequence, finish_reason),
-            "output_ids": output,
+            "output_ids": tokens,
             "meta_info": {
                 "finish_reason": finish_reason,
-                "prompt_tokens": len(sequence.request.input_ids),
-                "completion_tokens": len(output),
                 "cached_tokens": sequence.cached_tokens,
                 "weight_version": self.weight_version,
-                "output_token_logprobs": list(zip(sequence.logprobs, output, itertools.repeat(None))),
-                "output_top_logprobs": [[(*pair, None) for pair in top] for top in sequence.top_logprobs],
+                "output_token_logprobs": list(zip(sequence.logprobs[new], tokens, itertools.repeat(None))),
+                "output_top_logprobs": [
+                    [(*pair, None) for pair in top] for top in sequence.top_logprobs[new]
+                ],
             },
         }

@@ -1,13 +1,15 @@
 """SGLang's routes, over the engine."""
 
 import asyncio
+import json
 import secrets
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from arbor.disconnects import while_connected
 from arbor.errors import ArborError, InvalidInput, describe_problems
@@ -52,7 +54,9 @@ def create_app(engine: Engine, admin_key: str) -> FastAPI:
         return {"loads": [{"num_running_reqs": engine.running}]}
 
     @app.post("/generate")
-    async def generate(body: GenerateRequest, request: Request) -> JSONResponse:
+    async def generate(body: GenerateRequest, request: Request) -> Response:
+        if body.stream:
+            return StreamingResponse(_events(engine, body), media_type="text/event-stream")
         reply = engine.generate(body)
         try:
             return JSONResponse(await while_connected(request, asyncio.wrap_future(reply)))
@@ -77,3 +81,23 @@ def create_app(engine: Engine, admin_key: str) -> FastAPI:
 
     app.include_router(admin)
     return app
+
+
+async def _events(engine: Engine, body: GenerateRequest) -> AsyncIterator[str]:
+    chunks: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def put(chunk: dict[str, Any] | None) -> None:
+        loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+
+    reply = engine.generate(body, put)
+    reply.add_done_callback(lambda _: put(None))
+    try:
+        while chunk := await chunks.get():
+            yield f"data: {json.dumps(chunk)}\n\n"
+        yield f"data: {json.dumps(reply.result())}\n\n"
+    except ArborError as error:
+        yield f"data: {json.dumps({'error': {'message': str(error), 'code': error.status}})}\n\n"
+    finally:
+        engine.abort(reply)
+    yield "data: [DONE]\n\n"

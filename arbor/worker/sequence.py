@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from arbor.worker.adapters import Adapter
+from arbor.worker.constraints import Grammar
 
 
 class SamplingParams(BaseModel):
@@ -18,6 +20,10 @@ class SamplingParams(BaseModel):
     temperature: Annotated[float, Field(ge=0)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = -1
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    json_schema: str | None = None
     stop: list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
@@ -33,6 +39,7 @@ class GenerateRequest(BaseModel):
     sampling_params: SamplingParams = SamplingParams()
     top_logprobs_num: Annotated[int, Field(ge=0)] = 0
     lora_path: str | None = None
+    stream: bool = False
 
 
 @dataclass(eq=False)
@@ -40,6 +47,9 @@ class Sequence:
     request: GenerateRequest
     adapter: Adapter
     reply: Future[dict[str, Any]]
+    grammar: Grammar | None = None
+    # For a stream: gets each token but the last, which is in the reply.
+    listen: Callable[[dict[str, Any]], object] | None = None
     serial: int = field(default_factory=itertools.count().__next__)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[float, int]]] = field(default_factory=list)

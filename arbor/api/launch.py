@@ -1,0 +1,51 @@
+"""`chat/launch` and `chat/kill`, with which DSPy's providers start and stop a model."""
+
+import logging
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict
+
+from arbor.api.dialects import bare_model_name
+from arbor.api.messages import Name
+from arbor.api.services import Server
+from arbor.config.section import without_nulls
+
+log = logging.getLogger(__name__)
+
+router = APIRouter(prefix="/chat")
+
+
+class Launch(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: Name
+    launch_kwargs: dict[str, Any] | None = None
+
+
+class Kill(BaseModel):
+    job_id: Name = "*"
+
+
+_EVERYTHING = Kill()
+
+
+@router.post("/launch")
+async def launch(body: Launch, server: Server) -> dict[str, Any]:
+    name = bare_model_name(body.model)
+    warnings = [
+        f"{key!r} has no effect: the server's config decides how models are served"
+        for key in without_nulls((body.launch_kwargs or {}) | (body.model_extra or {}))
+    ]
+    for warning in warnings:
+        log.warning("Launching %r: %s", name, warning)
+    run = server.policies.run_serving(name, await server.policies.weights(name))
+    async with (run.policy if run else await server.policies.fixed(name)).pinned():
+        return {"message": f"{name} is ready", "job_id": name, "model": name, "warnings": warnings}
+
+
+@router.post("/kill")
+async def kill(server: Server, body: Kill = _EVERYTHING) -> dict[str, Any]:
+    """What is in use is left alone. What is unloaded starts again when it is next asked for."""
+    count = await server.policies.unload_idle(None if body.job_id == "*" else bare_model_name(body.job_id))
+    return {"message": f"unloaded {count} model(s)"}

@@ -1,0 +1,102 @@
+"""POST /v1/chat/completions."""
+
+import json
+import uuid
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, PositiveInt
+
+from arbor.api.messages import Messages, Name
+from arbor.api.openai.choices import ChoicesWriter
+from arbor.api.openai.delivery import Json, deliver, token_logprobs
+from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Function, JsonSchema, schema_text
+from arbor.api.services import Server
+from arbor.config.section import Section
+from arbor.sampling.chat import Conversation
+from arbor.sampling.sampler import Piece
+
+router = APIRouter()
+
+
+class ChatTool(Section):
+    type: Literal["function"]
+    function: Function
+
+
+class ResponseFormat(Section):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class ChatBody(ConversationBody):
+    messages: Messages
+    n: Count = 1
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    logprobs: bool = False
+    tools: list[ChatTool] = Field(default_factory=list)
+    response_format: ResponseFormat = ResponseFormat()
+    reasoning_effort: Name | None = None
+
+
+@router.post("/chat/completions")
+async def chat_completions(
+    body: ChatBody, server: Server, headers: ArborHeaders, connection: Request
+) -> Response:
+    conversation = Conversation(
+        [message.plain() for message in body.messages],
+        [tool.function.tool() for tool in body.tools],
+        body.template_options(body.reasoning_effort),
+    )
+    request = body.request(
+        "chatcmpl-",
+        [conversation],
+        body.top_logprobs,
+        schema_text(body.response_format.type, body.response_format.json_schema),
+        n=body.n,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        read_tool_calls=bool(body.tools) and body.tool_choice != "none",
+        **headers,
+    )
+    return await deliver(connection, server.sampler, request, _ChatWriter(request.id, body), body.stream)
+
+
+class _ChatWriter(ChoicesWriter):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, response_id: str, body: ChatBody) -> None:
+        super().__init__(response_id, body)
+        self._body = body
+
+    def opening(self, piece: Piece) -> list[Json]:
+        """A chunk with the role alone. The SDK's stream helper counts a first chunk's logprobs twice."""
+        return [{"index": piece.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
+
+    def choice(self, piece: Piece, streamed: bool, last: bool) -> Json:
+        reply = piece.reply
+        message: Json = {"content": reply.content or (None if reply.tool_calls else "")}
+        if not streamed:
+            message["role"] = "assistant"
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = [
+                {
+                    **({"index": index} if streamed else {}),
+                    "id": f"call_{uuid.uuid4().hex[:24]}",
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                }
+                for index, call in enumerate(
+                    reply.tool_calls[: None if self._body.parallel_tool_calls else 1]
+                )
+            ]
+        finish_reason = piece.generation.finish_reason if last else None
+        wants_logprobs = self._body.logprobs or self._body.top_logprobs
+        return {
+            "index": piece.index,
+            "delta" if streamed else "message": message,
+            "finish_reason": "tool_calls" if reply.tool_calls and finish_reason == "stop" else finish_reason,
+            "logprobs": {"content": token_logprobs(piece)} if wants_logprobs else None,
+        }

@@ -1,0 +1,51 @@
+"""The envelope that chat completions and plain completions share."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from arbor.api.openai.delivery import Json
+from arbor.api.openai.requests import SamplingBody
+from arbor.sampling.sampler import Piece, Response
+
+
+class ChoicesWriter(ABC):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, response_id: str, body: SamplingBody) -> None:
+        self._head = {"id": response_id, "created": int(time.time()), "model": body.model}
+        self._include_usage = body.stream_options.include_usage
+
+    @abstractmethod
+    def choice(self, piece: Piece, streamed: bool, last: bool) -> Json: ...
+
+    def whole(self, response: Response) -> Json:
+        choices = [self.choice(piece, streamed=False, last=True) for piece in response.choices]
+        return self._envelope(self.whole_object, response.choices[0], choices) | {"usage": _usage(response)}
+
+    def opening(self, piece: Piece) -> list[Json]:
+        return []
+
+    def piece(self, piece: Piece, last: bool = False) -> Iterator[Json]:
+        opening = self.opening(piece) if piece.span.start == 0 else []
+        for choice in [*opening, self.choice(piece, streamed=True, last=last)]:
+            yield self._envelope(self.chunk_object, piece, [choice])
+
+    def end(self, response: Response) -> Iterator[Json]:
+        for piece in response.last_pieces:
+            yield from self.piece(piece, last=True)
+        if self._include_usage:
+            yield self._envelope(self.chunk_object, response.choices[0], []) | {"usage": _usage(response)}
+
+    def _envelope(self, kind: str, piece: Piece, choices: list[Json]) -> Json:
+        return self._head | {"object": kind, "policy_version": piece.policy_version, "choices": choices}
+
+
+def _usage(response: Response) -> Json:
+    return {
+        "prompt_tokens": response.prompt_tokens,
+        "completion_tokens": response.completion_tokens,
+        "total_tokens": response.prompt_tokens + response.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": response.cached_tokens},
+    }

@@ -1,0 +1,72 @@
+"""POST /v1/completions: text or token ids in, with no chat template."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field, PositiveInt, StrictInt
+
+from arbor.api.messages import Text
+from arbor.api.openai.choices import ChoicesWriter
+from arbor.api.openai.delivery import Json, deliver, token_logprobs
+from arbor.api.openai.requests import ArborHeaders, Count, Off, SamplingBody, TopLogprobs
+from arbor.api.services import Server
+from arbor.sampling.sampler import Piece
+
+router = APIRouter()
+
+
+def _as_several(prompt: Any) -> Any:
+    several = isinstance(prompt, list) and not any(isinstance(part, int) for part in prompt)
+    return prompt if several else [prompt]
+
+
+class CompletionBody(SamplingBody):
+    prompt: Annotated[list[Text | list[StrictInt]], Field(min_length=1), BeforeValidator(_as_several)]
+    n: Count = 1
+    max_tokens: PositiveInt = 16
+    logprobs: TopLogprobs | None = None
+    echo: Off = False
+    suffix: Off = False
+    best_of: Annotated[int, Field(ge=1, le=1)] = 1
+
+
+@router.post("/completions")
+async def completions(
+    body: CompletionBody, server: Server, headers: ArborHeaders, connection: Request
+) -> Response:
+    request = body.request(
+        "cmpl-", [*body.prompt], body.logprobs or 0, n=body.n, max_tokens=body.max_tokens, **headers
+    )
+    return await deliver(connection, server.sampler, request, _TextWriter(request.id, body), body.stream)
+
+
+class _TextWriter(ChoicesWriter):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, response_id: str, body: CompletionBody) -> None:
+        super().__init__(response_id, body)
+        self._wants_logprobs = body.logprobs is not None
+        self._characters: Counter[int] = Counter()
+
+    def choice(self, piece: Piece, streamed: bool, last: bool) -> Json:
+        return {
+            "index": piece.index,
+            "text": piece.reply.content,
+            "finish_reason": piece.generation.finish_reason if last else None,
+            "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
+        }
+
+    def _logprobs(self, piece: Piece) -> Json:
+        entries, offsets = token_logprobs(piece), []
+        for entry in entries:
+            offsets.append(self._characters[piece.index])
+            self._characters[piece.index] += len(entry["token"])
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries
+            ],
+            "text_offset": offsets,
+        }

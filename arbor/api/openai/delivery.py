@@ -1,0 +1,86 @@
+"""Sending a sampler's answer, whole or as server-sent events."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Protocol
+
+from fastapi import Request
+from fastapi import Response as HttpResponse
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from arbor.disconnects import while_connected
+from arbor.errors import ArborError
+from arbor.sampling.sampler import Piece, Response, Sampler, SampleRequest
+
+Json = dict[str, Any]
+
+
+class Writer(Protocol):
+    """One route's way of writing an answer."""
+
+    def whole(self, response: Response) -> Json: ...
+
+    def piece(self, piece: Piece) -> Iterable[Json]: ...
+
+    def end(self, response: Response) -> Iterable[Json]:
+        """The events that follow the last call of `piece`."""
+
+
+async def deliver(
+    connection: Request, sampler: Sampler, request: SampleRequest, writer: Writer, stream: bool
+) -> HttpResponse:
+    if not stream:
+        return JSONResponse(writer.whole(await while_connected(connection, sampler.sample(request))))
+
+    # Sampling does not wait for the reader, so a slow one cannot hold up a change of weights.
+    pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+    sampling = asyncio.create_task(sampler.sample(request, pieces.put_nowait))
+    sampling.add_done_callback(lambda _: pieces.put_nowait(None))
+    try:
+        # Until there is something to send, an error can still have its own status.
+        first = await while_connected(connection, pieces.get())
+        if first is None:
+            sampling.result()
+    except BaseException:
+        sampling.cancel()
+        raise
+
+    async def events() -> AsyncIterator[str]:
+        piece = first
+        try:
+            while piece:
+                if text := _encode(writer.piece(piece)):
+                    yield text
+                piece = await pieces.get()
+            yield _encode(writer.end(sampling.result())) + "data: [DONE]\n\n"
+        except ArborError as error:
+            problem = {"message": str(error), "code": error.code, "param": None}
+            yield _encode([{"type": "error", **problem, "error": problem | {"type": "server_error"}}])
+        finally:
+            sampling.cancel()
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+def _encode(events: Iterable[Json]) -> str:
+    return "".join(
+        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+        for event in events
+    )
+
+
+def token_logprobs(piece: Piece) -> list[Json]:
+    def entry(logprob: float, token: int) -> Json:
+        text = piece.chat.token_text(token)
+        # A token that holds part of a character decodes to U+FFFD, whose bytes are not the token's.
+        return {"token": text, "logprob": logprob, "bytes": [] if "\ufffd" in text else list(text.encode())}
+
+    generation, span = piece.generation, piece.span
+    scored = zip(
+        generation.logprobs[span], generation.tokens[span], generation.top_logprobs[span], strict=True
+    )
+    return [
+        entry(logprob, token) | {"top_logprobs": [entry(*other[:2]) for other in top]}
+        for logprob, token, top in scored
+    ]

@@ -1,0 +1,114 @@
+"""Writing the Responses API's output items. A whole response is the last event of its stream."""
+
+import itertools
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from arbor.api.openai.delivery import Json, token_logprobs
+from arbor.sampling.chat import ToolCall
+from arbor.sampling.sampler import Piece, Response
+
+
+class ResponseWriter:
+    def __init__(self, response_id: str, echoed: Json, wants_logprobs: bool) -> None:
+        self._head = echoed | {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "error": None,
+        }
+        self._wants_logprobs = wants_logprobs
+        self._numbers = itertools.count()
+        self._output: list[Json] = []
+        # The text part of the last item, while that is still being written.
+        self._part: Json | None = None
+        self._logprobs: list[Json] = []
+
+    def whole(self, response: Response) -> Json:
+        *_, last = self.end(response)
+        return dict(last["response"])
+
+    def piece(self, piece: Piece) -> Iterator[Json]:
+        if piece.span.start == 0:
+            self._head["policy_version"] = piece.policy_version
+            for kind in ("created", "in_progress"):
+                yield self._event(kind, response=self._head | {"status": "in_progress", "output": []})
+        if self._wants_logprobs:
+            self._logprobs += token_logprobs(piece)
+        if piece.reply.reasoning:
+            yield from self._write("reasoning_text", piece.reply.reasoning)
+        if piece.reply.content:
+            yield from self._write("output_text", piece.reply.content)
+
+    def end(self, response: Response) -> Iterator[Json]:
+        (piece,) = response.last_pieces
+        yield from self.piece(piece)
+        if not response.choices[0].reply.content and not piece.reply.tool_calls:
+            yield from self._write("output_text", "")
+        yield from self._close()
+        for call in piece.reply.tool_calls[: None if self._head["parallel_tool_calls"] else 1]:
+            yield from self._call(call)
+
+        cut_off = piece.generation.finish_reason == "length"
+        status = "incomplete" if cut_off else "completed"
+        reasoning = piece.chat.tokenizer.encode(response.choices[0].reply.reasoning, add_special_tokens=False)
+        usage = {
+            "input_tokens": response.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": response.cached_tokens},
+            "output_tokens": response.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": min(len(reasoning), response.completion_tokens)},
+            "total_tokens": response.prompt_tokens + response.completion_tokens,
+        }
+        ending = {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+        }
+        yield self._event(status, response=self._head | ending | {"output": self._output, "usage": usage})
+
+    def _write(self, kind: str, text: str) -> Iterator[Json]:
+        if not self._part or self._part["type"] != kind:
+            yield from self._close()
+            self._part = {"type": kind, "text": ""}
+            if kind == "output_text":
+                self._part |= {"annotations": [], "logprobs": []}
+                yield from self._open("msg", {"type": "message", "role": "assistant", "content": []})
+            else:
+                yield from self._open("rs", {"type": "reasoning", "summary": [], "content": []})
+            yield self._about_item("content_part.added", content_index=0, part=self._part)
+        self._part["text"] += text
+        yield self._about_item(f"{kind}.delta", content_index=0, delta=text, logprobs=[])
+
+    def _close(self) -> Iterator[Json]:
+        if part := self._part:
+            self._part = None
+            if part["type"] == "output_text":
+                part["logprobs"], self._logprobs = self._logprobs, []
+            yield self._about_item(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
+            yield self._about_item("content_part.done", content_index=0, part=part)
+            yield self._finish(content=[part])
+
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        item = {"type": "function_call", "call_id": f"call_{uuid.uuid4().hex[:24]}", "name": call.name}
+        yield from self._open("fc", item | {"arguments": ""})
+        arguments = json.dumps(call.arguments)
+        yield self._about_item("function_call_arguments.delta", delta=arguments)
+        yield self._about_item("function_call_arguments.done", name=call.name, arguments=arguments)
+        yield self._finish(arguments=arguments)
+
+    def _open(self, id_prefix: str, item: Json) -> Iterator[Json]:
+        self._output.append(item | {"id": f"{id_prefix}_{uuid.uuid4().hex}", "status": "in_progress"})
+        yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _finish(self, **fields: Any) -> Json:
+        self._output[-1] |= fields | {"status": "completed"}
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _about_item(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        """Events share their objects with later ones, so encode each before asking for the next."""
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

@@ -1,0 +1,134 @@
+"""POST /v1/responses. Nothing is kept between calls: each carries its whole conversation."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+
+from arbor.api.messages import ChatMessage, Content, FunctionCall, MessageToolCall, Name, Text
+from arbor.api.openai.delivery import deliver
+from arbor.api.openai.requests import ArborHeaders, ConversationBody, Function, JsonSchema, Off, schema_text
+from arbor.api.openai.response_events import ResponseWriter
+from arbor.api.services import Server
+from arbor.config.section import Section
+from arbor.sampling.chat import Conversation
+
+router = APIRouter()
+
+_LOGPROBS = "message.output_text.logprobs"
+
+
+class MessageItem(BaseModel):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class ReasoningItem(BaseModel):
+    type: Literal["reasoning"]
+    content: Content = ""
+
+
+class CallItem(FunctionCall):
+    type: Literal["function_call"]
+    call_id: Text
+
+
+class CallOutputItem(BaseModel):
+    type: Literal["function_call_output"]
+    call_id: Text
+    output: Content
+
+
+InputItem = Annotated[
+    MessageItem | ReasoningItem | CallItem | CallOutputItem,
+    Field(discriminator="type"),
+    BeforeValidator(lambda item: {"type": "message"} | item if isinstance(item, dict) else item),
+]
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextOptions(Section):
+    format: TextFormat = TextFormat()
+
+
+class Reasoning(Section):
+    effort: Name | None = None
+    # The reasoning itself is returned, in place of a summary.
+    summary: Name | None = None
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class ResponseBody(ConversationBody):
+    input: Annotated[list[InputItem], Field(min_length=1), BeforeValidator(_as_items)]
+    instructions: Text | None = None
+    max_output_tokens: PositiveInt | None = None
+    tools: list[FunctionTool] = Field(default_factory=list)
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+        default_factory=list
+    )
+    truncation: Literal["disabled"] = "disabled"
+    previous_response_id: Off = False
+    background: Off = False
+
+    def messages(self) -> list[ChatMessage]:
+        """A chat template wants one assistant message where this API has several items."""
+        messages = [ChatMessage(role="system", content=self.instructions)] if self.instructions else []
+
+        def assistant() -> ChatMessage:
+            if not messages or messages[-1].role != "assistant":
+                messages.append(ChatMessage(role="assistant"))
+            return messages[-1]
+
+        for item in self.input:
+            match item:
+                case MessageItem(role="assistant"):
+                    assistant().content += item.content
+                case MessageItem():
+                    messages.append(ChatMessage(role=item.role, content=item.content))
+                case ReasoningItem():
+                    assistant().reasoning_content += item.content
+                case CallItem():
+                    call = MessageToolCall(id=item.call_id, function=item)
+                    assistant().tool_calls = [*(assistant().tool_calls or []), call]
+                case CallOutputItem():
+                    messages.append(ChatMessage(role="tool", content=item.output, tool_call_id=item.call_id))
+        return messages
+
+
+@router.post("/responses")
+async def responses(
+    body: ResponseBody, server: Server, headers: ArborHeaders, connection: Request
+) -> Response:
+    conversation = Conversation(
+        [message.plain() for message in body.messages()],
+        [tool.tool() for tool in body.tools],
+        body.template_options(body.reasoning.effort),
+    )
+    request = body.request(
+        "resp_",
+        [conversation],
+        body.top_logprobs,
+        schema_text(body.text.format.type, body.text.format),
+        max_tokens=body.max_output_tokens,
+        read_tool_calls=bool(body.tools) and body.tool_choice != "none",
+        **headers,
+    )
+    echoed = {"model", "instructions", "max_output_tokens", "temperature", "top_p", "metadata"}
+    echoed |= {"tools", "tool_choice", "parallel_tool_calls"}
+    writer = ResponseWriter(
+        request.id, body.model_dump(include=echoed), _LOGPROBS in body.include or body.top_logprobs > 0
+    )
+    return await deliver(connection, server.sampler, request, writer, body.stream)

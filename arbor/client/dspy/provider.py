@@ -1,0 +1,110 @@
+"""The provider that DSPy's optimizers train through."""
+
+import itertools
+import logging
+from typing import Any
+
+import dspy
+from dspy.clients.provider import Provider, ReinforceJob
+
+from arbor.client.client import Client, Run
+from arbor.client.types import RunState
+
+log = logging.getLogger(__name__)
+
+# DSPy cannot send these to an OpenAI endpoint, so they become the run's defaults.
+_SERVER_SIDE_SAMPLING = ("top_k", "repetition_penalty")
+_STEP_SIZE_OPTIONS = {
+    "groups_per_step",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "generation_batch_size",
+}
+# So many that only `update_model` closes a step.
+WHOLE_ROUNDS = {"groups_per_step": 2**30}
+_IDS_PER_ROUND = 2047
+
+
+def _client(lm: dspy.LM) -> Client:
+    url = lm.kwargs.get("api_base") or lm.kwargs.get("base_url")
+    return Client(url) if url else Client()
+
+
+def point_at(lm: dspy.LM, model: str) -> None:
+    lm.model = f"openai/arbor:{model}"
+
+
+class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
+    run: Run
+
+    def initialize(self) -> None:
+        options = {key: value for key, value in self.train_kwargs.items() if value is not None}
+        options |= {key: self.lm.kwargs.pop(key) for key in _SERVER_SIDE_SAMPLING if key in self.lm.kwargs}
+        if not options.keys() & _STEP_SIZE_OPTIONS:
+            options |= WHOLE_ROUNDS
+        self.run = _client(self.lm).start_run(self.lm.model, **options)
+        point_at(self.lm, self.run.model)
+        self._next_id = 0
+        self._last_round: list[object] = []
+        self._warnings = set(self.run.status().warnings)
+
+    def get_status(self) -> dict[str, Any]:
+        """DSPy's GRPO sends one group per id offered, and fills the ids that are left with repeats."""
+        return {"pending_batch_ids": list(range(self._next_id, self._next_id + _IDS_PER_ROUND))}
+
+    def step(self, train_data: list[dict[str, Any]], train_data_format: object = None) -> None:
+        # A repeat is the very same list, of this round or the last.
+        groups = {id(entry["group"]): entry["group"] for entry in train_data}
+        for identity in groups.keys() & map(id, self._last_round):
+            del groups[identity]
+        self._last_round = [entry["group"] for entry in train_data]
+        self._next_id += _IDS_PER_ROUND
+        for group in groups.values():
+            self.run._post("step", {"batch": group})
+        self.finish_round()
+
+    def finish_round(self) -> RunState:
+        state = self.run.update_model()
+        for warning in itertools.filterfalse(self._warnings.__contains__, state.warnings):
+            self._warnings.add(warning)
+            log.warning("Arbor: %s", warning)
+        return state
+
+    def save_checkpoint(
+        self, checkpoint_name: str, score: float | None = None, metadata: dict[str, Any] | None = None
+    ) -> str:
+        body = {"checkpoint_name": checkpoint_name, "metadata": {"score": score, **(metadata or {})}}
+        folder: str = self.run._post("checkpoint", body)["checkpoints"][checkpoint_name]
+        self.checkpoints[checkpoint_name] = {"model_path": folder, "checkpoint_dir": folder, "score": score}
+        self.last_checkpoint = checkpoint_name
+        return folder
+
+    def terminate(self) -> None:
+        self.run.terminate()
+
+    def cancel(self) -> None:
+        self.run.cancel()
+
+    def status(self) -> RunState:
+        return self.run.status()
+
+
+class ArborProvider(Provider):  # type: ignore[misc]
+    """Give it to `dspy.LM(f"openai/arbor:{model}", provider=ArborProvider(), api_base=...)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reinforceable = True
+        self.ReinforceJob = ArborReinforceJob
+
+    @staticmethod
+    def launch(lm: dspy.LM, launch_kwargs: dict[str, Any] | None = None) -> None:
+        with _client(lm) as client:
+            client._request(
+                "POST", "chat/launch", {"model": lm.model, "launch_kwargs": launch_kwargs or lm.launch_kwargs}
+            )
+
+    @staticmethod
+    def kill(lm: dspy.LM, launch_kwargs: dict[str, Any] | None = None) -> None:
+        with _client(lm) as client:
+            client._request("POST", "chat/kill", {"job_id": lm.model})

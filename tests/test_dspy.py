@@ -1,0 +1,145 @@
+"""Our own provider and optimizer on the current DSPy, and the examples."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import dspy
+import pytest
+from dspy.teleprompt.grpo import GRPO
+
+from arbor import ArborError, ArborGRPO, ArborProvider
+from tests.servers import ok, post_group
+
+EXAMPLES = [dspy.Example(request=f"Trip {number}").with_inputs("request") for number in range(24)]
+FAST = {"lora": True, "learning_rate": 1e-3}
+
+
+class TwoSteps(dspy.Module):
+    def __init__(self):
+        super().__init__()
+        self.find = dspy.Predict("request -> label")
+        self.judge = dspy.Predict("request, draft -> label")
+
+    def forward(self, request):
+        return self.judge(request=request, draft=self.find(request=request).label)
+
+
+def is_positive(example, prediction, trace=None):
+    return prediction.label == "positive"
+
+
+@pytest.fixture(scope="module")
+def model(server, dspy_model):
+    run = server.client.start_run(dspy_model, lora=True, groups_per_step=1)
+    post_group(run)
+    yield dspy_model
+    run.cancel()
+
+
+@pytest.fixture
+def program(server, model):
+    # As arbor-ai's README has it, with two settings that DSPy cannot send.
+    sampling = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0, "max_tokens": 8}
+    program = TwoSteps()
+    program.set_lm(
+        dspy.LM(
+            f"openai/arbor:{model}", provider=ArborProvider(), api_base=server.url, api_key="none", **sampling
+        )
+    )
+    return program
+
+
+def optimizer(metric=is_positive, **arguments):
+    defaults = {"train_kwargs": FAST, "num_dspy_examples_per_grpo_step": 2, "num_rollouts_per_grpo_step": 8}
+    return ArborGRPO(metric, **defaults | arguments)
+
+
+def steps_of(server, run):
+    return [step["metrics"] for step in ok(server.http.get(f"runs/{run.job_id}/steps"))["data"]]
+
+
+def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
+    lm = program.find.lm
+    with pytest.warns(UserWarning, match="no effect"):
+        optimizer(
+            num_train_steps=2, train_kwargs=FAST | {"gradient_accumulation_steps": 24 / 6, "fp16": True}
+        ).compile(program, EXAMPLES)
+    run = server.client.list_runs()[0]
+    assert (run.state, run.step, run.groups["accepted"], lm.cache) == ("succeeded", 2, 4, True)
+    assert lm.model == f"openai/arbor:{run.current_model}"
+    steps = steps_of(server, run)
+    # The totals hold the unparsable replies too, and no call was retried as JSON.
+    assert any("nonsense" in str(call["outputs"]) for call in lm.history)
+    assert not any("with a JSON object" in str(call["messages"]) for call in lm.history)
+    for kind in ("prompt_tokens", "completion_tokens"):
+        assert sum(step[kind] for step in steps) == sum(call["usage"][kind] for call in lm.history)
+    assert all(step["logprob_gap"] < 1e-4 and step["items"] == 16 for step in steps)
+
+
+def test_the_program_improves(program):
+    grpo = optimizer(num_train_steps=12, num_steps_for_val=6, checkpoint="improvements")
+    trained = grpo.compile(program, EXAMPLES, valset=EXAMPLES)
+    assert list(grpo.validation_scores) == [0, 6, 12]
+    assert grpo.validation_scores[0] < 0.6 < 0.8 < grpo.validation_scores[12]
+    assert sum(trained(request=example.request).label == "positive" for example in EXAMPLES) > 18
+
+
+def test_the_returned_program_uses_the_best_checkpoint_not_the_last(server, program):
+    def best_at_version_one(example, prediction, trace):
+        return float(server.client.list_runs()[0].policy_version == 1) + 0.01 * is_positive(
+            example, prediction
+        )
+
+    trained = optimizer(best_at_version_one, num_train_steps=3, num_steps_for_val=1).compile(
+        program, EXAMPLES, valset=EXAMPLES
+    )
+    run = server.client.list_runs()[0]
+    assert trained.judge.lm.model == f"openai/arbor:{run.checkpoints['model_checkpoint_best']}"
+    assert (ok(server.chat(trained.judge.lm.model))["policy_version"], run.policy_version) == (1, 3)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, ZeroDivisionError])
+def test_the_run_ends_when_the_script_fails_or_is_interrupted(server, program, failure):
+    def failing(example, prediction, trace):
+        raise failure
+
+    with pytest.raises(failure):
+        optimizer(failing, num_train_steps=3).compile(program, EXAMPLES)
+    assert server.client.list_runs()[0].state == "succeeded"
+    assert program.find.lm.cache
+
+
+def test_mistakes_are_named_before_a_run_starts():
+    with pytest.raises(ArborError, match="set_lm"):
+        optimizer().compile(TwoSteps(), EXAMPLES)
+    with pytest.raises(ArborError, match="num_rollouts_per_grpo_step"):
+        optimizer(num_rollouts_per_grpo_step=1)
+
+
+def test_the_provider_gives_dspys_own_grpo_one_step_a_round_with_no_repeats(server, model):
+    lm = dspy.LM(
+        f"openai/arbor:{model}", provider=ArborProvider(), api_base=server.url, api_key="none", max_tokens=8
+    )
+    program = dspy.Predict("request -> label")
+    program.set_lm(lm)
+    lm.launch()
+    settings = {"num_train_steps": 3, "num_dspy_examples_per_grpo_step": 3, "num_rollouts_per_grpo_step": 4}
+    GRPO(is_positive, train_kwargs=dict(FAST), exclude_demos=True, **settings).compile(program, EXAMPLES)
+    run = server.client.list_runs()[0]
+    assert [step["groups"] for step in steps_of(server, run)] == [3, 3, 3]
+    assert (run.state, run.warnings) == ("succeeded", [])
+    lm.kill()
+    assert lm("Hello")
+
+
+@pytest.mark.parametrize("example", ["minimal", "dspy_classifier", "dspy_two_modules", "multi_turn"])
+def test_the_examples_run(server, model, example):
+    file = Path(__file__).parents[1] / "examples" / f"{example}.py"
+    result = subprocess.run(
+        [sys.executable, file, model, "2", server.url], capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    run = server.client.list_runs()[0]
+    assert (run.state, run.policy_version, run.warnings) == ("succeeded", 2, [])
+    assert run.groups["trained"] > 0
