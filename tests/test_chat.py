@@ -83,6 +83,7 @@ def test_old_prefixes_and_text_parts_change_nothing(create, llama):
 def test_models_lists_runs_and_base_models(server, start_run, llama):
     run = start_run()
     assert {run.model, llama} <= {model.id for model in server.openai.models.list()}
+    assert server.openai.models.retrieve(run.model).id == run.model
 
 
 def test_an_overlong_prompt_is_the_error_that_clients_recognise(create):

@@ -85,6 +85,8 @@ def test_a_polling_client_has_each_group_trained_once_and_is_stopped_when_its_ru
         for batch_id in ok(server.grpo("status", **job))["pending_batch_ids"]:
             assert batch_id not in used
             used.add(batch_id)
+            if batch_id % 3 == 0:
+                ok(server.grpo("status", **job))  # Somebody else is watching.
             queue = queue or shuffle.sample(groups, len(groups))
             state = ok(
                 server.grpo("step", **job, model=llama, batch=queue.pop(), batch_id=batch_id, metrics={})

@@ -1,5 +1,6 @@
 """Our own provider and optimizer on the current DSPy, and the examples."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -104,10 +105,24 @@ def test_the_run_ends_when_the_script_fails_or_is_interrupted(server, program, f
     def failing(example, prediction, trace):
         raise failure
 
+    before = program.find.lm.dump_state()
     with pytest.raises(failure):
-        optimizer(failing, num_train_steps=3).compile(program, EXAMPLES)
+        optimizer(failing, num_train_steps=20).compile(program, EXAMPLES)
     assert server.client.list_runs()[0].state == "succeeded"
-    assert program.find.lm.cache
+    assert program.find.lm.dump_state() == before
+
+
+def test_direct_calls_are_trained_and_one_bad_example_does_not_end_the_run(server, program):
+    lm = program.find.lm
+    program.forward = lambda request: dspy.Prediction(text=str(lm(request, n=2)))
+
+    def metric(example, prediction, trace):
+        return math.nan if example.request == "Trip 0" else len(prediction.text)
+
+    optimizer(metric, num_train_steps=3, num_dspy_examples_per_grpo_step=1).compile(program, EXAMPLES[:3])
+    run = server.client.list_runs()[0]
+    assert (run.groups["trained"], run.groups["skipped"]) == (2, 1)
+    assert run.metrics["completion_tokens"] == 8 * 2 * 2
 
 
 def test_mistakes_are_named_before_a_run_starts():

@@ -101,3 +101,13 @@ def test_one_gpu_is_split_and_the_cache_is_released_only_when_needed():
 def test_a_run_that_cannot_fit_is_refused_with_figures_and_advice(machine, options, advice):
     with pytest.raises(InvalidInput, match=rf"needs about \d+\.\d GiB .* GiB is usable.*{advice}"):
         share(machine, **options)
+
+
+def test_workers_planned_for_one_run_suit_another_only_if_its_steps_fit_beside_them():
+    def planned(tokens):
+        return share(hardware(1), release=False, lora=True, micro_batch_tokens=tokens)
+
+    assert planned(1024).suits(planned(2048))
+    assert planned(1024).suits(Share())
+    assert not planned(1024).suits(planned(5000))
+    assert not Share().suits(planned(1024))

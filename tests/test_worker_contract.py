@@ -184,7 +184,7 @@ def test_bad_requests_are_refused_and_the_worker_lives(worker, base, tmp_path):
     assert worker.admin("/unload_lora_adapter", lora_name="never-loaded").status_code == 400
     assert worker.admin("/update_weights_from_disk", model_path=tmp_path).status_code == 400
     assert worker.http.post("/unload_lora_adapter", json={"lora_name": "a"}).status_code == 401
-    assert worker.http.get("/server_info").json()["max_total_num_tokens"] == CAPACITY
+    assert CAPACITY - 10 < worker.http.get("/server_info").json()["max_req_input_len"] <= CAPACITY
     assert_greedy(worker.generate(PREAMBLE), base, PREAMBLE)
 
 

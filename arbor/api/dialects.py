@@ -123,7 +123,7 @@ class Rounds:
     def __init__(self) -> None:
         self._next_id = 0
         self._largest = 0
-        self._posted = False
+        self._posted = 0
         self._previous: dict[bytes, str] = {}
         self._current: dict[bytes, str] = {}
 
@@ -133,14 +133,14 @@ class Rounds:
         return list(range(self._next_id, self._next_id + count))
 
     def polled(self) -> None:
-        """The client asks for ids only between rounds."""
-        if self._posted:
+        """A round is over when the client asks again after using up its ids. Others may ask at any time."""
+        if self._posted >= len(self.offer()):
             self._largest = max(self._largest, len(self._current))
-            self._previous, self._current, self._posted = self._current, {}, False
+            self._previous, self._current, self._posted = self._current, {}, 0
 
     def retry_key(self, batch_id: int, content: str) -> str:
         """The key under which this content was first posted in this round or the last."""
-        self._posted = True
+        self._posted += 1
         self._next_id = max(self._next_id, batch_id + 1)
         digest = hashlib.blake2b(content.encode(), digest_size=16).digest()
         return self._previous.get(digest) or self._current.setdefault(digest, f"batch:{batch_id}")

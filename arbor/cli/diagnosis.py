@@ -1,5 +1,6 @@
 """`arbor doctor`."""
 
+import os
 import platform
 import shlex
 import shutil
@@ -18,7 +19,7 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     hardware = detect_hardware()
     yield "This machine"
     yield f"  {platform.system()} on {platform.machine()}, Python {platform.python_version()}"
-    yield f"  {hardware.threads} threads, {hardware.memory / GIB:.0f} GiB of memory"
+    yield f"  {os.cpu_count()} cores, {hardware.memory / GIB:.0f} GiB of memory"
     yield from (
         f"  GPU {index}: {gpu.name}, {gpu.memory / GIB:.0f} GiB" for index, gpu in enumerate(hardware.gpus)
     )
@@ -54,5 +55,7 @@ def _place(gpus: list[int], layout: Layout) -> str:
 def _missing(config: ServerConfig, hardware: Hardware) -> Iterator[str]:
     if shutil.which("nvidia-smi") and not hardware.gpus:
         yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
+    elif not hardware.gpus and (config.inference.gpu_ids or config.training.gpu_ids):
+        yield "The config names GPUs, but there is no NVIDIA driver here"
     if hardware.gpus and not sglang_is_available(config):
         yield "SGLang, for fast sampling: pip install '.[sglang]' in a checkout, or set inference.command"

@@ -1,5 +1,6 @@
 """Whether a run fits, and how a GPU is split between a trainer and a worker. All figures are estimates."""
 
+import math
 from dataclasses import dataclass
 
 from arbor.config.run import RunOptions
@@ -41,6 +42,14 @@ class Share:
     cache_tokens: int | None = None
     # Whether the cache is given up during each step.
     releases: bool = False
+    # The largest cache that could stay during a step.
+    spare_tokens: float = math.inf
+
+    def suits(self, need: "Share") -> bool:
+        """Whether a worker that was started with this share leaves room for another run's steps."""
+        if self.releases or need.releases:
+            return self.releases
+        return (self.cache_tokens or math.inf) <= need.spare_tokens
 
 
 def _bytes(dtype: DType) -> int:
@@ -122,7 +131,9 @@ def plan_memory(
     _require(needs, capacity, advice)
     # Rollouts longer than a micro-batch need more than was estimated, so some room stays free.
     room = between_steps if releases else during_steps
-    return Share(max(MIN_CACHE_TOKENS, int(room * (0.9 if releases else 0.5) / token)), releases)
+    return Share(
+        max(MIN_CACHE_TOKENS, int(room * (0.9 if releases else 0.5) / token)), releases, during_steps / token
+    )
 
 
 def _capacity(layout: Layout, gpus: list[int]) -> float:

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import shutil
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import aiohttp
 
@@ -38,8 +40,11 @@ class PoolSpec:
         )
 
     def suits(self, need: "PoolSpec") -> bool:
-        leaves_room = self.share != Share() or need.share == Share()
-        return self.shares_model_with(need) and self.adapter_rank >= need.adapter_rank and leaves_room
+        return (
+            self.shares_model_with(need)
+            and self.adapter_rank >= need.adapter_rank
+            and self.share.suits(need.share)
+        )
 
 
 class Launcher:
@@ -74,7 +79,7 @@ class Launcher:
         environment = self.layout.environment(gpus, len(self.layout.workers))
         if self._sglang:
             command = self._sglang_command(spec) + flags
-            environment |= self._sglang_environment()
+            environment |= self._sglang_environment(command[0])
         else:
             command = python("arbor.worker", "--device", self.layout.device, *flags)
         process = Process("worker", command, self._folders.logs, environment)
@@ -100,8 +105,10 @@ class Launcher:
         # The last of a repeated flag wins: the user's over these, and Arbor's address over the user's.
         return [os.path.expanduser(program), *words, *self._config.args]  # noqa: PTH111
 
-    def _sglang_environment(self) -> dict[str, str]:
+    def _sglang_environment(self, program: str) -> dict[str, str]:
         return {
+            # It compiles kernels with the ninja of its environment, which may not be activated.
+            "PATH": f"{Path(shutil.which(program) or program).parent}{os.pathsep}{os.getenv('PATH', os.defpath)}",
             "SGLANG_HOST_IP": _LOOPBACK,
             # torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folders.scratch()}",

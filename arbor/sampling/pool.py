@@ -80,7 +80,8 @@ class Pool:
         strikes = 0
         try:
             while True:
-                service = launch()
+                async with self._lock:  # Not while the trainer has the memory.
+                    service = launch()
                 try:
                     await service.wait_until_ready()
                     generated, ready_at = self._generated, time.monotonic()

@@ -32,6 +32,7 @@ class ReplyFormat:
     # Whether to look for reasoning, and for calls to `tools`.
     structured: bool
     tools: list[Tool]
+    max_tool_calls: int | None = None
 
     def parser(self, with_tools: bool) -> Any:
         """transformers' incremental parser for this model, or None if the reply is plain text."""
@@ -58,6 +59,7 @@ class ReplyFormat:
                     )
                 except (ValueError, TypeError, KeyError):
                     continue
+                reply.tool_calls = reply.tool_calls[: self.max_tool_calls]
                 _add_text(reply, events + last_events, self.chat)
                 return reply
         return Reply(self.before_stop(self.chat.tokenizer.decode(tokens, skip_special_tokens=True)))

@@ -32,7 +32,8 @@ class SampleRequest:
     seed: int | None = None
     # The fields of `Decoding` that the request sets.
     decoding: dict[str, Any] = field(default_factory=dict)
-    read_tool_calls: bool = True
+    # How many tool calls a reply may have; None for any number.
+    max_tool_calls: int | None = 0
     min_version: int = 0
     episode: str | None = None
 
@@ -197,4 +198,11 @@ def _format(
 ) -> ReplyFormat:
     if not isinstance(prompt, Conversation) or decoding.json_schema:
         return ReplyFormat(chat, tokens, decoding.stop, structured=False, tools=[])
-    return ReplyFormat(chat, tokens, decoding.stop, True, prompt.tools if request.read_tool_calls else [])
+    return ReplyFormat(
+        chat,
+        tokens,
+        decoding.stop,
+        True,
+        [] if request.max_tool_calls == 0 else prompt.tools,
+        request.max_tool_calls,
+    )

@@ -1,6 +1,8 @@
 """A child process that answers HTTP on loopback."""
 
 import asyncio
+import contextlib
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -53,10 +55,9 @@ class Service:
             except aiohttp.ClientError as error:
                 raise ProcessFailed(f"the {name} does not answer: {error!r}") from None
             if not response.ok:
-                kind = InvalidInput if response.status == 400 else ArborError
-                raise kind(
-                    f"the {name} answered {route} with {response.status}: {reply.decode(errors='replace')}"
-                )
+                if response.status == 400:
+                    raise InvalidInput(f"the {name} refused {route}: {_message(reply)}")
+                raise ArborError(f"the {name} answered {route} with {response.status}: {_message(reply)}")
             return reply
 
         return await unless(self.process.failure, exchange(), REPLY_SECONDS, f"the {name}'s {route}")
@@ -70,6 +71,15 @@ class Service:
             return True
 
         await self.process.starting(poll(healthy))
+
+
+def _message(reply: bytes) -> str:
+    text = reply.decode(errors="replace")
+    with contextlib.suppress(ValueError):
+        match json.loads(text):
+            case {"error": {"message": message}} | {"error_message": message} | {"message": message}:
+                return str(message)
+    return text
 
 
 async def poll(condition: Callable[[], Awaitable[bool]]) -> None:

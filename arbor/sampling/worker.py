@@ -1,5 +1,6 @@
 """Driving one worker process through SGLang's HTTP protocol."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -8,10 +9,13 @@ from arbor.errors import ArborError
 from arbor.sampling.service import Service
 
 
+@dataclass(eq=False)
 class Worker(Service):
+    released: bool = False
+
     async def capacity(self) -> int:
         """The most tokens that one sequence can have."""
-        return int(msgspec.json.decode(await self.request("GET", "server_info"))["max_total_num_tokens"])
+        return int(msgspec.json.decode(await self.request("GET", "server_info"))["max_req_input_len"])
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self._control("load_lora_adapter", lora_name=name, lora_path=str(folder))
@@ -25,10 +29,13 @@ class Worker(Service):
     async def release_cache(self) -> None:
         # Releasing kills a worker that is not quite idle, and the flush waits until it is.
         await self.request("POST", "flush_cache?timeout=60")
+        self.released = True
         await self.request("POST", "release_memory_occupation", {"tags": ["kv_cache"]})
 
     async def resume_cache(self) -> None:
-        await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
+        if self.released:  # Resuming what was not released kills it too.
+            self.released = False
+            await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
 
     async def _control(self, route: str, **body: str) -> None:
         reply = msgspec.json.decode(await self.request("POST", route, body))

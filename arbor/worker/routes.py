@@ -47,7 +47,7 @@ def create_app(engine: Engine, admin_key: str) -> FastAPI:
 
     @app.get("/server_info")
     async def server_info() -> dict[str, Any]:
-        return {"max_total_num_tokens": engine.capacity}
+        return {"max_req_input_len": engine.capacity}
 
     @app.get("/v1/loads")
     async def loads() -> dict[str, Any]:

@@ -56,7 +56,7 @@ async def chat_completions(
         schema_text(body.response_format.type, body.response_format.json_schema),
         n=body.n,
         max_tokens=body.max_completion_tokens or body.max_tokens,
-        read_tool_calls=bool(body.tools) and body.tool_choice != "none",
+        max_tool_calls=body.max_tool_calls() if body.tools else 0,
         **headers,
     )
     return await deliver(connection, server.sampler, request, _ChatWriter(request.id, body), body.stream)
@@ -88,9 +88,7 @@ class _ChatWriter(ChoicesWriter):
                     "type": "function",
                     "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
                 }
-                for index, call in enumerate(
-                    reply.tool_calls[: None if self._body.parallel_tool_calls else 1]
-                )
+                for index, call in enumerate(reply.tool_calls)
             ]
         finish_reason = piece.generation.finish_reason if last else None
         wants_logprobs = self._body.logprobs or self._body.top_logprobs

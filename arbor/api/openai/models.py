@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from arbor.api.services import Server
+from arbor.errors import ModelNotFound
 
 router = APIRouter()
 
@@ -22,3 +23,11 @@ async def models(server: Server) -> dict[str, Any]:
         for name, when in created.items()
     ]
     return {"object": "list", "data": data}
+
+
+@router.get("/models/{name:path}")
+async def model(name: str, server: Server) -> dict[str, Any]:
+    for entry in (await models(server))["data"]:
+        if entry["id"] == name:
+            return dict(entry)
+    raise ModelNotFound(f"the model {name!r} is not in use here")

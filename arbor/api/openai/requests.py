@@ -81,6 +81,7 @@ class SamplingBody(Section):
     metadata: JsonObject | None = None
     prompt_cache_key: Text | None = None
     safety_identifier: Text | None = None
+    service_tier: Text | None = None
     store: bool | None = None
 
     def request(
@@ -111,7 +112,7 @@ class SamplingBody(Section):
         )
         if request.n * len(prompts) > MAX_CHOICES:
             raise InvalidInput(f"a request may ask for at most {MAX_CHOICES} choices")
-        if json_schema and request.read_tool_calls:
+        if json_schema and request.max_tool_calls != 0:
             raise InvalidInput("a reply that must be JSON cannot call tools; set tool_choice to none")
         return request
 
@@ -119,10 +120,16 @@ class SamplingBody(Section):
 class ConversationBody(SamplingBody):
     tool_choice: Annotated[Any, _only("auto", "none")] = "auto"
     parallel_tool_calls: bool = True
+    modalities: Annotated[Any, _only(["text"])] = None
     chat_template_kwargs: Annotated[JsonObject, AfterValidator(_for_the_template)] = Field(
         default_factory=dict
     )
     top_logprobs: TopLogprobs = 0
+
+    def max_tool_calls(self) -> int | None:
+        if self.tool_choice == "none":
+            return 0
+        return None if self.parallel_tool_calls else 1
 
     def template_options(self, reasoning_effort: str | None) -> dict[str, Any]:
         """Templates know reasoning effort by one of two names."""

@@ -49,7 +49,7 @@ class ResponseWriter:
         if not response.choices[0].reply.content and not piece.reply.tool_calls:
             yield from self._write("output_text", "")
         yield from self._close()
-        for call in piece.reply.tool_calls[: None if self._head["parallel_tool_calls"] else 1]:
+        for call in piece.reply.tool_calls:
             yield from self._call(call)
 
         cut_off = piece.generation.finish_reason == "length"

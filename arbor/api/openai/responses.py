@@ -123,7 +123,7 @@ async def responses(
         body.top_logprobs,
         schema_text(body.text.format.type, body.text.format),
         max_tokens=body.max_output_tokens,
-        read_tool_calls=bool(body.tools) and body.tool_choice != "none",
+        max_tool_calls=body.max_tool_calls() if body.tools else 0,
         **headers,
     )
     echoed = {"model", "instructions", "max_output_tokens", "temperature", "top_p", "metadata"}

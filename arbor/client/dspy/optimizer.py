@@ -20,6 +20,8 @@ from arbor.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
+_FAILED_ROUNDS_TO_STOP = 3
+
 
 class ArborGRPO(Teleprompter):  # type: ignore[misc]
     """Each round rolls the program out on a few examples, and makes one step.
@@ -66,6 +68,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         self._validate_every, self._checkpoint = num_steps_for_val, checkpoint
         # The validation score of each policy version that was validated.
         self.validation_scores: dict[int, float] = {}
+        self._failures = 0
 
     def compile(
         self,
@@ -85,23 +88,16 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         adapter = adapter or dspy.settings.adapter or dspy.XMLAdapter(use_native_function_calling=True)
         options = self._train_kwargs.get(lm, self._train_kwargs)
 
-        job: ArborReinforceJob = lm.reinforce({"seed": self._seed, **options, **WHOLE_ROUNDS})
+        before = lm.model, lm.kwargs.copy()
         cached, lm.cache = lm.cache, False
-        self.validation_scores = {}
+        self.validation_scores, self._failures = {}, 0
         try:
-            with (
-                job.run,
-                dspy.context(adapter=adapter),
-                tqdm(total=self._rounds, desc="GRPO", unit="step") as bar,
-            ):
-                batches = _batches(trainset, self._examples, random.Random(self._seed))
-                self._validate(job, student, trainset, valset)
-                for done in range(1, self._rounds + 1):
-                    with dspy.context(adapter=without_second_chances(adapter)):
-                        bar.set_postfix(self._train_round(job, programs, next(batches)), refresh=False)
-                    bar.update()
-                    if done % self._validate_every == 0 or done == self._rounds:
-                        self._validate(job, student, trainset, valset)
+            job: ArborReinforceJob = lm.reinforce({"seed": self._seed, **options, **WHOLE_ROUNDS})
+            with job.run, dspy.context(adapter=without_second_chances(adapter)):
+                self._train(job, student, programs, trainset, valset)
+        except BaseException:
+            lm.model, lm.kwargs = before  # So that the script can be mended and compiled again.
+            raise
         finally:
             lm.cache = cached
         if job.last_checkpoint:
@@ -109,11 +105,29 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         student._compiled = True
         return student
 
+    def _train(
+        self,
+        job: ArborReinforceJob,
+        student: dspy.Module,
+        programs: list[dspy.Module],
+        trainset: list[dspy.Example],
+        valset: list[dspy.Example] | None,
+    ) -> None:
+        batches = _batches(trainset, self._examples, random.Random(self._seed))
+        self._validate(job, student, trainset, valset)
+        with tqdm(range(1, self._rounds + 1), desc="GRPO", unit="step") as rounds:
+            for done in rounds:
+                rounds.set_postfix(self._train_round(job, programs, next(batches)), refresh=False)
+                if done % self._validate_every == 0 or done == self._rounds:
+                    self._validate(job, student, trainset, valset)
+
     def _train_round(
         self, job: ArborReinforceJob, programs: list[dspy.Module], examples: list[dspy.Example]
     ) -> dict[str, str]:
         turns = list(itertools.islice(itertools.cycle(programs), self._rollouts))
         rollouts = self._roll_out([(program, example) for example in examples for program in turns], job.lm)
+        if not any(rollout.sample_ids or rollout.error for rollout in rollouts):
+            raise InvalidInput("the program never called the LM that is being trained")
         for start in range(0, len(rollouts), self._rollouts):
             group = [rollout for rollout in rollouts[start : start + self._rollouts] if rollout.sample_ids]
             if group:
@@ -165,9 +179,13 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         errors = [rollout.error for rollout in rollouts if rollout.error]
-        # With a few unparsable replies among them, a broken metric must still be noticed.
-        if errors and all(rollout.error or rollout.unparsed for rollout in rollouts):
-            raise errors[0]
+        # One example may be beyond the program, but a broken metric or server must not go on for hours.
+        if any(not rollout.error and not rollout.unparsed for rollout in rollouts):
+            self._failures = 0
+        elif errors:
+            self._failures += 1
+            if self._failures >= min(_FAILED_ROUNDS_TO_STOP, self._rounds):
+                raise errors[0]
         if errors:
             log.warning("%d of %d rollouts failed, the first with %r", len(errors), len(rollouts), errors[0])
         return rollouts

@@ -1,6 +1,7 @@
 """Running a DSPy program once, and noting which samples it drew."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,15 +25,22 @@ class _Recorder(BaseCallback):  # type: ignore[misc]
     def __init__(self, lm: dspy.LM) -> None:
         self.ids: list[str] = []
         self._model = lm.model
-        self._calls: set[str] = set()
+        self._calls: dict[str, dspy.LM] = {}
 
     def on_lm_start(self, call_id: str, instance: dspy.LM, inputs: dict[str, Any]) -> None:
         if instance.model == self._model:
-            self._calls.add(call_id)
+            self._calls[call_id] = instance
 
     def on_lm_end(self, call_id: str, outputs: Any, exception: Exception | None = None) -> None:
-        if call_id in self._calls and isinstance(outputs, dspy.lm15.Response):
-            self.ids.append(outputs.id)
+        if call_id not in self._calls:
+            return
+        if isinstance(
+            outputs, list
+        ):  # lm("...") returns bare texts, and leaves its responses in the history.
+            calls = reversed(self._calls[call_id].history.copy())
+            outputs = next((call["response"] for call in calls if call["outputs"] is outputs), None)
+        if outputs is not None:
+            self.ids += [response.id for response in (outputs if isinstance(outputs, tuple) else [outputs])]
 
 
 def without_second_chances(adapter: dspy.Adapter) -> dspy.Adapter:
@@ -61,6 +69,9 @@ class Judge:
                 [] if isinstance(error, LMError) else recorder.ids, self.failure_score, error=error
             )
         try:
-            return Rollout(recorder.ids, float(self.metric(example, prediction, trace)))
+            reward = float(self.metric(example, prediction, trace))
+            if not math.isfinite(reward):
+                raise ValueError(f"the metric gave {reward}")
+            return Rollout(recorder.ids, reward)
         except Exception as error:
             return Rollout(recorder.ids, self.failure_score, error=error)
