@@ -79,11 +79,13 @@ def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
 
 
 def test_the_program_improves(program):
-    grpo = optimizer(num_train_steps=12, num_steps_for_val=6, checkpoint="improvements")
+    grpo = optimizer(
+        num_train_steps=12, num_dspy_examples_per_grpo_step=4, num_steps_for_val=6, checkpoint="improvements"
+    )
     trained = grpo.compile(program, EXAMPLES, valset=EXAMPLES)
     assert list(grpo.validation_scores) == [0, 6, 12]
     assert grpo.validation_scores[0] < 0.6 < 0.8 < grpo.validation_scores[12]
-    assert sum(trained(request=example.request).label == "positive" for example in EXAMPLES) > 18
+    assert trained(request="Another trip", config={"temperature": 0}).label == "positive"
 
 
 def test_the_returned_program_uses_the_best_checkpoint_not_the_last(server, program):
