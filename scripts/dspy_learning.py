@@ -14,7 +14,7 @@ import arbor
 from arbor.cli.demo_task import Trip, held_out_trips, training_trips
 from arbor.cli.learning_demo import MODEL
 
-STEPS, EXAMPLES_PER_STEP = 16, 4
+STEPS, EXAMPLES_PER_STEP = 24, 4
 
 
 def examples(trips: list[Trip]) -> list[dspy.Example]:
