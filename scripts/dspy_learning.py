@@ -1,6 +1,6 @@
 """Trains a DSPy program on the demo's task, and prints its held-out score before and after.
 
-python scripts/dspy_learning.py {ArborGRPO,GRPO}
+python scripts/dspy_learning.py {ArborGRPO,GRPO} ROUNDS
 """
 
 import sys
@@ -14,7 +14,7 @@ import arbor
 from arbor.cli.demo_task import Trip, held_out_trips, training_trips
 from arbor.cli.learning_demo import MODEL
 
-STEPS, EXAMPLES_PER_STEP = 24, 4
+EXAMPLES_PER_STEP = 4
 
 
 def examples(trips: list[Trip]) -> list[dspy.Example]:
@@ -38,7 +38,7 @@ def held_out_score(program: dspy.Predict) -> float:
         return float(evaluate(greedy).score / 100)
 
 
-def main(optimizer_name: str, storage: str) -> None:
+def main(optimizer_name: str, rounds: int, storage: str) -> None:
     url = arbor.init(storage_path=storage)["base_url"]
     dspy.configure(adapter=dspy.XMLAdapter(use_json_adapter_fallback=False))
     program = dspy.Predict("request -> city")
@@ -56,11 +56,11 @@ def main(optimizer_name: str, storage: str) -> None:
         metric=metric,
         train_kwargs={"lora_config": {"r": 8, "lora_alpha": 16}, "learning_rate": 5e-4},
         exclude_demos=True,
-        num_train_steps=STEPS,
+        num_train_steps=rounds,
         num_dspy_examples_per_grpo_step=EXAMPLES_PER_STEP,
         num_rollouts_per_grpo_step=8,
         num_threads=32,
-    ).compile(program, examples(training_trips(STEPS * EXAMPLES_PER_STEP)))
+    ).compile(program, examples(training_trips(rounds * EXAMPLES_PER_STEP)))
     seconds, after = time.monotonic() - started, held_out_score(program)
     print(f"{optimizer_name}: {before:.2f} before, {after:.2f} after {seconds:.0f} s of training")
     arbor.shutdown()
@@ -69,4 +69,4 @@ def main(optimizer_name: str, storage: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], folder)
+        main(sys.argv[1], int(sys.argv[2]), folder)

@@ -69,9 +69,10 @@ class _ChatWriter(ChoicesWriter):
         super().__init__(response_id, body)
         self._body = body
 
-    def opening(self, piece: Piece) -> list[Json]:
-        """A chunk with the role alone. The SDK's stream helper counts a first chunk's logprobs twice."""
-        return [{"index": piece.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
+    def opening(self) -> list[Json]:
+        """The SDK's stream helper needs choices to open in order, and counts their first logprobs twice."""
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "finish_reason": None} for index in range(self._body.n)]
 
     def choice(self, piece: Piece, streamed: bool, last: bool) -> Json:
         reply = piece.reply

@@ -16,6 +16,7 @@ class ChoicesWriter(ABC):
     def __init__(self, response_id: str, body: SamplingBody) -> None:
         self._head = {"id": response_id, "created": int(time.time()), "model": body.model}
         self._include_usage = body.stream_options.include_usage
+        self._opened = False
 
     @abstractmethod
     def choice(self, piece: Piece, streamed: bool, last: bool) -> Json: ...
@@ -24,11 +25,12 @@ class ChoicesWriter(ABC):
         choices = [self.choice(piece, streamed=False, last=True) for piece in response.choices]
         return self._envelope(self.whole_object, response.choices[0], choices) | {"usage": _usage(response)}
 
-    def opening(self, piece: Piece) -> list[Json]:
+    def opening(self) -> list[Json]:
+        """The choices of the chunks that begin a stream."""
         return []
 
     def piece(self, piece: Piece, last: bool = False) -> Iterator[Json]:
-        opening = self.opening(piece) if piece.span.start == 0 else []
+        opening, self._opened = [] if self._opened else self.opening(), True
         for choice in [*opening, self.choice(piece, streamed=True, last=last)]:
             yield self._envelope(self.chunk_object, piece, [choice])
 
