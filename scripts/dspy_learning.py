@@ -54,7 +54,14 @@ def main(optimizer_name: str, rounds: int, storage: str) -> None:
     before, started = held_out_score(program), time.monotonic()
     {"ArborGRPO": arbor.ArborGRPO, "GRPO": GRPO}[optimizer_name](
         metric=metric,
-        train_kwargs={"lora_config": {"r": 8, "lora_alpha": 16}, "learning_rate": 5e-4},
+        train_kwargs={
+            "lora_config": {"r": 8, "lora_alpha": 16},
+            "learning_rate": 5e-4,
+            "scale_rewards": False,
+        },
+        # At DSPy's -1, copying the prompt's `{city}` is so much better than an unparsable reply
+        # that a run can settle on it before it has ever been right.
+        format_failure_score=-0.01,
         exclude_demos=True,
         num_train_steps=rounds,
         num_dspy_examples_per_grpo_step=EXAMPLES_PER_STEP,

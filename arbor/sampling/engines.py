@@ -106,9 +106,10 @@ class Launcher:
         return [os.path.expanduser(program), *words, *self._config.args]  # noqa: PTH111
 
     def _sglang_environment(self, program: str) -> dict[str, str]:
+        programs = Path(shutil.which(program) or program).parent
         return {
             # It compiles kernels with the ninja of its environment, which may not be activated.
-            "PATH": f"{Path(shutil.which(program) or program).parent}{os.pathsep}{os.getenv('PATH', os.defpath)}",
+            "PATH": f"{programs}{os.pathsep}{os.getenv('PATH', os.defpath)}",
             "SGLANG_HOST_IP": _LOOPBACK,
             # torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folders.scratch()}",
