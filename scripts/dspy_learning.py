@@ -59,8 +59,7 @@ def main(optimizer_name: str, rounds: int, storage: str) -> None:
             "learning_rate": 5e-4,
             "scale_rewards": False,
         },
-        # At DSPy's -1, copying the prompt's `{city}` is so much better than an unparsable reply
-        # that a run can settle on it before it has ever been right.
+        # Small, so that one right answer outweighs many replies that merely parse.
         format_failure_score=-0.01,
         exclude_demos=True,
         num_train_steps=rounds,

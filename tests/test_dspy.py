@@ -85,7 +85,7 @@ def test_the_program_improves(program):
     trained = grpo.compile(program, EXAMPLES, valset=EXAMPLES)
     assert list(grpo.validation_scores) == [0, 6, 12]
     assert grpo.validation_scores[0] < 0.6 < 0.8 < grpo.validation_scores[12]
-    assert trained(request="Another trip", config={"temperature": 0}).label == "positive"
+    assert trained.find(request="Another trip", config={"temperature": 0}).label == "positive"
 
 
 def test_the_returned_program_uses_the_best_checkpoint_not_the_last(server, program):

@@ -98,7 +98,7 @@ class Pool:
                     await service.process.stop()
         except Exception as error:
             self.fail(
-                error if isinstance(error, ArborError) else ProcessFailed(f"the workers failed: {error!r}")
+                error if isinstance(error, ArborError) else ProcessFailed(f"the workers failed: {error}")
             )
 
     async def _serve_worker(self, worker: Worker) -> None:
