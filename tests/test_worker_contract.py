@@ -163,18 +163,29 @@ def test_ids_include_what_stopped_the_sample(worker):
 
 
 @torch.no_grad()
-def test_penalties_count_generated_tokens_only(worker, base):
-    penalties = {"frequency_penalty": -1.5, "presence_penalty": 0.4, "repetition_penalty": 1.3}
+def check_penalties(worker, base, frequency=0, presence=0, repetition=1):
     tokens = list(PREAMBLE)
     for _ in range(12):
         logits = base(torch.tensor([tokens])).logits[0, -1]
         for token, count in Counter(tokens[len(PREAMBLE) :]).items():
-            logit = logits[token] + 1.5 * count - 0.4
-            logits[token] = logit / 1.3 if logit > 0 else logit * 1.3
+            logit = logits[token] - frequency * count - presence
+            logits[token] = logit / repetition if logit > 0 else logit * repetition
         tokens.append(int(logits.argmax()))
+    penalties = {"frequency_penalty": frequency, "presence_penalty": presence, "repetition_penalty": repetition}
     reply = worker.generate(PREAMBLE, max_new_tokens=12, **penalties)
     assert reply["output_ids"] == tokens[len(PREAMBLE) :] != tiny.greedy(base, PREAMBLE, 12)[0]
     assert logprobs_of(reply)[-1] == pytest.approx(float(logits.log_softmax(-1).max()), abs=1e-4)
+
+
+def test_penalties_count_generated_tokens_only(worker, base):
+    check_penalties(worker, base, frequency=-1.5, presence=0.4)
+    check_penalties(worker, base, repetition=0.3)
+
+
+# SGLang 0.5.23 keeps its penalties in a set, so their order differs from one request to the next.
+@pytest.mark.parametrize("worker", ["builtin"], indirect=True)
+def test_the_repetition_penalty_is_applied_last(worker, base):
+    check_penalties(worker, base, frequency=-1.5, presence=0.4, repetition=1.3)
 
 
 def test_bad_requests_are_refused_and_the_worker_lives(worker, base, tmp_path):
