@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-sglang test-clients lint format
+.PHONY: install demo test test-faults test-sglang test-clients lint format
 
 install: $(VENV)/installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-faults: install
+	$(BIN)/pytest -m faults
 
 .venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang

@@ -78,10 +78,10 @@ def _wait_until_listening(server: Process) -> tuple[str, int]:
     """The server picks the port and says so, which leaves no moment for another program to take it."""
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
-        if found := re.search(r"Listening on (http://\S+:(\d+)/v1/)", server.log.read_text(errors="replace")):
-            return found[1], int(found[2])
         if concurrent.futures.wait([server.ended], _POLL_SECONDS).done:
             raise server.ended.result()
+        if found := re.search(r"Listening on (http://\S+:(\d+)/v1/)", server.log.read_text(errors="replace")):
+            return found[1], int(found[2])
     raise DeadlineExceeded(f"the server did not start within {_START_SECONDS} s. {server.last_words()}")
 
 

@@ -1,5 +1,7 @@
 """The errors that Arbor reports to its users. Each knows its HTTP status and OpenAI-style code."""
 
+import errno
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +20,16 @@ class InvalidInput(ArborError, ValueError):
 
 class ContextOverflow(InvalidInput):
     code = "context_length_exceeded"
+
+
+class Unauthenticated(ArborError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(ArborError):
+    status = 403
+    code = "forbidden"
 
 
 class NotFound(ArborError, LookupError):
@@ -39,6 +51,16 @@ class DevicesBusy(ArborError):
     code = "devices_busy"
 
 
+class TooLarge(ArborError):
+    status = 413
+    code = "request_too_large"
+
+
+class Overloaded(ArborError):
+    status = 429
+    code = "overloaded"
+
+
 class ClientGone(ArborError):
     status = 499
     code = "client_gone"
@@ -48,9 +70,32 @@ class ProcessFailed(ArborError, RuntimeError):
     code = "process_failed"
 
 
+class ServerStopping(ArborError):
+    status = 503
+    code = "server_stopping"
+
+
 class DeadlineExceeded(ArborError, TimeoutError):
     status = 504
     code = "deadline_exceeded"
+
+
+class StorageFull(ArborError):
+    status = 507
+    code = "storage_full"
+
+
+def as_arbor_error(error: Exception) -> ArborError:
+    """A full disk is known by its text, which is all that survives Rust libraries and other processes."""
+    known = error if isinstance(error, ArborError) else ArborError(f"{type(error).__name__}: {error}")
+    if known.status == 500 and any(os.strerror(code) in str(known) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return StorageFull(f"the disk is full; free some space and try again ({known})")
+    return known
+
+
+def copy_of(error: ArborError) -> ArborError:
+    """One exception raised to many callers would gather all their tracebacks."""
+    return type(error)(*error.args)
 
 
 def describe_problems(problems: Iterable[Mapping[str, Any]]) -> str:

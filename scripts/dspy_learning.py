@@ -1,4 +1,4 @@
-"""Trains a DSPy program on the demo's task, and prints its held-out score before and after.
+"""Trains a DSPy program to name where a trip starts, and prints its held-out score before and after.
 
 python scripts/dspy_learning.py {ArborGRPO,GRPO} ROUNDS
 """
@@ -17,10 +17,14 @@ from arbor.cli.learning_demo import MODEL
 EXAMPLES_PER_STEP = 4
 
 
+class TrainableJSONAdapter(dspy.JSONAdapter):
+    """DSPy's own GRPO needs this method, which JSONAdapter leaves out. ArborGRPO does not."""
+
+    format_finetune_data = dspy.ChatAdapter.format_finetune_data
+
+
 def examples(trips: list[Trip]) -> list[dspy.Example]:
-    return [
-        dspy.Example(request=trip.request, city=trip.destination).with_inputs("request") for trip in trips
-    ]
+    return [dspy.Example(request=trip.request, city=trip.start).with_inputs("request") for trip in trips]
 
 
 def metric(example: dspy.Example, prediction: dspy.Prediction, trace: object = None) -> float:
@@ -31,16 +35,15 @@ def held_out_score(program: dspy.Predict) -> float:
     """Greedy, and an unparsable reply is wrong."""
     greedy = program.deepcopy()
     greedy.set_lm(program.lm.copy(temperature=0.0, cache=False))
-    with dspy.context(adapter=dspy.XMLAdapter(use_json_adapter_fallback=False)):
-        evaluate = dspy.Evaluate(
-            devset=examples(held_out_trips(64)), metric=metric, num_threads=32, max_errors=100
-        )
-        return float(evaluate(greedy).score / 100)
+    evaluate = dspy.Evaluate(
+        devset=examples(held_out_trips(64)), metric=metric, num_threads=32, max_errors=100
+    )
+    return float(evaluate(greedy).score / 100)
 
 
 def main(optimizer_name: str, rounds: int, storage: str) -> None:
     url = arbor.init(storage_path=storage)["base_url"]
-    dspy.configure(adapter=dspy.XMLAdapter(use_json_adapter_fallback=False))
+    dspy.configure(adapter=TrainableJSONAdapter())
     program = dspy.Predict("request -> city")
     program.set_lm(
         dspy.LM(
@@ -54,13 +57,7 @@ def main(optimizer_name: str, rounds: int, storage: str) -> None:
     before, started = held_out_score(program), time.monotonic()
     {"ArborGRPO": arbor.ArborGRPO, "GRPO": GRPO}[optimizer_name](
         metric=metric,
-        train_kwargs={
-            "lora_config": {"r": 8, "lora_alpha": 16},
-            "learning_rate": 5e-4,
-            "scale_rewards": False,
-        },
-        # Small, so that one right answer outweighs many replies that merely parse.
-        format_failure_score=-0.01,
+        train_kwargs={"lora_config": {"r": 8, "lora_alpha": 16}, "learning_rate": 5e-4},
         exclude_demos=True,
         num_train_steps=rounds,
         num_dspy_examples_per_grpo_step=EXAMPLES_PER_STEP,

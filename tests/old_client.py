@@ -6,6 +6,7 @@ python old_client.py BASE_URL MODEL {dspy,arbor-ai} {GRPO,ArborGRPO} {chat,unset
 import importlib.util
 import json
 import sys
+from urllib.parse import urlsplit
 
 import dspy
 import requests
@@ -60,7 +61,7 @@ lm = dspy.LM(
     f"openai/arbor:{model}",
     provider=provider,
     api_base=base_url,
-    api_key="none",
+    api_key=urlsplit(base_url).password,
     temperature=1.0,
     max_tokens=8,
 )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import httpx
 import openai
 import psutil
 import yaml
+from safetensors.torch import load_file
 
 import arbor
 from arbor.config.server import ServerConfig
@@ -35,8 +37,10 @@ def sglang_command(version):
 async def launcher_and_spec(folder, model, inference, **needs):
     """For tests of workers and pools, which need no server around them."""
     config = ServerConfig.parse(EXACT | {"inference": inference})
-    launcher = Launcher(config.inference, plan_layout(config, hardware()), Folders(folder))
-    return launcher, launcher.offer(PoolSpec((await Models().find(str(model))).model, "float32", **needs))
+    launcher = Launcher(config, plan_layout(config, hardware()), Folders(folder))
+    return launcher, launcher.offer(
+        PoolSpec((await Models().find(str(model), lambda _: None)).model, "float32", **needs)
+    )
 
 
 def hardware(gpus=0, gib=80, cpu_has_bf16=False):
@@ -48,17 +52,40 @@ def hardware(gpus=0, gib=80, cpu_has_bf16=False):
 class Server:
     """`arbor serve` in a process of its own."""
 
-    def __init__(self, folder, config=None):
+    def __init__(self, folder, config=None, key=None, wrapper=()):
+        """`wrapper` is a command that ends by becoming the server."""
         folder.mkdir(exist_ok=True)
-        self.storage = folder / "storage"
-        (folder / "arbor.yaml").write_text(yaml.safe_dump(EXACT | (config or {})))
-        flags = ["--port", "0", "--storage", str(self.storage), "--arbor-config", str(folder / "arbor.yaml")]
-        self.guard = Process("server", python("arbor.cli", "serve", *flags), folder, grace=10)
+        self.storage, self.port = folder / "storage", 0
+        self._folder, self._wrapper = folder, wrapper
+        self.start(config or {})
+        self.http = httpx.Client(base_url=self.url, timeout=300, headers={"X-API-Key": key} if key else {})
+        self.client = arbor.Client(self.url, key)
+        self.openai = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
+
+    def start(self, config=None):
+        """After the first time, on the same port and storage."""
+        file = self._folder / "arbor.yaml"
+        if config is not None:
+            file.write_text(yaml.safe_dump(EXACT | config))
+        flags = ["--port", str(self.port), "--storage", str(self.storage), "--arbor-config", str(file)]
+        command = [*self._wrapper, *python("arbor.cli", "serve", *flags)]
+        self.guard = Process("server", command, self._folder, grace=15)
         self.url, self.port = _wait_until_listening(self.guard)
         (self.process,) = psutil.Process(self.guard._guard.pid).children()
-        self.http = httpx.Client(base_url=self.url, timeout=300)
-        self.client = arbor.Client(self.url)
-        self.openai = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0)
+
+    def kill(self, signal_number=signal.SIGKILL):
+        """Returns the descendants that outlive the server by 15 s."""
+        descendants, guard = self.process.children(recursive=True), self.process.parent()
+        # With its own guard frozen, the server's children have only themselves to rely on.
+        guard.suspend()
+        try:
+            self.process.send_signal(signal_number)
+            with contextlib.suppress(AssertionError):
+                eventually(lambda: all(map(is_gone, [self.process, *descendants])), seconds=15)
+            return [process for process in [self.process, *descendants] if not is_gone(process)]
+        finally:
+            guard.resume()
+            self.__exit__()
 
     def __enter__(self):
         return self
@@ -94,14 +121,15 @@ class Server:
         return found
 
     def routers(self):
-        return {p: f"http://127.0.0.1:{f['--port']}" for p, f in self.supervised("--prometheus-port").items()}
+        """Each router's process, and a client for talking to it directly."""
+        return self._clients_of("--prometheus-port")
 
     def workers(self):
-        """Each worker's process, and a client for talking to it directly."""
-        return {
-            process: _worker_client(flags["--port"], flags["--admin-api-key"])
-            for process, flags in self.supervised("--admin-api-key").items()
-        }
+        return self._clients_of("--model-path")
+
+    def _clients_of(self, flag):
+        services = self.supervised(flag).items()
+        return {p: _client(flags["--port"], flags["--api-key"]) for p, flags in services if "--port" in flags}
 
     def listening_addresses(self):
         processes = [self.process, *self.process.children(recursive=True)]
@@ -109,7 +137,7 @@ class Server:
 
 
 @functools.cache
-def _worker_client(port, key):
+def _client(port, key):
     return httpx.Client(
         base_url=f"http://127.0.0.1:{port}", headers={"Authorization": f"Bearer {key}"}, timeout=300
     )
@@ -166,6 +194,34 @@ def refusal(response, status):
 def post_group(run, size=4, prompt="hello", **params):
     """Sample a group and post it with rewards that differ."""
     return run.step(run.sample(prompt, **{"n": size, "max_tokens": 6} | params), range(size))
+
+
+def post_fixed(server, run, number):
+    """Post a group that depends on nothing but its number."""
+    question = [{"role": "user", "content": f"question {number}"}]
+    batch = [text_item(f"the {number * index} fox", (number + index) % 3, question) for index in range(4)]
+    return server.grpo("step", job_id=run.job_id, batch=batch, batch_id=number)
+
+
+def weights_in(folder):
+    return load_file(next(Path(folder).glob("*model.safetensors")))
+
+
+def same_weights(folder, other):
+    ours, theirs = weights_in(folder), weights_in(other)
+    return ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
+
+
+@contextlib.contextmanager
+def frozen(*processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def greedy_reply(server, model):

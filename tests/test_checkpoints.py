@@ -1,13 +1,15 @@
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from arbor import ArborError
-from tests.servers import HELLO, greedy_reply, is_gone, ok, post_group, refusal
+from tests.servers import HELLO, greedy_reply, is_gone, ok, post_fixed, post_group, refusal, same_weights
 
 # A user's program, which knows nothing of Arbor.
 PLAIN_LOADER = """
@@ -38,7 +40,7 @@ def test_lora_and_full_checkpoints_give_the_servers_logprobs_in_a_new_process(se
             post_group(run)
             assert run.update_model().metrics["logprob_gap"] < 1e-4
     assert all(len(request.result()) == 2 for request in load)
-    built_on = start_run(model=runs[1].checkpoint("base"))
+    built_on = start_run(model=runs[1].checkpoint("base"), lora=True)
     with pytest.raises(ArborError, match=f"{built_on.job_id} is built on the checkpoint base"):
         runs[1].checkpoint("base")
     built_on.cancel()
@@ -103,3 +105,51 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_run_alive(server, start_
     )
     assert "metadata" in refusal(reply, 400)
     assert run.terminate().state == "succeeded"
+
+
+def test_periodic_checkpoints_keep_the_last_few_and_named_ones_stay(server, start_run):
+    run = start_run(save_steps=2, save_total_limit=2)
+    for number in range(9):
+        ok(post_fixed(server, run, number))
+        if number == 2:
+            run.checkpoint("checkpoint-3")
+    saved = run.terminate().checkpoints
+    assert list(saved) == ["checkpoint-3", "checkpoint-6", "checkpoint-8", "final"]
+    assert {folder.name for folder in Path(saved["final"]).parent.iterdir()} == saved.keys()
+    assert [ok(server.chat(folder))["policy_version"] for folder in saved.values()] == [3, 6, 8, 9]
+
+
+@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.faults)], ids=["lora", "full"])
+def test_a_new_run_from_a_checkpoint_goes_on_as_the_old_one_did(server, start_run, llama, lora):
+    options = {"lora": lora, "lr_scheduler_type": "linear", "max_steps": 8, "beta": 0.1}
+
+    def train(run, numbers):
+        for number in numbers:
+            ok(post_fixed(server, run, number))
+        return run.checkpoint(f"after {numbers[-1]}")
+
+    first = start_run(**options)
+    middle, end = train(first, [0, 1]), train(first, [2, 3, 4])
+    first.cancel()
+    second = start_run(model=middle, **options)
+    assert second.status().base_model == llama
+    assert greedy_reply(server, second.model) == same_reply(greedy_reply(server, middle))
+    shutil.rmtree(middle)
+    train(second, [2])
+    second.terminate()
+    assert same_weights(train(start_run(model=second.job_id, **options), [3, 4]), end)
+
+
+def test_without_resume_only_the_weights_are_taken(server, start_run):
+    first = start_run(lora_config={"r": 4})
+    ok(post_fixed(server, first, 0))
+    folder = first.checkpoint("start")
+    with pytest.warns(UserWarning, match="the checkpoint's adapter is trained"):
+        run = start_run(model=folder, resume=False, lora_config={"r": 8}, warmup_steps=2)
+    ok(post_fixed(server, run, 1))
+    assert run.update_model().metrics["learning_rate"] == 0
+    after = run.checkpoint("after")
+    assert same_weights(after, folder)
+    optimizer = load_file(Path(after, "training", "optimizer.safetensors"))
+    assert {float(count) for name, count in optimizer.items() if name.endswith(":step")} == {1}
+    assert "no final checkpoint" in refusal(server.grpo("initialize", model=run.job_id), 400)

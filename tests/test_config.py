@@ -44,6 +44,10 @@ def test_empty_files_and_sections_are_the_defaults(load, text):
         ("inference: {gpu_ids: '0,0'}", "inference.gpu_ids: names a GPU twice"),
         ("dtype: float32\ndtype: bfloat16", "dtype is set twice"),
         ("training:\n\tgpu_ids: 0", "line 2"),
+        ("api_keys: {alice: 0123}", "api_keys.alice: a key must be text; put it in quotes"),
+        ("api_keys: {alice: a b}", "api_keys.alice: a key must be printable"),
+        ("api_keys: {alice: k, bob: k}", "two users have the same key"),
+        ("timeouts: {idle: 30m}", "timeouts.idle"),
         ("- a list", "valid dictionary"),
     ],
 )
@@ -86,3 +90,15 @@ def test_accelerates_file_decides_what_arbors_leaves_open(load, tmp_path):
     accelerate.write_text("distributed_type: DEEPSPEED\n")
     with pytest.raises(InvalidInput, match=r"accelerate\.yaml: distributed_type"):
         load(f"training: {{accelerate_config: {accelerate}}}")
+
+
+@pytest.mark.parametrize("text", ["[a/b, ~/c]", "a/b, ~/c", "'a/b,~/c,'", "\n- a/b\n- ~/c"])
+def test_models_can_be_a_list_or_one_line(load, text):
+    assert load(f"models: {text}").models == ["a/b", "~/c"]
+
+
+@pytest.mark.parametrize("text", ["api_keys:\n  alice: 'secret\n", "api_keys: [secret]", "api_keys: secret"])
+def test_a_wrong_file_does_not_give_a_key_away(load, text):
+    with pytest.raises(InvalidInput) as error:
+        load(text)
+    assert "secret" not in str(error.value).rpartition("arbor.yaml")[2]

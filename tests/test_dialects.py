@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from arbor.api.dialects import Dialect, bare_model_name, read_initialization
+from arbor.api.dialects import Dialect, Rounds, bare_model_name, read_initialization
 from arbor.config.run import RunOptions
 from tests.servers import eventually, ok, post_group, refusal, text_item
 
@@ -110,7 +110,7 @@ def test_launch_starts_a_model_and_kill_stops_it_but_no_live_run(server, start_r
 
     def workers():
         return [
-            flags for flags in server.supervised("--admin-api-key").values() if flags["--model-path"] == model
+            flags for flags in server.supervised("--api-key").values() if flags.get("--model-path") == model
         ]
 
     reply = ok(server.http.post("chat/launch", json={"model": model, "launch_kwargs": {"timeout": 5}}))
@@ -143,3 +143,13 @@ def test_training_at_temperature_zero_is_pointed_out_but_validating_is_not(start
         post_group(run, temperature=0)
     (warning,) = run.status().warnings
     assert "temperature=1.0" in warning
+
+
+def test_rounds_are_taken_up_after_a_restart():
+    before = Rounds()
+    keys = [before.retry_key(batch_id, f"group {batch_id % 100}") for batch_id in before.offer()]
+    after = Rounds([*keys, "key:another kind"])
+    assert len(after.offer()) >= 2 * 100 - 1
+    assert min(after.offer()) > 255
+    assert after.retry_key(after.offer()[0], "group 7") == keys[7]
+    assert after.retry_key(after.offer()[0], "a new group") not in keys

@@ -276,6 +276,16 @@ def test_a_run_that_was_refused_is_not_the_newest(server, start_run, llama):
     assert ok(server.grpo("status"))["job_id"] == run.job_id
 
 
+def test_a_repeated_initialize_gives_the_same_run(server, llama):
+    def initialize(_):
+        body, headers = {"model": llama, "lora": True}, {"Idempotency-Key": "mine"}
+        return ok(server.http.post("fine_tuning/grpo/initialize", json=body, headers=headers))["job_id"]
+
+    with ThreadPoolExecutor(4) as threads:
+        (job_id,) = set(threads.map(initialize, range(4)))
+    ok(server.grpo("cancel", job_id=job_id))
+
+
 def test_cancel_does_not_wait_for_a_busy_trainer(server, start_run):
     run = start_run()
     (trainer,) = server.children("arbor.trainer")

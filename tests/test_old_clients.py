@@ -12,12 +12,14 @@ from tests.servers import Server, post_group
 pytestmark = pytest.mark.clients
 
 TESTS = Path(__file__).parent
+KEY = "alices-key"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     # dspy 3.0.4 has no way of its own to ask for an adapter.
-    with Server(tmp_path_factory.mktemp("server"), {"training": {"defaults": {"lora": True}}}) as server:
+    config = {"training": {"defaults": {"lora": True}}, "api_keys": {"alice": KEY}}
+    with Server(tmp_path_factory.mktemp("server"), config, KEY) as server:
         yield server
 
 
@@ -48,7 +50,8 @@ def test_the_client_trains_checkpoints_terminates_and_samples(
         python,
         "-P",
         TESTS / "old_client.py",
-        server.url.rstrip("/") + slash,
+        # Their control calls send no key, so it goes in the URL.
+        server.url.replace("//", f"//alice:{KEY}@").rstrip("/") + slash,
         model,
         provider,
         optimizer,

@@ -46,7 +46,7 @@ def update_on(server, llama, sizes, **options):
     return {name: after[name] - before[name] for name in after}, state.metrics
 
 
-@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.sglang)], ids=["lora", "full"])
+@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.faults)], ids=["lora", "full"])
 def test_two_ranks_give_the_single_rank_update(server, parallel, llama, lora):
     assert len(parallel.children("arbor.trainer")) == 2
     (single, expected), (double, metrics) = (

@@ -19,7 +19,7 @@ END = "<|im_end|>"
 
 
 def chat_for(template):
-    return Chat(tiny.make_tokenizer(tiny.trl_template(template) if template else tiny.CHATML))
+    return Chat(tiny.make_tokenizer(tiny.trl_template(template) if template else tiny.CHATML), tiny.CONTEXT)
 
 
 @pytest.mark.parametrize(

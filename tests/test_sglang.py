@@ -5,7 +5,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import peft
 import pytest
 
@@ -101,7 +100,7 @@ def kill_one_and_see_it_return(server, run, workers, llama):
         victim.kill()
         step(server, run)
         expected = greedy_reply(server, run.model)
-        routers = [f"{url}/workers" for url in server.routers().values()]
+        routers = server.routers().values()
 
         def routed_to_both():
             # Every answer meanwhile, whichever worker gives it, is of the current version.
@@ -109,7 +108,9 @@ def kill_one_and_see_it_return(server, run, workers, llama):
             urls = {
                 str(http.base_url).rstrip("/") for process, http in workers().items() if process != victim
             }
-            listed = [{worker["url"] for worker in httpx.get(router).json()["workers"]} for router in routers]
+            listed = [
+                {worker["url"] for worker in ok(router.get("/workers"))["workers"]} for router in routers
+            ]
             return len(urls) == 2 and urls in listed
 
         eventually(routed_to_both, seconds=400)

@@ -33,12 +33,14 @@ class Worker:
             return worker
 
         started = asyncio.run(start())
-        self.process, self.key = started.process, started.admin_key
-        self.http = httpx.Client(base_url=started.url, timeout=300)
+        self.process = started.process
+        self.http = httpx.Client(
+            base_url=started.url, timeout=300, headers={"Authorization": f"Bearer {started.key}"}
+        )
 
     def admin(self, route, **body):
         body = {key: str(value) for key, value in body.items()}
-        return self.http.post(route, json=body, headers={"Authorization": f"Bearer {self.key}"})
+        return self.http.post(route, json=body)
 
     def request(self, prompt, adapter=None, top_logprobs=0, **params):
         params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
@@ -171,7 +173,11 @@ def check_penalties(worker, base, frequency=0, presence=0, repetition=1):
             logit = logits[token] - frequency * count - presence
             logits[token] = logit / repetition if logit > 0 else logit * repetition
         tokens.append(int(logits.argmax()))
-    penalties = {"frequency_penalty": frequency, "presence_penalty": presence, "repetition_penalty": repetition}
+    penalties = {
+        "frequency_penalty": frequency,
+        "presence_penalty": presence,
+        "repetition_penalty": repetition,
+    }
     reply = worker.generate(PREAMBLE, max_new_tokens=12, **penalties)
     assert reply["output_ids"] == tokens[len(PREAMBLE) :] != tiny.greedy(base, PREAMBLE, 12)[0]
     assert logprobs_of(reply)[-1] == pytest.approx(float(logits.log_softmax(-1).max()), abs=1e-4)
@@ -194,7 +200,11 @@ def test_bad_requests_are_refused_and_the_worker_lives(worker, base, tmp_path):
     assert worker.request(PREAMBLE, unheard_of=1).status_code == 400
     assert worker.admin("/unload_lora_adapter", lora_name="never-loaded").status_code == 400
     assert worker.admin("/update_weights_from_disk", model_path=tmp_path).status_code == 400
-    assert worker.http.post("/unload_lora_adapter", json={"lora_name": "a"}).status_code == 401
+    stranger = {"Authorization": "Bearer other"}
+    assert (
+        worker.http.post("/unload_lora_adapter", json={"lora_name": "a"}, headers=stranger).status_code == 401
+    )
+    assert worker.http.get("/server_info", headers=stranger).status_code == 401
     assert CAPACITY - 10 < worker.http.get("/server_info").json()["max_req_input_len"] <= CAPACITY
     assert_greedy(worker.generate(PREAMBLE), base, PREAMBLE)
 

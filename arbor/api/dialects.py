@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -111,6 +112,9 @@ def _detect(body: Mapping[str, Any]) -> Dialect:
     return Dialect.DSPY_FLAT if body.keys() >= _FLAT_SIGNATURE else Dialect.NATIVE
 
 
+_ROUND_KEY = re.compile(r"round:(\d+):(\w+)")
+
+
 class Rounds:
     """Batch ids for a client that sends exactly one group per id offered.
 
@@ -120,27 +124,36 @@ class Rounds:
 
     FIRST_OFFER = 255
 
-    def __init__(self) -> None:
-        self._next_id = 0
-        self._largest = 0
-        self._posted = 0
-        self._previous: dict[bytes, str] = {}
-        self._current: dict[bytes, str] = {}
+    def __init__(self, stored_keys: Iterable[str] = ()) -> None:
+        """Keys name their round and content, so a restarted server takes the rounds up from them."""
+        stored = [match for match in map(_ROUND_KEY.fullmatch, stored_keys) if match]
+        last = max((int(key[1]) for key in stored), default=0)
+        self._previous = {key[2]: key[0] for key in stored if int(key[1]) >= last - 1}
+        self._current: dict[str, str] = {}
+        self._round, self._posted, self._largest = last + 1, 0, 0
+        self._offered = max(self.FIRST_OFFER, _ids_for(len(self._previous)))
+        # The client skips ids that it has used, and which those were is not stored.
+        self._next_id = time.time_ns() // 1000 if stored else 0
 
     def offer(self) -> list[int]:
-        # 2G - 1 ids bring in a round of G groups; the rest is room for a larger round.
-        count = 4 * self._largest + 3 if self._largest else self.FIRST_OFFER
-        return list(range(self._next_id, self._next_id + count))
+        return list(range(self._next_id, self._next_id + self._offered))
 
     def polled(self) -> None:
         """A round is over when the client asks again after using up its ids. Others may ask at any time."""
-        if self._posted >= len(self.offer()):
+        if self._posted >= self._offered:
             self._largest = max(self._largest, len(self._current))
-            self._previous, self._current, self._posted = self._current, {}, 0
+            self._offered = _ids_for(self._largest) if self._largest else self._offered
+            self._previous, self._current = self._current, {}
+            self._round, self._posted = self._round + 1, 0
 
     def retry_key(self, batch_id: int, content: str) -> str:
         """The key under which this content was first posted in this round or the last."""
         self._posted += 1
         self._next_id = max(self._next_id, batch_id + 1)
-        digest = hashlib.blake2b(content.encode(), digest_size=16).digest()
-        return self._previous.get(digest) or self._current.setdefault(digest, f"batch:{batch_id}")
+        digest = hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
+        return self._previous.get(digest) or self._current.setdefault(digest, f"round:{self._round}:{digest}")
+
+
+def _ids_for(groups: int) -> int:
+    """2G - 1 ids bring in a round of G groups; the rest is room for a larger round."""
+    return 4 * groups + 3

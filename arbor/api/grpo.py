@@ -1,6 +1,5 @@
 """The seven GRPO routes."""
 
-import asyncio
 import json
 from dataclasses import asdict
 from typing import Annotated, Any, Self
@@ -8,13 +7,14 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter, Header
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from arbor.api.dialects import Dialect, Rounds, bare_model_name, read_initialization
+from arbor.api.dialects import Dialect, bare_model_name, read_initialization
 from arbor.api.messages import AssistantReply, Episode, JsonObject, Messages, Name
 from arbor.api.runs import state_of
-from arbor.api.services import Server
+from arbor.api.services import Server, User
 from arbor.config.section import Section
 from arbor.runs.items import ByEpisode, ByIds, ByText, PostedItem
-from arbor.runs.run import ended
+from arbor.runs.journal import ended
+from arbor.runs.registry import NewRun
 
 router = APIRouter(prefix="/fine_tuning/grpo")
 
@@ -65,7 +65,7 @@ class Item(Section):
 
 class Step(RunRequest):
     batch: Annotated[list[Item], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
-    batch_id: int | Name | None = None
+    batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     # Old clients send these.
     model: str | None = None
     update_inference_model: bool | None = None
@@ -88,72 +88,69 @@ class SaveCheckpoint(RunRequest):
 _NEWEST = RunRequest()
 
 
+RetryKey = Annotated[Name | None, Header(alias="Idempotency-Key")]
+
+
 @router.post("/initialize")
-async def initialize(body: Initialize, server: Server) -> RunState:
+async def initialize(body: Initialize, server: Server, user: User, key: RetryKey = None) -> RunState:
     asked = read_initialization(body.model_extra or {})
     options = server.config.training.defaults.overridden_by(asked.options)
-    run = await server.runs.start(bare_model_name(body.model), options, asked.dialect, asked.warnings)
-    if asked.dialect.polls_for_batch_ids:
-        server.rounds[run.id] = Rounds()
-        run.released.add_done_callback(lambda _: server.rounds.pop(run.id))
-    return state_of(run.record, server)
+    new = NewRun(bare_model_name(body.model), options, asked.dialect, asked.warnings, user, key)
+    return state_of((await server.runs.start(new)).record, server)
 
 
 @router.post("/step")
-async def step(
-    body: Step, server: Server, idempotency_key: Annotated[Name | None, Header()] = None
-) -> RunState:
-    run = server.runs.live(body.job_id)
+async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> RunState:
+    run = server.runs.live(server.runs.record(body.job_id, user))
     items = [item.posted() for item in body.batch]
     retry_key: str | None
-    if idempotency_key:
-        retry_key = f"key:{idempotency_key}"
-    elif run.id in server.rounds and isinstance(body.batch_id, int):
-        retry_key = server.rounds[run.id].retry_key(body.batch_id, repr(items))
+    if key:
+        retry_key = f"key:{key}"
+    elif (rounds := server.rounds(run.record)) and isinstance(body.batch_id, int):
+        retry_key = rounds.retry_key(body.batch_id, repr(items))
     else:
         retry_key = None if body.batch_id is None else f"batch:{body.batch_id}"
-    receipt = await run.accept(items, retry_key)
+    # An old client that is refused loses its round, and says nothing.
+    receipt = await run.accept(items, retry_key, waits_for_room=run.record.dialect != Dialect.NATIVE)
     return state_of(run.record, server) | {"receipt": asdict(receipt)}
 
 
 @router.post("/status")
-async def status(server: Server, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id)
+async def status(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+    record = server.runs.record(body.job_id, user)
     if not record.live and Dialect(record.dialect).polls_for_batch_ids:
         raise ended(record)  # Such a client never reads `state`, and would poll for ever.
-    if record.id in server.rounds:
-        server.rounds[record.id].polled()
+    if rounds := server.rounds(record):
+        rounds.polled()
     return state_of(record, server)
 
 
 @router.post("/update_model")
-async def update_model(server: Server, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id)
+async def update_model(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+    record = server.runs.record(body.job_id, user)
     if record.state != "succeeded":
-        await server.runs.live(record.id).flush()
-    return state_of(server.runs.record(record.id), server)
+        await server.runs.live(record).flush()
+    return state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/checkpoint")
-async def checkpoint(body: SaveCheckpoint, server: Server) -> RunState:
-    run = server.runs.live(body.job_id)
+async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> RunState:
+    run = server.runs.live(server.runs.record(body.job_id, user))
     await run.checkpoint(body.checkpoint_name, body.metadata)
     return state_of(run.record, server)
 
 
 @router.post("/terminate")
-async def terminate(server: Server, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id)
+async def terminate(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+    record = server.runs.record(body.job_id, user)
     if record.state != "succeeded":
-        await server.runs.live(record.id).terminate()
-    return state_of(server.runs.record(record.id), server)
+        await server.runs.live(record).terminate()
+    return state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/cancel")
-async def cancel(server: Server, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id)
+async def cancel(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+    record = server.runs.record(body.job_id, user)
     if record.live:
-        run = server.runs.live(record.id)
-        run.end("cancelled")
-        await asyncio.shield(run.released)
-    return state_of(server.runs.record(record.id), server)
+        await server.runs.live(record).cancel()
+    return state_of(server.runs.record(record.id, user), server)

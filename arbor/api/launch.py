@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from arbor.api.dialects import bare_model_name
 from arbor.api.messages import Name
-from arbor.api.services import Server
+from arbor.api.services import Server, User
 from arbor.config.section import without_nulls
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _EVERYTHING = Kill()
 
 
 @router.post("/launch")
-async def launch(body: Launch, server: Server) -> dict[str, Any]:
+async def launch(body: Launch, server: Server, user: User) -> dict[str, Any]:
     name = bare_model_name(body.model)
     warnings = [
         f"{key!r} has no effect: the server's config decides how models are served"
@@ -39,13 +39,13 @@ async def launch(body: Launch, server: Server) -> dict[str, Any]:
     ]
     for warning in warnings:
         log.warning("Launching %r: %s", name, warning)
-    run = server.policies.run_serving(name, await server.policies.weights(name))
-    async with (run.policy if run else await server.policies.fixed(name)).pinned():
+    source = await server.runs.source(name, user)
+    async with source.policy() as policy, policy.pinned():
         return {"message": f"{name} is ready", "job_id": name, "model": name, "warnings": warnings}
 
 
 @router.post("/kill")
-async def kill(server: Server, body: Kill = _EVERYTHING) -> dict[str, Any]:
+async def kill(server: Server, user: User, body: Kill = _EVERYTHING) -> dict[str, Any]:
     """What is in use is left alone. What is unloaded starts again when it is next asked for."""
-    count = await server.policies.unload_idle(None if body.job_id == "*" else bare_model_name(body.job_id))
+    count = await server.runs.unload(None if body.job_id == "*" else bare_model_name(body.job_id), user)
     return {"message": f"unloaded {count} model(s)"}

@@ -5,49 +5,52 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from arbor.api.dialects import Dialect
-from arbor.api.services import Server, Services
+from arbor.api.services import Server, Services, User
 from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/runs")
 
 
 @router.get("")
-async def list_runs(server: Server) -> dict[str, Any]:
-    return {"data": [state_of(record, server) for record in server.storage.database.runs()]}
+async def list_runs(server: Server, user: User) -> dict[str, Any]:
+    return {"data": [state_of(record, server) for record in server.catalog.runs(user)]}
 
 
 @router.get("/{job_id}")
-async def get_run(job_id: str, server: Server) -> dict[str, Any]:
-    return state_of(server.runs.record(job_id), server)
+async def get_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
+    return state_of(server.runs.record(job_id, user), server)
 
 
 @router.get("/{job_id}/steps")
 async def list_steps(
     job_id: str,
     server: Server,
+    user: User,
     after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> dict[str, Any]:
-    steps = server.storage.database.steps(server.runs.record(job_id).id, after, limit)
+    steps = server.storage.database.steps(server.runs.record(job_id, user).id, after, limit)
     return {"data": [{"step": step, "metrics": metrics} for step, metrics in steps.items()]}
 
 
 def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
-    pending = server.rounds[run.id].offer() if run.id in server.rounds else [run.accepted]
+    pending = rounds.offer() if (rounds := server.rounds(run)) else [run.accepted]
+    live = server.runs.live(run) if run.live else None
     return {
         "status": "success",
         "job_id": run.id,
         "state": run.state,
+        "parked": live is not None and live.parked,
         "base_model": run.model,
         "current_model": run.id,
         "step": run.step,
         "policy_version": run.policy_version,
         "metrics": run.metrics,
-        "error": run.error,
+        "error": str(live.obstacle) if live and live.obstacle else run.error,
         "warnings": run.warnings,
         "groups": {
             "accepted": run.accepted,
-            "queued": run.accepted - run.trained - run.skipped,
+            "queued": run.queued,
             "trained": run.trained,
             "skipped": run.skipped,
         },

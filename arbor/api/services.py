@@ -5,11 +5,12 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from arbor.api.dialects import Rounds
+from arbor.api.dialects import Dialect, Rounds
 from arbor.config.server import ServerConfig
 from arbor.runs.registry import Runs
-from arbor.sampling.policies import Policies
+from arbor.sampling.catalog import Catalog
 from arbor.sampling.sampler import Sampler
+from arbor.store.records import RunRecord
 from arbor.store.storage import Storage
 
 
@@ -17,11 +18,19 @@ from arbor.store.storage import Storage
 class Services:
     config: ServerConfig
     storage: Storage
-    policies: Policies
+    catalog: Catalog
     sampler: Sampler
     runs: Runs
-    # For each live run of a client that polls for batch ids.
-    rounds: dict[str, Rounds] = field(default_factory=dict)
+    _rounds: dict[str, Rounds] = field(default_factory=dict)
+
+    def rounds(self, record: RunRecord) -> Rounds | None:
+        """For a live run whose client polls for batch ids."""
+        if not record.live or not Dialect(record.dialect).polls_for_batch_ids:
+            return None
+        if record.id not in self._rounds:
+            self._rounds[record.id] = Rounds(self.storage.database.retry_keys(record.id))
+            self.runs.live(record).released.add_done_callback(lambda _: self._rounds.pop(record.id))
+        return self._rounds[record.id]
 
 
 async def _services(request: Request) -> Services:
@@ -29,4 +38,11 @@ async def _services(request: Request) -> Services:
     return services
 
 
+async def _user(request: Request) -> str | None:
+    user: str | None = request.scope["user"]
+    return user
+
+
 Server = Annotated[Services, Depends(_services)]
+# None on a server without keys.
+User = Annotated[str | None, Depends(_user)]

@@ -1,6 +1,5 @@
 """Putting a server together, and taking it down."""
 
-import asyncio
 import ipaddress
 import logging
 import resource
@@ -16,7 +15,10 @@ from arbor.api.services import Services
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
+from arbor.runs.facilities import Facilities
 from arbor.runs.registry import Runs
+from arbor.runs.trainer import Trainers
+from arbor.sampling.catalog import Catalog
 from arbor.sampling.engines import Launcher
 from arbor.sampling.policies import Policies
 from arbor.sampling.pools import Pools
@@ -24,6 +26,8 @@ from arbor.sampling.sampler import Sampler
 from arbor.store.storage import Storage
 
 log = logging.getLogger(__name__)
+
+_CLEAN_UP_SECONDS = 8
 
 
 def run_server(config: ServerConfig, host: str, port: int) -> None:
@@ -34,10 +38,10 @@ def run_server(config: ServerConfig, host: str, port: int) -> None:
     wanted = 65536 if sys.platform == "linux" else 10240
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
-    storage = Storage(config.storage_path)
+    storage = Storage(config.storage_path, config.limits)
     try:
         layout = plan_layout(config, detect_hardware())
-        uvloop.run(_serve(config, layout, storage, listener))
+        uvloop.run(_serve(config, layout, storage, listener, host))
     finally:
         storage.close()
 
@@ -45,20 +49,28 @@ def run_server(config: ServerConfig, host: str, port: int) -> None:
 def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        if not ipaddress.ip_address(address[0]).is_loopback and not config.allow_unauthenticated:
+        if not (
+            ipaddress.ip_address(address[0]).is_loopback or config.api_keys or config.allow_unauthenticated
+        ):
             raise InvalidInput(
                 f"on {host}, anyone who can reach this machine could use the server; "
-                "set allow_unauthenticated: true in the config file if that is meant"
+                "set api_keys in the config file, or allow_unauthenticated: true if that is meant"
             )
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise InvalidInput(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-async def _serve(config: ServerConfig, layout: Layout, storage: Storage, listener: socket.socket) -> None:
-    policies = Policies(Pools(Launcher(config.inference, layout, storage.folders)), storage, layout)
-    runs = Runs(config, storage, policies, layout)
-    app = create_app(Services(config, storage, policies, Sampler(policies, storage.database), runs))
+async def _serve(
+    config: ServerConfig, layout: Layout, storage: Storage, listener: socket.socket, host: str
+) -> None:
+    catalog = Catalog(storage, config.models)
+    policies = Policies(Pools(Launcher(config, layout, storage.folders), config.limits.models), layout)
+    runs = Runs(
+        Facilities(config, layout, storage, catalog, policies, Trainers(config, layout, storage.folders))
+    )
+    sampler = Sampler(runs.source, config.limits.waiting_requests)
+    app = create_app(Services(config, storage, catalog, sampler, runs), host)
     settings = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_keep_alive=600, timeout_graceful_shutdown=2
     )
@@ -80,4 +92,8 @@ async def _serve(config: ServerConfig, layout: Layout, storage: Storage, listene
     try:
         await server.serve([listener])
     finally:
-        await asyncio.gather(runs.close(), policies.close())
+        # If anything holds the exit up, such as a download, this ends it. The guards then end the children.
+        signal.alarm(_CLEAN_UP_SECONDS)
+        # In this order, or runs would take the end of their workers for a failure.
+        await runs.close()
+        await policies.close()

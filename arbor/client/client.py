@@ -1,7 +1,9 @@
 """Sampling from a server, and training on it."""
 
 import json
+import os
 import string
+import time
 import uuid
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,15 +22,30 @@ from arbor.errors import ArborError
 Prompt = str | Sequence[Mapping[str, Any]]
 
 _CONCURRENT_REQUESTS = 128
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
+# From a proxy in front of the server, and from the server as it stops.
+_RESTARTING = (502, 503)
 
 
 class Client:
     """A connection to an Arbor server. It can be shared between threads."""
 
-    def __init__(self, base_url: str = f"http://127.0.0.1:{DEFAULT_PORT}/v1/") -> None:
+    def __init__(
+        self,
+        base_url: str = f"http://127.0.0.1:{DEFAULT_PORT}/v1/",
+        api_key: str | None = None,
+        *,
+        retry_seconds: float = 300,
+    ) -> None:
+        """Once the server has answered, a request waits up to `retry_seconds` for it to come back."""
+        self._retry_seconds, self._has_answered = retry_seconds, False
+        key = (api_key or os.getenv("ARBOR_API_KEY", "")).strip()
+        url = httpx.URL(base_url.rstrip("/").removesuffix("/v1") + "/v1/")
         self._http = httpx.Client(
-            base_url=base_url.rstrip("/").removesuffix("/v1") + "/v1/",
-            headers={"Content-Type": "application/json"},
+            # httpx logs the URL of each request, so the key must not stay in it.
+            base_url=url.copy_with(userinfo=b""),
+            auth=(url.username, url.password) if url.userinfo else None,
+            headers={"Content-Type": "application/json"} | ({"X-API-Key": key} if key else {}),
             # The server puts a deadline on all that it waits for.
             timeout=httpx.Timeout(None, connect=30),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=_CONCURRENT_REQUESTS),
@@ -86,10 +103,10 @@ class Client:
     ) -> Any:
         # Unlike httpx's own encoding this lets NaN through, for the server to say where it is.
         content = None if body is None else json.dumps(body)
-        try:
-            response = self._http.request(method, route, content=content, headers=headers)
-        except httpx.TransportError as error:
-            raise ArborError(f"no answer from an Arbor server at {self._http.base_url}: {error}") from error
+        # The key makes it safe to repeat a request that starts a run or posts a group.
+        response = self._send(
+            method, route, content, {"Idempotency-Key": uuid.uuid4().hex, **(headers or {})}
+        )
         if response.is_success:
             return response.json()
         try:
@@ -99,6 +116,23 @@ class Client:
         refusal = ArborError(problem["message"])
         refusal.status, refusal.code = response.status_code, problem["code"]
         raise refusal
+
+    def _send(self, method: str, route: str, content: str | None, headers: dict[str, str]) -> httpx.Response:
+        pause, waited = _FIRST_PAUSE_SECONDS, 0.0
+        while True:
+            last_try = not self._has_answered or waited >= self._retry_seconds
+            try:
+                response = self._http.request(method, route, content=content, headers=headers)
+                if last_try or response.status_code not in _RESTARTING:
+                    self._has_answered = True
+                    return response
+            except httpx.TransportError as error:
+                if last_try:
+                    raise ArborError(
+                        f"no answer from an Arbor server at {self._http.base_url}: {error}"
+                    ) from error
+            time.sleep(pause)
+            pause, waited = min(2 * pause, _LONGEST_PAUSE_SECONDS), waited + pause
 
 
 class Run:
@@ -123,7 +157,7 @@ class Run:
             _source(rollout) | {"reward": float(reward)}
             for rollout, reward in zip(rollouts, rewards, strict=True)
         ]
-        reply = self._post("step", {"batch": batch}, {"Idempotency-Key": uuid.uuid4().hex})
+        reply = self._post("step", {"batch": batch})
         return msgspec.convert(reply["receipt"], Receipt)
 
     def status(self) -> RunState:
@@ -157,11 +191,9 @@ class Run:
             if error is None:
                 raise
 
-    def _post(
-        self, route: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None
-    ) -> Any:
+    def _post(self, route: str, body: dict[str, Any] | None = None) -> Any:
         return self._client._request(
-            "POST", f"fine_tuning/grpo/{route}", {"job_id": self.job_id, **(body or {})}, headers
+            "POST", f"fine_tuning/grpo/{route}", {"job_id": self.job_id, **(body or {})}
         )
 
 

@@ -27,6 +27,7 @@ class Receipt:
 class RunState:
     job_id: str
     state: Literal["starting", "running", "succeeded", "failed", "cancelled"]
+    parked: bool
     base_model: str
     current_model: str
     step: int

@@ -36,6 +36,11 @@ class RunOptions(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     suffix: Annotated[str, Field(max_length=64)] = ""
 
+    # Checkpoints
+    resume: bool = True
+    save_steps: PositiveInt | None = None
+    save_total_limit: PositiveInt | None = None
+
     # When a step closes
     groups_per_step: PositiveInt | None = None
     per_device_train_batch_size: PositiveInt = 8
@@ -133,4 +138,6 @@ class RunOptions(Section):
             found.append("epsilon has no effect with cispo, which only caps the ratio at epsilon_high")
         if self.groups_per_step and not self.generation_batch_size and self.model_fields_set & _BATCH_OPTIONS:
             found.append("groups_per_step sets the size of a step, so the batch size options have no effect")
+        if self.save_total_limit and not self.save_steps:
+            found.append("save_total_limit has no effect without save_steps: named checkpoints always stay")
         return found

@@ -1,11 +1,22 @@
 """The server's config file."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+)
 
 from arbor.config.run import RunOptions
 from arbor.config.section import Section
@@ -34,6 +45,20 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().resolve()
 
 
+def _typable(key: Any) -> Any:
+    if not isinstance(key, str | SecretStr):
+        raise ValueError("a key must be text; put it in quotes")
+    if isinstance(key, str) and not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key must be printable ASCII without spaces")
+    return key
+
+
+def _one_each(keys: dict[str, SecretStr]) -> dict[str, SecretStr]:
+    if len(set(keys.values())) < len(keys):
+        raise ValueError("two users have the same key")
+    return keys
+
+
 GpuIds = Annotated[
     list[NonNegativeInt], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)
 ]
@@ -43,6 +68,19 @@ Words = Annotated[
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
 UserPath = Annotated[Path, AfterValidator(_absolute)]
+ApiKeys = Annotated[
+    dict[
+        Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)],
+        Annotated[SecretStr, BeforeValidator(_typable)],
+    ],
+    AfterValidator(_one_each),
+]
+ModelNames = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(
+        lambda value: re.split(r"\s*,\s*", value.strip(", ")) if isinstance(value, str) else value
+    ),
+]
 
 
 class InferenceConfig(Section):
@@ -61,6 +99,25 @@ class TrainingConfig(Section):
     processes: PositiveInt | None = None
     accelerate_config: UserPath | None = None
     defaults: RunOptions = RunOptions()
+    save_seconds: NonNegativeFloat = 60
+
+
+class Timeouts(Section):
+    """In seconds."""
+
+    start: PositiveFloat = 1800
+    step: PositiveFloat = 3600
+    health: PositiveFloat = 120
+    idle: PositiveFloat = 1800
+
+
+class Limits(Section):
+    body_bytes: PositiveInt = 64 * 2**20
+    waiting_requests: PositiveInt = 16384
+    queued_groups: PositiveInt = 10_000
+    stored_samples: PositiveInt = 100_000
+    stored_groups: PositiveInt = 10_000
+    models: PositiveInt | None = None
 
 
 class ServerConfig(Section):
@@ -68,8 +125,12 @@ class ServerConfig(Section):
     device: Literal["auto", "cpu"] = "auto"
     dtype: Literal["auto", DType] = "auto"
     allow_unauthenticated: bool = False
+    api_keys: ApiKeys = Field(default_factory=dict)
+    models: ModelNames | None = None
     inference: InferenceConfig = InferenceConfig()
     training: TrainingConfig = TrainingConfig()
+    timeouts: Timeouts = Timeouts()
+    limits: Limits = Limits()
     # In arbor-ai's files. It has no effect.
     inactivity_timeout: float | None = None
 

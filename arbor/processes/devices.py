@@ -87,7 +87,7 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
     dtype = fastest if config.dtype == "auto" else config.dtype
     engine = _choose_engine(config, device)
     if config.inactivity_timeout is not None:
-        log.warning("inactivity_timeout has no effect")
+        log.warning("inactivity_timeout has no effect; see timeouts.idle")
 
     if device == "cuda":
         workers, training = _assign_gpus(config, len(hardware.gpus))

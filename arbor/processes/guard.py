@@ -6,6 +6,7 @@ The owner holds our standard input open. However the owner ends, even by SIGKILL
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -51,4 +52,9 @@ def main(grace: float, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(float(sys.argv[1]), sys.argv[2:]))
+    _, grace, owned_folder, *words = sys.argv
+    try:
+        sys.exit(main(float(grace), words))
+    finally:
+        if owned_folder:
+            shutil.rmtree(owned_folder, ignore_errors=True)

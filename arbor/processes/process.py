@@ -17,12 +17,11 @@ from collections.abc import Awaitable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed
+from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
 from arbor.processes.waiting import Failure, unless
 
 log = logging.getLogger(__name__)
 
-START_SECONDS = 1800
 _REPORT_SECONDS = 15
 _TAIL_BYTES = 3000
 
@@ -40,7 +39,10 @@ def free_port() -> int:
 
 
 class Process:
-    """A command and all its descendants, which end when this process does. Their output goes to `log`."""
+    """A command and all its descendants, which end when this process does. Their output goes to `log`.
+
+    Any end, even a failure to begin, is reported through `ended`. The folder `owns` is then removed.
+    """
 
     def __init__(
         self,
@@ -49,24 +51,30 @@ class Process:
         logs: Path,
         env: Mapping[str, str] | None = None,
         grace: float = 2,
+        owns: str = "",
     ) -> None:
         self.name = name
         self.log = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:6]}.log"
-        logs.mkdir(parents=True, exist_ok=True)
-        # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
-        settings = {**_KEEP_FREED_MEMORY, **os.environ, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-        with self.log.open("wb") as output:
-            self._guard = subprocess.Popen(
-                python("arbor.processes.guard", str(grace), *command),
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env={**settings, **(env or {})},
-                start_new_session=True,
-            )
         self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
         self.ended.set_running_or_notify_cancel()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._why_stopped: str | None = None
+        # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
+        settings = {**_KEEP_FREED_MEMORY, **os.environ, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        try:
+            logs.mkdir(parents=True, exist_ok=True)
+            with self.log.open("wb") as output:
+                self._guard = subprocess.Popen(
+                    python("arbor.processes.guard", str(grace), owns, *command),
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    env={**settings, **(env or {})},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self.ended.set_result(ProcessFailed(f"the {name} cannot be started: {error}"))
+        else:
+            threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         code = self._guard.wait()
@@ -75,7 +83,8 @@ class Process:
         # For a guard that was itself killed, and for systems on which it cannot adopt orphans.
         with contextlib.suppress(OSError):
             os.killpg(self._guard.pid, signal.SIGKILL)
-        self.ended.set_result(ProcessFailed(f"the {self.name} {_describe_exit(code)}. {self.last_words()}"))
+        how = f"was stopped because {self._why_stopped}" if self._why_stopped else _describe_exit(code)
+        self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.last_words()}"))
 
     def tail(self) -> str:
         try:
@@ -93,29 +102,32 @@ class Process:
         """`ended`, for the event loop."""
         return asyncio.wrap_future(self.ended)
 
-    async def starting(self, ready: Awaitable[object]) -> None:
+    async def starting(self, ready: Awaitable[object], seconds: float) -> None:
         """Wait for `ready`, and meanwhile show that the process is getting on."""
 
         async def report() -> None:
-            for seconds in itertools.count(_REPORT_SECONDS, _REPORT_SECONDS):
+            for waited in itertools.count(_REPORT_SECONDS, _REPORT_SECONDS):
                 await asyncio.sleep(_REPORT_SECONDS)
                 last_line = "".join(self.tail().splitlines()[-1:])[:200]
-                log.info("The %s is still starting after %d s. %s", self.name, seconds, last_line)
+                log.info("The %s is still starting after %d s. %s", self.name, waited, last_line)
 
         reporting = asyncio.create_task(report())
         try:
-            await unless(self.failure, ready, START_SECONDS, f"starting the {self.name}")
+            await unless(self.failure, ready, seconds, "starting")
         except DeadlineExceeded as error:
-            raise DeadlineExceeded(f"{error}. {self.last_words()}") from None
+            raise await self.stop(f"{error} (timeouts.start)") from None
         finally:
             reporting.cancel()
 
     def terminate(self) -> None:
-        self._guard.terminate()
+        if not self.ended.done():
+            self._guard.terminate()
 
-    async def stop(self) -> None:
+    async def stop(self, why: str | None = None) -> ArborError:
+        """Returns how it ended."""
+        self._why_stopped = self._why_stopped or why
         self.terminate()
-        await asyncio.shield(self.failure)
+        return copy_of(await asyncio.shield(self.failure))
 
 
 def _describe_exit(code: int) -> str:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
-from arbor.errors import ArborError, DeadlineExceeded
+from arbor.errors import ArborError, DeadlineExceeded, copy_of
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +26,27 @@ async def unless(failure: Failure, work: Awaitable[T], seconds: float, what: str
         if task.done():
             return task.result()
         if failure.done():
-            # A copy, as one exception raised to many callers would gather all their tracebacks.
-            raise type(failure.result())(*failure.result().args)
+            raise copy_of(failure.result())
         raise DeadlineExceeded(f"{what} took more than {seconds:g} s")
     finally:
         task.cancel()
 
 
 async def first(*work: Awaitable[Any]) -> None:
-    """Wait for one to finish, and cancel the others."""
+    """Wait for one to finish or raise, then for the others to be cancelled."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def raising(failure: Failure) -> None:
+    raise copy_of(await asyncio.shield(failure))
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -65,6 +72,26 @@ class Changes:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._event.wait()
+
+
+class Activity:
+    """Whether something is in use, and for how long it has not been."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._last_use = time.monotonic()
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self._last_use = time.monotonic()
+
+    def idle(self, seconds: float = 0) -> bool:
+        return not self._users and time.monotonic() - self._last_use >= seconds
 
 
 class Chores:

@@ -87,6 +87,8 @@ class Save(_Operation):
 
 
 class Load(_Operation):
+    """Read a checkpoint. If it holds no optimizer, the policy keeps its own."""
+
     folder: str
 
 
@@ -107,6 +109,7 @@ class Result(Struct):
 
     logprobs: dict[int, list[float]] = field(default_factory=dict)
     sums: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Failure(Struct):

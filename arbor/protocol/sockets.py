@@ -15,8 +15,8 @@ class ServerEnd:
 
     def __init__(self, ranks: int) -> None:
         # A new folder that only this user can enter keeps the sockets private and unique.
-        self._folder = tempfile.mkdtemp(prefix="arbor-")
-        self.address = f"ipc://{self._folder}"
+        self.folder = tempfile.mkdtemp(prefix="arbor-")
+        self.address = f"ipc://{self.folder}"
         self._context = zmq.asyncio.Context()
         self._commands = [self._bind(zmq.PUSH, f"command-{rank}") for rank in range(ranks)]
         self._data = [self._bind(zmq.PUSH, f"data-{rank}") for rank in range(ranks)]
@@ -40,7 +40,7 @@ class ServerEnd:
 
     def close(self) -> None:
         self._context.destroy(linger=0)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class RankEnd:

@@ -1,94 +1,165 @@
-"""All of a server's runs, live and ended."""
+"""All of a server's runs, and what answers to a model's name. A user reaches only their own."""
 
 import asyncio
+import contextlib
+import logging
 import re
 import time
 import uuid
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.config.server import DType, ServerConfig
-from arbor.errors import ArborError, InvalidInput, NotFound, ProcessFailed
-from arbor.processes.devices import Layout
-from arbor.processes.memory import plan_memory
-from arbor.runs.run import Run, ended
-from arbor.runs.trainer import Trainers
+from arbor.errors import NotFound
+from arbor.runs.facilities import Facilities
+from arbor.runs.journal import ended
+from arbor.runs.origins import find_origin
+from arbor.runs.run import Run
 from arbor.sampling.engines import PoolSpec
-from arbor.sampling.models import Model
-from arbor.sampling.policies import Policies
+from arbor.sampling.models import Weights
+from arbor.sampling.policies import Key
+from arbor.sampling.sampler import Source
+from arbor.store.folders import discard
 from arbor.store.records import RunRecord
-from arbor.store.storage import Storage
 
-_SERVER_STOPPED = "the server stopped while it was running"
+log = logging.getLogger(__name__)
+
+_IDLE_CHECKS = 10
+
+
+@dataclass(frozen=True)
+class NewRun:
+    model: str
+    options: RunOptions
+    dialect: str
+    warnings: list[str]
+    user: str | None
+    retry_key: str | None
 
 
 class Runs:
-    def __init__(self, config: ServerConfig, storage: Storage, policies: Policies, layout: Layout) -> None:
-        self._storage, self._policies, self._layout = storage, policies, layout
-        self._config = config
-        self._trainers = Trainers(layout, config.training.accelerate_config, storage.folders)
+    def __init__(self, shared: Facilities) -> None:
+        self._shared, self._catalog, self._policies = shared, shared.catalog, shared.policies
+        # Oldest first.
         self._live: dict[str, Run] = {}
-        for record in storage.database.runs():
-            if record.live:
-                storage.database.save_run(replace(record, state="failed", error=_SERVER_STOPPED))
+        self._reaper = asyncio.create_task(self._free_what_is_idle())
+        for record in reversed(list(self._catalog.runs(None))):
+            if record.state == "starting":
+                error = "the server stopped while it was starting"
+                shared.storage.database.save_run(replace(record, state="failed", error=error))
+            elif record.live:
+                log.info("Run %s goes on from step %d", record.id, record.step)
+                self._add(Run(record, shared))
 
-    async def start(self, model_name: str, options: RunOptions, dialect: str, warnings: list[str]) -> Run:
+    def _add(self, run: Run) -> Run:
+        self._live[run.id] = run
+        run.released.add_done_callback(lambda _: self._live.pop(run.id))
+        return run
+
+    async def start(self, new: NewRun) -> Run:
         """Returns once the run can sample and train."""
-        weights = await self._policies.weights(model_name)
-        if weights.adapter or self._storage.database.run(model_name):
-            raise InvalidInput(
-                f"a run starts from a base model or full-weights checkpoint, which {model_name} is not"
-            )
-        label = re.sub(r"[^A-Za-z0-9]+", "-", f"grpo-{options.suffix}-")
-        record = RunRecord(
-            label + uuid.uuid4().hex[:12], weights.model.name, options.model_dump(), time.time(), dialect
-        )
-        spec = self._plan(weights.model, options)
-        # On shared devices, sampling during a step would only slow the step down.
-        staleness = (
-            int(not self._layout.shares_devices) if options.max_staleness is None else options.max_staleness
-        )
-        self._policies.open_run(record.id, options, spec, staleness)
-        try:
-            trainer = self._trainers.acquire(spec)
-        except OSError as error:
-            self._policies.end_run(record.id, "its run did not start")
-            raise ProcessFailed(f"the trainer cannot be started: {error}") from None
-        run = self._live[record.id] = Run(record, self._storage, self._policies, self._trainers, trainer)
-        run.released.add_done_callback(lambda _: self._live.pop(record.id))
-        for warning in warnings + options.warnings():
-            run.warn(warning)
+        run = self._repeat_of(new) or await self._create(new)
         await run.started()
         return run
 
-    def _plan(self, model: Model, options: RunOptions) -> PoolSpec:
-        dtypes: dict[bool | None, DType] = {True: "bfloat16", False: "float32", None: self._layout.dtype}
-        dtype = dtypes[options.bf16]
-        share = plan_memory(model.size, options, dtype, self._layout, self._config.inference.release_cache)
-        rank = options.adapter.r if options.adapter else 0
-        return PoolSpec(model, dtype, rank, exclusive=not rank, share=share)
+    def _repeat_of(self, new: NewRun) -> Run | None:
+        same = (run for run in self._of(new.user) if run.record.retry_key == new.retry_key)
+        return next(same, None) if new.retry_key else None
 
-    def record(self, job_id: str | None) -> RunRecord:
-        """Without an id, that of the newest run that did not fail to start."""
+    def _of(self, user: str | None) -> list[Run]:
+        return [run for run in self._live.values() if run.record.live and run.record.visible_to(user)]
+
+    async def _create(self, new: NewRun) -> Run:
+        folders = self._shared.storage.folders
+        origin = await find_origin(new.model, new.options, new.user, self._shared)
+        await self._make_room(self._shared.plan(origin.model, origin.options), new.user)
+        record = RunRecord(
+            id=re.sub(r"[^A-Za-z0-9]+", "-", f"grpo-{new.options.suffix}-") + uuid.uuid4().hex[:12],
+            model=origin.model.name,
+            options=origin.options.model_dump(),
+            created_at=time.time(),
+            dialect=new.dialect,
+            owner=new.user,
+            retry_key=new.retry_key,
+            revision=origin.model.revision,
+            ranks=self._shared.layout.ranks,
+            earlier_steps=origin.earlier_steps,
+            saved_step=0 if origin.checkpoint else None,
+            warnings=new.warnings + new.options.warnings() + origin.warnings,
+        )
+        await origin.copy_for(record.id, folders)
+        if repeated := self._repeat_of(new):
+            await discard(folders.state(record.id, 0))
+            return repeated
+        self._shared.storage.database.save_run(record)
+        for warning in record.warnings:
+            log.warning("Run %s: %s", record.id, warning)
+        return self._add(Run(record, self._shared, origin.model))
+
+    async def _make_room(self, spec: PoolSpec, user: str | None) -> None:
+        """A script that was interrupted leaves a run behind, which must not block its next try."""
+        for run in self._of(user):
+            idle = run.activity.idle() and run.record.policy_version == run.record.step
+            if idle and not self._policies.make_room(spec):
+                await run.park()
+        self._policies.require_room(spec)
+
+    def record(self, job_id: str | None, user: str | None) -> RunRecord:
+        """Without an id, that of the user's newest run that did not fail to start."""
         if job_id is None:
-            runs = (run for run in self._storage.database.runs() if run.started or run.live)
-            if not (newest := next(runs, None)):
+            if not (
+                newest := next((run for run in self._catalog.runs(user) if run.started or run.live), None)
+            ):
                 raise NotFound("there is no run yet; call initialize first")
-            job_id = newest.id
-        record = self._live[job_id].record if job_id in self._live else self._storage.database.run(job_id)
-        if record is None:
+            return newest
+        record = self._live[job_id].record if job_id in self._live else self._catalog.run(job_id, user)
+        if record is None or not record.visible_to(user):
             raise NotFound(f"there is no run {job_id!r}")
         return record
 
-    def live(self, job_id: str | None) -> Run:
-        record = self.record(job_id)
+    def live(self, record: RunRecord) -> Run:
         if not record.live:
             raise ended(record)
         return self._live[record.id]
 
+    async def source(self, name: str, user: str | None) -> Source:
+        """Until a run's first step, it also answers to its base model's name."""
+        if (run := self._live.get(name)) and run.record.visible_to(user):
+            return Source(await run.model(), run.policy, run.options, run.keep_samples)
+        key, weights = await self._fixed(name, user)
+        for run in reversed(self._of(user)):
+            untrained = not run.parked and run.record.step == 0 and run.record.saved_step is None
+            if untrained and key == Weights(await run.model()):
+                return Source(weights.model, run.policy, keep=run.keep_samples)
+        return Source(weights.model, lambda: contextlib.nullcontext(self._policies.fixed(key, weights)))
+
+    async def _fixed(self, name: str, user: str | None) -> tuple[Key, Weights]:
+        if record := self._catalog.run(name, user):
+            return name, await self._catalog.last_weights(record)
+        weights = await self._catalog.find(name, user)
+        return weights, weights
+
+    async def unload(self, name: str | None, user: str | None) -> int:
+        """Unload the fixed weights of this name, or all of them, unless in use. Returns how many."""
+        keys = list(self._policies.idle())
+        if name is not None:
+            only, _ = await self._fixed(name, user)
+            keys = [only] if only in self._policies.idle() else []
+        elif user is not None:
+            keys = [key for key in keys if isinstance(key, str) and self._catalog.run(key, user)]
+        self._policies.unload(keys)
+        return len(keys)
+
+    async def _free_what_is_idle(self) -> None:
+        seconds = self._shared.config.timeouts.idle
+        while True:
+            await asyncio.sleep(seconds / _IDLE_CHECKS)
+            self._policies.unload(list(self._policies.idle(seconds)))
+            for run in self._of(None):
+                if run.activity.idle(seconds):
+                    run.let_park()
+
     async def close(self) -> None:
-        runs = list(self._live.values())
-        for run in runs:
-            run.end("failed", ArborError(_SERVER_STOPPED))
-        await asyncio.gather(*(run.released for run in runs))
+        self._reaper.cancel()
+        await asyncio.gather(*(run.close() for run in self._live.values()))

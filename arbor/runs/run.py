@@ -1,28 +1,35 @@
-"""A live GRPO run: it takes groups in, and works through steps and checkpoints in the order asked."""
+"""A live GRPO run as its callers see it. It is parked, holding no devices, until one of them needs it."""
 
 import asyncio
 import logging
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
-from msgspec.structs import replace
-
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError, InvalidInput, RunEnded
-from arbor.processes.waiting import Changes, Failure, together
-from arbor.protocol.messages import Create, Drop, Lora, Publish, Save
+from arbor.errors import (
+    ArborError,
+    Overloaded,
+    RunEnded,
+    ServerStopping,
+    StorageFull,
+    as_arbor_error,
+    copy_of,
+)
+from arbor.processes.waiting import Activity, first, raising
 from arbor.runs.advantages import why_no_signal
-from arbor.runs.grpo import train_step
+from arbor.runs.checkpoints import CheckpointRequest, fail_keeping_state
+from arbor.runs.facilities import Facilities
 from arbor.runs.items import PostedItem, TokenFinder
+from arbor.runs.journal import Journal, ended
+from arbor.runs.learner import Demands, Learner
 from arbor.runs.schedule import step_is_full
-from arbor.runs.trainer import Trainer, Trainers
-from arbor.sampling.policies import Policies
-from arbor.store.folders import write_manifest
-from arbor.store.records import Checkpoint, Group, RunRecord, State
-from arbor.store.storage import Storage
+from arbor.sampling.models import Model
+from arbor.sampling.policy import Policy
+from arbor.store.database import SampleEntry
+from arbor.store.folders import discard
+from arbor.store.records import Group, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -36,97 +43,121 @@ class Receipt:
     retokenized: int = 0
 
 
-def ended(record: RunRecord) -> RunEnded:
-    how = {"failed": f"failed: {record.error}", "cancelled": "was cancelled"}.get(
-        record.state, "was terminated"
-    )
-    return RunEnded(f"run {record.id} {how}")
-
-
 class Run:
-    def __init__(
-        self, record: RunRecord, storage: Storage, policies: Policies, trainers: Trainers, trainer: Trainer
-    ) -> None:
-        self.record, self.id = record, record.id
-        self._database, self._folders = storage.database, storage.folders
-        self._policies, self._trainers, self._trainer = policies, trainers, trainer
-        served = policies.live[self.id]
-        self._policy, self._options = served.policy, served.options
-        self._finder = TokenFinder(self.id, served.model, self._options, self._database, self.warn)
-        self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
-        self._changes = Changes()
-        self._terminating = False
-        self._cause: ArborError | None = None
-        self._work = asyncio.create_task(self._do_jobs())
-        self.released = asyncio.create_task(self._release_when_done())
+    def __init__(self, record: RunRecord, shared: Facilities, model: Model | None = None) -> None:
+        self.id, self.options = record.id, RunOptions.parse(record.options)
+        self.activity = Activity()
+        # Why it could not stay awake, until it next tries.
+        self.obstacle: ArborError | None = None
+        self._shared, self._database, self._model = shared, shared.storage.database, model
+        self._journal = Journal(record, self._database)
+        self._changes = self._journal.changes
+        self._finder = TokenFinder(self.id, self.options, self._database, self._journal.warn)
+        self._demands = Demands(awake=record.policy_version < record.step)
+        self._learner: Learner | None = None
+        # The latest cause for which it stopped working. Those who waited through it are told.
+        self._setback: ArborError | None = None
+        self._terminating = self._closing = False
+        self.released = asyncio.create_task(self._live())
+
+    @property
+    def record(self) -> RunRecord:
+        return self._journal.record
+
+    @property
+    def parked(self) -> bool:
+        return not self._demands.awake and not self._learner
+
+    async def model(self) -> Model:
+        self._model = self._model or await self._shared.catalog.base_of(self.record)
+        return self._model
 
     async def started(self) -> None:
-        await self._changes.until(lambda: self.record.state != "starting")
-        if not self.record.live:
-            raise self._cause or ended(self.record)
+        """Returns once it can sample and train, or raises the cause itself."""
+        await self._wake_until(lambda: self.record.started or not self.record.live)
+        if not self.record.started:
+            raise copy_of(self._setback or ended(self.record))
 
-    async def accept(self, items: list[PostedItem], retry_key: str | None) -> Receipt:
+    @asynccontextmanager
+    async def policy(self) -> AsyncIterator[Policy]:
+        with self.activity.using():
+            await self._wake_until(lambda: self._serving or not self.record.live)
+            if self._learner and self._serving:
+                yield self._learner.policy
+            else:
+                yield self._shared.policies.fixed(
+                    self.id, await self._shared.catalog.last_weights(self.record)
+                )
+
+    @property
+    def _serving(self) -> bool:
+        return self._learner is not None and self._learner.serving
+
+    def keep_samples(self, episode: str | None, samples: list[SampleEntry]) -> None:
+        if self.record.live:
+            self._database.add_samples(self.id, episode, samples)
+
+    async def accept(self, items: list[PostedItem], retry_key: str | None, waits_for_room: bool) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
+        with self.activity.using():
+            if receipt := self._repeat_of(retry_key):
+                return receipt
+            await self._room_in_queue(waits_for_room)
+            rollouts = await self._finder.rollouts(await self.model(), items)
         if receipt := self._repeat_of(retry_key):
             return receipt
-        rollouts = await self._finder.rollouts(items)
-        if receipt := self._repeat_of(retry_key):
-            return receipt
-        if self._terminating or not self.record.live:
+        if self._terminating:
             raise ended(self.record)
 
-        group = Group(rollouts, why_no_signal(rollouts, self._options))
-        record = replace(
-            self.record,
-            accepted=self.record.accepted + 1,
-            skipped=self.record.skipped + bool(group.skipped),
-            open_groups=self.record.open_groups + 1,
-            open_items=self.record.open_items + len(rollouts),
+        group, record = Group(rollouts, why_no_signal(rollouts, self.options)), self.record
+        full = step_is_full(
+            record.open_groups + 1, record.open_items + len(rollouts), self.options, record.ranks
         )
-        step = record.step + 1
-        if step_is_full(record.open_groups, record.open_items, self._options, self._trainer.ranks):
-            record = _with_step_closed(record)
-        self._database.add_group(record, step, retry_key, group)
-        self._adopt(record)
-        if self._options.num_generations not in (None, len(rollouts)):
-            self.warn("a group's size differs from num_generations; groups of any size are trained")
+        self._journal.add_group(group, retry_key, closes_step=full)
+        self._wake()
+        if self.options.num_generations not in (None, len(rollouts)):
+            self._journal.warn("a group's size differs from num_generations; groups of any size are trained")
 
         exact = sum(rollout.samples[0].logprobs is not None for rollout in rollouts)
         outcome: Literal["queued", "skipped"] = "skipped" if group.skipped else "queued"
-        return Receipt(f"{self.id}:{record.accepted}", outcome, group.skipped, exact, len(rollouts) - exact)
+        return Receipt(
+            f"{self.id}:{self.record.accepted}", outcome, group.skipped, exact, len(rollouts) - exact
+        )
 
     def _repeat_of(self, retry_key: str | None) -> Receipt | None:
         number = self._database.group_number(self.id, retry_key)
         return Receipt(f"{self.id}:{number}", "duplicate", "it was accepted before") if number else None
 
+    async def _room_in_queue(self, wait: bool) -> None:
+        limit = self._shared.config.limits.queued_groups
+        if wait:
+            # Groups of the open step cannot be trained, so waiting for them would never end.
+            await self._wake_until(
+                lambda: self.record.queued < limit or self.record.policy_version == self.record.step
+            )
+        elif self.record.queued >= limit:
+            self._wake()
+            raise Overloaded(
+                f"{limit} groups are waiting to be trained (limits.queued_groups); call update_model first"
+            )
+
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""
-        if self.record.open_groups:
-            self._save(_with_step_closed(self.record))
+        self._journal.close_step()
         step = self.record.step
-        await self._until(lambda: self.record.policy_version >= step)
+        await self._wake_until(lambda: self.record.policy_version >= step)
 
     async def checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
-        folder = self._folders.checkpoint(self.id, name)
-        if name in self.record.checkpoints:
-            for other in self._database.runs():
-                if other.model == str(folder) and (other.started or other.live):
-                    raise InvalidInput(f"run {other.id} is built on the checkpoint {name}; use another name")
-        outcome: list[Exception | None] = []
-
-        async def job() -> None:
-            try:
-                await self._write_checkpoint(name, metadata)
-                outcome.append(None)
-            except (ArborError, OSError) as error:
-                outcome.append(ArborError(f"saving the checkpoint {name} failed: {error}"))
-            self._changes.notify()
-
-        self._jobs.put_nowait(job)
-        await self._until(lambda: outcome)
-        if outcome[0]:
-            raise outcome[0]
+        self._shared.storage.folders.checkpoint(self.id, name)  # Refuses a bad name.
+        self._demands.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
+        self._changes.notify()
+        try:
+            await self._wake_until(lambda: request.done)
+        finally:
+            self._demands.checkpoints.remove(request)
+        if request.error:
+            raise request.error
 
     async def terminate(self) -> None:
         await self._changes.until(lambda: not self._terminating)
@@ -135,7 +166,7 @@ class Run:
             try:
                 await self.flush()
                 await self.checkpoint("final", {})
-                self.end("succeeded")
+                self._journal.update(state="succeeded")
             finally:
                 self._terminating = False
                 self._changes.notify()
@@ -143,111 +174,86 @@ class Run:
             raise ended(self.record)
         await asyncio.shield(self.released)
 
-    def end(self, state: State, cause: ArborError | None = None) -> None:
-        if not self.record.live:
-            return
-        self._cause = cause
-        self._adopt(replace(self.record, state=state, error=cause and str(cause)))
-        self._work.cancel()
-        self._policies.end_run(self.id, str(ended(self.record)))
-        log.log(logging.ERROR if cause else logging.INFO, "%s", ended(self.record))
-        self._database.save_run(self.record)
+    async def cancel(self) -> None:
+        self._journal.update(state="cancelled")
+        await asyncio.shield(self.released)
 
-    def warn(self, warning: str) -> None:
-        if warning not in self.record.warnings:
-            log.warning("Run %s: %s", self.id, warning)
-            self._save(replace(self.record, warnings=[*self.record.warnings, warning]))
+    def let_park(self) -> None:
+        """It trains what is closed, saves, and frees its devices. A call in the meantime keeps it awake."""
+        if self._demands.awake:
+            log.info("Parking run %s, which nobody is using", self.id)
+            self._demands.awake = False
+            self._changes.notify()
 
-    def _save(self, record: RunRecord) -> None:
-        self._database.save_run(record)
-        self._adopt(record)
+    async def park(self) -> None:
+        self.let_park()
+        await self._changes.until(lambda: self.parked or self._demands.awake)
 
-    def _adopt(self, record: RunRecord) -> None:
-        if record.step > self.record.step:
-            self._policy.step_closed(record.step)
-            self._jobs.put_nowait(partial(self._train, record.step))
-        self.record = record
+    async def close(self) -> None:
+        """Free the devices at once. The run stays live on disk, for the next server."""
+        self._closing = True
         self._changes.notify()
+        await self.released
 
-    async def _until(self, condition: Callable[[], object]) -> None:
-        """Every job has a deadline and ends the run if it misses it, so this wait is bounded too."""
-        await self._changes.until(lambda: condition() or not self.record.live)
-        if not condition():
-            raise ended(self.record)
+    def _wake(self) -> None:
+        if self._learner:
+            self._learner.policy.step_closed(self.record.step)
+        if not self._demands.awake:
+            self._demands.awake, self.obstacle = True, None
+            self._changes.notify()
 
-    async def _do_jobs(self) -> None:
+    async def _wake_until(self, condition: Callable[[], object]) -> None:
+        """Every job has a deadline and a few tries, so this wait is bounded too."""
+        before = self._setback
+        with self.activity.using():
+            self._wake()
+            await self._changes.until(lambda: condition() or self._over() or self._setback is not before)
+        if condition():
+            return
+        if self._closing:
+            raise ServerStopping("the server is stopping")
+        raise copy_of(self._setback) if self._setback and self.record.live else ended(self.record)
+
+    def _over(self) -> bool:
+        return self._closing or not self.record.live
+
+    async def _live(self) -> None:
+        while True:
+            await discard(*self._shared.storage.folders.leftovers(self.record))
+            if self._over():
+                break
+            await self._changes.until(lambda: self._demands.awake or self._over())
+            await self._stay_awake()
+        if not self.record.live:
+            log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ended(self.record))
+
+    async def _stay_awake(self) -> None:
+        cause = None
         try:
-            self._database.save_run(self.record)
-            await together([self._policy.ready(), self._create_policy()])
-            self._save(replace(self.record, state="running", started=True))
-            while True:
-                await (await self._jobs.get())()
-        except ArborError as error:
-            self.end("failed", error)
+            await first(self.model(), self._changes.until(self._over))
+            if not self._over():
+                self._learner = Learner(
+                    self._journal, self._demands, await self.model(), self.options, self._shared
+                )
+                broken = raising(self._learner.policy.pool.failure)
+                await first(self._learner.work(), broken, self._changes.until(self._over))
         except Exception as error:
-            log.exception("Run %s", self.id)
-            self.end("failed", ArborError(f"{type(error).__name__}: {error}"))
+            if not isinstance(error, ArborError):
+                log.exception("Run %s", self.id)
+            self._suffer(cause := as_arbor_error(error))
+        if learner := self._learner:
+            await learner.release(cause)
+            self._learner = None
+            self._changes.notify()
 
-    async def _create_policy(self) -> None:
-        await self._trainer.ready()
-        await self._trainer.call(_create(self.id, self._options))
-
-    async def _release_when_done(self) -> None:
-        failures: list[Failure] = [self._trainer.failure, self._policy.pool.failure]
-        watched: list[asyncio.Future[Any]] = [self._work, *failures]
-        await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
-        try:
-            for failure in failures:
-                if failure.done():
-                    self.end("failed", failure.result())
-            self._trainer.tell(Drop(self.id))
-        finally:
-            await self._trainers.release(self._trainer)
-
-    async def _train(self, step: int) -> None:
-        started = time.monotonic()
-        groups = self._database.groups(self.id, step)
-        async with self._policy.pool.lending_memory():
-            outcome = await train_step(
-                self._trainer.call, self.id, groups, step, self._options, self._trainer.ranks
-            )
-        trained = time.monotonic()
-        folder = self._folders.version(self.id, step) if outcome.changed_weights else None
-        if folder:
-            async with self._folders.writing(folder, sync=False) as staging:
-                await self._trainer.call(Publish(self.id, str(staging)))
-        await self._policy.publish(step, folder)
-
-        timings = {"train_seconds": trained - started, "publish_seconds": time.monotonic() - trained}
-        record = replace(
-            self.record,
-            policy_version=step,
-            weights_version=step if folder else self.record.weights_version,
-            trained=self.record.trained + sum(not group.skipped for group in groups),
-            metrics=outcome.metrics | timings,
-        )
-        self._database.add_step(record)
-        self._adopt(record)
-        log.info("Run %s: step %d, reward %.3f", self.id, step, outcome.metrics["reward"])
-        for warning in outcome.warnings:
-            self.warn(warning)
-
-    async def _write_checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
-        step = self.record.policy_version
-        async with self._folders.writing(self._folders.checkpoint(self.id, name), sync=True) as staging:
-            await self._trainer.call(Save(self.id, str(staging)))
-            write_manifest(staging, self.id, self.record.model, step)
-        others = {key: value for key, value in self.record.checkpoints.items() if key != name}
-        self._save(replace(self.record, checkpoints=others | {name: Checkpoint(step, time.time(), metadata)}))
-
-
-def _with_step_closed(record: RunRecord) -> RunRecord:
-    return replace(record, step=record.step + 1, open_groups=0, open_items=0)
-
-
-def _create(policy: str, options: RunOptions) -> Create:
-    lora = None
-    if adapter := options.adapter:
-        targets = None if adapter.target_modules == "all-linear" else adapter.target_modules
-        lora = Lora(adapter.r, adapter.lora_alpha, targets)
-    return Create(policy, lora, options.seed, options.micro_batch_tokens, options.gradient_checkpointing)
+    def _suffer(self, cause: ArborError) -> None:
+        """What stands in a run's way from outside parks it. What goes wrong within it ends it."""
+        self._demands.awake = False
+        self._setback = self.obstacle = cause
+        self._changes.notify()
+        outside = not self._learner or isinstance(cause, StorageFull)
+        if not (outside and self.record.started):
+            with suppress(RunEnded, StorageFull):
+                fail_keeping_state(self._journal, self._shared.storage, cause)
+        if self.record.live:
+            log.error("Run %s is parked, because %s", self.id, cause)

@@ -7,10 +7,11 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from arbor.errors import ArborError, InvalidInput
+from arbor.config.server import ServerConfig
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.process import Process, python
-from arbor.processes.waiting import Changes, unless
+from arbor.processes.waiting import Changes, raising, unless
 from arbor.protocol.messages import READY, Command, Item, Operation, Result, Status
 from arbor.protocol.sockets import ServerEnd
 from arbor.sampling.engines import PoolSpec
@@ -18,17 +19,12 @@ from arbor.store.folders import Folders
 
 log = logging.getLogger(__name__)
 
-OPERATION_SECONDS = 4 * 3600
-
-
 # Without a file of ours, accelerate would pick up whatever default the user once saved.
 _PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
 
 
 class Trainer:
-    def __init__(
-        self, spec: PoolSpec, layout: Layout, accelerate_config: Path | None, folders: Folders
-    ) -> None:
+    def __init__(self, spec: PoolSpec, config: ServerConfig, layout: Layout, folders: Folders) -> None:
         self.spec = spec
         self.users = 0
         self.ranks = layout.ranks
@@ -36,11 +32,15 @@ class Trainer:
         self._ids = itertools.count(READY + 1)
         self._answers: dict[int, list[Status]] = {READY: []}
         self._changes = Changes()
+        self._timeouts = config.timeouts
+        # Calls take turns, so that a deadline, and the blame for a death, fall on the one at work.
+        self._turn = asyncio.Lock()
+        self.died_working_for: str | None = None
         self._listener = asyncio.create_task(self._listen())
 
         launch = [
             "--config_file",
-            str(accelerate_config or _PLAIN_CONFIG),
+            str(config.training.accelerate_config or _PLAIN_CONFIG),
             "--num_processes",
             str(self.ranks),
         ]
@@ -57,7 +57,7 @@ class Trainer:
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
         }
         log.info("Starting a trainer for %s", spec.model.name)
-        self._process = Process("trainer", command, folders.logs, environment)
+        self._process = Process("trainer", command, folders.logs, environment, owns=self._sockets.folder)
         self.failure = self._process.failure
 
     async def _listen(self) -> None:
@@ -73,7 +73,7 @@ class Trainer:
         return answers
 
     async def ready(self) -> None:
-        await self._process.starting(self._answered(READY))
+        await self._process.starting(self._answered(READY), self._timeouts.start)
 
     def tell(self, operation: Operation) -> None:
         """Queue an operation whose answer is of no interest."""
@@ -81,38 +81,47 @@ class Trainer:
 
     async def call(self, operation: Operation, batch: list[Item] | None = None) -> Result:
         """Have every rank perform the operation, after all earlier ones, and join their results."""
-        command = Command(next(self._ids), operation)
-        self._answers[command.id] = []
-        try:
-            self._sockets.send(command, batch)
-            answers = await unless(
-                self.failure, self._answered(command.id), OPERATION_SECONDS, "the trainer's work"
-            )
-        finally:
-            del self._answers[command.id]
-
-        logprobs: dict[int, list[float]] = {}
-        sums: Counter[str] = Counter()
+        async with self._turn:
+            answers = await self._ask(Command(next(self._ids), operation), batch)
+        joined, sums = Result(), Counter[str]()
         for answer in answers:
             if answer.failure and answer.failure.callers_fault:
                 raise InvalidInput(answer.failure.message)
             if answer.failure:
                 raise ArborError(f"the trainer failed: {answer.failure.message} (see {self._process.log})")
-            logprobs |= answer.result.logprobs
+            joined.logprobs |= answer.result.logprobs
+            joined.warnings += answer.result.warnings
             sums.update(answer.result.sums)
-        return Result(logprobs, dict(sums))
+        joined.sums = dict(sums)
+        return joined
+
+    async def _ask(self, command: Command, batch: list[Item] | None) -> list[Status]:
+        if self.failure.done():
+            await raising(self.failure)
+        self._answers[command.id] = []
+        try:
+            self._sockets.send(command, batch)
+            return await unless(self.failure, self._answered(command.id), self._timeouts.step, "its work")
+        except DeadlineExceeded as error:
+            raise await self._process.stop(f"{error} (timeouts.step)") from None
+        finally:
+            del self._answers[command.id]
+            if self.failure.done():
+                self.died_working_for = command.operation.policy
 
     async def stop(self) -> None:
-        await self._process.stop()
-        self._listener.cancel()
-        self._sockets.close()
+        try:
+            await self._process.stop()
+        finally:
+            self._listener.cancel()
+            self._sockets.close()
 
 
 class Trainers:
     """LoRA policies of one model share a trainer. A full-weights policy has its own."""
 
-    def __init__(self, layout: Layout, accelerate_config: Path | None, folders: Folders) -> None:
-        self._start = partial(Trainer, layout=layout, accelerate_config=accelerate_config, folders=folders)
+    def __init__(self, config: ServerConfig, layout: Layout, folders: Folders) -> None:
+        self._start = partial(Trainer, config=config, layout=layout, folders=folders)
         self._trainers: list[Trainer] = []
 
     def acquire(self, spec: PoolSpec) -> Trainer:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jinja2
 
-from arbor.errors import InvalidInput
+from arbor.errors import ContextOverflow, InvalidInput
 
 # Both are in the form that transformers' templates take.
 Message = dict[str, Any]
@@ -53,8 +53,8 @@ def _digest(value: object) -> bytes:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, context_length: int) -> None:
+        self.tokenizer, self._context_length = tokenizer, context_length
         if tokenizer.chat_template and not getattr(tokenizer, "response_template", None):
             from trl.chat_template_utils import add_response_schema
 
@@ -67,9 +67,14 @@ class Chat:
             case Conversation():
                 tokens = self._encode(self._render(prompt, add_generation_prompt=True))
             case str():
-                tokens = self.tokenizer.encode(prompt, verbose=False)
+                tokens = self._encode(prompt, add_special_tokens=True)
             case list():
                 tokens = prompt
+        if len(tokens) > 2 * self._context_length:
+            raise ContextOverflow(
+                f"This model's maximum context length is {self._context_length} tokens, "
+                "but the prompt has more than twice that"
+            )
         if not tokens or min(tokens) < 0 or max(tokens) >= self._vocabulary:
             raise InvalidInput("the prompt is empty, or holds a token id that the model does not have")
         return tokens
@@ -141,5 +146,11 @@ class Chat:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Megabytes take a minute, so it stops at a beginning that is twice too long for the model."""
+        size = 16 * self._context_length
+        while True:
+            tokens = self.tokenizer.encode(text[:size], add_special_tokens=add_special_tokens, verbose=False)
+            if size >= len(text) or len(tokens) > 2 * self._context_length:
+                return list(tokens)
+            size *= 2

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
-from arbor.config.server import DType, InferenceConfig
+from arbor.config.server import DType, ServerConfig
 from arbor.processes.devices import Layout
 from arbor.processes.memory import ADAPTER_SLOTS, MIN_ADAPTER_SLOT_RANK, Share
 from arbor.processes.process import Process, free_port, python
@@ -48,9 +48,13 @@ class PoolSpec:
 
 
 class Launcher:
-    def __init__(self, config: InferenceConfig, layout: Layout, folders: Folders) -> None:
-        self.layout = layout
-        self._config, self._folders = config, folders
+    def __init__(self, settings: ServerConfig, layout: Layout, folders: Folders) -> None:
+        self.layout, self.timeouts = layout, settings.timeouts
+        self._config = config = settings.inference
+        self._folders = folders
+        # SGLang and its router answer any web page that finds their ports. The router passes
+        # its caller's key on, so they all have one.
+        self._key = secrets.token_hex(16)
         self._sglang = layout.engine == "sglang"
         self.needs_router = self._sglang or len(layout.workers) > 1
         # Outside this mode SGLang ignores a seed, or dies of it.
@@ -71,19 +75,19 @@ class Launcher:
         return replace(need, adapter_rank=need.adapter_rank and max(need.adapter_rank, MIN_ADAPTER_SLOT_RANK))
 
     def worker(self, spec: PoolSpec, gpus: list[int]) -> Worker:
-        port, key = free_port(), secrets.token_hex(16)
+        port = free_port()
         flags = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
-        flags += ["--host", _LOOPBACK, "--port", str(port), "--admin-api-key", key]
+        flags += ["--host", _LOOPBACK, "--port", str(port), "--api-key", self._key]
         if limit := min(filter(None, (self._config.max_total_tokens, spec.share.cache_tokens)), default=None):
             flags += ["--max-total-tokens", str(limit)]
         environment = self.layout.environment(gpus, len(self.layout.workers))
         if self._sglang:
-            command = self._sglang_command(spec) + flags
+            command = [*self._sglang_command(spec), *flags, "--admin-api-key", self._key]
             environment |= self._sglang_environment(command[0])
         else:
             command = python("arbor.worker", "--device", self.layout.device, *flags)
         process = Process("worker", command, self._folders.logs, environment)
-        return Worker(process, f"http://{_LOOPBACK}:{port}", self._http, key)
+        return Worker(process, f"http://{_LOOPBACK}:{port}", self._http, self._key, self.timeouts)
 
     def _sglang_command(self, spec: PoolSpec) -> list[str]:
         program, *words = self._config.command or python("sglang.launch_server")
@@ -125,11 +129,11 @@ class Launcher:
         flags += ["--prometheus-host", _LOOPBACK, "--prometheus-port", str(free_port())]
         # The pool knows which workers are up, and retries by itself.
         flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]
-        flags += ["--request-timeout-secs", str(REPLY_SECONDS)]
+        flags += ["--request-timeout-secs", str(REPLY_SECONDS), "--api-key", self._key]
         process = Process(
             "router", python("sglang_router.launch_router", *flags), self._folders.logs, grace=0
         )
-        return Router(process, f"http://{_LOOPBACK}:{port}", self._http)
+        return Router(process, f"http://{_LOOPBACK}:{port}", self._http, self._key, self.timeouts)
 
     async def close(self) -> None:
         await self._http.close()

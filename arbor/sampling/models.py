@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from arbor.errors import ArborError, InvalidInput, ModelNotFound
 from arbor.processes.memory import ModelSize
 from arbor.sampling.chat import Chat
 from arbor.store.folders import read_manifest
-from arbor.store.weights import Shapes, check_adapter, read_shapes
+from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, read_shapes
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,11 @@ class Model:
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
 
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub, which names its folder in the cache."""
+        return None if Path(self.name).is_absolute() else self.folder.path.name
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -59,50 +65,58 @@ class Weights:
     step: int = field(default=0, compare=False)
 
 
+# A hub name and perhaps a commit.
+_HubKey = tuple[str, str | None]
+
+
+def local_folder(name: str) -> Path | None:
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for an unknown user)
+    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (and for a long name)
+
+
 class Models:
     def __init__(self) -> None:
-        self._known: OrderedDict[str | Folder, Weights] = OrderedDict()
+        self._known: OrderedDict[_HubKey | Folder, Weights] = OrderedDict()
         # Importing transformers from two threads at once fails.
         self._reading = asyncio.Lock()
-        self._downloading: dict[str, asyncio.Task[Path]] = {}
+        self._downloading: dict[_HubKey, asyncio.Task[Path]] = {}
 
-    async def find(self, name: str) -> Weights:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
-        key = Folder.at(path.resolve()) if os.path.isdir(path) else name  # noqa: PTH112 (and for a long name)
+    async def find(self, name: str, admit: Callable[[str], None], revision: str | None = None) -> Weights:
+        """`admit` raises for a name that must not be read. An adapter's base model passes it too."""
+        admit(name)
+        key = Folder.at(path) if (path := local_folder(name)) else (name, revision)
         if key not in self._known:
-            if isinstance(key, Folder):
-                self._known[key] = await self._read(str(key.path), key)
-            else:
-                self._known[key] = await self._read(name, Folder.at(await self._download(name)))
+            folder = key if isinstance(key, Folder) else Folder.at(await self._download(key))
+            self._known[key] = await self._read(key, str(path or name), folder, admit)
             if len(self._known) > _MAX_REMEMBERED:
                 self._known.popitem(last=False)
         self._known.move_to_end(key)
-        return self._known[key]
+        if (weights := self._known[key]).adapter:
+            admit(weights.model.name)
+        return weights
 
-    def base_names(self, outside: Path) -> list[str]:
-        return [
-            weights.model.name
-            for weights in self._known.values()
-            if not Path(weights.model.name).is_relative_to(outside)
-        ]
+    def base_names(self) -> list[str]:
+        return [weights.model.name for weights in self._known.values()]
 
-    async def _download(self, name: str) -> Path:
-        if name not in self._downloading:
-            self._downloading[name] = asyncio.create_task(asyncio.to_thread(_download, name))
-            self._downloading[name].add_done_callback(lambda _: self._downloading.pop(name))
-        return await asyncio.shield(self._downloading[name])
+    async def _download(self, key: _HubKey) -> Path:
+        if key not in self._downloading:
+            self._downloading[key] = asyncio.create_task(asyncio.to_thread(_download, *key))
+            self._downloading[key].add_done_callback(lambda _: self._downloading.pop(key))
+        return await asyncio.shield(self._downloading[key])
 
-    async def _read(self, name: str, folder: Folder) -> Weights:
+    async def _read(
+        self, key: _HubKey | Folder, name: str, folder: Folder, admit: Callable[[str], None]
+    ) -> Weights:
         try:
             manifest = read_manifest(folder.path)
             step = manifest.step if manifest else 0
             if (adapter := folder.path / "adapter_config.json").is_file():
                 base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-                model = (await self.find(base)).model
+                model = (await self.find(base, admit)).model
                 return Weights(model, folder, check_adapter(folder.path, model.shapes), step)
             async with self._reading:
                 # Requests that arrived together queue here, and the first has done the work.
-                if known := self._known.get(folder) or self._known.get(name):
+                if known := self._known.get(key):
                     return known
                 return Weights(await asyncio.to_thread(_read_model, name, folder), step=step)
         except ArborError:
@@ -111,13 +125,15 @@ class Models:
             raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     log.info("Fetching %r", name)
     try:
         return Path(
-            snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"])
+            snapshot_download(
+                name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"]
+            )
         )
     except Exception as error:  # The hub, its client and the network each have their own.
         reason = " ".join(str(error).split())
@@ -129,11 +145,12 @@ def _read_model(name: str, folder: Folder) -> Model:
 
     if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
         raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
+    check_files_are_plain(folder.path)
     config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     shapes = read_shapes(folder.path)
-    return Model(name, folder, Chat(tokenizer), context_length, shapes, _size(config, shapes))
+    return Model(name, folder, Chat(tokenizer, context_length), context_length, shapes, _size(config, shapes))
 
 
 def _size(config: Any, shapes: Shapes) -> ModelSize:

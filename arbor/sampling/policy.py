@@ -2,13 +2,13 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from arbor.errors import InvalidInput
-from arbor.processes.waiting import Changes, Chores, unless
+from arbor.errors import ArborError, InvalidInput, copy_of
+from arbor.processes.waiting import Activity, Changes, Chores, unless
 from arbor.sampling.models import Weights
 from arbor.sampling.pool import Pool
 from arbor.store.folders import discard
@@ -35,8 +35,9 @@ class Policy:
         self.version = self._step = weights.step
         self._max_staleness = max_staleness
         self._loaded = _Loaded()
-        self._callers = 0
+        self.activity = Activity()
         self._end = "its weights are fixed"
+        self._closed: ArborError | None = None
         self._changes = Changes()
         self._chores = Chores()
         self._opening = asyncio.create_task(self._open(weights))
@@ -56,31 +57,24 @@ class Policy:
         await asyncio.shield(self._opening)
 
     @property
-    def idle(self) -> bool:
-        return not self._callers
-
-    @property
     def broken(self) -> bool:
         return self.pool.failure.done() or (self._opening.done() and self._opening.exception() is not None)
-
-    @property
-    def untrained(self) -> bool:
-        return self._step == 0
 
     @asynccontextmanager
     async def pinned(self, min_version: int = 0) -> AsyncIterator[tuple[int, str | None]]:
         """Wait for a fresh enough version, and keep it on the workers. Gives its number and its adapter."""
-        self._callers += 1
-        try:
+        with self.activity.using():
             await self.ready()
             if not self._serves(min_version):
                 waiting = self._changes.until(
                     lambda: self._serves(min_version) or self._max_staleness is None
                 )
                 await unless(self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version")
-            if self.version < min_version:
-                raise InvalidInput(f"the model stays at policy version {self.version}: {self._end}")
             async with self.pool.gate.passage():
+                if self._closed:
+                    raise copy_of(self._closed)
+                if self.version < min_version:
+                    raise InvalidInput(f"the model stays at policy version {self.version}: {self._end}")
                 loaded = self._loaded
                 loaded.users += 1
                 try:
@@ -89,8 +83,6 @@ class Policy:
                     loaded.users -= 1
                     if not loaded.users:
                         self._changes.notify()
-        finally:
-            self._callers -= 1
 
     def _serves(self, min_version: int) -> bool:
         fresh = self._max_staleness is None or self._step - self.version <= self._max_staleness
@@ -99,15 +91,25 @@ class Policy:
     def step_closed(self, step: int) -> None:
         self._step = step
 
-    async def publish(self, version: int, folder: Path | None) -> None:
-        """Serve `folder` as `version` from now on. With no folder, the weights are the same as before."""
-        if folder:
-            try:
-                old, self._loaded = self._loaded, await self._load(version, folder)
-            except BaseException:
-                self._chores.start(discard(folder))
-                raise
-            self._chores.start(self._retire(old))
+    async def publish(
+        self, version: int, folder: Path | None, commit: Callable[[], None] = lambda: None
+    ) -> None:
+        """Serve `folder` as `version` from now on. With no folder, the weights are the same as before.
+
+        `commit` is called once the workers have them, before any sample does or the old folder goes.
+        """
+        new = await self._load(version, folder) if folder else None
+        try:
+            commit()
+        except ArborError as error:
+            if new and new.adapter:
+                self._chores.start(self.pool.unload_adapter(new.adapter))
+            elif new:
+                self.pool.fail(error)
+            raise
+        if new:
+            self._chores.start(self._retire(self._loaded))
+            self._loaded = new
         self.version = version
         self._changes.notify()
 
@@ -117,13 +119,13 @@ class Policy:
         await self.pool.update_weights(folder, str(version))
         return _Loaded(folder=folder)
 
-    async def _retire(self, loaded: _Loaded) -> None:
+    async def _retire(self, loaded: _Loaded, keep_folder: bool = False) -> None:
         await self._changes.until(lambda: not loaded.users)
         try:
             if loaded.adapter:
                 await self.pool.unload_adapter(loaded.adapter)
         finally:
-            if loaded.folder:
+            if loaded.folder and not keep_folder:
                 await discard(loaded.folder)
 
     def freeze(self, why: str) -> None:
@@ -131,7 +133,12 @@ class Policy:
         self._max_staleness, self._end = None, why
         self._changes.notify()
 
-    async def unload(self) -> None:
-        """Take an idle policy's adapter off the workers. Its last folder stays."""
-        if self._loaded.adapter and not self.broken:
-            await self.pool.unload_adapter(self._loaded.adapter)
+    def close(self, cause: ArborError) -> None:
+        """Refuse those who wait, and unload the adapter after its last sample. Its folder stays."""
+        self._closed = cause
+        self.freeze(str(cause))
+        self._chores.start(self._unload())
+
+    async def _unload(self) -> None:
+        await asyncio.gather(self._opening, return_exceptions=True)
+        await self._retire(_Loaded() if self.broken else self._loaded, keep_folder=True)

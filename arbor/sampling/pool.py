@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
-from arbor.processes.process import START_SECONDS
-from arbor.processes.waiting import Changes, Failure, Gate, first, together, unless
+from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
 from arbor.sampling.engines import Launcher, PoolSpec
 from arbor.sampling.generation import Generation
 from arbor.sampling.router import Router
@@ -85,10 +84,11 @@ class Pool:
                 try:
                     await service.wait_until_ready()
                     generated, ready_at = self._generated, time.monotonic()
-                    await serve(service)
-                    if self._generated > generated or time.monotonic() > ready_at + _PROVEN_SECONDS:
-                        strikes = 0
-                    raise service.process.failure.result()
+                    try:
+                        await first(serve(service), service.watch())
+                    finally:
+                        if self._generated > generated or time.monotonic() > ready_at + _PROVEN_SECONDS:
+                            strikes = 0
                 except ArborError as error:
                     strikes += 1
                     if strikes == START_TRIES:
@@ -113,7 +113,7 @@ class Pool:
             self.workers.append(worker)
         try:
             self._changes.notify()
-            await asyncio.shield(worker.process.failure)
+            await raising(worker.process.failure)
         finally:
             self.workers.remove(worker)
             self._changes.notify()
@@ -121,11 +121,10 @@ class Pool:
     async def _serve_router(self, router: Router) -> None:
         self.router = router
         try:
-            while not router.process.failure.done():
+            while True:
                 await router.follow(self._urls)
                 self._changes.notify()
-                changed = self._changes.until(lambda: router.urls != self._urls())
-                await first(changed, asyncio.shield(router.process.failure))
+                await self._changes.until(lambda: router.urls != self._urls())
         finally:
             self.router = None
 
@@ -140,7 +139,10 @@ class Pool:
 
     async def _reachable(self, workers: int) -> None:
         up = self._changes.until(lambda: self._entrance(workers))
-        await unless(self.failure, up, START_TRIES * START_SECONDS, "starting the workers")
+        # Each try has a deadline of its own, with a better message than this one.
+        await unless(
+            self.failure, up, (START_TRIES + 1) * self._launcher.timeouts.start + 60, "starting the workers"
+        )
 
     async def ready(self) -> None:
         """A new pool is ready when all its workers are, and a running one when any is."""

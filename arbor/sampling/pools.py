@@ -10,7 +10,8 @@ _POOLS_ON_A_CPU = 4
 
 
 class Pools:
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, limit: int | None) -> None:
+        self.limit = limit or (_POOLS_ON_A_CPU if launcher.layout.device == "cpu" else 1)
         self._launcher = launcher
         self._pools: list[Pool] = []
         self._stopping = Chores()
@@ -18,8 +19,7 @@ class Pools:
     @property
     def crowded(self) -> bool:
         """Whether a pool should make way before another starts."""
-        running = sum(not pool.failure.done() for pool in self._pools)
-        return running >= (_POOLS_ON_A_CPU if self._launcher.layout.device == "cpu" else 1)
+        return sum(not pool.failure.done() for pool in self._pools) >= self.limit
 
     def suiting(self, need: PoolSpec) -> Pool | None:
         return next((pool for pool in self._pools if pool.spec.suits(need) and not pool.failure.done()), None)

@@ -29,7 +29,7 @@ class Router(Service):
                 await self.request("DELETE", f"workers/{ids[url]}")
                 removed.add(url)
             for url in wanted() - ids.keys() - added:
-                await self.request("POST", "workers", {"url": url})
+                await self.request("POST", "workers", {"url": url, "api_key": self.key})
                 added.add(url)
             return self.urls == wanted()
 

@@ -3,19 +3,20 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arbor.config.run import RunOptions
-from arbor.errors import ContextOverflow
+from arbor.errors import ContextOverflow, Overloaded
 from arbor.processes.waiting import together
 from arbor.sampling.chat import Chat, Conversation, Prompt, prompt_key, reply_key
 from arbor.sampling.generation import Decoding, Generation
 from arbor.sampling.models import Model
-from arbor.sampling.policies import Policies
+from arbor.sampling.policy import Policy
 from arbor.sampling.replies import Reply, ReplyFormat, ReplyStream
-from arbor.store.database import Database
+from arbor.store.database import SampleEntry
 from arbor.store.records import Sample
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,19 @@ class SampleRequest:
     max_tool_calls: int | None = 0
     min_version: int = 0
     episode: str | None = None
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """What answers to a model's name."""
+
+    model: Model
+    # Starts or wakes it, and keeps it for the block.
+    policy: Callable[[], AbstractAsyncContextManager[Policy]]
+    # A live run's defaults and limits, and its way to keep an episode's samples.
+    options: RunOptions = field(default_factory=RunOptions)
+    keep: Callable[[str | None, list[SampleEntry]], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -107,24 +121,35 @@ class _Choice:
 
 
 class Sampler:
-    def __init__(self, policies: Policies, database: Database) -> None:
-        self._policies = policies
-        self._database = database
+    def __init__(self, find: Callable[[str, str | None], Awaitable[Source]], max_waiting: int) -> None:
+        """`find` takes a model's name and a user."""
+        self._find = find
+        self._waiting, self._max_waiting = 0, max_waiting
         self._warned_of_seeds = False
 
     async def sample(self, request: SampleRequest, listen: Callable[[Piece], None] | None = None) -> Response:
         """With `listen`, pieces are given to it as they come. The samples are on record when this returns."""
-        weights = await self._policies.weights(request.model)
-        model = weights.model
-        prompts = await asyncio.to_thread(lambda: [model.chat.prompt(prompt) for prompt in request.prompts])
-        run = self._policies.run_serving(request.model, weights)
-        options = run.options if run and run.id == request.model else _NO_RUN
-        completion_room(
-            max(prompts, key=len), model, options
-        )  # Refuse before a worker is started or waited for.
+        count = request.n * len(request.prompts)
+        if self._waiting + count > self._max_waiting:
+            raise Overloaded(
+                f"{self._waiting} choices are waiting and this request adds {count}, "
+                f"but limits.waiting_requests is {self._max_waiting}"
+            )
+        self._waiting += count
+        try:
+            return await self._sample(await self._find(request.model, request.user), request, listen)
+        finally:
+            self._waiting -= count
 
-        policy = run.policy if run else await self._policies.fixed(request.model)
-        async with policy.pinned(request.min_version) as (version, adapter):
+    async def _sample(
+        self, source: Source, request: SampleRequest, listen: Callable[[Piece], None] | None
+    ) -> Response:
+        model, options = source.model, source.options
+        prompts = await asyncio.to_thread(lambda: [model.chat.prompt(prompt) for prompt in request.prompts])
+        # Refuse before a worker is started or waited for.
+        completion_room(max(prompts, key=len), model, options)
+
+        async with source.policy() as policy, policy.pinned(request.min_version) as (version, adapter):
             if request.seed is not None and not policy.pool.takes_seeds:
                 self._warn_of_seeds()
             # One request per choice: each gets its own seed, and a router can spread them.
@@ -142,8 +167,8 @@ class Sampler:
             await together(policy.pool.generate(choice.generation, adapter) for choice in choices)
 
         whole, rest = zip(*(choice.finish() for choice in choices), strict=True)
-        if run and run.id in self._policies.live:
-            self._record(run.id, request, list(whole))
+        if source.keep:
+            source.keep(request.episode, _entries(request, list(whole)))
         generations = [choice.generation for choice in choices]
         return Response(
             list(whole),
@@ -160,25 +185,23 @@ class Sampler:
                 "seed has no effect on SGLang unless inference.args has --enable-deterministic-inference"
             )
 
-    def _record(self, run_id: str, request: SampleRequest, choices: list[Piece]) -> None:
-        keys, entries = [prompt_key(prompt) for prompt in request.prompts], []
-        for choice in choices:
-            generation = choice.generation
-            sample = Sample(
-                prompt=generation.prompt,
-                completion=generation.tokens,
-                temperature=generation.decoding.scoring_temperature,
-                finish_reason=generation.finish_reason or "stop",
-                logprobs=generation.logprobs,
-                policy_version=choice.policy_version,
-                greedy=generation.decoding.greedy,
-            )
-            key = keys[choice.index // request.n] + reply_key(choice.reply.content, choice.reply.tool_calls)
-            entries.append((f"{request.id}:{choice.index}", key, sample))
-        self._database.add_samples(run_id, request.episode, entries)
 
-
-_NO_RUN = RunOptions()
+def _entries(request: SampleRequest, choices: list[Piece]) -> list[SampleEntry]:
+    keys, entries = [prompt_key(prompt) for prompt in request.prompts], []
+    for choice in choices:
+        generation = choice.generation
+        sample = Sample(
+            prompt=generation.prompt,
+            completion=generation.tokens,
+            temperature=generation.decoding.scoring_temperature,
+            finish_reason=generation.finish_reason or "stop",
+            logprobs=generation.logprobs,
+            policy_version=choice.policy_version,
+            greedy=generation.decoding.greedy,
+        )
+        key = keys[choice.index // request.n] + reply_key(choice.reply.content, choice.reply.tool_calls)
+        entries.append((f"{request.id}:{choice.index}", key, sample))
+    return entries
 
 
 def _decoding(request: SampleRequest, options: RunOptions, room: int, chat: Chat) -> Decoding:

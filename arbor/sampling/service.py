@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from arbor.errors import ArborError, InvalidInput, ProcessFailed
+from arbor.config.server import Timeouts
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.process import Process
 from arbor.processes.waiting import unless
 
@@ -23,7 +24,8 @@ class Service:
     process: Process
     url: str
     http: aiohttp.ClientSession
-    admin_key: str | None = None
+    key: str = field(repr=False)
+    timeouts: Timeouts
 
     async def request(
         self,
@@ -37,9 +39,7 @@ class Service:
         Raises ProcessFailed if there is no answer, and InvalidInput for a 400.
         """
         name = self.process.name
-        headers = {"Content-Type": "application/json"}
-        if self.admin_key:
-            headers["Authorization"] = f"Bearer {self.admin_key}"
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
 
         async def exchange() -> bytes:
             data = body and msgspec.json.encode(body)
@@ -62,15 +62,25 @@ class Service:
 
         return await unless(self.process.failure, exchange(), REPLY_SECONDS, f"the {name}'s {route}")
 
-    async def wait_until_ready(self) -> None:
-        async def healthy() -> bool:
-            try:
-                await self.request("GET", "health")
-            except ArborError:
-                return False
-            return True
+    async def _healthy(self) -> bool:
+        try:
+            await self.request("GET", "health")
+        except ArborError:
+            return False
+        return True
 
-        await self.process.starting(poll(healthy))
+    async def wait_until_ready(self) -> None:
+        await self.process.starting(poll(self._healthy), self.timeouts.start)
+
+    async def watch(self) -> None:
+        """Raises when the process ends, and ends it if it stops answering."""
+        seconds = self.timeouts.health
+        try:
+            while True:
+                await unless(self.process.failure, poll(self._healthy), seconds, "a health check")
+                await asyncio.wait([self.process.failure], timeout=seconds / 4)
+        except DeadlineExceeded as error:
+            raise await self.process.stop(f"{error} (timeouts.health)") from None
 
 
 def _message(reply: bytes) -> str:

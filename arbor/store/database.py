@@ -10,15 +10,18 @@ from pathlib import Path
 
 from msgspec import json, msgpack
 
+from arbor.config.server import Limits
+from arbor.errors import StorageFull
 from arbor.store.records import Group, RunRecord, Sample
 from arbor.store.schema import migrate
 
-MAX_SAMPLES_PER_RUN = 100_000
+# A sample's id, the key of its content, and the sample.
+SampleEntry = tuple[str, bytes, Sample]
 
 
 class Database:
-    def __init__(self, file: Path, max_samples: int = MAX_SAMPLES_PER_RUN) -> None:
-        self._max_samples = max_samples
+    def __init__(self, file: Path, limits: Limits) -> None:
+        self._limits = limits
         self._sql = sqlite3.connect(file, check_same_thread=False)
         self._sql.execute("PRAGMA journal_mode = WAL")
         migrate(self._sql)
@@ -30,12 +33,23 @@ class Database:
     def _transaction(self, sync: bool = True) -> Iterator[None]:
         """Any transaction survives the server's death; a synced one survives the machine's."""
         self._sql.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-        with self._sql:
-            yield
+        try:
+            with self._sql:
+                yield
+        except sqlite3.OperationalError as error:
+            # A quota, and a full disk met while the log's index grows, come as I/O errors.
+            if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                raise StorageFull(f"the disk is full or failing, so nothing was stored: {error}") from None
+            raise
 
     def save_run(self, run: RunRecord) -> None:
+        """Also drops what the run no longer needs. Groups that a replay would read always stay."""
         with self._transaction():
             self._put(run)
+            self._sql.execute(
+                "DELETE FROM groups WHERE run_id = ? AND number <= ? AND step <= ?",
+                (run.id, run.accepted - self._limits.stored_groups, run.saved_step),
+            )
             if not run.live:
                 self._sql.execute("DELETE FROM samples WHERE run_id = ?", (run.id,))
 
@@ -55,8 +69,8 @@ class Database:
         rows = self._sql.execute("SELECT record FROM runs ORDER BY position DESC").fetchall()
         return (json.decode(record, type=RunRecord) for (record,) in rows)
 
-    def add_samples(self, run_id: str, episode: str | None, samples: list[tuple[str, bytes, Sample]]) -> None:
-        """Store (id, content key, sample) triples, and expire the run's oldest: whole episodes at a time."""
+    def add_samples(self, run_id: str, episode: str | None, samples: list[SampleEntry]) -> None:
+        """Store samples, and expire the run's oldest: whole episodes at a time."""
         with self._transaction(sync=False):
             (last,) = self._sql.execute(
                 "SELECT coalesce(max(number), 0) FROM samples WHERE run_id = ?", (run_id,)
@@ -70,7 +84,7 @@ class Database:
             )
             expired = self._sql.execute(
                 "DELETE FROM samples WHERE run_id = ? AND number <= ? RETURNING run_id, episode",
-                (run_id, last + len(samples) - self._max_samples),
+                (run_id, last + len(samples) - self._limits.stored_samples),
             ).fetchall()
             self._sql.executemany("DELETE FROM samples WHERE run_id = ? AND episode = ?", expired)
 
@@ -86,10 +100,10 @@ class Database:
         clause = "content_key BETWEEN ? AND ? LIMIT 1"
         return list(self._samples(clause, run_id, prompt_key, prompt_key + b"\xff" * 32))
 
-    def episode(self, run_id: str, episode: str) -> list[Sample]:
-        return list(self._samples("episode = ? ORDER BY number", run_id, episode))
+    def episode(self, run_id: str, episode: str, limit: int) -> Iterator[Sample]:
+        return self._samples("episode = ? ORDER BY number LIMIT ?", run_id, episode, limit)
 
-    def _samples(self, clause: str, run_id: str, *values: str | bytes) -> Iterator[Sample]:
+    def _samples(self, clause: str, run_id: str, *values: str | bytes | int) -> Iterator[Sample]:
         rows = self._sql.execute(
             f"SELECT sample FROM samples WHERE run_id = ? AND {clause}", (run_id, *values)
         )
@@ -100,15 +114,21 @@ class Database:
         with self._transaction():
             self._put(run)
             self._sql.execute(
-                "INSERT INTO groups VALUES (?, ?, ?, ?, ?)",
-                (run.id, run.accepted, step, retry_key, msgpack.encode(group)),
+                "INSERT INTO groups VALUES (?, ?, ?, ?)", (run.id, run.accepted, step, msgpack.encode(group))
             )
+            if retry_key is not None:
+                self._sql.execute(
+                    "INSERT INTO retry_keys VALUES (?, ?, ?)", (run.id, retry_key, run.accepted)
+                )
 
     def group_number(self, run_id: str, retry_key: str | None) -> int | None:
         row = self._sql.execute(
-            "SELECT number FROM groups WHERE run_id = ? AND retry_key = ?", (run_id, retry_key)
+            "SELECT group_number FROM retry_keys WHERE run_id = ? AND key = ?", (run_id, retry_key)
         ).fetchone()
         return int(row[0]) if row else None
+
+    def retry_keys(self, run_id: str) -> Iterator[str]:
+        return (key for (key,) in self._sql.execute("SELECT key FROM retry_keys WHERE run_id = ?", (run_id,)))
 
     def groups(self, run_id: str, step: int) -> list[Group]:
         rows = self._sql.execute(

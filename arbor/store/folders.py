@@ -5,16 +5,22 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from arbor.errors import InvalidInput
+from arbor.errors import InvalidInput, StorageFull
+from arbor.store.records import RunRecord
 
-CHECKPOINT_FORMAT = 1
+# Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
+MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
+CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
 MANIFEST_FILE = "arbor.json"
+# Less than this, and not even logs and a few groups fit.
+_MIN_FREE_BYTES = 2**20
 
 
 class Manifest(msgspec.Struct):
@@ -24,33 +30,65 @@ class Manifest(msgspec.Struct):
     job_id: str
     base_model: str
     step: int
+    # The steps of the runs that this one resumed.
+    earlier_steps: int = 0
 
 
-def write_manifest(folder: Path, job_id: str, base_model: str, step: int) -> None:
-    (folder / MANIFEST_FILE).write_bytes(
-        msgspec.json.encode(Manifest(CHECKPOINT_FORMAT, job_id, base_model, step))
-    )
+def write_manifest(folder: Path, run: RunRecord) -> None:
+    manifest = Manifest(CHECKPOINT_FORMAT, run.id, run.model, run.policy_version, run.earlier_steps)
+    (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
 
 
 def read_manifest(folder: Path) -> Manifest | None:
     if not (folder / MANIFEST_FILE).is_file():
         return None
-    manifest = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=Manifest)
-    if manifest.format > CHECKPOINT_FORMAT:
-        raise InvalidInput(f"{folder} has checkpoint format {manifest.format}, from a newer Arbor")
-    return manifest
+    fields = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes())
+    if fields["format"] > CHECKPOINT_FORMAT:
+        raise InvalidInput(f"{folder} has checkpoint format {fields['format']}, from a newer Arbor")
+    for upgrade in MANIFEST_UPGRADES[fields["format"] - 1 :]:
+        fields = upgrade(fields)
+    return msgspec.convert(fields, Manifest)
 
 
 class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.logs = root / "logs"
-        self._staging = root / "staging"
+        self._runs, self._staging = root / "runs", root / "staging"
+        self._staging.mkdir(exist_ok=True)
+        for old in self._runs.glob("*/*/.*.replaced"):
+            _settle(old.with_name(old.stem[1:]), trash=self.scratch())
         shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir()
+        self._staging.mkdir(exist_ok=True)
+
+    def run_holding(self, path: Path) -> str | None:
+        """The id of the run in whose folder this resolved path lies. Staging belongs to the run ""."""
+        if path.is_relative_to(runs := self._runs.resolve()):
+            return "".join(path.relative_to(runs).parts[:1])
+        return "" if path.is_relative_to(self._staging.resolve()) else None
 
     def version(self, run_id: str, number: int) -> Path:
-        return self.root / "runs" / run_id / "versions" / str(number)
+        return self._runs / run_id / "versions" / str(number)
+
+    def state(self, run_id: str, step: int) -> Path:
+        """A checkpoint that only recovery reads."""
+        return self._runs / run_id / "state" / str(step)
+
+    def leftovers(self, run: RunRecord) -> list[Path]:
+        """The versions and states that the record does not refer to."""
+        # A failed run's state stays, since it may be all that is left of its optimizer.
+        wanted = {
+            "versions": run.weights_version,
+            "state": run.saved_step if run.live or (run.error and run.started) else None,
+        }
+        folders = (self._runs / run.id / kind for kind in wanted)
+        return [
+            path for folder in folders for path in folder.glob("*") if path.name != str(wanted[folder.name])
+        ]
+
+    def require_room(self) -> None:
+        if shutil.disk_usage(self.root).free < _MIN_FREE_BYTES:
+            raise StorageFull(f"the disk that holds {self.root} is full; free some space and try again")
 
     def checkpoint(self, run_id: str, name: str) -> Path:
         if not re.fullmatch(r"\w[\w.=+@ -]*", name) or len(name.encode()) > 200:
@@ -58,7 +96,7 @@ class Folders:
                 f"checkpoint_name {name!r} must be a plain name, not a path: up to 200 bytes of letters, "
                 "digits, spaces and _.=+@-, starting with a letter or digit"
             )
-        return self.root / "runs" / run_id / "checkpoints" / name
+        return self._runs / run_id / "checkpoints" / name
 
     def scratch(self) -> Path:
         """A path that nothing else has. Whatever is left there goes when the server next starts."""
@@ -67,25 +105,38 @@ class Folders:
     @asynccontextmanager
     async def writing(self, target: Path, sync: bool) -> AsyncIterator[Path]:
         """An empty folder that takes the place of `target` if the block succeeds."""
-        work = self.scratch()
-        new = work / "new"
-        new.mkdir(parents=True)
+        new = self.scratch()
+        new.mkdir()
         try:
             yield new
             if sync:
                 await asyncio.to_thread(_sync, *new.rglob("*"), new)
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.exists():
-                target.rename(work / "old")
-            new.rename(target)
+                target.rename(_aside(target))
+            try:
+                new.rename(target)
+            finally:
+                _settle(target, trash=new)
             if sync:
-                await asyncio.to_thread(_sync, target.parent)
+                await asyncio.to_thread(_sync, *target.parents[: len(target.relative_to(self.root).parts)])
         finally:
-            await discard(work)
+            await discard(new)
 
 
-async def discard(folder: Path) -> None:
-    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+def _aside(target: Path) -> Path:
+    return target.with_name(f".{target.name}.replaced")
+
+
+def _settle(target: Path, trash: Path) -> None:
+    """A folder is replaced by two renames. Put the old one back if the second did not happen."""
+    if _aside(target).exists():
+        _aside(target).rename(trash if target.exists() else target)
+
+
+async def discard(*folders: Path) -> None:
+    for folder in folders:
+        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
 def _sync(*paths: Path) -> None:

@@ -47,6 +47,8 @@ class Checkpoint(Struct, frozen=True):
     step: int
     created_at: float
     metadata: dict[str, Any] = field(default_factory=dict)
+    # Saved by `save_steps`, and so subject to `save_total_limit`.
+    periodic: bool = False
 
 
 class RunRecord(Struct, frozen=True):
@@ -56,6 +58,15 @@ class RunRecord(Struct, frozen=True):
     created_at: float
     # Which kind of client started the run. Only the API gives this a meaning.
     dialect: str
+    # None on a server without keys.
+    owner: str | None = None
+    # The Idempotency-Key of the request that started it.
+    retry_key: str | None = None
+    # The hub's commit, and the ranks that its step size assumes. A replay must use the same.
+    revision: str | None = None
+    ranks: int = 1
+    # The steps behind the checkpoint that it resumes, which its schedule has used up.
+    earlier_steps: int = 0
     state: State = "starting"
     # Whether it ever came to be running.
     started: bool = False
@@ -64,8 +75,10 @@ class RunRecord(Struct, frozen=True):
 
     step: int = 0
     policy_version: int = 0
-    # The last version that changed the weights, and so has a folder.
-    weights_version: int = 0
+    # The last version that changed the weights, and so has a folder. None while they are the base model's.
+    weights_version: int | None = None
+    # The step whose weights and optimizer are on disk. Recovery replays the steps after it.
+    saved_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
     accepted: int = 0
@@ -81,3 +94,10 @@ class RunRecord(Struct, frozen=True):
     @property
     def live(self) -> bool:
         return self.state in ("starting", "running")
+
+    @property
+    def queued(self) -> int:
+        return self.accepted - self.trained - self.skipped
+
+    def visible_to(self, user: str | None) -> bool:
+        return user in (None, self.owner)

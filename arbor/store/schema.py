@@ -28,12 +28,16 @@ MIGRATIONS = [
         run_id TEXT NOT NULL,
         number INTEGER NOT NULL,
         step INTEGER NOT NULL,
-        retry_key TEXT,
         body BLOB NOT NULL,
-        PRIMARY KEY (run_id, number),
-        UNIQUE (run_id, retry_key)
+        PRIMARY KEY (run_id, number)
     );
     CREATE INDEX groups_by_step ON groups (run_id, step, number);
+    CREATE TABLE retry_keys (
+        run_id TEXT NOT NULL,
+        key TEXT NOT NULL,
+        group_number INTEGER NOT NULL,
+        PRIMARY KEY (run_id, key)
+    ) WITHOUT ROWID;
     CREATE TABLE steps (
         run_id TEXT NOT NULL,
         number INTEGER NOT NULL,
@@ -51,4 +55,5 @@ def migrate(connection: sqlite3.Connection) -> None:
             f"the storage has format {version}, from a newer Arbor; this one reads {len(MIGRATIONS)}"
         )
     for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-        connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        with connection:  # A failure rolls back, and leaves the older format whole.
+            connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number};")

@@ -4,18 +4,19 @@ import fcntl
 import sqlite3
 from pathlib import Path
 
+from arbor.config.server import Limits
 from arbor.errors import InvalidInput
 from arbor.store.database import Database
 from arbor.store.folders import Folders
 
 
 class Storage:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, limits: Limits) -> None:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (root / "lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.database = Database(root / "arbor.db")
+            self.database = Database(root / "arbor.db", limits)
             self.folders = Folders(root)
         except BlockingIOError:
             raise InvalidInput(f"another Arbor server is using the storage {root}") from None

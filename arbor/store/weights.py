@@ -33,6 +33,19 @@ def read_shapes(folder: Path) -> Shapes:
     return shapes
 
 
+def check_files_are_plain(folder: Path) -> None:
+    """A model's files can point loaders at pickles, at other folders, and at kernels on the hub."""
+    config = json.loads((folder / "config.json").read_bytes())
+    files = [config.get("transformers_weights") or "model.safetensors"]
+    for index in folder.glob("*.safetensors.index.json"):
+        files += json.loads(index.read_bytes())["weight_map"].values()
+    for file in files:
+        if not re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", file):
+            raise InvalidInput(f"{folder} takes weights from {file}, which is not a safetensors file in it")
+    if re.search(r'_implementation\w*": (\{[^}]*|"[^"]*)/', json.dumps(config)):
+        raise InvalidInput(f"{folder} asks for a kernel from the hub, and Arbor runs no code of a model's")
+
+
 def check_full_weights(folder: Path, base: Shapes) -> None:
     shapes = read_shapes(folder)
     for name, shape in shapes.items():

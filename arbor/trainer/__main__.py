@@ -5,6 +5,7 @@ import logging
 import os
 from pathlib import Path
 
+import torch
 from accelerate import PartialState
 
 from arbor.errors import InvalidInput
@@ -38,6 +39,8 @@ def main() -> None:
         except Exception as error:
             if state.num_processes > 1 and isinstance(command.operation, OptimizerStep):
                 raise  # The other ranks would wait for this one in a collective.
+            if isinstance(error, torch.AcceleratorError):
+                raise  # The device stays unusable for as long as this process lives.
             logging.exception("%s failed", type(command.operation).__name__)
             failure = Failure(f"{type(error).__name__}: {error}", callers_fault=False)
             server.send(Status(command.id, Result(), failure))

@@ -1,10 +1,13 @@
 """What one rank does for each operation."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from arbor.modeling.model import LanguageModel
@@ -23,6 +26,7 @@ from arbor.protocol.messages import (
     Save,
 )
 from arbor.trainer.losses import LossInputs, completion_length, policy_loss
+from arbor.trainer.memory import is_out_of_memory, thriftier
 from arbor.trainer.packing import micro_batches
 from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy, set_gradient_checkpointing
 from arbor.trainer.scoring import score
@@ -46,10 +50,10 @@ class Rank:
                 self.policies[name] = FullPolicy(self._base, operation)
             case Create(lora=lora) if lora:
                 self.policies[name] = LoraPolicy(self._base, operation, lora)
-            case Forward():
-                return self._forward(self.policies[name], batch, operation.reference)
-            case ForwardBackward():
-                return self._forward_backward(self.policies[name], batch, operation.loss)
+            case Forward(reference=reference):
+                return self._within_memory(name, batch, partial(self._forward, reference=reference))
+            case ForwardBackward(loss=loss):
+                return self._within_memory(name, batch, partial(self._forward_backward, loss=loss))
             case OptimizerStep():
                 norm = self.policies[name].optimizer.step(operation)
                 torch.cuda.empty_cache()  # A worker on the same GPU may want this memory back.
@@ -61,10 +65,29 @@ class Rank:
                 self.policies[name].optimizer.save(Path(operation.folder, OPTIMIZER_FILE))
             case Load():
                 self.policies[name].read_weights(Path(operation.folder))
-                self.policies[name].optimizer.load(Path(operation.folder, OPTIMIZER_FILE))
+                if (file := Path(operation.folder, OPTIMIZER_FILE)).exists():
+                    self.policies[name].optimizer.load(file)
             case Drop() if name in self.policies:
                 self.policies.pop(name).drop()
         return Result()
+
+    def _within_memory(
+        self, name: str, batch: list[Item], work: Callable[[Policy, list[Item]], Result]
+    ) -> Result:
+        """Ranks shrink by themselves, since a rank's share of the batch does not depend on its settings."""
+        policy, warnings = self.policies[name], list[str]()
+        while True:
+            try:
+                return replace(work(policy, batch), warnings=warnings)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                cut = partial(micro_batches, batch, rank=self._rank, ranks=self._ranks)
+                policy.settings, warning = thriftier(policy.settings, cut, error)
+                warnings = [warning]
+            # Only here has the exception let go of the tensors.
+            gc.collect()
+            torch.cuda.empty_cache()
 
     @torch.no_grad()
     def _forward(self, policy: Policy, batch: list[Item], reference: bool) -> Result:
@@ -78,12 +101,13 @@ class Rank:
         model = policy.current()
         set_gradient_checkpointing(model, policy.settings.gradient_checkpointing)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
-        for items, logprobs, entropies in self._score(model, policy, batch):
-            value, sums = policy_loss(logprobs, LossInputs.of(list(items.values()), model.device), loss)
-            value.backward()
-            for name, amount in (sums | {"loss": value.detach(), "entropy": entropies.sum()}).items():
-                totals[name] += amount
-            totals["tokens"] += len(logprobs)
+        with policy.optimizer.accumulating():
+            for items, logprobs, entropies in self._score(model, policy, batch):
+                value, sums = policy_loss(logprobs, LossInputs.of(list(items.values()), model.device), loss)
+                value.backward()
+                for name, amount in (sums | {"loss": value.detach(), "entropy": entropies.sum()}).items():
+                    totals[name] += amount
+                totals["tokens"] += len(logprobs)
         return Result(sums={name: float(total) for name, total in totals.items()})
 
     def _score(

@@ -1,5 +1,7 @@
 """AdamW over a policy's parameters, with gradients summed across ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -23,6 +25,22 @@ class Optimizer:
         self._gradient = next(iter(parameters.values())).new_zeros(sum(sizes))
         for parameter, view in zip(parameters.values(), self._gradient.split(sizes), strict=True):
             parameter.grad = view.view_as(parameter)
+        self._holds_gradient = False
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """The gradient that the block adds is kept whole or not at all."""
+        before = self._gradient.to("cpu", copy=True) if self._holds_gradient else torch.zeros(())
+        try:
+            yield
+        except Exception:
+            self._gradient.copy_(before)
+            raise
+        self._holds_gradient = True
+
+    def _clear(self) -> None:
+        self._gradient.zero_()
+        self._holds_gradient = False
 
     def step(self, settings: OptimizerStep) -> float:
         """Apply and clear the accumulated gradient, unless its norm, which is returned, is not finite."""
@@ -35,7 +53,7 @@ class Optimizer:
                     lr=settings.learning_rate, betas=settings.betas, eps=settings.epsilon, weight_decay=decay
                 )
             self._adamw.step()
-        self._gradient.zero_()
+        self._clear()
         return float(norm)
 
     def save(self, file: Path) -> None:
@@ -54,4 +72,4 @@ class Optimizer:
             name, kind = key.split(":")
             state.setdefault(indices[name], {})[kind] = tensor
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
-        self._gradient.zero_()
+        self._clear()

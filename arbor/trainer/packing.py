@@ -7,6 +7,8 @@ import numpy as np
 from arbor.modeling.attention import Branch, common_prefix
 from arbor.protocol.messages import Call, Item
 
+_CALLS_COMPARED = 8
+
 
 def input_tokens(call: Call) -> list[int]:
     """The last token is only ever a target."""
@@ -63,10 +65,12 @@ def micro_batches(items: list[Item], budget: int, rank: int = 0, ranks: int = 1)
 
 def _added_tokens(item: Item, neighbour: Item | None) -> int:
     """At most how many tokens the item adds to a tree that already holds its neighbour."""
-    known = [np.array(input_tokens(call)) for call in neighbour.calls] if neighbour else []
-    added = 0
-    for call in item.calls:
+    beside = [np.array(input_tokens(call)) for call in neighbour.calls] if neighbour else []
+    added, earlier = 0, list[np.ndarray]()
+    for index, call in enumerate(item.calls):
         tokens = np.array(input_tokens(call))
+        # Comparing with every other call would be quadratic, and these few share the most.
+        known = beside[index : index + 1] + earlier[-_CALLS_COMPARED:]
         added += len(tokens) - max((common_prefix(tokens, other) for other in known), default=0)
-        known.append(tokens)
+        earlier.append(tokens)
     return added

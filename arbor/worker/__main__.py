@@ -34,7 +34,7 @@ def default_capacity(model: LanguageModel) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for flag in ("--model-path", "--dtype", "--device", "--host", "--admin-api-key"):
+    for flag in ("--model-path", "--dtype", "--device", "--host", "--api-key"):
         parser.add_argument(flag, required=True)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--max-total-tokens", type=int)
@@ -46,7 +46,7 @@ def main() -> None:
 
     # Bound here, so that a port in use ends the process and not just the HTTP thread.
     listener = socket.create_server((arguments.host, arguments.port), backlog=2048)
-    app = create_app(engine, arguments.admin_api_key)
+    app = create_app(engine, arguments.api_key)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600))
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
     while True:

@@ -19,11 +19,11 @@ from arbor.worker.sequence import GenerateRequest
 Text = Annotated[str, Body(embed=True)]
 
 
-def create_app(engine: Engine, admin_key: str) -> FastAPI:
+def create_app(engine: Engine, key: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
-    async def require_admin(authorization: Annotated[str, Header()] = "") -> None:
-        if not secrets.compare_digest(authorization.encode(), f"Bearer {admin_key}".encode()):
+    async def require_key(authorization: Annotated[str, Header()] = "") -> None:
+        if not secrets.compare_digest(authorization.encode(), f"Bearer {key}".encode()):
             raise HTTPException(401)
 
     async def succeed(reply: Reply) -> dict[str, Any]:
@@ -41,19 +41,21 @@ def create_app(engine: Engine, admin_key: str) -> FastAPI:
     async def health() -> None:
         pass
 
-    @app.get("/model_info")
+    keyed = APIRouter(dependencies=[Depends(require_key)])
+
+    @keyed.get("/model_info")
     async def model_info() -> dict[str, Any]:
         return {"weight_version": engine.weight_version, "is_generation": True}
 
-    @app.get("/server_info")
+    @keyed.get("/server_info")
     async def server_info() -> dict[str, Any]:
         return {"max_req_input_len": engine.capacity}
 
-    @app.get("/v1/loads")
+    @keyed.get("/v1/loads")
     async def loads() -> dict[str, Any]:
         return {"loads": [{"num_running_reqs": engine.running}]}
 
-    @app.post("/generate")
+    @keyed.post("/generate")
     async def generate(body: GenerateRequest, request: Request) -> Response:
         if body.stream:
             return StreamingResponse(_events(engine, body), media_type="text/event-stream")
@@ -63,23 +65,21 @@ def create_app(engine: Engine, admin_key: str) -> FastAPI:
         finally:
             engine.abort(reply)
 
-    admin = APIRouter(dependencies=[Depends(require_admin)])
-
-    @admin.post("/load_lora_adapter")
+    @keyed.post("/load_lora_adapter")
     async def load_lora_adapter(lora_name: Text, lora_path: Text) -> dict[str, Any]:
         return await succeed(engine.load_adapter(lora_name, Path(lora_path)))
 
-    @admin.post("/unload_lora_adapter")
+    @keyed.post("/unload_lora_adapter")
     async def unload_lora_adapter(lora_name: Text) -> dict[str, Any]:
         return await succeed(engine.unload_adapter(lora_name))
 
-    @admin.post("/update_weights_from_disk")
+    @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
         model_path: Text, weight_version: Annotated[str | None, Body()] = None
     ) -> dict[str, Any]:
         return await succeed(engine.update_weights(Path(model_path), weight_version))
 
-    app.include_router(admin)
+    app.include_router(keyed)
     return app
 
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from arbor.api.dialects import bare_model_name
 from arbor.api.messages import Episode, JsonObject, Name, Text
+from arbor.api.services import User
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
 from arbor.sampling.chat import Prompt
@@ -45,10 +46,11 @@ Off = Annotated[Any, _only(False, "", {}, [])]
 
 
 async def _headers(
+    user: User,
     x_min_policy_version: Annotated[int, Header(ge=0)] = 0,
     x_arbor_episode: Annotated[Episode | None, Header()] = None,
 ) -> dict[str, Any]:
-    return {"min_version": x_min_policy_version, "episode": x_arbor_episode}
+    return {"min_version": x_min_policy_version, "episode": x_arbor_episode, "user": user}
 
 
 ArborHeaders = Annotated[dict[str, Any], Depends(_headers)]

@@ -27,7 +27,8 @@ _IDS_PER_ROUND = 2047
 
 def _client(lm: dspy.LM) -> Client:
     url = lm.kwargs.get("api_base") or lm.kwargs.get("base_url")
-    return Client(url) if url else Client()
+    key = lm.kwargs.get("api_key")
+    return Client(url, key) if url else Client(api_key=key)
 
 
 def point_at(lm: dspy.LM, model: str) -> None:

@@ -1,0 +1,39 @@
+"""The one shape of the API's errors."""
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from arbor.errors import as_arbor_error, describe_problems
+
+
+async def report(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case RequestValidationError():
+            status, code, message = 400, "invalid_request", _describe_request(request, error)
+        case HTTPException():
+            status, code = error.status_code, "invalid_request"
+            message = f"{error.detail}: {request.method} {request.scope['path']}"
+        case _:
+            known = as_arbor_error(error)
+            status, code, message = known.status, known.code, str(known)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    # A message can quote a user's text, which need not be valid Unicode.
+    body = {"message": message.encode(errors="replace").decode(), "type": kind, "param": None, "code": code}
+    # The openai SDK would repeat any 409 or 5xx, and mostly get the same answer.
+    headers = {"x-should-retry": "true" if status in (429, 503) else "false"}
+    if status == 401:
+        headers["WWW-Authenticate"] = 'Basic realm="Arbor"'
+    return JSONResponse({"error": body}, status, headers)
+
+
+def _describe_request(request: Request, error: RequestValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][-1]}"
+    if isinstance(error.body, bytes):
+        return "the body must be JSON, sent with the header Content-Type: application/json"
+    return describe_problems(
+        {**problem, "loc": problem["loc"][1:] or problem["loc"]} for problem in error.errors()
+    )

@@ -1,0 +1,72 @@
+"""A live run's record. Each change is on disk before anyone sees it, so a crash takes nothing back."""
+
+import contextlib
+import logging
+from typing import Any
+
+from msgspec.structs import replace
+
+from arbor.errors import RunEnded, StorageFull
+from arbor.processes.waiting import Changes
+from arbor.store.database import Database
+from arbor.store.records import Group, RunRecord
+
+log = logging.getLogger(__name__)
+
+
+def ended(record: RunRecord) -> RunEnded:
+    how = {"failed": f"failed: {record.error}", "cancelled": "was cancelled"}
+    return RunEnded(f"run {record.id} {how.get(record.state, 'was terminated')}")
+
+
+class Journal:
+    def __init__(self, record: RunRecord, database: Database) -> None:
+        self.record = record
+        self.changes = Changes()
+        self._database = database
+
+    def update(self, **fields: Any) -> None:
+        self._database.save_run(record := self._with(**fields))
+        self._show(record)
+
+    def add_group(self, group: Group, retry_key: str | None, closes_step: bool) -> None:
+        old = self.record
+        record = self._with(
+            accepted=old.accepted + 1,
+            skipped=old.skipped + bool(group.skipped),
+            step=old.step + closes_step,
+            open_groups=0 if closes_step else old.open_groups + 1,
+            open_items=0 if closes_step else old.open_items + len(group.rollouts),
+        )
+        self._database.add_group(record, old.step + 1, retry_key, group)
+        self._show(record)
+
+    def close_step(self) -> None:
+        if self.record.open_groups:
+            self.update(step=self.record.step + 1, open_groups=0, open_items=0)
+
+    def add_step(self, groups: list[Group], metrics: dict[str, float], changed_weights: bool) -> None:
+        version = self.record.policy_version + 1
+        record = self._with(
+            policy_version=version,
+            weights_version=version if changed_weights else self.record.weights_version,
+            trained=self.record.trained + sum(not group.skipped for group in groups),
+            metrics=metrics,
+        )
+        self._database.add_step(record)
+        self._show(record)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.record.warnings:
+            log.warning("Run %s: %s", self.record.id, warning)
+            with contextlib.suppress(RunEnded, StorageFull):
+                self.update(warnings=[*self.record.warnings, warning])
+
+    def _with(self, **fields: Any) -> RunRecord:
+        if not self.record.live:
+            raise ended(self.record)
+        return replace(self.record, **fields)
+
+    def _show(self, record: RunRecord) -> None:
+        self.record = record
+        self.changes.notify()

@@ -1,0 +1,179 @@
+"""A run while it is awake: it holds workers and a trainer, and does whatever its record lacks.
+
+The next job follows from the record alone, so recovery is no separate path: a new trainer loads the
+saved state and replays the stored groups until it has caught up with the record.
+"""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from arbor.config.run import RunOptions
+from arbor.errors import ArborError, as_arbor_error
+from arbor.processes.waiting import together
+from arbor.protocol.messages import Create, Drop, Item, Load, Lora, Operation, Publish, Result, Save
+from arbor.runs.checkpoints import CheckpointRequest, Saver
+from arbor.runs.facilities import Facilities
+from arbor.runs.grpo import Outcome, train_step
+from arbor.runs.journal import Journal, ended
+from arbor.sampling.models import Model, Weights
+from arbor.store.records import Group
+
+log = logging.getLogger(__name__)
+
+TRIES = 3
+
+Job = Callable[[], Awaitable[None]]
+
+
+@dataclass
+class Demands:
+    """What callers want beyond the record. It need not survive a crash, since they would ask again."""
+
+    awake: bool = False
+    checkpoints: list[CheckpointRequest] = field(default_factory=list)
+
+
+class Learner:
+    def __init__(
+        self, journal: Journal, demands: Demands, model: Model, options: RunOptions, shared: Facilities
+    ) -> None:
+        self._journal, self._demands, self._options, self._shared = journal, demands, options, shared
+        self._id, self._folders = journal.record.id, shared.storage.folders
+        self._folders.require_room()
+        self._spec = shared.plan(model, options)
+        self._micro_batch_tokens = options.micro_batch_tokens
+        self._saver = Saver(journal, options, shared.storage, shared.config.training.save_seconds, self._save)
+        # Whether the trainer, and whether the workers, hold the record's version.
+        self._caught_up = self.serving = False
+        self.policy = shared.policies.open(Weights(model), self._spec, shared.max_staleness(options))
+        self.policy.step_closed(journal.record.step)
+        self._trainer = shared.trainers.acquire(self._spec)
+
+    async def work(self) -> None:
+        """Returns when the run is no longer wanted awake, and all is trained and saved."""
+        await together([self.policy.ready(), self._persist(self._catch_up)])
+        await self._persist(self._serve)
+        while True:
+            await self._journal.changes.until(lambda: self._next_job() or not self._demands.awake)
+            if not (job := self._next_job()):
+                self.serving = False
+                return
+            await self._persist(job)
+
+    async def release(self, cause: ArborError | None) -> None:
+        """The workers of a run that has ended well go on serving its last version."""
+        record, policies = self._journal.record, self._shared.policies
+        if self.serving and not record.live and not cause:
+            self.policy.freeze(str(ended(record)))
+            policies.keep(self._id, self.policy)
+        else:
+            policies.release(self.policy, cause or ended(record))
+        self.serving = False
+        self._trainer.tell(Drop(self._id))
+        await self._shared.trainers.release(self._trainer)
+
+    def _next_job(self) -> Job | None:
+        record = self._journal.record
+        if self._saver.periodic_is_due():
+            return self._saver.save_periodic
+        for request in self._demands.checkpoints:
+            if not request.done and request.step <= record.policy_version:
+                return partial(self._saver.save_requested, request)
+        behind = record.policy_version < record.step
+        if self._saver.state_is_due(parking=not behind and not self._demands.awake):
+            return self._saver.save_state
+        return self._train if behind else None
+
+    async def _persist(self, job: Job) -> None:
+        """Do a job, on a new trainer if need be."""
+        failures = 0
+        while True:
+            try:
+                await self._catch_up()
+                return await job()
+            except (ArborError, OSError) as raised:
+                error, self._caught_up = as_arbor_error(raised), False
+                # A shared trainer that died of another run's work says nothing about this one.
+                failures += self._trainer.died_working_for in (None, self._id)
+                if error.status != 500 or failures == TRIES or not self._journal.record.started:
+                    raise error from None
+            log.warning("Run %s goes back to its last saved state, because %s", self._id, error)
+            self._journal.warn(
+                "the trainer failed, and was brought back by a replay; the server's log says why"
+            )
+            if failures == TRIES - 1:
+                # The kernel answers a lack of memory with SIGKILL, which the trainer cannot catch.
+                self._micro_batch_tokens = max(1, self._options.micro_batch_tokens // 4)
+            if self._trainer.failure.done():
+                dead, self._trainer = self._trainer, self._shared.trainers.acquire(self._spec)
+                await self._shared.trainers.release(dead)
+
+    async def _catch_up(self) -> None:
+        if self._caught_up:
+            return
+        record = self._journal.record
+        await self._trainer.ready()
+        await self._call(Drop(self._id))
+        await self._call(self._creation())
+        if record.saved_step is not None:
+            await self._call(Load(self._id, str(self._folders.state(self._id, record.saved_step))))
+        for step in range((record.saved_step or 0) + 1, record.policy_version + 1):
+            await self._learn(step)
+        self._caught_up = True
+
+    def _creation(self) -> Create:
+        options, lora = self._options, None
+        if adapter := options.adapter:
+            targets = None if adapter.target_modules == "all-linear" else adapter.target_modules
+            lora = Lora(adapter.r, adapter.lora_alpha, targets)
+        return Create(self._id, lora, options.seed, self._micro_batch_tokens, options.gradient_checkpointing)
+
+    async def _serve(self) -> None:
+        """The version is written anew, since versions are not synced and a power cut can damage one."""
+        record = self._journal.record
+        # A run that begins from a checkpoint has weights of its own at version 0.
+        changed = 0 if record.saved_step == 0 and not record.started else record.weights_version
+        folder = None if changed is None else await self._write_version(changed)
+        started = partial(self._journal.update, state="running", started=True, weights_version=changed)
+        await self.policy.publish(record.policy_version, folder, started)
+        self.serving = True
+
+    async def _train(self) -> None:
+        step, started = self._journal.record.policy_version + 1, time.monotonic()
+        groups, outcome = await self._learn(step)
+        trained = time.monotonic()
+
+        def commit() -> None:
+            timings = {"train_seconds": trained - started, "publish_seconds": time.monotonic() - trained}
+            self._journal.add_step(groups, outcome.metrics | timings, outcome.changed_weights)
+
+        folder = await self._write_version(step) if outcome.changed_weights else None
+        await self.policy.publish(step, folder, commit)
+        log.info("Run %s: step %d, reward %.3f", self._id, step, outcome.metrics["reward"])
+        for warning in outcome.warnings:
+            self._journal.warn(warning)
+
+    async def _learn(self, step: int) -> tuple[list[Group], Outcome]:
+        record, groups = self._journal.record, self._shared.storage.database.groups(self._id, step)
+        async with self.policy.pool.lending_memory():
+            place = record.earlier_steps + step
+            return groups, await train_step(self._call, self._id, groups, place, self._options, record.ranks)
+
+    async def _write_version(self, version: int) -> Path:
+        folder = self._folders.version(self._id, version)
+        async with self._folders.writing(folder, sync=False) as staging:
+            await self._call(Publish(self._id, str(staging)))
+        return folder
+
+    async def _save(self, folder: Path) -> None:
+        await self._call(Save(self._id, str(folder)))
+
+    async def _call(self, operation: Operation, batch: list[Item] | None = None) -> Result:
+        result = await self._trainer.call(operation, batch)
+        for warning in result.warnings:
+            self._journal.warn(warning)
+        return result

@@ -1,0 +1,65 @@
+"""What a new run begins from: a base model, and perhaps a checkpoint's weights and optimizer."""
+
+import asyncio
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from arbor.config.run import LoraOptions, RunOptions
+from arbor.errors import InvalidInput
+from arbor.runs.facilities import Facilities
+from arbor.sampling.models import Model
+from arbor.store.folders import Folders, read_manifest
+
+_OPTIMIZER_FOLDER = "training"
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: Model
+    options: RunOptions
+    checkpoint: Path | None = None
+    earlier_steps: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    async def copy_for(self, run_id: str, folders: Folders) -> None:
+        """The copy is the run's saved state at step 0, so the checkpoint may then change or go."""
+        if self.checkpoint:
+            ignore = shutil.ignore_patterns(*[] if self.options.resume else [_OPTIMIZER_FOLDER])
+            async with folders.writing(folders.state(run_id, 0), sync=True) as staging:
+                await asyncio.to_thread(
+                    shutil.copytree, self.checkpoint, staging, ignore=ignore, dirs_exist_ok=True
+                )
+
+
+async def find_origin(name: str, options: RunOptions, user: str | None, shared: Facilities) -> Origin:
+    if run := shared.catalog.run(name, user):
+        if run.state != "succeeded":
+            raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
+        name = str(shared.storage.folders.checkpoint(run.id, "final"))
+    weights = await shared.catalog.find(name, user)
+    folder = (weights.adapter or weights.model.folder).path
+    manifest = read_manifest(folder) if options.resume else None
+    earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
+
+    if weights.adapter:
+        saved = json.loads((folder / "adapter_config.json").read_bytes())
+        adapter = LoraOptions.parse({key: saved.get(key) for key in ("r", "lora_alpha", "target_modules")})
+        warnings = [
+            f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)
+        ]
+        options = options.model_copy(update={"lora": True, "lora_config": adapter})
+        return Origin(weights.model, options, folder, earlier_steps, warnings)
+    if manifest and not options.adapter:
+        base = await shared.catalog.find(manifest.base_model, user)
+        return Origin(base.model, options, folder, earlier_steps)
+    return Origin(weights.model, options)
+
+
+def _conflicts(options: RunOptions, saved: LoraOptions) -> list[str]:
+    if not (asked := options.lora_config):
+        return ["the full weights"] if options.lora is False else []
+    same_layers = asked.target_modules == "all-linear" or {*asked.target_modules} == {*saved.target_modules}
+    same = same_layers and (asked.r, asked.lora_alpha) == (saved.r, saved.lora_alpha)
+    return [] if same else ["the one in lora_config"]

@@ -1,0 +1,69 @@
+"""What a model's name stands for, and whether a user may have it.
+
+The user is None on a server without keys, and then owns everything.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from arbor.errors import Forbidden, ModelNotFound
+from arbor.sampling.models import Model, Models, Weights, local_folder
+from arbor.store.records import RunRecord
+from arbor.store.storage import Storage
+
+
+class Catalog:
+    def __init__(self, storage: Storage, allowed: list[str] | None) -> None:
+        self._database, self._folders = storage.database, storage.folders
+        self._allowed = allowed
+        self._models = Models()
+
+    def run(self, name: str, user: str | None) -> RunRecord | None:
+        record = self._database.run(name)
+        return record if record and record.visible_to(user) else None
+
+    def runs(self, user: str | None) -> Iterator[RunRecord]:
+        """Newest first."""
+        return (record for record in self._database.runs() if record.visible_to(user))
+
+    async def find(self, name: str, user: str | None) -> Weights:
+        """A folder or a hub name."""
+        return await self._models.find(name, partial(self._admit, user))
+
+    async def base_of(self, run: RunRecord) -> Model:
+        admit = partial(self._admit, run.owner)
+        return (await self._models.find(run.model, admit, run.revision)).model
+
+    async def last_weights(self, run: RunRecord) -> Weights:
+        if run.weights_version is None:
+            return Weights(await self.base_of(run), step=run.policy_version)
+        folder = self._folders.version(run.id, run.weights_version)
+        if not folder.is_dir():
+            raise ModelNotFound(f"the weights of run {run.id} were deleted from {folder}")
+        return replace(await self.find(str(folder), run.owner), step=run.policy_version)
+
+    def base_names(self, user: str | None) -> list[str]:
+        """The allowed models or, where any is, those in use. What other users have loaded is not told."""
+        if self._allowed is not None:
+            return self._allowed
+        loaded = self._models.base_names() if user is None else []
+        return [name for name in loaded if self._folders.run_holding(Path(name)) is None]
+
+    def _admit(self, user: str | None, name: str) -> None:
+        folder = local_folder(name)
+        run_id = self._folders.run_holding(folder) if folder else None
+        if run_id is not None and (user is None or self.run(run_id, user)):
+            return
+        # Another user's checkpoint gets the answer that it would get if it did not exist.
+        if self._allowed is not None and (run_id is not None or not self._is_allowed(name, folder)):
+            raise Forbidden(f"the model {name!r} is not one of this server's: {', '.join(self._allowed)}")
+        if run_id is not None or (folder is None and name.startswith(("/", "~", "."))):
+            raise ModelNotFound(f"there is no model in the folder {name!r}")
+
+    def _is_allowed(self, name: str, folder: Path | None) -> bool:
+        assert self._allowed is not None
+        if folder is None:
+            return name in self._allowed
+        return any(folder.is_relative_to(root) for root in filter(None, map(local_folder, self._allowed)))

@@ -1,0 +1,40 @@
+"""What to change when a pass runs out of memory."""
+
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+
+from arbor.protocol.messages import Create
+
+# The allocators of the CPU and of MPS raise a plain RuntimeError.
+_SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in _SIGNS
+    )
+
+
+def thriftier(
+    settings: Create, cut: Callable[[int], list[list[int]]], error: Exception
+) -> tuple[Create, str]:
+    """Settings that give the same gradient in less memory, and a warning that says so.
+
+    `cut` gives the micro-batches for a budget.
+    """
+    budget, failed = settings.micro_batch_tokens, cut(settings.micro_batch_tokens)
+    while budget and cut(budget) == failed:
+        budget //= 2
+    if budget:
+        settings = replace(settings, micro_batch_tokens=budget)
+    elif not settings.gradient_checkpointing:
+        settings = replace(settings, gradient_checkpointing=True)
+    else:
+        raise MemoryError(f"a single rollout does not fit; lower max_context_length ({error})") from error
+    checkpointing = " and gradient checkpointing" if settings.gradient_checkpointing else ""
+    return settings, (
+        f"the trainer ran out of memory, and goes on with micro_batch_tokens {settings.micro_batch_tokens}"
+        + checkpointing
+    )
