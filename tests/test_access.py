@@ -126,6 +126,13 @@ def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
     assert run.status().state == "running"
 
 
+def test_without_a_list_of_models_anothers_checkpoint_looks_like_none(tmp_path, llama):
+    with Server(tmp_path, {"api_keys": {"alice": ALICE, "bob": BOB}}, ALICE) as server:
+        folder = shutil.copytree(llama, server.storage / "runs" / "grpo-x" / "checkpoints" / "best")
+        answers = [refusal(server.chat(name), 404) for name in (folder, folder.with_name("none"))]
+    assert answers[0].replace("best", "none") == answers[1]
+
+
 def test_only_allowed_models_are_read_and_an_adapter_is_no_way_round(keyed, run, shelf, tiny_model):
     other = str(tiny_model("qwen3"))
     config = shutil.copytree(run.checkpoint("best"), shelf / "adapter") / "adapter_config.json"
@@ -224,6 +231,7 @@ def test_a_full_queue_refuses_our_clients_and_holds_old_ones(keyed, run, llama):
     assert (run.terminate().groups["trained"], old.terminate().groups["trained"]) == (3, 4)
 
 
+@pytest.mark.faults
 def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama):
     schema = schemathesis.openapi.from_dict(
         ok(keyed.http.get(keyed.url.removesuffix("v1/") + "openapi.json"))

@@ -44,8 +44,8 @@ def test_empty_files_and_sections_are_the_defaults(load, text):
         ("inference: {gpu_ids: '0,0'}", "inference.gpu_ids: names a GPU twice"),
         ("dtype: float32\ndtype: bfloat16", "dtype is set twice"),
         ("training:\n\tgpu_ids: 0", "line 2"),
-        ("api_keys: {alice: 0123}", "api_keys.alice: a key must be text; put it in quotes"),
-        ("api_keys: {alice: a b}", "api_keys.alice: a key must be printable"),
+        ("api_keys: {alice: 0123}", 'api_keys: each entry must be `name: "key"`'),
+        ("api_keys: {alice: a b}", "printable ASCII without spaces"),
         ("api_keys: {alice: k, bob: k}", "two users have the same key"),
         ("timeouts: {idle: 30m}", "timeouts.idle"),
         ("- a list", "valid dictionary"),
@@ -97,7 +97,10 @@ def test_models_can_be_a_list_or_one_line(load, text):
     assert load(f"models: {text}").models == ["a/b", "~/c"]
 
 
-@pytest.mark.parametrize("text", ["api_keys:\n  alice: 'secret\n", "api_keys: [secret]", "api_keys: secret"])
+@pytest.mark.parametrize(
+    "text",
+    ["api_keys:\n  alice: 'secret\n", "api_keys: [secret]", "api_keys: secret", "api_keys: {a:secret}"],
+)
 def test_a_wrong_file_does_not_give_a_key_away(load, text):
     with pytest.raises(InvalidInput) as error:
         load(text)

@@ -45,17 +45,13 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().resolve()
 
 
-def _typable(key: Any) -> Any:
-    if not isinstance(key, str | SecretStr):
-        raise ValueError("a key must be text; put it in quotes")
-    if isinstance(key, str) and not re.fullmatch(r"[!-~]+", key):
-        raise ValueError("a key must be printable ASCII without spaces")
-    return key
-
-
-def _one_each(keys: dict[str, SecretStr]) -> dict[str, SecretStr]:
-    if len(set(keys.values())) < len(keys):
-        raise ValueError("two users have the same key")
+def _check_keys(keys: Any) -> Any:
+    """No message names a user, since a slip such as `alice:KEY` makes the key part of the name."""
+    if isinstance(keys, dict):
+        if not all(isinstance(key, str) and re.fullmatch(r"[!-~]+", key) for key in keys.values()):
+            raise ValueError('each entry must be `name: "key"`, with a key of printable ASCII without spaces')
+        if len(set(keys.values())) < len(keys):
+            raise ValueError("two users have the same key")
     return keys
 
 
@@ -69,11 +65,8 @@ Words = Annotated[
 ]
 UserPath = Annotated[Path, AfterValidator(_absolute)]
 ApiKeys = Annotated[
-    dict[
-        Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)],
-        Annotated[SecretStr, BeforeValidator(_typable)],
-    ],
-    AfterValidator(_one_each),
+    dict[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)], SecretStr],
+    BeforeValidator(_check_keys),
 ]
 ModelNames = Annotated[
     list[Annotated[str, Field(min_length=1)]],
@@ -179,7 +172,7 @@ def load_config(file: Path | None, storage: Path | None = None) -> ServerConfig:
 
 def _filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerConfig:
     """accelerate's file decides what Arbor's own leaves open."""
-    values = config.model_dump(exclude_unset=True)
+    values = config.model_dump(exclude_unset=True, exclude={"api_keys"})
     if not {"gpu_ids", "processes"} & values["training"].keys():
         values["training"]["processes"] = accelerate.num_processes
         values["training"]["gpu_ids"] = None if accelerate.gpu_ids == "all" else accelerate.gpu_ids
@@ -187,4 +180,4 @@ def _filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerCo
         values.setdefault("dtype", "bfloat16" if accelerate.mixed_precision == "bf16" else "float32")
     if accelerate.use_cpu:
         values.setdefault("device", "cpu")
-    return ServerConfig.parse(values)
+    return ServerConfig.parse(values).model_copy(update={"api_keys": config.api_keys})
