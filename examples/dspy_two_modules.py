@@ -12,6 +12,8 @@ import arbor
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 20
 base_url = sys.argv[3] if len(sys.argv) > 3 else arbor.init()["base_url"]
+# Of DSPy's formats, this is the one that a very small model sometimes gets right.
+dspy.configure(adapter=dspy.JSONAdapter())
 
 
 class Postcard(dspy.Module):
