@@ -55,10 +55,7 @@ def start_run(server, llama):
 
 @pytest.fixture(scope="session")
 def dspy_model(tmp_path_factory):
-    """Answers with a label or a city, in DSPy's chat, XML and JSON formats at once, or with nonsense."""
+    """Answers with a label or a city, in DSPy's chat and XML formats at once, or with nonsense."""
     fields = [("label", "positive"), ("label", "negative"), ("label", "mixed"), ("city", "Rome")]
-    replies = [
-        f'[[ ## {k} ## ]]\n{v}\n\n[[ ## completed ## ]]\n<{k}>\n{v}\n</{k}>\n{{"{k}": "{v}"}}'
-        for k, v in fields
-    ]
+    replies = [f"[[ ## {k} ## ]]\n{v}\n\n[[ ## completed ## ]]\n<{k}>\n{v}\n</{k}>" for k, v in fields]
     return tiny.make_scripted_model(tmp_path_factory.mktemp("dspy"), [[*replies, "nonsense"]])

@@ -10,6 +10,7 @@ import pytest
 from dspy.teleprompt.grpo import GRPO
 
 from arbor import ArborError, ArborGRPO, ArborProvider
+from tests import tiny
 from tests.servers import ok, post_group
 
 EXAMPLES = [dspy.Example(request=f"Trip {number}").with_inputs("request") for number in range(24)]
@@ -150,11 +151,20 @@ def test_the_provider_gives_dspys_own_grpo_one_step_a_round_with_no_repeats(serv
     assert lm("Hello")
 
 
+@pytest.fixture(scope="module")
+def json_model(server, tmp_path_factory):
+    replies = ['{"label": "positive"}', '{"label": "negative"}', '{"city": "Rome"}']
+    folder = tiny.make_scripted_model(tmp_path_factory.mktemp("json"), [replies])
+    run = server.client.start_run(folder, lora=True)
+    yield folder
+    run.cancel()
+
+
 @pytest.mark.parametrize("example", ["minimal", "dspy_classifier", "dspy_two_modules", "multi_turn"])
-def test_the_examples_run(server, model, example):
+def test_the_examples_run(server, json_model, example):
     file = Path(__file__).parents[1] / "examples" / f"{example}.py"
     result = subprocess.run(
-        [sys.executable, file, model, "2", server.url], capture_output=True, text=True, timeout=600
+        [sys.executable, file, json_model, "2", server.url], capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr[-3000:]
     run = server.client.list_runs()[0]
