@@ -1,6 +1,7 @@
 """A server with keys, a list of models and low limits."""
 
 import json
+import os
 import pickle
 import re
 import shutil
@@ -116,7 +117,9 @@ def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
         refusal(bob.post("fine_tuning/grpo/initialize", json={"model": str(name)}), 403)
 
     # The base model's name reaches only one's own untrained run.
-    foreign = ok(chat(bob, llama))["id"]
+    ok(keyed.chat(llama))
+    foreign, usage = map(ok(chat(bob, llama)).get, ("id", "usage"))
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
     refusal(keyed.grpo("step", **job, batch=[{"sample_ids": [foreign], "reward": 1}]), 404)
     his = ok(bob.post("fine_tuning/grpo/initialize", json={"model": llama, "lora": True}))["job_id"]
     for source in ({"sample_ids": [samples[0].id]}, {"episode": "e"}):
@@ -129,8 +132,9 @@ def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
 def test_without_a_list_of_models_anothers_checkpoint_looks_like_none(tmp_path, llama):
     with Server(tmp_path, {"api_keys": {"alice": ALICE, "bob": BOB}}, ALICE) as server:
         folder = shutil.copytree(llama, server.storage / "runs" / "grpo-x" / "checkpoints" / "best")
-        answers = [refusal(server.chat(name), 404) for name in (folder, folder.with_name("none"))]
-    assert answers[0].replace("best", "none") == answers[1]
+        for spell in (str, lambda path: f"tests/../{os.path.relpath(path)}"):
+            there, missing = (refusal(server.chat(spell(p)), 404) for p in (folder, folder.with_name("none")))
+            assert there.replace("best", "none") == missing
 
 
 def test_only_allowed_models_are_read_and_an_adapter_is_no_way_round(keyed, run, shelf, tiny_model):

@@ -47,6 +47,8 @@ def test_empty_files_and_sections_are_the_defaults(load, text):
         ("api_keys: {alice: 0123}", 'api_keys: each entry must be `name: "key"`'),
         ("api_keys: {alice: a b}", "printable ASCII without spaces"),
         ("api_keys: {alice: k, bob: k}", "two users have the same key"),
+        ("storage_path: ~no-such-user/a", "~no-such-user"),
+        ("api_keys: {alice: 2024-13-45}", "month"),
         ("timeouts: {idle: 30m}", "timeouts.idle"),
         ("- a list", "valid dictionary"),
     ],
@@ -98,10 +100,10 @@ def test_models_can_be_a_list_or_one_line(load, text):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["api_keys:\n  alice: 'secret\n", "api_keys: [secret]", "api_keys: secret", "api_keys: {a:secret}"],
+    "keys",
+    ["{a: 'secret", "[secret]", "secret", "{a:secret}", "{a: !secret }", "{a: *secret}", "{a: $secret}"],
 )
-def test_a_wrong_file_does_not_give_a_key_away(load, text):
+def test_a_wrong_file_does_not_give_a_key_away(load, keys):
     with pytest.raises(InvalidInput) as error:
-        load(text)
+        load(f"api_keys: {keys}")
     assert "secret" not in str(error.value).rpartition("arbor.yaml")[2]

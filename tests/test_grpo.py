@@ -307,3 +307,17 @@ def test_posted_text_trains_on_the_unusual_pieces_that_were_sampled(server, star
     metrics = run.update_model().metrics
     assert metrics["completion_tokens"] == 4 * 12
     assert metrics["logprob_gap"] < 1e-4
+
+
+def test_either_key_marks_a_repeat_even_after_the_runs_end(server, start_run):
+    run = start_run()
+
+    def outcome(batch_id, key):
+        body = {"job_id": run.job_id, "batch": [text_item("a", 0), text_item("b", 1)], "batch_id": batch_id}
+        headers = {"Idempotency-Key": key} if key else {}
+        return ok(server.http.post("fine_tuning/grpo/step", json=body, headers=headers))["receipt"]["outcome"]
+
+    assert outcome(7, "first") == "queued"
+    assert {outcome(7, "second"), outcome(7, None), outcome(None, "first")} == {"duplicate"}
+    assert run.terminate().groups["trained"] == 1
+    assert outcome(7, None) == "duplicate"

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import resource
+import shutil
 import signal
 import stat
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from arbor import ArborError
 from arbor.store.folders import read_manifest
 from scripts import chaos
+from tests import tiny
 from tests.servers import (
     HELLO,
     Server,
@@ -120,6 +122,8 @@ def test_a_trainer_that_stalls_is_replaced_for_all_its_runs(victim, llama, unbro
     with frozen(*victim.children("arbor.trainer")):
         for run in runs:
             ok(post_fixed(victim, run, 1))
+        runs[0].update_model()
+        victim.client.start_run(llama, lora=True)  # It keeps the new trainer alive for later runs.
         ends = [run.terminate() for run in runs]
     assert f"took more than {STEP_SECONDS} s (timeouts.step)" in victim.guard.log.read_text()
     for end in ends:
@@ -181,6 +185,7 @@ def test_terminate_returns_though_a_worker_never_answers_and_its_stream_carries_
 
 
 def test_an_idle_run_frees_its_devices_and_wakes_when_called(tmp_path, llama, unbroken):
+    llama = str(shutil.copytree(llama, tmp_path / "model"))
     with Server(tmp_path, {"timeouts": {"idle": 5}}) as server:
         run = server.client.start_run(llama, **LORA)
         ok(post_fixed(server, run, 0))
@@ -190,6 +195,9 @@ def test_an_idle_run_frees_its_devices_and_wakes_when_called(tmp_path, llama, un
         assert (server.storage / "runs" / run.job_id / "state" / "1").exists()
         assert run.status().state == "running"
 
+        tiny.make_model(llama, seed=1)
+        assert "not those that the run began with" in refusal(server.chat(run.model), 404)
+        tiny.make_model(llama, seed=0)
         assert greedy_reply(server, run.model) == (reply[0], pytest.approx(reply[1], abs=1e-5))
         ok(post_fixed(server, run, 1))
         assert same_weights(run.checkpoint("woken"), unbroken(2, **LORA))
@@ -209,7 +217,7 @@ def test_a_full_disk_is_a_clear_error_that_damages_nothing(tmp_path, llama, unbr
     if subprocess.run([*small_disk, "true"]).returncode:
         pytest.skip("this machine does not let a user mount a small disk")
 
-    with Server(tmp_path, wrapper=small_disk) as server:
+    with Server(tmp_path, {"timeouts": {"idle": 100}}, wrapper=small_disk) as server:
 
         def inside(path):
             return Path(f"/proc/{server.process.pid}/root{path}")
@@ -238,6 +246,7 @@ def test_a_full_disk_is_a_clear_error_that_damages_nothing(tmp_path, llama, unbr
         assert (state.state, state.policy_version, "is full" in state.error) == ("running", 1, True)
 
         inside(server.storage / "filler").unlink()
+        eventually(lambda: run.status().policy_version == 2, seconds=200)  # No call wakes it.
         assert same_weights(inside(run.checkpoint("best")), unbroken(2, **LORA))
         assert run.status().error is None
 

@@ -41,7 +41,7 @@ def test_storage_is_refused_while_in_use_and_when_it_is_from_a_newer_arbor(tmp_p
 def test_old_groups_go_unless_a_replay_needs_them_and_their_retry_keys_stay(tmp_path):
     database, run = Database(tmp_path / "db", Limits(stored_groups=2)), RunRecord("run", "m", {}, 0, "native")
     for number in range(1, 7):
-        database.add_group(run := replace(run, accepted=number), number, f"key {number}", Group([]))
+        database.add_group(run := replace(run, accepted=number), number, [f"key {number}"], Group([]))
     for saved_step, kept in [(None, [1, 2, 3, 4, 5, 6]), (2, [3, 4, 5, 6]), (6, [5, 6])]:
         database.save_run(replace(run, saved_step=saved_step))
         assert [step for step in range(1, 7) if database.groups("run", step)] == kept

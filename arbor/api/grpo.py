@@ -101,18 +101,16 @@ async def initialize(body: Initialize, server: Server, user: User, key: RetryKey
 
 @router.post("/step")
 async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> RunState:
-    run = server.runs.live(server.runs.record(body.job_id, user))
+    record = server.runs.record(body.job_id, user)
     items = [item.posted() for item in body.batch]
-    retry_key: str | None
-    if key:
-        retry_key = f"key:{key}"
-    elif (rounds := server.rounds(run.record)) and isinstance(body.batch_id, int):
-        retry_key = rounds.retry_key(body.batch_id, repr(items))
-    else:
-        retry_key = None if body.batch_id is None else f"batch:{body.batch_id}"
+    retry_keys = [f"key:{key}"] if key else []
+    if record.live and (rounds := server.rounds(record)) and isinstance(body.batch_id, int):
+        retry_keys.append(rounds.retry_key(body.batch_id, repr(items)))
+    elif body.batch_id is not None:
+        retry_keys.append(f"batch:{body.batch_id}")
     # An old client that is refused loses its round, and says nothing.
-    receipt = await run.accept(items, retry_key, waits_for_room=run.record.dialect != Dialect.NATIVE)
-    return state_of(run.record, server) | {"receipt": asdict(receipt)}
+    receipt = await server.runs.accept(record, items, retry_keys, record.dialect != Dialect.NATIVE)
+    return state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
 
 
 @router.post("/status")

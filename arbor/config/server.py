@@ -42,7 +42,10 @@ def _distinct(ids: list[int]) -> list[int]:
 
 
 def _absolute(path: Path) -> Path:
-    return path.expanduser().resolve()
+    try:
+        return path.expanduser().resolve()
+    except RuntimeError as error:  # The home of a user who does not exist.
+        raise InvalidInput(f"{path}: {error}") from None
 
 
 def _check_keys(keys: Any) -> Any:
@@ -50,6 +53,8 @@ def _check_keys(keys: Any) -> Any:
     if isinstance(keys, dict):
         if not all(isinstance(key, str) and re.fullmatch(r"[!-~]+", key) for key in keys.values()):
             raise ValueError('each entry must be `name: "key"`, with a key of printable ASCII without spaces')
+        if any(key.startswith("$") for key in keys.values()):
+            raise ValueError("a key must not begin with $, since variables are not expanded")
         if len(set(keys.values())) < len(keys):
             raise ValueError("two users have the same key")
     return keys
@@ -158,7 +163,12 @@ def _read(file: Path, section: type[S]) -> S:
     try:
         with file.expanduser().open("rb") as stream:
             return section.parse(yaml.load(stream, _UniqueKeyLoader) or {})
-    except (OSError, yaml.YAMLError, InvalidInput) as error:
+    except (yaml.constructor.ConstructorError, yaml.composer.ComposerError) as error:
+        # Its own message quotes the value, which may be a key.
+        raise InvalidInput(
+            f"config file {file}: YAML gives this a meaning of its own, so quote it:\n{error.problem_mark}"
+        ) from None
+    except (OSError, ValueError, yaml.YAMLError, InvalidInput) as error:
         raise InvalidInput(f"config file {file}: {error}") from None
 
 

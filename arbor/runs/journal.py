@@ -29,7 +29,7 @@ class Journal:
         self._database.save_run(record := self._with(**fields))
         self._show(record)
 
-    def add_group(self, group: Group, retry_key: str | None, closes_step: bool) -> None:
+    def add_group(self, group: Group, retry_keys: list[str], closes_step: bool) -> None:
         old = self.record
         record = self._with(
             accepted=old.accepted + 1,
@@ -38,7 +38,7 @@ class Journal:
             open_groups=0 if closes_step else old.open_groups + 1,
             open_items=0 if closes_step else old.open_items + len(group.rollouts),
         )
-        self._database.add_group(record, old.step + 1, retry_key, group)
+        self._database.add_group(record, old.step + 1, retry_keys, group)
         self._show(record)
 
     def close_step(self) -> None:

@@ -4,12 +4,11 @@ import asyncio
 import json
 import shutil
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from arbor.config.run import LoraOptions, RunOptions
 from arbor.errors import InvalidInput
 from arbor.runs.facilities import Facilities
-from arbor.sampling.models import Model
+from arbor.sampling.models import Folder, Model
 from arbor.store.folders import Folders, read_manifest
 
 _OPTIMIZER_FOLDER = "training"
@@ -19,7 +18,7 @@ _OPTIMIZER_FOLDER = "training"
 class Origin:
     model: Model
     options: RunOptions
-    checkpoint: Path | None = None
+    checkpoint: Folder | None = None
     earlier_steps: int = 0
     warnings: list[str] = field(default_factory=list)
 
@@ -29,8 +28,10 @@ class Origin:
             ignore = shutil.ignore_patterns(*[] if self.options.resume else [_OPTIMIZER_FOLDER])
             async with folders.writing(folders.state(run_id, 0), sync=True) as staging:
                 await asyncio.to_thread(
-                    shutil.copytree, self.checkpoint, staging, ignore=ignore, dirs_exist_ok=True
+                    shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
                 )
+                if Folder.at(self.checkpoint.path) != self.checkpoint:
+                    raise InvalidInput(f"{self.checkpoint.path} was saved again while it was read; try again")
 
 
 async def find_origin(name: str, options: RunOptions, user: str | None, shared: Facilities) -> Origin:
@@ -39,12 +40,12 @@ async def find_origin(name: str, options: RunOptions, user: str | None, shared: 
             raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
         name = str(shared.storage.folders.checkpoint(run.id, "final"))
     weights = await shared.catalog.find(name, user)
-    folder = (weights.adapter or weights.model.folder).path
-    manifest = read_manifest(folder) if options.resume else None
+    folder = weights.adapter or weights.model.folder
+    manifest = read_manifest(folder.path) if options.resume else None
     earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
 
     if weights.adapter:
-        saved = json.loads((folder / "adapter_config.json").read_bytes())
+        saved = json.loads((folder.path / "adapter_config.json").read_bytes())
         adapter = LoraOptions.parse({key: saved.get(key) for key in ("r", "lora_alpha", "target_modules")})
         warnings = [
             f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)
@@ -52,7 +53,7 @@ async def find_origin(name: str, options: RunOptions, user: str | None, shared: 
         options = options.model_copy(update={"lora": True, "lora_config": adapter})
         return Origin(weights.model, options, folder, earlier_steps, warnings)
     if manifest and not options.adapter:
-        base = await shared.catalog.find(manifest.base_model, user)
+        base = await shared.catalog.find(manifest.base_model, user, manifest.revision)
         return Origin(base.model, options, folder, earlier_steps)
     return Origin(weights.model, options)
 

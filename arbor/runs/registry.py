@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from arbor.config.run import RunOptions
 from arbor.errors import NotFound
 from arbor.runs.facilities import Facilities
+from arbor.runs.items import PostedItem
 from arbor.runs.journal import ended
 from arbor.runs.origins import find_origin
-from arbor.runs.run import Run
+from arbor.runs.run import Receipt, Run, repeat_of
 from arbor.sampling.engines import PoolSpec
 from arbor.sampling.models import Weights
 from arbor.sampling.policies import Key
@@ -47,7 +48,8 @@ class Runs:
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting":
                 error = "the server stopped while it was starting"
-                shared.storage.database.save_run(replace(record, state="failed", error=error))
+                shared.storage.database.save_run(record := replace(record, state="failed", error=error))
+                self._add(Run(record, shared))  # It only clears its folders away.
             elif record.live:
                 log.info("Run %s goes on from step %d", record.id, record.step)
                 self._add(Run(record, shared))
@@ -82,7 +84,7 @@ class Runs:
             dialect=new.dialect,
             owner=new.user,
             retry_key=new.retry_key,
-            revision=origin.model.revision,
+            revision=origin.model.revision(),
             ranks=self._shared.layout.ranks,
             earlier_steps=origin.earlier_steps,
             saved_step=0 if origin.checkpoint else None,
@@ -123,6 +125,13 @@ class Runs:
             raise ended(record)
         return self._live[record.id]
 
+    async def accept(
+        self, record: RunRecord, items: list[PostedItem], retry_keys: list[str], waits_for_room: bool
+    ) -> Receipt:
+        """A repeat is told that it was accepted, even after the run's end."""
+        repeat = repeat_of(self._shared.storage.database, record.id, retry_keys)
+        return repeat or await self.live(record).accept(items, retry_keys, waits_for_room)
+
     async def source(self, name: str, user: str | None) -> Source:
         """Until a run's first step, it also answers to its base model's name."""
         if (run := self._live.get(name)) and run.record.visible_to(user):
@@ -157,7 +166,9 @@ class Runs:
             await asyncio.sleep(seconds / _IDLE_CHECKS)
             self._policies.unload(list(self._policies.idle(seconds)))
             for run in self._of(None):
-                if run.activity.idle(seconds):
+                if run.parked:
+                    run.wake_if_behind()  # What stood in its way may have gone.
+                elif run.activity.idle(seconds):
                     run.let_park()
 
     async def close(self) -> None:

@@ -27,7 +27,7 @@ from arbor.runs.learner import Demands, Learner
 from arbor.runs.schedule import step_is_full
 from arbor.sampling.models import Model
 from arbor.sampling.policy import Policy
-from arbor.store.database import SampleEntry
+from arbor.store.database import Database, SampleEntry
 from arbor.store.folders import discard
 from arbor.store.records import Group, RunRecord
 
@@ -41,6 +41,11 @@ class Receipt:
     reason: str | None = None
     exact: int = 0
     retokenized: int = 0
+
+
+def repeat_of(database: Database, run_id: str, retry_keys: list[str]) -> Receipt | None:
+    number = next(filter(None, (database.group_number(run_id, key) for key in retry_keys)), None)
+    return Receipt(f"{run_id}:{number}", "duplicate", "it was accepted before") if number else None
 
 
 class Run:
@@ -97,14 +102,13 @@ class Run:
         if self.record.live:
             self._database.add_samples(self.id, episode, samples)
 
-    async def accept(self, items: list[PostedItem], retry_key: str | None, waits_for_room: bool) -> Receipt:
+    async def accept(self, items: list[PostedItem], retry_keys: list[str], waits_for_room: bool) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
         with self.activity.using():
-            if receipt := self._repeat_of(retry_key):
-                return receipt
             await self._room_in_queue(waits_for_room)
             rollouts = await self._finder.rollouts(await self.model(), items)
-        if receipt := self._repeat_of(retry_key):
+        # A repeat may have overtaken this call.
+        if receipt := repeat_of(self._database, self.id, retry_keys):
             return receipt
         if self._terminating:
             raise ended(self.record)
@@ -113,7 +117,7 @@ class Run:
         full = step_is_full(
             record.open_groups + 1, record.open_items + len(rollouts), self.options, record.ranks
         )
-        self._journal.add_group(group, retry_key, closes_step=full)
+        self._journal.add_group(group, retry_keys, closes_step=full)
         self._wake()
         if self.options.num_generations not in (None, len(rollouts)):
             self._journal.warn("a group's size differs from num_generations; groups of any size are trained")
@@ -123,10 +127,6 @@ class Run:
         return Receipt(
             f"{self.id}:{self.record.accepted}", outcome, group.skipped, exact, len(rollouts) - exact
         )
-
-    def _repeat_of(self, retry_key: str | None) -> Receipt | None:
-        number = self._database.group_number(self.id, retry_key)
-        return Receipt(f"{self.id}:{number}", "duplicate", "it was accepted before") if number else None
 
     async def _room_in_queue(self, wait: bool) -> None:
         limit = self._shared.config.limits.queued_groups
@@ -185,6 +185,10 @@ class Run:
             self._demands.awake = False
             self._changes.notify()
 
+    def wake_if_behind(self) -> None:
+        if self.record.policy_version < self.record.step:
+            self._wake()
+
     async def park(self) -> None:
         self.let_park()
         await self._changes.until(lambda: self.parked or self._demands.awake)
@@ -232,6 +236,7 @@ class Run:
         try:
             await first(self.model(), self._changes.until(self._over))
             if not self._over():
+                (await self.model()).require_revision(self.record.revision)
                 self._learner = Learner(
                     self._journal, self._demands, await self.model(), self.options, self._shared
                 )

@@ -3,6 +3,7 @@
 The user is None on a server without keys, and then owns everything.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -28,13 +29,12 @@ class Catalog:
         """Newest first."""
         return (record for record in self._database.runs() if record.visible_to(user))
 
-    async def find(self, name: str, user: str | None) -> Weights:
+    async def find(self, name: str, user: str | None, revision: str | None = None) -> Weights:
         """A folder or a hub name."""
-        return await self._models.find(name, partial(self._admit, user))
+        return await self._models.find(name, partial(self._admit, user), revision)
 
     async def base_of(self, run: RunRecord) -> Model:
-        admit = partial(self._admit, run.owner)
-        return (await self._models.find(run.model, admit, run.revision)).model
+        return (await self.find(run.model, run.owner, run.revision)).model
 
     async def last_weights(self, run: RunRecord) -> Weights:
         if run.weights_version is None:
@@ -42,7 +42,8 @@ class Catalog:
         folder = self._folders.version(run.id, run.weights_version)
         if not folder.is_dir():
             raise ModelNotFound(f"the weights of run {run.id} were deleted from {folder}")
-        return replace(await self.find(str(folder), run.owner), step=run.policy_version)
+        weights = replace(await self.find(str(folder), run.owner), step=run.policy_version)
+        return replace(weights, model=await self.base_of(run)) if weights.adapter else weights
 
     def base_names(self, user: str | None) -> list[str]:
         """The allowed models or, where any is, those in use. What other users have loaded is not told."""
@@ -53,8 +54,8 @@ class Catalog:
 
     def _admit(self, user: str | None, name: str) -> None:
         folder = local_folder(name)
-        run_id = self._folders.run_holding(folder) if folder else None
-        if run_id is not None and (user is None or self.run(run_id, user)):
+        run_id = self._folders.run_holding(folder or Path(os.path.realpath(name.partition("\0")[0])))
+        if folder and run_id is not None and (user is None or self.run(run_id, user)):
             return
         # Another user's checkpoint gets the answer that it would get if it did not exist.
         if self._allowed is not None and (run_id is not None or not self._is_allowed(name, folder)):

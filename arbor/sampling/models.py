@@ -16,7 +16,7 @@ from arbor.errors import ArborError, InvalidInput, ModelNotFound
 from arbor.processes.memory import ModelSize
 from arbor.sampling.chat import Chat
 from arbor.store.folders import read_manifest
-from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, read_shapes
+from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, fingerprint, read_shapes
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +48,13 @@ class Model:
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
 
-    @property
-    def revision(self) -> str | None:
-        """The commit of a model from the hub, which names its folder in the cache."""
-        return None if Path(self.name).is_absolute() else self.folder.path.name
+    def revision(self) -> str:
+        """The commit of a model from the hub, which names its folder. Otherwise its files' fingerprint."""
+        return fingerprint(self.folder.path) if Path(self.name).is_absolute() else self.folder.path.name
+
+    def require_revision(self, revision: str | None) -> None:
+        if self.revision() != revision:
+            raise ModelNotFound(f"the weights in {self.name} are not those that the run began with")
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class Models:
             step = manifest.step if manifest else 0
             if (adapter := folder.path / "adapter_config.json").is_file():
                 base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-                model = (await self.find(base, admit)).model
+                model = (await self.find(base, admit, manifest.revision if manifest else None)).model
                 return Weights(model, folder, check_adapter(folder.path, model.shapes), step)
             async with self._reading:
                 # Requests that arrived together queue here, and the first has done the work.

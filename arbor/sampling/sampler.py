@@ -170,11 +170,13 @@ class Sampler:
         if source.keep:
             source.keep(request.episode, _entries(request, list(whole)))
         generations = [choice.generation for choice in choices]
+        # Users share a base model's cache, so its hits would confirm a guess at another's prompt.
+        cached = 0 if request.user else min(generation.cached_tokens for generation in generations)
         return Response(
             list(whole),
             list(rest),
             prompt_tokens=sum(map(len, prompts)),
-            cached_tokens=min(generation.cached_tokens for generation in generations) * len(prompts),
+            cached_tokens=cached * len(prompts),
             completion_tokens=sum(len(generation.tokens) for generation in generations),
         )
 

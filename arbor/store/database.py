@@ -109,19 +109,18 @@ class Database:
         )
         return (msgpack.decode(sample, type=Sample) for (sample,) in rows.fetchall())
 
-    def add_group(self, run: RunRecord, step: int, retry_key: str | None, group: Group) -> None:
+    def add_group(self, run: RunRecord, step: int, retry_keys: list[str], group: Group) -> None:
         """Store the run's newest group together with the record that counts it."""
         with self._transaction():
             self._put(run)
             self._sql.execute(
                 "INSERT INTO groups VALUES (?, ?, ?, ?)", (run.id, run.accepted, step, msgpack.encode(group))
             )
-            if retry_key is not None:
-                self._sql.execute(
-                    "INSERT INTO retry_keys VALUES (?, ?, ?)", (run.id, retry_key, run.accepted)
-                )
+            self._sql.executemany(
+                "INSERT INTO retry_keys VALUES (?, ?, ?)", [(run.id, key, run.accepted) for key in retry_keys]
+            )
 
-    def group_number(self, run_id: str, retry_key: str | None) -> int | None:
+    def group_number(self, run_id: str, retry_key: str) -> int | None:
         row = self._sql.execute(
             "SELECT group_number FROM retry_keys WHERE run_id = ? AND key = ?", (run_id, retry_key)
         ).fetchone()

@@ -32,10 +32,14 @@ class Manifest(msgspec.Struct):
     step: int
     # The steps of the runs that this one resumed.
     earlier_steps: int = 0
+    # The base model's.
+    revision: str | None = None
 
 
 def write_manifest(folder: Path, run: RunRecord) -> None:
-    manifest = Manifest(CHECKPOINT_FORMAT, run.id, run.model, run.policy_version, run.earlier_steps)
+    manifest = Manifest(
+        CHECKPOINT_FORMAT, run.id, run.model, run.policy_version, run.earlier_steps, run.revision
+    )
     (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
 
 

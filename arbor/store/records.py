@@ -62,7 +62,7 @@ class RunRecord(Struct, frozen=True):
     owner: str | None = None
     # The Idempotency-Key of the request that started it.
     retry_key: str | None = None
-    # The hub's commit, and the ranks that its step size assumes. A replay must use the same.
+    # Which base weights it began with, and the ranks that its step size assumes. A replay needs both.
     revision: str | None = None
     ranks: int = 1
     # The steps behind the checkpoint that it resumes, which its schedule has used up.

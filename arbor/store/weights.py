@@ -3,6 +3,7 @@
 A damaged file kills an SGLang worker, and with unknown tensor names it loads nothing yet reports success.
 """
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -31,6 +32,17 @@ def read_shapes(folder: Path) -> Shapes:
         except SafetensorError as error:
             raise InvalidInput(f"{file} is damaged: {error}") from None
     return shapes
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells one model's weights from another's, by a few small pieces of each file."""
+    digest = hashlib.blake2b(digest_size=16)
+    for file in sorted(folder.glob("*.safetensors")):
+        with file.open("rb") as stream:
+            for piece in range(64):
+                stream.seek(file.stat().st_size * piece // 64)
+                digest.update(stream.read(4096))
+    return digest.hexdigest()
 
 
 def check_files_are_plain(folder: Path) -> None:
