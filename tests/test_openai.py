@@ -57,6 +57,18 @@ def until(draw, wanted):
     return next(filter(wanted, (draw() for _ in range(100))))
 
 
+def test_ignore_eos_samples_to_the_limit(sdk, run):
+    for ignore, ending in [(False, ("stop", 3)), (True, ("length", 9))]:
+        reply = sdk.chat.completions.create(
+            model=run.model, messages=HELLO, max_tokens=9, extra_body={"ignore_eos": ignore}
+        )
+        assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ending
+    with pytest.raises(openai.BadRequestError, match="ignore_eos"):
+        sdk.chat.completions.parse(
+            model=run.model, messages=HELLO, response_format=Verdict, extra_body={"ignore_eos": True}
+        )
+
+
 def test_a_stream_adds_up_to_the_whole_reply_with_usage(sdk, llama):
     request = {
         "model": llama,

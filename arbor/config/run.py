@@ -77,7 +77,7 @@ class RunOptions(Section):
     temperature: Annotated[float, Field(ge=0, le=100)] = 1
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=2)] = 1
 
     # Lengths and memory
     max_context_length: PositiveInt | None = Field(

@@ -23,6 +23,7 @@ class Decoding:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
     json_schema: str | None = None
     sampling_seed: int | None = None
     top_logprobs: int = 0

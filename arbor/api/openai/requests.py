@@ -68,12 +68,13 @@ class SamplingBody(Section):
     top_k: Annotated[int, Field(ge=-1, lt=2**30)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=2)] | None = None
     stop: Annotated[
         list[Name],
         Field(max_length=32),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = Field(default_factory=list)
+    ignore_eos: bool = False
     seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -101,6 +102,7 @@ class SamplingBody(Section):
             "frequency_penalty",
             "presence_penalty",
             "repetition_penalty",
+            "ignore_eos",
         }
         decoding = self.model_dump(include=passed, exclude_none=True)
         decoding |= {"stop": tuple(self.stop), "top_logprobs": top_logprobs, "json_schema": json_schema}
@@ -116,6 +118,8 @@ class SamplingBody(Section):
             raise InvalidInput(f"a request may ask for at most {MAX_CHOICES} choices")
         if json_schema and request.max_tool_calls != 0:
             raise InvalidInput("a reply that must be JSON cannot call tools; set tool_choice to none")
+        if json_schema and self.ignore_eos:
+            raise InvalidInput("a reply that must be JSON has to end; leave ignore_eos out")
         return request
 
 
