@@ -234,3 +234,11 @@ def test_logit_memory_is_bounded_by_the_chunk_with_a_large_vocabulary(tmp_path):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         rank.perform(ForwardBackward(NAME, PPO), items)
     assert 0 < sum(kept) <= scoring.LOGITS_PER_CHUNK < 2 * length * vocabulary / 8
+
+
+def test_the_default_adapter_leaves_a_router_alone(tmp_path):
+    config = transformers.AutoConfig.for_model("phimoe", **tiny.SHAPE, num_local_experts=4)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    rank = make_rank(tmp_path, LORA)
+    rank.perform(ForwardBackward(NAME, PPO), irregular_items()[:3])
+    assert {name.split(".")[-3] for name in gradient(rank)} == {"q_proj", "k_proj", "v_proj", "o_proj"}

@@ -1,7 +1,7 @@
 """A transformers causal language model, split into its backbone and its head."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,17 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from arbor.errors import InvalidInput
-from arbor.modeling.attention import Branch, TreeAttention, tree_attention_forward
+from arbor.modeling.adapters import Adapter
+from arbor.modeling.attention import Attention, TreeAttention, tree_attention_forward
+from arbor.modeling.blocks import Branch
+from arbor.modeling.tensors import send
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+AttentionKind = Callable[[list[Branch]], Attention[Any]]
+
+_PROBE = list(range(20, 28))
 
 transformers.AttentionInterface.register("arbor_tree", tree_attention_forward)
 transformers.logging.disable_progress_bar()
@@ -30,21 +36,31 @@ class LanguageModel:
         self.dtype, self.device = dtype, device
         self.config = self.module.config.get_text_config()
         self._decoder = next(m for m in self.module.children() if isinstance(m, transformers.PreTrainedModel))
-        self.linear_layers = {
+        self.linear_layers: dict[str, nn.Module] = {
             name: layer
             for name, layer in self.module.named_modules()
-            if isinstance(layer, nn.Linear | Conv1D)
+            # Some routers of experts are linear layers by class only, and return their choices too.
+            if isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
         }
+        # What the model computes on top of its weights, which it never touches.
+        self.adapter = Adapter()
+        for layer in self.linear_layers.values():
+            layer.register_forward_hook(self._adapt)
         window = getattr(self.config, "sliding_window", None)
         self._layer_types = getattr(self.config, "layer_types", None) or (
             ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
         )
         self._windows = [window if kind == "sliding_attention" else None for kind in self._layer_types]
+        # How it is trained on a tree.
+        self.attention: AttentionKind = TreeAttention
         self.takes_trees = self._switch_to_trees()
 
-    def tree_states(self, tokens: Sequence[int], tree: TreeAttention) -> Tensor:
+    def _adapt(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return self.adapter.added_to(output, layer, inputs[0])
+
+    def tree_states(self, tokens: Sequence[int], tree: Attention[Any]) -> Tensor:
         """Final hidden states, [tokens, hidden], of a tree laid out in one row."""
-        positions = torch.from_numpy(tree.positions).to(self.device)[None]
+        positions = send(tree.positions, self.device)[None]
         return self._backbone(
             tokens, position_ids=positions, use_cache=False, tree=tree, windows=self._windows
         )[0]
@@ -57,7 +73,7 @@ class LanguageModel:
         return states
 
     def _backbone(self, tokens: Sequence[int], **arguments: Any) -> tuple[Tensor, dict[str, Any]]:
-        output = self._decoder(input_ids=torch.tensor([tokens], device=self.device), **arguments)
+        output = self._decoder(input_ids=send([tokens], self.device), **arguments)
         # Architectures name their cache differently, but each takes it back under the name it gave.
         cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.last_hidden_state[0], cache
@@ -84,11 +100,10 @@ class LanguageModel:
     @torch.no_grad()
     def _switch_to_trees(self) -> bool:
         """Use tree attention only if it reproduces the model's own forward pass."""
-        tokens = list(range(20, 28))
-        expected = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False).logits[
+        expected = self._probed = self.module(input_ids=send([_PROBE], self.device), use_cache=False).logits[
             0
         ]
-        if not self._agree(self.logits(self.row_states(tokens)), expected):
+        if not self._agree(self.logits(self.row_states(_PROBE)), expected):
             raise InvalidInput(
                 f"{self.config.model_type} models compute their logits in a way that Arbor cannot"
             )
@@ -102,22 +117,32 @@ class LanguageModel:
 
         native = self.module.config._attn_implementation
         self.module.set_attn_implementation("arbor_tree")
+        if fault := self.fault_of(TreeAttention):
+            log.warning("Prefixes will not be shared for this model: %s", fault)
+            self.module.set_attn_implementation(native)
+        return not fault
+
+    def fault_of(self, kind: AttentionKind) -> str | None:
+        """Why this attention does not give the logits that the model gave when it was loaded.
+
+        Where gradients are enabled, it must get through a backward pass too.
+        """
+        # The same tokens with a side branch in their middle, which must not affect them.
+        tokens, slots = [*_PROBE[:4], 5, 6, 7, 8, *_PROBE[4:]], np.array([0, 1, 2, 3, 8, 9, 10, 11])
+        embeddings = self.module.get_input_embeddings()
         try:
-            # The same tokens with a side branch in their middle, which must not affect them.
-            slots = np.array([0, 1, 2, 3, 8, 9, 10, 11])
-            tree = TreeAttention([Branch(np.arange(8), 8), Branch(slots, 4)])
-            states = self.tree_states([*tokens[:4], 5, 6, 7, 8, *tokens[4:]], tree)
-            if self._agree(self.logits(states[slots.tolist()]), expected):
-                return True
-            log.warning("Prefixes will not be shared: tree attention changes this model's logits")
+            with embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_().clone()):
+                states = self.tree_states(tokens, kind([Branch(np.arange(8), 8), Branch(slots, 4)]))
+            if states.requires_grad:
+                states.sum().backward()
         except Exception as error:
-            log.warning("Prefixes will not be shared for this model: %s", error)
-        self.module.set_attn_implementation(native)
-        return False
+            return str(error) or repr(error)
+        agrees = self._agree(self.logits(states.detach()[slots.tolist()]), self._probed)
+        return None if agrees else "tree attention changes its logits"
 
     def _agree(self, logits: Tensor, expected: Tensor) -> bool:
-        tolerance = 1e-3 if self.dtype == torch.float32 else 1e-1
-        return bool((logits - expected).norm() <= tolerance * expected.float().norm())
+        exact = self.dtype == torch.float32 and not torch.is_autocast_enabled(self.device.type)
+        return bool((logits - expected).norm() <= (1e-3 if exact else 1e-1) * expected.float().norm())
 
 
 def _read(folder: Path, dtype: torch.dtype) -> Any:

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from arbor.modeling.tensors import send
 from arbor.protocol.messages import Item, Loss
 
 # The most that a token can be up-weighted for having been unlikely under the sampler.
@@ -28,16 +30,14 @@ class LossInputs:
     @classmethod
     def of(cls, items: list[Item], device: torch.device) -> Self:
         lengths = [completion_length(item) for item in items]
-        owner = torch.tensor(
-            [index for index, length in enumerate(lengths) for _ in range(length)], device=device
-        )
+        owner = send(np.repeat(np.arange(len(items)), lengths), device)
 
         def per_item(values: list[float] | list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=device)[owner]
+            return send(values, device, torch.float32)[owner]
 
         def per_token(lists: list[list[float] | None]) -> Tensor:
             filled = (values or [math.nan] * length for values, length in zip(lists, lengths, strict=True))
-            return torch.tensor([value for values in filled for value in values], device=device)
+            return send([value for values in filled for value in values], device, torch.float32)
 
         return cls(
             item=owner,

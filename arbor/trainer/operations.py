@@ -67,8 +67,9 @@ class Rank:
                 self.policies[name].read_weights(Path(operation.folder))
                 if (file := Path(operation.folder, OPTIMIZER_FILE)).exists():
                     self.policies[name].optimizer.load(file)
-            case Drop() if name in self.policies:
-                self.policies.pop(name).drop()
+            case Drop():
+                self.policies.pop(name, None)
+                gc.collect()  # A model and its hooks refer to each other.
         return Result()
 
     def _within_memory(
@@ -93,7 +94,8 @@ class Rank:
     def _forward(self, policy: Policy, batch: list[Item], reference: bool) -> Result:
         model = policy.reference() if reference else policy.current()
         result = Result()
-        for items, logprobs, _ in self._score(model, policy, batch):
+        # Reading a result waits for the device, so all micro-batches are queued first.
+        for items, logprobs, _ in list(self._score(model, policy, batch)):
             result.logprobs |= _per_item(items, logprobs)
         return result
 
@@ -116,9 +118,7 @@ class Rank:
         """This rank's micro-batches: their items by index, their logprobs and their entropies."""
         for indices in micro_batches(batch, policy.settings.micro_batch_tokens, self._rank, self._ranks):
             items = {index: batch[index] for index in indices}
-            with torch.autocast(
-                model.device.type, torch.bfloat16, enabled=self._base.dtype == torch.bfloat16
-            ):
+            with self._base.autocast():
                 logprobs, entropies = score(model, [call for item in items.values() for call in item.calls])
             yield items, logprobs, entropies
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from arbor.modeling.attention import Branch, common_prefix
+from arbor.modeling.blocks import Branch, Indices, common_prefix
 from arbor.protocol.messages import Call, Item
 
 _CALLS_COMPARED = 8
@@ -16,24 +16,26 @@ def input_tokens(call: Call) -> list[int]:
 
 
 class Tree:
-    """Calls merged into a trie and laid out in one row."""
+    """Calls merged into a trie and laid out in one row, depth first."""
 
     def __init__(self, calls: Iterable[Call]) -> None:
+        calls = list(calls)
+        rows = [input_tokens(call) for call in calls]
         self.tokens: list[int] = []
         self.branches: list[Branch] = []
+        scored: dict[int, Indices] = {}
+        previous = path = np.arange(0)
+        # In sorted order, no earlier call shares more with a call than the one just before it.
+        for index in sorted(range(len(rows)), key=rows.__getitem__):
+            shared = common_prefix(previous, previous := np.array(rows[index]))
+            fresh = rows[index][shared:]
+            path = np.concatenate([path[:shared], len(self.tokens) + np.arange(len(fresh))])
+            if fresh:
+                self.tokens += fresh
+                self.branches.append(Branch(path, len(fresh)))
+            scored[index] = path[len(calls[index].prompt) - 1 :]
         # For each completion token, in order, the place in the row that predicts it.
-        self.scored: list[int] = []
-        children: dict[tuple[int, int], int] = {}
-        for call in calls:
-            size, path, place = len(self.tokens), [], -1
-            for token in input_tokens(call):
-                place = children.setdefault((place, token), len(self.tokens))
-                if place == len(self.tokens):
-                    self.tokens.append(token)
-                path.append(place)
-            if len(self.tokens) > size:
-                self.branches.append(Branch(np.array(path), len(self.tokens) - size))
-            self.scored += path[len(call.prompt) - 1 :]
+        self.scored = np.concatenate([scored[index] for index in range(len(calls))])
 
 
 def micro_batches(items: list[Item], budget: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:

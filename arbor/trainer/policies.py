@@ -1,13 +1,14 @@
 """The two kinds of policy: a LoRA adapter on a shared base model, and a model's full weights."""
 
+import json
+import logging
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import peft
-import peft.functional
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -16,11 +17,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
+from arbor.modeling.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, matrix_shapes, tensor_names
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Create, Lora
+from arbor.trainer.flex import FlexTreeAttention
 from arbor.trainer.optimizer import Optimizer
 
-ADAPTER_FILE = "adapter_model.safetensors"
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -32,9 +35,23 @@ class Base:
     dtype: torch.dtype
     device: torch.device
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def load(self, dtype: torch.dtype) -> LanguageModel:
+        model = LanguageModel(self.folder, dtype, self.device)
+        if self.device.type == "cuda" and model.takes_trees:
+            with self.autocast():
+                fault = model.fault_of(FlexTreeAttention)
+            if fault:
+                log.warning("Training will be slower, since FlexAttention does not work here: %s", fault)
+            else:
+                model.attention = FlexTreeAttention
+        return model
+
     @cached_property
     def frozen(self) -> LanguageModel:
-        return LanguageModel(self.folder, self.dtype, self.device)
+        return self.load(self.dtype)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -54,7 +71,7 @@ class Policy(ABC):
 
     def reference(self) -> LanguageModel:
         """The model, set to compute what this policy started from."""
-        peft.functional.set_adapter(self.base.frozen.module, [])
+        self.base.frozen.adapter = Adapter()
         return self.base.frozen
 
     @abstractmethod
@@ -64,15 +81,12 @@ class Policy(ABC):
     @abstractmethod
     def read_weights(self, folder: Path) -> None: ...
 
-    @abstractmethod
-    def drop(self) -> None: ...
-
 
 class FullPolicy(Policy):
     """Keeps fp32 weights whatever it computes in, since bf16 would round most updates away."""
 
     def __init__(self, base: Base, settings: Create) -> None:
-        self._model = LanguageModel(base.folder, torch.float32, base.device)
+        self._model = base.load(torch.float32)
         super().__init__(base, settings, dict(self._model.module.requires_grad_().named_parameters()))
 
     def current(self) -> LanguageModel:
@@ -91,46 +105,46 @@ class FullPolicy(Policy):
     def read_weights(self, folder: Path) -> None:
         self._model.load_weights(folder)
 
-    def drop(self) -> None:
-        del self._model
-
 
 class LoraPolicy(Policy):
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:
-        module = base.frozen.module
-        self._adapter = settings.policy
-        self._config = peft.LoraConfig(
-            r=lora.rank,
-            lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-            target_modules=_targets(base.frozen, lora.targets),
-            task_type="CAUSAL_LM",
-            base_model_name_or_path=base.name,
-        )
-        torch.manual_seed(settings.seed)
-        peft.inject_adapter_in_model(self._config, module, self._adapter)
-        peft.functional.cast_adapter_dtype(module, self._adapter)
-        # Named as in PEFT's files, which leave the adapter's name out.
-        parameters = {
-            "base_model.model." + name.replace(f".{self._adapter}.", "."): parameter
-            for name, parameter in module.named_parameters()
-            if f".{self._adapter}." in name
+        targets = _targets(base.frozen, lora.targets)
+        self._config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base.name,
+            "r": lora.rank,
+            "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+            "target_modules": targets,
+            "fan_in_fan_out": not all(isinstance(x, nn.Linear) for x in base.frozen.linear_layers.values()),
         }
+        self._adapter, parameters = Adapter({}, lora.alpha / lora.rank), dict[str, nn.Parameter]()
+        chance = torch.Generator().manual_seed(settings.seed)
+        for name, layer in base.frozen.linear_layers.items():
+            if any(_names(target, name) for target in targets):
+                down, up = map(torch.zeros, matrix_shapes(layer, lora.rank))
+                nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=chance)  # As in PEFT.
+                pair = self._adapter.matrices[layer] = (
+                    nn.Parameter(down.to(base.device)),
+                    nn.Parameter(up.to(base.device)),
+                )
+                parameters.update(zip(tensor_names(name), pair, strict=True))
         super().__init__(base, settings, parameters)
 
     def current(self) -> LanguageModel:
-        peft.functional.set_adapter(self.base.frozen.module, self._adapter)
+        self.base.frozen.adapter = self._adapter
         return self.base.frozen
 
     def write_weights(self, folder: Path, exact: bool) -> None:
-        self._config.save_pretrained(str(folder))
+        (folder / CONFIG_FILE).write_text(json.dumps(self._config, indent=2))
         weights: dict[str, Tensor] = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        save_file(weights, folder / ADAPTER_FILE, metadata={"format": "pt"})
+        save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
         if exact:
             self.base.tokenizer.save_pretrained(folder)
 
     @torch.no_grad()
     def read_weights(self, folder: Path) -> None:
-        weights = load_file(folder / ADAPTER_FILE)
+        weights = load_file(folder / WEIGHTS_FILE)
         if {name: w.shape for name, w in weights.items()} != {
             name: p.shape for name, p in self.parameters.items()
         }:
@@ -138,10 +152,9 @@ class LoraPolicy(Policy):
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])
 
-    def drop(self) -> None:
-        module = self.reference().module
-        peft.functional.delete_adapter(module, self._adapter, prefix="lora_")
-        module.peft_config.pop(self._adapter, None)
+
+def _names(target: str, layer: str) -> bool:
+    return f".{layer}".endswith(f".{target}")
 
 
 def _targets(model: LanguageModel, asked: list[str] | None) -> list[str]:
@@ -158,7 +171,7 @@ def _targets(model: LanguageModel, asked: list[str] | None) -> list[str]:
         {name.rpartition(".")[2] for name in layers if model.module.get_submodule(name) is not head}
     )
     for target in asked or []:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        if not any(_names(target, name) for name in layers):
             raise InvalidInput(
                 f"target_modules: {target} is not one of the linear layers: {', '.join(offered)}"
             )

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from arbor.modeling.attention import TreeAttention
 from arbor.modeling.model import LanguageModel
+from arbor.modeling.tensors import send
 from arbor.protocol.messages import Call
 from arbor.trainer.packing import Tree, input_tokens
 
@@ -16,10 +16,8 @@ LOGITS_PER_CHUNK = 2**24
 def score(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Tensor]:
     """Logprobs and entropies, [tokens], over the completions end to end. Entropies carry no gradient."""
     states = _predicting_states(model, calls)
-    targets = torch.tensor([token for call in calls for token in call.completion], device=model.device)
-    temperatures = torch.tensor(
-        [float(call.temperature) for call in calls for _ in call.completion], device=model.device
-    )
+    targets = send([token for call in calls for token in call.completion], model.device)
+    temperatures = send([float(call.temperature) for call in calls for _ in call.completion], model.device)
     rows = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
     *chunks, last = zip(states.split(rows), targets.split(rows), temperatures.split(rows), strict=True)
     # The backward pass recomputes each chunk's logits, except the last one's, which it needs at once.
@@ -31,7 +29,7 @@ def score(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Tensor]:
 def _predicting_states(model: LanguageModel, calls: list[Call]) -> Tensor:
     if model.takes_trees:
         tree = Tree(calls)
-        return model.tree_states(tree.tokens, TreeAttention(tree.branches))[tree.scored]
+        return model.tree_states(tree.tokens, model.attention(tree.branches))[send(tree.scored, model.device)]
     return torch.cat([model.row_states(input_tokens(call))[len(call.prompt) - 1 :] for call in calls])
 
 
@@ -39,6 +37,7 @@ def _score_chunk(
     model: LanguageModel, states: Tensor, targets: Tensor, temperatures: Tensor
 ) -> tuple[Tensor, Tensor]:
     logprobs = (model.logits(states) / temperatures[:, None]).log_softmax(-1)
+    chosen = logprobs.gather(-1, targets[:, None])[:, 0]
+    # Last, since a recomputation stops once it has what the gradient needs.
     with torch.no_grad():
-        entropies = -logprobs.exp().mul_(logprobs).sum(-1)
-    return logprobs.gather(-1, targets[:, None])[:, 0], entropies
+        return chosen, -logprobs.exp().mul_(logprobs).sum(-1)

@@ -1,11 +1,14 @@
 """Choosing each sequence's next token, and knowing when it is finished."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from arbor.worker.sequence import SamplingParams, Sequence
+
+_STRETCH = 256
 
 
 def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
@@ -15,25 +18,39 @@ def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
         if sequence.grammar:
             sequence.grammar.restrict(row)
     temperatures = [1.0 if sequence.params.greedy else sequence.params.temperature for sequence in sequences]
-    logprobs = (logits / logits.new_tensor(temperatures)[:, None]).log_softmax(-1)
-    probabilities = logprobs.exp()
+    probabilities = logits.div_(logits.new_tensor(temperatures)[:, None]).softmax(-1)
     for row, sequence in zip(probabilities, sequences, strict=True):
         _truncate(row, sequence.params)
-    # Inverting the cumulative sum is much faster than torch.multinomial on a CPU.
-    cumulative = probabilities.cumsum(-1)
     draws = logits.new_tensor([1 - sequence.random.random() for sequence in sequences])[:, None]
-    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
+    tokens = _draw(probabilities, draws)
 
-    chosen = zip(tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist(), strict=True)
-    for sequence, row, (token, logprob) in zip(sequences, logprobs, chosen, strict=True):
+    chosen = zip(tokens[:, 0].tolist(), probabilities.gather(-1, tokens)[:, 0].log().tolist(), strict=True)
+    for sequence, row, (token, logprob) in zip(sequences, logits, chosen, strict=True):
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
         if sequence.grammar:
             sequence.grammar.advance(token)
         if count := min(sequence.request.top_logprobs_num, len(row)):
-            top = row.topk(count)
+            top = row.log_softmax(-1).topk(count)
             pairs = zip(top.values.tolist(), top.indices.tolist(), strict=True)
             sequence.top_logprobs.append([pair for pair in pairs if pair[0] > -torch.inf])
+
+
+def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
+    """Invert the cumulative sum, first by stretches and then within one. Summing it whole is far slower."""
+
+    def pick(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        """The entry at this share of the total, and how far into the entry that is. Shares are in (0, 1]."""
+        cumulative = weights.cumsum(-1)
+        point = share * cumulative[:, -1:]
+        entry = torch.searchsorted(cumulative, point).clamp_(max=weights.shape[1] - 1)
+        beyond = (cumulative.gather(-1, entry) - point) / weights.gather(-1, entry)
+        return entry, (1 - beyond).clamp_(min=1e-7)
+
+    width = math.gcd(probabilities.shape[1], _STRETCH)
+    stretches = probabilities.unflatten(1, (-1, width))
+    stretch, share = pick(stretches.sum(-1), draws)
+    return stretch * width + pick(stretches.take_along_dim(stretch[:, None], 1)[:, 0], share)[0]
 
 
 def _penalize(logits: Tensor, sequence: Sequence) -> None:

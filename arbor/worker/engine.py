@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from arbor.errors import ArborError, InvalidInput
+from arbor.modeling.adapters import Adapter, read_adapter
 from arbor.modeling.model import LanguageModel
-from arbor.worker.adapters import Adapter, AdapterSwitch, read_adapter
 from arbor.worker.constraints import Grammars
 from arbor.worker.decoding import Stopping, append_tokens
+from arbor.worker.prepacking import prepack
 from arbor.worker.runners import RowRunner, Runner, TreeRunner
 from arbor.worker.sequence import GenerateRequest, Sequence
 
@@ -30,13 +31,13 @@ class Engine:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
-        self._base = Adapter({})
+        self._base = Adapter()
         self._model = model
         configured = model.module.generation_config.eos_token_id
         end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
         self._stopping = Stopping(tokenizer, end_tokens)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
-        self._switch = AdapterSwitch(model)
+        prepack(model)
         self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
         self._sequences: list[Sequence] = []
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -83,7 +84,7 @@ class Engine:
         def load(reply: Reply) -> None:
             if name in self.adapters:
                 raise InvalidInput(f"an adapter named {name} is already loaded")
-            self.adapters[name] = read_adapter(folder, self._model)
+            self.adapters[name] = read_adapter(folder, self._model.linear_layers)
             reply.set_result({"loaded_adapters": list(self.adapters)})
 
         return self._submit(load)
@@ -105,6 +106,7 @@ class Engine:
             while self._sequences:
                 self._step()
             self._model.load_weights(folder)
+            prepack(self._model)
             for adapter in (self._base, *self.adapters.values()):
                 self._runner.forget(adapter)
             self.weight_version = version or self.weight_version
@@ -141,7 +143,7 @@ class Engine:
         """One forward pass for each adapter in use."""
         running = self._sequences[:MAX_BATCH]
         for adapter in dict.fromkeys(sequence.adapter for sequence in running):
-            self._switch.active = adapter
+            self._model.adapter = adapter
             states = self._runner.advance([sequence for sequence in running if sequence.adapter is adapter])
             if states:
                 append_tokens(list(states), self._model.logits(torch.stack(list(states.values()))))

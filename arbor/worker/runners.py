@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arbor.modeling.attention import Branch, TreeAttention
+from arbor.modeling.adapters import Adapter
+from arbor.modeling.blocks import Branch
 from arbor.modeling.model import LanguageModel
-from arbor.worker.adapters import Adapter
+from arbor.worker.attention import CachedAttention
 from arbor.worker.prefix_cache import Node, PrefixCache
 from arbor.worker.sequence import Sequence
 
@@ -125,7 +126,7 @@ class TreeRunner:
         branches = [
             Branch(np.array(self._cursors[sequence].slots), len(fresh[sequence])) for sequence in order
         ]
-        states = self._model.tree_states([node.token for node in row], TreeAttention(branches, store))
+        states = self._model.tree_states([node.token for node in row], CachedAttention(branches, store))
         return dict(zip(row, states, strict=True))
 
     def _add_layer(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from arbor.worker.adapters import Adapter
+from arbor.modeling.adapters import Adapter
 from arbor.worker.constraints import Grammar
 
 

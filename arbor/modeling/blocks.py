@@ -1,0 +1,104 @@
+"""A tree of tokens laid out in one row, and cut into blocks that read only the keys on their own paths.
+
+A token's keys and values live in a *slot*: its place in the row when training, its place in the
+cache when sampling. Attention by blocks costs the row's length times the tree's depth.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+MAX_BLOCK_QUERIES = 128
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The next `fresh` tokens of the row, which are the last ones of `path`: slots from a root down."""
+
+    path: Indices
+    fresh: int
+
+    @property
+    def positions(self) -> Indices:
+        return np.arange(len(self.path) - self.fresh, len(self.path))
+
+    def pieces(self) -> Iterator["Branch"]:
+        for start in range(len(self.path) - self.fresh, len(self.path), MAX_BLOCK_QUERIES):
+            path = self.path[: start + MAX_BLOCK_QUERIES]
+            yield Branch(path, len(path) - start)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a kernel spends beyond its query-key pairs, counted in such pairs."""
+
+    key: int
+    block: int
+
+    def of(self, queries: int, keys: int) -> int:
+        return (queries + self.key) * keys + self.block
+
+
+def common_prefix(first: Indices, second: Indices) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Block:
+    """Neighbouring branches that attend together, over the union of their paths."""
+
+    def __init__(self, first: Branch) -> None:
+        self.queries = first.fresh
+        self.keys = len(first.path)
+        self._slots = [first.path]
+        # Each branch, and where its path lies among the block's keys.
+        self._branches = [(first, np.arange(self.keys))]
+        # How many of the first keys lie above every query.
+        self._trunk = self.keys - first.fresh
+
+    def absorb(self, branch: Branch, costs: Costs) -> bool:
+        """Take the branch in, if that is cheaper than giving it a block of its own."""
+        previous, previous_columns = self._branches[-1]
+        shared = common_prefix(previous.path, branch.path)
+        queries, keys = self.queries + branch.fresh, self.keys + len(branch.path) - shared
+        apart = costs.of(self.queries, self.keys) + costs.of(branch.fresh, len(branch.path))
+        if queries > MAX_BLOCK_QUERIES or costs.of(queries, keys) > apart:
+            return False
+        self._slots.append(branch.path[shared:])
+        self._branches.append(
+            (branch, np.concatenate([previous_columns[:shared], np.arange(self.keys, keys)]))
+        )
+        self.queries, self.keys = queries, keys
+        self._trunk = min(self._trunk, shared, len(branch.path) - branch.fresh)
+        return True
+
+    def visibility(self, window: int | None) -> tuple[Indices, NDArray[np.bool_]]:
+        """The slots that the block reads, and which of the last few each query sees. All see the rest."""
+        if window:
+            start = max(0, min(self._trunk, *(b.positions[0] + 1 - window for b, _ in self._branches)))
+        else:
+            start = self._trunk
+        visible = np.zeros((self.queries, self.keys - start), dtype=np.bool_)
+        row = 0
+        for branch, columns in self._branches:
+            distance = branch.positions[:, None] - np.arange(start, len(columns))
+            seen = (distance >= 0) & (distance < (window or len(columns)))
+            visible[row : row + branch.fresh, columns[start:] - start] = seen
+            row += branch.fresh
+        slots, read = np.concatenate(self._slots), visible.any(axis=0)
+        return np.concatenate([slots[: 0 if window else start], slots[start:][read]]), visible[:, read]
+
+
+def cut_into_blocks(branches: list[Branch], costs: Costs) -> list[Block]:
+    """They are cheapest when neighbouring branches share the most."""
+    blocks: list[Block] = []
+    for branch in branches:
+        for piece in branch.pieces():
+            if not (blocks and blocks[-1].absorb(piece, costs)):
+                blocks.append(Block(piece))
+    return blocks

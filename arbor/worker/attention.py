@@ -1,0 +1,104 @@
+"""Tree attention over the key-value cache, with blocks of like size stacked into one call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from arbor.modeling.attention import Attention, additive_mask
+from arbor.modeling.blocks import Block, Branch, Costs, cut_into_blocks
+from arbor.modeling.tensors import send
+
+# Takes one layer's keys and values for the row, and gives those of every slot: [slots, heads, dim].
+KeyValueStore = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_COSTS = Costs(key=6, block=100)
+_COST_OF_A_CALL = 3000
+# This bounds the copy of the keys that a call works on.
+_MAX_STACK_KEYS = 2**15
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Blocks padded to one size: [blocks, queries], [blocks, keys] and [blocks, 1, queries, 1, keys]."""
+
+    rows: Tensor
+    slots: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class _Plan:
+    stacks: list[_Stack]
+    # Where each token of the row lies among the stacks' outputs.
+    places: Tensor
+
+
+class CachedAttention(Attention[_Plan]):
+    def __init__(self, branches: list[Branch], store: KeyValueStore) -> None:
+        super().__init__(branches)
+        self._store = store
+
+    def plan(self, window: int | None, like: Tensor) -> _Plan:
+        blocks = cut_into_blocks(self.branches, _COSTS)
+        starts = dict(zip(blocks, np.cumsum([0, *(block.queries for block in blocks)]), strict=False))
+        stacks, places, filled = [], np.empty(len(self.positions), np.int64), 0
+        for members in _stack(blocks):
+            reads = [block.visibility(window) for block in members]
+            queries, keys = max(block.queries for block in members), max(len(slots) for slots, _ in reads)
+            rows, slots = (
+                np.empty((len(members), queries), np.int64),
+                np.empty((len(members), keys), np.int64),
+            )
+            visible = np.ones((len(members), queries, keys), np.bool_)
+            for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
+                own = starts[block] + np.arange(block.queries)
+                places[own] = filled + np.arange(block.queries)
+                filled += queries
+                # Padding repeats the block's own slots, since an unwritten one may hold NaN.
+                rows[index], slots[index] = np.resize(own, queries), np.resize(read, keys)
+                visible[index, :, len(read) :] = False
+                visible[index, : block.queries, len(read) - last.shape[1] : len(read)] = last
+            mask = additive_mask(visible[:, None, :, None], like)
+            stacks.append(_Stack(send(rows, like.device), send(slots, like.device), mask))
+        return _Plan(stacks, send(places, like.device))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: _Plan) -> Tensor:
+        key, value = self._store(key, value)
+        heads, outputs = key.shape[1], []
+        for stack in plan.stacks:
+            # The heads of a group are just more queries of its key head.
+            queries = _gather(query, stack.rows).unflatten(2, (heads, -1)).transpose(1, 2).flatten(2, 3)
+            keys, values = (_gather(tensor, stack.slots).transpose(1, 2) for tensor in (key, value))
+            mask = stack.mask.expand(-1, -1, -1, query.shape[1] // heads, -1).flatten(2, 3)
+            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            outputs.append(
+                output.unflatten(2, (stack.rows.shape[1], -1))
+                .transpose(1, 2)
+                .reshape(-1, query.shape[1], value.shape[2])
+            )
+        return torch.cat(outputs).index_select(0, plan.places)
+
+
+def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.index_select(0, indices.view(-1)).view(*indices.shape, *tensor.shape[1:])
+
+
+def _stack(blocks: list[Block]) -> list[list[Block]]:
+    """From the largest down, a block joins the last stack unless its padding would cost more than a call."""
+    stacks: list[list[Block]] = []
+    queries = keys = 0
+    for block in sorted(blocks, key=lambda block: -block.keys):
+        size = len(stacks[-1]) if stacks else 0
+        together = (size + 1) * _COSTS.of(max(queries, block.queries), keys)
+        apart = size * _COSTS.of(queries, keys) + _COSTS.of(block.queries, block.keys) + _COST_OF_A_CALL
+        if stacks and together <= apart and (size + 1) * keys <= _MAX_STACK_KEYS:
+            stacks[-1].append(block)
+            queries = max(queries, block.queries)
+        else:
+            stacks.append([block])
+            queries, keys = block.queries, block.keys
+    return stacks
