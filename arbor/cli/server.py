@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 import uvloop
@@ -14,12 +15,14 @@ from arbor.api.app import create_app
 from arbor.api.services import Services
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
+from arbor.garbage import collect_rarely
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.runs.facilities import Facilities
 from arbor.runs.registry import Runs
 from arbor.runs.trainer import Trainers
 from arbor.sampling.catalog import Catalog
 from arbor.sampling.engines import Launcher
+from arbor.sampling.models import import_readers
 from arbor.sampling.policies import Policies
 from arbor.sampling.pools import Pools
 from arbor.sampling.sampler import Sampler
@@ -31,6 +34,7 @@ _CLEAN_UP_SECONDS = 8
 
 
 def run_server(config: ServerConfig, host: str, port: int) -> None:
+    collect_rarely()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("arbor").setLevel(logging.INFO)
     # Every sample in flight is a socket. Children inherit the limit.
@@ -40,7 +44,10 @@ def run_server(config: ServerConfig, host: str, port: int) -> None:
     listener = _listen(host, port, config)
     storage = Storage(config.storage_path, config.limits)
     try:
-        layout = plan_layout(config, detect_hardware())
+        with ThreadPoolExecutor() as threads:
+            hardware = threads.submit(detect_hardware)
+            import_readers()
+        layout = plan_layout(config, hardware.result())
         uvloop.run(_serve(config, layout, storage, listener, host))
     finally:
         storage.close()

@@ -25,8 +25,17 @@ log = logging.getLogger(__name__)
 _REPORT_SECONDS = 15
 _TAIL_BYTES = 3000
 
-# Without these, glibc hands each large tensor back to the kernel and faults it in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+ALLOCATOR_SETTINGS = {
+    # Or glibc hands each large tensor back to the kernel, and faults it in again by small pages.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    # Its caches of small pieces keep the holes of aligned tensors from merging, and the heap then
+    # grows by gigabytes.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+# OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
+# forward pass, and then leaves the cores to the other process.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 
 
 def python(module: str, *arguments: str) -> list[str]:
@@ -59,7 +68,9 @@ class Process:
         self.ended.set_running_or_notify_cancel()
         self._why_stopped: str | None = None
         # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
-        settings = {**_KEEP_FREED_MEMORY, **os.environ, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        settings = (
+            ALLOCATOR_SETTINGS | _SHORT_SPIN | os.environ | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        )
         try:
             logs.mkdir(parents=True, exist_ok=True)
             with self.log.open("wb") as output:

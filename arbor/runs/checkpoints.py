@@ -51,6 +51,7 @@ class Saver:
         self._journal, self._options, self._storage, self._save = journal, options, storage, save
         self._folders, self._save_seconds = storage.folders, save_seconds
         self._next_state_at = time.monotonic() + save_seconds
+        self._published_at = 0.0
         # What has been tried, with or without success.
         self._state_step = journal.record.saved_step or 0
         self._periodic_step = 0
@@ -72,9 +73,13 @@ class Saver:
         self._report(await _outcome(self._checkpoint(name, {}, periodic=True), name), "a periodic checkpoint")
         self._periodic_step = step
 
+    def step_published(self) -> None:
+        """The state is saved only just after a step, when the trainer would be waiting for samples anyway."""
+        self._published_at = time.monotonic()
+
     def state_is_due(self, parking: bool) -> bool:
         unsaved = self._journal.record.policy_version > self._state_step
-        return unsaved and (parking or time.monotonic() >= self._next_state_at)
+        return unsaved and (parking or self._published_at >= self._next_state_at)
 
     async def save_state(self) -> None:
         started = time.monotonic()

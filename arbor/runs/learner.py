@@ -153,6 +153,7 @@ class Learner:
 
         folder = await self._write_version(step) if outcome.changed_weights else None
         await self.policy.publish(step, folder, commit)
+        self._saver.step_published()
         log.info("Run %s: step %d, reward %.3f", self._id, step, outcome.metrics["reward"])
         for warning in outcome.warnings:
             self._journal.warn(warning)

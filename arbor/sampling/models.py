@@ -1,6 +1,7 @@
 """Finding a model by its hub name or folder, and reading what the server needs of it."""
 
 import asyncio
+import importlib
 import json
 import logging
 import math
@@ -141,6 +142,11 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:  # The hub, its client and the network each have their own.
         reason = " ".join(str(error).split())
         raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
+
+
+def import_readers() -> None:
+    """The first model would otherwise wait for these."""
+    importlib.import_module("trl.chat_template_utils")
 
 
 def _read_model(name: str, folder: Folder) -> Model:
