@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-faults test-sglang test-clients lint format
+.PHONY: install demo bench test test-faults test-sglang test-clients lint format
 
 install: $(VENV)/installed
 
@@ -13,6 +13,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 demo: install
 	$(BIN)/arbor demo
+
+bench: install
+	$(BIN)/python -m scripts.bench
 
 test: install
 	$(BIN)/pytest

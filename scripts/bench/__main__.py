@@ -1,0 +1,172 @@
+"""Runs the parts of the benchmark, and prints each figure as a median with its range."""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+
+from arbor.cli.demo_task import held_out_trips
+from arbor.cli.learning_demo import MODEL
+from arbor.config.server import ServerConfig
+from arbor.processes.devices import detect_hardware, plan_layout
+from arbor.processes.process import ALLOCATOR_SETTINGS
+from scripts.bench import machine, server_cost, workloads
+from scripts.bench.arbor_side import ArborSide
+from scripts.bench.trl_side import TrlSide
+from scripts.bench.workloads import DSPY, LONG, MEMORY, Shape
+
+PARTS = ["dspy", "long", "demo", "memory", "server", "scaling"]
+STEPS_PER_EVALUATION = 2
+
+
+def spread(figures: Iterable[float]) -> str:
+    figures = list(figures)
+    return f"{median(figures):.3g} ({min(figures):.3g} to {max(figures):.3g})"
+
+
+def report_split(name: str, steps: list[dict[str, float]]) -> None:
+    split = ", ".join(f"{part} {median(s[part] for s in steps):.3g}" for part in steps[0] if part != "step")
+    print(f"  {name}: {spread(step['step'] for step in steps)} s a step: {split}")
+
+
+@dataclass
+class Bench:
+    model: str
+    device: str
+    dtype: str
+    rounds: int
+    scratch: Path
+
+    def dspy(self) -> None:
+        """400 shared and 40 own prompt tokens, 16 to 32 new"""
+        self._race(DSPY)
+
+    def long(self) -> None:
+        """40 prompt tokens, 20 to 200 new"""
+        self._race(LONG)
+
+    def _race(self, shape: Shape) -> None:
+        workload, peak = (
+            shape.on(self.model, self.device, self.dtype),
+            machine.matmul_peak(self.device, self.dtype),
+        )
+        with closing(ArborSide(workload)) as arbor, closing(TrlSide(workload)) as trl:
+            ours, theirs, handovers = [], [], []
+            for _ in range(1 + self.rounds):
+                ours.append(step := arbor.step())
+                started = time.perf_counter()
+                arbor.answer([[{"role": "system", "content": ""}]], max_tokens=1)
+                handovers.append(100 * (step["publish"] + time.perf_counter() - started) / step["step"])
+                theirs.append(trl.step())
+            memory = [machine.peak_gib(side.processes()) for side in (arbor, trl)]
+        # The first round warms both up.
+        ours, theirs, handovers = ours[1:], theirs[1:], handovers[1:]
+        report_split("Arbor", ours)
+        report_split("TRL", theirs)
+        ratios = (their["step"] / our["step"] for our, their in zip(ours, theirs, strict=True))
+        print(f"  Arbor is {spread(ratios)} times as fast")
+        print(f"  Publishing, and one token for a short prompt: {spread(handovers)} % of a step")
+        print(f"  Resident memory, summed peaks: Arbor {memory[0]:.2f} GiB, TRL {memory[1]:.2f} GiB")
+        needed = machine.least_operations(self.model, workload.prompt_tokens, workload.completion_tokens)
+        share = needed / median(step["step"] for step in ours) / peak
+        print(f"  Arbor reaches {share:.0%} of the machine's matmul peak, which is {peak / 1e9:.0f} GFLOP/s")
+
+    def demo(self) -> None:
+        """from the start of the process to a held-out score of 0.8"""
+        times = [
+            [self._time_to_learn(kind, seed) for kind in (ArborSide, TrlSide)] for seed in range(self.rounds)
+        ]
+        print(f"  Arbor is {spread(theirs / ours for ours, theirs in times)} times as fast")
+
+    def _time_to_learn(self, kind: type[ArborSide | TrlSide], seed: int) -> float:
+        workload, trips = workloads.demo(self.model, self.device, self.dtype, seed), held_out_trips(64)
+        started = time.perf_counter()
+        with closing(kind(workload)) as side:
+            ready = time.perf_counter() - started
+            for step in range(1, len(workload.steps)):
+                side.step()
+                if step % STEPS_PER_EVALUATION == 0:
+                    answers = side.answer([trip.messages for trip in trips], max_tokens=6)
+                    if fmean(trip.is_exact(a) for trip, a in zip(trips, answers, strict=True)) >= 0.8:
+                        seconds = time.perf_counter() - started
+                        print(
+                            f"  {side.name}, seed {seed}: {seconds:.1f} s: {ready:.1f} to start, {step} steps"
+                        )
+                        return seconds
+        raise RuntimeError(f"{kind.name} did not learn")
+
+    def memory(self) -> None:
+        """one step on 8 x 4,096 tokens, with a tiny model of 151,936 tokens on the CPU"""
+        dtype = plan_layout(ServerConfig(device="cpu"), detect_hardware()).dtype
+        workload, peaks = MEMORY.on(machine.random_model(self.scratch / "tiny"), "cpu", dtype), []
+        sides = {
+            "Arbor's trainer": ArborSide,
+            "TRL": TrlSide,
+            "TRL at its thriftiest": partial(TrlSide, thrifty=True),
+        }
+        for name, kind in sides.items():
+            with closing(kind(workload)) as side:
+                idle, seconds = machine.peak_gib(side.processes()[:1]), side.step()["step"]
+                peaks.append(machine.peak_gib(side.processes()[:1]))
+            print(f"  {name}: {peaks[-1]:.2f} GiB at its peak, {idle:.2f} before the step; {seconds:.0f} s")
+        print(f"  Arbor takes {peaks[0] / peaks[1]:.2f} and {peaks[0] / peaks[2]:.2f} of those")
+
+    def server(self) -> None:
+        """256 clients with the DSPy shape's prompts, and a worker that answers at once"""
+        figures = server_cost.milliseconds_per_request(DSPY.on(self.model, "cpu", "float32"), self.rounds)
+        print(f"  {spread(figures)} ms of the server's CPU time a request")
+
+    def scaling(self) -> None:
+        """Arbor alone on the DSPy shape, as it is and ten times the size"""
+        shapes = {"as it is": DSPY, "40 groups": replace(DSPY, groups=40)}
+        for name, shape in (shapes | {"4,400 prompt tokens": replace(DSPY, shared=4000, own=400)}).items():
+            workload = shape.on(self.model, self.device, self.dtype)
+            with closing(ArborSide(workload)) as arbor:
+                steps = [arbor.step() for _ in range(1 + self.rounds)][1:]
+            report_split(
+                f"{name}, {workload.prompt_tokens + workload.completion_tokens} distinct tokens", steps
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m scripts.bench",
+        description="Arbor against TRL without vLLM. All parts take about half an hour on two cores.\n\n"
+        + "\n".join(f"{name:8} {getattr(Bench, name).__doc__}" for name in PARTS),
+        epilog="docs/performance.md has the method.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument(
+        "--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20", help="default: 3"
+    )
+    parser.add_argument(
+        "--model", default=MODEL, help="a hub name, a folder, or `random` for 1.5B parameters"
+    )
+    arguments = parser.parse_args()
+
+    # Arbor gives its children these allocator settings, so TRL gets them too.
+    os.environ.update(ALLOCATOR_SETTINGS, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+    layout = plan_layout(ServerConfig(), detect_hardware())
+    print(f"On {layout.device} in {layout.dtype}, with {layout.hardware.threads} threads and {layout.engine}")
+    print("Figures are medians, with their range in brackets")
+    with tempfile.TemporaryDirectory() as scratch:
+        model, parts = arguments.model, arguments.parts
+        if model == "random":
+            model = machine.random_model(Path(scratch, "large"), **machine.LARGE)
+            parts = [part for part in parts if part != "demo"]
+            print("The demo is left out, since a random model cannot learn it")
+        bench = Bench(model, layout.device, layout.dtype, arguments.rounds, Path(scratch))
+        for name in parts:
+            print(f"{name}: {getattr(bench, name).__doc__}", flush=True)
+            getattr(bench, name)()
+
+
+if __name__ == "__main__":
+    main()

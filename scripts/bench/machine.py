@@ -1,0 +1,49 @@
+"""What the machine can do, what a process took of it, and models for machines that have none."""
+
+import math
+import re
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+
+from tests import tiny
+
+# Qwen2.5-1.5B's shape.
+LARGE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "head_dim": 128}
+LARGE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "initializer_range": 0.02}
+
+
+def random_model(folder: Path, **shape: float) -> str:
+    transformers.logging.disable_progress_bar()
+    return str(tiny.make_model(folder, vocab_size=151_936, max_position_embeddings=8192, **shape))
+
+
+def matmul_peak(device: str, dtype: str) -> float:
+    """In floating-point operations a second: the best of a few square products."""
+    size = 8192 if device == "cuda" else 2048
+    matrix, best = torch.randn(size, size, device=device, dtype=getattr(torch, dtype)), math.inf
+    for _ in range(20):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def least_operations(model: str, prompt_tokens: int, completion_tokens: int) -> float:
+    """The base model's matrix products in a step: one to sample, one forward and one backward."""
+    with torch.device("meta"):
+        module = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(model))
+    head, layers = (
+        module.get_output_embeddings().weight.numel(),
+        module.num_parameters(exclude_embeddings=True),
+    )
+    return 3 * 2 * (layers * (prompt_tokens + completion_tokens) + head * completion_tokens)
+
+
+def peak_gib(processes: list[psutil.Process]) -> float:
+    """The sum of each one's highest resident memory."""
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+    return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses) / 2**20
