@@ -1,4 +1,4 @@
-"""Trains a DSPy program to name where a trip starts, and prints its held-out score before and after.
+"""Trains a DSPy program to name a trip's destination, and prints its held-out score before and after.
 
 python scripts/dspy_learning.py {ArborGRPO,GRPO} ROUNDS
 """
@@ -17,18 +17,21 @@ from arbor.cli.learning_demo import MODEL
 EXAMPLES_PER_STEP = 4
 
 
-class TrainableJSONAdapter(dspy.JSONAdapter):
-    """DSPy's own GRPO needs this method, which JSONAdapter leaves out. ArborGRPO does not."""
-
-    format_finetune_data = dspy.ChatAdapter.format_finetune_data
-
-
 def examples(trips: list[Trip]) -> list[dspy.Example]:
-    return [dspy.Example(request=trip.request, city=trip.start).with_inputs("request") for trip in trips]
+    return [dspy.Example(request=trip.request, trip=trip).with_inputs("request") for trip in trips]
 
 
-def metric(example: dspy.Example, prediction: dspy.Prediction, trace: object = None) -> float:
-    return float(prediction.city == example.city)
+def is_exact(example: dspy.Example, prediction: dspy.Prediction, trace: object = None) -> float:
+    return float(prediction.city == example.trip.destination)
+
+
+def reward(example: dspy.Example, prediction: dspy.Prediction, trace: object = None) -> float:
+    """A reply that names neither city, or both, scores -1, as one that does not parse does.
+
+    If it scored more, the model would learn to copy the prompt's placeholder or the request.
+    """
+    right, wrong = (city in prediction.city for city in (example.trip.destination, example.trip.start))
+    return -1 if right == wrong else 0.5 * (right + is_exact(example, prediction))
 
 
 def held_out_score(program: dspy.Predict) -> float:
@@ -36,14 +39,14 @@ def held_out_score(program: dspy.Predict) -> float:
     greedy = program.deepcopy()
     greedy.set_lm(program.lm.copy(temperature=0.0, cache=False))
     evaluate = dspy.Evaluate(
-        devset=examples(held_out_trips(64)), metric=metric, num_threads=32, max_errors=100
+        devset=examples(held_out_trips(64)), metric=is_exact, num_threads=32, max_errors=100
     )
     return float(evaluate(greedy).score / 100)
 
 
 def main(optimizer_name: str, rounds: int, storage: str) -> None:
     url = arbor.init(storage_path=storage)["base_url"]
-    dspy.configure(adapter=TrainableJSONAdapter())
+    dspy.configure(adapter=dspy.XMLAdapter(use_json_adapter_fallback=False))
     program = dspy.Predict("request -> city")
     program.set_lm(
         dspy.LM(
@@ -56,7 +59,7 @@ def main(optimizer_name: str, rounds: int, storage: str) -> None:
     )
     before, started = held_out_score(program), time.monotonic()
     {"ArborGRPO": arbor.ArborGRPO, "GRPO": GRPO}[optimizer_name](
-        metric=metric,
+        metric=reward,
         train_kwargs={"lora_config": {"r": 8, "lora_alpha": 16}, "learning_rate": 5e-4},
         exclude_demos=True,
         num_train_steps=rounds,
