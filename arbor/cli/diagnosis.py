@@ -11,7 +11,7 @@ from arbor.config.server import ServerConfig
 from arbor.processes.devices import Hardware, Layout, detect_hardware, plan_layout, sglang_is_available
 from arbor.processes.memory import GIB
 
-_PACKAGES = ("arbor-rl", "torch", "transformers", "peft", "accelerate", "sglang", "sglang-router")
+_PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router")
 
 
 def diagnose(config: ServerConfig) -> Iterator[str]:
