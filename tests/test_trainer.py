@@ -91,7 +91,7 @@ def test_shared_prefixes_are_computed_once_and_logits_only_where_scored(tiny_mod
 
     rank.perform(Forward(NAME), items)
     assert embedded == [100 + 8 * 2]
-    assert projected == [5, 5, 5, 5, 4]
+    assert projected == [5, 5, 5, 2]  # The eight first tokens share a row.
     rank.perform(ForwardBackward(NAME, PPO), items)
     assert relative_error(gradient(rank), plain_gradient(tiny_model("qwen3"), weights(rank), items)) < 1e-4
 

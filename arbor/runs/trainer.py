@@ -12,7 +12,7 @@ from arbor.errors import ArborError, DeadlineExceeded, InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.process import Process, python
 from arbor.processes.waiting import Changes, raising, unless
-from arbor.protocol.messages import READY, Command, Item, Operation, Result, Status
+from arbor.protocol.messages import READY, Command, Continue, Item, Operation, Result, Status
 from arbor.protocol.sockets import ServerEnd
 from arbor.sampling.engines import PoolSpec
 from arbor.store.folders import Folders
@@ -33,7 +33,8 @@ class Trainer:
         self._answers: dict[int, list[Status]] = {READY: []}
         self._changes = Changes()
         self._timeouts = config.timeouts
-        # Calls take turns, so that a deadline, and the blame for a death, fall on the one at work.
+        # Calls take turns in the order of their asking. A deadline, and the blame for a death,
+        # fall on the one at work.
         self._turn = asyncio.Lock()
         self.died_working_for: str | None = None
         self._listener = asyncio.create_task(self._listen())
@@ -80,20 +81,26 @@ class Trainer:
         self._sockets.send(Command(next(self._ids), operation), None)
 
     async def call(self, operation: Operation, batch: list[Item] | None = None) -> Result:
-        """Have every rank perform the operation, after all earlier ones, and join their results."""
-        async with self._turn:
-            answers = await self._ask(Command(next(self._ids), operation), batch)
+        """Have every rank perform the operation, in as many turns as it takes, and join their results."""
+        results = await self._take_turn(operation, batch)
+        while any(result.unfinished for result in results[-self.ranks :]):
+            results += await self._take_turn(Continue(operation.policy), None)
         joined, sums = Result(), Counter[str]()
-        for answer in answers:
-            if answer.failure and answer.failure.callers_fault:
-                raise InvalidInput(answer.failure.message)
-            if answer.failure:
-                raise ArborError(f"the trainer failed: {answer.failure.message} (see {self._process.log})")
-            joined.logprobs |= answer.result.logprobs
-            joined.warnings += answer.result.warnings
-            sums.update(answer.result.sums)
+        for result in results:
+            joined.logprobs |= result.logprobs
+            joined.warnings += result.warnings
+            sums.update(result.sums)
         joined.sums = dict(sums)
         return joined
+
+    async def _take_turn(self, operation: Operation, batch: list[Item] | None) -> list[Result]:
+        async with self._turn:
+            answers = await self._ask(Command(next(self._ids), operation), batch)
+        for failure in filter(None, (answer.failure for answer in answers)):
+            if failure.callers_fault:
+                raise InvalidInput(failure.message)
+            raise ArborError(f"the trainer failed: {failure.message} (see {self._process.log})")
+        return [answer.result for answer in answers]
 
     async def _ask(self, command: Command, batch: list[Item] | None) -> list[Status]:
         if self.failure.done():

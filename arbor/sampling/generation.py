@@ -27,6 +27,8 @@ class Decoding:
     json_schema: str | None = None
     sampling_seed: int | None = None
     top_logprobs: int = 0
+    # How many of the prompt's last tokens are scored. Its first never is.
+    scored_prompt_tokens: int = 0
 
     @property
     def greedy(self) -> bool:
@@ -56,6 +58,9 @@ class _MetaInfo(msgspec.Struct):
     cached_tokens: int = 0
     output_token_logprobs: list[Scored] | None = None
     output_top_logprobs: list[list[Scored]] | None = None
+    # Both begin with the token before the first scored one, which has nulls.
+    input_token_logprobs: list[tuple[float | None, int, str | None]] | None = None
+    input_top_logprobs: list[list[Scored] | None] | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -73,6 +78,8 @@ class Generation:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[Scored]] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[list[Scored]] = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: Literal["stop", "length"] | None = None
 
@@ -84,8 +91,10 @@ class Generation:
         """The body that asks for the rest of it."""
         left = self.decoding.max_new_tokens - len(self.tokens)
         params = vars(replace(self.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
+        scored = params.pop("scored_prompt_tokens")
         return {
             "input_ids": self.prompt + self.tokens,
+            "logprob_start_len": len(self.prompt) - 1 - scored if scored else -1,
             "top_logprobs_num": params.pop("top_logprobs"),
             "sampling_params": {name: value for name, value in params.items() if value is not None},
             "return_logprob": True,
@@ -109,6 +118,8 @@ class Generation:
             raise ArborError(f"a worker holds the weights {meta.weight_version}, not {weight_version}")
         if not self.tokens:
             self.cached_tokens = meta.cached_tokens
+            self.prompt_logprobs = [x for x, _, _ in meta.input_token_logprobs or [] if x is not None]
+            self.prompt_top_logprobs = [top or [] for top in meta.input_top_logprobs or []][1:]
         scored = meta.output_token_logprobs or []
         self.tokens += [token for _, token, _ in scored]
         self.logprobs += [logprob for logprob, _, _ in scored]

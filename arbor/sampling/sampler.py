@@ -38,6 +38,8 @@ class SampleRequest:
     min_version: int = 0
     episode: str | None = None
     user: str | None = None
+    # No run may answer in its base model's place.
+    frozen: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,23 +123,26 @@ class _Choice:
 
 
 class Sampler:
-    def __init__(self, find: Callable[[str, str | None], Awaitable[Source]], max_waiting: int) -> None:
-        """`find` takes a model's name and a user."""
+    def __init__(self, find: Callable[[str, str | None, bool], Awaitable[Source]], max_waiting: int) -> None:
+        """`find` takes a request's `model`, `user` and `frozen`."""
         self._find = find
         self._waiting, self._max_waiting = 0, max_waiting
         self._warned_of_seeds = False
 
-    async def sample(self, request: SampleRequest, listen: Callable[[Piece], None] | None = None) -> Response:
-        """With `listen`, pieces are given to it as they come. The samples are on record when this returns."""
-        count = request.n * len(request.prompts)
-        if self._waiting + count > self._max_waiting:
+    def require_room(self, choices: int) -> None:
+        if self._waiting + choices > self._max_waiting:
             raise Overloaded(
-                f"{self._waiting} choices are waiting and this request adds {count}, "
+                f"{self._waiting} choices are waiting and this request adds {choices}, "
                 f"but limits.waiting_requests is {self._max_waiting}"
             )
+
+    async def sample(self, request: SampleRequest, listen: Callable[[Piece], None] | None = None) -> Response:
+        """With `listen`, pieces are given to it as they come. The samples are on record when this returns."""
+        self.require_room(count := request.n * len(request.prompts))
         self._waiting += count
         try:
-            return await self._sample(await self._find(request.model, request.user), request, listen)
+            source = await self._find(request.model, request.user, request.frozen)
+            return await self._sample(source, request, listen)
         finally:
             self._waiting -= count
 
@@ -164,6 +169,7 @@ class Sampler:
                     choices.append(
                         _Choice(len(choices), version, format, replace(decoding, sampling_seed=seed), listen)
                     )
+                    decoding = replace(decoding, scored_prompt_tokens=0)  # Once is enough.
             await together(policy.pool.generate(choice.generation, adapter) for choice in choices)
 
         whole, rest = zip(*(choice.finish() for choice in choices), strict=True)

@@ -15,6 +15,9 @@ from arbor.protocol.sockets import RankEnd
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 
+# After this long, a pass makes way for other policies at the end of its micro-batch.
+TURN_SECONDS = 1
+
 
 def main() -> None:
     parser = argparse.ArgumentParser()
@@ -26,7 +29,7 @@ def main() -> None:
     rendezvous |= {"rank": int(os.getenv("RANK", "0")), "world_size": int(os.getenv("WORLD_SIZE", "1"))}
     state = PartialState(cpu=arguments.device == "cpu", **rendezvous)
     base = Base(arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype], state.device)
-    rank = Rank(base, state.process_index, state.num_processes)
+    rank = Rank(base, state.process_index, state.num_processes, TURN_SECONDS)
     server = RankEnd(arguments.address, state.process_index)
     server.send(Status(READY, Result()))
     while True:

@@ -1,6 +1,7 @@
-"""The policy-gradient losses, as plain sums over tokens."""
+"""The losses, as plain sums over tokens."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,10 +18,10 @@ MAX_SAMPLER_CORRECTION = 3.0
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One value per completion token of a micro-batch. A logprob that is not known is NaN."""
+    """One value per scored token of a micro-batch. A logprob that is not known is NaN."""
 
     item: Tensor
-    item_length: Tensor
+    ratio_mask: Tensor
     advantage: Tensor
     weight: Tensor
     sampler: Tensor
@@ -29,40 +30,43 @@ class LossInputs:
 
     @classmethod
     def of(cls, items: list[Item], device: torch.device) -> Self:
-        lengths = [completion_length(item) for item in items]
-        owner = send(np.repeat(np.arange(len(items)), lengths), device)
+        lengths = [item.length for item in items]
 
-        def per_item(values: list[float] | list[int]) -> Tensor:
-            return send(values, device, torch.float32)[owner]
-
-        def per_token(lists: list[list[float] | None]) -> Tensor:
-            filled = (values or [math.nan] * length for values, length in zip(lists, lengths, strict=True))
-            return send([value for values in filled for value in values], device, torch.float32)
+        def per_token(values: Iterable[float | list[float] | None]) -> Tensor:
+            pairs = zip(values, lengths, strict=True)
+            rows = [np.full(length, math.nan if value is None else value) for value, length in pairs]
+            return send(np.concatenate(rows), device, torch.float32)
 
         return cls(
-            item=owner,
-            item_length=per_item(lengths),
-            advantage=per_item([item.advantage for item in items]),
-            weight=per_item([item.weight for item in items]),
-            sampler=per_token([item.sampler_logprobs for item in items]),
-            old=per_token([item.old_logprobs for item in items]),
-            reference=per_token([item.reference_logprobs for item in items]),
+            item=send(np.repeat(np.arange(len(items)), lengths), device),
+            ratio_mask=per_token(item.ratio_mask for item in items),
+            advantage=per_token(item.advantage for item in items),
+            weight=per_token(item.weight for item in items),
+            sampler=per_token(item.sampler_logprobs for item in items),
+            old=per_token(item.old_logprobs for item in items),
+            reference=per_token(item.reference_logprobs for item in items),
         )
 
-
-def completion_length(item: Item) -> int:
-    return sum(len(call.completion) for call in item.calls)
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean over its item. It is 0 if the mask leaves nothing."""
+        total, count = (
+            torch.zeros_like(values).index_add(0, self.item, terms)[self.item]
+            for terms in (values * self.ratio_mask, self.ratio_mask)
+        )
+        return total / count.where(count != 0, 1)
 
 
 def policy_loss(logprobs: Tensor, inputs: LossInputs, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
     """The weighted sum of the tokens' losses, and statistics that are sums too."""
     old = torch.where(inputs.old.isnan(), logprobs.detach(), inputs.old)
     log_ratio = logprobs - old
-    if loss.ratio_level == "sequence":
-        totals = torch.zeros_like(log_ratio).index_add(0, inputs.item, log_ratio)
-        ratio = (totals[inputs.item] / inputs.item_length).exp()
-    else:
-        ratio = log_ratio.exp()
+    match loss.ratio_level:
+        case "token":
+            ratio = log_ratio.exp()
+        case "sequence":
+            ratio = inputs.sequence_mean(log_ratio).exp()
+        case "sequence_token":
+            ratio = (inputs.sequence_mean(log_ratio.detach()) + (logprobs - logprobs.detach())).exp()
 
     advantage = inputs.advantage
     clipped = (ratio > loss.clip_high) & (advantage > 0)
@@ -73,7 +77,9 @@ def policy_loss(logprobs: Tensor, inputs: LossInputs, loss: Loss) -> tuple[Tenso
             )
             clipped |= (ratio < loss.clip_low) & (advantage < 0)
         case "cispo":
-            objective = ratio.detach().clamp(max=loss.clip_high) * advantage * logprobs
+            objective = ratio.detach().clamp(loss.clip_low, loss.clip_high) * advantage * logprobs
+        case "likelihood":
+            objective = advantage * logprobs - loss.pull / 2 * log_ratio.square()
 
     gap = (old - inputs.sampler).nan_to_num(nan=0.0)
     token_losses = -objective * gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)

@@ -22,6 +22,7 @@ from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention
 from arbor.trainer.optimizer import Optimizer
+from arbor.trainer.targets import names_layer, target_names
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ class FullPolicy(Policy):
 
 class LoraPolicy(Policy):
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:
-        targets = _targets(base.frozen, lora.targets)
+        targets = target_names(base.frozen, lora.targets)
         self._config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -121,7 +122,7 @@ class LoraPolicy(Policy):
         self._adapter, parameters = Adapter({}, lora.alpha / lora.rank), dict[str, nn.Parameter]()
         chance = torch.Generator().manual_seed(settings.seed)
         for name, layer in base.frozen.linear_layers.items():
-            if any(_names(target, name) for target in targets):
+            if any(names_layer(target, name) for target in targets):
                 down, up = map(torch.zeros, matrix_shapes(layer, lora.rank))
                 nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=chance)  # As in PEFT.
                 pair = self._adapter.matrices[layer] = (
@@ -152,30 +153,6 @@ class LoraPolicy(Policy):
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])
 
-
-def _names(target: str, layer: str) -> bool:
-    return f".{layer}".endswith(f".{target}")
-
-
-def _targets(model: LanguageModel, asked: list[str] | None) -> list[str]:
-    """Check the asked-for layers, or name all but the head. Workers can adapt linear layers only."""
-    # PEFT would extend these names to fused experts, and refuses this one in a Mamba block.
-    barred = set()
-    if any(".experts." in name for name, _ in model.module.named_parameters()):
-        barred |= {"gate_proj", "up_proj", "down_proj"}
-    if any(name.endswith(".A_log") for name, _ in model.module.named_parameters()):
-        barred |= {"out_proj"}
-    layers = [name for name in model.linear_layers if name.rpartition(".")[2] not in barred]
-    head = model.module.get_output_embeddings()
-    offered = sorted(
-        {name.rpartition(".")[2] for name in layers if model.module.get_submodule(name) is not head}
-    )
-    for target in asked or []:
-        if not any(_names(target, name) for name in layers):
-            raise InvalidInput(
-                f"target_modules: {target} is not one of the linear layers: {', '.join(offered)}"
-            )
-    return asked or offered
 
 
 def set_gradient_checkpointing(model: LanguageModel, enabled: bool) -> None:

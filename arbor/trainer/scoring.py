@@ -1,9 +1,11 @@
-"""The logprob and entropy of each completion token, with logits only there and only a chunk at a time."""
+"""The logprob and entropy of each scored token, with logits only there and only a chunk at a time."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 from arbor.protocol.messages import Call
@@ -14,30 +16,46 @@ LOGITS_PER_CHUNK = 2**24
 
 
 def score(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies, [tokens], over the completions end to end. Entropies carry no gradient."""
-    states = _predicting_states(model, calls)
-    targets = send([token for call in calls for token in call.completion], model.device)
-    temperatures = send([float(call.temperature) for call in calls for _ in call.completion], model.device)
-    rows = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
-    *chunks, last = zip(states.split(rows), targets.split(rows), temperatures.split(rows), strict=True)
+    """Logprobs and entropies, [tokens], of the calls' scored tokens in turn. Entropies carry no gradient."""
+    states, places = _predicting_states(model, calls)
+    lengths = [len(call.completion) for call in calls]
+    temperatures = np.repeat([float(call.temperature) for call in calls], lengths)
+    # Tokens that are scored at one place and temperature share a row of logits.
+    wanted = np.rec.fromarrays([places, temperatures])
+    _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
+    rows = rows.repeat(np.repeat([len(call.scored) // len(call.completion) for call in calls], lengths))
+    targets, order = np.concatenate([call.scored for call in calls]), rows.argsort(kind="stable")
+
+    size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
+    counts = np.bincount(rows // size).tolist()
+    *chunks, last = zip(
+        states[send(places[firsts], model.device)].split(size),
+        send(temperatures[firsts], model.device, torch.float32).split(size),
+        send(rows[order] % size, model.device).split(counts),
+        send(targets[order], model.device).split(counts),
+        strict=True,
+    )
     # The backward pass recomputes each chunk's logits, except the last one's, which it needs at once.
     scored = [checkpoint(_score_chunk, model, *chunk, use_reentrant=False) for chunk in chunks]
     logprobs, entropies = zip(*scored, _score_chunk(model, *last), strict=True)
-    return torch.cat(logprobs), torch.cat(entropies)
+    unsort = send(order.argsort(), model.device)
+    return torch.cat(logprobs)[unsort], torch.cat(entropies)[unsort]
 
 
-def _predicting_states(model: LanguageModel, calls: list[Call]) -> Tensor:
+def _predicting_states(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Indices]:
+    """Hidden states, and for each completion token the one that predicts it."""
     if model.takes_trees:
         tree = Tree(calls)
-        return model.tree_states(tree.tokens, model.attention(tree.branches))[send(tree.scored, model.device)]
-    return torch.cat([model.row_states(input_tokens(call))[len(call.prompt) - 1 :] for call in calls])
+        return model.tree_states(tree.tokens, model.attention(tree.branches)), tree.scored
+    states = torch.cat([model.row_states(input_tokens(call))[len(call.prompt) - 1 :] for call in calls])
+    return states, np.arange(len(states))
 
 
 def _score_chunk(
-    model: LanguageModel, states: Tensor, targets: Tensor, temperatures: Tensor
+    model: LanguageModel, states: Tensor, temperatures: Tensor, rows: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
     logprobs = (model.logits(states) / temperatures[:, None]).log_softmax(-1)
-    chosen = logprobs.gather(-1, targets[:, None])[:, 0]
+    chosen = logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
     # Last, since a recomputation stops once it has what the gradient needs.
     with torch.no_grad():
-        return chosen, -logprobs.exp().mul_(logprobs).sum(-1)
+        return chosen, -logprobs.exp().mul_(logprobs).sum(-1)[rows]

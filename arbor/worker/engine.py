@@ -16,6 +16,7 @@ from arbor.modeling.model import LanguageModel
 from arbor.worker.constraints import Grammars
 from arbor.worker.decoding import Stopping, append_tokens
 from arbor.worker.prepacking import prepack
+from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.runners import RowRunner, Runner, TreeRunner
 from arbor.worker.sequence import GenerateRequest, Sequence
 
@@ -59,7 +60,8 @@ class Engine:
             adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
             schema = request.sampling_params.json_schema
             grammar = None if schema is None else self._grammars.for_schema(schema)
-            self._sequences.append(Sequence(request, adapter, reply, grammar, listen))
+            scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
+            self._sequences.append(Sequence(request, adapter, reply, grammar, listen, scores))
 
         return self._submit(admit)
 
@@ -171,6 +173,7 @@ class Engine:
         return {
             "output_ids": tokens,
             "meta_info": {
+                **sequence.prompt_scores,
                 "finish_reason": finish_reason,
                 "cached_tokens": sequence.cached_tokens,
                 "weight_version": self.weight_version,

@@ -38,6 +38,8 @@ class GenerateRequest(BaseModel):
     input_ids: Annotated[list[int], Field(min_length=1)]
     sampling_params: SamplingParams = SamplingParams()
     top_logprobs_num: Annotated[int, Field(ge=0)] = 0
+    # The prompt is scored after this token. With -1, it is not.
+    logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     lora_path: str | None = None
     stream: bool = False
 
@@ -50,6 +52,7 @@ class Sequence:
     grammar: Grammar | None = None
     # For a stream: gets each token but the last, which is in the reply.
     listen: Callable[[dict[str, Any]], object] | None = None
+    prompt_scores: dict[str, Any] = field(default_factory=dict)
     serial: int = field(default_factory=itertools.count().__next__)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[float, int]]] = field(default_factory=list)

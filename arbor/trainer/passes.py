@@ -1,0 +1,77 @@
+"""A rank's pass over a batch. It pauses between micro-batches, so that policies can take turns."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Generator
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from arbor.protocol.messages import Forward, ForwardBackward, Item, Result
+from arbor.trainer.losses import LossInputs, policy_loss
+from arbor.trainer.memory import is_out_of_memory, thriftier
+from arbor.trainer.packing import micro_batches
+from arbor.trainer.policies import Policy, set_gradient_checkpointing
+from arbor.trainer.scoring import score
+
+Pass = Generator[None, None, Result]
+
+
+def pass_within_memory(
+    policy: Policy, operation: Forward | ForwardBackward, batch: list[Item], rank: int, ranks: int
+) -> Pass:
+    """Ranks shrink by themselves, since a rank's share of the batch does not depend on its settings."""
+    cut, warnings = partial(micro_batches, batch, rank=rank, ranks=ranks), list[str]()
+    while True:
+        try:
+            with policy.optimizer.accumulating() if isinstance(operation, ForwardBackward) else nullcontext():
+                result = yield from _pass(policy, operation, batch, cut(policy.settings.micro_batch_tokens))
+            return replace(result, warnings=warnings)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            policy.settings, warning = thriftier(policy.settings, cut, error)
+            warnings = [warning]
+        # Only here has the exception let go of the tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _pass(
+    policy: Policy, operation: Forward | ForwardBackward, batch: list[Item], cut: list[list[int]]
+) -> Pass:
+    logprobs: dict[int, Tensor] = {}
+    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=policy.base.device))
+    for indices in cut:
+        if logprobs:
+            yield
+        items = [batch[index] for index in indices]
+        scored, sums = _compute(policy, operation, items)
+        logprobs.update(zip(indices, scored.split([item.length for item in items]), strict=True))
+        for name, amount in sums.items():
+            totals[name] += amount
+    # Reading a result waits for the device, so all micro-batches are queued first.
+    return Result(
+        {index: part.tolist() for index, part in logprobs.items()},
+        {name: float(total) for name, total in totals.items()},
+    )
+
+
+def _compute(
+    policy: Policy, operation: Forward | ForwardBackward, items: list[Item]
+) -> tuple[Tensor, dict[str, Tensor | int]]:
+    """One micro-batch. Another policy may have had the model since the last."""
+    backward = isinstance(operation, ForwardBackward)
+    model = policy.reference() if isinstance(operation, Forward) and operation.reference else policy.current()
+    set_gradient_checkpointing(model, backward and policy.settings.gradient_checkpointing)
+    with torch.set_grad_enabled(backward), policy.base.autocast():
+        logprobs, entropies = score(model, [call for item in items for call in item.calls])
+    if not operation.loss:
+        return logprobs, {}
+    loss, sums = policy_loss(logprobs, LossInputs.of(items, model.device), operation.loss)
+    if backward:
+        loss.backward()
+    return logprobs.detach(), sums | {"loss": loss.detach(), "entropy": entropies.sum(), "tokens": len(logprobs)}

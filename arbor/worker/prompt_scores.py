@@ -1,0 +1,38 @@
+"""The logprobs of a prompt's own tokens. The cache holds no hidden states, so they take a pass of their own."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from arbor.modeling.adapters import Adapter
+from arbor.modeling.blocks import Branch
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.tensors import send
+from arbor.worker.sequence import GenerateRequest
+
+_ROWS_PER_CHUNK = 128
+
+
+def score_prompt(model: LanguageModel, adapter: Adapter, request: GenerateRequest) -> dict[str, Any]:
+    """As in SGLang, they are never scaled by the temperature, and the first token has none."""
+    tokens, start = request.input_ids, request.logprob_start_len
+    model.adapter = adapter
+    if model.takes_trees:
+        states = model.tree_states(tokens, model.attention([Branch(np.arange(len(tokens)), len(tokens))]))
+    else:
+        states = model.row_states(tokens)
+
+    chosen: list[float | None] = [None]
+    tops: list[list[tuple[float, int, None]] | None] = [None]
+    for first in range(start, len(tokens) - 1, _ROWS_PER_CHUNK):
+        following = send(tokens[first + 1 : first + 1 + _ROWS_PER_CHUNK], model.device)
+        logprobs = model.logits(states[first : first + len(following)]).log_softmax(-1)
+        chosen += logprobs.gather(-1, following[:, None])[:, 0].tolist()
+        top = logprobs.topk(min(request.top_logprobs_num, logprobs.shape[1]))
+        rows = zip(top.values.tolist(), top.indices.tolist(), strict=True)
+        tops += [list(zip(values, ids, itertools.repeat(None))) for values, ids in rows]
+    return {
+        "input_token_logprobs": list(zip(chosen, tokens[start:], itertools.repeat(None))),
+        "input_top_logprobs": tops,
+    }
