@@ -51,6 +51,11 @@ class DevicesBusy(ArborError):
     code = "devices_busy"
 
 
+class ResultGone(ArborError):
+    status = 410
+    code = "result_gone"
+
+
 class TooLarge(ArborError):
     status = 413
     code = "request_too_large"

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from arbor.api import grpo, launch, openai, runs
+from arbor.api import grpo, launch, openai, runs, tinker
 from arbor.api.dialects import MendedPaths
 from arbor.api.door import Door
 from arbor.api.failures import report
@@ -20,8 +20,9 @@ def create_app(services: Services, host: str) -> FastAPI:
     app.state.services = services
     for router in (openai.router, grpo.router, launch.router, runs.router):
         app.include_router(router, prefix="/v1")
+    tinker.serve_on(app)
     app.add_middleware(MendedPaths)
-    app.add_middleware(Door, config=services.config, host=host)
+    app.add_middleware(Door, config=services.config, host=host, keyless=tinker.DOWNLOADS)
     for kind in (ArborError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, report)
 

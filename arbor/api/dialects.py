@@ -21,6 +21,7 @@ class Dialect(StrEnum):
     DSPY_FLAT = "dspy-flat"  # dspy 2.6.24 to 3.0.3
     DSPY_NESTED = "dspy-nested"  # dspy 3.0.4
     ARBOR_AI = "arbor-ai"
+    TINKER = "tinker"
 
     @property
     def polls_for_batch_ids(self) -> bool:

@@ -19,8 +19,9 @@ from arbor.errors import ArborError, Forbidden, ServerStopping, TooLarge, Unauth
 class Door:
     """Puts the sender's name in the scope as `user`: None on a server without keys."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig, host: str) -> None:
-        self._app, self._config, self._host = app, config, host.lower()
+    def __init__(self, app: ASGIApp, config: ServerConfig, host: str, keyless: str) -> None:
+        """Paths that begin with `keyless` hold a secret of their own, and get no `user`."""
+        self._app, self._config, self._host, self._keyless = app, config, host.lower(), keyless
         # Looking up a digest takes a time that tells nothing of the key.
         self._users = {_digest(key.get_secret_value()): user for user, key in config.api_keys.items()}
 
@@ -39,7 +40,8 @@ class Door:
 
         try:
             self._check_origin(request.headers)
-            scope["user"] = self._identify(request.headers)
+            if not scope["path"].startswith(self._keyless):
+                scope["user"] = self._identify(request.headers)
             unread: list[Message] = [{"type": "http.request", "body": await self._read_body(request)}]
             await self._app(scope, receive_again, answer)
         except ClientDisconnect:
@@ -73,7 +75,8 @@ class Door:
         if not self._users:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [headers.get("x-api-key", ""), token.strip()]
+        # Tinker's SDK refuses a key without its prefix.
+        offered = [key := headers.get("x-api-key", ""), key.removeprefix("tml-"), token.strip()]
         if scheme.lower() == "basic":
             with contextlib.suppress(ValueError):
                 offered += base64.b64decode(token).decode().split(":", 1)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from arbor.api.dialects import Dialect, bare_model_name, read_initialization
-from arbor.api.messages import AssistantReply, Episode, JsonObject, Messages, Name
+from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
 from arbor.api.runs import state_of
 from arbor.api.services import Server, User
 from arbor.config.section import Section
@@ -19,7 +19,6 @@ from arbor.runs.registry import NewRun
 router = APIRouter(prefix="/fine_tuning/grpo")
 
 MAX_GROUP_SIZE = 4096
-MAX_METADATA_BYTES = 16384
 # Far beyond any real score, and low enough for sums of squares to stay finite.
 MAX_REWARD = 1e15
 
@@ -74,14 +73,7 @@ class Step(RunRequest):
 
 class SaveCheckpoint(RunRequest):
     checkpoint_name: Name
-    metadata: JsonObject = Field(default_factory=dict)
-
-    @field_validator("metadata")
-    @classmethod
-    def _check_size(cls, metadata: dict[str, Any]) -> dict[str, Any]:
-        if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
-            raise ValueError(f"must be at most {MAX_METADATA_BYTES} bytes of JSON")
-        return metadata
+    metadata: Metadata = Field(default_factory=dict)
 
 
 # Old clients send no body at all.

@@ -39,6 +39,7 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
     return {
         "status": "success",
         "job_id": run.id,
+        "kind": "tinker" if run.kind == "instructed" else run.kind,
         "state": run.state,
         "parked": live is not None and live.parked,
         "base_model": run.model,
@@ -54,8 +55,8 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
             "trained": run.trained,
             "skipped": run.skipped,
         },
-        "checkpoints": {name: _checkpoint(run, name, server) for name in run.checkpoints},
-        "last_checkpoint": next(reversed(run.checkpoints), None),
+        "checkpoints": {name: _checkpoint(run, name, server) for name in run.listed_checkpoints},
+        "last_checkpoint": next(reversed(run.listed_checkpoints), None),
         "pending_batch_ids": pending if run.live else [],
     }
 

@@ -26,6 +26,7 @@ class Receipt:
 @dataclass(frozen=True, kw_only=True)
 class RunState:
     job_id: str
+    kind: str
     state: Literal["starting", "running", "succeeded", "failed", "cancelled"]
     parked: bool
     base_model: str

@@ -115,6 +115,7 @@ class Limits(Section):
     queued_groups: PositiveInt = 10_000
     stored_samples: PositiveInt = 100_000
     stored_groups: PositiveInt = 10_000
+    snapshots: PositiveInt = 32
     models: PositiveInt | None = None
 
 

@@ -8,17 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError, InvalidInput, ProcessFailed, as_arbor_error
+from arbor.errors import ArborError, ProcessFailed, as_arbor_error
+from arbor.runs.facilities import Facilities
 from arbor.runs.journal import Journal
+from arbor.runs.shelf import Shelf
 from arbor.store.folders import discard, write_manifest
-from arbor.store.records import Checkpoint, RunRecord
+from arbor.store.records import Checkpoint
 from arbor.store.storage import Storage
 
 log = logging.getLogger(__name__)
 
 # Saves of the state are at least this many times their own duration apart.
 _WORK_PER_SAVE = 25
+
+# Has the trainer fill a folder.
+Write = Callable[[Path], Awaitable[object]]
 
 
 @dataclass(eq=False)
@@ -31,33 +38,20 @@ class CheckpointRequest:
     error: ArborError | None = None
 
 
-def run_built_on(folder: Path, storage: Storage) -> RunRecord | None:
-    """A run that has this checkpoint as its base model, and so needs it to stay as it is."""
-    runs = (run for run in storage.database.runs() if run.started or run.live)
-    return next((run for run in runs if Path(run.model) == folder.resolve()), None)
-
-
 class Saver:
     """A failure to save leaves the run alive. Only the trainer's death is raised, to be tried again."""
 
-    def __init__(
-        self,
-        journal: Journal,
-        options: RunOptions,
-        storage: Storage,
-        save_seconds: float,
-        save: Callable[[Path], Awaitable[object]],
-    ) -> None:
-        self._journal, self._options, self._storage, self._save = journal, options, storage, save
-        self._folders, self._save_seconds = storage.folders, save_seconds
-        self._next_state_at = time.monotonic() + save_seconds
+    def __init__(self, journal: Journal, options: RunOptions, shared: Facilities, save: Write) -> None:
+        self._journal, self._options, self._config, self._save = journal, options, shared.config, save
+        self._folders, self._shelf = shared.storage.folders, Shelf(journal, shared.storage)
+        self._next_state_at = time.monotonic() + self._config.training.save_seconds
         self._published_at = 0.0
         # What has been tried, with or without success.
-        self._state_step = journal.record.saved_step or 0
-        self._periodic_step = 0
+        self._state_step = self._periodic_step = 0
 
     async def save_requested(self, request: CheckpointRequest) -> None:
-        request.error = await _outcome(self._checkpoint(request.name, request.metadata), request.name)
+        checkpoint = Checkpoint(request.step, time.time(), request.metadata)
+        request.error = await _outcome(self.keep(request.name, checkpoint, self._save), request.name)
         request.done = True
         self._journal.changes.notify()
 
@@ -69,8 +63,8 @@ class Saver:
 
     async def save_periodic(self) -> None:
         step = self._journal.record.policy_version
-        name = _periodic_name(step)
-        self._report(await _outcome(self._checkpoint(name, {}, periodic=True), name), "a periodic checkpoint")
+        name, checkpoint = _periodic_name(step), Checkpoint(step, time.time(), periodic=True)
+        self._report(await _outcome(self.keep(name, checkpoint, self._save), name), "a periodic checkpoint")
         self._periodic_step = step
 
     def step_published(self) -> None:
@@ -78,14 +72,15 @@ class Saver:
         self._published_at = time.monotonic()
 
     def state_is_due(self, parking: bool) -> bool:
-        unsaved = self._journal.record.policy_version > self._state_step
+        record = self._journal.record
+        unsaved = record.policy_version > max(self._state_step, record.saved_step or 0)
         return unsaved and (parking or self._published_at >= self._next_state_at)
 
     async def save_state(self) -> None:
         started = time.monotonic()
         self._report(await _outcome(self._state(), "for recovery"), "the state for recovery")
         self._state_step, now = self._journal.record.policy_version, time.monotonic()
-        self._next_state_at = now + max(self._save_seconds, _WORK_PER_SAVE * (now - started))
+        self._next_state_at = now + max(self._config.training.save_seconds, _WORK_PER_SAVE * (now - started))
 
     def _report(self, error: ArborError | None, what: str) -> None:
         if error:
@@ -94,33 +89,21 @@ class Saver:
 
     async def _state(self) -> None:
         record = self._journal.record
-        await self._write(self._folders.state(record.id, record.policy_version))
+        await self._write(self._folders.state(record.id, record.policy_version), self._save)
         self._journal.update(saved_step=record.policy_version)
         if record.saved_step is not None:
             await discard(self._folders.state(record.id, record.saved_step))
 
-    async def _checkpoint(self, name: str, metadata: dict[str, Any], periodic: bool = False) -> None:
-        run_id = self._journal.record.id
-        folder = self._folders.checkpoint(run_id, name)
-        if folder.exists() and (other := run_built_on(folder, self._storage)):
-            raise InvalidInput(f"run {other.id} is built on the checkpoint {name}; use another name")
-        await self._write(folder)
-        record = self._journal.record
-        saved = {key: value for key, value in record.checkpoints.items() if key != name}
-        saved[name] = Checkpoint(record.policy_version, time.time(), metadata, periodic)
-        expired = self._expired(saved)
-        self._journal.update(checkpoints={key: saved[key] for key in saved if key not in expired})
-        await discard(*expired.values())
+    async def keep(self, name: str, checkpoint: Checkpoint, write: Write) -> None:
+        """Save the weights as they are now, whatever step `checkpoint` names."""
+        self._shelf.require_unused(name)
+        await self._write(self._shelf.folder(name), write)
+        self._shelf.add(name, replace(checkpoint, step=self._journal.record.policy_version))
+        await self._shelf.trim(self._options.save_total_limit, self._config.limits.snapshots)
 
-    def _expired(self, saved: dict[str, Checkpoint]) -> dict[str, Path]:
-        periodic, limit = [name for name in saved if saved[name].periodic], self._options.save_total_limit
-        old = periodic[:-limit] if limit else []
-        folders = {name: self._folders.checkpoint(self._journal.record.id, name) for name in old}
-        return {name: folder for name, folder in folders.items() if not run_built_on(folder, self._storage)}
-
-    async def _write(self, folder: Path) -> None:
+    async def _write(self, folder: Path, write: Write) -> None:
         async with self._folders.writing(folder, sync=True) as staging:
-            await self._save(staging)
+            await write(staging)
             write_manifest(staging, self._journal.record)
 
 

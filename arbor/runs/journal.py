@@ -1,7 +1,8 @@
-"""A live run's record. Each change is on disk before anyone sees it, so a crash takes nothing back."""
+"""A run's record. Each change is on disk before anyone sees it, so a crash takes nothing back."""
 
 import contextlib
 import logging
+import time
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 from arbor.errors import RunEnded, StorageFull
 from arbor.processes.waiting import Changes
 from arbor.store.database import Database
-from arbor.store.records import Group, RunRecord
+from arbor.store.instructions import Answer, Instruction, closes_step
+from arbor.store.records import Checkpoint, Group, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +31,14 @@ class Journal:
         self._database.save_run(record := self._with(**fields))
         self._show(record)
 
-    def add_group(self, group: Group, retry_keys: list[str], closes_step: bool) -> None:
+    def add_group(self, group: Group, retry_keys: list[str], fills_step: bool) -> None:
         old = self.record
         record = self._with(
             accepted=old.accepted + 1,
             skipped=old.skipped + bool(group.skipped),
-            step=old.step + closes_step,
-            open_groups=0 if closes_step else old.open_groups + 1,
-            open_items=0 if closes_step else old.open_items + len(group.rollouts),
+            step=old.step + fills_step,
+            open_groups=0 if fills_step else old.open_groups + 1,
+            open_items=0 if fills_step else old.open_items + len(group.rollouts),
         )
         self._database.add_group(record, old.step + 1, retry_keys, group)
         self._show(record)
@@ -45,15 +47,27 @@ class Journal:
         if self.record.open_groups:
             self.update(step=self.record.step + 1, open_groups=0, open_items=0)
 
-    def add_step(self, groups: list[Group], metrics: dict[str, float], changed_weights: bool) -> None:
-        version = self.record.policy_version + 1
-        record = self._with(
-            policy_version=version,
-            weights_version=version if changed_weights else self.record.weights_version,
-            trained=self.record.trained + sum(not group.skipped for group in groups),
-            metrics=metrics,
-        )
-        self._database.add_step(record)
+    def add_step(self, groups: list[Group], published: dict[str, Any]) -> None:
+        trained = self.record.trained + sum(not group.skipped for group in groups)
+        self._database.add_step(record := self._with(trained=trained, **published))
+        self._show(record)
+
+    def add_instruction(self, number: int, instruction: Instruction) -> None:
+        step = self.record.step + closes_step(instruction)
+        record = self._with(instructed=number, instructed_at=time.time(), step=step)
+        self._database.add_instruction(record, self.record.step + 1, instruction)
+        self._show(record)
+
+    def add_answer(self, number: int, answer: Answer, had_effect: bool, **published: Any) -> None:
+        old = self.record
+        state = old.ending if old.ending and number == old.instructed else old.state
+        record = self._with(answered=number, state=state, **published)
+        self._database.add_answer(record, answer, had_effect, closes_step=bool(published))
+        self._show(record)
+
+    def set_checkpoints(self, checkpoints: dict[str, Checkpoint]) -> None:
+        """They alone can change after the run's end."""
+        self._database.save_run(record := replace(self.record, checkpoints=checkpoints))
         self._show(record)
 
     def warn(self, warning: str) -> None:

@@ -1,15 +1,17 @@
 """A run while it is awake: it holds workers and a trainer, and does whatever its record lacks.
 
 The next job follows from the record alone, so recovery is no separate path: a new trainer loads the
-saved state and replays the stored groups until it has caught up with the record.
+saved state and replays the stored work until it has caught up with the record.
 """
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from arbor.config.run import RunOptions
 from arbor.errors import ArborError, as_arbor_error
@@ -17,10 +19,8 @@ from arbor.processes.waiting import together
 from arbor.protocol.messages import Create, Drop, Item, Load, Lora, Operation, Publish, Result, Save
 from arbor.runs.checkpoints import CheckpointRequest, Saver
 from arbor.runs.facilities import Facilities
-from arbor.runs.grpo import Outcome, train_step
 from arbor.runs.journal import Journal, ended
 from arbor.sampling.models import Model, Weights
-from arbor.store.records import Group
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Demands:
     checkpoints: list[CheckpointRequest] = field(default_factory=list)
 
 
-class Learner:
+class Learner(ABC):
     def __init__(
         self, journal: Journal, demands: Demands, model: Model, options: RunOptions, shared: Facilities
     ) -> None:
@@ -46,12 +46,21 @@ class Learner:
         self._folders.require_room()
         self._spec = shared.plan(model, options)
         self._micro_batch_tokens = options.micro_batch_tokens
-        self._saver = Saver(journal, options, shared.storage, shared.config.training.save_seconds, self._save)
+        self._saver = Saver(journal, options, shared, self._save)
         # Whether the trainer, and whether the workers, hold the record's version.
         self._caught_up = self.serving = False
-        self.policy = shared.policies.open(Weights(model), self._spec, shared.max_staleness(options))
+        holder = f"a run of {owner}" if (owner := journal.record.owner) else f"run {self._id}"
+        self.policy = shared.policies.open(Weights(model), self._spec, holder, shared.max_staleness(options))
         self.policy.step_closed(journal.record.step)
         self._trainer = shared.trainers.acquire(self._spec)
+
+    @abstractmethod
+    async def _advance(self) -> None:
+        """Do and record the next piece of the work that the record is behind with."""
+
+    @abstractmethod
+    async def _replay(self) -> None:
+        """Bring a trainer that holds the saved state to where the record is."""
 
     async def work(self) -> None:
         """Returns when the run is no longer wanted awake, and all is trained and saved."""
@@ -62,7 +71,7 @@ class Learner:
             if not (job := self._next_job()):
                 self.serving = False
                 return
-            await self._persist(job)
+            await job()
 
     async def release(self, cause: ArborError | None) -> None:
         """The workers of a run that has ended well go on serving its last version."""
@@ -79,14 +88,13 @@ class Learner:
     def _next_job(self) -> Job | None:
         record = self._journal.record
         if self._saver.periodic_is_due():
-            return self._saver.save_periodic
+            return partial(self._persist, self._saver.save_periodic)
         for request in self._demands.checkpoints:
             if not request.done and request.step <= record.policy_version:
-                return partial(self._saver.save_requested, request)
-        behind = record.policy_version < record.step
-        if self._saver.state_is_due(parking=not behind and not self._demands.awake):
-            return self._saver.save_state
-        return self._train if behind else None
+                return partial(self._persist, partial(self._saver.save_requested, request))
+        if self._saver.state_is_due(parking=not record.behind and not self._demands.awake):
+            return partial(self._persist, self._saver.save_state)
+        return self._advance if record.behind else None
 
     async def _persist(self, job: Job) -> None:
         """Do a job, on a new trainer if need be."""
@@ -108,22 +116,25 @@ class Learner:
             if failures == TRIES - 1:
                 # The kernel answers a lack of memory with SIGKILL, which the trainer cannot catch.
                 self._micro_batch_tokens = max(1, self._options.micro_batch_tokens // 4)
-            if self._trainer.failure.done():
-                dead, self._trainer = self._trainer, self._shared.trainers.acquire(self._spec)
-                await self._shared.trainers.release(dead)
+            await self._replace_dead_trainer()
+
+    async def _replace_dead_trainer(self) -> None:
+        if self._trainer.failure.done():
+            dead, self._trainer = self._trainer, self._shared.trainers.acquire(self._spec)
+            await self._shared.trainers.release(dead)
 
     async def _catch_up(self) -> None:
-        if self._caught_up:
-            return
-        record = self._journal.record
-        await self._trainer.ready()
+        if not self._caught_up:
+            await self._trainer.ready()
+            await self._start_from(self._journal.record.saved_step)
+            await self._replay()
+            self._caught_up = True
+
+    async def _start_from(self, saved_step: int | None) -> None:
         await self._call(Drop(self._id))
         await self._call(self._creation())
-        if record.saved_step is not None:
-            await self._call(Load(self._id, str(self._folders.state(self._id, record.saved_step))))
-        for step in range((record.saved_step or 0) + 1, record.policy_version + 1):
-            await self._learn(step)
-        self._caught_up = True
+        if saved_step is not None:
+            await self._call(Load(self._id, str(self._folders.state(self._id, saved_step))))
 
     def _creation(self) -> Create:
         options, lora = self._options, None
@@ -142,36 +153,35 @@ class Learner:
         await self.policy.publish(record.policy_version, folder, started)
         self.serving = True
 
-    async def _train(self) -> None:
-        step, started = self._journal.record.policy_version + 1, time.monotonic()
-        groups, outcome = await self._learn(step)
-        trained = time.monotonic()
+    async def _publish(
+        self, metrics: dict[str, float], changed_weights: bool, commit: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """Serve the next version. `commit` must record it, and gets the fields that say so."""
+        record, started = self._journal.record, time.monotonic()
+        step = record.policy_version + 1
 
-        def commit() -> None:
-            timings = {"train_seconds": trained - started, "publish_seconds": time.monotonic() - trained}
-            self._journal.add_step(groups, outcome.metrics | timings, outcome.changed_weights)
+        def fields() -> dict[str, Any]:
+            return {
+                "policy_version": step,
+                "weights_version": step if changed_weights else record.weights_version,
+                "metrics": metrics | {"publish_seconds": time.monotonic() - started},
+            }
 
-        folder = await self._write_version(step) if outcome.changed_weights else None
-        await self.policy.publish(step, folder, commit)
+        folder = await self._write_version(step) if changed_weights else None
+        await self.policy.publish(step, folder, lambda: commit(fields()))
         self._saver.step_published()
-        log.info("Run %s: step %d, reward %.3f", self._id, step, outcome.metrics["reward"])
-        for warning in outcome.warnings:
-            self._journal.warn(warning)
-
-    async def _learn(self, step: int) -> tuple[list[Group], Outcome]:
-        record, groups = self._journal.record, self._shared.storage.database.groups(self._id, step)
-        async with self.policy.pool.lending_memory():
-            place = record.earlier_steps + step
-            return groups, await train_step(self._call, self._id, groups, place, self._options, record.ranks)
 
     async def _write_version(self, version: int) -> Path:
         folder = self._folders.version(self._id, version)
         async with self._folders.writing(folder, sync=False) as staging:
-            await self._call(Publish(self._id, str(staging)))
+            await self._write_for_sampling(staging)
         return folder
 
-    async def _save(self, folder: Path) -> None:
-        await self._call(Save(self._id, str(folder)))
+    async def _write_for_sampling(self, folder: Path) -> None:
+        await self._call(Publish(self._id, str(folder)))
+
+    async def _save(self, folder: Path, optimizer: bool = True) -> None:
+        await self._call(Save(self._id, str(folder), optimizer))
 
     async def _call(self, operation: Operation, batch: list[Item] | None = None) -> Result:
         result = await self._trainer.call(operation, batch)

@@ -22,11 +22,11 @@ class Origin:
     earlier_steps: int = 0
     warnings: list[str] = field(default_factory=list)
 
-    async def copy_for(self, run_id: str, folders: Folders) -> None:
-        """The copy is the run's saved state at step 0, so the checkpoint may then change or go."""
+    async def copy_for(self, run_id: str, folders: Folders, step: int = 0) -> None:
+        """The copy is the run's saved state at this step, so the checkpoint may then change or go."""
         if self.checkpoint:
             ignore = shutil.ignore_patterns(*[] if self.options.resume else [_OPTIMIZER_FOLDER])
-            async with folders.writing(folders.state(run_id, 0), sync=True) as staging:
+            async with folders.writing(folders.state(run_id, step), sync=True) as staging:
                 await asyncio.to_thread(
                     shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
                 )
@@ -36,7 +36,7 @@ class Origin:
 
 async def find_origin(name: str, options: RunOptions, user: str | None, shared: Facilities) -> Origin:
     if run := shared.catalog.run(name, user):
-        if run.state != "succeeded":
+        if run.state != "succeeded" or "final" not in run.checkpoints:
             raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
         name = str(shared.storage.folders.checkpoint(run.id, "final"))
     weights = await shared.catalog.find(name, user)
@@ -61,6 +61,7 @@ async def find_origin(name: str, options: RunOptions, user: str | None, shared: 
 def _conflicts(options: RunOptions, saved: LoraOptions) -> list[str]:
     if not (asked := options.lora_config):
         return ["the full weights"] if options.lora is False else []
-    same_layers = asked.target_modules == "all-linear" or {*asked.target_modules} == {*saved.target_modules}
+    # Only the trainer knows which layers `all-linear` and its like stand for.
+    same_layers = "all-" in str(asked.target_modules) or {*asked.target_modules} == {*saved.target_modules}
     same = same_layers and (asked.r, asked.lora_alpha) == (saved.r, saved.lora_alpha)
     return [] if same else ["the one in lora_config"]

@@ -6,27 +6,32 @@ import logging
 import re
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.errors import NotFound
+from arbor.errors import InvalidInput, NotFound, StorageFull
 from arbor.runs.facilities import Facilities
+from arbor.runs.grpo_run import GrpoRun, Receipt, repeat_of
+from arbor.runs.instructed_run import InstructedRun
 from arbor.runs.items import PostedItem
-from arbor.runs.journal import ended
+from arbor.runs.journal import Journal, ended
 from arbor.runs.origins import find_origin
-from arbor.runs.run import Receipt, Run, repeat_of
+from arbor.runs.run import Run
+from arbor.runs.shelf import Shelf
 from arbor.sampling.engines import PoolSpec
-from arbor.sampling.models import Weights
+from arbor.sampling.models import Model, Weights
 from arbor.sampling.policies import Key
 from arbor.sampling.sampler import Source
 from arbor.store.folders import discard
-from arbor.store.records import RunRecord
+from arbor.store.records import Kind, RunRecord
 
 log = logging.getLogger(__name__)
 
 _IDLE_CHECKS = 10
+_KINDS: dict[Kind, type[Run]] = {"grpo": GrpoRun, "instructed": InstructedRun}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class NewRun:
     warnings: list[str]
     user: str | None
     retry_key: str | None
+    kind: Kind = "grpo"
+    # For a client that chooses it.
+    id: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 class Runs:
@@ -49,13 +58,13 @@ class Runs:
             if record.state == "starting":
                 error = "the server stopped while it was starting"
                 shared.storage.database.save_run(record := replace(record, state="failed", error=error))
-                self._add(Run(record, shared))  # It only clears its folders away.
+                self._add(record)  # It only clears its folders away.
             elif record.live:
                 log.info("Run %s goes on from step %d", record.id, record.step)
-                self._add(Run(record, shared))
+                self._add(record)
 
-    def _add(self, run: Run) -> Run:
-        self._live[run.id] = run
+    def _add(self, record: RunRecord, model: Model | None = None) -> Run:
+        run = self._live[record.id] = _KINDS[record.kind](record, self._shared, model)
         run.released.add_done_callback(lambda _: self._live.pop(run.id))
         return run
 
@@ -74,14 +83,18 @@ class Runs:
 
     async def _create(self, new: NewRun) -> Run:
         folders = self._shared.storage.folders
+        if new.id and self._catalog.run(new.id, None):
+            raise InvalidInput(f"the run {new.id} exists already")
         origin = await find_origin(new.model, new.options, new.user, self._shared)
         await self._make_room(self._shared.plan(origin.model, origin.options), new.user)
         record = RunRecord(
-            id=re.sub(r"[^A-Za-z0-9]+", "-", f"grpo-{new.options.suffix}-") + uuid.uuid4().hex[:12],
+            id=new.id or re.sub(r"[^A-Za-z0-9]+", "-", f"grpo-{new.options.suffix}-") + uuid.uuid4().hex[:12],
             model=origin.model.name,
             options=origin.options.model_dump(),
             created_at=time.time(),
             dialect=new.dialect,
+            kind=new.kind,
+            metadata=new.metadata,
             owner=new.user,
             retry_key=new.retry_key,
             revision=origin.model.revision(),
@@ -92,27 +105,27 @@ class Runs:
         )
         await origin.copy_for(record.id, folders)
         if repeated := self._repeat_of(new):
-            await discard(folders.state(record.id, 0))
+            if repeated.id != record.id:
+                await discard(folders.state(record.id, 0))
             return repeated
         self._shared.storage.database.save_run(record)
         for warning in record.warnings:
             log.warning("Run %s: %s", record.id, warning)
-        return self._add(Run(record, self._shared, origin.model))
+        return self._add(record, origin.model)
 
     async def _make_room(self, spec: PoolSpec, user: str | None) -> None:
         """A script that was interrupted leaves a run behind, which must not block its next try."""
         for run in self._of(user):
-            idle = run.activity.idle() and run.record.policy_version == run.record.step
+            idle = run.activity.idle() and not run.record.behind
             if idle and not self._policies.make_room(spec):
                 await run.park()
         self._policies.require_room(spec)
 
     def record(self, job_id: str | None, user: str | None) -> RunRecord:
-        """Without an id, that of the user's newest run that did not fail to start."""
+        """Without an id, that of the user's newest GRPO run that did not fail to start."""
         if job_id is None:
-            if not (
-                newest := next((run for run in self._catalog.runs(user) if run.started or run.live), None)
-            ):
+            runs = (run for run in self._catalog.runs(user) if run.kind == "grpo")
+            if not (newest := next((run for run in runs if run.started or run.live), None)):
                 raise NotFound("there is no run yet; call initialize first")
             return newest
         record = self._live[job_id].record if job_id in self._live else self._catalog.run(job_id, user)
@@ -130,16 +143,35 @@ class Runs:
     ) -> Receipt:
         """A repeat is told that it was accepted, even after the run's end."""
         repeat = repeat_of(self._shared.storage.database, record.id, retry_keys)
-        return repeat or await self.live(record).accept(items, retry_keys, waits_for_room)
+        if repeat:
+            return repeat
+        if not isinstance(run := self.live(record), GrpoRun):
+            raise InvalidInput(f"run {record.id} is driven through the Tinker API, and takes no groups")
+        return await run.accept(items, retry_keys, waits_for_room)
 
-    async def source(self, name: str, user: str | None) -> Source:
-        """Until a run's first step, it also answers to its base model's name."""
+    def instructed(self, record: RunRecord) -> InstructedRun:
+        if not isinstance(run := self.live(record), InstructedRun):
+            raise InvalidInput(f"run {record.id} is a GRPO run, which the Tinker API cannot drive")
+        return run
+
+    def of_client(self, prefix: str, user: str | None) -> list[InstructedRun]:
+        """The live ones among those whose ids a client has chosen to begin with this."""
+        return [run for run in self._of(user) if isinstance(run, InstructedRun) and run.id.startswith(prefix)]
+
+    def shelf(self, record: RunRecord) -> Shelf:
+        if record.id in self._live:
+            return self._live[record.id].shelf
+        return Shelf(Journal(record, self._shared.storage.database), self._shared.storage)
+
+    async def source(self, name: str, user: str | None, frozen: bool = False) -> Source:
+        """Until a GRPO run's first step, it also answers to its base model's name."""
         if (run := self._live.get(name)) and run.record.visible_to(user):
-            return Source(await run.model(), run.policy, run.options, run.keep_samples)
+            keep = run.keep_samples if isinstance(run, GrpoRun) else None
+            return Source(await run.model(), run.policy, run.options, keep)
         key, weights = await self._fixed(name, user)
-        for run in reversed(self._of(user)):
+        for run in reversed([] if frozen else self._of(user)):
             untrained = not run.parked and run.record.step == 0 and run.record.saved_step is None
-            if untrained and key == Weights(await run.model()):
+            if isinstance(run, GrpoRun) and untrained and key == Weights(await run.model()):
                 return Source(weights.model, run.policy, keep=run.keep_samples)
         return Source(weights.model, lambda: contextlib.nullcontext(self._policies.fixed(key, weights)))
 
@@ -170,6 +202,13 @@ class Runs:
                     run.wake_if_behind()  # What stood in its way may have gone.
                 elif run.activity.idle(seconds):
                     run.let_park()
+            await self._expire_checkpoints()
+
+    async def _expire_checkpoints(self) -> None:
+        for record in self._catalog.runs(None):
+            if any(saved.expired for saved in record.checkpoints.values()):
+                with contextlib.suppress(StorageFull, OSError):
+                    await self.shelf(self.record(record.id, None)).expire()
 
     async def close(self) -> None:
         self._reaper.cancel()

@@ -1,11 +1,11 @@
-"""A live GRPO run as its callers see it. It is parked, holding no devices, until one of them needs it."""
+"""A live run as its callers see it. It is parked, holding no devices, until one of them needs it."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 from arbor.config.run import RunOptions
 from arbor.errors import (
@@ -24,7 +24,7 @@ from arbor.runs.facilities import Facilities
 from arbor.runs.items import PostedItem, TokenFinder
 from arbor.runs.journal import Journal, ended
 from arbor.runs.learner import Demands, Learner
-from arbor.runs.schedule import step_is_full
+from arbor.runs.shelf import Shelf
 from arbor.sampling.models import Model
 from arbor.sampling.policy import Policy
 from arbor.store.database import Database, SampleEntry
@@ -34,21 +34,11 @@ from arbor.store.records import Group, RunRecord
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Receipt:
-    group_id: str
-    outcome: Literal["queued", "skipped", "duplicate"]
-    reason: str | None = None
-    exact: int = 0
-    retokenized: int = 0
-
-
-def repeat_of(database: Database, run_id: str, retry_keys: list[str]) -> Receipt | None:
-    number = next(filter(None, (database.group_number(run_id, key) for key in retry_keys)), None)
-    return Receipt(f"{run_id}:{number}", "duplicate", "it was accepted before") if number else None
-
-
 class Run:
+    """Each kind adds its way of taking work, and the learner that does it."""
+
+    _learner_class: ClassVar[type[Learner]]
+
     def __init__(self, record: RunRecord, shared: Facilities, model: Model | None = None) -> None:
         self.id, self.options = record.id, RunOptions.parse(record.options)
         self.activity = Activity()
@@ -57,8 +47,8 @@ class Run:
         self._shared, self._database, self._model = shared, shared.storage.database, model
         self._journal = Journal(record, self._database)
         self._changes = self._journal.changes
-        self._finder = TokenFinder(self.id, self.options, self._database, self._journal.warn)
-        self._demands = Demands(awake=record.policy_version < record.step)
+        self.shelf = Shelf(self._journal, shared.storage)
+        self._demands = Demands(awake=record.behind)
         self._learner: Learner | None = None
         # The latest cause for which it stopped working. Those who waited through it are told.
         self._setback: ArborError | None = None
@@ -98,58 +88,15 @@ class Run:
     def _serving(self) -> bool:
         return self._learner is not None and self._learner.serving
 
-    def keep_samples(self, episode: str | None, samples: list[SampleEntry]) -> None:
-        if self.record.live:
-            self._database.add_samples(self.id, episode, samples)
-
-    async def accept(self, items: list[PostedItem], retry_keys: list[str], waits_for_room: bool) -> Receipt:
-        """Store a group. Once this returns, it is on disk with its step number."""
-        with self.activity.using():
-            await self._room_in_queue(waits_for_room)
-            rollouts = await self._finder.rollouts(await self.model(), items)
-        # A repeat may have overtaken this call.
-        if receipt := repeat_of(self._database, self.id, retry_keys):
-            return receipt
-        if self._terminating:
-            raise ended(self.record)
-
-        group, record = Group(rollouts, why_no_signal(rollouts, self.options)), self.record
-        full = step_is_full(
-            record.open_groups + 1, record.open_items + len(rollouts), self.options, record.ranks
-        )
-        self._journal.add_group(group, retry_keys, closes_step=full)
-        self._wake()
-        if self.options.num_generations not in (None, len(rollouts)):
-            self._journal.warn("a group's size differs from num_generations; groups of any size are trained")
-
-        exact = sum(rollout.samples[0].logprobs is not None for rollout in rollouts)
-        outcome: Literal["queued", "skipped"] = "skipped" if group.skipped else "queued"
-        return Receipt(
-            f"{self.id}:{self.record.accepted}", outcome, group.skipped, exact, len(rollouts) - exact
-        )
-
-    async def _room_in_queue(self, wait: bool) -> None:
-        limit = self._shared.config.limits.queued_groups
-        if wait:
-            # Groups of the open step cannot be trained, so waiting for them would never end.
-            await self._wake_until(
-                lambda: self.record.queued < limit or self.record.policy_version == self.record.step
-            )
-        elif self.record.queued >= limit:
-            self._wake()
-            raise Overloaded(
-                f"{limit} groups are waiting to be trained (limits.queued_groups); call update_model first"
-            )
-
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""
         self._journal.close_step()
-        step = self.record.step
-        await self._wake_until(lambda: self.record.policy_version >= step)
+        step, number = self.record.step, self.record.instructed
+        await self._wake_until(lambda: self.record.policy_version >= step and self.record.answered >= number)
 
     async def checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
-        self._shared.storage.folders.checkpoint(self.id, name)  # Refuses a bad name.
+        self.shelf.folder(name)  # Refuses a bad name.
         self._demands.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
         self._changes.notify()
         try:
@@ -186,7 +133,7 @@ class Run:
             self._changes.notify()
 
     def wake_if_behind(self) -> None:
-        if self.record.policy_version < self.record.step:
+        if self.record.behind:
             self._wake()
 
     async def park(self) -> None:
@@ -229,6 +176,8 @@ class Run:
             await self._changes.until(lambda: self._demands.awake or self._over())
             await self._stay_awake()
         if not self.record.live:
+            with suppress(StorageFull, OSError):
+                await self.shelf.expire()
             log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ended(self.record))
 
     async def _stay_awake(self) -> None:
@@ -237,7 +186,7 @@ class Run:
             await first(self.model(), self._changes.until(self._over))
             if not self._over():
                 (await self.model()).require_revision(self.record.revision)
-                self._learner = Learner(
+                self._learner = self._learner_class(
                     self._journal, self._demands, await self.model(), self.options, self._shared
                 )
                 broken = raising(self._learner.policy.pool.failure)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from arbor.errors import Forbidden, ModelNotFound
 from arbor.sampling.models import Model, Models, Weights, local_folder
-from arbor.store.records import RunRecord
+from arbor.store.addresses import SCHEME, Address
+from arbor.store.records import Checkpoint, RunRecord
 from arbor.store.storage import Storage
 
 
@@ -29,8 +30,28 @@ class Catalog:
         """Newest first."""
         return (record for record in self._database.runs() if record.visible_to(user))
 
+    def checkpoint(self, address: Address, user: str | None) -> tuple[RunRecord, Checkpoint]:
+        """One of the user's own, or one that its owner has published."""
+        found = self._checkpoint(address.run_id, address.name, user)
+        if found and found[0].kind == "instructed":
+            return found
+        if address.kind == "snapshots":
+            raise ModelNotFound(
+                "this sampler's weights are gone: they last while their run lives, for a day after their last "
+                "use, and while they are among its `limits.snapshots` latest used. Save them under a name"
+            )
+        raise ModelNotFound(f"there is no checkpoint {str(address)!r}")
+
+    def _checkpoint(self, run_id: str, name: str, user: str | None) -> tuple[RunRecord, Checkpoint] | None:
+        if (run := self._database.run(run_id)) and (saved := run.checkpoints.get(name)):
+            return (run, saved) if (run.visible_to(user) or saved.public) and not saved.expired else None
+        return None
+
     async def find(self, name: str, user: str | None, revision: str | None = None) -> Weights:
-        """A folder or a hub name."""
+        """A folder, a checkpoint's address or a hub name."""
+        if name.startswith(SCHEME):
+            self.checkpoint(address := Address.parse(name), user)
+            name = str(self._folders.checkpoint(address.run_id, address.name))
         return await self._models.find(name, partial(self._admit, user), revision)
 
     async def base_of(self, run: RunRecord) -> Model:
@@ -46,16 +67,19 @@ class Catalog:
         return replace(weights, model=await self.base_of(run)) if weights.adapter else weights
 
     def base_names(self, user: str | None) -> list[str]:
-        """The allowed models or, where any is, those in use. What other users have loaded is not told."""
-        if self._allowed is not None:
-            return self._allowed
-        loaded = self._models.base_names() if user is None else []
-        return [name for name in loaded if self._folders.run_holding(Path(name)) is None]
+        """Those of the user's runs, and the allowed ones. Where any is allowed, those in use instead,
+        but not what other users have loaded."""
+        names = [run.model for run in self.runs(user) if run.started] + (self._allowed or [])
+        if self._allowed is None and user is None:
+            names += [name for name in self._models.base_names() if self._folders.run_holding(Path(name)) is None]
+        return list(dict.fromkeys(names))
 
     def _admit(self, user: str | None, name: str) -> None:
         folder = local_folder(name)
         run_id = self._folders.run_holding(folder or Path(os.path.realpath(name.partition("\0")[0])))
         if folder and run_id is not None and (user is None or self.run(run_id, user)):
+            return
+        if folder and run_id and folder.parent.name == "checkpoints" and self._checkpoint(run_id, folder.name, user):
             return
         # Another user's checkpoint gets the answer that it would get if it did not exist.
         if self._allowed is not None and (run_id is not None or not self._is_allowed(name, folder)):

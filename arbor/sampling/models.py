@@ -46,6 +46,7 @@ class Model:
     folder: Folder
     chat: Chat = field(compare=False)
     context_length: int = field(compare=False)
+    vocabulary: int = field(compare=False)
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
 
@@ -158,8 +159,8 @@ def _read_model(name: str, folder: Folder) -> Model:
     config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    shapes = read_shapes(folder.path)
-    return Model(name, folder, Chat(tokenizer, context_length), context_length, shapes, _size(config, shapes))
+    chat, shapes = Chat(tokenizer, context_length), read_shapes(folder.path)
+    return Model(name, folder, chat, context_length, config.vocab_size, shapes, _size(config, shapes))
 
 
 def _size(config: Any, shapes: Shapes) -> ModelSize:

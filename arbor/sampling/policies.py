@@ -1,6 +1,7 @@
 """Sharing the devices out among policies, and keeping a few recently used fixed ones loaded."""
 
 from collections import OrderedDict
+from pathlib import Path
 
 from arbor.errors import ArborError, DevicesBusy
 from arbor.processes.devices import Layout
@@ -11,6 +12,7 @@ from arbor.sampling.policy import Policy
 from arbor.sampling.pools import Pools
 
 MAX_FIXED_POLICIES = 6
+_SAMPLING = "sampling"
 
 # An ended run's id, or the weights themselves.
 Key = str | Weights
@@ -21,6 +23,8 @@ class Policies:
         self._pools, self._layout = pools, layout
         # Least recently used first.
         self._fixed: OrderedDict[Key, Policy] = OrderedDict()
+        # Who uses each open policy, in words that any user may read.
+        self._holders: dict[Policy, str] = {}
 
     def make_room(self, spec: PoolSpec) -> bool:
         """Unload idle fixed policies until this need can be met. Returns whether it can."""
@@ -31,17 +35,21 @@ class Policies:
 
     def require_room(self, spec: PoolSpec) -> None:
         if not self.make_room(spec):
+            holders = sorted(f"{holder} {_label(policy.pool.spec)}" for policy, holder in self._holders.items() if not policy.pool.failure.done())
             raise DevicesBusy(
-                f"the devices hold {self._pools.limit} model(s) that other runs or requests are using "
-                "(limits.models); try again when one has ended or gone idle"
+                f"the devices have room for {self._pools.limit} model(s) (limits.models), and are held by "
+                f"{', '.join(dict.fromkeys(holders))}; try again when those have ended or gone idle"
             )
 
-    def open(self, weights: Weights, spec: PoolSpec, max_staleness: int | None = None) -> Policy:
+    def open(self, weights: Weights, spec: PoolSpec, holder: str, max_staleness: int | None = None) -> Policy:
         """The caller owns the policy, until it hands it to `keep` or `release`."""
         self.require_room(spec)
-        return Policy(self._pools.acquire(spec), weights, max_staleness)
+        policy = Policy(self._pools.acquire(spec), weights, max_staleness)
+        self._holders[policy] = holder
+        return policy
 
     def release(self, policy: Policy, cause: ArborError) -> None:
+        del self._holders[policy]
         policy.close(cause)
         self._pools.release(policy.pool)
 
@@ -50,7 +58,8 @@ class Policies:
             self._drop(key)
         if key not in self._fixed:
             check_workers_fit(weights.model.size, self._layout.dtype, self._layout)
-            self.keep(key, self.open(weights, PoolSpec(weights.model, self._layout.dtype, weights.rank)))
+            spec = PoolSpec(weights.model, self._layout.dtype, weights.rank)
+            self.keep(key, self.open(weights, spec, _SAMPLING))
         self._fixed.move_to_end(key)
         return self._fixed[key]
 
@@ -59,7 +68,7 @@ class Policies:
             self._drop(key)
         while len(self._fixed) >= MAX_FIXED_POLICIES and self._drop_oldest_idle():
             pass
-        self._fixed[key] = policy
+        self._fixed[key], self._holders[policy] = policy, _SAMPLING
 
     def idle(self, seconds: float = 0) -> dict[Key, Policy]:
         return {key: policy for key, policy in self._fixed.items() if policy.activity.idle(seconds)}
@@ -78,3 +87,9 @@ class Policies:
 
     async def close(self) -> None:
         await self._pools.close()
+
+
+def _label(spec: PoolSpec) -> str:
+    """A folder's path is its user's own business."""
+    model = "a local model" if Path(spec.model.name).is_absolute() else spec.model.name
+    return f"on the full weights of {model}" if spec.exclusive else f"on {model}"

@@ -1,9 +1,10 @@
-"""Runs, samples, groups and steps in SQLite.
+"""Runs, samples, groups, instructions and steps in SQLite.
 
 Calls are synchronous and come from the event loop alone, so each is atomic to the rest of the server.
 """
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,15 @@ from msgspec import json, msgpack
 
 from arbor.config.server import Limits
 from arbor.errors import StorageFull
+from arbor.store.instructions import Answer, Instruction
 from arbor.store.records import Group, RunRecord, Sample
 from arbor.store.schema import migrate
 
 # A sample's id, the key of its content, and the sample.
 SampleEntry = tuple[str, bytes, Sample]
+
+# An answer that was lost on its way is asked for again.
+_ANSWER_SECONDS = 3600
 
 
 class Database:
@@ -43,15 +48,20 @@ class Database:
             raise
 
     def save_run(self, run: RunRecord) -> None:
-        """Also drops what the run no longer needs. Groups that a replay would read always stay."""
         with self._transaction():
             self._put(run)
-            self._sql.execute(
-                "DELETE FROM groups WHERE run_id = ? AND number <= ? AND step <= ?",
-                (run.id, run.accepted - self._limits.stored_groups, run.saved_step),
-            )
-            if not run.live:
-                self._sql.execute("DELETE FROM samples WHERE run_id = ?", (run.id,))
+            self._prune(run)
+
+    def _prune(self, run: RunRecord) -> None:
+        """Drop what the run no longer needs. Whatever a replay would read stays."""
+        self._sql.execute(
+            "DELETE FROM groups WHERE run_id = ? AND number <= ? AND step <= ?",
+            (run.id, run.accepted - self._limits.stored_groups, run.saved_step),
+        )
+        self._sql.execute("DELETE FROM instructions WHERE run_id = ? AND step <= ?", (run.id, run.saved_step))
+        if not run.live:
+            self._sql.execute("DELETE FROM samples WHERE run_id = ?", (run.id,))
+            self._sql.execute("DELETE FROM instructions WHERE run_id = ?", (run.id,))
 
     def _put(self, run: RunRecord) -> None:
         self._sql.execute(
@@ -135,13 +145,55 @@ class Database:
         )
         return [msgpack.decode(body, type=Group) for (body,) in rows]
 
+    def add_instruction(self, run: RunRecord, step: int, instruction: Instruction) -> None:
+        """Store the run's newest instruction together with the record that counts it."""
+        with self._transaction():
+            self._put(run)
+            self._sql.execute(
+                "INSERT INTO instructions VALUES (?, ?, ?, ?)",
+                (run.id, run.instructed, step, msgpack.encode(instruction)),
+            )
+
+    def instruction_after(self, run_id: str, number: int) -> tuple[int, Instruction] | None:
+        """Of those that are answered, only the ones that a replay needs are left."""
+        row = self._sql.execute(
+            "SELECT number, body FROM instructions WHERE run_id = ? AND number > ? ORDER BY number LIMIT 1",
+            (run_id, number),
+        ).fetchone()
+        return (row[0], msgpack.decode(row[1], type=Instruction)) if row else None
+
+    def add_answer(self, run: RunRecord, answer: Answer, had_effect: bool, closes_step: bool) -> None:
+        """Store the run's newest answer. A step whose last instruction had no effect is void as a whole."""
+        with self._transaction():
+            self._put(run)
+            self._sql.execute("DELETE FROM answers WHERE given_at < ?", (time.time() - _ANSWER_SECONDS,))
+            self._sql.execute(
+                "INSERT INTO answers VALUES (?, ?, ?, ?)",
+                (run.id, run.answered, time.time(), msgpack.encode(answer)),
+            )
+            if closes_step:
+                self._put_metrics(run)
+            if not had_effect:
+                column, value = ("step", run.policy_version) if closes_step else ("number", run.answered)
+                self._sql.execute(f"DELETE FROM instructions WHERE run_id = ? AND {column} = ?", (run.id, value))
+            self._prune(run)
+
+    def answer(self, run_id: str, number: int) -> Answer | None:
+        row = self._sql.execute(
+            "SELECT body FROM answers WHERE run_id = ? AND number = ?", (run_id, number)
+        ).fetchone()
+        return msgpack.decode(row[0], type=Answer) if row else None
+
     def add_step(self, run: RunRecord) -> None:
         """Store the record of a run that has just published, and that step's metrics."""
         with self._transaction():
             self._put(run)
-            self._sql.execute(
-                "INSERT INTO steps VALUES (?, ?, ?)", (run.id, run.policy_version, json.encode(run.metrics))
-            )
+            self._put_metrics(run)
+
+    def _put_metrics(self, run: RunRecord) -> None:
+        self._sql.execute(
+            "INSERT INTO steps VALUES (?, ?, ?)", (run.id, run.policy_version, json.encode(run.metrics))
+        )
 
     def steps(self, run_id: str, after: int, limit: int) -> dict[int, dict[str, float]]:
         rows = self._sql.execute(

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -102,9 +102,17 @@ class Folders:
             )
         return self._runs / run_id / "checkpoints" / name
 
+    def size(self, run_id: str, name: str) -> int:
+        """A checkpoint's, in bytes."""
+        return sum(file.stat().st_size for file in self.checkpoint(run_id, name).rglob("*") if file.is_file())
+
     def scratch(self) -> Path:
         """A path that nothing else has. Whatever is left there goes when the server next starts."""
         return self._staging / uuid.uuid4().hex
+
+    async def remove(self, folders: Iterable[Path]) -> None:
+        """Their names are free at once, and no half of one is ever seen."""
+        await discard(*[folder.rename(self.scratch()) for folder in folders if folder.exists()])
 
     @asynccontextmanager
     async def writing(self, target: Path, sync: bool) -> AsyncIterator[Path]:

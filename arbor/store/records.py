@@ -1,11 +1,14 @@
 """What is stored. These are serialised by field name: a new field needs a default, and any other
 change needs a migration."""
 
+import time
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
 State = Literal["starting", "running", "succeeded", "failed", "cancelled"]
+# Whether Arbor's loop drives the run, or its client's.
+Kind = Literal["grpo", "instructed"]
 
 
 class Sample(Struct, frozen=True):
@@ -49,6 +52,15 @@ class Checkpoint(Struct, frozen=True):
     metadata: dict[str, Any] = field(default_factory=dict)
     # Saved by `save_steps`, and so subject to `save_total_limit`.
     periodic: bool = False
+    # Only there to be sampled while the run lives, and subject to `limits.snapshots`.
+    snapshot: bool = False
+    # Whether every user may read it.
+    public: bool = False
+    expires_at: float | None = None
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
 
 
 class RunRecord(Struct, frozen=True):
@@ -58,6 +70,9 @@ class RunRecord(Struct, frozen=True):
     created_at: float
     # Which kind of client started the run. Only the API gives this a meaning.
     dialect: str
+    kind: Kind = "grpo"
+    # What that client wants kept with it.
+    metadata: dict[str, Any] = field(default_factory=dict)
     # None on a server without keys.
     owner: str | None = None
     # The Idempotency-Key of the request that started it.
@@ -88,12 +103,28 @@ class RunRecord(Struct, frozen=True):
     open_groups: int = 0
     open_items: int = 0
 
+    # The numbers of the last instruction that was accepted, and of the last that has its answer.
+    instructed: int = 0
+    answered: int = 0
+    instructed_at: float | None = None
+    # The state that it takes when the last has its answer.
+    ending: State | None = None
+
     # Oldest first.
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
 
     @property
     def live(self) -> bool:
         return self.state in ("starting", "running")
+
+    @property
+    def behind(self) -> bool:
+        """Whether accepted work waits for the trainer."""
+        return self.policy_version < self.step or self.answered < self.instructed
+
+    @property
+    def listed_checkpoints(self) -> dict[str, Checkpoint]:
+        return {name: saved for name, saved in self.checkpoints.items() if not (saved.snapshot or saved.expired)}
 
     @property
     def queued(self) -> int:

@@ -45,6 +45,24 @@ MIGRATIONS = [
         PRIMARY KEY (run_id, number)
     );
     """,
+    """
+    CREATE TABLE instructions (
+        run_id TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        body BLOB NOT NULL,
+        PRIMARY KEY (run_id, number)
+    );
+    CREATE INDEX instructions_by_step ON instructions (run_id, step);
+    CREATE TABLE answers (
+        run_id TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        given_at REAL NOT NULL,
+        body BLOB NOT NULL,
+        PRIMARY KEY (run_id, number)
+    );
+    CREATE INDEX answers_by_age ON answers (given_at);
+    """,
 ]
 
 

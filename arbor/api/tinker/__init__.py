@@ -1,0 +1,25 @@
+"""The Tinker API. Its training clients are instructed runs, and its sampling clients name fixed weights."""
+
+from collections.abc import AsyncIterator
+
+from fastapi import Depends, FastAPI
+
+from arbor.api.tinker import checkpoints, downloads, futures, sampling, sessions, training
+from arbor.errors import InvalidInput, RunEnded
+
+PREFIX = "/api/v1"
+DOWNLOADS = f"{PREFIX}/downloads/"
+
+
+async def _without_conflicts() -> AsyncIterator[None]:
+    """The SDK repeats a request that got a 409 for five minutes."""
+    try:
+        yield
+    except RunEnded as error:
+        raise InvalidInput(str(error)) from None
+
+
+def serve_on(app: FastAPI) -> None:
+    app.state.futures, app.state.links = futures.Futures(), downloads.Links()
+    for module in (sessions, training, sampling, futures, checkpoints, downloads):
+        app.include_router(module.router, prefix=PREFIX, dependencies=[Depends(_without_conflicts)])

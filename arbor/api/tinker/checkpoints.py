@@ -1,0 +1,150 @@
+"""The REST client's routes: listing runs and checkpoints, and publishing, expiring and deleting those."""
+
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query
+
+from arbor.api.messages import Name
+from arbor.api.services import Server, Services, User
+from arbor.api.tinker.bodies import Body, Seconds
+from arbor.errors import NotFound
+from arbor.runs.shelf import Shelf
+from arbor.store.addresses import Address
+from arbor.store.records import RunRecord
+
+router = APIRouter()
+
+CHECKPOINT = "/training_runs/{model_id}/checkpoints/{kind}/{label}"
+_TYPES = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
+
+Json = dict[str, Any]
+
+
+class Page(Body):
+    limit: Annotated[int, Query(ge=1)] = 100
+    offset: Annotated[int, Query(ge=0)] = 0
+
+    def of(self, name: str, entries: list[Any]) -> Json:
+        cursor = {"offset": self.offset, "limit": self.limit, "total_count": len(entries)}
+        return {name: entries[self.offset : self.offset + self.limit], "cursor": cursor}
+
+
+class WeightsInfo(Body):
+    tinker_path: Name
+
+
+class Lifetime(Body):
+    ttl_seconds: Seconds | None = None
+
+
+async def _run(model_id: str, server: Server, user: User) -> RunRecord:
+    if (run := server.runs.record(model_id, user)).kind != "instructed":
+        raise NotFound(f"run {model_id} was not started through the Tinker API")
+    return run
+
+
+Run = Annotated[RunRecord, Depends(_run)]
+
+
+async def _own_checkpoint(run: Run, kind: str, label: str, server: Server) -> tuple[Shelf, str]:
+    address = Address(run.id, kind, label)
+    if kind not in _TYPES or address.name not in run.listed_checkpoints:
+        raise NotFound(f"there is no checkpoint {str(address)!r}")
+    return server.runs.shelf(run), address.name
+
+
+OwnCheckpoint = Annotated[tuple[Shelf, str], Depends(_own_checkpoint)]
+
+
+@router.get("/training_runs")
+async def list_runs(page: Annotated[Page, Query()], server: Server, user: User) -> Json:
+    listed = page.of("training_runs", _runs_of(server, user))
+    return listed | {"training_runs": [await get_run(run, server) for run in listed["training_runs"]]}
+
+
+@router.get("/training_runs/{model_id}")
+async def get_run(run: Run, server: Server) -> Json:
+    last = {entry["checkpoint_type"]: entry for entry in _checkpoints_of(run, server)}
+    return {
+        "training_run_id": run.id,
+        "base_model": run.model,
+        "model_owner": run.owner or "",
+        "is_lora": True,
+        "lora_rank": run.metadata["lora"]["rank"],
+        "corrupted": run.state == "failed",
+        "last_request_time": date(run.instructed_at or run.created_at),
+        "last_checkpoint": last.get("training"),
+        "last_sampler_checkpoint": last.get("sampler"),
+        "user_metadata": run.metadata["user_metadata"],
+    }
+
+
+@router.get("/training_runs/{model_id}/checkpoints")
+async def list_checkpoints_of_run(run: Run, server: Server) -> Json:
+    return {"checkpoints": _checkpoints_of(run, server)}
+
+
+@router.get("/checkpoints")
+async def list_checkpoints(page: Annotated[Page, Query()], server: Server, user: User) -> Json:
+    entries = [entry for run in _runs_of(server, user) for entry in _checkpoints_of(run, server)]
+    return page.of("checkpoints", sorted(entries, key=lambda entry: entry["time"], reverse=True))
+
+
+@router.post("/weights_info")
+async def weights_info(body: WeightsInfo, server: Server, user: User) -> Json:
+    run, _ = server.catalog.checkpoint(Address.parse(body.tinker_path), user)
+    lora = dict(run.metadata["lora"])
+    return {"base_model": run.model, "is_lora": True, "lora_rank": lora.pop("rank"), **lora}
+
+
+@router.delete(CHECKPOINT, status_code=204)
+async def delete(checkpoint: OwnCheckpoint) -> None:
+    shelf, name = checkpoint
+    await shelf.delete([name])
+
+
+@router.post(f"{CHECKPOINT}/publish", status_code=204)
+async def publish(checkpoint: OwnCheckpoint) -> None:
+    shelf, name = checkpoint
+    shelf.amend(name, public=True)
+
+
+@router.delete(f"{CHECKPOINT}/publish", status_code=204)
+async def unpublish(checkpoint: OwnCheckpoint) -> None:
+    shelf, name = checkpoint
+    shelf.amend(name, public=False)
+
+
+@router.put(f"{CHECKPOINT}/ttl", status_code=204)
+async def set_lifetime(checkpoint: OwnCheckpoint, body: Lifetime) -> None:
+    shelf, name = checkpoint
+    shelf.amend(name, expires_at=body.ttl_seconds and time.time() + body.ttl_seconds)
+
+
+def _runs_of(server: Services, user: str | None) -> list[RunRecord]:
+    return [run for run in server.catalog.runs(user) if run.kind == "instructed" and run.started]
+
+
+def _checkpoints_of(run: RunRecord, server: Services) -> list[Json]:
+    """Oldest first."""
+    return [
+        {
+            "checkpoint_id": f"{address.kind}/{address.label}",
+            "checkpoint_type": _TYPES[address.kind],
+            "tinker_path": str(address),
+            "base_model": run.model,
+            "time": date(saved.created_at),
+            "expires_at": saved.expires_at and date(saved.expires_at),
+            "public": saved.public,
+            "size_bytes": server.storage.folders.size(run.id, name),
+            "user_metadata": saved.metadata.get("user_metadata"),
+        }
+        for name, saved in run.listed_checkpoints.items()
+        if (address := Address.of(run.id, name)).kind in _TYPES
+    ]
+
+
+def date(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)

@@ -1,0 +1,66 @@
+"""Links to a checkpoint's files. The SDK fetches them without its key, so each link holds a secret."""
+
+import asyncio
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import pyrage
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse
+
+from arbor.api.services import Server, Services, User
+from arbor.api.tinker.checkpoints import CHECKPOINT, date
+from arbor.errors import NotFound, Unauthenticated
+from arbor.store.addresses import Address
+
+router = APIRouter()
+
+LINK_SECONDS = 3600
+
+# For each secret, the checkpoint and the user who asked for it.
+Links = dict[str, tuple[Address, str | None]]
+
+
+def check_recipient(recipient: str) -> str:
+    try:
+        pyrage.x25519.Recipient.from_str(recipient)
+    except pyrage.RecipientError:
+        raise ValueError("must be an age public key, which begins with age1") from None
+    return recipient
+
+
+def _files(address: Address, server: Services, user: str | None) -> tuple[dict[str, Path], list[str]]:
+    """By the names that they are served under, and to whom they must be encrypted."""
+    recipients = server.catalog.checkpoint(address, user)[1].metadata.get("recipients", [])
+    folder, suffix = server.storage.folders.checkpoint(address.run_id, address.name), ".age" if recipients else ""
+    return {file.name + suffix: file for file in sorted(folder.glob("*")) if file.is_file()}, recipients
+
+
+@router.get(f"{CHECKPOINT}/external_weights_urls")
+async def make_links(
+    model_id: str, kind: str, label: str, request: Request, server: Server, user: User
+) -> dict[str, Any]:
+    files, _ = _files(address := Address(model_id, kind, label), server, user)
+    links: Links = request.app.state.links
+    links[secret := secrets.token_urlsafe(32)] = address, user
+    asyncio.get_running_loop().call_later(LINK_SECONDS, links.pop, secret)
+    urls = {name: str(request.url_for("download", secret=secret, name=name)) for name in files}
+    return {"urls": urls, "expires": date(time.time() + LINK_SECONDS)}
+
+
+@router.get("/downloads/{secret}/{name}")
+async def download(secret: str, name: str, request: Request, server: Server) -> Response:
+    links: Links = request.app.state.links
+    if secret not in links:
+        raise Unauthenticated("this link has expired, or is from before a restart; ask for a new one")
+    address, user = links[secret]
+    files, recipients = _files(address, server, user)
+    if name not in files:
+        raise NotFound(f"{address} has no file {name!r}")
+    if not recipients:
+        return FileResponse(files[name], media_type="application/octet-stream")
+    keys = [pyrage.x25519.Recipient.from_str(recipient) for recipient in recipients]
+    encrypted = await asyncio.to_thread(lambda: pyrage.encrypt(files[name].read_bytes(), keys))
+    return Response(encrypted, media_type="application/octet-stream")

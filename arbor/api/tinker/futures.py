@@ -1,0 +1,124 @@
+"""Slow routes give an id to poll. An instruction's is answered from the store, and others' from memory."""
+
+import asyncio
+import hashlib
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse
+
+from arbor.api.messages import Name
+from arbor.api.services import Server, Services, User
+from arbor.api.tinker import wire
+from arbor.api.tinker.answers import Result, result_of
+from arbor.api.tinker.bodies import Body
+from arbor.errors import ArborError, Overloaded, ResultGone, ServerStopping, as_arbor_error
+from arbor.runs.journal import ended
+from arbor.store.instructions import Failed
+
+log = logging.getLogger(__name__)
+
+router = APIRouter()
+
+# The SDK gives a poll 45 s, and sends the next at once.
+_POLL_SECONDS = 30
+_PAUSED_POLL_SECONDS = 5
+# How long a result waits for its first poll, and then for a repeat of it.
+_UNREAD_SECONDS = 600
+_READ_SECONDS = 60
+
+
+def instruction_id(model_id: str, number: int) -> str:
+    return f"{number}@{model_id}"
+
+
+class Futures:
+    """For work that is simply asked for again if a restart loses it."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[tuple[str | None, str], asyncio.Task[Result | None]] = {}
+
+    def start(self, user: str | None, key: str, work: Callable[[], Awaitable[Result]]) -> str:
+        """A repeat of `key` gets the first one's id. `work` may refuse before it returns its awaitable."""
+        request_id = hashlib.sha256(key.encode()).hexdigest()[:32]
+        if (user, request_id) not in self._tasks:
+            task = self._tasks[user, request_id] = asyncio.create_task(_outcome(work()))
+            task.add_done_callback(lambda _: self._forget(user, request_id, _UNREAD_SECONDS))
+        return request_id
+
+    async def result(self, user: str | None, request_id: str) -> Result | None:
+        if not (task := self._tasks.get((user, request_id))):
+            return None
+        result = await asyncio.shield(task)
+        self._forget(user, request_id, _READ_SECONDS if result else 0)
+        return result
+
+    def _forget(self, user: str | None, request_id: str, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._tasks.pop, (user, request_id), None)
+
+
+async def _outcome(work: Awaitable[Result]) -> Result | None:
+    try:
+        return await work
+    except (Overloaded, ServerStopping):
+        return None
+    except Exception as error:  # The SDK would poll a 5xx for ever.
+        if not isinstance(error, ArborError):
+            log.exception("A Tinker request failed")
+        return _failure(as_arbor_error(error))
+
+
+def _failure(error: ArborError) -> Result:
+    return result_of(Failed(str(error).encode(errors="replace").decode(), error.status < 500), "")
+
+
+async def _futures(request: Request) -> Futures:
+    futures: Futures = request.app.state.futures
+    return futures
+
+
+Pending = Annotated[Futures, Depends(_futures)]
+
+
+class Poll(Body):
+    request_id: Name
+
+
+@router.post("/retrieve_future")
+async def retrieve_future(body: Poll, server: Server, futures: Pending, user: User) -> Response:
+    queue = {"queue_state": "active"}
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_POLL_SECONDS):
+            if match := re.fullmatch(r"([0-9]{1,18})@(.+)", body.request_id):
+                result = await _answer(server, match[2], int(match[1]), user, queue)
+            else:
+                result = await futures.result(user, body.request_id)
+            if result is None:
+                raise ResultGone("this request's result has expired, or was lost in a restart of the server")
+            return Response(result, media_type=wire.MEDIA_TYPE) if isinstance(result, bytes) else JSONResponse(result)
+    return JSONResponse(queue, 408)
+
+
+async def _answer(
+    server: Services, model_id: str, number: int, user: str | None, queue: dict[str, str]
+) -> Result | None:
+    """`queue` is told why the wait goes on."""
+    while (record := server.runs.record(model_id, user)).answered < number <= record.instructed:
+        if not record.live:
+            return _failure(ended(record))
+        try:
+            await server.runs.instructed(record).answered(number)
+        except ServerStopping:
+            raise
+        except ArborError as obstacle:
+            # The instruction is on disk and will be obeyed, so it must not be reported as failed.
+            if server.runs.record(model_id, user).live:
+                queue.update(queue_state="paused_capacity", queue_state_reason=str(obstacle))
+                await asyncio.sleep(_PAUSED_POLL_SECONDS)
+                raise TimeoutError from None
+    answer = server.storage.database.answer(model_id, number)
+    return await asyncio.to_thread(result_of, answer, model_id) if answer else None

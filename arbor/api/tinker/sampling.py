@@ -1,0 +1,162 @@
+"""The sampling client's routes."""
+
+import math
+from collections.abc import Awaitable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import BeforeValidator, Field, StrictInt
+
+from arbor.api.messages import Name
+from arbor.api.openai.requests import Count
+from arbor.api.services import Server, Services, User
+from arbor.api.tinker import wire
+from arbor.api.tinker.answers import Result
+from arbor.api.tinker.bodies import Body, Number
+from arbor.api.tinker.futures import Pending
+from arbor.api.tinker.samplers import SamplerId
+from arbor.errors import InvalidInput, ModelNotFound
+from arbor.sampling.generation import Scored
+from arbor.sampling.sampler import Response, SampleRequest
+from arbor.store.addresses import SCHEME, Address
+
+router = APIRouter()
+
+Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+Candidates = Annotated[int, Field(ge=0, le=128)]
+
+_EMPTY_CELL = -99999.0
+
+
+class NewSampler(Body):
+    session_id: Name
+    sampling_session_seq_id: Number
+    base_model: Name | None = None
+    model_path: Name | None = None
+
+
+class Chunk(Body):
+    type: Literal["encoded_text"] = "encoded_text"
+    tokens: list[int]
+
+
+class ModelInput(Body):
+    chunks: list[Chunk]
+
+
+class SamplingParams(Body):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    seed: int | None = None
+    stop: Annotated[
+        Annotated[list[Name], Field(max_length=32)] | Annotated[list[Token], Field(max_length=1024)] | None,
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ] = None
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1
+    top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+
+    def decoding(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"temperature": self.temperature, "top_k": self.top_k or -1, "top_p": self.top_p}
+        if self.stop:
+            fields["stop" if isinstance(self.stop[0], str) else "stop_token_ids"] = tuple(self.stop)
+        return fields | {"ignore_eos": self.stop == []}
+
+
+class Sample(Body):
+    sampling_session_id: Annotated[str, Field(min_length=1, max_length=8192)]
+    seq_id: Number
+    prompt: ModelInput
+    num_samples: Count = 1
+    sampling_params: SamplingParams = SamplingParams()
+    prompt_logprobs: bool = False
+    prompt_logprobs_last_n: Annotated[int, Field(ge=1)] | None = None
+    topk_prompt_logprobs: Candidates = 0
+    topk_sample_logprobs: Candidates = 0
+    target_prompt_logprobs: Any = None
+    prompt_alt_tokens_k: int = 0
+
+
+@router.post("/create_sampling_session")
+async def create_sampling_session(body: NewSampler, server: Server, user: User) -> dict[str, str]:
+    if not (name := body.model_path or body.base_model):
+        raise InvalidInput("a sampler needs a base_model or a model_path")
+    await server.catalog.find(name, user)
+    saved_at = server.catalog.checkpoint(Address.parse(name), user)[1].created_at if name.startswith(SCHEME) else None
+    client = f"{body.session_id}:{body.sampling_session_seq_id}"
+    return {"sampling_session_id": str(SamplerId(client, name, saved_at))}
+
+
+@router.get("/samplers/{sampler_id}")
+async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, Any]:
+    name = _use(SamplerId.parse(sampler_id), server, user)
+    weights = await server.catalog.find(name, user)
+    return {"sampler_id": sampler_id, "base_model": weights.model.name, "model_path": name if weights.adapter else None}
+
+
+def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
+    """The name of its model, provided that this still stands for the same weights."""
+    if sampler.saved_at is not None:
+        run, checkpoint = server.catalog.checkpoint(address := Address.parse(sampler.model), user)
+        if checkpoint.created_at != sampler.saved_at:
+            raise ModelNotFound(f"{address} was saved again after this sampling client was made")
+        if checkpoint.snapshot:
+            server.runs.shelf(run).renew_snapshot(address.name)
+    return sampler.model
+
+
+@router.post("/asample")
+async def asample(body: Sample, server: Server, futures: Pending, user: User) -> dict[str, Any]:
+    if body.target_prompt_logprobs or body.prompt_alt_tokens_k:
+        raise InvalidInput("target_prompt_logprobs and prompt_alt_tokens_k are not supported; use a training client's forward")
+    prompt, params = [token for chunk in body.prompt.chunks for token in chunk.tokens], body.sampling_params
+    decoding = params.decoding() | {"top_logprobs": max(body.topk_prompt_logprobs, body.topk_sample_logprobs)}
+    if body.prompt_logprobs or body.topk_prompt_logprobs:
+        decoding["scored_prompt_tokens"] = min(body.prompt_logprobs_last_n or len(prompt), len(prompt) - 1)
+    name = _use(SamplerId.parse(body.sampling_session_id), server, user)
+    request = SampleRequest(
+        "", name, [prompt], body.num_samples, params.max_tokens, params.seed, decoding, user=user, frozen=True
+    )
+
+    async def sample() -> Result:
+        return _encode(await server.sampler.sample(request), body)
+
+    def start() -> Awaitable[Result]:
+        server.sampler.require_room(body.num_samples)  # On a 429, the SDK backs off.
+        return sample()
+
+    request_id = futures.start(user, f"{body.sampling_session_id}:{body.seq_id}", start)
+    return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{i}" for i in range(body.num_samples)]}
+
+
+def _encode(response: Response, body: Sample) -> bytes:
+    generations = [choice.generation for choice in response.choices]
+    sequences = [
+        wire.SampledSequence(
+            stop_reason=int(generation.finish_reason == "length"),
+            tokens=np.array(generation.tokens, "<i4").tobytes(),
+            logprobs=np.array(generation.logprobs, "<f4").tobytes(),
+            topk_sampled_logprobs=_topk(generation.top_logprobs, body.topk_sample_logprobs),
+        )
+        for generation in generations
+    ]
+    first = generations[0]
+    unscored = len(first.prompt) - len(first.prompt_logprobs)
+    logprobs = [math.nan] * unscored + first.prompt_logprobs if body.prompt_logprobs else []
+    message = wire.SampleResponse(
+        sequences=sequences,
+        prompt_logprobs=np.array(logprobs, "<f4").tobytes(),
+        topk_prompt_logprobs=_topk([[]] * unscored + first.prompt_top_logprobs, body.topk_prompt_logprobs),
+        prompt_cache_hit_tokens=response.cached_tokens,
+    )
+    return bytes(wire.SampleResponse.serialize(message))
+
+
+def _topk(rows: list[list[Scored]], k: int) -> wire.Topk | None:
+    if not k:
+        return None
+    tokens, logprobs = np.zeros((len(rows), k), "<i4"), np.full((len(rows), k), _EMPTY_CELL, "<f4")
+    for index, row in enumerate(rows):
+        for column, (logprob, token, _) in enumerate(row[:k]):
+            tokens[index, column], logprobs[index, column] = token, logprob
+    return wire.Topk(token_ids=tokens.tobytes(), logprobs=logprobs.tobytes(), k=k, length=len(rows))

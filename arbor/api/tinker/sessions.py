@@ -1,0 +1,81 @@
+"""What the SDK asks before it trains or samples. A session is only the beginning of its runs' ids."""
+
+import hashlib
+import secrets
+from typing import Any
+
+from fastapi import APIRouter
+
+from arbor.api.services import Server, User
+from arbor.api.tinker.bodies import Body
+from arbor.errors import NotFound
+
+router = APIRouter()
+
+_NONCE = slice(len("tinker-"), len("tinker-") + 16)
+
+
+class Reason(Body):
+    type: str = "success"
+
+
+class Finish(Body):
+    reason: Reason = Reason()
+
+
+def _session_id(nonce: str, user: str | None) -> str:
+    return f"tinker-{nonce}{hashlib.sha256(f'{nonce}{user}'.encode()).hexdigest()[:8]}"
+
+
+def model_id(session: str, number: int | str, user: str | None) -> str:
+    """The SDK computes the same. A session's id is bound to its user, so nobody can take another's ids."""
+    nonce = session[_NONCE]
+    if not (nonce.isascii() and nonce.isalnum()) or session != _session_id(nonce, user):
+        raise NotFound(f"there is no session {session!r}")
+    return f"{session}:train:{number}"
+
+
+@router.post("/client/config")
+async def client_config(server: Server) -> dict[str, Any]:
+    return {
+        # Requests then arrive in order, so a gap in their numbers can only be one that was refused.
+        "parallel_fwdbwd_chunks": False,
+        # A call that fits one request counts whole or not at all.
+        "fwdbwd_max_chunk_len": 2**20,
+        "fwdbwd_max_chunk_bytes_count": min(server.config.limits.body_bytes // 2, 2**25),
+    }
+
+
+@router.post("/client/dynamic_config")
+@router.post("/session_heartbeat")
+async def acknowledge() -> dict[str, Any]:
+    """A run that is left alone parks, whether or not its client is alive."""
+    return {}
+
+
+@router.post("/telemetry")
+async def discard_telemetry() -> dict[str, str]:
+    return {"status": "accepted"}
+
+
+@router.get("/healthz")
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/get_server_capabilities")
+async def capabilities(server: Server, user: User) -> dict[str, Any]:
+    models = server.catalog.base_names(user)
+    return {"supported_models": [{"model_name": name, "trainable": True, "sampleable": True} for name in models]}
+
+
+@router.post("/create_session")
+async def create_session(user: User) -> dict[str, str]:
+    return {"session_id": _session_id(secrets.token_hex(8), user)}
+
+
+@router.post("/sessions/{session}/finish")
+async def finish(session: str, body: Finish, server: Server, user: User) -> dict[str, Any]:
+    for run in server.runs.of_client(model_id(session, "", user), user):
+        run.finish("succeeded" if body.reason.type == "success" else "cancelled")
+    return {}

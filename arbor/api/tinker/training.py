@@ -1,0 +1,225 @@
+"""The training client's routes. Each starts a run, or stores an instruction for one."""
+
+import asyncio
+import secrets
+import time
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request
+from google.protobuf.message import DecodeError
+from pydantic import AfterValidator, AliasChoices, Field, NonNegativeFloat, PositiveFloat
+
+from arbor.api.dialects import Dialect
+from arbor.api.messages import Name
+from arbor.api.services import Server, Services, User
+from arbor.api.tinker import wire
+from arbor.api.tinker.answers import Result
+from arbor.api.tinker.bodies import Body, Labels, Number, Seconds
+from arbor.api.tinker.data import read_learn
+from arbor.api.tinker.downloads import check_recipient
+from arbor.api.tinker.futures import Futures, Pending, instruction_id
+from arbor.api.tinker.sessions import model_id
+from arbor.config.run import Fraction, RunOptions
+from arbor.errors import InvalidInput
+from arbor.runs.registry import NewRun
+from arbor.runs.shelf import SNAPSHOT_SECONDS
+from arbor.store.addresses import Address
+from arbor.store.instructions import Instruction, Keep, Optimize, Restore
+from arbor.store.records import Checkpoint
+
+router = APIRouter()
+
+LORA_ALPHA = 32
+# The rest of `training.defaults` is GRPO's.
+_INHERITED = {"micro_batch_tokens", "gradient_checkpointing", "max_context_length"}
+
+Promise = dict[str, str]
+
+
+class Lora(Body):
+    rank: Annotated[int, Field(ge=1, le=1024)]
+    seed: Number | None = None
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+
+    def options(self) -> dict[str, Any]:
+        parts = {"all-attention": self.train_attn, "all-mlp": self.train_mlp, "lm_head": self.train_unembed}
+        layers = [name for name, trained in parts.items() if trained]
+        return {
+            "lora_config": {"r": self.rank, "lora_alpha": LORA_ALPHA, "target_modules": layers},
+            "seed": secrets.randbits(63) if self.seed is None else self.seed,
+        }
+
+
+class Adam(Body):
+    type: Literal["adamw"] = "adamw"
+
+
+class AdamParams(Adam):
+    learning_rate: NonNegativeFloat = 1e-4
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.95
+    eps: PositiveFloat = 1e-12
+    weight_decay: NonNegativeFloat = 0
+    grad_clip_norm: NonNegativeFloat = 0
+
+
+class NewModel(Body):
+    session_id: Name
+    model_seq_id: Number
+    user_metadata: Labels = Field(default_factory=dict)
+    optimizer_config: Adam = Adam()
+
+
+class CreateModel(NewModel):
+    base_model: Name
+    lora_config: Lora
+
+
+class OfModel(Body):
+    model_id: Name
+
+
+class Numbered(OfModel):
+    seq_id: Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class Source(Body):
+    path: Name
+    optimizer: bool
+
+
+class LoadNew(NewModel, Source):
+    base_model: Name | None = None
+
+
+class LoadInPlace(Numbered, Source):
+    """From SDK 0.38."""
+
+
+class OptimStep(Numbered):
+    adam: AdamParams = Field(validation_alias=AliasChoices("adam_params", "optimizer_params"))
+
+
+class SaveWeights(Numbered):
+    path: Name | None = None
+    overwrite: bool = False
+    ttl_seconds: Seconds | None = None
+    user_metadata: Labels = Field(default_factory=dict)
+    age_encryption_recipients: Annotated[
+        list[Annotated[Name, AfterValidator(check_recipient)]], Field(max_length=32)
+    ] = Field(default_factory=list)
+
+
+@router.post("/create_model")
+async def create_model(body: CreateModel, server: Server, futures: Pending, user: User) -> Promise:
+    lora = body.lora_config
+    metadata = {"base_model": body.base_model, "lora": lora.model_dump(exclude={"seed"})}
+    if (await server.catalog.find(body.base_model, user)).adapter:
+        raise InvalidInput(f"{body.base_model} is an adapter; use create_training_client_from_state")
+    return _start(body, body.base_model, lora.options() | {"resume": False}, metadata, server, futures, user)
+
+
+@router.post("/load_weights")
+async def load_weights(body: LoadNew | LoadInPlace, server: Server, futures: Pending, user: User) -> Promise:
+    source, _ = server.catalog.checkpoint(address := Address.parse(body.path), user)
+    if body.optimizer and address.kind != "weights":
+        raise InvalidInput(f"{body.path} holds no optimizer; only save_state keeps one")
+    if isinstance(body, LoadInPlace):
+        return _instruct(body, Restore(body.path, body.optimizer), server, user)
+    if body.base_model not in (None, source.model, source.metadata["base_model"]):
+        raise InvalidInput(f"{body.path} was trained on {source.model}, not on {body.base_model}")
+    return _start(body, body.path, {"resume": body.optimizer}, source.metadata, server, futures, user)
+
+
+def _start(
+    body: NewModel,
+    origin: str,
+    options: dict[str, Any],
+    metadata: dict[str, Any],
+    server: Services,
+    futures: Futures,
+    user: str | None,
+) -> Promise:
+    run_id = model_id(body.session_id, body.model_seq_id, user)
+    inherited = server.config.training.defaults.model_dump(include=_INHERITED)
+    new = NewRun(
+        origin,
+        RunOptions.parse(inherited | options),
+        Dialect.TINKER,
+        warnings=[],
+        user=user,
+        retry_key=run_id,
+        kind="instructed",
+        id=run_id,
+        metadata=metadata | {"user_metadata": body.user_metadata},
+    )
+
+    async def start() -> Result:
+        return {"model_id": (await server.runs.start(new)).id}
+
+    return {"request_id": futures.start(user, run_id, start)}
+
+
+@router.post("/get_info")
+async def get_info(body: OfModel, server: Server, user: User) -> dict[str, Any]:
+    run = server.runs.instructed(server.runs.record(body.model_id, user)).record
+    return {
+        "model_id": run.id,
+        "model_data": {"model_name": run.model, "tokenizer_id": run.model},
+        "model_name": run.model,
+        "is_lora": True,
+        "lora_rank": run.metadata["lora"]["rank"],
+    }
+
+
+@router.post("/forward_backward")
+async def forward_backward(request: Request, server: Server, user: User) -> Promise:
+    try:
+        message = wire.ForwardBackwardRequest.pb().FromString(await request.body())
+    except DecodeError:
+        raise InvalidInput("the body must be a protobuf message, as tinker 0.38 and later send it") from None
+    body = Numbered.parse({"model_id": message.model_id, "seq_id": message.seq_id})
+    run = server.runs.instructed(server.runs.record(body.model_id, user))
+    model = await run.model()
+    context = min(model.context_length, run.options.max_context_length or model.context_length)
+    return _instruct(body, await asyncio.to_thread(read_learn, message, model.vocabulary, context), server, user)
+
+
+@router.post("/optim_step")
+async def optim_step(body: OptimStep, server: Server, user: User) -> Promise:
+    adam = body.adam
+    step = Optimize(adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, adam.grad_clip_norm)
+    return _instruct(body, step, server, user)
+
+
+@router.post("/save_weights")
+async def save_weights(body: SaveWeights, server: Server, user: User) -> Promise:
+    return _keep(body, "weights", server, user)
+
+
+@router.post("/save_weights_for_sampler")
+async def save_weights_for_sampler(body: SaveWeights, server: Server, user: User) -> Promise:
+    return _keep(body, "sampler_weights" if body.path else "snapshots", server, user)
+
+
+@router.post("/save_weights_external")
+async def save_weights_external(body: SaveWeights, server: Server, user: User) -> Promise:
+    return _keep(body, "external_weights", server, user)
+
+
+def _keep(body: SaveWeights, kind: str, server: Services, user: str | None) -> Promise:
+    label, now, snapshot = body.path or str(body.seq_id), time.time(), kind == "snapshots"
+    name = Address(body.model_id, kind, label).name
+    for part in (label, name):
+        server.storage.folders.checkpoint(body.model_id, part)  # Refuses a bad name.
+    seconds = SNAPSHOT_SECONDS if snapshot else body.ttl_seconds
+    metadata = {"user_metadata": body.user_metadata, "recipients": body.age_encryption_recipients}
+    checkpoint = Checkpoint(0, now, metadata, snapshot=snapshot, expires_at=seconds and now + seconds)
+    return _instruct(body, Keep(name, checkpoint, kind == "weights", body.overwrite), server, user)
+
+
+def _instruct(body: Numbered, instruction: Instruction, server: Services, user: str | None) -> Promise:
+    server.runs.instructed(server.runs.record(body.model_id, user)).instruct(body.seq_id, instruction)
+    return {"request_id": instruction_id(body.model_id, body.seq_id)}
