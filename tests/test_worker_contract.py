@@ -106,6 +106,12 @@ def test_greedy_equals_transformers_before_and_after_an_update(worker, base, lla
         worker.admin("/update_weights_from_disk", model_path=llama, weight_version=8).raise_for_status()
 
 
+def test_a_flush_just_after_a_reply_empties_the_cache(worker):
+    worker.generate(PREAMBLE)
+    worker.admin("/flush_cache?timeout=60").raise_for_status()
+    assert worker.generate(PREAMBLE)["meta_info"]["cached_tokens"] == 0
+
+
 def test_adapters_equal_peft_and_never_share_cached_state(worker, base, llama, tmp_path):
     models = {name: tiny.make_adapter(tmp_path / name, llama, seed) for seed, name in enumerate(["a", "b"])}
     for name in models:

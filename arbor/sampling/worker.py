@@ -24,11 +24,11 @@ class Worker(Service):
         await self._control("unload_lora_adapter", lora_name=name)
 
     async def update_weights(self, folder: Path, version: str) -> None:
+        await self._settle()
         await self._control("update_weights_from_disk", model_path=str(folder), weight_version=version)
 
     async def release_cache(self) -> None:
-        # Releasing kills a worker that is not quite idle, and the flush waits until it is.
-        await self.request("POST", "flush_cache?timeout=60")
+        await self._settle()
         self.released = True
         await self.request("POST", "release_memory_occupation", {"tags": ["kv_cache"]})
 
@@ -36,6 +36,10 @@ class Worker(Service):
         if self.released:  # Resuming what was not released kills it too.
             self.released = False
             await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
+
+    async def _settle(self) -> None:
+        """SGLang is not quite idle just after its last reply. A reload then fails, and a release kills it."""
+        await self.request("POST", "flush_cache?timeout=60")
 
     async def _control(self, route: str, **body: str) -> None:
         reply = msgspec.json.decode(await self.request("POST", route, body))

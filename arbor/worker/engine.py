@@ -99,20 +99,32 @@ class Engine:
 
         return self._submit(unload)
 
+    def flush_cache(self) -> Reply:
+        """Earlier requests finish first."""
+
+        def flush(reply: Reply) -> None:
+            self._flush()
+            reply.set_result({})
+
+        return self._submit(flush)
+
     def update_weights(self, folder: Path, version: str | None) -> Reply:
         """Earlier requests finish on the old weights, and later ones wait for the new."""
 
         def update(reply: Reply) -> None:
-            while self._sequences:
-                self._step()
+            self._flush()
             self._model.load_weights(folder)
             prepack(self._model)
-            for adapter in (self._base, *self.adapters.values()):
-                self._runner.forget(adapter)
             self.weight_version = version or self.weight_version
             reply.set_result({})
 
         return self._submit(update)
+
+    def _flush(self) -> None:
+        while self._sequences:
+            self._step()
+        for adapter in (self._base, *self.adapters.values()):
+            self._runner.forget(adapter)
 
     def _submit(self, job: Callable[[Reply], None]) -> Reply:
         reply: Reply = Future()

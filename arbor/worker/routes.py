@@ -73,6 +73,10 @@ def create_app(engine: Engine, key: str) -> FastAPI:
     async def unload_lora_adapter(lora_name: Text) -> dict[str, Any]:
         return await succeed(engine.unload_adapter(lora_name))
 
+    @keyed.post("/flush_cache")
+    async def flush_cache() -> dict[str, Any]:
+        return await succeed(engine.flush_cache())
+
     @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
         model_path: Text, weight_version: Annotated[str | None, Body()] = None
