@@ -20,3 +20,4 @@ environment arbor-ai-on-dspy-3.4.1 dspy==3.4.1 litellm==1.114.2
 install --no-deps arbor-ai==0.2.17
 environment arbor-ai-on-dspy-3.5.1 dspy==3.5.1 openai
 install --no-deps arbor-ai==0.2.17
+environment tinker-0.38.0 tinker==0.38.0

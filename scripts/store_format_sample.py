@@ -4,6 +4,7 @@ python -m scripts.store_format_sample
 """
 
 import json
+import os
 import tarfile
 import tempfile
 from pathlib import Path
@@ -11,7 +12,8 @@ from pathlib import Path
 from arbor.store.folders import CHECKPOINT_FORMAT
 from arbor.store.schema import MIGRATIONS
 from tests import tiny
-from tests.servers import Server, frozen, greedy_reply, ok, post_fixed
+from tests.servers import Server, eventually, frozen, greedy_reply, ok, post_fixed
+from tests.tinkering import ADAM, connect, create, lesson, train
 
 # Under a hub name, in a cache of its own, so that nothing stored holds a path.
 MODEL, COMMIT = "arbor-tests/tiny", "0" * 40
@@ -35,16 +37,27 @@ def make_storage(folder: Path) -> dict[str, object]:
             run.checkpoint("named")
         replies = {run.job_id: greedy_reply(server, run.terminate().current_model) for run in (lora, full)}
         (sample,) = live.sample("hello", max_tokens=4)
+        service = connect(server.url)
+        ahead, behind = (create(service, MODEL, rank=2) for _ in range(2))
+        train(ahead, 0, 1)
+        train(behind, 0)
+        behind.forward_backward(lesson(1), "cross_entropy").result()
+        tinker = {"run": behind.model_id, "twin": ahead.save_state("twin").result().path}
         with frozen(*server.children("arbor.trainer")):
+            behind.optim_step(ADAM)
+            eventually(lambda: server.client.get_run(behind.model_id).status().step == 2)
             for number in (4, 5):
                 ok(post_fixed(server, live, number))
             states = server.http.get("runs").text.replace(str(server.storage), "STORAGE")
             server.kill()
     # The live run has had the same groups as the first, but has not trained the last two.
-    return {"states": json.loads(states)["data"], "replies": replies, "sample": sample.id}
+    # One Tinker run lacks only its last optimizer step, which is accepted, to equal its twin.
+    grpo = [state for state in json.loads(states)["data"] if state["kind"] == "grpo"]
+    return {"states": grpo, "replies": replies, "sample": sample.id, "tinker": tinker}
 
 
 if __name__ == "__main__":
+    os.environ["TINKER_TELEMETRY"] = "0"
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(ARCHIVE, "x:gz") as archive:
         Path(scratch, "expected.json").write_text(json.dumps(make_storage(Path(scratch))))
         storage = [

@@ -4,6 +4,8 @@ import os
 os.environ.update(
     HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false"
 )
+# Without a base URL of its own, a Tinker client would go to the hosted service.
+os.environ.update(TINKER_TELEMETRY="0", TINKER_BASE_URL="http://127.0.0.1:1")
 # Tiny models gain nothing from threads, and tests run many processes at once.
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -14,6 +16,7 @@ import pytest
 
 from tests import tiny
 from tests.servers import Server, post_group
+from tests.tinkering import connect
 
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
 
@@ -51,6 +54,13 @@ def start_run(server, llama):
     yield start
     for run in runs:
         run.cancel()
+
+
+@pytest.fixture
+def service(server):
+    """A Tinker session on the shared server. Its runs end with it."""
+    with connect(server.url) as service:
+        yield service
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import pytest
 
 from scripts.store_format_sample import ARCHIVE
 from tests.servers import Server, greedy_reply, ok, post_fixed, weights_in
+from tests.tinkering import folder_of
 from tests.training import relative_error
 
 ARCHIVES = sorted(Path(__file__).with_name("formats").glob("*.tar.gz"))
@@ -52,3 +53,7 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(archive, t
             assert relative_error(weights_in(folder), weights_in(lora["checkpoints"]["final"])) < 1e-3
         item = {"sample_ids": [expected["sample"]], "reward": 1}
         assert ok(server.grpo("step", job_id=run.job_id, batch=[item]))["receipt"]["exact"] == 1
+
+        if tinker := expected.get("tinker"):
+            folder = server.client.get_run(tinker["run"]).checkpoint("recovered")
+            assert relative_error(weights_in(folder), weights_in(folder_of(server, tinker["twin"]))) < 1e-3

@@ -72,3 +72,15 @@ def test_the_client_trains_checkpoints_terminates_and_samples(
     assert any(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
     mismatched = environment == "dspy-3.0.4" and adapter == "unset"
     assert any("dspy.configure" in warning for warning in run.warnings) == mismatched
+
+
+def test_the_oldest_tinker_sdk_trains_loads_in_place_and_samples(server, model):
+    python = TESTS.parent / ".venv-clients" / "tinker-0.38.0" / "bin" / "python"
+    command = [python, TESTS / "old_tinker.py", server.url, KEY, model]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert report["trained"] == [report["trained"][0]] * 3
+    assert report["sampled"] == pytest.approx(report["trained"][0], abs=1e-3)
+    assert (len(report["tokens"]), report["listed"]) == (6, True)
+    assert "another base model or adapter" in report["refusal"]

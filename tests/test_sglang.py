@@ -21,7 +21,9 @@ from tests.servers import (
     sglang_command,
     text_item,
 )
+from tests.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
 from tests.test_weights import DAMAGE
+from tests.tinkering import connect
 
 pytestmark = pytest.mark.sglang
 
@@ -128,6 +130,12 @@ def test_under_load_no_request_fails_and_every_worker_follows_the_trainer(sglang
             assert run.update_model().metrics["logprob_gap"] < 1e-3
             assert_workers_match_the_trainer(run, workers(), llama)
     assert len(set(seen)) >= 4
+
+
+@pytest.mark.parametrize("sglang", SGLANG_VERSIONS, indirect=True)
+def test_tinkers_default_adapter_is_served_on_tied_embeddings(sglang, llama):
+    with connect(sglang.url) as service:
+        check_samplers_equal_peft_and_stay_frozen(sglang, service, llama)
 
 
 @on_one_release

@@ -11,6 +11,7 @@ from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
 from arbor.protocol.messages import (
     Call,
+    Continue,
     Create,
     Drop,
     Forward,
@@ -210,6 +211,24 @@ def test_an_unknown_target_module_is_named(tiny_model):
         InvalidInput, match=r"embed_tokens is not one of the linear layers: down_proj, gate_proj"
     ):
         make_rank(tiny_model("llama"), Lora(4, 8, ["q_proj", "embed_tokens"]))
+
+
+def test_a_part_of_the_model_is_targeted_though_its_layers_share_a_name(tiny_model):
+    names = weights(make_rank(tiny_model("gpt2"), Lora(4, 8, ["all-mlp"])))
+    assert {".".join(name.split(".")[-4:-2]) for name in names} == {"mlp.c_fc", "mlp.c_proj"}
+
+
+def test_passes_that_take_turns_give_the_gradients_of_unbroken_ones(tiny_model):
+    unbroken, shared = (make_rank(tiny_model("llama"), LORA, budget=8, checkpointing=True) for _ in range(2))
+    expected = unbroken.perform(ForwardBackward(NAME, PPO), irregular_items())
+    shared._turn_seconds = 0
+    shared.perform(Create("other", Lora(8, 8), 1, 2048), [])
+    turns = [shared.perform(ForwardBackward(NAME, PPO), irregular_items())]
+    while turns[-1].unfinished:
+        shared.perform(ForwardBackward("other", PPO), irregular_items())
+        turns.append(shared.perform(Continue(NAME), []))
+    assert (len(turns) > 1, turns[-1]) == (True, expected)
+    assert relative_error(gradient(shared), gradient(unbroken)) == 0
 
 
 def test_weight_decay_spares_what_transformers_spares(tiny_model):
