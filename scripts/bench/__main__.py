@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +22,7 @@ from scripts.bench.arbor_side import ArborSide
 from scripts.bench.trl_side import TrlSide
 from scripts.bench.workloads import DSPY, LONG, MEMORY, Shape
 
-PARTS = ["dspy", "long", "demo", "memory", "server", "scaling"]
+PARTS = ["dspy", "long", "demo", "memory", "server", "scaling", "sharing"]
 STEPS_PER_EVALUATION = 2
 
 
@@ -132,6 +133,16 @@ class Bench:
             report_split(
                 f"{name}, {workload.prompt_tokens + workload.completion_tokens} distinct tokens", steps
             )
+
+    def sharing(self) -> None:
+        """the memory of a whole server with one run on the DSPy shape, and with four at once"""
+        workload, peaks = DSPY.on(self.model, self.device, self.dtype), []
+        for count in (1, 4):
+            with closing(ArborSide(workload)) as arbor, ThreadPoolExecutor(count) as threads:
+                runs = [arbor, *map(arbor.neighbour, range(1, count))]
+                list(threads.map(lambda run: [run.step() for _ in range(self.rounds)], runs))
+                peaks.append(machine.peak_gib(arbor.processes()))
+        print(f"  Resident memory, summed peaks: {peaks[0]:.2f} and {peaks[1]:.2f} GiB, or {peaks[1] / peaks[0]:.2f} times")
 
 
 def main() -> None:

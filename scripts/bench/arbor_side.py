@@ -1,5 +1,6 @@
 """Arbor as its users meet it: a server of its own, and everything through HTTP."""
 
+import copy
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,17 +16,25 @@ class ArborSide:
     name = "Arbor"
 
     def __init__(self, workload: Workload) -> None:
-        self._steps, self._folder = enumerate(workload.steps), tempfile.TemporaryDirectory()
-        self._seed = workload.seed
+        self._workload, self._folder = workload, tempfile.TemporaryDirectory()
         config = {"device": "cpu" if workload.device == "cpu" else "auto", "dtype": workload.dtype}
         self._server = Server(Path(self._folder.name), config)
+        self._start(workload.seed)
+
+    def _start(self, seed: int) -> None:
+        self._steps, self._seed = enumerate(self._workload.steps), seed
         self._run = self._server.client.start_run(
-            workload.model,
+            self._workload.model,
             lora_config=LORA,
             learning_rate=LEARNING_RATE,
-            groups_per_step=len(workload.steps[0]),
-            seed=workload.seed,
+            groups_per_step=len(self._workload.steps[0]),
+            seed=seed,
         )
+
+    def neighbour(self, seed: int) -> "ArborSide":
+        """Another run on the same server."""
+        (other := copy.copy(self))._start(seed)
+        return other
 
     def step(self) -> dict[str, float]:
         (number, groups), started = next(self._steps), time.perf_counter()
@@ -33,7 +42,7 @@ class ArborSide:
             batches = list(threads.map(self._roll_out, groups, [number] * len(groups)))
         sampled = time.perf_counter()
         for batch in batches:
-            ok(self._server.grpo("step", batch=batch))
+            ok(self._server.grpo("step", job_id=self._run.job_id, batch=batch))
         metrics = self._run.update_model().metrics
         step = time.perf_counter() - started
         if not groups[0].trip:
