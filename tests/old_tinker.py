@@ -25,7 +25,11 @@ with connect(url, key) as service:
         "trained": [trainer_logprobs(client) for client in (unbroken, in_place, resumed)],
         "sampled": prompt_logprobs(sampler),
         "tokens": sample(sampler).sequences[0].tokens,
-        "listed": [c.tinker_path for c in service.create_rest_client().list_checkpoints(unbroken.model_id).result().checkpoints] == [middle],
+        "listed": [
+            c.tinker_path
+            for c in service.create_rest_client().list_checkpoints(unbroken.model_id).result().checkpoints
+        ]
+        == [middle],
         "refusal": refusal,
     }
 print(json.dumps(report))

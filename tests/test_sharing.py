@@ -41,7 +41,11 @@ def bob(shared):
 
 def test_interleaved_runs_end_with_the_weights_that_they_get_alone(shared, alice, bob, llama):
     def starts():
-        return create(alice, llama, rank=8), create(bob, llama, seed=1), shared.client.start_run(llama, **GRPO)
+        return (
+            create(alice, llama, rank=8),
+            create(bob, llama, seed=1),
+            shared.client.start_run(llama, **GRPO),
+        )
 
     def ends(first, second, grpo):
         return saved(shared, first), saved(shared, second), grpo.terminate().checkpoints["final"]
@@ -123,8 +127,12 @@ def test_a_published_checkpoint_can_be_read_by_others_and_not_changed(shared, al
     path, rest = client.save_state("ours").result().path, alice.create_rest_client()
     rest.publish_checkpoint_from_tinker_path(path).result()
     sampler = bob.create_sampling_client(model_path=path)
-    assert prompt_logprobs(sampler) == pytest.approx(prompt_logprobs(client.save_weights_and_get_sampling_client()), abs=1e-5)
-    assert same_weights(saved(shared, bob.create_training_client_from_state(path).result()), folder_of(shared, path))
+    assert prompt_logprobs(sampler) == pytest.approx(
+        prompt_logprobs(client.save_weights_and_get_sampling_client()), abs=1e-5
+    )
+    assert same_weights(
+        saved(shared, bob.create_training_client_from_state(path).result()), folder_of(shared, path)
+    )
     with pytest.raises(tinker.NotFoundError):
         bob.create_rest_client().delete_checkpoint_from_tinker_path(path).result()
     rest.unpublish_checkpoint_from_tinker_path(path).result()

@@ -39,7 +39,9 @@ def test_a_run_keeps_its_gradient_its_futures_and_its_samplers_through_every_los
         assert sampling.result()[1:] == pytest.approx(logprobs, abs=1e-5)
 
         brief = saved(server, client, "brief")
-        service.create_rest_client().set_checkpoint_ttl_from_tinker_path(f"tinker://{client.model_id}/weights/brief", 1).result()
+        service.create_rest_client().set_checkpoint_ttl_from_tinker_path(
+            f"tinker://{client.model_id}/weights/brief", 1
+        ).result()
         client.forward_backward(lesson(4), "cross_entropy").result()
         eventually(lambda: not server.children("arbor.trainer") and not brief.exists())
         train(client, 5)

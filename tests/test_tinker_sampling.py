@@ -81,9 +81,13 @@ def test_checkpoints_are_listed_sampled_through_openai_and_deleted(server, servi
     client.save_weights_and_get_sampling_client()
     paths = [save("one").result().path for save in (client.save_state, client.save_weights_for_sampler)]
     listed = rest.list_checkpoints(client.model_id).result().checkpoints
-    assert [(entry.tinker_path, entry.checkpoint_type) for entry in listed] == [*zip(paths, ["training", "sampler"], strict=True)]
+    assert [(entry.tinker_path, entry.checkpoint_type) for entry in listed] == [
+        *zip(paths, ["training", "sampler"], strict=True)
+    ]
     assert listed[0].size_bytes > listed[1].size_bytes > 0
-    assert [entry.tinker_path for entry in rest.list_user_checkpoints(limit=2).result().checkpoints] == paths[::-1]
+    assert [entry.tinker_path for entry in rest.list_user_checkpoints(limit=2).result().checkpoints] == paths[
+        ::-1
+    ]
     (run,) = rest.list_training_runs(limit=1).result().training_runs
     assert (run.user_metadata, run.lora_rank, run.last_checkpoint) == ({"renderer": "plain"}, 4, listed[0])
     text, logprobs = greedy_reply(server, client.model_id)
@@ -124,9 +128,13 @@ def test_a_download_holds_the_weights(server, service, llama, tmp_path, encrypte
     for name, url in rest.get_external_weights_urls(path).result().urls.items():
         content = httpx.get(url).raise_for_status().content
         assert name.endswith(".age") == encrypted
-        (tmp_path / name.removesuffix(".age")).write_bytes(pyrage.decrypt(content, [identity]) if encrypted else content)
+        (tmp_path / name.removesuffix(".age")).write_bytes(
+            pyrage.decrypt(content, [identity]) if encrypted else content
+        )
     assert same_weights(tmp_path, folder_of(server, path))
     model = peft.PeftModel.from_pretrained(tiny.load(llama), tmp_path)
-    assert tiny.logprobs(model, PROMPT[:1], PROMPT[1:]).tolist() == pytest.approx(trainer_logprobs(client), abs=1e-4)
+    assert tiny.logprobs(model, PROMPT[:1], PROMPT[1:]).tolist() == pytest.approx(
+        trainer_logprobs(client), abs=1e-4
+    )
     rest.delete_checkpoint_from_tinker_path(path).result()
     assert httpx.get(url).status_code == 404

@@ -116,7 +116,9 @@ def test_a_gradient_over_several_calls_equals_one_calls(server, warm):
 
 def test_a_step_is_adamw_with_the_settings_that_come_with_it(server, service, llama):
     client = create(service, llama)
-    model = peft.PeftModel.from_pretrained(tiny.load(llama), saved(server, client, "start"), is_trainable=True)
+    model = peft.PeftModel.from_pretrained(
+        tiny.load(llama), saved(server, client, "start"), is_trainable=True
+    )
     parameters = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
     adamw = torch.optim.AdamW(parameters.values(), betas=(0.8, 0.9), eps=1e-3, weight_decay=0.5)
     for rate in (1e-2, 3e-2):
@@ -233,7 +235,9 @@ def test_the_run_is_one_of_the_servers_and_ends_with_its_session(server, service
     assert losses == sorted(losses, reverse=True)
     state = server.client.list_runs()[0]
     assert (state.job_id, state.kind, state.step, state.policy_version) == (client.model_id, "tinker", 3, 3)
-    assert [step["metrics"]["loss"] for step in ok(server.http.get(f"runs/{state.job_id}/steps"))["data"]] == losses
+    assert [
+        step["metrics"]["loss"] for step in ok(server.http.get(f"runs/{state.job_id}/steps"))["data"]
+    ] == losses
     assert "Tinker" in refusal(server.grpo("step", job_id=state.job_id, batch=[text_item("a", 1)]), 400)
     assert ok(server.grpo("status"))["job_id"] == grpo.job_id
 

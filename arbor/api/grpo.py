@@ -1,11 +1,10 @@
 """The seven GRPO routes."""
 
-import json
 from dataclasses import asdict
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Header
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from arbor.api.dialects import Dialect, bare_model_name, read_initialization
 from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name

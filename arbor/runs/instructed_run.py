@@ -117,7 +117,9 @@ class InstructedLearner(Learner):
         if old and old.created_at != keep.checkpoint.created_at and not keep.overwrite:
             return Failed(f"the checkpoint {keep.name} already exists", callers_fault=True)
         save = partial(self._save, optimizer=keep.optimizer)
-        await self._saver.keep(keep.name, keep.checkpoint, self._write_for_sampling if keep.checkpoint.snapshot else save)
+        await self._saver.keep(
+            keep.name, keep.checkpoint, self._write_for_sampling if keep.checkpoint.snapshot else save
+        )
         return Kept(keep.name, keep.checkpoint)
 
     async def _restore(self, restore: Restore) -> int:

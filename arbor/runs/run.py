@@ -4,13 +4,11 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from arbor.config.run import RunOptions
 from arbor.errors import (
     ArborError,
-    Overloaded,
     RunEnded,
     ServerStopping,
     StorageFull,
@@ -18,18 +16,15 @@ from arbor.errors import (
     copy_of,
 )
 from arbor.processes.waiting import Activity, first, raising
-from arbor.runs.advantages import why_no_signal
 from arbor.runs.checkpoints import CheckpointRequest, fail_keeping_state
 from arbor.runs.facilities import Facilities
-from arbor.runs.items import PostedItem, TokenFinder
 from arbor.runs.journal import Journal, ended
 from arbor.runs.learner import Demands, Learner
 from arbor.runs.shelf import Shelf
 from arbor.sampling.models import Model
 from arbor.sampling.policy import Policy
-from arbor.store.database import Database, SampleEntry
 from arbor.store.folders import discard
-from arbor.store.records import Group, RunRecord
+from arbor.store.records import RunRecord
 
 log = logging.getLogger(__name__)
 

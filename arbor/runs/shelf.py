@@ -51,15 +51,21 @@ class Shelf:
 
     async def delete(self, names: list[str]) -> None:
         if gone := [name for name in names if not self._run_built_on(name)]:
-            self._journal.set_checkpoints({name: saved for name, saved in self.saved.items() if name not in gone})
+            self._journal.set_checkpoints(
+                {name: saved for name, saved in self.saved.items() if name not in gone}
+            )
             await self._storage.folders.remove(map(self.folder, gone))
 
     async def trim(self, periodic: int | None, snapshots: int) -> None:
         """Delete all but this many of each."""
         by_age = [name for name, saved in self.saved.items() if saved.periodic]
         by_use = sorted((saved.expires_at, name) for name, saved in self.saved.items() if saved.snapshot)
-        await self.delete((by_age[:-periodic] if periodic else []) + [name for _, name in by_use[:-snapshots]])
+        await self.delete(
+            (by_age[:-periodic] if periodic else []) + [name for _, name in by_use[:-snapshots]]
+        )
 
     async def expire(self) -> None:
         ended = not self._journal.record.live
-        await self.delete([name for name, saved in self.saved.items() if saved.expired or (saved.snapshot and ended)])
+        await self.delete(
+            [name for name, saved in self.saved.items() if saved.expired or (saved.snapshot and ended)]
+        )

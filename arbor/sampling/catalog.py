@@ -37,8 +37,8 @@ class Catalog:
             return found
         if address.kind == "snapshots":
             raise ModelNotFound(
-                "this sampler's weights are gone: they last while their run lives, for a day after their last "
-                "use, and while they are among its `limits.snapshots` latest used. Save them under a name"
+                "this sampler's weights are gone: they last while their run lives, for a day after their "
+                "last use, and while among its `limits.snapshots` latest used. Save them under a name"
             )
         raise ModelNotFound(f"there is no checkpoint {str(address)!r}")
 
@@ -71,7 +71,9 @@ class Catalog:
         but not what other users have loaded."""
         names = [run.model for run in self.runs(user) if run.started] + (self._allowed or [])
         if self._allowed is None and user is None:
-            names += [name for name in self._models.base_names() if self._folders.run_holding(Path(name)) is None]
+            names += [
+                name for name in self._models.base_names() if self._folders.run_holding(Path(name)) is None
+            ]
         return list(dict.fromkeys(names))
 
     def _admit(self, user: str | None, name: str) -> None:
@@ -79,7 +81,12 @@ class Catalog:
         run_id = self._folders.run_holding(folder or Path(os.path.realpath(name.partition("\0")[0])))
         if folder and run_id is not None and (user is None or self.run(run_id, user)):
             return
-        if folder and run_id and folder.parent.name == "checkpoints" and self._checkpoint(run_id, folder.name, user):
+        if (
+            folder
+            and run_id
+            and folder.parent.name == "checkpoints"
+            and self._checkpoint(run_id, folder.name, user)
+        ):
             return
         # Another user's checkpoint gets the answer that it would get if it did not exist.
         if self._allowed is not None and (run_id is not None or not self._is_allowed(name, folder)):

@@ -35,7 +35,11 @@ class Policies:
 
     def require_room(self, spec: PoolSpec) -> None:
         if not self.make_room(spec):
-            holders = sorted(f"{holder} {_label(policy.pool.spec)}" for policy, holder in self._holders.items() if not policy.pool.failure.done())
+            holders = sorted(
+                f"{holder} {_label(policy.pool.spec)}"
+                for policy, holder in self._holders.items()
+                if not policy.pool.failure.done()
+            )
             raise DevicesBusy(
                 f"the devices have room for {self._pools.limit} model(s) (limits.models), and are held by "
                 f"{', '.join(dict.fromkeys(holders))}; try again when those have ended or gone idle"

@@ -175,7 +175,9 @@ class Database:
                 self._put_metrics(run)
             if not had_effect:
                 column, value = ("step", run.policy_version) if closes_step else ("number", run.answered)
-                self._sql.execute(f"DELETE FROM instructions WHERE run_id = ? AND {column} = ?", (run.id, value))
+                self._sql.execute(
+                    f"DELETE FROM instructions WHERE run_id = ? AND {column} = ?", (run.id, value)
+                )
             self._prune(run)
 
     def answer(self, run_id: str, number: int) -> Answer | None:

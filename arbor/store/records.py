@@ -124,7 +124,9 @@ class RunRecord(Struct, frozen=True):
 
     @property
     def listed_checkpoints(self) -> dict[str, Checkpoint]:
-        return {name: saved for name, saved in self.checkpoints.items() if not (saved.snapshot or saved.expired)}
+        return {
+            name: saved for name, saved in self.checkpoints.items() if not (saved.snapshot or saved.expired)
+        }
 
     @property
     def queued(self) -> int:

@@ -74,4 +74,5 @@ def _compute(
     loss, sums = policy_loss(logprobs, LossInputs.of(items, model.device), operation.loss)
     if backward:
         loss.backward()
-    return logprobs.detach(), sums | {"loss": loss.detach(), "entropy": entropies.sum(), "tokens": len(logprobs)}
+    sums |= {"loss": loss.detach(), "entropy": entropies.sum()}
+    return logprobs.detach(), {**sums, "tokens": len(logprobs)}

@@ -154,7 +154,6 @@ class LoraPolicy(Policy):
             parameter.copy_(weights[name])
 
 
-
 def set_gradient_checkpointing(model: LanguageModel, enabled: bool) -> None:
     """transformers' own switch works only in training mode, which would also turn dropout on."""
     layer: Any

@@ -1,4 +1,4 @@
-"""The logprobs of a prompt's own tokens. The cache holds no hidden states, so they take a pass of their own."""
+"""The logprobs of a prompt's own tokens. The cache holds no hidden states, so they take their own pass."""
 
 import itertools
 from typing import Any

@@ -142,7 +142,8 @@ class Bench:
                 runs = [arbor, *map(arbor.neighbour, range(1, count))]
                 list(threads.map(lambda run: [run.step() for _ in range(self.rounds)], runs))
                 peaks.append(machine.peak_gib(arbor.processes()))
-        print(f"  Resident memory, summed peaks: {peaks[0]:.2f} and {peaks[1]:.2f} GiB, or {peaks[1] / peaks[0]:.2f} times")
+        one, four = peaks
+        print(f"  Resident memory, summed peaks: {one:.2f} and {four:.2f} GiB, or {four / one:.2f} times")
 
 
 def main() -> None:

@@ -14,7 +14,9 @@ router = APIRouter()
 async def models(server: Server, user: User) -> dict[str, Any]:
     """The models of the user's runs, newest first, then base models."""
     runs = [run for run in server.catalog.runs(user) if run.started]
-    created = {run.id: int(run.created_at) for run in runs} | dict.fromkeys(server.catalog.base_names(user), 0)
+    created = {run.id: int(run.created_at) for run in runs} | dict.fromkeys(
+        server.catalog.base_names(user), 0
+    )
     data = [
         {"id": name, "object": "model", "created": when, "owned_by": "arbor"}
         for name, when in created.items()

@@ -21,14 +21,19 @@ _LOSSES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
     "ppo": (_RL_INPUTS, {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}),
     "cispo": (_RL_INPUTS, {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0}),
     "dro": (_RL_INPUTS, {"beta": 0.05}),
-    "gspo": ((*_RL_INPUTS, "sequence_ratio_mask"), {"clip_low_threshold": 0.9997, "clip_high_threshold": 1.0004}),
+    "gspo": (
+        (*_RL_INPUTS, "sequence_ratio_mask"),
+        {"clip_low_threshold": 0.9997, "clip_high_threshold": 1.0004},
+    ),
 }
 
 
 def read_learn(request: Any, vocabulary: int, context: int) -> Learn:
     """`request` is a plain protobuf `ForwardBackwardRequest`."""
     if (loss := request.loss_fn) == "stable_reinforce":
-        raise InvalidInput("the definition of stable_reinforce is not public; use loss_fn=importance_sampling")
+        raise InvalidInput(
+            "the definition of stable_reinforce is not public; use loss_fn=importance_sampling"
+        )
     if loss not in _LOSSES:
         raise InvalidInput(f"there is no loss {loss!r}; use one of {', '.join(_LOSSES)}")
     if not request.data:
@@ -49,9 +54,8 @@ def _settings(request: Any) -> dict[str, float]:
         asked[name] = value.number if value.HasField("number") else math.nan
     for name, value in asked.items():
         if name not in settings:
-            raise InvalidInput(
-                f"loss_fn_config: {request.loss_fn} has no setting {name!r}; it has {', '.join(settings) or 'none'}"
-            )
+            known = ", ".join(settings) or "none"
+            raise InvalidInput(f"loss_fn_config: {request.loss_fn} has no setting {name!r}; it has {known}")
         if not value >= 0 or (value == math.inf and name != "clip_high_threshold"):
             raise InvalidInput(f"loss_fn_config: {name} must be a number, and not negative")
     settings |= asked
@@ -68,7 +72,9 @@ def _datum(message: Any, loss: str, vocabulary: int, context: int, room: int) ->
         raise InvalidInput(f"it has {len(tokens)} tokens, and the model takes 1 to {context}")
     names = _LOSSES[loss][0]
     if set(message.loss_fn_inputs) != set(names):
-        raise InvalidInput(f"{loss} takes {', '.join(names)}, not {', '.join(sorted(message.loss_fn_inputs))}")
+        raise InvalidInput(
+            f"{loss} takes {', '.join(names)}, not {', '.join(sorted(message.loss_fn_inputs))}"
+        )
 
     inputs = {name: _array(message.loss_fn_inputs[name], room) for name in names}
     targets = inputs.pop("target_tokens")

@@ -34,7 +34,10 @@ def check_recipient(recipient: str) -> str:
 def _files(address: Address, server: Services, user: str | None) -> tuple[dict[str, Path], list[str]]:
     """By the names that they are served under, and to whom they must be encrypted."""
     recipients = server.catalog.checkpoint(address, user)[1].metadata.get("recipients", [])
-    folder, suffix = server.storage.folders.checkpoint(address.run_id, address.name), ".age" if recipients else ""
+    folder, suffix = (
+        server.storage.folders.checkpoint(address.run_id, address.name),
+        ".age" if recipients else "",
+    )
     return {file.name + suffix: file for file in sorted(folder.glob("*")) if file.is_file()}, recipients
 
 

@@ -99,7 +99,11 @@ async def retrieve_future(body: Poll, server: Server, futures: Pending, user: Us
                 result = await futures.result(user, body.request_id)
             if result is None:
                 raise ResultGone("this request's result has expired, or was lost in a restart of the server")
-            return Response(result, media_type=wire.MEDIA_TYPE) if isinstance(result, bytes) else JSONResponse(result)
+            return (
+                Response(result, media_type=wire.MEDIA_TYPE)
+                if isinstance(result, bytes)
+                else JSONResponse(result)
+            )
     return JSONResponse(queue, 408)
 
 

@@ -1,4 +1,4 @@
-"""A sampling client's id. It says what it samples, so the server keeps nothing and a restart loses nothing."""
+"""A sampling client's id. It says what it samples, so a restart of the server loses nothing."""
 
 import base64
 from typing import Self

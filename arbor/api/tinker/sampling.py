@@ -57,7 +57,11 @@ class SamplingParams(Body):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
 
     def decoding(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"temperature": self.temperature, "top_k": self.top_k or -1, "top_p": self.top_p}
+        fields: dict[str, Any] = {
+            "temperature": self.temperature,
+            "top_k": self.top_k or -1,
+            "top_p": self.top_p,
+        }
         if self.stop:
             fields["stop" if isinstance(self.stop[0], str) else "stop_token_ids"] = tuple(self.stop)
         return fields | {"ignore_eos": self.stop == []}
@@ -82,7 +86,11 @@ async def create_sampling_session(body: NewSampler, server: Server, user: User) 
     if not (name := body.model_path or body.base_model):
         raise InvalidInput("a sampler needs a base_model or a model_path")
     await server.catalog.find(name, user)
-    saved_at = server.catalog.checkpoint(Address.parse(name), user)[1].created_at if name.startswith(SCHEME) else None
+    saved_at = (
+        server.catalog.checkpoint(Address.parse(name), user)[1].created_at
+        if name.startswith(SCHEME)
+        else None
+    )
     client = f"{body.session_id}:{body.sampling_session_seq_id}"
     return {"sampling_session_id": str(SamplerId(client, name, saved_at))}
 
@@ -91,7 +99,11 @@ async def create_sampling_session(body: NewSampler, server: Server, user: User) 
 async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, Any]:
     name = _use(SamplerId.parse(sampler_id), server, user)
     weights = await server.catalog.find(name, user)
-    return {"sampler_id": sampler_id, "base_model": weights.model.name, "model_path": name if weights.adapter else None}
+    return {
+        "sampler_id": sampler_id,
+        "base_model": weights.model.name,
+        "model_path": name if weights.adapter else None,
+    }
 
 
 def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
@@ -108,7 +120,7 @@ def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
 @router.post("/asample")
 async def asample(body: Sample, server: Server, futures: Pending, user: User) -> dict[str, Any]:
     if body.target_prompt_logprobs or body.prompt_alt_tokens_k:
-        raise InvalidInput("target_prompt_logprobs and prompt_alt_tokens_k are not supported; use a training client's forward")
+        raise InvalidInput("target_prompt_logprobs and prompt_alt_tokens_k are not supported; use forward")
     prompt, params = [token for chunk in body.prompt.chunks for token in chunk.tokens], body.sampling_params
     decoding = params.decoding() | {"top_logprobs": max(body.topk_prompt_logprobs, body.topk_sample_logprobs)}
     if body.prompt_logprobs or body.topk_prompt_logprobs:
@@ -126,7 +138,10 @@ async def asample(body: Sample, server: Server, futures: Pending, user: User) ->
         return sample()
 
     request_id = futures.start(user, f"{body.sampling_session_id}:{body.seq_id}", start)
-    return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{i}" for i in range(body.num_samples)]}
+    return {
+        "request_id": request_id,
+        "sample_sequence_ids": [f"{request_id}:{i}" for i in range(body.num_samples)],
+    }
 
 
 def _encode(response: Response, body: Sample) -> bytes:

@@ -66,7 +66,9 @@ async def health() -> dict[str, str]:
 @router.get("/get_server_capabilities")
 async def capabilities(server: Server, user: User) -> dict[str, Any]:
     models = server.catalog.base_names(user)
-    return {"supported_models": [{"model_name": name, "trainable": True, "sampleable": True} for name in models]}
+    return {
+        "supported_models": [{"model_name": name, "trainable": True, "sampleable": True} for name in models]
+    }
 
 
 @router.post("/create_session")

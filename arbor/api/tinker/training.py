@@ -184,13 +184,17 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
     run = server.runs.instructed(server.runs.record(body.model_id, user))
     model = await run.model()
     context = min(model.context_length, run.options.max_context_length or model.context_length)
-    return _instruct(body, await asyncio.to_thread(read_learn, message, model.vocabulary, context), server, user)
+    return _instruct(
+        body, await asyncio.to_thread(read_learn, message, model.vocabulary, context), server, user
+    )
 
 
 @router.post("/optim_step")
 async def optim_step(body: OptimStep, server: Server, user: User) -> Promise:
     adam = body.adam
-    step = Optimize(adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, adam.grad_clip_norm)
+    step = Optimize(
+        adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, adam.grad_clip_norm
+    )
     return _instruct(body, step, server, user)
 
 
