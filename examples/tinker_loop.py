@@ -28,7 +28,7 @@ with tinker.ServiceClient(base_url=os.environ["TINKER_BASE_URL"]) as service:
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
     for _ in range(15):
-        sampler, data, means = trainer.save_weights_and_get_sampling_client(), [], []
+        sampler, data, means = trainer.save_weights_and_get_sampling_client().result(), [], []
         groups = [sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params) for prompt in prompts]
         for prompt, group in zip(prompts, groups, strict=True):
             samples = group.result().sequences

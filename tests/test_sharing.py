@@ -74,7 +74,7 @@ def test_interleaved_runs_end_with_the_weights_that_they_get_alone(shared, alice
 
 
 def test_a_small_run_steps_while_a_large_pass_is_under_way(shared, alice, bob, llama):
-    large, small, data = create(alice, llama), create(bob, llama), lesson(0, size=2500, length=60)
+    large, small, data = create(alice, llama), create(bob, llama), lesson(0, size=1500, length=60)
     alone = large.forward(data[:50], "cross_entropy").result()
     with ThreadPoolExecutor() as threads:
         under_way = threads.submit(large.forward_backward(data, "cross_entropy").result)
@@ -91,11 +91,11 @@ def test_a_small_run_steps_while_a_large_pass_is_under_way(shared, alice, bob, l
 def test_a_user_reaches_nothing_of_another(shared, alice, bob, llama):
     train(client := create(alice, llama), 0)
     path, run_id = client.save_state("mine").result().path, client.model_id
-    snapshot, rest = client.save_weights_and_get_sampling_client(), bob.create_rest_client()
+    snapshot, rest = client.save_weights_and_get_sampling_client().result(), bob.create_rest_client()
     for attempt in (
         lambda: bob.create_training_client_from_state(path).result(),
-        lambda: sample(bob.create_sampling_client(model_path=path)),
-        lambda: sample(bob.create_sampling_client(base_model=str(folder_of(shared, path)))),
+        lambda: sample(bob.create_sampling_client(model_path=path).result()),
+        lambda: sample(bob.create_sampling_client(base_model=str(folder_of(shared, path))).result()),
         lambda: rest.get_training_run(run_id).result(),
         lambda: rest.list_checkpoints(run_id).result(),
         lambda: rest.get_weights_info_by_tinker_path(path).result(),
@@ -126,9 +126,9 @@ def test_a_published_checkpoint_can_be_read_by_others_and_not_changed(shared, al
     train(client := create(alice, llama), 0)
     path, rest = client.save_state("ours").result().path, alice.create_rest_client()
     rest.publish_checkpoint_from_tinker_path(path).result()
-    sampler = bob.create_sampling_client(model_path=path)
+    sampler = bob.create_sampling_client(model_path=path).result()
     assert prompt_logprobs(sampler) == pytest.approx(
-        prompt_logprobs(client.save_weights_and_get_sampling_client()), abs=1e-5
+        prompt_logprobs(client.save_weights_and_get_sampling_client().result()), abs=1e-5
     )
     assert same_weights(
         saved(shared, bob.create_training_client_from_state(path).result()), folder_of(shared, path)
@@ -142,10 +142,10 @@ def test_a_published_checkpoint_can_be_read_by_others_and_not_changed(shared, al
 
 def test_the_least_recently_used_snapshots_make_way_and_all_go_with_the_run(shared, alice, llama):
     client = create(alice, llama)
-    used, unused = (client.save_weights_and_get_sampling_client() for _ in range(2))
+    used, unused = (client.save_weights_and_get_sampling_client().result() for _ in range(2))
     for _ in range(4):
         sample(used)
-        client.save_weights_and_get_sampling_client()
+        client.save_weights_and_get_sampling_client().result()
     folder = shared.storage / "runs" / client.model_id / "checkpoints"
     assert len(list(folder.iterdir())) == 3
     assert sample(used).sequences

@@ -24,7 +24,7 @@ def test_a_run_keeps_its_gradient_its_futures_and_its_samplers_through_every_los
         client.forward_backward(lesson(0), "cross_entropy").result()
         server.children("arbor.trainer")[0].kill()
         train(client, 1)
-        sampler = client.save_weights_and_get_sampling_client()
+        sampler = client.save_weights_and_get_sampling_client().result()
         logprobs = prompt_logprobs(sampler)
 
         client.forward_backward(lesson(2), "cross_entropy").result()

@@ -19,12 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @torch.no_grad()
 def check_samplers_equal_peft_and_stay_frozen(server, service, model):
     """With the SDK's default adapter, which covers the output layer."""
-    base, client = service.create_sampling_client(base_model=model), create(service, model, rank=32)
+    base, client = service.create_sampling_client(base_model=model).result(), create(service, model, rank=32)
     train(client, 0)
-    older, then = client.save_weights_and_get_sampling_client(), trainer_logprobs(client)
+    older, then = client.save_weights_and_get_sampling_client().result(), trainer_logprobs(client)
     train(client, 1, 2)
     path = client.save_weights_for_sampler("newer").result().path
-    newer = service.create_sampling_client(model_path=path)
+    newer = service.create_sampling_client(model_path=path).result()
     assert then != pytest.approx(trainer_logprobs(client), abs=1e-2)
     assert prompt_logprobs(older) == pytest.approx(then, abs=1e-3)
 
@@ -53,7 +53,7 @@ def test_samplers_equal_peft_and_stay_frozen(server, service, llama):
 
 
 def test_stops_seeds_and_copies(service, llama):
-    sampler = service.create_sampling_client(base_model=llama)
+    sampler = service.create_sampling_client(base_model=llama).result()
     tokens = sample(sampler).sequences[0].tokens
     (stopped,) = sample(sampler, stop=[tokens[2]]).sequences
     assert (stopped.tokens, stopped.stop_reason) == (tokens[: tokens.index(tokens[2]) + 1], "stop")
@@ -66,7 +66,10 @@ def test_stops_seeds_and_copies(service, llama):
 
 
 def test_a_bad_sample_fails_alone(service, llama):
-    sampler, params = service.create_sampling_client(base_model=llama), tinker.SamplingParams(max_tokens=2)
+    sampler, params = (
+        service.create_sampling_client(base_model=llama).result(),
+        tinker.SamplingParams(max_tokens=2),
+    )
     for prompt, cause in (([5] * 1024, "maximum context length"), ([10**6], "token id"), ([], "empty")):
         with pytest.raises(Exception, match=cause):
             sampler.sample(tinker.ModelInput.from_ints(prompt), 1, params).result()
@@ -78,7 +81,7 @@ def test_a_bad_sample_fails_alone(service, llama):
 def test_checkpoints_are_listed_sampled_through_openai_and_deleted(server, service, llama):
     client, rest = create(service, llama, user_metadata={"renderer": "plain"}), service.create_rest_client()
     train(client, 0)
-    client.save_weights_and_get_sampling_client()
+    client.save_weights_and_get_sampling_client().result()
     paths = [save("one").result().path for save in (client.save_state, client.save_weights_for_sampler)]
     listed = rest.list_checkpoints(client.model_id).result().checkpoints
     assert [(entry.tinker_path, entry.checkpoint_type) for entry in listed] == [
@@ -94,7 +97,7 @@ def test_checkpoints_are_listed_sampled_through_openai_and_deleted(server, servi
     for path in paths:
         assert greedy_reply(server, path) == (text, pytest.approx(logprobs, abs=1e-5))
 
-    sampler = service.create_sampling_client(model_path=paths[0])
+    sampler = service.create_sampling_client(model_path=paths[0]).result()
     with pytest.raises(tinker.RequestFailedError, match="already exists"):
         client.save_state("one").result()
     assert sample(sampler).sequences

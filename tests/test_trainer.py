@@ -220,10 +220,11 @@ def test_a_part_of_the_model_is_targeted_though_its_layers_share_a_name(tiny_mod
 
 def test_passes_that_take_turns_give_the_gradients_of_unbroken_ones(tiny_model):
     unbroken, shared = (make_rank(tiny_model("llama"), LORA, budget=8, checkpointing=True) for _ in range(2))
-    expected = unbroken.perform(ForwardBackward(NAME, PPO), irregular_items())
+    (items,) = plan_batches(random_groups([2, 3, 7]), RunOptions(), ranks=1)
+    expected = unbroken.perform(ForwardBackward(NAME, PPO), items)
     shared._turn_seconds = 0
     shared.perform(Create("other", Lora(8, 8), 1, 2048), [])
-    turns = [shared.perform(ForwardBackward(NAME, PPO), irregular_items())]
+    turns = [shared.perform(ForwardBackward(NAME, PPO), items)]
     while turns[-1].unfinished:
         shared.perform(ForwardBackward("other", PPO), irregular_items())
         turns.append(shared.perform(Continue(NAME), []))
