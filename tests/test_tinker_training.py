@@ -156,7 +156,7 @@ BAD_DATA = {
     "model_input must hold token ids": datum([-1, 6], weights=[1.0]),
     r"weights has the shape \[1\], not \[2\]": datum([5, 6, 7], weights=[1.0]),
     "not finite": datum([5, 6], weights=[math.nan]),
-    "takes target_tokens, weights": datum([5, 6]),
+    "mask is not one of them and weights is missing": datum([5, 6], mask=tinker.TensorData([1.0], "float32")),
     "the model takes 1 to 1024": datum([5] * 1026, weights=[1.0] * 1025),
     "it has 0 tokens": datum([5], weights=[]),
 }
@@ -244,6 +244,19 @@ def test_the_run_is_one_of_the_servers_and_ends_with_its_session(server, service
     service.close("success").result()
     assert server.client.get_run(state.job_id).status().state == "succeeded"
     assert ok(server.chat(state.current_model))["policy_version"] == 3
+
+
+def test_a_checkpoint_that_arbor_itself_saves_is_the_sdks_too(server, service, llama):
+    train(client := create(service, llama), 0)
+    with pytest.raises(tinker.BadRequestError, match="cannot begin with"):
+        client.save_state("sampler_weights-mine").result()
+    final = server.client.get_run(client.model_id).terminate().checkpoints["final"]
+    (listed,) = service.create_rest_client().list_checkpoints(client.model_id).result().checkpoints
+    resumed = service.create_training_client_from_state_with_optimizer(listed.tinker_path).result()
+    assert same_weights(saved(server, resumed), final)
+
+    server.client.get_run(resumed.model_id).cancel()
+    assert not list((server.storage / "runs" / resumed.model_id / "versions").iterdir())
 
 
 def test_a_cancelled_run_refuses_at_once(server, service, llama):

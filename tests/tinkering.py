@@ -53,7 +53,7 @@ def trainer_logprobs(client):
 
 def folder_of(server, path):
     run_id, kind, name = path.removeprefix("tinker://").split("/")
-    return server.storage / "runs" / run_id / "checkpoints" / f"{kind}-{name}"
+    return server.storage / "runs" / run_id / "checkpoints" / f"{kind}-{name}".removeprefix("weights-")
 
 
 def saved(server, client, name="end"):

@@ -13,6 +13,7 @@ from arbor.runs.journal import ended
 from arbor.runs.learner import Learner
 from arbor.runs.origins import find_origin
 from arbor.runs.run import Run
+from arbor.store.addresses import Address
 from arbor.store.folders import discard
 from arbor.store.instructions import (
     Answer,
@@ -53,7 +54,9 @@ class InstructedLearner(Learner):
                 await self._close_step(number, failed, {}, changed_weights=False)
             else:
                 self._journal.add_answer(number, failed, had_effect=False)
+            # If the replay is what fails, this ends the run.
             await self._replace_dead_trainer()
+            await self._persist(self._catch_up)
 
     async def _replay(self) -> None:
         self._sums, number = Counter(), 0
@@ -115,7 +118,9 @@ class InstructedLearner(Learner):
         old = self._journal.record.listed_checkpoints.get(keep.name)
         # One with the same time is this instruction's own, from before a crash.
         if old and old.created_at != keep.checkpoint.created_at and not keep.overwrite:
-            return Failed(f"the checkpoint {keep.name} already exists", callers_fault=True)
+            remedy = "overwrite=True" if keep.optimizer else "delete it"
+            taken = f"{Address.of(self._id, keep.name)} already exists; use another name, or {remedy}"
+            return Failed(taken, callers_fault=True)
         save = partial(self._save, optimizer=keep.optimizer)
         await self._saver.keep(
             keep.name, keep.checkpoint, self._write_for_sampling if keep.checkpoint.snapshot else save
@@ -157,19 +162,20 @@ def _loss(learn: Learn) -> Loss:
 class InstructedRun(Run):
     _learner_class = InstructedLearner
 
-    def instruct(self, number: int, instruction: Instruction) -> None:
+    async def instruct(self, number: int, instruction: Instruction) -> None:
         """Once this returns, it is on disk. Numbers rise, and may have gaps. An old one is a repeat."""
+        if number > self.record.instructed:
+            # A parked run that cannot have devices says so now, while the call can still be refused.
+            await self._wake_until(lambda: self._learner)
         record, limit = self.record, self._shared.config.limits.queued_groups
         if number <= record.instructed:
             return
         if self._terminating or record.ending:
             raise ended(record)
-        with self.activity.using():
-            if record.instructed - record.answered >= limit:
-                self._wake()
-                raise Overloaded(f"{limit} requests are waiting for the trainer (limits.queued_groups)")
-            self._journal.add_instruction(number, instruction)
-            self._wake()
+        if record.instructed - record.answered >= limit:
+            raise Overloaded(f"{limit} requests are waiting for the trainer (limits.queued_groups)")
+        self._journal.add_instruction(number, instruction)
+        self._wake()
 
     async def answered(self, number: int) -> None:
         """Raises if the run ends first, or cannot work at present."""

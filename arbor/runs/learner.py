@@ -76,7 +76,7 @@ class Learner(ABC):
     async def release(self, cause: ArborError | None) -> None:
         """The workers of a run that has ended well go on serving its last version."""
         record, policies = self._journal.record, self._shared.policies
-        if self.serving and not record.live and not cause:
+        if self.serving and not record.live and record.keeps_weights and not cause:
             self.policy.freeze(str(ended(record)))
             policies.keep(self._id, self.policy)
         else:

@@ -197,12 +197,12 @@ class Run:
 
     def _suffer(self, cause: ArborError) -> None:
         """What stands in a run's way from outside parks it. What goes wrong within it ends it."""
-        self._demands.awake = False
+        self._demands.awake, is_new = False, str(cause) != str(self._setback)
         self._setback = self.obstacle = cause
         self._changes.notify()
         outside = not self._learner or isinstance(cause, StorageFull)
         if not (outside and self.record.started):
             with suppress(RunEnded, StorageFull):
                 fail_keeping_state(self._journal, self._shared.storage, cause)
-        if self.record.live:
+        if self.record.live and is_new:
             log.error("Run %s is parked, because %s", self.id, cause)

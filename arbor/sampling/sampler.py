@@ -82,7 +82,8 @@ def completion_room(prompt: list[int], model: Model, options: RunOptions, capaci
     context = min(filter(None, (model.context_length, options.max_context_length, capacity)))
     if len(prompt) >= context:
         raise ContextOverflow(
-            f"This model's maximum context length is {context} tokens, but the prompt has {len(prompt)}"
+            f"This model's maximum context length is {context} tokens, but the prompt has {len(prompt)}, "
+            "which leaves none to sample"
         )
     if options.max_prompt_length and len(prompt) > options.max_prompt_length:
         raise ContextOverflow(

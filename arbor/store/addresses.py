@@ -6,7 +6,8 @@ from typing import Self
 from arbor.errors import InvalidInput
 
 SCHEME = "tinker://"
-KINDS = ("weights", "sampler_weights", "external_weights", "snapshots")
+# A name with none of these before it is of the kind `weights`: a whole state, as GRPO runs save it too.
+_PREFIXES = ("sampler_weights-", "external_weights-", "snapshots-")
 
 
 @dataclass(frozen=True)
@@ -15,22 +16,28 @@ class Address:
     kind: str
     label: str
 
+    def __post_init__(self) -> None:
+        if self.kind != "weights" and f"{self.kind}-" not in _PREFIXES:
+            raise InvalidInput(f"there is no kind of checkpoint {self.kind!r}")
+        if self.kind == "weights" and self.label.startswith(_PREFIXES):
+            raise InvalidInput(f"the name of a state cannot begin with {' or '.join(_PREFIXES)}")
+
     @classmethod
     def parse(cls, text: str) -> Self:
         parts = text.removeprefix(SCHEME).split("/")
-        if not text.startswith(SCHEME) or len(parts) != 3 or parts[1] not in KINDS:
+        if not text.startswith(SCHEME) or len(parts) != 3:
             raise InvalidInput(f"{text!r} is not a path such as {SCHEME}RUN/weights/NAME")
         return cls(*parts)
 
     @classmethod
     def of(cls, run_id: str, name: str) -> Self:
-        kind, _, label = name.partition("-")
+        kind, label = name.split("-", 1) if name.startswith(_PREFIXES) else ("weights", name)
         return cls(run_id, kind, label)
 
     @property
     def name(self) -> str:
         """Among its run's checkpoints."""
-        return f"{self.kind}-{self.label}"
+        return self.label if self.kind == "weights" else f"{self.kind}-{self.label}"
 
     def __str__(self) -> str:
         return f"{SCHEME}{self.run_id}/{self.kind}/{self.label}"

@@ -82,7 +82,7 @@ class Folders:
         """The versions and states that the record does not refer to."""
         # A failed run's state stays, since it may be all that is left of its optimizer.
         wanted = {
-            "versions": run.weights_version,
+            "versions": run.weights_version if run.keeps_weights else None,
             "state": run.saved_step if run.live or (run.error and run.started) else None,
         }
         folders = (self._runs / run.id / kind for kind in wanted)

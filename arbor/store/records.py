@@ -118,6 +118,11 @@ class RunRecord(Struct, frozen=True):
         return self.state in ("starting", "running")
 
     @property
+    def keeps_weights(self) -> bool:
+        """Tinker's SDK starts a run for each download, which would leave a copy behind."""
+        return self.live or self.step > 0 or self.kind != "instructed"
+
+    @property
     def behind(self) -> bool:
         """Whether accepted work waits for the trainer."""
         return self.policy_version < self.step or self.answered < self.instructed

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import Depends, FastAPI
 
 from arbor.api.tinker import checkpoints, downloads, futures, sampling, sessions, training
-from arbor.errors import InvalidInput, RunEnded
+from arbor.errors import DevicesBusy, InvalidInput, RunEnded
 
 PREFIX = "/api/v1"
 DOWNLOADS = f"{PREFIX}/downloads/"
@@ -15,7 +15,7 @@ async def _without_conflicts() -> AsyncIterator[None]:
     """The SDK repeats a request that got a 409 for five minutes."""
     try:
         yield
-    except RunEnded as error:
+    except (RunEnded, DevicesBusy) as error:
         raise InvalidInput(str(error)) from None
 
 

@@ -71,10 +71,9 @@ def _datum(message: Any, loss: str, vocabulary: int, context: int, room: int) ->
     if not 0 < len(tokens) <= context:
         raise InvalidInput(f"it has {len(tokens)} tokens, and the model takes 1 to {context}")
     names = _LOSSES[loss][0]
-    if set(message.loss_fn_inputs) != set(names):
-        raise InvalidInput(
-            f"{loss} takes {', '.join(names)}, not {', '.join(sorted(message.loss_fn_inputs))}"
-        )
+    if odd := sorted(set(message.loss_fn_inputs) ^ set(names)):
+        faults = (f"{name} is {'missing' if name in names else 'not one of them'}" for name in odd)
+        raise InvalidInput(f"{loss} takes {', '.join(names)}, but {' and '.join(faults)}")
 
     inputs = {name: _array(message.loss_fn_inputs[name], room) for name in names}
     targets = inputs.pop("target_tokens")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
 from google.protobuf.message import DecodeError
-from pydantic import AfterValidator, AliasChoices, Field, NonNegativeFloat, PositiveFloat
+from pydantic import AfterValidator, AliasChoices, Field, NonNegativeFloat
 
 from arbor.api.dialects import Dialect
 from arbor.api.messages import Name
@@ -60,7 +60,8 @@ class AdamParams(Adam):
     learning_rate: NonNegativeFloat = 1e-4
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
-    eps: PositiveFloat = 1e-12
+    # A smaller one is 0 in fp32.
+    eps: Annotated[float, Field(ge=1e-37)] = 1e-12
     weight_decay: NonNegativeFloat = 0
     grad_clip_norm: NonNegativeFloat = 0
 
@@ -127,7 +128,7 @@ async def load_weights(body: LoadNew | LoadInPlace, server: Server, futures: Pen
     if body.optimizer and address.kind != "weights":
         raise InvalidInput(f"{body.path} holds no optimizer; only save_state keeps one")
     if isinstance(body, LoadInPlace):
-        return _instruct(body, Restore(body.path, body.optimizer), server, user)
+        return await _instruct(body, Restore(body.path, body.optimizer), server, user)
     if body.base_model not in (None, source.model, source.metadata["base_model"]):
         raise InvalidInput(f"{body.path} was trained on {source.model}, not on {body.base_model}")
     return _start(body, body.path, {"resume": body.optimizer}, source.metadata, server, futures, user)
@@ -184,7 +185,7 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
     run = server.runs.instructed(server.runs.record(body.model_id, user))
     model = await run.model()
     context = min(model.context_length, run.options.max_context_length or model.context_length)
-    return _instruct(
+    return await _instruct(
         body, await asyncio.to_thread(read_learn, message, model.vocabulary, context), server, user
     )
 
@@ -195,25 +196,25 @@ async def optim_step(body: OptimStep, server: Server, user: User) -> Promise:
     step = Optimize(
         adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, adam.grad_clip_norm
     )
-    return _instruct(body, step, server, user)
+    return await _instruct(body, step, server, user)
 
 
 @router.post("/save_weights")
 async def save_weights(body: SaveWeights, server: Server, user: User) -> Promise:
-    return _keep(body, "weights", server, user)
+    return await _keep(body, "weights", server, user)
 
 
 @router.post("/save_weights_for_sampler")
 async def save_weights_for_sampler(body: SaveWeights, server: Server, user: User) -> Promise:
-    return _keep(body, "sampler_weights" if body.path else "snapshots", server, user)
+    return await _keep(body, "sampler_weights" if body.path else "snapshots", server, user)
 
 
 @router.post("/save_weights_external")
 async def save_weights_external(body: SaveWeights, server: Server, user: User) -> Promise:
-    return _keep(body, "external_weights", server, user)
+    return await _keep(body, "external_weights", server, user)
 
 
-def _keep(body: SaveWeights, kind: str, server: Services, user: str | None) -> Promise:
+async def _keep(body: SaveWeights, kind: str, server: Services, user: str | None) -> Promise:
     label, now, snapshot = body.path or str(body.seq_id), time.time(), kind == "snapshots"
     name = Address(body.model_id, kind, label).name
     for part in (label, name):
@@ -221,9 +222,9 @@ def _keep(body: SaveWeights, kind: str, server: Services, user: str | None) -> P
     seconds = SNAPSHOT_SECONDS if snapshot else body.ttl_seconds
     metadata = {"user_metadata": body.user_metadata, "recipients": body.age_encryption_recipients}
     checkpoint = Checkpoint(0, now, metadata, snapshot=snapshot, expires_at=seconds and now + seconds)
-    return _instruct(body, Keep(name, checkpoint, kind == "weights", body.overwrite), server, user)
+    return await _instruct(body, Keep(name, checkpoint, kind == "weights", body.overwrite), server, user)
 
 
-def _instruct(body: Numbered, instruction: Instruction, server: Services, user: str | None) -> Promise:
-    server.runs.instructed(server.runs.record(body.model_id, user)).instruct(body.seq_id, instruction)
+async def _instruct(body: Numbered, instruction: Instruction, server: Services, user: str | None) -> Promise:
+    await server.runs.instructed(server.runs.record(body.model_id, user)).instruct(body.seq_id, instruction)
     return {"request_id": instruction_id(body.model_id, body.seq_id)}
