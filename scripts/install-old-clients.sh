@@ -18,6 +18,6 @@ for version in 2.6.27 3.0.3 3.0.4; do
 done
 environment arbor-ai-on-dspy-3.4.1 dspy==3.4.1 litellm==1.114.2
 install --no-deps arbor-ai==0.2.17
-environment arbor-ai-on-dspy-3.5.1 dspy==3.5.1 openai
+environment arbor-ai-on-dspy-3.5.1 dspy==3.5.1 litellm==1.114.2
 install --no-deps arbor-ai==0.2.17
 environment tinker-0.38.0 tinker==0.38.0

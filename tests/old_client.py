@@ -64,6 +64,8 @@ lm = dspy.LM(
     api_key=urlsplit(base_url).password,
     temperature=1.0,
     max_tokens=8,
+    # From DSPy 3.4, the default engine takes a key in the URL for part of the host's name.
+    **({"engine": "litellm"} if provider_from == "arbor-ai" else {}),
 )
 program = TwoSteps()
 program.set_lm(lm)
