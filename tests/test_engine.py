@@ -105,9 +105,11 @@ def test_bf16_stays_close_to_fp32(tiny_model, tmp_path):
     assert logprobs == pytest.approx(tiny.logprobs(expected, PREAMBLE, reply["output_ids"]).tolist(), abs=0.1)
 
 
-def test_diverged_weights_fail_their_request_with_the_cause(tiny_model):
-    stepper = Stepper(tiny_model("qwen3"))
-    stepper.model.module.lm_head.weight.data.fill_(torch.nan)
+def test_diverged_weights_fail_their_request_with_the_cause(tiny_model, tmp_path):
+    stepper, diverged = Stepper(tiny_model("qwen3")), tiny.load(tiny_model("qwen3"))
+    diverged.lm_head.weight.data.fill_(torch.nan)
+    diverged.save_pretrained(tmp_path)
+    stepper.finish(stepper.engine.update_weights(tmp_path, "1"))
     with pytest.raises(ArborError, match="diverged"):
         stepper.finish(stepper.submit(PREAMBLE))
 

@@ -77,8 +77,8 @@ def _worker_bytes(model: ModelSize, dtype: DType, layout: Layout, rank: int = 0)
     slots = (
         ADAPTER_SLOTS * max(rank, MIN_ADAPTER_SLOT_RANK) if rank and layout.engine == "sglang" else 2 * rank
     )
-    # On a CPU, the built-in worker keeps a second copy of bf16 weights, laid out for its kernel.
-    copies = 2 if (layout.engine, layout.device, dtype) == ("builtin", "cpu", "bfloat16") else 1
+    # On a CPU, the built-in worker keeps a second copy of the weights, laid out for its kernels.
+    copies = 2 if (layout.engine, layout.device) == ("builtin", "cpu") else 1
     weights = (copies * model.parameters + slots * model.adapter_per_rank) * _bytes(dtype)
     return weights / _width(layout) + _WORKER_OVERHEAD[layout.device]
 
