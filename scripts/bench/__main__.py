@@ -149,7 +149,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m scripts.bench",
-        description="Arbor against TRL without vLLM. All parts take about half an hour on two cores.\n\n"
+        description="Arbor against TRL without vLLM. All parts take about an hour on two cores.\n\n"
         + "\n".join(f"{name:8} {getattr(Bench, name).__doc__}" for name in PARTS),
         epilog="docs/performance.md has the method.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
