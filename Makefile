@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo bench test test-faults test-sglang test-clients lint format
+.PHONY: install demo bench test test-faults test-sglang test-clients test-browser lint format
 
 install: $(VENV)/installed
 
@@ -22,6 +22,9 @@ test: install
 
 test-faults: install
 	$(BIN)/pytest -m faults
+
+test-browser: install
+	$(BIN)/pytest -m browser
 
 .venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang

@@ -70,7 +70,11 @@ def init(
     )
     _running = command, server, info
     if not silent:
-        print(f"Arbor is serving at {base_url}; its log is {server.log}", file=sys.stderr)
+        print(
+            f"Arbor is serving at {base_url}, with its dashboard at {base_url.removesuffix('v1/')}"
+            f" and its log in {server.log}",
+            file=sys.stderr,
+        )
     return info
 
 
@@ -80,7 +84,9 @@ def _wait_until_listening(server: Process) -> tuple[str, int]:
     while time.monotonic() < deadline:
         if concurrent.futures.wait([server.ended], _POLL_SECONDS).done:
             raise server.ended.result()
-        if found := re.search(r"Listening on (http://\S+:(\d+)/v1/)", server.log.read_text(errors="replace")):
+        if found := re.search(
+            r"Listening on (http://\S+?:(\d+)/v1/)", server.log.read_text(errors="replace")
+        ):
             return found[1], int(found[2])
     raise DeadlineExceeded(f"the server did not start within {_START_SECONDS} s. {server.last_words()}")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from arbor.store.folders import CHECKPOINT_FORMAT
 from arbor.store.schema import MIGRATIONS
 from tests import tiny
+from tests.jobs import finished, preferences, submit
 from tests.servers import Server, eventually, frozen, greedy_reply, ok, post_fixed
 from tests.tinkering import ADAM, connect, create, lesson, train
 
@@ -19,6 +20,7 @@ from tests.tinkering import ADAM, connect, create, lesson, train
 MODEL, COMMIT = "arbor-tests/tiny", "0" * 40
 OPTIONS = {"learning_rate": 1e-2, "groups_per_step": 2}
 LORA = OPTIONS | {"lora_config": {"r": 2}}
+JOB = {"learning_rate": 1e-2, "lora_config": {"r": 2}, "save_steps": 100}
 ARCHIVE = Path("tests/formats") / f"database-{len(MIGRATIONS)}-checkpoint-{CHECKPOINT_FORMAT}.tar.gz"
 
 
@@ -43,7 +45,9 @@ def make_storage(folder: Path) -> dict[str, object]:
         train(behind, 0)
         behind.forward_backward(lesson(1), "cross_entropy").result()
         tinker = {"run": behind.model_id, "twin": ahead.save_state("twin").result().path}
+        twin = finished(server, submit(server, MODEL, preferences(3), "dpo", options=JOB, batch_size=2))
         with frozen(*server.children("arbor.trainer")):
+            job = submit(server, MODEL, preferences(3), "dpo", options=JOB, batch_size=2)
             behind.optim_step(ADAM)
             eventually(lambda: server.client.get_run(behind.model_id).status().step == 2)
             for number in (4, 5):
@@ -53,7 +57,8 @@ def make_storage(folder: Path) -> dict[str, object]:
     # The live run has had the same groups as the first, but has not trained the last two.
     # One Tinker run lacks only its last optimizer step, which is accepted, to equal its twin.
     grpo = [state for state in json.loads(states)["data"] if state["kind"] == "grpo"]
-    return {"states": grpo, "replies": replies, "sample": sample.id, "tinker": tinker}
+    jobs = {"queued": job.id, "twin": twin.id}
+    return {"jobs": jobs, "states": grpo, "replies": replies, "sample": sample.id, "tinker": tinker}
 
 
 if __name__ == "__main__":
@@ -62,6 +67,7 @@ if __name__ == "__main__":
         Path(scratch, "expected.json").write_text(json.dumps(make_storage(Path(scratch))))
         storage = [
             "storage/runs",
+            "storage/files",
             *(f"storage/{file.name}" for file in Path(scratch).glob("storage/arbor.db*")),
         ]
         for name in ("expected.json", "hub", *storage):

@@ -6,6 +6,7 @@ os.environ.update(
 )
 # Without a base URL of its own, a Tinker client would go to the hosted service.
 os.environ.update(TINKER_TELEMETRY="0", TINKER_BASE_URL="http://127.0.0.1:1")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Tiny models gain nothing from threads, and tests run many processes at once.
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -19,6 +20,7 @@ from tests.servers import Server, post_group
 from tests.tinkering import connect
 
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
+os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = tempfile.mkdtemp(prefix="wandb-")
 
 
 @pytest.fixture(scope="session")

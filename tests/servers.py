@@ -20,6 +20,7 @@ from arbor.config.server import ServerConfig
 from arbor.embedded import _wait_until_listening
 from arbor.processes.devices import Gpu, Hardware, plan_layout
 from arbor.processes.process import Process, python
+from arbor.processes.supervisor import Supervisor
 from arbor.sampling.engines import Launcher, PoolSpec
 from arbor.sampling.models import Models
 from arbor.store.folders import Folders
@@ -37,7 +38,8 @@ def sglang_command(version):
 async def launcher_and_spec(folder, model, inference, **needs):
     """For tests of workers and pools, which need no server around them."""
     config = ServerConfig.parse(EXACT | {"inference": inference})
-    launcher = Launcher(config, plan_layout(config, hardware()), Folders(folder))
+    (folders := Folders(folder)).tidy()
+    launcher = Launcher(config, plan_layout(config, hardware()), folders, Supervisor(folders.logs))
     return launcher, launcher.offer(
         PoolSpec((await Models().find(str(model), lambda _: None)).model, "float32", **needs)
     )

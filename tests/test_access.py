@@ -14,6 +14,7 @@ import pytest
 import schemathesis
 
 import arbor
+from tests.jobs import demonstrations, finished, submit
 from tests.servers import HELLO, Server, frozen, ok, post_fixed, post_group, refusal, text_item
 from tests.test_dialects import DSPY_3_0_3
 
@@ -127,6 +128,26 @@ def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
     ok(bob.post("fine_tuning/grpo/cancel"))
     assert his not in [state.job_id for state in keyed.client.list_runs()]
     assert run.status().state == "running"
+
+
+def test_files_jobs_groups_and_logs_are_their_users_own(keyed, run, bob, llama):
+    job = finished(keyed, submit(keyed, llama, demonstrations(1), n_epochs=1))
+    post_group(run)
+    routes = [f"files/{job.training_file}{part}" for part in ("", "/content")]
+    routes += [f"fine_tuning/jobs/{job.id}{part}" for part in ("", "/events", "/checkpoints")]
+    routes += [f"runs/{run.job_id}/{part}" for part in ("groups?step=1", "groups/1", "checkpoints")]
+    for route in [*routes, f"processes?job_id={run.job_id}"]:
+        assert (keyed.http.get(route).status_code, bob.get(route).status_code) == (200, 404)
+    refusal(bob.delete(routes[0]), 404)
+    refusal(bob.post(f"fine_tuning/jobs/{job.id}/cancel"), 404)
+    refusal(bob.post("fine_tuning/jobs", json={"model": llama, "training_file": job.training_file}), 404)
+    assert ok(bob.get("files"))["data"] == ok(bob.get("fine_tuning/jobs"))["data"] == []
+    assert run.job_id not in bob.get(keyed.url.replace("v1/", "metrics")).text
+
+    his = ok(bob.post("fine_tuning/grpo/initialize", json={"model": llama, "lora": True}))["job_id"]
+    shared = ok(bob.get("processes", params={"job_id": his}))["data"]
+    assert [(each["last_lines"], run.job_id in each["job_ids"]) for each in shared] == [(None, False)] * 2
+    ok(bob.post("fine_tuning/grpo/cancel"))
 
 
 def test_without_a_list_of_models_anothers_checkpoint_looks_like_none(tmp_path, llama):

@@ -14,7 +14,7 @@ from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Call, ForwardBackward, Loss
 from arbor.trainer import flex
 from arbor.trainer.flex import TILE, FlexTreeAttention
-from arbor.trainer.losses import LossInputs, policy_loss
+from arbor.trainer.losses import LossInputs, compute_loss
 from arbor.trainer.packing import Tree
 from arbor.trainer.scoring import score
 from arbor.worker.attention import CachedAttention
@@ -130,5 +130,5 @@ def test_a_micro_batch_never_reads_from_its_device(tiny_model):
     model.module.to(model.device).requires_grad_()
     logprobs, _ = score(model, [call for item in items for call in item.calls])
     loss = Loss("ppo", 0.8, 1.2, "sequence", beta=0.1)
-    policy_loss(logprobs, LossInputs.of(items, model.device), loss)[0].backward()
+    compute_loss(logprobs, LossInputs.of(items, model.device), loss)[0].backward()
     assert all(parameter.grad.is_meta for parameter in model.module.parameters())

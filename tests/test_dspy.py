@@ -11,7 +11,8 @@ from dspy.teleprompt.grpo import GRPO
 
 from arbor import ArborError, ArborGRPO, ArborProvider
 from tests import tiny
-from tests.servers import ok, post_group
+from tests.jobs import steps_of
+from tests.servers import post_group
 
 EXAMPLES = [dspy.Example(request=f"Trip {number}").with_inputs("request") for number in range(24)]
 FAST = {"lora": True, "learning_rate": 1e-3}
@@ -57,10 +58,6 @@ def optimizer(metric=is_positive, **arguments):
     return ArborGRPO(metric, **defaults | arguments)
 
 
-def steps_of(server, run):
-    return [step["metrics"] for step in ok(server.http.get(f"runs/{run.job_id}/steps"))["data"]]
-
-
 def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
     lm = program.find.lm
     with pytest.warns(UserWarning, match="no effect"):
@@ -70,7 +67,7 @@ def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
     run = server.client.list_runs()[0]
     assert (run.state, run.step, run.groups["accepted"], lm.cache) == ("succeeded", 2, 4, True)
     assert lm.model == f"openai/arbor:{run.current_model}"
-    steps = steps_of(server, run)
+    steps = steps_of(server, run.job_id)
     # The totals hold the unparsable replies too, and no call was retried as JSON.
     assert any("nonsense" in str(call["outputs"]) for call in lm.history)
     assert not any("with a JSON object" in str(call["messages"]) for call in lm.history)
@@ -145,10 +142,34 @@ def test_the_provider_gives_dspys_own_grpo_one_step_a_round_with_no_repeats(serv
     settings = {"num_train_steps": 3, "num_dspy_examples_per_grpo_step": 3, "num_rollouts_per_grpo_step": 4}
     GRPO(is_positive, train_kwargs=dict(FAST), exclude_demos=True, **settings).compile(program, EXAMPLES)
     run = server.client.list_runs()[0]
-    assert [step["groups"] for step in steps_of(server, run)] == [3, 3, 3]
+    assert [step["groups"] for step in steps_of(server, run.job_id)] == [3, 3, 3]
     assert (run.state, run.warnings) == ("succeeded", [])
     lm.kill()
     assert lm("Hello")
+
+
+def test_bootstrap_finetune_trains_on_the_good_rollouts(server, tmp_path):
+    replies = [f"[[ ## label ## ]]\n{label}\n\n[[ ## completed ## ]]\n" for label in ("positive", "negative")]
+    model = tiny.make_scripted_model(tmp_path, [replies])
+    lm = dspy.LM(
+        f"openai/arbor:{model}", provider=ArborProvider(), api_base=server.url, api_key="none", cache=False
+    )
+    assert "lm.launch()" in str(lm.finetune([], None).result())
+    program = dspy.Predict("request -> label")
+    program.set_lm(lm)
+    settings = FAST | {"n_epochs": 10}
+    teaching = dspy.BootstrapFinetune(
+        is_positive, train_kwargs=settings, adapter=dspy.ChatAdapter(), num_threads=8
+    )
+    with dspy.context(adapter=dspy.ChatAdapter()):
+        tuned = teaching.compile(program, EXAMPLES)
+    job = server.openai.fine_tuning.jobs.list().data[0]
+    assert (tuned.lm.model, job.hyperparameters.n_epochs) == (f"openai/arbor:{job.id}", 10)
+    first, *_, last = steps_of(server, job.id)
+    assert last["loss"] < first["loss"] / 2
+    with dspy.context(adapter=dspy.ChatAdapter()):
+        assert tuned(request="New", config={"temperature": 0}).label == "positive"
+    assert job.training_file not in [file.id for file in server.openai.files.list()]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from scripts.store_format_sample import ARCHIVE
+from tests.jobs import final_of, finished, jsonl, preferences
 from tests.servers import Server, greedy_reply, ok, post_fixed, weights_in
 from tests.tinkering import folder_of
 from tests.training import relative_error
@@ -57,3 +58,12 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(archive, t
         if tinker := expected.get("tinker"):
             folder = server.client.get_run(tinker["run"]).checkpoint("recovered")
             assert relative_error(weights_in(folder), weights_in(folder_of(server, tinker["twin"]))) < 1e-3
+
+        if jobs := expected.get("jobs"):
+            job, twin = (
+                finished(server, server.openai.fine_tuning.jobs.retrieve(id)) for id in jobs.values()
+            )
+            assert (
+                relative_error(weights_in(final_of(server, job)), weights_in(final_of(server, twin))) < 1e-3
+            )
+            assert server.openai.files.content(job.training_file).text == jsonl(preferences(3))

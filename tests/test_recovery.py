@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from arbor import ArborError
 from arbor.store.folders import read_manifest
 from scripts import chaos
 from tests import tiny
+from tests.jobs import final_of, finished, preferences, steps_of, submit
 from tests.servers import (
     HELLO,
     Server,
@@ -77,9 +79,9 @@ def test_runs_killed_in_every_way_end_with_the_weights_of_unbroken_ones(tmp_path
         def post(*numbers):
             return [ok(post_fixed(server, run, n))["receipt"]["outcome"] for n in numbers for run in runs]
 
-        finished = server.client.start_run(llama, **LORA)
-        ok(post_fixed(server, finished, 0))
-        state, reply = finished.terminate(), greedy_reply(server, finished.model)
+        ended = server.client.start_run(llama, **LORA)
+        ok(post_fixed(server, ended, 0))
+        state, reply = ended.terminate(), greedy_reply(server, ended.model)
         post(0, 1, 2, 3, 4, 5)
         for run in runs:
             run.update_model()
@@ -104,14 +106,73 @@ def test_runs_killed_in_every_way_end_with_the_weights_of_unbroken_ones(tmp_path
         assert waiting.result()[0].policy_version == 5
         post(11)
         ends = [run.terminate() for run in runs]
-        assert finished.status() == state
-        assert greedy_reply(server, finished.model) == (reply[0], pytest.approx(reply[1], abs=1e-5))
+        assert ended.status() == state
+        assert greedy_reply(server, ended.model) == (reply[0], pytest.approx(reply[1], abs=1e-5))
 
     for end, options in zip(ends, kinds, strict=True):
         assert (end.policy_version, end.groups["accepted"], end.groups["trained"]) == (6, 12, 12)
         assert same_weights(end.checkpoints["final"], unbroken(12, **options))
         folder = server.storage / "runs" / end.job_id
         assert [*folder.glob("state/*"), *folder.glob("versions/*")] == [folder / "versions" / "6"]
+
+
+def test_a_job_goes_on_through_kills_and_the_next_waits_for_its_devices(tmp_path, server, llama):
+    def submit_dpo(server):
+        options = {"learning_rate": 1e-3, "save_steps": 1000}
+        return submit(
+            server, llama, preferences(7), "dpo", preferences(2), options, n_epochs=100, batch_size=2
+        )
+
+    with Server(tmp_path, {"training": {"save_seconds": 0}, "limits": {"models": 1}}) as victim:
+        job = submit_dpo(victim)
+        victim.kill()  # It has not even started.
+        victim.start()
+        eventually(lambda: steps_of(victim, job.id))
+        with frozen(*(trainers := victim.children("arbor.trainer"))):
+            later = submit(victim, llama, preferences(1), "dpo", options={"lora": False}, n_epochs=1)
+            newest = victim.openai.fine_tuning.jobs.list_events
+            eventually(lambda: "The job waits, because the devices" in newest(later.id).data[0].message)
+            done = len(steps_of(victim, job.id))
+            trainers[0].kill()
+        eventually(lambda: len(steps_of(victim, job.id)) > done + 1)
+        with frozen(*victim.children("arbor.trainer")):
+            assert len(steps_of(victim, job.id)) < 400
+            victim.kill()
+        victim.start()
+        assert finished(victim, later).finished_at >= finished(victim, job).finished_at
+        expected = finished(server, submit_dpo(server))
+        assert same_weights(final_of(victim, job), final_of(server, expected))
+        assert (
+            steps_of(victim, job.id)[-1]["validation_loss"]
+            == steps_of(server, expected.id)[-1]["validation_loss"]
+        )
+
+
+@pytest.mark.filterwarnings("ignore:nothing reaches wandb")
+def test_a_tracker_that_is_not_logged_in_or_not_answered_holds_nothing_up(tmp_path, llama):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        settings = ["WANDB_MODE=online", f"WANDB_BASE_URL={url}", "WANDB_API_KEY=", f"NETRC={tmp_path}/netrc"]
+        with Server(tmp_path, wrapper=["env", *settings]) as server:
+            run = server.client.start_run(llama, **LORA, report_to="wandb")
+            eventually(lambda: "nothing reaches wandb" in str(run.status().warnings))
+            (tracker,) = (
+                each for each in ok(server.http.get("processes"))["data"] if each["name"] == "tracker"
+            )
+            assert tracker["state"] == "failed"
+            assert "API key" in "".join(tracker["last_lines"])
+
+            (tmp_path / "netrc").write_text(
+                f"machine {url.removeprefix('http://')} login user password {'0' * 40}"
+            )
+            waiting = server.client.start_run(llama, **LORA, report_to="wandb")
+            silent.settimeout(60)
+            with silent.accept()[0]:
+                for each in (run, waiting):
+                    ok(post_fixed(server, each, 0))
+                    assert each.terminate().policy_version == 1
+                assert server.children("arbor.tracker")
+                assert server.kill(signal.SIGTERM) == []
 
 
 def test_a_trainer_that_stalls_is_replaced_for_all_its_runs(victim, llama, unbroken):

@@ -77,5 +77,5 @@ def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_old_one_or_the_new(tm
     (best.with_name(".best.v1.replaced") / "old").mkdir(parents=True)
     if renames == 2:
         (best / "new").mkdir(parents=True)
-    folders.Folders(tmp_path)
+    folders.Folders(tmp_path).tidy()
     assert list(best.parent.glob("*/*")) == [best / ("old" if renames == 1 else "new")]

@@ -9,6 +9,7 @@ import httpx
 import pytest
 import torch
 
+from arbor.processes.supervisor import Purpose
 from tests import tiny
 from tests.servers import SGLANG_VERSIONS, launcher_and_spec, sglang_command
 
@@ -27,7 +28,7 @@ class Worker:
 
         async def start():
             launcher, spec = await launcher_and_spec(folder, model, inference, adapter_rank=4)
-            worker = launcher.worker(spec, [])
+            worker = launcher.worker(spec, [], Purpose("tiny"))
             await worker.wait_until_ready()
             await launcher.close()
             return worker

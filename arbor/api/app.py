@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from arbor.api import grpo, launch, openai, runs, tinker
+from arbor.api import dashboard, fine_tuning, groups, grpo, launch, openai, prometheus, runs, tinker
 from arbor.api.dialects import MendedPaths
 from arbor.api.door import Door
 from arbor.api.failures import report
@@ -18,8 +18,10 @@ def create_app(services: Services, host: str) -> FastAPI:
     # The interactive docs are off because they load scripts from the internet.
     app = FastAPI(title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None)
     app.state.services = services
-    for router in (openai.router, grpo.router, launch.router, runs.router):
-        app.include_router(router, prefix="/v1")
+    for module in (openai, grpo, launch, fine_tuning, runs, groups):
+        app.include_router(module.router, prefix="/v1")
+    for module in (dashboard, prometheus):
+        app.include_router(module.router)
     tinker.serve_on(app)
     app.add_middleware(MendedPaths)
     app.add_middleware(Door, config=services.config, host=host, keyless=tinker.DOWNLOADS)

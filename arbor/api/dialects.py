@@ -28,10 +28,15 @@ class Dialect(StrEnum):
         return self in (Dialect.DSPY_NESTED, Dialect.ARBOR_AI)
 
 
+_RUN_ID = re.compile(r"/(grpo|ftjob)-")
+
+
 def bare_model_name(name: str) -> str:
     for prefix in ("openai/", "huggingface/", "local:", "arbor:"):
         # Alone, these two are publishers on the hub.
-        if not (prefix.endswith("/") and ":" not in name and name.count("/") == 1 and "/grpo-" not in name):
+        if not (
+            prefix.endswith("/") and ":" not in name and name.count("/") == 1 and not _RUN_ID.search(name)
+        ):
             name = name.removeprefix(prefix)
     return name
 
@@ -62,9 +67,6 @@ _UNUSED: dict[str, tuple[list[Any], str]] = {
     "num_inference_gpus": ([], "the server's config assigns devices"),
     "fp16": ([False], "Arbor computes in bf16 or fp32"),
     "update_interval": ([], "every step is published"),
-    "logging_steps": ([1], "every step is recorded"),
-    "log_completions": ([False], "completions are stored with their groups"),
-    "report_to": (["none", []], "metrics are at /v1/runs"),
     "gradient_checkpointing_kwargs": ([{}], "checkpointing is always non-reentrant"),
     "async_generation_timeout": ([], "the server does not wait for groups"),
 }

@@ -3,21 +3,23 @@
 from dataclasses import asdict
 from typing import Annotated, Any, Self
 
-from fastapi import APIRouter, Header
+from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from arbor.api.dialects import Dialect, bare_model_name, read_initialization
 from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
 from arbor.api.runs import state_of
-from arbor.api.services import Server, User
-from arbor.config.section import Section
+from arbor.api.services import RetryKey, Server, User
+from arbor.config.section import Section, without_nulls
+from arbor.runs.creation import NewRun
+from arbor.runs.grpo_run import PostedGroup
 from arbor.runs.items import ByEpisode, ByIds, ByText, PostedItem
 from arbor.runs.journal import ended
-from arbor.runs.registry import NewRun
 
 router = APIRouter(prefix="/fine_tuning/grpo")
 
 MAX_GROUP_SIZE = 4096
+MAX_METRICS = 64
 # Far beyond any real score, and low enough for sums of squares to stay finite.
 MAX_REWARD = 1e15
 
@@ -64,10 +66,27 @@ class Item(Section):
 class Step(RunRequest):
     batch: Annotated[list[Item], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
+    metrics: dict[str, Any] = Field(default_factory=dict)
     # Old clients send these.
     model: str | None = None
     update_inference_model: bool | None = None
-    metrics: dict[str, Any] | None = None
+
+    def usable_metrics(self) -> tuple[dict[str, float], list[str]]:
+        """Those that can be kept, and a warning if there are others."""
+        posted = without_nulls(self.metrics)
+        usable = {
+            name: float(value)
+            for name, value in list(posted.items())[:MAX_METRICS]
+            if isinstance(value, int | float)
+            and abs(value) <= MAX_REWARD
+            and name.isprintable()
+            and 0 < len(name) <= 100
+        }
+        warning = (
+            f"some posted metrics were dropped: a group may have {MAX_METRICS}, "
+            "each a finite number with a name of up to 100 characters"
+        )
+        return usable, [warning] if len(usable) < len(posted) else []
 
 
 class SaveCheckpoint(RunRequest):
@@ -77,9 +96,6 @@ class SaveCheckpoint(RunRequest):
 
 # Old clients send no body at all.
 _NEWEST = RunRequest()
-
-
-RetryKey = Annotated[Name | None, Header(alias="Idempotency-Key")]
 
 
 @router.post("/initialize")
@@ -100,7 +116,8 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
     elif body.batch_id is not None:
         retry_keys.append(f"batch:{body.batch_id}")
     # An old client that is refused loses its round, and says nothing.
-    receipt = await server.runs.accept(record, items, retry_keys, record.dialect != Dialect.NATIVE)
+    posted = PostedGroup(items, retry_keys, record.dialect != Dialect.NATIVE, *body.usable_metrics())
+    receipt = await server.runs.accept(record, posted)
     return state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
 
 
@@ -118,13 +135,13 @@ async def status(server: Server, user: User, body: RunRequest = _NEWEST) -> RunS
 async def update_model(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
     record = server.runs.record(body.job_id, user)
     if record.state != "succeeded":
-        await server.runs.live(record).flush()
+        await server.runs.driven(record).flush()
     return state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/checkpoint")
 async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> RunState:
-    run = server.runs.live(server.runs.record(body.job_id, user))
+    run = server.runs.driven(server.runs.record(body.job_id, user))
     await run.checkpoint(body.checkpoint_name, body.metadata)
     return state_of(run.record, server)
 
@@ -133,7 +150,7 @@ async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> RunSta
 async def terminate(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
     record = server.runs.record(body.job_id, user)
     if record.state != "succeeded":
-        await server.runs.live(record).terminate()
+        await server.runs.driven(record).terminate()
     return state_of(server.runs.record(record.id, user), server)
 
 

@@ -1,36 +1,66 @@
-"""Reading runs."""
+"""Reading runs, and the processes that work for them."""
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+import msgspec
+from fastapi import APIRouter, Query, Response
 
 from arbor.api.dialects import Dialect
 from arbor.api.services import Server, Services, User
 from arbor.store.records import RunRecord
 
-router = APIRouter(prefix="/runs")
+router = APIRouter()
+
+Number = Annotated[int, Query(ge=0, lt=2**63)]
 
 
-@router.get("")
-async def list_runs(server: Server, user: User) -> dict[str, Any]:
-    return {"data": [state_of(record, server) for record in server.catalog.runs(user)]}
+def quick_json(value: object) -> Response:
+    """For long answers: FastAPI's own encoding would hold the server up for a second."""
+    return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-@router.get("/{job_id}")
+@router.get("/runs")
+async def list_runs(server: Server, user: User) -> Response:
+    return quick_json({"data": [state_of(record, server) for record in server.catalog.runs(user)]})
+
+
+@router.get("/runs/{job_id}")
 async def get_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
     return state_of(server.runs.record(job_id, user), server)
 
 
-@router.get("/{job_id}/steps")
+@router.get("/runs/{job_id}/steps")
 async def list_steps(
     job_id: str,
     server: Server,
     user: User,
-    after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
+    after: Number = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
-) -> dict[str, Any]:
-    steps = server.storage.database.steps(server.runs.record(job_id, user).id, after, limit)
-    return {"data": [{"step": step, "metrics": metrics} for step, metrics in steps.items()]}
+) -> Response:
+    return quick_json(
+        {"data": server.storage.database.steps(server.runs.record(job_id, user).id, after, limit)}
+    )
+
+
+@router.get("/runs/{job_id}/checkpoints")
+async def list_checkpoints(job_id: str, server: Server, user: User) -> dict[str, Any]:
+    run = server.runs.record(job_id, user)
+    data = [
+        {
+            "name": name,
+            "step": saved.step,
+            "created_at": saved.created_at,
+            "path": str(server.storage.folders.checkpoint(run.id, name)),
+            "metadata": saved.metadata,
+        }
+        for name, saved in reversed(run.listed_checkpoints.items())
+    ]
+    return {"data": data}
+
+
+@router.get("/processes")
+async def list_processes(server: Server, user: User, job_id: str | None = None) -> Response:
+    return quick_json({"data": server.children.of(user, job_id and server.runs.record(job_id, user).id)})
 
 
 def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
@@ -39,16 +69,18 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
     return {
         "status": "success",
         "job_id": run.id,
-        "kind": "tinker" if run.kind == "instructed" else run.kind,
+        "kind": run.public_kind,
         "state": run.state,
         "parked": live is not None and live.parked,
+        "created_at": run.created_at,
+        "ended_at": run.ended_at,
         "base_model": run.model,
         "current_model": run.id,
         "step": run.step,
         "policy_version": run.policy_version,
         "metrics": run.metrics,
         "error": str(live.obstacle) if live and live.obstacle else run.error,
-        "warnings": run.warnings,
+        "warnings": run.warnings + run.symptoms,
         "groups": {
             "accepted": run.accepted,
             "queued": run.queued,

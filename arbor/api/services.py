@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Request
 
 from arbor.api.dialects import Dialect, Rounds
+from arbor.api.messages import Name
 from arbor.config.server import ServerConfig
+from arbor.runs.children import Children
 from arbor.runs.registry import Runs
 from arbor.sampling.catalog import Catalog
 from arbor.sampling.sampler import Sampler
@@ -21,6 +23,7 @@ class Services:
     catalog: Catalog
     sampler: Sampler
     runs: Runs
+    children: Children
     _rounds: dict[str, Rounds] = field(default_factory=dict)
 
     def rounds(self, record: RunRecord) -> Rounds | None:
@@ -46,3 +49,4 @@ async def _user(request: Request) -> str | None:
 Server = Annotated[Services, Depends(_services)]
 # None on a server without keys.
 User = Annotated[str | None, Depends(_user)]
+RetryKey = Annotated[Name | None, Header(alias="Idempotency-Key")]

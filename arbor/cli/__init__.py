@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from arbor.config.server import DEFAULT_PORT, load_config
+from arbor.config.server import DEFAULT_PORT, DType, load_config
 from arbor.errors import ArborError
 
 app = typer.Typer(
@@ -58,6 +58,42 @@ def doctor(config: ConfigFile = None) -> None:
 
         for line in diagnose(settings):
             typer.echo(line)
+
+
+@app.command()
+def runs(
+    job_id: Annotated[str | None, typer.Argument(help="A run to show, by its id or a part of it.")] = None,
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """List the runs in a storage, or show one. No server is needed."""
+    from arbor.cli.stored_runs import StoredRuns
+
+    with _plain_errors():
+        stored = StoredRuns(load_config(config, storage).storage_path)
+        stored.show(job_id) if job_id else stored.show_all()
+
+
+@app.command()
+def export(
+    source: Annotated[str, typer.Argument(help="A run's id, or a checkpoint's folder or tinker:// path.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder.")],
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of the run's.", show_default="the newest")
+    ] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
+    dtype: Annotated[
+        DType, typer.Option(help="Of a whole model. bfloat16 rounds small updates away.")
+    ] = "float32",
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """Write a checkpoint as an adapter or a whole model, with its tokenizer."""
+    from arbor.cli.exporting import export_checkpoint, find_checkpoint
+
+    with _plain_errors():
+        folder = find_checkpoint(source, checkpoint, load_config(config, storage).storage_path)
+        typer.echo(f"Wrote {export_checkpoint(folder, destination, merge, dtype)} to {destination}")
 
 
 @app.command()

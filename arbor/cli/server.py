@@ -1,5 +1,6 @@
 """Putting a server together, and taking it down."""
 
+import asyncio
 import ipaddress
 import logging
 import resource
@@ -13,12 +14,16 @@ import uvloop
 
 from arbor.api.app import create_app
 from arbor.api.services import Services
+from arbor.cli.logs import configure_logging, take_over_libraries_logs
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.garbage import collect_rarely
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
+from arbor.processes.supervisor import Supervisor
+from arbor.runs.children import Children
 from arbor.runs.facilities import Facilities
 from arbor.runs.registry import Runs
+from arbor.runs.trackers import Trackers
 from arbor.runs.trainer import Trainers
 from arbor.sampling.catalog import Catalog
 from arbor.sampling.engines import Launcher
@@ -35,8 +40,7 @@ _CLEAN_UP_SECONDS = 8
 
 def run_server(config: ServerConfig, host: str, port: int) -> None:
     collect_rarely()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("arbor").setLevel(logging.INFO)
+    configure_logging()
     # Every sample in flight is a socket. Children inherit the limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if sys.platform == "linux" else 10240
@@ -47,6 +51,7 @@ def run_server(config: ServerConfig, host: str, port: int) -> None:
         with ThreadPoolExecutor() as threads:
             hardware = threads.submit(detect_hardware)
             import_readers()
+        take_over_libraries_logs()
         layout = plan_layout(config, hardware.result())
         uvloop.run(_serve(config, layout, storage, listener, host))
     finally:
@@ -72,12 +77,14 @@ async def _serve(
     config: ServerConfig, layout: Layout, storage: Storage, listener: socket.socket, host: str
 ) -> None:
     catalog = Catalog(storage, config.models)
-    policies = Policies(Pools(Launcher(config, layout, storage.folders), config.limits.models), layout)
-    runs = Runs(
-        Facilities(config, layout, storage, catalog, policies, Trainers(config, layout, storage.folders))
-    )
+    supervisor = Supervisor(storage.folders.logs)
+    launcher = Launcher(config, layout, storage.folders, supervisor)
+    policies = Policies(Pools(launcher, config.limits.models), layout)
+    trainers = Trainers(config, layout, storage.folders, supervisor)
+    trackers = Trackers(storage, supervisor, config.timeouts)
+    runs = Runs(Facilities(config, layout, storage, catalog, policies, trainers, trackers))
     sampler = Sampler(runs.source, config.limits.waiting_requests)
-    app = create_app(Services(config, storage, catalog, sampler, runs), host)
+    app = create_app(Services(config, storage, catalog, sampler, runs, Children(supervisor, catalog)), host)
     settings = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_keep_alive=600, timeout_graceful_shutdown=2
     )
@@ -95,7 +102,7 @@ async def _serve(
         layout.engine,
         config.storage_path,
     )
-    log.info("Listening on http://%s:%d/v1/", host, port)
+    log.info("Listening on %s/v1/, with the dashboard at %s/", *[f"http://{host}:{port}"] * 2)
     try:
         await server.serve([listener])
     finally:
@@ -103,4 +110,4 @@ async def _serve(
         signal.alarm(_CLEAN_UP_SECONDS)
         # In this order, or runs would take the end of their workers for a failure.
         await runs.close()
-        await policies.close()
+        await asyncio.gather(policies.close(), trackers.close())

@@ -98,11 +98,17 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _upload(self, name: str, content: bytes) -> str:
+        form = httpx.Request("POST", "/", files={"file": (name, content)})
+        return str(
+            self._request("POST", "files", form.read(), {"Content-Type": form.headers["Content-Type"]})["id"]
+        )
+
     def _request(
         self, method: str, route: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
         # Unlike httpx's own encoding this lets NaN through, for the server to say where it is.
-        content = None if body is None else json.dumps(body)
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         # The key makes it safe to repeat a request that starts a run or posts a group.
         response = self._send(
             method, route, content, {"Idempotency-Key": uuid.uuid4().hex, **(headers or {})}
@@ -117,7 +123,9 @@ class Client:
         refusal.status, refusal.code = response.status_code, problem["code"]
         raise refusal
 
-    def _send(self, method: str, route: str, content: str | None, headers: dict[str, str]) -> httpx.Response:
+    def _send(
+        self, method: str, route: str, content: bytes | None, headers: dict[str, str]
+    ) -> httpx.Response:
         pause, waited = _FIRST_PAUSE_SECONDS, 0.0
         while True:
             last_try = not self._has_answered or waited >= self._retry_seconds
@@ -149,7 +157,13 @@ class Run:
     def sample_many(self, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
         return self._client.sample_many(self.model, prompts, **params)
 
-    def step(self, rollouts: Sequence[Sample | Sequence[Sample] | str], rewards: Sequence[float]) -> Receipt:
+    def step(
+        self,
+        rollouts: Sequence[Sample | Sequence[Sample] | str],
+        rewards: Sequence[float],
+        *,
+        metrics: Mapping[str, float] | None = None,
+    ) -> Receipt:
         """Post one group. A rollout is a sample, several samples rewarded together, or an episode's name."""
         if len(rollouts) != len(rewards):
             raise ValueError(f"there are {len(rollouts)} rollouts but {len(rewards)} rewards")
@@ -157,7 +171,8 @@ class Run:
             _source(rollout) | {"reward": float(reward)}
             for rollout, reward in zip(rollouts, rewards, strict=True)
         ]
-        reply = self._post("step", {"batch": batch})
+        posted = {name: float(value) for name, value in (metrics or {}).items()}
+        reply = self._post("step", {"batch": batch, "metrics": posted})
         return msgspec.convert(reply["receipt"], Receipt)
 
     def status(self) -> RunState:

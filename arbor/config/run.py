@@ -1,10 +1,12 @@
-"""The options of a GRPO run. Those that TRL has keep its names and meanings."""
+"""The options of a run. Those that TRL has keep its names and meanings."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -88,6 +90,13 @@ class RunOptions(Section):
     gradient_checkpointing: bool = False
     micro_batch_tokens: PositiveInt = 2048
 
+    # Trackers
+    report_to: Annotated[
+        list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    ] = Field(default_factory=list)
+    logging_steps: float = 1
+    log_completions: bool = False
+
     @field_validator("scale_rewards", mode="before")
     @classmethod
     def _read_booleans_as_trl_does(cls, value: Any) -> Any:
@@ -104,6 +113,11 @@ class RunOptions(Section):
     def adapter(self) -> LoraOptions | None:
         """The adapter to train, or None for the full weights."""
         return self.lora_config or (LoraOptions() if self.lora else None)
+
+    @property
+    def steps_per_log(self) -> int:
+        """As in transformers, `logging_steps` below 1 is a share of `max_steps`."""
+        return max(1, math.ceil(self.logging_steps * (self.max_steps or 0 if self.logging_steps < 1 else 1)))
 
     def overridden_by(self, values: Mapping[str, Any]) -> "RunOptions":
         """These options as the defaults for what a client asked for."""
@@ -140,4 +154,9 @@ class RunOptions(Section):
             found.append("groups_per_step sets the size of a step, so the batch size options have no effect")
         if self.save_total_limit and not self.save_steps:
             found.append("save_total_limit has no effect without save_steps: named checkpoints always stay")
+        if set(self.report_to) - {"wandb", "none"}:
+            found.append("report_to has no effect for any tracker but wandb")
+        if "wandb" not in self.report_to:
+            asked = {"logging_steps": self.logging_steps != 1, "log_completions": self.log_completions}
+            found += [f"{name} has no effect without report_to: wandb" for name in asked if asked[name]]
         return found

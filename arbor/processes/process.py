@@ -16,11 +16,14 @@ import uuid
 from collections.abc import Awaitable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
 from arbor.processes.waiting import Failure, unless
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _REPORT_SECONDS = 15
 _TAIL_BYTES = 3000
@@ -66,6 +69,8 @@ class Process:
         self.log = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:6]}.log"
         self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
         self.ended.set_running_or_notify_cancel()
+        self.started_at = time.time()
+        self._ready = self._dismissed = False
         self._why_stopped: str | None = None
         # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
         settings = (
@@ -97,6 +102,12 @@ class Process:
         how = f"was stopped because {self._why_stopped}" if self._why_stopped else _describe_exit(code)
         self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.last_words()}"))
 
+    @property
+    def state(self) -> Literal["starting", "running", "stopped", "failed"]:
+        if self.ended.done():
+            return "stopped" if self._dismissed and not self._why_stopped else "failed"
+        return "running" if self._ready else "starting"
+
     def tail(self) -> str:
         try:
             with self.log.open("rb") as file:
@@ -113,7 +124,7 @@ class Process:
         """`ended`, for the event loop."""
         return asyncio.wrap_future(self.ended)
 
-    async def starting(self, ready: Awaitable[object], seconds: float) -> None:
+    async def starting(self, ready: Awaitable[T], seconds: float) -> T:
         """Wait for `ready`, and meanwhile show that the process is getting on."""
 
         async def report() -> None:
@@ -124,19 +135,27 @@ class Process:
 
         reporting = asyncio.create_task(report())
         try:
-            await unless(self.failure, ready, seconds, "starting")
+            result = await unless(self.failure, ready, seconds, "starting")
         except DeadlineExceeded as error:
             raise await self.stop(f"{error} (timeouts.start)") from None
         finally:
             reporting.cancel()
+        self._ready = True
+        return result
+
+    def dismiss(self) -> None:
+        """Its end is no failure from now on."""
+        self._dismissed = True
 
     def terminate(self) -> None:
         if not self.ended.done():
+            self.dismiss()
             self._guard.terminate()
 
     async def stop(self, why: str | None = None) -> ArborError:
         """Returns how it ended."""
-        self._why_stopped = self._why_stopped or why
+        if not self.ended.done():
+            self._why_stopped = self._why_stopped or why
         self.terminate()
         return copy_of(await asyncio.shield(self.failure))
 

@@ -40,9 +40,12 @@ class Item(Struct):
 
 
 class Loss(Struct):
-    """`likelihood` weighs each logprob by its advantage, and takes no ratio."""
+    """`likelihood` weighs each logprob by its advantage, and takes no ratio.
 
-    name: Literal["ppo", "cispo", "likelihood"]
+    `preference` is DPO's, for items whose advantage is 1 on the preferred reply and -1 on the other.
+    """
+
+    name: Literal["ppo", "cispo", "likelihood", "preference"]
     # Bounds on the ratio itself.
     clip_low: float = 0.0
     clip_high: float = math.inf

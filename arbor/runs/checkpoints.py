@@ -41,8 +41,11 @@ class CheckpointRequest:
 class Saver:
     """A failure to save leaves the run alive. Only the trainer's death is raised, to be tried again."""
 
-    def __init__(self, journal: Journal, options: RunOptions, shared: Facilities, save: Write) -> None:
-        self._journal, self._options, self._config, self._save = journal, options, shared.config, save
+    def __init__(
+        self, journal: Journal, options: RunOptions, shared: Facilities, state: Write, checkpoint: Write
+    ) -> None:
+        self._journal, self._options, self._config = journal, options, shared.config
+        self._write_state, self._write_checkpoint = state, checkpoint
         self._folders, self._shelf = shared.storage.folders, Shelf(journal, shared.storage)
         self._next_state_at = time.monotonic() + self._config.training.save_seconds
         self._published_at = 0.0
@@ -51,7 +54,7 @@ class Saver:
 
     async def save_requested(self, request: CheckpointRequest) -> None:
         checkpoint = Checkpoint(request.step, time.time(), request.metadata)
-        request.error = await _outcome(self.keep(request.name, checkpoint, self._save), request.name)
+        request.error = await _outcome(self.keep(request.name, checkpoint), request.name)
         request.done = True
         self._journal.changes.notify()
 
@@ -64,7 +67,7 @@ class Saver:
     async def save_periodic(self) -> None:
         step = self._journal.record.policy_version
         name, checkpoint = _periodic_name(step), Checkpoint(step, time.time(), periodic=True)
-        self._report(await _outcome(self.keep(name, checkpoint, self._save), name), "a periodic checkpoint")
+        self._report(await _outcome(self.keep(name, checkpoint), name), "a periodic checkpoint")
         self._periodic_step = step
 
     def step_published(self) -> None:
@@ -89,16 +92,18 @@ class Saver:
 
     async def _state(self) -> None:
         record = self._journal.record
-        await self._write(self._folders.state(record.id, record.policy_version), self._save)
+        await self._write(self._folders.state(record.id, record.policy_version), self._write_state)
         self._journal.update(saved_step=record.policy_version)
         if record.saved_step is not None:
             await discard(self._folders.state(record.id, record.saved_step))
 
-    async def keep(self, name: str, checkpoint: Checkpoint, write: Write) -> None:
+    async def keep(self, name: str, checkpoint: Checkpoint, write: Write | None = None) -> None:
         """Save the weights as they are now, whatever step `checkpoint` names."""
         self._shelf.require_unused(name)
-        await self._write(self._shelf.folder(name), write)
+        await self._write(self._shelf.folder(name), write or self._write_checkpoint)
         self._shelf.add(name, replace(checkpoint, step=self._journal.record.policy_version))
+        if not checkpoint.snapshot:
+            log.info("Run %s: saved %s", self._journal.record.id, self._shelf.folder(name))
         await self._shelf.trim(self._options.save_total_limit, self._config.limits.snapshots)
 
     async def _write(self, folder: Path, write: Write) -> None:

@@ -6,6 +6,7 @@ from arbor.config.run import RunOptions
 from arbor.config.server import DType, ServerConfig
 from arbor.processes.devices import Layout
 from arbor.processes.memory import plan_memory
+from arbor.runs.trackers import Trackers
 from arbor.runs.trainer import Trainers
 from arbor.sampling.catalog import Catalog
 from arbor.sampling.engines import PoolSpec
@@ -22,6 +23,7 @@ class Facilities:
     catalog: Catalog
     policies: Policies
     trainers: Trainers
+    trackers: Trackers
 
     def plan(self, model: Model, options: RunOptions) -> PoolSpec:
         """What a run needs of its workers. Refuses one that cannot fit."""

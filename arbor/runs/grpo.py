@@ -2,38 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from statistics import fmean
 
 from arbor.config.run import RunOptions
-from arbor.protocol.messages import (
-    Call,
-    Forward,
-    ForwardBackward,
-    Item,
-    Loss,
-    Operation,
-    OptimizerStep,
-    Result,
-)
+from arbor.protocol.messages import Call, Forward, Item, Loss
 from arbor.runs.advantages import advantages, is_masked, spread
+from arbor.runs.metrics import finite, means
 from arbor.runs.schedule import items_per_update, learning_rate
+from arbor.runs.updates import NOT_FINITE, CallTrainer, Outcome, update
 from arbor.store.records import Group, Rollout
-
-CallTrainer = Callable[[Operation, list[Item] | None], Awaitable[Result]]
 
 # TRL's default max_completion_length, which dr_grpo divides by.
 _DR_GRPO_LENGTH = 512
 # The ScaleRL paper's, as TRL recommends.
 _CISPO_CAP = 5.0
-
-
-@dataclass
-class Outcome:
-    metrics: dict[str, float]
-    changed_weights: bool = False
-    warnings: list[str] = field(default_factory=list)
 
 
 async def train_step(
@@ -58,18 +40,12 @@ async def train_step(
         for index, logprobs in (await call(Forward(policy), items)).logprobs.items():
             items[index].old_logprobs = logprobs
 
-    betas = options.adam_beta1, options.adam_beta2
-    optimize = OptimizerStep(
-        policy, rate, betas, options.adam_epsilon, options.weight_decay, options.max_grad_norm
-    )
     sums: Counter[str] = Counter()
     for batch in updates:
-        result = await call(ForwardBackward(policy, loss_of(options)), batch)
-        norm = (await call(optimize, None)).sums["grad_norm"]
-        if math.isfinite(norm):
-            sums.update(result.sums | {"grad_norm": norm, "updates": 1})
+        if done := await update(call, policy, loss_of(options), batch, rate, options):
+            sums.update(done | {"updates": 1})
         else:
-            outcome.warnings.append("a gradient was not finite, so its update was skipped")
+            outcome.warnings.append(NOT_FINITE)
     if sums:
         outcome.changed_weights = True
         outcome.metrics |= _describe_training(sums)
@@ -132,7 +108,8 @@ def _item(rollout: Rollout, advantage: float, weight: float) -> Item:
 def describe_groups(groups: list[Group]) -> dict[str, float]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     lengths = [rollout.length for rollout in rollouts]
-    return {
+    posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
+    return posted | {
         "groups": len(groups),
         "skipped_groups": sum(group.skipped is not None for group in groups),
         "items": len(rollouts),
@@ -160,4 +137,4 @@ def _describe_training(sums: Counter[str]) -> dict[str, float]:
         for name, (total, count) in ratios.items()
         if total in sums and sums[count]
     }
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+    return finite(metrics)

@@ -1,6 +1,5 @@
 """A run that takes scored groups, and trains on them with GRPO."""
 
-import logging
 import time
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,16 +7,26 @@ from typing import Literal
 
 from arbor.errors import Overloaded
 from arbor.runs.advantages import why_no_signal
-from arbor.runs.grpo import Outcome, train_step
+from arbor.runs.grpo import train_step
 from arbor.runs.items import PostedItem, TokenFinder
 from arbor.runs.journal import ended
 from arbor.runs.learner import Learner
+from arbor.runs.metrics import WINDOW, Metrics, symptoms
 from arbor.runs.run import Run
 from arbor.runs.schedule import step_is_full
+from arbor.runs.updates import Outcome
 from arbor.store.database import Database, SampleEntry
 from arbor.store.records import Group
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class PostedGroup:
+    items: list[PostedItem]
+    retry_keys: list[str]
+    # Whether its sender is held, instead of refused, while the queue is full.
+    waits_for_room: bool
+    metrics: Metrics
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -47,8 +56,13 @@ class GrpoLearner(Learner):
         step, started = self._journal.record.policy_version + 1, time.monotonic()
         groups, outcome = await self._learn(step)
         metrics = outcome.metrics | {"train_seconds": time.monotonic() - started}
-        await self._publish(metrics, outcome.changed_weights, partial(self._journal.add_step, groups))
-        log.info("Run %s: step %d, reward %.3f", self._id, step, metrics["reward"])
+        earlier = self._shared.storage.database.steps(self._id, step - WINDOW, WINDOW)
+        commit = partial(
+            self._journal.add_step,
+            trained=self._journal.record.trained + sum(not group.skipped for group in groups),
+            symptoms=symptoms([*(each.metrics for each in earlier), metrics]),
+        )
+        await self._publish(metrics, outcome.changed_weights, commit)
         for warning in outcome.warnings:
             self._journal.warn(warning)
 
@@ -70,23 +84,25 @@ class GrpoRun(Run):
         if self.record.live:
             self._database.add_samples(self.id, episode, samples)
 
-    async def accept(self, items: list[PostedItem], retry_keys: list[str], waits_for_room: bool) -> Receipt:
+    async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
         with self.activity.using():
-            await self._room_in_queue(waits_for_room)
-            rollouts = await self._finder.rollouts(await self.model(), items)
+            await self._room_in_queue(posted.waits_for_room)
+            rollouts = await self._finder.rollouts(await self.model(), posted.items)
         # A repeat may have overtaken this call.
-        if receipt := repeat_of(self._database, self.id, retry_keys):
+        if receipt := repeat_of(self._database, self.id, posted.retry_keys):
             return receipt
         if self._terminating:
             raise ended(self.record)
 
-        group, record = Group(rollouts, why_no_signal(rollouts, self.options)), self.record
+        group, record = Group(rollouts, why_no_signal(rollouts, self.options), posted.metrics), self.record
         full = step_is_full(
             record.open_groups + 1, record.open_items + len(rollouts), self.options, record.ranks
         )
-        self._journal.add_group(group, retry_keys, fills_step=full)
+        self._journal.add_group(group, posted.retry_keys, fills_step=full)
         self._wake()
+        for warning in posted.warnings:
+            self._journal.warn(warning)
         if self.options.num_generations not in (None, len(rollouts)):
             self._journal.warn("a group's size differs from num_generations; groups of any size are trained")
 

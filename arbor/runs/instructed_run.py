@@ -11,8 +11,10 @@ from arbor.errors import ArborError, InvalidInput, Overloaded, RunEnded, Storage
 from arbor.protocol.messages import Call, Forward, ForwardBackward, Item, Loss, OptimizerStep
 from arbor.runs.journal import ended
 from arbor.runs.learner import Learner
+from arbor.runs.metrics import finite
 from arbor.runs.origins import find_origin
 from arbor.runs.run import Run
+from arbor.runs.updates import NOT_FINITE
 from arbor.store.addresses import Address
 from arbor.store.folders import discard
 from arbor.store.instructions import (
@@ -88,8 +90,7 @@ class InstructedLearner(Learner):
         self, number: int, answer: Answer, metrics: dict[str, float], changed_weights: bool, **fields: Any
     ) -> None:
         commit = partial(self._journal.add_answer, number, answer, changed_weights, **fields)
-        await self._publish(metrics, changed_weights, lambda published: commit(**published))
-        log.info("Run %s: step %d", self._id, self._journal.record.policy_version)
+        await self._publish(metrics, changed_weights, commit)
 
     async def _learn(self, learn: Learn) -> Scored:
         loss, started = _loss(learn), time.monotonic()
@@ -110,9 +111,9 @@ class InstructedLearner(Learner):
             async with self.policy.pool.lending_memory():
                 metrics |= (await self._call(OptimizerStep(self._id, settings.learning_rate, *adam))).sums
             if not math.isfinite(metrics["grad_norm"]):
-                self._journal.warn("a gradient was not finite, so its update was skipped")
+                self._journal.warn(NOT_FINITE)
         self._sums = Counter()
-        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+        return finite(metrics)
 
     async def _keep(self, keep: Keep) -> Kept | Failed:
         old = self._journal.record.listed_checkpoints.get(keep.name)

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 
 def ended(record: RunRecord) -> RunEnded:
     how = {"failed": f"failed: {record.error}", "cancelled": "was cancelled"}
-    return RunEnded(f"run {record.id} {how.get(record.state, 'was terminated')}")
+    return RunEnded(
+        f"run {record.id} {how.get(record.state, 'succeeded' if record.job else 'was terminated')}"
+    )
 
 
 class Journal:
@@ -47,9 +49,8 @@ class Journal:
         if self.record.open_groups:
             self.update(step=self.record.step + 1, open_groups=0, open_items=0)
 
-    def add_step(self, groups: list[Group], published: dict[str, Any]) -> None:
-        trained = self.record.trained + sum(not group.skipped for group in groups)
-        self._database.add_step(record := self._with(trained=trained, **published))
+    def add_step(self, **published: Any) -> None:
+        self._database.add_step(record := self._with(**published))
         self._show(record)
 
     def add_instruction(self, number: int, instruction: Instruction) -> None:
@@ -70,17 +71,22 @@ class Journal:
         self._database.save_run(record := replace(self.record, checkpoints=checkpoints))
         self._show(record)
 
-    def warn(self, warning: str) -> None:
+    def warn(self, warning: str, cause: Exception | None = None) -> None:
+        """The cause is for the log alone."""
         if warning not in self.record.warnings:
-            log.warning("Run %s: %s", self.record.id, warning)
+            log.warning("Run %s: %s%s", self.record.id, warning, f": {cause}" if cause else "")
             with contextlib.suppress(RunEnded, StorageFull):
                 self.update(warnings=[*self.record.warnings, warning])
 
     def _with(self, **fields: Any) -> RunRecord:
         if not self.record.live:
             raise ended(self.record)
-        return replace(self.record, **fields)
+        record = replace(self.record, **fields)
+        return record if record.live else replace(record, ended_at=time.time())
 
     def _show(self, record: RunRecord) -> None:
+        for symptom in record.symptoms:
+            if symptom not in self.record.symptoms:
+                log.warning("Run %s: %s", record.id, symptom)
         self.record = record
         self.changes.notify()

@@ -1,6 +1,6 @@
 """A run while it is awake: it holds workers and a trainer, and does whatever its record lacks.
 
-The next job follows from the record alone, so recovery is no separate path: a new trainer loads the
+The next task follows from the record alone, so recovery is no separate path: a new trainer loads the
 saved state and replays the stored work until it has caught up with the record.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from arbor.config.run import RunOptions
 from arbor.errors import ArborError, as_arbor_error
@@ -20,13 +20,14 @@ from arbor.protocol.messages import Create, Drop, Item, Load, Lora, Operation, P
 from arbor.runs.checkpoints import CheckpointRequest, Saver
 from arbor.runs.facilities import Facilities
 from arbor.runs.journal import Journal, ended
+from arbor.runs.metrics import headline
 from arbor.sampling.models import Model, Weights
 
 log = logging.getLogger(__name__)
 
 TRIES = 3
 
-Job = Callable[[], Awaitable[None]]
+Task = Callable[[], Awaitable[None]]
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Demands:
 
 
 class Learner(ABC):
+    _checkpoints_hold_optimizer: ClassVar[bool] = True
+
     def __init__(
         self, journal: Journal, demands: Demands, model: Model, options: RunOptions, shared: Facilities
     ) -> None:
@@ -46,13 +49,16 @@ class Learner(ABC):
         self._folders.require_room()
         self._spec = shared.plan(model, options)
         self._micro_batch_tokens = options.micro_batch_tokens
-        self._saver = Saver(journal, options, shared, self._save)
+        checkpoint = partial(self._save, optimizer=self._checkpoints_hold_optimizer)
+        self._saver = Saver(journal, options, shared, self._save, checkpoint)
+        self._step_began = time.monotonic()
         # Whether the trainer, and whether the workers, hold the record's version.
         self._caught_up = self.serving = False
         holder = f"a run of {owner}" if (owner := journal.record.owner) else f"run {self._id}"
         self.policy = shared.policies.open(Weights(model), self._spec, holder, shared.max_staleness(options))
         self.policy.step_closed(journal.record.step)
-        self._trainer = shared.trainers.acquire(self._spec)
+        self.policy.pool.purpose.runs.add(self._id)
+        self._trainer = shared.trainers.acquire(self._spec, self._id)
 
     @abstractmethod
     async def _advance(self) -> None:
@@ -67,11 +73,11 @@ class Learner(ABC):
         await together([self.policy.ready(), self._persist(self._catch_up)])
         await self._persist(self._serve)
         while True:
-            await self._journal.changes.until(lambda: self._next_job() or not self._demands.awake)
-            if not (job := self._next_job()):
+            await self._journal.changes.until(lambda: self._next_task() or not self._demands.awake)
+            if not (task := self._next_task()):
                 self.serving = False
                 return
-            await job()
+            await task()
 
     async def release(self, cause: ArborError | None) -> None:
         """The workers of a run that has ended well go on serving its last version."""
@@ -85,7 +91,7 @@ class Learner(ABC):
         self._trainer.tell(Drop(self._id))
         await self._shared.trainers.release(self._trainer)
 
-    def _next_job(self) -> Job | None:
+    def _next_task(self) -> Task | None:
         record = self._journal.record
         if self._saver.periodic_is_due():
             return partial(self._persist, self._saver.save_periodic)
@@ -96,13 +102,13 @@ class Learner(ABC):
             return partial(self._persist, self._saver.save_state)
         return self._advance if record.behind else None
 
-    async def _persist(self, job: Job) -> None:
-        """Do a job, on a new trainer if need be."""
+    async def _persist(self, task: Task) -> None:
+        """Do a task, on a new trainer if need be."""
         failures = 0
         while True:
             try:
                 await self._catch_up()
-                return await job()
+                return await task()
             except (ArborError, OSError) as raised:
                 error, self._caught_up = as_arbor_error(raised), False
                 # A shared trainer that died of another run's work says nothing about this one.
@@ -120,7 +126,7 @@ class Learner(ABC):
 
     async def _replace_dead_trainer(self) -> None:
         if self._trainer.failure.done():
-            dead, self._trainer = self._trainer, self._shared.trainers.acquire(self._spec)
+            dead, self._trainer = self._trainer, self._shared.trainers.acquire(self._spec, self._id)
             await self._shared.trainers.release(dead)
 
     async def _catch_up(self) -> None:
@@ -151,25 +157,27 @@ class Learner(ABC):
         folder = None if changed is None else await self._write_version(changed)
         started = partial(self._journal.update, state="running", started=True, weights_version=changed)
         await self.policy.publish(record.policy_version, folder, started)
-        self.serving = True
+        self.serving, self._step_began = True, time.monotonic()
+        log.info("Run %s is ready on %s, at step %d", self._id, record.model, record.policy_version)
 
     async def _publish(
-        self, metrics: dict[str, float], changed_weights: bool, commit: Callable[[dict[str, Any]], None]
+        self, metrics: dict[str, float], changed_weights: bool, commit: Callable[..., None]
     ) -> None:
         """Serve the next version. `commit` must record it, and gets the fields that say so."""
         record, started = self._journal.record, time.monotonic()
         step = record.policy_version + 1
 
-        def fields() -> dict[str, Any]:
-            return {
-                "policy_version": step,
-                "weights_version": step if changed_weights else record.weights_version,
-                "metrics": metrics | {"publish_seconds": time.monotonic() - started},
-            }
+        def commit_step() -> None:
+            now = time.monotonic()
+            times = {"publish_seconds": now - started, "step_seconds": now - self._step_began}
+            version = step if changed_weights else record.weights_version
+            commit(policy_version=step, weights_version=version, metrics=metrics | times)
+            self._step_began = now
 
         folder = await self._write_version(step) if changed_weights else None
-        await self.policy.publish(step, folder, lambda: commit(fields()))
+        await self.policy.publish(step, folder, commit_step)
         self._saver.step_published()
+        log.info("Run %s: step %d, %s", self._id, step, headline(self._journal.record.metrics))
 
     async def _write_version(self, version: int) -> Path:
         folder = self._folders.version(self._id, version)

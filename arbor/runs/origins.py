@@ -9,9 +9,7 @@ from arbor.config.run import LoraOptions, RunOptions
 from arbor.errors import InvalidInput
 from arbor.runs.facilities import Facilities
 from arbor.sampling.models import Folder, Model
-from arbor.store.folders import Folders, read_manifest
-
-_OPTIMIZER_FOLDER = "training"
+from arbor.store.folders import OPTIMIZER_FOLDER, Folders, read_manifest
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Origin:
     async def copy_for(self, run_id: str, folders: Folders, step: int = 0) -> None:
         """The copy is the run's saved state at this step, so the checkpoint may then change or go."""
         if self.checkpoint:
-            ignore = shutil.ignore_patterns(*[] if self.options.resume else [_OPTIMIZER_FOLDER])
+            ignore = shutil.ignore_patterns(*[] if self.options.resume else [OPTIMIZER_FOLDER])
             async with folders.writing(folders.state(run_id, step), sync=True) as staging:
                 await asyncio.to_thread(
                     shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
@@ -41,7 +39,8 @@ async def find_origin(name: str, options: RunOptions, user: str | None, shared: 
         name = str(shared.storage.folders.checkpoint(run.id, "final"))
     weights = await shared.catalog.find(name, user)
     folder = weights.adapter or weights.model.folder
-    manifest = read_manifest(folder.path) if options.resume else None
+    resumes = options.resume and (folder.path / OPTIMIZER_FOLDER).is_dir()
+    manifest = read_manifest(folder.path) if resumes else None
     earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
 
     if weights.adapter:

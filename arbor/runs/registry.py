@@ -3,20 +3,16 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
-import uuid
-from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import replace
 
-from arbor.config.run import RunOptions
-from arbor.errors import InvalidInput, NotFound, StorageFull
+from arbor.errors import DevicesBusy, InvalidInput, NotFound, StorageFull
+from arbor.runs.creation import NewRun, prepare
 from arbor.runs.facilities import Facilities
-from arbor.runs.grpo_run import GrpoRun, Receipt, repeat_of
+from arbor.runs.grpo_run import GrpoRun, PostedGroup, Receipt, repeat_of
 from arbor.runs.instructed_run import InstructedRun
-from arbor.runs.items import PostedItem
+from arbor.runs.job_run import JobRun
 from arbor.runs.journal import Journal, ended
 from arbor.runs.origins import find_origin
 from arbor.runs.run import Run
@@ -31,21 +27,12 @@ from arbor.store.records import Kind, RunRecord
 log = logging.getLogger(__name__)
 
 _IDLE_CHECKS = 10
-_KINDS: dict[Kind, type[Run]] = {"grpo": GrpoRun, "instructed": InstructedRun}
-
-
-@dataclass(frozen=True)
-class NewRun:
-    model: str
-    options: RunOptions
-    dialect: str
-    warnings: list[str]
-    user: str | None
-    retry_key: str | None
-    kind: Kind = "grpo"
-    # For a client that chooses it.
-    id: str | None = None
-    metadata: dict[str, Any] = field(default_factory=dict)
+_KINDS: dict[Kind, type[Run]] = {
+    "grpo": GrpoRun,
+    "instructed": InstructedRun,
+    "supervised": JobRun,
+    "dpo": JobRun,
+}
 
 
 class Runs:
@@ -54,13 +41,15 @@ class Runs:
         # Oldest first.
         self._live: dict[str, Run] = {}
         self._reaper = asyncio.create_task(self._free_what_is_idle())
+        self._policies.when_freed = self._wake_those_waiting_for_devices
         for record in reversed(list(self._catalog.runs(None))):
-            if record.state == "starting":
+            if record.state == "starting" and not record.job:
                 error = "the server stopped while it was starting"
-                shared.storage.database.save_run(record := replace(record, state="failed", error=error))
+                record = replace(record, state="failed", error=error, ended_at=time.time())
+                shared.storage.database.save_run(record)
                 self._add(record)  # It only clears its folders away.
             elif record.live:
-                log.info("Run %s goes on from step %d", record.id, record.step)
+                log.info("Run %s goes on from step %d", record.id, record.policy_version)
                 self._add(record)
 
     def _add(self, record: RunRecord, model: Model | None = None) -> Run:
@@ -69,9 +58,10 @@ class Runs:
         return run
 
     async def start(self, new: NewRun) -> Run:
-        """Returns once the run can sample and train."""
+        """Returns once the run can sample and train. A job need only be on disk, and waits for devices."""
         run = self._repeat_of(new) or await self._create(new)
-        await run.started()
+        if not new.order:
+            await run.started()
         return run
 
     def _repeat_of(self, new: NewRun) -> Run | None:
@@ -82,33 +72,22 @@ class Runs:
         return [run for run in self._live.values() if run.record.live and run.record.visible_to(user)]
 
     async def _create(self, new: NewRun) -> Run:
-        folders = self._shared.storage.folders
         if new.id and self._catalog.run(new.id, None):
             raise InvalidInput(f"the run {new.id} exists already")
         origin = await find_origin(new.model, new.options, new.user, self._shared)
-        await self._make_room(self._shared.plan(origin.model, origin.options), new.user)
-        record = RunRecord(
-            id=new.id or re.sub(r"[^A-Za-z0-9]+", "-", f"grpo-{new.options.suffix}-") + uuid.uuid4().hex[:12],
-            model=origin.model.name,
-            options=origin.options.model_dump(),
-            created_at=time.time(),
-            dialect=new.dialect,
-            kind=new.kind,
-            metadata=new.metadata,
-            owner=new.user,
-            retry_key=new.retry_key,
-            revision=origin.model.revision(),
-            ranks=self._shared.layout.ranks,
-            earlier_steps=origin.earlier_steps,
-            saved_step=0 if origin.checkpoint else None,
-            warnings=new.warnings + new.options.warnings() + origin.warnings,
-        )
-        await origin.copy_for(record.id, folders)
+        spec = self._shared.plan(origin.model, origin.options)
+        if not new.order:
+            await self._make_room(spec, new.user)
+            self._policies.require_room(spec)
+        record = await prepare(new, origin, self._shared)
+        if new.order:
+            await self._make_room(spec, new.user)
         if repeated := self._repeat_of(new):
             if repeated.id != record.id:
-                await discard(folders.state(record.id, 0))
+                await discard(*self._shared.storage.folders.leftovers(replace(record, state="cancelled")))
             return repeated
         self._shared.storage.database.save_run(record)
+        log.info("Run %s is new%s", record.id, f", for {record.owner}" if record.owner else "")
         for warning in record.warnings:
             log.warning("Run %s: %s", record.id, warning)
         return self._add(record, origin.model)
@@ -119,7 +98,11 @@ class Runs:
             idle = run.activity.idle() and not run.record.behind
             if idle and not self._policies.make_room(spec):
                 await run.park()
-        self._policies.require_room(spec)
+
+    def _wake_those_waiting_for_devices(self) -> None:
+        for run in self._of(None):
+            if isinstance(run.obstacle, DevicesBusy):
+                run.wake_if_behind()
 
     def record(self, job_id: str | None, user: str | None) -> RunRecord:
         """Without an id, that of the user's newest GRPO run that did not fail to start."""
@@ -138,21 +121,26 @@ class Runs:
             raise ended(record)
         return self._live[record.id]
 
-    async def accept(
-        self, record: RunRecord, items: list[PostedItem], retry_keys: list[str], waits_for_room: bool
-    ) -> Receipt:
+    async def accept(self, record: RunRecord, posted: PostedGroup) -> Receipt:
         """A repeat is told that it was accepted, even after the run's end."""
-        repeat = repeat_of(self._shared.storage.database, record.id, retry_keys)
-        if repeat:
+        if repeat := repeat_of(self._shared.storage.database, record.id, posted.retry_keys):
             return repeat
-        if not isinstance(run := self.live(record), GrpoRun):
+        if not isinstance(run := self.driven(record), GrpoRun):
             raise InvalidInput(f"run {record.id} is driven through the Tinker API, and takes no groups")
-        return await run.accept(items, retry_keys, waits_for_room)
+        return await run.accept(posted)
 
     def instructed(self, record: RunRecord) -> InstructedRun:
-        if not isinstance(run := self.live(record), InstructedRun):
+        if not isinstance(run := self.driven(record), InstructedRun):
             raise InvalidInput(f"run {record.id} is a GRPO run, which the Tinker API cannot drive")
         return run
+
+    def driven(self, record: RunRecord) -> Run:
+        """A live run that takes its work from a client."""
+        if record.job:
+            raise InvalidInput(
+                f"run {record.id} is a fine-tuning job, which can only be watched or cancelled"
+            )
+        return self.live(record)
 
     def of_client(self, prefix: str, user: str | None) -> list[InstructedRun]:
         """The live ones among those whose ids a client has chosen to begin with this."""
@@ -165,7 +153,7 @@ class Runs:
 
     async def source(self, name: str, user: str | None, frozen: bool = False) -> Source:
         """Until a GRPO run's first step, it also answers to its base model's name."""
-        if (run := self._live.get(name)) and run.record.visible_to(user):
+        if (run := self._live.get(name)) and run.record.visible_to(user) and not run.record.job:
             keep = run.keep_samples if isinstance(run, GrpoRun) else None
             return Source(await run.model(), run.policy, run.options, keep)
         key, weights = await self._fixed(name, user)
@@ -200,7 +188,7 @@ class Runs:
             for run in self._of(None):
                 if run.parked:
                     run.wake_if_behind()  # What stood in its way may have gone.
-                elif run.activity.idle(seconds):
+                elif run.activity.idle(seconds) and not run.record.behind:
                     run.let_park()
             await self._expire_checkpoints()
 

@@ -149,7 +149,7 @@ class Run:
             self._changes.notify()
 
     async def _wake_until(self, condition: Callable[[], object]) -> None:
-        """Every job has a deadline and a few tries, so this wait is bounded too."""
+        """Every task has a deadline and a few tries, so this wait is bounded too."""
         before = self._setback
         with self.activity.using():
             self._wake()
@@ -173,17 +173,19 @@ class Run:
         if not self.record.live:
             with suppress(StorageFull, OSError):
                 await self.shelf.expire()
-            log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ended(self.record))
+            ending = str(ended(self.record)).replace("run", "Run", 1)
+            log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ending)
 
     async def _stay_awake(self) -> None:
         cause = None
         try:
             await first(self.model(), self._changes.until(self._over))
             if not self._over():
-                (await self.model()).require_revision(self.record.revision)
+                (model := await self.model()).require_revision(self.record.revision)
                 self._learner = self._learner_class(
-                    self._journal, self._demands, await self.model(), self.options, self._shared
+                    self._journal, self._demands, model, self.options, self._shared
                 )
+                self._shared.trackers.follow(self._journal, self.options, model, lambda: self.parked)
                 broken = raising(self._learner.policy.pool.failure)
                 await first(self._learner.work(), broken, self._changes.until(self._over))
         except Exception as error:
@@ -201,8 +203,8 @@ class Run:
         self._setback = self.obstacle = cause
         self._changes.notify()
         outside = not self._learner or isinstance(cause, StorageFull)
-        if not (outside and self.record.started):
+        if not (outside and (self.record.started or self.record.job)):
             with suppress(RunEnded, StorageFull):
                 fail_keeping_state(self._journal, self._shared.storage, cause)
         if self.record.live and is_new:
-            log.error("Run %s is parked, because %s", self.id, cause)
+            log.warning("Run %s is parked, because %s", self.id, cause)

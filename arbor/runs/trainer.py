@@ -10,7 +10,8 @@ from pathlib import Path
 from arbor.config.server import ServerConfig
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput
 from arbor.processes.devices import Layout
-from arbor.processes.process import Process, python
+from arbor.processes.process import python
+from arbor.processes.supervisor import Purpose, Supervisor
 from arbor.processes.waiting import Changes, raising, unless
 from arbor.protocol.messages import READY, Command, Continue, Item, Operation, Result, Status
 from arbor.protocol.sockets import ServerEnd
@@ -24,8 +25,11 @@ _PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
 
 
 class Trainer:
-    def __init__(self, spec: PoolSpec, config: ServerConfig, layout: Layout, folders: Folders) -> None:
+    def __init__(
+        self, spec: PoolSpec, config: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor
+    ) -> None:
         self.spec = spec
+        self.purpose = Purpose(spec.model.name)
         self.users = 0
         self.ranks = layout.ranks
         self._sockets = ServerEnd(self.ranks)
@@ -58,7 +62,9 @@ class Trainer:
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
         }
         log.info("Starting a trainer for %s", spec.model.name)
-        self._process = Process("trainer", command, folders.logs, environment, owns=self._sockets.folder)
+        self._process = supervisor.start(
+            "trainer", command, self.purpose, environment, owns=self._sockets.folder
+        )
         self.failure = self._process.failure
 
     async def _listen(self) -> None:
@@ -127,17 +133,20 @@ class Trainer:
 class Trainers:
     """LoRA policies of one model share a trainer. A full-weights policy has its own."""
 
-    def __init__(self, config: ServerConfig, layout: Layout, folders: Folders) -> None:
-        self._start = partial(Trainer, config=config, layout=layout, folders=folders)
+    def __init__(
+        self, config: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor
+    ) -> None:
+        self._start = partial(Trainer, config=config, layout=layout, folders=folders, supervisor=supervisor)
         self._trainers: list[Trainer] = []
 
-    def acquire(self, spec: PoolSpec) -> Trainer:
+    def acquire(self, spec: PoolSpec, run_id: str) -> Trainer:
         alive = (trainer for trainer in self._trainers if not trainer.failure.done())
         trainer = next((trainer for trainer in alive if trainer.spec.shares_model_with(spec)), None)
         if trainer is None:
             trainer = self._start(spec)
             self._trainers.append(trainer)
         trainer.users += 1
+        trainer.purpose.runs.add(run_id)
         return trainer
 
     async def release(self, trainer: Trainer) -> None:

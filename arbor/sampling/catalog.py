@@ -58,6 +58,8 @@ class Catalog:
         return (await self.find(run.model, run.owner, run.revision)).model
 
     async def last_weights(self, run: RunRecord) -> Weights:
+        if run.job and not run.is_model:
+            raise ModelNotFound(f"the job {run.id} has not succeeded, so only its checkpoints can be sampled")
         if run.weights_version is None:
             return Weights(await self.base_of(run), step=run.policy_version)
         folder = self._folders.version(run.id, run.weights_version)

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -82,16 +82,23 @@ class Chat:
     def completion(self, messages: list[Message], content: str, reasoning: str) -> list[int]:
         """The tokens of a finished reply that was not sampled here."""
         # Without reasoning the template is left out, since it could add or drop reasoning tags.
-        if reasoning:
-            reply = {"role": "assistant", "content": content} | dict.fromkeys(
-                ("reasoning_content", "thinking"), reasoning
-            )
-            before = self._render(Conversation(messages), add_generation_prompt=True)
-            whole = self._render(Conversation([*messages, reply]), add_generation_prompt=False)
-            if not whole.startswith(before) or reasoning.strip() not in whole:
-                raise InvalidInput("the model's chat template cannot render this reasoning; post sample_ids")
-            content = whole.removeprefix(before).rpartition(self.token_text(self.end_of_turn))[0]
-        return [*self._encode(content), self.end_of_turn]
+        if not reasoning:
+            return [*self._encode(content), self.end_of_turn]
+        reply = {"role": "assistant", "content": content, "reasoning_content": reasoning}
+        return self.turn(Conversation(messages), reply)
+
+    def turn(self, conversation: Conversation, reply: Message) -> list[int]:
+        """The tokens that the template puts after this prompt for this reply, up to the end of the turn."""
+        reasoning, calls = reply.get("reasoning_content", ""), reply.get("tool_calls", [])
+        messages = [*conversation.messages, reply | ({"thinking": reasoning} if reasoning else {})]
+        before = self._render(conversation, add_generation_prompt=True)
+        whole = self._render(replace(conversation, messages=messages), add_generation_prompt=False)
+        # Some templates open a block in the prompt that they leave out of a finished turn.
+        text = whole.removeprefix(before) if whole.startswith(before) else reply["content"]
+        if reasoning.strip() not in text or any(call["function"]["name"] not in text for call in calls):
+            raise InvalidInput("the model's chat template cannot render this reply's reasoning or tool calls")
+        body, end, _ = text.rpartition(self.token_text(self.end_of_turn))
+        return [*self._encode(body if end else text.rstrip()), self.end_of_turn]
 
     def token_text(self, token: int) -> str:
         return str(self.tokenizer.decode([token]))

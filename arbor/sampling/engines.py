@@ -11,7 +11,8 @@ import aiohttp
 from arbor.config.server import DType, ServerConfig
 from arbor.processes.devices import Layout
 from arbor.processes.memory import ADAPTER_SLOTS, MIN_ADAPTER_SLOT_RANK, Share
-from arbor.processes.process import Process, free_port, python
+from arbor.processes.process import free_port, python
+from arbor.processes.supervisor import Purpose, Supervisor
 from arbor.sampling.models import Model
 from arbor.sampling.router import Router
 from arbor.sampling.service import REPLY_SECONDS
@@ -48,10 +49,12 @@ class PoolSpec:
 
 
 class Launcher:
-    def __init__(self, settings: ServerConfig, layout: Layout, folders: Folders) -> None:
+    def __init__(
+        self, settings: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor
+    ) -> None:
         self.layout, self.timeouts = layout, settings.timeouts
         self._config = config = settings.inference
-        self._folders = folders
+        self._folders, self._supervisor = folders, supervisor
         # SGLang and its router answer any web page that finds their ports. The router passes
         # its caller's key on, so they all have one.
         self._key = secrets.token_hex(16)
@@ -74,7 +77,7 @@ class Launcher:
             return replace(need, adapter_rank=_ANY_RANK)
         return replace(need, adapter_rank=need.adapter_rank and max(need.adapter_rank, MIN_ADAPTER_SLOT_RANK))
 
-    def worker(self, spec: PoolSpec, gpus: list[int]) -> Worker:
+    def worker(self, spec: PoolSpec, gpus: list[int], purpose: Purpose) -> Worker:
         port = free_port()
         flags = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
         flags += ["--host", _LOOPBACK, "--port", str(port), "--api-key", self._key]
@@ -86,7 +89,7 @@ class Launcher:
             environment |= self._sglang_environment(command[0])
         else:
             command = python("arbor.worker", "--device", self.layout.device, *flags)
-        process = Process("worker", command, self._folders.logs, environment)
+        process = self._supervisor.start("worker", command, purpose, environment)
         return Worker(process, f"http://{_LOOPBACK}:{port}", self._http, self._key, self.timeouts)
 
     def _sglang_command(self, spec: PoolSpec) -> list[str]:
@@ -123,16 +126,15 @@ class Launcher:
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }
 
-    def router(self) -> Router:
+    def router(self, purpose: Purpose) -> Router:
         port = free_port()
         flags = ["--host", _LOOPBACK, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
         flags += ["--prometheus-host", _LOOPBACK, "--prometheus-port", str(free_port())]
         # The pool knows which workers are up, and retries by itself.
         flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]
         flags += ["--request-timeout-secs", str(REPLY_SECONDS), "--api-key", self._key]
-        process = Process(
-            "router", python("sglang_router.launch_router", *flags), self._folders.logs, grace=0
-        )
+        command = python("sglang_router.launch_router", *flags)
+        process = self._supervisor.start("router", command, purpose, grace=0)
         return Router(process, f"http://{_LOOPBACK}:{port}", self._http, self._key, self.timeouts)
 
     async def close(self) -> None:

@@ -92,8 +92,10 @@ class Models:
         key = Folder.at(path) if (path := local_folder(name)) else (name, revision)
         if key not in self._known:
             folder = key if isinstance(key, Folder) else Folder.at(await self._download(key))
-            self._known[key] = await self._read(key, str(path or name), folder, admit)
-            if len(self._known) > _MAX_REMEMBERED:
+            self._known[key] = weights = await self._read(key, str(path or name), folder, admit)
+            if not path:  # A run asks for its model again by this commit.
+                self._known.setdefault((name, folder.path.name), weights)
+            while len(self._known) > _MAX_REMEMBERED:
                 self._known.popitem(last=False)
         self._known.move_to_end(key)
         if (weights := self._known[key]).adapter:

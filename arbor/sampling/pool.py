@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.processes.supervisor import Purpose
 from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
 from arbor.sampling.engines import Launcher, PoolSpec
 from arbor.sampling.generation import Generation
@@ -39,6 +40,7 @@ class Pool:
     def __init__(self, spec: PoolSpec, launcher: Launcher, turn: Callable[[], Awaitable[None]]) -> None:
         """The pool starts once `turn` returns."""
         self.spec = spec
+        self.purpose = Purpose(spec.model.name)
         self.users = 0
         self.capacity = 0
         self.takes_seeds = launcher.takes_seeds
@@ -71,7 +73,7 @@ class Pool:
     async def _keep_running(
         self,
         turn: Callable[[], Awaitable[None]],
-        launch: Callable[[], S],
+        launch: Callable[[Purpose], S],
         serve: Callable[[S], Awaitable[None]],
     ) -> None:
         """Start a process again, on fresh ports, until it has failed a few times without being of use."""
@@ -80,7 +82,7 @@ class Pool:
         try:
             while True:
                 async with self._lock:  # Not while the trainer has the memory.
-                    service = launch()
+                    service = launch(self.purpose)
                 try:
                     await service.wait_until_ready()
                     generated, ready_at = self._generated, time.monotonic()

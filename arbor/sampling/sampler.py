@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
@@ -127,25 +128,32 @@ class Sampler:
     def __init__(self, find: Callable[[str, str | None, bool], Awaitable[Source]], max_waiting: int) -> None:
         """`find` takes a request's `model`, `user` and `frozen`."""
         self._find = find
-        self._waiting, self._max_waiting = 0, max_waiting
+        self.waiting, self._max_waiting = 0, max_waiting
+        self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)
         self._warned_of_seeds = False
 
     def require_room(self, choices: int) -> None:
-        if self._waiting + choices > self._max_waiting:
+        if self.waiting + choices > self._max_waiting:
             raise Overloaded(
-                f"{self._waiting} choices are waiting and this request adds {choices}, "
+                f"{self.waiting} choices are waiting and this request adds {choices}, "
                 f"but limits.waiting_requests is {self._max_waiting}"
             )
 
     async def sample(self, request: SampleRequest, listen: Callable[[Piece], None] | None = None) -> Response:
         """With `listen`, pieces are given to it as they come. The samples are on record when this returns."""
         self.require_room(count := request.n * len(request.prompts))
-        self._waiting += count
+        self.waiting += count
         try:
             source = await self._find(request.model, request.user, request.frozen)
-            return await self._sample(source, request, listen)
+            response = await self._sample(source, request, listen)
         finally:
-            self._waiting -= count
+            self.waiting -= count
+        self.totals.update(
+            sampled_choices=count,
+            prompt_tokens=response.prompt_tokens,
+            completion_tokens=response.completion_tokens,
+        )
+        return response
 
     async def _sample(
         self, source: Source, request: SampleRequest, listen: Callable[[Piece], None] | None

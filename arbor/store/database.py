@@ -6,22 +6,37 @@ Calls are synchronous and come from the event loop alone, so each is atomic to t
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from msgspec import json, msgpack
 
 from arbor.config.server import Limits
-from arbor.errors import StorageFull
+from arbor.errors import InvalidInput, StorageFull
 from arbor.store.instructions import Answer, Instruction
-from arbor.store.records import Group, RunRecord, Sample
-from arbor.store.schema import migrate
+from arbor.store.records import Group, RunRecord, Sample, StepRecord
+from arbor.store.schema import check_format, migrate
 
 # A sample's id, the key of its content, and the sample.
 SampleEntry = tuple[str, bytes, Sample]
 
 # An answer that was lost on its way is asked for again.
 _ANSWER_SECONDS = 3600
+
+
+def read_runs(file: Path) -> list[RunRecord]:
+    """Newest first, from a database that a server may be using. Nothing in it is changed."""
+    try:
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as connection:
+            check_format(connection)
+            return list(_runs(connection))
+    except sqlite3.Error as error:
+        raise InvalidInput(f"{file.parent} is not a storage that can be read: {error}") from None
+
+
+def _runs(connection: sqlite3.Connection) -> Iterator[RunRecord]:
+    rows = connection.execute("SELECT record FROM runs ORDER BY position DESC").fetchall()
+    return (json.decode(record, type=RunRecord) for (record,) in rows)
 
 
 class Database:
@@ -76,8 +91,7 @@ class Database:
 
     def runs(self) -> Iterator[RunRecord]:
         """Newest first."""
-        rows = self._sql.execute("SELECT record FROM runs ORDER BY position DESC").fetchall()
-        return (json.decode(record, type=RunRecord) for (record,) in rows)
+        return _runs(self._sql)
 
     def add_samples(self, run_id: str, episode: str | None, samples: list[SampleEntry]) -> None:
         """Store samples, and expire the run's oldest: whole episodes at a time."""
@@ -140,10 +154,20 @@ class Database:
         return (key for (key,) in self._sql.execute("SELECT key FROM retry_keys WHERE run_id = ?", (run_id,)))
 
     def groups(self, run_id: str, step: int) -> list[Group]:
+        return [group for _, group in self.numbered_groups(run_id, step)]
+
+    def numbered_groups(self, run_id: str, step: int) -> Iterator[tuple[int, Group]]:
+        """They are decoded as they are taken, which another thread may do."""
         rows = self._sql.execute(
-            "SELECT body FROM groups WHERE run_id = ? AND step = ? ORDER BY number", (run_id, step)
+            "SELECT number, body FROM groups WHERE run_id = ? AND step = ? ORDER BY number", (run_id, step)
         )
-        return [msgpack.decode(body, type=Group) for (body,) in rows]
+        return ((number, msgpack.decode(body, type=Group)) for number, body in rows.fetchall())
+
+    def step_of_group(self, run_id: str, number: int) -> int | None:
+        row = self._sql.execute(
+            "SELECT step FROM groups WHERE run_id = ? AND number = ?", (run_id, number)
+        ).fetchone()
+        return int(row[0]) if row else None
 
     def add_instruction(self, run: RunRecord, step: int, instruction: Instruction) -> None:
         """Store the run's newest instruction together with the record that counts it."""
@@ -194,12 +218,14 @@ class Database:
 
     def _put_metrics(self, run: RunRecord) -> None:
         self._sql.execute(
-            "INSERT INTO steps VALUES (?, ?, ?)", (run.id, run.policy_version, json.encode(run.metrics))
+            "INSERT INTO steps VALUES (?, ?, ?, ?)",
+            (run.id, run.policy_version, json.encode(run.metrics), time.time()),
         )
 
-    def steps(self, run_id: str, after: int, limit: int) -> dict[int, dict[str, float]]:
+    def steps(self, run_id: str, after: int, limit: int) -> list[StepRecord]:
         rows = self._sql.execute(
-            "SELECT number, metrics FROM steps WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?",
+            "SELECT number, finished_at, metrics FROM steps "
+            "WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?",
             (run_id, after, limit),
         )
-        return {number: json.decode(metrics) for number, metrics in rows}
+        return [StepRecord(number, at, json.decode(metrics)) for number, at, metrics in rows]

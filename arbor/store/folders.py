@@ -19,6 +19,7 @@ from arbor.store.records import RunRecord
 MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
 CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
 MANIFEST_FILE = "arbor.json"
+OPTIMIZER_FOLDER = "training"
 # Less than this, and not even logs and a few groups fit.
 _MIN_FREE_BYTES = 2**20
 
@@ -59,6 +60,9 @@ class Folders:
         self.root = root
         self.logs = root / "logs"
         self._runs, self._staging = root / "runs", root / "staging"
+
+    def tidy(self) -> None:
+        """Undo what the last server left half done. Only the storage's holder may."""
         self._staging.mkdir(exist_ok=True)
         for old in self._runs.glob("*/*/.*.replaced"):
             _settle(old.with_name(old.stem[1:]), trash=self.scratch())
@@ -78,12 +82,16 @@ class Folders:
         """A checkpoint that only recovery reads."""
         return self._runs / run_id / "state" / str(step)
 
+    def dataset(self, run_id: str) -> Path:
+        return self._runs / run_id / "data" / "examples"
+
     def leftovers(self, run: RunRecord) -> list[Path]:
-        """The versions and states that the record does not refer to."""
+        """The versions, states and data that the record does not refer to."""
         # A failed run's state stays, since it may be all that is left of its optimizer.
         wanted = {
             "versions": run.weights_version if run.keeps_weights else None,
             "state": run.saved_step if run.live or (run.error and run.started) else None,
+            "data": self.dataset(run.id).name if run.live else None,
         }
         folders = (self._runs / run.id / kind for kind in wanted)
         return [

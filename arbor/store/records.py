@@ -7,8 +7,9 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 State = Literal["starting", "running", "succeeded", "failed", "cancelled"]
-# Whether Arbor's loop drives the run, or its client's.
-Kind = Literal["grpo", "instructed"]
+Method = Literal["supervised", "dpo"]
+# Whether a run trains on posted groups, does as its client instructs, or works through a file.
+Kind = Literal["grpo", "instructed", Method]
 
 
 class Sample(Struct, frozen=True):
@@ -44,6 +45,8 @@ class Group(Struct, frozen=True):
     rollouts: list[Rollout]
     # Why nothing can be learned from it, if so.
     skipped: str | None = None
+    # What its client measured and posted with it.
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Checkpoint(Struct, frozen=True):
@@ -63,6 +66,36 @@ class Checkpoint(Struct, frozen=True):
         return self.expires_at is not None and self.expires_at <= time.time()
 
 
+class Job(Struct, frozen=True):
+    """What a fine-tuning job was asked for, beyond a run's options."""
+
+    # As it was named, which may be a checkpoint.
+    model: str
+    training_file: str
+    validation_file: str | None
+    n_epochs: int
+    batch_size: int
+    learning_rate_multiplier: float
+    # DPO's.
+    beta: float | None = None
+    # Arguments for `wandb.init`.
+    wandb: dict[str, Any] | None = None
+    # In one pass over the training file.
+    examples: int = 0
+    tokens: int = 0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.examples // self.batch_size)
+
+
+class StepRecord(Struct, frozen=True):
+    step: int
+    # None for a step from before database format 3.
+    finished_at: float | None
+    metrics: dict[str, float]
+
+
 class RunRecord(Struct, frozen=True):
     id: str
     model: str
@@ -71,6 +104,7 @@ class RunRecord(Struct, frozen=True):
     # Which kind of client started the run. Only the API gives this a meaning.
     dialect: str
     kind: Kind = "grpo"
+    job: Job | None = None
     # What that client wants kept with it.
     metadata: dict[str, Any] = field(default_factory=dict)
     # None on a server without keys.
@@ -85,9 +119,13 @@ class RunRecord(Struct, frozen=True):
     state: State = "starting"
     # Whether it ever came to be running.
     started: bool = False
+    ended_at: float | None = None
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
+    # What looks wrong in its latest steps. Unlike warnings, these go away again.
+    symptoms: list[str] = field(default_factory=list)
 
+    # All of a job's steps are closed from the start.
     step: int = 0
     policy_version: int = 0
     # The last version that changed the weights, and so has a folder. None while they are the base model's.
@@ -118,14 +156,25 @@ class RunRecord(Struct, frozen=True):
         return self.state in ("starting", "running")
 
     @property
+    def public_kind(self) -> str:
+        return "tinker" if self.kind == "instructed" else self.kind
+
+    @property
     def keeps_weights(self) -> bool:
-        """Tinker's SDK starts a run for each download, which would leave a copy behind."""
+        if self.job:
+            return self.live or self.state == "succeeded"
+        # Tinker's SDK starts a run for each download, which would leave a copy behind.
         return self.live or self.step > 0 or self.kind != "instructed"
+
+    @property
+    def is_model(self) -> bool:
+        """Whether its id can be sampled. A job publishes only its last step."""
+        return self.state == "succeeded" if self.job else self.started
 
     @property
     def behind(self) -> bool:
         """Whether accepted work waits for the trainer."""
-        return self.policy_version < self.step or self.answered < self.instructed
+        return self.live if self.job else self.policy_version < self.step or self.answered < self.instructed
 
     @property
     def listed_checkpoints(self) -> dict[str, Checkpoint]:

@@ -63,15 +63,21 @@ MIGRATIONS = [
     );
     CREATE INDEX answers_by_age ON answers (given_at);
     """,
+    "ALTER TABLE steps ADD COLUMN finished_at REAL;",
 ]
 
 
-def migrate(connection: sqlite3.Connection) -> None:
+def check_format(connection: sqlite3.Connection) -> int:
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if version > len(MIGRATIONS):
         raise InvalidInput(
             f"the storage has format {version}, from a newer Arbor; this one reads {len(MIGRATIONS)}"
         )
+    return int(version)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    version = check_format(connection)
     for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
         with connection:  # A failure rolls back, and leaves the older format whole.
             connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number};")

@@ -7,7 +7,10 @@ from pathlib import Path
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
 from arbor.store.database import Database
+from arbor.store.files import Files
 from arbor.store.folders import Folders
+
+DATABASE_FILE = "arbor.db"
 
 
 class Storage:
@@ -16,8 +19,10 @@ class Storage:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (root / "lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.database = Database(root / "arbor.db", limits)
+            self.database = Database(root / DATABASE_FILE, limits)
             self.folders = Folders(root)
+            self.folders.tidy()
+            self.files = Files(self.folders)
         except BlockingIOError:
             raise InvalidInput(f"another Arbor server is using the storage {root}") from None
         except (OSError, sqlite3.Error) as error:

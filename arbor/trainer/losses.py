@@ -47,17 +47,30 @@ class LossInputs:
             reference=per_token(item.reference_logprobs for item in items),
         )
 
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum over its item."""
+        return torch.zeros_like(values).index_add(0, self.item, values)[self.item]
+
     def sequence_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean over its item. It is 0 if the mask leaves nothing."""
-        total, count = (
-            torch.zeros_like(values).index_add(0, self.item, terms)[self.item]
-            for terms in (values * self.ratio_mask, self.ratio_mask)
-        )
-        return total / count.where(count != 0, 1)
+        count = self.sequence_sum(self.ratio_mask)
+        return self.sequence_sum(values * self.ratio_mask) / count.where(count != 0, 1)
 
 
-def policy_loss(logprobs: Tensor, inputs: LossInputs, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
+def compute_loss(logprobs: Tensor, inputs: LossInputs, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
     """The weighted sum of the tokens' losses, and statistics that are sums too."""
+    return (_preference_loss if loss.name == "preference" else _policy_loss)(logprobs, inputs, loss)
+
+
+def _preference_loss(logprobs: Tensor, inputs: LossInputs, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
+    margin = loss.beta * inputs.sequence_sum(inputs.advantage * (logprobs - inputs.reference))
+    # Each token bears an equal share of what belongs to its item as a whole.
+    share = inputs.weight / inputs.sequence_sum(torch.ones_like(margin))
+    sums = {"margin": (share * margin.detach()).sum(), "accuracy": (share * (margin > 0)).sum()}
+    return -(share * torch.nn.functional.logsigmoid(margin)).sum(), sums
+
+
+def _policy_loss(logprobs: Tensor, inputs: LossInputs, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
     old = torch.where(inputs.old.isnan(), logprobs.detach(), inputs.old)
     log_ratio = logprobs - old
     match loss.ratio_level:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from arbor.protocol.messages import Forward, ForwardBackward, Item, Result
-from arbor.trainer.losses import LossInputs, policy_loss
+from arbor.trainer.losses import LossInputs, compute_loss
 from arbor.trainer.memory import is_out_of_memory, thriftier
 from arbor.trainer.packing import micro_batches
 from arbor.trainer.policies import Policy, set_gradient_checkpointing
@@ -71,7 +71,7 @@ def _compute(
         logprobs, entropies = score(model, [call for item in items for call in item.calls])
     if not operation.loss:
         return logprobs, {}
-    loss, sums = policy_loss(logprobs, LossInputs.of(items, model.device), operation.loss)
+    loss, sums = compute_loss(logprobs, LossInputs.of(items, model.device), operation.loss)
     if backward:
         loss.backward()
     sums |= {"loss": loss.detach(), "entropy": entropies.sum()}

@@ -13,7 +13,7 @@ router = APIRouter()
 @router.get("/models")
 async def models(server: Server, user: User) -> dict[str, Any]:
     """The models of the user's runs, newest first, then base models."""
-    runs = [run for run in server.catalog.runs(user) if run.started]
+    runs = [run for run in server.catalog.runs(user) if run.is_model]
     created = {run.id: int(run.created_at) for run in runs} | dict.fromkeys(
         server.catalog.base_names(user), 0
     )

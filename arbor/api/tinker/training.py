@@ -21,7 +21,7 @@ from arbor.api.tinker.futures import Futures, Pending, instruction_id
 from arbor.api.tinker.sessions import model_id
 from arbor.config.run import Fraction, RunOptions
 from arbor.errors import InvalidInput
-from arbor.runs.registry import NewRun
+from arbor.runs.creation import NewRun
 from arbor.runs.shelf import SNAPSHOT_SECONDS
 from arbor.store.addresses import Address
 from arbor.store.instructions import Instruction, Keep, Optimize, Restore

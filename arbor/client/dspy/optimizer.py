@@ -128,16 +128,18 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         rollouts = self._roll_out([(program, example) for example in examples for program in turns], job.lm)
         if not any(rollout.sample_ids or rollout.error for rollout in rollouts):
             raise InvalidInput("the program never called the LM that is being trained")
+        metrics = {"unparsed": fmean(rollout.unparsed for rollout in rollouts)}
+        if (score := self.validation_scores.get(job.status().policy_version)) is not None:
+            metrics["validation_score"] = score
         for start in range(0, len(rollouts), self._rollouts):
             group = [rollout for rollout in rollouts[start : start + self._rollouts] if rollout.sample_ids]
             if group:
-                job.run._post(
-                    "step", {"batch": [{"sample_ids": r.sample_ids, "reward": r.reward} for r in group]}
-                )
+                batch = [{"sample_ids": rollout.sample_ids, "reward": rollout.reward} for rollout in group]
+                job.run._post("step", {"batch": batch, "metrics": metrics})
         job.finish_round()
         return {
             "reward": f"{fmean(rollout.reward for rollout in rollouts):.3f}",
-            "unparsed": f"{fmean(rollout.unparsed for rollout in rollouts):.0%}",
+            "unparsed": f"{metrics['unparsed']:.0%}",
         }
 
     def _validate(

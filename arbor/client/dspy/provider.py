@@ -8,7 +8,9 @@ import dspy
 from dspy.clients.provider import Provider, ReinforceJob
 
 from arbor.client.client import Client, Run
+from arbor.client.dspy.finetuning import ArborTrainingJob
 from arbor.client.types import RunState
+from arbor.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +25,22 @@ _STEP_SIZE_OPTIONS = {
 # So many that only `update_model` closes a step.
 WHOLE_ROUNDS = {"groups_per_step": 2**30}
 _IDS_PER_ROUND = 2047
+_PREFIX = "openai/arbor:"
 
 
-def _client(lm: dspy.LM) -> Client:
-    url = lm.kwargs.get("api_base") or lm.kwargs.get("base_url")
-    key = lm.kwargs.get("api_key")
+def _client(settings: dict[str, Any]) -> Client:
+    url, key = settings.get("api_base") or settings.get("base_url"), settings.get("api_key")
     return Client(url, key) if url else Client(api_key=key)
 
 
+def _meet(lm: dspy.LM) -> Client:
+    if isinstance(lm.provider, ArborProvider):
+        lm.provider._settings[lm.finetuning_model or lm.model] = lm.kwargs
+    return _client(lm.kwargs)
+
+
 def point_at(lm: dspy.LM, model: str) -> None:
-    lm.model = f"openai/arbor:{model}"
+    lm.model = _PREFIX + model
 
 
 class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
@@ -43,7 +51,7 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
         options |= {key: self.lm.kwargs.pop(key) for key in _SERVER_SIDE_SAMPLING if key in self.lm.kwargs}
         if not options.keys() & _STEP_SIZE_OPTIONS:
             options |= WHOLE_ROUNDS
-        self.run = _client(self.lm).start_run(self.lm.model, **options)
+        self.run = _client(self.lm.kwargs).start_run(self.lm.model, **options)
         point_at(self.lm, self.run.model)
         self._next_id = 0
         self._last_round: list[object] = []
@@ -95,17 +103,33 @@ class ArborProvider(Provider):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.reinforceable = True
-        self.ReinforceJob = ArborReinforceJob
+        self.reinforceable = self.finetunable = True
+        self.ReinforceJob, self.TrainingJob = ArborReinforceJob, ArborTrainingJob
+        # DSPy tells `finetune` a model's name alone, but hands the LM to `kill` just before.
+        self._settings: dict[str, dict[str, Any]] = {}
+
+    def finetune(
+        self,
+        job: ArborTrainingJob,
+        model: str,
+        train_data: list[dict[str, Any]],
+        train_data_format: object = None,
+        train_kwargs: dict[str, Any] | None = None,
+    ) -> str:
+        if model not in self._settings:
+            raise InvalidInput(
+                "call lm.launch() before lm.finetune(), which does not say where the server is"
+            )
+        return _PREFIX + job.train(_client(self._settings[model]), model, train_data, train_kwargs or {})
 
     @staticmethod
     def launch(lm: dspy.LM, launch_kwargs: dict[str, Any] | None = None) -> None:
-        with _client(lm) as client:
+        with _meet(lm) as client:
             client._request(
                 "POST", "chat/launch", {"model": lm.model, "launch_kwargs": launch_kwargs or lm.launch_kwargs}
             )
 
     @staticmethod
     def kill(lm: dspy.LM, launch_kwargs: dict[str, Any] | None = None) -> None:
-        with _client(lm) as client:
+        with _meet(lm) as client:
             client._request("POST", "chat/kill", {"job_id": lm.model})

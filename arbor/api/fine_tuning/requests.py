@@ -1,0 +1,109 @@
+"""The body that creates a job."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+
+from arbor.api.messages import Metadata, Name
+from arbor.config.run import PositiveInt, RunOptions
+from arbor.config.section import Section, without_nulls
+from arbor.errors import InvalidInput
+from arbor.store.records import Job, Method
+
+MAX_BATCH_SIZE = 4096
+
+# The run options that a job takes. It has the first few from `training.defaults` too: the rest suit GRPO.
+_SHARED_OPTIONS = {
+    *("lora", "lora_config", "bf16", "seed", "report_to", "logging_steps"),
+    *("max_context_length", "max_seq_len", "gradient_checkpointing", "micro_batch_tokens"),
+}
+_OPTIONS = _SHARED_OPTIONS | {
+    *("suffix", "save_steps", "save_total_limit", "learning_rate", "lr_scheduler_type", "warmup_steps"),
+    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+}
+
+
+class Hyperparameters(Section):
+    n_epochs: PositiveInt = 3
+    batch_size: Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)] = 8
+    learning_rate_multiplier: PositiveFloat = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_the_default(cls, values: Any) -> Any:
+        return {k: v for k, v in values.items() if v != "auto"} if isinstance(values, dict) else values
+
+
+class DpoHyperparameters(Hyperparameters):
+    beta: PositiveFloat = 0.1
+
+
+class Supervised(Section):
+    hyperparameters: Hyperparameters = Hyperparameters()
+
+
+class Dpo(Section):
+    hyperparameters: DpoHyperparameters = DpoHyperparameters()
+
+
+class MethodChoice(Section):
+    type: Method
+    supervised: Supervised = Supervised()
+    dpo: Dpo = Dpo()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if other := self.model_fields_set - {"type", self.type}:
+            raise ValueError(f"the type is {self.type}, but {min(other)} is given")
+        return self
+
+
+class Wandb(Section):
+    project: Name
+    entity: Name | None = None
+    name: Name | None = None
+    tags: Annotated[list[Name], Field(max_length=64)] | None = None
+
+
+class Integration(Section):
+    type: Literal["wandb"]
+    wandb: Wandb
+
+
+class CreateJob(BaseModel):
+    """The other keys are run options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: Name
+    training_file: Name
+    validation_file: Name | None = None
+    method: MethodChoice | None = None
+    # Where they were before there were methods.
+    hyperparameters: Hyperparameters | None = None
+    integrations: Annotated[list[Integration], Field(max_length=1)] | None = None
+    metadata: Metadata | None = None
+
+    @property
+    def kind(self) -> Method:
+        return self.method.type if self.method else "supervised"
+
+    def job(self) -> Job:
+        method = self.method or MethodChoice(type="supervised")
+        chosen = (method.dpo if method.type == "dpo" else method.supervised).hyperparameters
+        older = self.hyperparameters.model_dump(exclude_unset=True) if self.hyperparameters else {}
+        if twice := older.keys() & chosen.model_fields_set:
+            raise InvalidInput(f"{min(twice)} is given twice, under hyperparameters and under method")
+        wandb = self.integrations[0].wandb.model_dump(exclude_none=True) if self.integrations else None
+        return Job(
+            self.model, self.training_file, self.validation_file, **chosen.model_dump() | older, wandb=wandb
+        )
+
+    def options(self, defaults: RunOptions) -> RunOptions:
+        asked = without_nulls(self.model_extra or {})
+        if unknown := sorted(asked.keys() - _OPTIONS):
+            raise InvalidInput(f"{', '.join(unknown)}: not an option of a fine-tuning job")
+        shared = RunOptions.parse(defaults.model_dump(include=_SHARED_OPTIONS, exclude_unset=True))
+        return shared.overridden_by(
+            asked | {"resume": False} | ({"report_to": "wandb"} if self.integrations else {})
+        )

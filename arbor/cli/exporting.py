@@ -1,0 +1,64 @@
+"""`arbor export`."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from arbor.cli.stored_runs import StoredRuns
+from arbor.config.server import DType
+from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
+from arbor.processes.process import python
+from arbor.sampling.models import Models, local_folder
+from arbor.store.addresses import SCHEME, Address
+from arbor.store.folders import MANIFEST_FILE, OPTIMIZER_FOLDER
+
+
+def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
+    if (folder := local_folder(source)) or source.startswith(("/", "~", ".")):
+        if name or not (folder and (folder / MANIFEST_FILE).is_file()):
+            raise InvalidInput(
+                "--checkpoint goes with a run's id" if name else f"{source} is not a checkpoint's folder"
+            )
+        return folder
+    if source.startswith(SCHEME):
+        address = Address.parse(source)
+        source, name = address.run_id, address.name
+    stored = StoredRuns(storage)
+    names = list((run := stored.find(source)).listed_checkpoints)
+    if not names or name not in (None, *names):
+        raise NotFound(f"the checkpoints of run {run.id} are: {', '.join(names) or 'none'}")
+    return stored.folders.checkpoint(run.id, name or names[-1])
+
+
+def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType) -> str:
+    """The destination appears whole or not at all. Returns what it holds, in words."""
+    as_adapter = (folder / "adapter_config.json").is_file() and not merge
+    if as_adapter and dtype != "float32":
+        raise InvalidInput("--dtype is for a whole model; add --merge")
+    try:
+        destination = destination.expanduser().resolve()
+        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+            raise InvalidInput(f"{destination} exists already")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".arbor-", dir=destination.parent) as scratch:
+            staging = Path(scratch, "export")
+            if as_adapter:
+                shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(OPTIMIZER_FOLDER))
+            else:
+                _write_whole_model(folder, staging, dtype)
+            staging.rename(destination)
+    except OSError as error:
+        raise as_arbor_error(error) from None
+    return "an adapter" if as_adapter else f"a whole model in {dtype}"
+
+
+def _write_whole_model(folder: Path, destination: Path, dtype: DType) -> None:
+    weights = asyncio.run(Models().find(str(folder), admit=lambda _: None))
+    paths = weights.model.folder.path, weights.adapter.path if weights.adapter else "", destination
+    command = python("arbor.modeling.merging", dtype, *map(str, paths))
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONSAFEPATH": "1"})
+    if done.returncode:
+        raise ProcessFailed(f"the model could not be written: {done.stderr.strip()[-1000:]}")

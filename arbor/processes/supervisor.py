@@ -1,0 +1,38 @@
+"""All of a server's children."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from arbor.processes.process import Process
+
+_ENDED_REMEMBERED = 64
+
+
+@dataclass(frozen=True)
+class Purpose:
+    model: str
+    # The ids of the runs that it has worked for.
+    runs: set[str] = field(default_factory=set)
+
+
+class Supervisor:
+    def __init__(self, logs: Path) -> None:
+        self._logs = logs
+        # Those that live and the latest that have ended, oldest first.
+        self.children: dict[Process, Purpose] = {}
+
+    def start(
+        self,
+        name: str,
+        command: list[str],
+        purpose: Purpose,
+        env: Mapping[str, str] | None = None,
+        grace: float = 2,
+        owns: str = "",
+    ) -> Process:
+        for process in [child for child in self.children if child.ended.done()][:-_ENDED_REMEMBERED]:
+            del self.children[process]
+        process = Process(name, command, self._logs, env, grace, owns)
+        self.children[process] = purpose
+        return process

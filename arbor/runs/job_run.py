@@ -1,0 +1,84 @@
+"""A fine-tuning job: a run that works through a file by itself, and then ends."""
+
+import random
+import time
+from functools import cached_property, lru_cache, partial
+
+from arbor.runs.learner import Learner, Task
+from arbor.runs.run import Run
+from arbor.runs.tuning import Tuning
+from arbor.runs.updates import Outcome
+from arbor.store.datasets import Dataset, unpack
+from arbor.store.records import Checkpoint, Job
+
+
+class JobLearner(Learner):
+    # Whatever goes on from a job's result has another loss, and wants an optimizer of its own.
+    _checkpoints_hold_optimizer = False
+    _dataset: Dataset
+
+    @cached_property
+    def _job(self) -> Job:
+        assert self._journal.record.job
+        return self._journal.record.job
+
+    @cached_property
+    def _tuning(self) -> Tuning:
+        return Tuning(self._call, self._id, self._job.beta)
+
+    def _next_task(self) -> Task | None:
+        record = self._journal.record
+        if record.live and record.policy_version == record.step:
+            return partial(self._persist, self._finish)
+        return super()._next_task()
+
+    async def _advance(self) -> None:
+        await self._persist(self._train)
+
+    async def _replay(self) -> None:
+        self._dataset = await Dataset.read(self._id, self._folders)
+        record = self._journal.record
+        for step in range((record.saved_step or 0) + 1, record.policy_version + 1):
+            await self._learn(step)
+
+    async def _train(self) -> None:
+        if self._job.beta is not None and unpack(self._dataset.training[:1])[0].reference_logprobs is None:
+            await self._score_references()
+        step, started = self._journal.record.policy_version + 1, time.monotonic()
+        outcome = await self._learn(step)
+        metrics = outcome.metrics | {"train_seconds": time.monotonic() - started}
+        if step % self._job.steps_per_epoch == 0:
+            async with self.policy.pool.lending_memory():
+                metrics |= await self._tuning.validate(self._dataset.validation)
+        metrics["epoch"] = step / self._job.steps_per_epoch
+        await self._publish(metrics, step == self._journal.record.step, self._journal.add_step)
+        for warning in outcome.warnings:
+            self._journal.warn(warning)
+
+    async def _score_references(self) -> None:
+        async with self.policy.pool.lending_memory():
+            parts = self._dataset.training, self._dataset.validation
+            self._dataset = Dataset(*[await self._tuning.with_references(part) for part in parts])
+        await self._dataset.write(self._id, self._folders)
+
+    async def _learn(self, step: int) -> Outcome:
+        epoch, place = divmod(step - 1, self._job.steps_per_epoch)
+        size, order = self._job.batch_size, _order(self._job.examples, self._options.seed, epoch)
+        batch = [self._dataset.training[index] for index in order[place * size : (place + 1) * size]]
+        async with self.policy.pool.lending_memory():
+            return await self._tuning.train(batch, step, self._options)
+
+    async def _finish(self) -> None:
+        await self._saver.keep("final", Checkpoint(self._journal.record.step, time.time()))
+        self._journal.update(state="succeeded")
+
+
+@lru_cache(maxsize=8)
+def _order(examples: int, seed: int, epoch: int) -> list[int]:
+    # Of `random`'s results, only these are promised to be the same in every Python.
+    chance = random.Random(f"{seed}:{epoch}")
+    return sorted(range(examples), key=lambda _: chance.random())
+
+
+class JobRun(Run):
+    _learner_class = JobLearner

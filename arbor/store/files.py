@@ -1,0 +1,57 @@
+"""Uploaded files. Each is a folder with its content and its record."""
+
+import asyncio
+import time
+import uuid
+
+import msgspec
+
+from arbor.errors import NotFound
+from arbor.store.folders import Folders
+
+_CONTENT, _RECORD = "content", "record.json"
+
+
+class File(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    size: int
+    created_at: float
+    owner: str | None
+
+
+class Files:
+    def __init__(self, folders: Folders) -> None:
+        self._folders, self._root = folders, folders.root / "files"
+        stored = (
+            msgspec.json.decode(path.read_bytes(), type=File) for path in self._root.glob(f"*/{_RECORD}")
+        )
+        self._files = {file.id: file for file in sorted(stored, key=lambda file: file.created_at)}
+
+    def of(self, user: str | None) -> list[File]:
+        """Newest first."""
+        return [file for file in reversed(self._files.values()) if user in (None, file.owner)]
+
+    def find(self, file_id: str, user: str | None) -> File:
+        if not (file := self._files.get(file_id)) or user not in (None, file.owner):
+            raise NotFound(f"there is no file {file_id!r}")
+        return file
+
+    async def add(self, name: str, content: bytes, owner: str | None) -> File:
+        self._folders.require_room()
+        file = File(f"file-{uuid.uuid4().hex[:24]}", name, len(content), time.time(), owner)
+        async with self._folders.writing(self._root / file.id, sync=True) as staging:
+            await asyncio.to_thread((staging / _CONTENT).write_bytes, content)
+            (staging / _RECORD).write_bytes(msgspec.json.encode(file))
+        self._files[file.id] = file
+        return file
+
+    async def read(self, file: File) -> bytes:
+        try:
+            return await asyncio.to_thread((self._root / file.id / _CONTENT).read_bytes)
+        except FileNotFoundError:
+            raise NotFound(f"the file {file.id!r} was deleted") from None
+
+    async def delete(self, file: File) -> None:
+        del self._files[file.id]
+        await self._folders.remove([self._root / file.id])

@@ -1,0 +1,24 @@
+"""Logs one run to Weights & Biases. In a process of its own, nothing that it waits for holds training up."""
+
+import json
+import sys
+
+import wandb
+
+from arbor.protocol.tracking import COLUMNS, TrackerEnd
+
+
+def main(address: str, arguments: str) -> None:
+    settings = wandb.Settings(console="off", disable_git=True, disable_code=True)
+    server = TrackerEnd(address)
+    with wandb.init(**json.loads(arguments), resume="allow", settings=settings) as run:
+        # wandb names the step that comes next.
+        last = max(0, run.step - 1)
+        while entry := server.entry_after(last):
+            table = {"completions": wandb.Table([*COLUMNS], entry.completions)} if entry.completions else {}
+            run.log(entry.metrics | table, step=entry.step, commit=True)
+            last = entry.step
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
