@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo bench test test-faults test-sglang test-clients test-browser lint format
+.PHONY: install demo bench check-gpu test test-faults test-sglang test-clients test-browser test-cluster lint format
 
 install: $(VENV)/installed
 
@@ -17,6 +17,9 @@ demo: install
 bench: install
 	$(BIN)/python -m scripts.bench
 
+check-gpu: install
+	$(BIN)/python -m scripts.check_gpu
+
 test: install
 	$(BIN)/pytest
 
@@ -25,6 +28,10 @@ test-faults: install
 
 test-browser: install
 	$(BIN)/pytest -m browser
+
+# Ray listens on every interface, so it gets a network that has only loopback.
+test-cluster: install
+	unshare --net --map-root-user sh -c 'ip link set lo up && exec $(BIN)/pytest -m cluster'
 
 .venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang

@@ -11,7 +11,8 @@ from typing import TypedDict
 
 from arbor.config.server import load_config
 from arbor.errors import DeadlineExceeded, InvalidInput
-from arbor.processes.process import Process, python
+from arbor.processes.process import Process
+from arbor.processes.sites import python
 
 _START_SECONDS = 600
 _STOP_SECONDS = 10

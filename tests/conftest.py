@@ -6,7 +6,7 @@ os.environ.update(
 )
 # Without a base URL of its own, a Tinker client would go to the hosted service.
 os.environ.update(TINKER_TELEMETRY="0", TINKER_BASE_URL="http://127.0.0.1:1")
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE_STATS_ENABLED="0")
 # Tiny models gain nothing from threads, and tests run many processes at once.
 os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -47,7 +47,8 @@ def submit(server, model, lines, kind="supervised", validation=None, options=Non
 def finished(server, job, status="succeeded"):
     retrieve = server.openai.fine_tuning.jobs.retrieve
     eventually(lambda: retrieve(job.id).status not in ("queued", "running"), seconds=240)
-    assert (job := retrieve(job.id)).status == status, job.error
+    job = retrieve(job.id)
+    assert job.status == status, job.error
     return job
 
 

@@ -19,7 +19,8 @@ import arbor
 from arbor.config.server import ServerConfig
 from arbor.embedded import _wait_until_listening
 from arbor.processes.devices import Gpu, Hardware, plan_layout
-from arbor.processes.process import Process, python
+from arbor.processes.process import Process
+from arbor.processes.sites import python
 from arbor.processes.supervisor import Supervisor
 from arbor.sampling.engines import Launcher, PoolSpec
 from arbor.sampling.models import Models
@@ -39,7 +40,8 @@ async def launcher_and_spec(folder, model, inference, **needs):
     """For tests of workers and pools, which need no server around them."""
     config = ServerConfig.parse(EXACT | {"inference": inference})
     (folders := Folders(folder)).tidy()
-    launcher = Launcher(config, plan_layout(config, hardware()), folders, Supervisor(folders.logs))
+    layout = plan_layout(config, hardware())
+    launcher = Launcher(config, layout, folders, Supervisor(folders.logs, layout.local_sites()))
     return launcher, launcher.offer(
         PoolSpec((await Models().find(str(model), lambda _: None)).model, "float32", **needs)
     )
@@ -73,7 +75,7 @@ class Server:
         command = [*self._wrapper, *python("arbor.cli", "serve", *flags)]
         self.guard = Process("server", command, self._folder, grace=15)
         self.url, self.port = _wait_until_listening(self.guard)
-        (self.process,) = psutil.Process(self.guard._guard.pid).children()
+        (self.process,) = guard_of(command).children()
 
     def kill(self, signal_number=signal.SIGKILL):
         """Returns the descendants that outlive the server by 15 s."""
@@ -105,13 +107,7 @@ class Server:
 
     def children(self, module):
         """This server's descendants that are running `python -m module`."""
-        found = []
-        for process in self.process.children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                command = process.cmdline()
-                if "-m" in command and command[command.index("-m") + 1] == module:
-                    found.append(process)
-        return found
+        return running(module, self.process.children(recursive=True))
 
     def supervised(self, flag):
         """The children started with this flag, with all their flags. Some rewrite their own command lines."""
@@ -136,6 +132,21 @@ class Server:
     def listening_addresses(self):
         processes = [self.process, *self.process.children(recursive=True)]
         return {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+def command_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
+def guard_of(command):
+    (guard,) = (child for child in psutil.Process().children() if command_of(child)[5:] == command)
+    return guard
+
+
+def running(module, processes):
+    return [each for each in processes if ("-m", module) in itertools.pairwise(command_of(each)[:4])]
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import schemathesis
 
 import arbor
 from tests.jobs import demonstrations, finished, submit
-from tests.servers import HELLO, Server, frozen, ok, post_fixed, post_group, refusal, text_item
+from tests.servers import HELLO, Server, eventually, frozen, ok, post_fixed, post_group, refusal, text_item
 from tests.test_dialects import DSPY_3_0_3
 
 ALICE, BOB = "key-of-alice", "key:of/bob"
@@ -296,6 +296,15 @@ def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama):
         send()
         assert run.cancel().state != "failed"
     assert {200, 400, 404} <= statuses
+
+
+def test_a_job_waits_for_devices_instead_of_taking_them_from_a_script(keyed, run, llama):
+    job = submit(keyed, llama, demonstrations(1), options={"lora": False})
+    events = keyed.openai.fine_tuning.jobs.list_events
+    eventually(lambda: "The job waits" in events(job.id).data[0].message)
+    assert len(list(events(job.id, limit=1))) == 2
+    assert not run.status().parked
+    assert keyed.openai.fine_tuning.jobs.cancel(job.id).status == "cancelled"
 
 
 def test_a_new_run_parks_its_users_idle_runs_and_nobody_elses(keyed, run, bob, llama, shelf):

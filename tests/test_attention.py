@@ -109,10 +109,18 @@ def test_the_flex_mask_is_the_tree_and_its_tiles_agree_with_it(seed, window):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_training_through_flex_gives_the_gradient_of_plain_rows(tiny_model, flex_on_cpu, kind):
     rank, items = make_rank(tiny_model(kind)), irregular_items()
-    assert rank.policies[NAME].reference().fault_of(FlexTreeAttention) is None
+    assert flex.fault_of_flex(rank.policies[NAME].reference()) is None
     rank.policies[NAME].current().attention = FlexTreeAttention
     rank.perform(ForwardBackward(NAME, PPO), items)
     assert relative_error(gradient(rank), plain_gradient(tiny_model(kind), weights(rank), items)) < 1e-4
+
+
+def test_a_flex_kernel_that_is_wrong_or_fails_is_found_out(tiny_model, monkeypatch):
+    model = LanguageModel(tiny_model("llama"), torch.float32, torch.device("cpu"))
+    monkeypatch.setattr(flex, "_kernel", lambda: lambda query, *_, **__: query)
+    assert flex.fault_of_flex(model) == "it computes something else"
+    monkeypatch.setattr(flex, "_kernel", lambda: 1 / 0)
+    assert flex.fault_of_flex(model) == "division by zero"
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")

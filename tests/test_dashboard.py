@@ -19,7 +19,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (program := shutil.which("chromium") or shutil.which("google-chrome")), "install Chromium"
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    assert program, "install Chromium"
     with sync_playwright() as playwright:
         # No name resolves, so the browser reaches nothing but the server's address.
         rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"

@@ -12,7 +12,7 @@ from dspy.teleprompt.grpo import GRPO
 from arbor import ArborError, ArborGRPO, ArborProvider
 from tests import tiny
 from tests.jobs import steps_of
-from tests.servers import post_group
+from tests.servers import ok, post_group
 
 EXAMPLES = [dspy.Example(request=f"Trip {number}").with_inputs("request") for number in range(24)]
 FAST = {"lora": True, "learning_rate": 1e-3}

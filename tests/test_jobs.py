@@ -40,6 +40,10 @@ def test_files_are_kept_as_they_came_listed_and_deleted(server):
         files.create(file=("data.jsonl", content), purpose="batch")
     assert "file" in refusal(server.http.post("files", json={"file": "text"}), 400)
     assert files.list().data[0].id == second
+    upload(server, content)
+    for file in files.list(limit=1):
+        files.delete(file.id)
+    assert files.list().data == []
 
 
 def test_the_result_is_sampled_at_once_and_starts_a_grpo_run(server, llama, taught, start_run):
@@ -66,6 +70,8 @@ def test_hyperparameters_decide_the_steps(server, taught):
     assert taught.method.supervised.hyperparameters.batch_size == taught.hyperparameters.batch_size == 4
     assert taught.finished_at >= taught.created_at
     assert not list((server.storage / "runs" / taught.id / "data").iterdir())
+    processes = ok(server.http.get("processes", params={"job_id": taught.id}))["data"]
+    assert "Save failed" not in str(processes)
 
 
 def test_events_and_checkpoints_come_newest_first_a_page_at_a_time(server, taught):
@@ -111,6 +117,13 @@ def test_dpo_after_a_job_has_that_job_as_its_reference(server, taught):
     assert {"adapter_model.safetensors", "tokenizer.json"} <= {
         f.name for f in Path(final_of(server, job)).iterdir()
     }
+
+
+def test_a_job_that_diverges_fails(server, llama):
+    job = submit(server, llama, demonstrations(2), options={"learning_rate": 1e30}, n_epochs=9)
+    assert "lower the learning rate" in finished(server, job, "failed").error.message
+    end, step = server.openai.fine_tuning.jobs.list_events(job.id, limit=2).data
+    assert (end.level, "its update was skipped" in step.message) == ("error", True)
 
 
 def test_a_job_can_only_be_watched_or_cancelled(server, llama, taught):

@@ -61,7 +61,7 @@ def test_sglang_is_chosen_when_it_is_there_and_so_is_a_gpu():
 
 def test_a_child_sees_only_its_gpus_counted_among_the_servers(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc")
-    assert layout(hardware(2)).environment([1], siblings=1)["CUDA_VISIBLE_DEVICES"] == "GPU-abc"
+    assert layout(hardware(2)).local_sites().trainer[0].environment["CUDA_VISIBLE_DEVICES"] == "GPU-abc"
 
 
 def test_bf16_is_chosen_only_where_the_hardware_has_it():

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from arbor.errors import InvalidInput
-from arbor.processes.process import free_port
+from arbor.processes.sites import HERE, free_port
 from arbor.processes.supervisor import Purpose
 from arbor.sampling.generation import Decoding, Generation
 from arbor.sampling.pool import Pool
@@ -29,7 +29,7 @@ def test_every_field_that_arbor_sends_passes_through_the_router(tmp_path, llama)
         await recorder.setup()
         await web.TCPSite(recorder, "127.0.0.1", port).start()
         launcher, _ = await launcher_and_spec(tmp_path, llama, {})
-        router = launcher.router(Purpose("tiny"))
+        router = launcher.router(Purpose("tiny"), await HERE.free_address())
         try:
             await router.wait_until_ready()
             await router.follow(lambda: {f"http://127.0.0.1:{port}"})

@@ -1,6 +1,7 @@
 """Real damage to real processes: kills, stalls, and a lack of memory or disk."""
 
 import contextlib
+import json
 import os
 import random
 import resource
@@ -92,8 +93,8 @@ def test_runs_killed_in_every_way_end_with_the_weights_of_unbroken_ones(tmp_path
                 trainer.kill()
         assert [read_manifest(Path(folder.result())).step for folder in saving] == [4, 4]
 
-        command = server.children("arbor.trainer")[0].cmdline()
-        sockets = Path(command[command.index("--address") + 1].removeprefix("ipc://"))
+        endpoints = json.loads(server.children("arbor.trainer")[0].environ()["ARBOR_ENDPOINTS"])
+        sockets = Path(endpoints["status"].removeprefix("ipc://")).parent
         assert stat.S_IMODE(sockets.stat().st_mode) == 0o700
         with frozen(*server.children("arbor.trainer")):
             post(8, 9, 10)  # One step is under way, and the next is open.

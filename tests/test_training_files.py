@@ -1,6 +1,7 @@
 """Training files as people save them, and turning their replies into tokens."""
 
 import json
+import re
 
 import pytest
 
@@ -46,7 +47,7 @@ def test_a_file_reads_the_same_however_it_was_saved(content):
         (GOOD + ",", "Extra data at column"),
         (f"[{GOOD}]", "not a JSON object"),
         pytest.param("[" * 100_000, "cannot be read", id="deep"),
-        ('{"prompt": "a", "completion": "b"}', "messages: Field required"),
+        ('{"prompt": "a", "completion": "b"}', 'must have the shape {"messages"'),
         ({"messages": chat("only a question")}, "no assistant's message to train on"),
         ({"messages": chat("", "first")[1:]}, "no prompt before it"),
         ({"messages": chat("question", "")}, "messages.1: an assistant's message needs content"),
@@ -101,3 +102,23 @@ def test_each_reply_is_written_as_the_template_writes_a_last_turn():
     ]
     with pytest.raises(InvalidInput, match="cannot render this reply's reasoning or tool calls"):
         trained_texts(tiny.CHATML, {"messages": messages})
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3", "deepseekv3_v2", "glm4_7", "qwen3"])
+@pytest.mark.parametrize(
+    "reply",
+    [{"content": "<think>WHY</think>ANSWER"}, {"content": "ANSWER"}],
+    ids=["with-reasoning", "without"],
+)
+def test_reasoning_is_kept_and_its_block_opens_and_closes_once(name, reply):
+    speaker = Chat(tiny.make_tokenizer(tiny.trl_template(name)), 4096)
+    conversation, message = turns_in(
+        jsonl([{"messages": [*chat("Why?"), {"role": "assistant"} | reply]}]).encode()
+    )[0][0]
+    text = speaker.tokenizer.decode(speaker.prompt(conversation) + speaker.turn(conversation, message))
+    reasoning = "WHY" if "WHY" in reply["content"] else ""
+    if (name, reasoning) == ("deepseekv3_v2", ""):  # Its prompt opens no block.
+        assert "<｜Assistant｜>ANSWER" in text  # noqa: RUF001
+        return
+    assert re.search(rf"Why\?[^W]*<think>\s*{reasoning}\s*</think>\s*ANSWER", text)
+    assert text.count("<think>") == text.count("</think>") == 1

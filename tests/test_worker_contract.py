@@ -9,6 +9,7 @@ import httpx
 import pytest
 import torch
 
+from arbor.processes.sites import HERE
 from arbor.processes.supervisor import Purpose
 from tests import tiny
 from tests.servers import SGLANG_VERSIONS, launcher_and_spec, sglang_command
@@ -28,7 +29,7 @@ class Worker:
 
         async def start():
             launcher, spec = await launcher_and_spec(folder, model, inference, adapter_rank=4)
-            worker = launcher.worker(spec, [], Purpose("tiny"))
+            worker = launcher.worker(spec, *launcher.worker_sites, Purpose("tiny"), await HERE.free_address())
             await worker.wait_until_ready()
             await launcher.close()
             return worker

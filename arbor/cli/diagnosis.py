@@ -8,10 +8,17 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from arbor.config.server import ServerConfig
-from arbor.processes.devices import Hardware, Layout, detect_hardware, plan_layout, sglang_is_available
+from arbor.processes.devices import (
+    Hardware,
+    Layout,
+    detect_hardware,
+    plan_layout,
+    require_ray,
+    sglang_is_available,
+)
 from arbor.processes.memory import GIB
 
-_PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router")
+_PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router", "ray")
 
 
 def diagnose(config: ServerConfig) -> Iterator[str]:
@@ -28,6 +35,9 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     yield "\nPackages"
     yield from (f"  {name} {_version(name) or 'is not installed'}" for name in _PACKAGES)
 
+    if config.ray:
+        yield from _cluster(config)
+        return
     layout = plan_layout(config, hardware)
     yield "\nThe server would use"
     yield f"  Engine: {layout.engine}" + (
@@ -35,10 +45,23 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     )
     yield f"  Precision: {layout.dtype}"
     yield from (f"  Worker {index}: {_place(gpus, layout)}" for index, gpus in enumerate(layout.workers))
-    yield f"  Trainer: {layout.ranks} rank(s), {_place(layout.training_gpus, layout)}"
+    yield f"  Trainer: {layout.ranks} rank(s), {_place(layout.training_gpus, layout)}" + (
+        ", FSDP2" if layout.sharded else ""
+    )
     yield f"  Storage: {config.storage_path}"
     yield "\nTo install"
     yield from (f"  {line}" for line in list(_missing(config, hardware)) or ["Nothing"])
+
+
+def _cluster(config: ServerConfig) -> Iterator[str]:
+    require_ray()
+    from arbor.processes import cluster
+
+    workers, trainer = cluster.connect(config)
+    yield f"\nThe Ray cluster has free\n  {cluster.free_resources()}"
+    yield "\nThe server would ask it for"
+    yield f"  {len(workers)} worker(s), each with {workers[0]}"
+    yield f"  {len(trainer)} trainer machine(s), each with {trainer[0]}"
 
 
 def _version(package: str) -> str | None:

@@ -1,16 +1,14 @@
 """`arbor export`."""
 
 import asyncio
-import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 from arbor.cli.stored_runs import StoredRuns
 from arbor.config.server import DType
 from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
-from arbor.processes.process import python
+from arbor.processes.sites import run_module
 from arbor.sampling.models import Models, local_folder
 from arbor.store.addresses import SCHEME, Address
 from arbor.store.folders import MANIFEST_FILE, OPTIMIZER_FOLDER
@@ -49,6 +47,8 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
                 shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(OPTIMIZER_FOLDER))
             else:
                 _write_whole_model(folder, staging, dtype)
+            for file in staging.glob("*.safetensors"):  # Its library makes them private.
+                file.chmod(staging.stat().st_mode & 0o666)
             staging.rename(destination)
     except OSError as error:
         raise as_arbor_error(error) from None
@@ -58,7 +58,6 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
 def _write_whole_model(folder: Path, destination: Path, dtype: DType) -> None:
     weights = asyncio.run(Models().find(str(folder), admit=lambda _: None))
     paths = weights.model.folder.path, weights.adapter.path if weights.adapter else "", destination
-    command = python("arbor.modeling.merging", dtype, *map(str, paths))
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONSAFEPATH": "1"})
+    done = run_module("arbor.modeling.merging", dtype, *map(str, paths))
     if done.returncode:
         raise ProcessFailed(f"the model could not be written: {done.stderr.strip()[-1000:]}")

@@ -26,7 +26,7 @@ def configure_logging() -> None:
 
 def take_over_libraries_logs() -> None:
     """Once imported, these write to the terminal by themselves."""
-    for name in ("transformers", "huggingface_hub"):
+    for name in ("transformers", "huggingface_hub", "ray"):
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True

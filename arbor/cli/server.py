@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import resource
 import signal
 import socket
@@ -18,7 +19,8 @@ from arbor.cli.logs import configure_logging, take_over_libraries_logs
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.garbage import collect_rarely
-from arbor.processes.devices import Layout, detect_hardware, plan_layout
+from arbor.processes.devices import Layout, detect_hardware, plan_layout, require_ray
+from arbor.processes.sites import Sites
 from arbor.processes.supervisor import Supervisor
 from arbor.runs.children import Children
 from arbor.runs.facilities import Facilities
@@ -46,16 +48,29 @@ def run_server(config: ServerConfig, host: str, port: int) -> None:
     wanted = 65536 if sys.platform == "linux" else 10240
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
-    storage = Storage(config.storage_path, config.limits)
+    storage = Storage(config.storage_path, config.limits, config.database_path)
     try:
-        with ThreadPoolExecutor() as threads:
-            hardware = threads.submit(detect_hardware)
-            import_readers()
+        if config.ray and "HF_HOME" not in os.environ:  # Other machines must read what is downloaded.
+            os.environ.setdefault("HF_HUB_CACHE", str(config.storage_path / "hub"))
+        layout, sites = _take_devices(config, storage)
         take_over_libraries_logs()
-        layout = plan_layout(config, hardware.result())
-        uvloop.run(_serve(config, layout, storage, listener, host))
+        uvloop.run(_serve(config, layout, sites, storage, listener, host))
     finally:
         storage.close()
+
+
+def _take_devices(config: ServerConfig, storage: Storage) -> tuple[Layout, Sites]:
+    if config.ray:
+        require_ray()
+        from arbor.processes.cluster import reserve
+
+        import_readers()
+        return reserve(config, storage.folders.scratch())
+    with ThreadPoolExecutor() as threads:
+        hardware = threads.submit(detect_hardware)
+        import_readers()
+    layout = plan_layout(config, hardware.result())
+    return layout, layout.local_sites()
 
 
 def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
@@ -74,10 +89,10 @@ def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
 
 
 async def _serve(
-    config: ServerConfig, layout: Layout, storage: Storage, listener: socket.socket, host: str
+    config: ServerConfig, layout: Layout, sites: Sites, storage: Storage, listener: socket.socket, host: str
 ) -> None:
     catalog = Catalog(storage, config.models)
-    supervisor = Supervisor(storage.folders.logs)
+    supervisor = Supervisor(storage.folders.logs, sites)
     launcher = Launcher(config, layout, storage.folders, supervisor)
     policies = Policies(Pools(launcher, config.limits.models), layout)
     trainers = Trainers(config, layout, storage.folders, supervisor)

@@ -162,7 +162,7 @@ class Run:
         rollouts: Sequence[Sample | Sequence[Sample] | str],
         rewards: Sequence[float],
         *,
-        metrics: Mapping[str, float] | None = None,
+        metrics: Mapping[str, float | None] | None = None,
     ) -> Receipt:
         """Post one group. A rollout is a sample, several samples rewarded together, or an episode's name."""
         if len(rollouts) != len(rewards):
@@ -171,7 +171,7 @@ class Run:
             _source(rollout) | {"reward": float(reward)}
             for rollout, reward in zip(rollouts, rewards, strict=True)
         ]
-        posted = {name: float(value) for name, value in (metrics or {}).items()}
+        posted = {name: float(value) for name, value in (metrics or {}).items() if value is not None}
         reply = self._post("step", {"batch": batch, "metrics": posted})
         return msgspec.convert(reply["receipt"], Receipt)
 

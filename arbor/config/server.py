@@ -3,7 +3,7 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import (
@@ -16,6 +16,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    model_validator,
 )
 
 from arbor.config.run import RunOptions
@@ -95,9 +96,32 @@ class InferenceConfig(Section):
 class TrainingConfig(Section):
     gpu_ids: GpuIds | None = None
     processes: PositiveInt | None = None
+    machines: PositiveInt = 1
+    fsdp: bool = False
     accelerate_config: UserPath | None = None
     defaults: RunOptions = RunOptions()
     save_seconds: NonNegativeFloat = 60
+
+
+Resources = dict[str, PositiveFloat]
+
+
+class RayConfig(Section):
+    address: Annotated[str, Field(min_length=1)]
+    worker_resources: Resources = Field(default_factory=dict)
+    trainer_resources: Resources = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "://" in self.address:
+            raise ValueError(
+                "the address is `auto` or the head's HOST:PORT, and the server runs on one of the nodes"
+            )
+        if "GPU" in self.worker_resources | self.trainer_resources:
+            raise ValueError(
+                "GPUs follow from inference.workers, inference.tensor_parallel and training.processes"
+            )
+        return self
 
 
 class Timeouts(Section):
@@ -121,6 +145,7 @@ class Limits(Section):
 
 class ServerConfig(Section):
     storage_path: UserPath = Field(default=Path("~/.arbor"), validate_default=True)
+    database_path: UserPath | None = None
     device: Literal["auto", "cpu"] = "auto"
     dtype: Literal["auto", DType] = "auto"
     allow_unauthenticated: bool = False
@@ -128,10 +153,22 @@ class ServerConfig(Section):
     models: ModelNames | None = None
     inference: InferenceConfig = InferenceConfig()
     training: TrainingConfig = TrainingConfig()
+    ray: RayConfig | None = None
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     # In arbor-ai's files. It has no effect.
     inactivity_timeout: float | None = None
+
+
+class FsdpConfig(Section):
+    """The settings that are left out say how to wrap, load and save, which Arbor does in one way."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    fsdp_version: Literal[2]
+    fsdp_offload_params: Literal[False] = False
+    fsdp_reshard_after_forward: Literal[True] = True
+    fsdp_activation_checkpointing: bool = False
 
 
 class AccelerateConfig(Section):
@@ -139,8 +176,9 @@ class AccelerateConfig(Section):
 
     model_config = ConfigDict(extra="ignore")
 
-    distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU"] = "NO"
-    num_machines: Literal[1] = 1
+    distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU", "FSDP"] = "NO"
+    fsdp_config: Annotated[FsdpConfig | None, BeforeValidator(lambda value: value or None)] = None
+    num_machines: PositiveInt = 1
     num_processes: PositiveInt | None = None
     gpu_ids: Literal["all"] | GpuIds = "all"
     # YAML reads an unquoted `no` as false.
@@ -178,7 +216,22 @@ def load_config(file: Path | None, storage: Path | None = None) -> ServerConfig:
     config = _read(file, ServerConfig) if file else ServerConfig()
     if config.training.accelerate_config:
         config = _filled_from(_read(config.training.accelerate_config, AccelerateConfig), config)
+    if fault := _fault_of_placement(config):
+        raise InvalidInput(f"config file {file}: {fault}")
     return config.model_copy(update={"storage_path": _absolute(storage)}) if storage else config
+
+
+def _fault_of_placement(config: ServerConfig) -> str | None:
+    training = config.training
+    if not config.ray:
+        return "several training.machines need ray.address" if training.machines > 1 else None
+    if config.inference.gpu_ids or training.gpu_ids:
+        return "Ray chooses the GPUs, so give inference.workers and training.processes instead of gpu_ids"
+    if (training.processes or 1) % training.machines:
+        return "training.processes must be a multiple of training.machines"
+    if not config.database_path:
+        return "with Ray the storage is shared, so database_path must name a file on the server's own disk"
+    return None
 
 
 def _filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerConfig:
@@ -187,6 +240,11 @@ def _filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerCo
     if not {"gpu_ids", "processes"} & values["training"].keys():
         values["training"]["processes"] = accelerate.num_processes
         values["training"]["gpu_ids"] = None if accelerate.gpu_ids == "all" else accelerate.gpu_ids
+    values["training"].setdefault("machines", accelerate.num_machines)
+    if accelerate.distributed_type == "FSDP":
+        values["training"].setdefault("fsdp", True)
+        if accelerate.fsdp_config and accelerate.fsdp_config.fsdp_activation_checkpointing:
+            values["training"].setdefault("defaults", {}).setdefault("gradient_checkpointing", True)
     if accelerate.mixed_precision is not None:
         values.setdefault("dtype", "bfloat16" if accelerate.mixed_precision == "bf16" else "float32")
     if accelerate.use_cpu:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,7 +22,12 @@ log = logging.getLogger(__name__)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 AttentionKind = Callable[[list[Branch]], Attention[Any]]
 
+T = TypeVar("T")
+
 _PROBE = list(range(20, 28))
+# The same tokens with a side branch in their middle, which must not affect them.
+PROBE_TOKENS = [*_PROBE[:4], 5, 6, 7, 8, *_PROBE[4:]]
+PROBE_BRANCHES = [Branch(np.arange(8), 8), Branch(np.array([0, 1, 2, 3, 8, 9, 10, 11]), 4)]
 
 transformers.AttentionInterface.register("arbor_tree", tree_attention_forward)
 transformers.logging.disable_progress_bar()
@@ -31,9 +36,11 @@ transformers.logging.disable_progress_bar()
 class LanguageModel:
     """`takes_trees` says which of `tree_states` and `row_states` this model offers."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype | None, device: torch.device) -> None:
+        """Without a dtype, it has that of its files."""
         self.module = _read(folder, dtype).to(device).requires_grad_(False)
-        self.dtype, self.device = dtype, device
+        self.dtype: torch.dtype = dtype or self.module.dtype
+        self.device = device
         self.config = self.module.config.get_text_config()
         self._decoder = next(m for m in self.module.children() if isinstance(m, transformers.PreTrainedModel))
         self.linear_layers: dict[str, nn.Module] = {
@@ -57,6 +64,10 @@ class LanguageModel:
 
     def _adapt(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return self.adapter.added_to(output, layer, inputs[0])
+
+    def run(self, compute: Callable[[], T]) -> T:
+        """All use of the model for one micro-batch. A sharded model must know where that begins and ends."""
+        return compute()
 
     def tree_states(self, tokens: Sequence[int], tree: Attention[Any]) -> Tensor:
         """Final hidden states, [tokens, hidden], of a tree laid out in one row."""
@@ -95,14 +106,15 @@ class LanguageModel:
         weights = _read(folder, self.dtype).state_dict()
         if _shapes(weights) != _shapes(self.module.state_dict()):
             raise InvalidInput(f"{folder} holds a model of another shape")
+        self._assign(weights)
+
+    def _assign(self, weights: dict[str, Tensor]) -> None:
         self.module.load_state_dict(weights)
 
     @torch.no_grad()
     def _switch_to_trees(self) -> bool:
         """Use tree attention only if it reproduces the model's own forward pass."""
-        expected = self._probed = self.module(input_ids=send([_PROBE], self.device), use_cache=False).logits[
-            0
-        ]
+        expected = self.module(input_ids=send([_PROBE], self.device), use_cache=False).logits[0]
         if not self._agree(self.logits(self.row_states(_PROBE)), expected):
             raise InvalidInput(
                 f"{self.config.model_type} models compute their logits in a way that Arbor cannot"
@@ -117,38 +129,28 @@ class LanguageModel:
 
         native = self.module.config._attn_implementation
         self.module.set_attn_implementation("arbor_tree")
-        if fault := self.fault_of(TreeAttention):
+        if fault := self._fault_of_trees(expected):
             log.warning("Prefixes will not be shared for this model: %s", fault)
             self.module.set_attn_implementation(native)
         return not fault
 
-    def fault_of(self, kind: AttentionKind) -> str | None:
-        """Why this attention does not give the logits that the model gave when it was loaded.
-
-        Where gradients are enabled, it must get through a backward pass too.
-        """
-        # The same tokens with a side branch in their middle, which must not affect them.
-        tokens, slots = [*_PROBE[:4], 5, 6, 7, 8, *_PROBE[4:]], np.array([0, 1, 2, 3, 8, 9, 10, 11])
-        embeddings = self.module.get_input_embeddings()
+    def _fault_of_trees(self, expected: Tensor) -> str | None:
         try:
-            with embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_().clone()):
-                states = self.tree_states(tokens, kind([Branch(np.arange(8), 8), Branch(slots, 4)]))
-            if states.requires_grad:
-                states.sum().backward()
+            states = self.tree_states(PROBE_TOKENS, TreeAttention(PROBE_BRANCHES))
         except Exception as error:
             return str(error) or repr(error)
-        agrees = self._agree(self.logits(states.detach()[slots.tolist()]), self._probed)
+        agrees = self._agree(self.logits(states[PROBE_BRANCHES[-1].path.tolist()]), expected)
         return None if agrees else "tree attention changes its logits"
 
     def _agree(self, logits: Tensor, expected: Tensor) -> bool:
-        exact = self.dtype == torch.float32 and not torch.is_autocast_enabled(self.device.type)
+        exact = self.dtype == torch.float32
         return bool((logits - expected).norm() <= (1e-3 if exact else 1e-1) * expected.float().norm())
 
 
-def _read(folder: Path, dtype: torch.dtype) -> Any:
+def _read(folder: Path, dtype: torch.dtype | None) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
     module, report = loader.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        folder, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
     # transformers would fill these with random numbers.
     if missing := sorted(report["missing_keys"]):

@@ -4,8 +4,6 @@ import importlib.util
 import logging
 import os
 import shutil
-import subprocess
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +11,7 @@ import msgspec
 
 from arbor.config.server import DType, ServerConfig
 from arbor.errors import InvalidInput, ProcessFailed
-from arbor.processes.process import python
+from arbor.processes.sites import LOOPBACK_INTERFACE, Here, Sites, collectives_on, run_module
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +33,9 @@ class Hardware(msgspec.Struct):
 
 
 def detect_hardware() -> Hardware:
-    probe = subprocess.run(
-        python("arbor.modeling.hardware"),
-        capture_output=True,
-        timeout=600,
-        env=os.environ | {"PYTHONSAFEPATH": "1"},
-    )
+    probe = run_module("arbor.modeling.hardware", seconds=600)
     if probe.returncode:
-        raise ProcessFailed(f"torch does not work here:\n{probe.stderr.decode(errors='replace')}")
+        raise ProcessFailed(f"torch does not work here:\n{probe.stderr}")
     return msgspec.json.decode(probe.stdout.splitlines()[-1], type=Hardware)
 
 
@@ -56,6 +49,8 @@ class Layout:
     workers: list[list[int]]
     training_gpus: list[int]
     ranks: int
+    # Whether the ranks divide the model among them.
+    sharded: bool = False
 
     @property
     def shares_devices(self) -> bool:
@@ -63,21 +58,26 @@ class Layout:
             gpu in self.training_gpus for gpus in self.workers for gpu in gpus
         )
 
-    def environment(self, gpus: list[int], siblings: int) -> dict[str, str]:
+    def local_sites(self) -> Sites:
+        workers = [self._site(gpus, len(self.workers)) for gpus in self.workers]
+        return Sites([*workers], [self._site(self.training_gpus, self.ranks)])
+
+    def _site(self, gpus: list[int], siblings: int) -> Here:
         """For one of `siblings` like children. It sees only `gpus`, counted among the server's."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        return {
-            "CUDA_VISIBLE_DEVICES": ",".join(names),
-            "OMP_NUM_THREADS": str(max(1, self.hardware.threads // siblings)),
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
+        threads = max(1, self.hardware.threads // siblings)
+        share = {"CUDA_VISIBLE_DEVICES": ",".join(names), "OMP_NUM_THREADS": str(threads)}
+        return Here(share | collectives_on(LOOPBACK_INTERFACE))
 
 
 def sglang_is_available(config: ServerConfig) -> bool:
     return bool(config.inference.command or importlib.util.find_spec("sglang"))
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise InvalidInput("ray.address is set, but Ray is not installed: install Arbor's extra `ray`")
 
 
 def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
@@ -91,13 +91,18 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
 
     if device == "cuda":
         workers, training = _assign_gpus(config, len(hardware.gpus))
-        return Layout(hardware, device, dtype, engine, workers, training, ranks=len(training))
-    if config.inference.gpu_ids or config.training.gpu_ids:
-        log.warning("gpu_ids is set, but no GPU is in use")
-    ranks = config.training.processes or 1
+    else:
+        workers, training = [list[int]()] * (config.inference.workers or 1), []
+        if config.inference.gpu_ids or config.training.gpu_ids:
+            log.warning("gpu_ids is set, but no GPU is in use")
+    ranks = len(training) or config.training.processes or 1
     if device == "mps" and ranks > 1:
         raise InvalidInput("training.processes must be 1 on MPS")
-    return Layout(hardware, device, dtype, engine, [[]] * (config.inference.workers or 1), [], ranks)
+    if config.training.fsdp and ranks == 1:
+        log.warning("training.fsdp has no effect with one trainer rank")
+    return Layout(
+        hardware, device, dtype, engine, workers, training, ranks, config.training.fsdp and ranks > 1
+    )
 
 
 def _choose_engine(config: ServerConfig, device: Device) -> Literal["sglang", "builtin"]:

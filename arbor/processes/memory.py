@@ -33,6 +33,8 @@ class ModelSize:
     intermediate: int
     cache_per_token: int
     adapter_per_rank: int
+    # The parameters outside the layers: the embeddings and the head.
+    outer: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,18 @@ def _bytes(dtype: DType) -> int:
     return 2 if dtype == "bfloat16" else 4
 
 
-def trainer_bytes(model: ModelSize, options: RunOptions, dtype: DType) -> tuple[int, int]:
+def trainer_bytes(model: ModelSize, options: RunOptions, dtype: DType, shards: int = 1) -> tuple[int, int]:
     """What one rank holds between steps, and what it needs on top during one."""
-    width = _bytes(dtype)
+    width, part = _bytes(dtype), model.parameters // shards
+    # A sharded model is gathered a layer at a time, with the next on its way.
+    gathered = model.outer + 2 * (model.parameters - model.outer) // model.layers if shards > 1 else 0
     # Each trained number has an fp32 weight, a gradient and AdamW's two moments.
     if options.adapter:
-        resident, copies = model.parameters * width + 16 * model.adapter_per_rank * options.adapter.r, 0
+        resident, copies = part * width + 16 * model.adapter_per_rank * options.adapter.r, gathered * width
     else:
-        resident = model.parameters * (16 + (width if options.beta else 0))
-        copies = model.parameters * width if dtype == "bfloat16" else 0
+        resident = part * (16 + (width if options.beta else 0))
+        # What is gathered has a gradient, which is then summed in fp32.
+        copies = gathered * (2 * width + 4) or (model.parameters * width if dtype == "bfloat16" else 0)
     layer = (10 * model.hidden + 4 * model.intermediate) * width
     per_token = (
         model.layers * model.hidden * 4 + layer if options.gradient_checkpointing else model.layers * layer
@@ -106,7 +111,7 @@ def plan_memory(
     rank = options.adapter.r if options.adapter else 0
     check_workers_fit(model, dtype, layout, rank)
     resident: float
-    resident, activations = trainer_bytes(model, options, dtype)
+    resident, activations = trainer_bytes(model, options, dtype, layout.ranks if layout.sharded else 1)
     resident += _TRAINER_OVERHEAD[layout.device]
     worker, token = _worker_bytes(model, dtype, layout, rank), _token_bytes(model, dtype, layout)
     capacity, advice = _capacity(layout, layout.training_gpus), _advice(options, layout)
@@ -146,6 +151,8 @@ def _advice(options: RunOptions, layout: Layout) -> list[str]:
     advice = [] if options.adapter else ["train an adapter (lora: true)"]
     advice += [] if options.gradient_checkpointing else ["set gradient_checkpointing: true"]
     advice += ["lower micro_batch_tokens"]
+    if layout.device == "cuda":
+        advice += ["give training more GPUs" + ("" if layout.sharded else " with training.fsdp: true")]
     if layout.device == "cuda" and layout.shares_devices:
         advice += ["give training and inference separate GPUs"]
     return advice

@@ -2,15 +2,8 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import itertools
 import logging
-import os
-import signal
-import socket
-import subprocess
-import sys
-import threading
 import time
 import uuid
 from collections.abc import Awaitable, Mapping
@@ -19,6 +12,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
+from arbor.processes.sites import HERE, Launch, Site
 from arbor.processes.waiting import Failure, unless
 
 log = logging.getLogger(__name__)
@@ -27,27 +21,6 @@ T = TypeVar("T")
 
 _REPORT_SECONDS = 15
 _TAIL_BYTES = 3000
-
-ALLOCATOR_SETTINGS = {
-    # Or glibc hands each large tensor back to the kernel, and faults it in again by small pages.
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MALLOC_TRIM_THRESHOLD_": str(2**32),
-    # Its caches of small pieces keep the holes of aligned tensors from merging, and the heap then
-    # grows by gigabytes.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-}
-# OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
-# forward pass, and then leaves the cores to the other process.
-_SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
-
-
-def python(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-m", module, *arguments]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 class Process:
@@ -64,6 +37,7 @@ class Process:
         env: Mapping[str, str] | None = None,
         grace: float = 2,
         owns: str = "",
+        site: Site = HERE,
     ) -> None:
         self.name = name
         self.log = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:6]}.log"
@@ -72,34 +46,10 @@ class Process:
         self.started_at = time.time()
         self._ready = self._dismissed = False
         self._why_stopped: str | None = None
-        # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
-        settings = (
-            ALLOCATOR_SETTINGS | _SHORT_SPIN | os.environ | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-        )
-        try:
-            logs.mkdir(parents=True, exist_ok=True)
-            with self.log.open("wb") as output:
-                self._guard = subprocess.Popen(
-                    python("arbor.processes.guard", str(grace), owns, *command),
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    env={**settings, **(env or {})},
-                    start_new_session=True,
-                )
-        except OSError as error:
-            self.ended.set_result(ProcessFailed(f"the {name} cannot be started: {error}"))
-        else:
-            threading.Thread(target=self._watch, daemon=True).start()
+        self._terminate = site.run(Launch(command, self.log, env or {}, grace, owns), self._end)
 
-    def _watch(self) -> None:
-        code = self._guard.wait()
-        assert self._guard.stdin
-        self._guard.stdin.close()
-        # For a guard that was itself killed, and for systems on which it cannot adopt orphans.
-        with contextlib.suppress(OSError):
-            os.killpg(self._guard.pid, signal.SIGKILL)
-        how = f"was stopped because {self._why_stopped}" if self._why_stopped else _describe_exit(code)
+    def _end(self, how: str) -> None:
+        how = f"was stopped because {self._why_stopped}" if self._why_stopped else how
         self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.last_words()}"))
 
     @property
@@ -150,7 +100,7 @@ class Process:
     def terminate(self) -> None:
         if not self.ended.done():
             self.dismiss()
-            self._guard.terminate()
+            self._terminate()
 
     async def stop(self, why: str | None = None) -> ArborError:
         """Returns how it ended."""
@@ -158,11 +108,3 @@ class Process:
             self._why_stopped = self._why_stopped or why
         self.terminate()
         return copy_of(await asyncio.shield(self.failure))
-
-
-def _describe_exit(code: int) -> str:
-    number = -code if code < 0 else code - 128
-    if 0 < number <= signal.SIGTERM:
-        hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(number).name}{hint}"
-    return f"exited with status {code}"

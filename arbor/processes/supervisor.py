@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from arbor.processes.process import Process
+from arbor.processes.sites import HERE, Site, Sites
 
 _ENDED_REMEMBERED = 64
 
@@ -17,8 +18,8 @@ class Purpose:
 
 
 class Supervisor:
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
+    def __init__(self, logs: Path, sites: Sites) -> None:
+        self._logs, self.sites = logs, sites
         # Those that live and the latest that have ended, oldest first.
         self.children: dict[Process, Purpose] = {}
 
@@ -30,9 +31,10 @@ class Supervisor:
         env: Mapping[str, str] | None = None,
         grace: float = 2,
         owns: str = "",
+        site: Site = HERE,
     ) -> Process:
         for process in [child for child in self.children if child.ended.done()][:-_ENDED_REMEMBERED]:
             del self.children[process]
-        process = Process(name, command, self._logs, env, grace, owns)
+        process = Process(name, command, self._logs, env, grace, owns, site)
         self.children[process] = purpose
         return process

@@ -2,29 +2,66 @@
 
 import shutil
 import tempfile
+import uuid
 
 import msgspec
 import zmq
 import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
 
 from arbor.protocol.messages import Command, Item, Status
+
+# It holds keys, which a command line would show to the machine's other users.
+ENDPOINTS_VARIABLE = "ARBOR_ENDPOINTS"
+
+
+class _Keys(msgspec.Struct):
+    """For CURVE. All ranks have one pair."""
+
+    server: bytes
+    public: bytes
+    secret: bytes
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """pyzmq asks this of each peer."""
+        return key == self.public
+
+
+class _Endpoints(msgspec.Struct):
+    commands: list[str]
+    data: list[str]
+    status: str
+    keys: _Keys | None
 
 
 class ServerEnd:
     """Binds a command and a data socket for each rank, and one status socket for them all."""
 
-    def __init__(self, ranks: int) -> None:
-        # A new folder that only this user can enter keeps the sockets private and unique.
-        self.folder = tempfile.mkdtemp(prefix="arbor-")
-        self.address = f"ipc://{self.folder}"
-        self._context = zmq.asyncio.Context()
-        self._commands = [self._bind(zmq.PUSH, f"command-{rank}") for rank in range(ranks)]
-        self._data = [self._bind(zmq.PUSH, f"data-{rank}") for rank in range(ranks)]
-        self._status = self._bind(zmq.PULL, "status")
+    def __init__(self, ranks: int, host: str | None = None) -> None:
+        """With a `host`, they listen at that address, encrypted and for the ranks alone."""
+        self._context, self._host, keys = zmq.asyncio.Context(), host, None
+        # A new folder that only this user can enter keeps local sockets private and unique.
+        self.folder = "" if host else tempfile.mkdtemp(prefix="arbor-")
+        if host:
+            public, self._secret = zmq.curve_keypair()
+            keys = _Keys(public, *zmq.curve_keypair())
+            self._gatekeeper = AsyncioAuthenticator(self._context)
+            self._gatekeeper.configure_curve_callback(credentials_provider=keys)
+            self._gatekeeper.start()
+        self._commands = [self._bind(zmq.PUSH) for _ in range(ranks)]
+        self._data = [self._bind(zmq.PUSH) for _ in range(ranks)]
+        self._status = self._bind(zmq.PULL)
+        commands, data, (status,) = (
+            [socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in sockets]
+            for sockets in (self._commands, self._data, [self._status])
+        )
+        self.endpoints = msgspec.json.encode(_Endpoints(commands, data, status, keys)).decode()
 
-    def _bind(self, kind: int, name: str) -> zmq.asyncio.Socket:
+    def _bind(self, kind: int) -> zmq.asyncio.Socket:
         socket = self._context.socket(kind)
-        socket.bind(f"{self.address}/{name}")
+        if self._host:
+            socket.curve_server, socket.curve_secretkey = True, self._secret
+        socket.bind(f"tcp://{self._host}:*" if self._host else f"ipc://{self.folder}/{uuid.uuid4().hex[:8]}")
         return socket
 
     def send(self, command: Command, batch: list[Item] | None) -> None:
@@ -39,19 +76,29 @@ class ServerEnd:
         return msgspec.msgpack.decode(await self._status.recv(), type=Status)
 
     def close(self) -> None:
+        if self._host:
+            self._gatekeeper.stop()
+        else:
+            shutil.rmtree(self.folder, ignore_errors=True)
         self._context.destroy(linger=0)
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class RankEnd:
-    def __init__(self, address: str, rank: int) -> None:
-        context = zmq.Context()
-        self._commands = context.socket(zmq.PULL)
-        self._commands.connect(f"{address}/command-{rank}")
-        self._data = context.socket(zmq.PULL)
-        self._data.connect(f"{address}/data-{rank}")
-        self._status = context.socket(zmq.PUSH)
-        self._status.connect(f"{address}/status")
+    def __init__(self, endpoints: str, rank: int) -> None:
+        self._context, known = zmq.Context(), msgspec.json.decode(endpoints, type=_Endpoints)
+        self._commands = self._connect(zmq.PULL, known.commands[rank], known.keys)
+        self._data = self._connect(zmq.PULL, known.data[rank], known.keys)
+        self._status = self._connect(zmq.PUSH, known.status, known.keys)
+
+    def _connect(self, kind: int, address: str, keys: _Keys | None) -> zmq.SyncSocket:
+        socket = self._context.socket(kind)
+        if keys:
+            socket.curve_serverkey, socket.curve_publickey = keys.server, keys.public
+            socket.curve_secretkey = keys.secret
+            # Or a firewall forgets a connection that is quiet while a run samples.
+            socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
+        socket.connect(address)
+        return socket
 
     def receive_command(self) -> Command:
         return msgspec.msgpack.decode(self._commands.recv(), type=Command)

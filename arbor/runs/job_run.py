@@ -4,12 +4,15 @@ import random
 import time
 from functools import cached_property, lru_cache, partial
 
+from arbor.errors import InvalidInput
 from arbor.runs.learner import Learner, Task
 from arbor.runs.run import Run
 from arbor.runs.tuning import Tuning
 from arbor.runs.updates import Outcome
 from arbor.store.datasets import Dataset, unpack
 from arbor.store.records import Checkpoint, Job
+
+_SKIPS_IN_A_ROW = 3
 
 
 class JobLearner(Learner):
@@ -28,8 +31,8 @@ class JobLearner(Learner):
 
     def _next_task(self) -> Task | None:
         record = self._journal.record
-        if record.live and record.policy_version == record.step:
-            return partial(self._persist, self._finish)
+        if record.policy_version == record.step:
+            return partial(self._persist, self._finish) if record.live else None
         return super()._next_task()
 
     async def _advance(self) -> None:
@@ -46,6 +49,8 @@ class JobLearner(Learner):
             await self._score_references()
         step, started = self._journal.record.policy_version + 1, time.monotonic()
         outcome = await self._learn(step)
+        if not outcome.changed_weights and self._has_diverged(step):
+            raise InvalidInput("its gradients are no longer finite; lower the learning rate")
         metrics = outcome.metrics | {"train_seconds": time.monotonic() - started}
         if step % self._job.steps_per_epoch == 0:
             async with self.policy.pool.lending_memory():
@@ -54,6 +59,16 @@ class JobLearner(Learner):
         await self._publish(metrics, step == self._journal.record.step, self._journal.add_step)
         for warning in outcome.warnings:
             self._journal.warn(warning)
+
+    def _has_diverged(self, skipped_step: int) -> bool:
+        """Whether this step ends a row of skipped ones. At the job's end, a shorter row is enough."""
+        earlier = self._shared.storage.database.steps(
+            self._id, skipped_step - _SKIPS_IN_A_ROW, _SKIPS_IN_A_ROW
+        )
+        skipped = sum("grad_norm" not in each.metrics for each in earlier) + 1
+        return skipped == _SKIPS_IN_A_ROW or (
+            skipped_step == self._journal.record.step and skipped >= len(earlier)
+        )
 
     async def _score_references(self) -> None:
         async with self.policy.pool.lending_memory():

@@ -27,6 +27,9 @@ from arbor.store.records import Kind, RunRecord
 log = logging.getLogger(__name__)
 
 _IDLE_CHECKS = 10
+_QUEUE_SECONDS = 1
+# Work that can wait takes no devices from a script that may only be scoring its samples.
+_ABANDONED_SECONDS = 300
 _KINDS: dict[Kind, type[Run]] = {
     "grpo": GrpoRun,
     "instructed": InstructedRun,
@@ -40,8 +43,9 @@ class Runs:
         self._shared, self._catalog, self._policies = shared, shared.catalog, shared.policies
         # Oldest first.
         self._live: dict[str, Run] = {}
-        self._reaper = asyncio.create_task(self._free_what_is_idle())
-        self._policies.when_freed = self._wake_those_waiting_for_devices
+        self._chores = [
+            asyncio.create_task(chore) for chore in (self._free_what_is_idle(), self._serve_the_queue())
+        ]
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting" and not record.job:
                 error = "the server stopped while it was starting"
@@ -80,8 +84,6 @@ class Runs:
             await self._make_room(spec, new.user)
             self._policies.require_room(spec)
         record = await prepare(new, origin, self._shared)
-        if new.order:
-            await self._make_room(spec, new.user)
         if repeated := self._repeat_of(new):
             if repeated.id != record.id:
                 await discard(*self._shared.storage.folders.leftovers(replace(record, state="cancelled")))
@@ -92,17 +94,23 @@ class Runs:
             log.warning("Run %s: %s", record.id, warning)
         return self._add(record, origin.model)
 
-    async def _make_room(self, spec: PoolSpec, user: str | None) -> None:
+    async def _make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
         """A script that was interrupted leaves a run behind, which must not block its next try."""
         for run in self._of(user):
-            idle = run.activity.idle() and not run.record.behind
+            idle = run.activity.idle(idle_seconds) and not run.record.behind
             if idle and not self._policies.make_room(spec):
                 await run.park()
 
-    def _wake_those_waiting_for_devices(self) -> None:
-        for run in self._of(None):
-            if isinstance(run.obstacle, DevicesBusy):
-                run.wake_if_behind()
+    async def _serve_the_queue(self) -> None:
+        """Devices mostly come free by falling idle, which is no event."""
+        while True:
+            await asyncio.sleep(_QUEUE_SECONDS)
+            for run in self._of(None):
+                if isinstance(run.obstacle, DevicesBusy) and run.record.behind:
+                    spec = self._shared.plan(await run.model(), run.options)
+                    await self._make_room(spec, run.record.owner, _ABANDONED_SECONDS)
+                    if self._policies.make_room(spec):
+                        run.wake_if_behind()
 
     def record(self, job_id: str | None, user: str | None) -> RunRecord:
         """Without an id, that of the user's newest GRPO run that did not fail to start."""
@@ -199,5 +207,6 @@ class Runs:
                     await self.shelf(self.record(record.id, None)).expire()
 
     async def close(self) -> None:
-        self._reaper.cancel()
+        for chore in self._chores:
+            chore.cancel()
         await asyncio.gather(*(run.close() for run in self._live.values()))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from arbor.config.run import RunOptions
 from arbor.errors import (
     ArborError,
+    DevicesBusy,
     RunEnded,
     ServerStopping,
     StorageFull,
@@ -202,8 +203,11 @@ class Run:
         self._demands.awake, is_new = False, str(cause) != str(self._setback)
         self._setback = self.obstacle = cause
         self._changes.notify()
-        outside = not self._learner or isinstance(cause, StorageFull)
-        if not (outside and (self.record.started or self.record.job)):
+        if self.record.started:
+            waits = not self._learner or isinstance(cause, StorageFull)
+        else:  # Only a job has nobody waiting for its start.
+            waits = self.record.job is not None and isinstance(cause, DevicesBusy | StorageFull)
+        if not waits:
             with suppress(RunEnded, StorageFull):
                 fail_keeping_state(self._journal, self._shared.storage, cause)
         if self.record.live and is_new:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from arbor.config.run import RunOptions
 from arbor.config.server import Timeouts
 from arbor.errors import ArborError
-from arbor.processes.process import Process, python
+from arbor.processes.process import Process
+from arbor.processes.sites import python
 from arbor.processes.supervisor import Purpose, Supervisor
 from arbor.processes.waiting import first, raising
 from arbor.protocol.tracking import Entry, FeedEnd

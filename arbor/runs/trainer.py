@@ -3,18 +3,19 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections import Counter
 from functools import partial
 from pathlib import Path
 
 from arbor.config.server import ServerConfig
-from arbor.errors import ArborError, DeadlineExceeded, InvalidInput
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed, copy_of
 from arbor.processes.devices import Layout
-from arbor.processes.process import python
+from arbor.processes.sites import python
 from arbor.processes.supervisor import Purpose, Supervisor
-from arbor.processes.waiting import Changes, raising, unless
+from arbor.processes.waiting import Changes, Failure, raising, together, unless
 from arbor.protocol.messages import READY, Command, Continue, Item, Operation, Result, Status
-from arbor.protocol.sockets import ServerEnd
+from arbor.protocol.sockets import ENDPOINTS_VARIABLE, ServerEnd
 from arbor.sampling.engines import PoolSpec
 from arbor.store.folders import Folders
 
@@ -22,6 +23,25 @@ log = logging.getLogger(__name__)
 
 # Without a file of ours, accelerate would pick up whatever default the user once saved.
 _PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
+
+
+def _commands(
+    spec: PoolSpec, config: ServerConfig, layout: Layout, machines: int, meeting: Path
+) -> list[list[str]]:
+    """One for each machine."""
+    local_ranks = layout.ranks // machines
+    launch = ["--config_file", str(config.training.accelerate_config or _PLAIN_CONFIG), "--num_machines", "1"]
+    launch += ["--num_processes", str(local_ranks), "--gpu_ids", "all", "--mixed_precision", "no"]
+    if local_ranks > 1:
+        # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since
+        # torch's TCP store would listen on every interface.
+        launch += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
+    flags = ["--rendezvous", f"file://{meeting}", "--timeout", str(math.ceil(config.timeouts.step) + 60)]
+    flags += ["--model-name", spec.model.name, "--model-path", str(spec.model.folder.path)]
+    flags += ["--dtype", spec.dtype, "--device", layout.device, "--ranks", str(layout.ranks)]
+    flags += ["--sharded"] if layout.sharded else []
+    command = python("accelerate.commands.launch", *launch, "--module", "arbor.trainer", *flags)
+    return [[*command, "--first-rank", str(first)] for first in range(0, layout.ranks, local_ranks)]
 
 
 class Trainer:
@@ -32,7 +52,7 @@ class Trainer:
         self.purpose = Purpose(spec.model.name)
         self.users = 0
         self.ranks = layout.ranks
-        self._sockets = ServerEnd(self.ranks)
+        self._sockets = ServerEnd(self.ranks, supervisor.sites.server)
         self._ids = itertools.count(READY + 1)
         self._answers: dict[int, list[Status]] = {READY: []}
         self._changes = Changes()
@@ -43,29 +63,25 @@ class Trainer:
         self.died_working_for: str | None = None
         self._listener = asyncio.create_task(self._listen())
 
-        launch = [
-            "--config_file",
-            str(config.training.accelerate_config or _PLAIN_CONFIG),
-            "--num_processes",
-            str(self.ranks),
-        ]
-        launch += ["--gpu_ids", "all", "--mixed_precision", "no"]
-        if self.ranks > 1:
-            # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since
-            # torch's TCP store would listen on every interface.
-            launch += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
-        arguments = ["--address", self._sockets.address, "--rendezvous", f"file://{folders.scratch()}"]
-        arguments += ["--model-name", spec.model.name, "--model-path", str(spec.model.folder.path)]
-        arguments += ["--dtype", spec.dtype, "--device", layout.device]
-        command = python("accelerate.commands.launch", *launch, "--module", "arbor.trainer", *arguments)
-        environment = layout.environment(layout.training_gpus, self.ranks) | {
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
-        }
         log.info("Starting a trainer for %s", spec.model.name)
-        self._process = supervisor.start(
-            "trainer", command, self.purpose, environment, owns=self._sockets.folder
-        )
-        self.failure = self._process.failure
+        commands = _commands(spec, config, layout, len(supervisor.sites.trainer), folders.scratch())
+        environment = {ENDPOINTS_VARIABLE: self._sockets.endpoints, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        self._processes = [
+            supervisor.start(
+                "trainer", command, self.purpose, environment, owns=self._sockets.folder, site=site
+            )
+            for command, site in zip(commands, supervisor.sites.trainer, strict=True)
+        ]
+        self.failure: Failure = asyncio.get_running_loop().create_future()
+        for process in self._processes:
+            process.failure.add_done_callback(self._end_with)
+
+    def _end_with(self, failure: Failure) -> None:
+        """The ranks on other machines cannot go on alone."""
+        if not self.failure.done():
+            self.failure.set_result(failure.result())
+            for process in self._processes:
+                process.terminate()
 
     async def _listen(self) -> None:
         while True:
@@ -80,7 +96,12 @@ class Trainer:
         return answers
 
     async def ready(self) -> None:
-        await self._process.starting(self._answered(READY), self._timeouts.start)
+        try:
+            await together(
+                each.starting(self._answered(READY), self._timeouts.start) for each in self._processes
+            )
+        except ProcessFailed:
+            await raising(self.failure)
 
     def tell(self, operation: Operation) -> None:
         """Queue an operation whose answer is of no interest."""
@@ -105,7 +126,8 @@ class Trainer:
         for failure in filter(None, (answer.failure for answer in answers)):
             if failure.callers_fault:
                 raise InvalidInput(failure.message)
-            raise ArborError(f"the trainer failed: {failure.message} (see {self._process.log})")
+            logs = ", ".join(str(process.log) for process in self._processes)
+            raise ArborError(f"the trainer failed: {failure.message} (see {logs})")
         return [answer.result for answer in answers]
 
     async def _ask(self, command: Command, batch: list[Item] | None) -> list[Status]:
@@ -116,7 +138,8 @@ class Trainer:
             self._sockets.send(command, batch)
             return await unless(self.failure, self._answered(command.id), self._timeouts.step, "its work")
         except DeadlineExceeded as error:
-            raise await self._process.stop(f"{error} (timeouts.step)") from None
+            await together(process.stop(f"{error} (timeouts.step)") for process in self._processes)
+            raise copy_of(await self.failure) from None
         finally:
             del self._answers[command.id]
             if self.failure.done():
@@ -124,7 +147,7 @@ class Trainer:
 
     async def stop(self) -> None:
         try:
-            await self._process.stop()
+            await together(process.stop() for process in self._processes)
         finally:
             self._listener.cancel()
             self._sockets.close()

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +15,9 @@ from arbor.errors import ContextOverflow, InvalidInput
 # Both are in the form that transformers' templates take.
 Message = dict[str, Any]
 Tool = dict[str, Any]
+
+_THINK, _END_THINK = "<think>", "</think>"
+_THINK_TAG = re.compile(f"{_THINK}|{_END_THINK}")
 
 
 @dataclass(frozen=True)
@@ -93,10 +97,24 @@ class Chat:
         messages = [*conversation.messages, reply | ({"thinking": reasoning} if reasoning else {})]
         before = self._render(conversation, add_generation_prompt=True)
         whole = self._render(replace(conversation, messages=messages), add_generation_prompt=False)
-        # Some templates open a block in the prompt that they leave out of a finished turn.
-        text = whole.removeprefix(before) if whole.startswith(before) else reply["content"]
-        if reasoning.strip() not in text or any(call["function"]["name"] not in text for call in calls):
-            raise InvalidInput("the model's chat template cannot render this reply's reasoning or tool calls")
+        text, opened = whole.removeprefix(before), before.rstrip().endswith(_THINK)
+        parts = [
+            reasoning,
+            *_THINK_TAG.split(reply["content"]),
+            *(call["function"]["name"] for call in calls),
+        ]
+        parts += [_END_THINK] if opened else []
+        if not (whole.startswith(before) and all(part.strip() in text for part in parts)):
+            # Many templates drop a finished turn's reasoning, though their prompt opens a block for it.
+            if calls or (reasoning and not opened):
+                raise InvalidInput(
+                    "the model's chat template cannot render this reply's reasoning or tool calls"
+                )
+            text = reply["content"]
+            if opened and _END_THINK in text:
+                text = text.lstrip().removeprefix(_THINK).lstrip()
+            elif opened:
+                text = f"{reasoning}\n{_END_THINK}\n\n{text}"
         body, end, _ = text.rpartition(self.token_text(self.end_of_turn))
         return [*self._encode(body if end else text.rstrip()), self.end_of_turn]
 

@@ -11,7 +11,7 @@ import aiohttp
 from arbor.config.server import DType, ServerConfig
 from arbor.processes.devices import Layout
 from arbor.processes.memory import ADAPTER_SLOTS, MIN_ADAPTER_SLOT_RANK, Share
-from arbor.processes.process import free_port, python
+from arbor.processes.sites import LOOPBACK, Address, Site, free_port, python
 from arbor.processes.supervisor import Purpose, Supervisor
 from arbor.sampling.models import Model
 from arbor.sampling.router import Router
@@ -19,7 +19,6 @@ from arbor.sampling.service import REPLY_SECONDS
 from arbor.sampling.worker import Worker
 from arbor.store.folders import Folders
 
-_LOOPBACK = "127.0.0.1"
 _ANY_RANK = 2**31
 
 
@@ -53,6 +52,7 @@ class Launcher:
         self, settings: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor
     ) -> None:
         self.layout, self.timeouts = layout, settings.timeouts
+        self.worker_sites = supervisor.sites.workers
         self._config = config = settings.inference
         self._folders, self._supervisor = folders, supervisor
         # SGLang and its router answer any web page that finds their ports. The router passes
@@ -77,20 +77,19 @@ class Launcher:
             return replace(need, adapter_rank=_ANY_RANK)
         return replace(need, adapter_rank=need.adapter_rank and max(need.adapter_rank, MIN_ADAPTER_SLOT_RANK))
 
-    def worker(self, spec: PoolSpec, gpus: list[int], purpose: Purpose) -> Worker:
-        port = free_port()
+    def worker(self, spec: PoolSpec, site: Site, purpose: Purpose, address: Address) -> Worker:
+        host, port = address
         flags = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
-        flags += ["--host", _LOOPBACK, "--port", str(port), "--api-key", self._key]
+        flags += ["--host", host, "--port", str(port), "--api-key", self._key]
         if limit := min(filter(None, (self._config.max_total_tokens, spec.share.cache_tokens)), default=None):
             flags += ["--max-total-tokens", str(limit)]
-        environment = self.layout.environment(gpus, len(self.layout.workers))
         if self._sglang:
             command = [*self._sglang_command(spec), *flags, "--admin-api-key", self._key]
-            environment |= self._sglang_environment(command[0])
+            environment = self._sglang_environment(command[0])
         else:
-            command = python("arbor.worker", "--device", self.layout.device, *flags)
-        process = self._supervisor.start("worker", command, purpose, environment)
-        return Worker(process, f"http://{_LOOPBACK}:{port}", self._http, self._key, self.timeouts)
+            command, environment = python("arbor.worker", "--device", self.layout.device, *flags), {}
+        process = self._supervisor.start("worker", command, purpose, environment, site=site)
+        return Worker(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
 
     def _sglang_command(self, spec: PoolSpec) -> list[str]:
         program, *words = self._config.command or python("sglang.launch_server")
@@ -117,7 +116,7 @@ class Launcher:
         return {
             # It compiles kernels with the ninja of its environment, which may not be activated.
             "PATH": f"{programs}{os.pathsep}{os.getenv('PATH', os.defpath)}",
-            "SGLANG_HOST_IP": _LOOPBACK,
+            "SGLANG_HOST_IP": LOOPBACK,
             # torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folders.scratch()}",
             # Otherwise /health generates a token, which an idle or released worker must not.
@@ -126,16 +125,16 @@ class Launcher:
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }
 
-    def router(self, purpose: Purpose) -> Router:
-        port = free_port()
-        flags = ["--host", _LOOPBACK, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
-        flags += ["--prometheus-host", _LOOPBACK, "--prometheus-port", str(free_port())]
+    def router(self, purpose: Purpose, address: Address) -> Router:
+        host, port = address
+        flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
+        flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
         # The pool knows which workers are up, and retries by itself.
         flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]
         flags += ["--request-timeout-secs", str(REPLY_SECONDS), "--api-key", self._key]
         command = python("sglang_router.launch_router", *flags)
         process = self._supervisor.start("router", command, purpose, grace=0)
-        return Router(process, f"http://{_LOOPBACK}:{port}", self._http, self._key, self.timeouts)
+        return Router(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
 
     async def close(self) -> None:
         await self._http.close()

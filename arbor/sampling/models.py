@@ -179,4 +179,5 @@ def _size(config: Any, shapes: Shapes) -> ModelSize:
         * (getattr(config, "num_key_value_heads", None) or heads)
         * head_size,
         adapter_per_rank=sum(sum(shape) for shape in matrices),
+        outer=sum(math.prod(shape) for name, shape in shapes.items() if not re.search(r"\.\d+\.", name)),
     )

@@ -1,7 +1,6 @@
 """Sharing the devices out among policies, and keeping a few recently used fixed ones loaded."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
 
 from arbor.errors import ArborError, DevicesBusy
@@ -26,8 +25,6 @@ class Policies:
         self._fixed: OrderedDict[Key, Policy] = OrderedDict()
         # Who uses each open policy, in words that any user may read.
         self._holders: dict[Policy, str] = {}
-        # Called when there may be room that there was not.
-        self.when_freed: Callable[[], None] = lambda: None
 
     def make_room(self, spec: PoolSpec) -> bool:
         """Unload idle fixed policies until this need can be met. Returns whether it can."""
@@ -59,7 +56,6 @@ class Policies:
         del self._holders[policy]
         policy.close(cause)
         self._pools.release(policy.pool)
-        self.when_freed()
 
     def fixed(self, key: Key, weights: Weights) -> Policy:
         if key in self._fixed and self._fixed[key].broken:
@@ -77,7 +73,6 @@ class Policies:
         while len(self._fixed) >= MAX_FIXED_POLICIES and self._drop_oldest_idle():
             pass
         self._fixed[key], self._holders[policy] = policy, _SAMPLING
-        self.when_freed()
 
     def idle(self, seconds: float = 0) -> dict[Key, Policy]:
         return {key: policy for key, policy in self._fixed.items() if policy.activity.idle(seconds)}

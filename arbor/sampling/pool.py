@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.processes.sites import HERE, Address, Site
 from arbor.processes.supervisor import Purpose
 from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
 from arbor.sampling.engines import Launcher, PoolSpec
@@ -61,19 +62,20 @@ class Pool:
         log.info("Starting %d worker(s) for %s", len(launcher.layout.workers), spec.model.name)
         self._tasks = [
             asyncio.create_task(
-                self._keep_running(turn, partial(launcher.worker, spec, gpus), self._serve_worker)
+                self._keep_running(turn, site, partial(launcher.worker, spec, site), self._serve_worker)
             )
-            for gpus in launcher.layout.workers
+            for site in launcher.worker_sites
         ]
         if launcher.needs_router:
             self._tasks.append(
-                asyncio.create_task(self._keep_running(turn, launcher.router, self._serve_router))
+                asyncio.create_task(self._keep_running(turn, HERE, launcher.router, self._serve_router))
             )
 
     async def _keep_running(
         self,
         turn: Callable[[], Awaitable[None]],
-        launch: Callable[[Purpose], S],
+        site: Site,
+        launch: Callable[[Purpose, Address], S],
         serve: Callable[[S], Awaitable[None]],
     ) -> None:
         """Start a process again, on fresh ports, until it has failed a few times without being of use."""
@@ -81,8 +83,9 @@ class Pool:
         strikes = 0
         try:
             while True:
+                address = await site.free_address()
                 async with self._lock:  # Not while the trainer has the memory.
-                    service = launch(self.purpose)
+                    service = launch(self.purpose, address)
                 try:
                     await service.wait_until_ready()
                     generated, ready_at = self._generated, time.monotonic()

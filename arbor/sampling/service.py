@@ -1,4 +1,4 @@
-"""A child process that answers HTTP on loopback."""
+"""A child process that answers HTTP."""
 
 import asyncio
 import contextlib

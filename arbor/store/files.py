@@ -13,11 +13,15 @@ _CONTENT, _RECORD = "content", "record.json"
 
 
 class File(msgspec.Struct, frozen=True):
+    # It sorts by age.
     id: str
     name: str
     size: int
     created_at: float
     owner: str | None
+
+    def visible_to(self, user: str | None) -> bool:
+        return user in (None, self.owner)
 
 
 class Files:
@@ -26,20 +30,22 @@ class Files:
         stored = (
             msgspec.json.decode(path.read_bytes(), type=File) for path in self._root.glob(f"*/{_RECORD}")
         )
-        self._files = {file.id: file for file in sorted(stored, key=lambda file: file.created_at)}
+        self._files = {file.id: file for file in stored}
 
     def of(self, user: str | None) -> list[File]:
-        """Newest first."""
-        return [file for file in reversed(self._files.values()) if user in (None, file.owner)]
+        """Oldest first."""
+        return [file for _, file in sorted(self._files.items()) if file.visible_to(user)]
 
     def find(self, file_id: str, user: str | None) -> File:
-        if not (file := self._files.get(file_id)) or user not in (None, file.owner):
+        if not (file := self._files.get(file_id)) or not file.visible_to(user):
             raise NotFound(f"there is no file {file_id!r}")
         return file
 
     async def add(self, name: str, content: bytes, owner: str | None) -> File:
         self._folders.require_room()
-        file = File(f"file-{uuid.uuid4().hex[:24]}", name, len(content), time.time(), owner)
+        file = File(
+            f"file-{time.time_ns():016x}{uuid.uuid4().hex[:8]}", name, len(content), time.time(), owner
+        )
         async with self._folders.writing(self._root / file.id, sync=True) as staging:
             await asyncio.to_thread((staging / _CONTENT).write_bytes, content)
             (staging / _RECORD).write_bytes(msgspec.json.encode(file))

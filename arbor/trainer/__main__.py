@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from accelerate import PartialState
 from arbor.errors import InvalidInput
 from arbor.modeling.model import DTYPES
 from arbor.protocol.messages import READY, Failure, Forward, ForwardBackward, OptimizerStep, Result, Status
-from arbor.protocol.sockets import RankEnd
+from arbor.protocol.sockets import ENDPOINTS_VARIABLE, RankEnd
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 
@@ -19,18 +20,33 @@ from arbor.trainer.policies import Base
 TURN_SECONDS = 1
 
 
+def _join_ranks(arguments: argparse.Namespace) -> PartialState:
+    """Each machine has a launcher of its own, which knows only of its own ranks."""
+    local = int(os.getenv("LOCAL_RANK", "0"))
+    rank, ranks = arguments.first_rank + local, arguments.ranks
+    if ranks > 1:
+        # accelerate insists on a master, though the ranks meet through a file.
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(local), MASTER_ADDR="127.0.0.1"
+        )
+    group = {"init_method": arguments.rendezvous, "timeout": timedelta(seconds=arguments.timeout)}
+    return PartialState(cpu=arguments.device == "cpu", rank=rank, world_size=ranks, **group)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for flag in ("--address", "--rendezvous", "--model-name", "--model-path", "--dtype", "--device"):
+    for flag in ("--rendezvous", "--model-name", "--model-path", "--dtype", "--device"):
         parser.add_argument(flag, required=True)
+    for flag in ("--first-rank", "--ranks", "--timeout"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--sharded", action="store_true")
     arguments = parser.parse_args()
 
-    rendezvous = {"init_method": arguments.rendezvous}
-    rendezvous |= {"rank": int(os.getenv("RANK", "0")), "world_size": int(os.getenv("WORLD_SIZE", "1"))}
-    state = PartialState(cpu=arguments.device == "cpu", **rendezvous)
-    base = Base(arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype], state.device)
+    state = _join_ranks(arguments)
+    model = arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype]
+    base = Base(*model, state.device, arguments.sharded)
     rank = Rank(base, state.process_index, state.num_processes, TURN_SECONDS)
-    server = RankEnd(arguments.address, state.process_index)
+    server = RankEnd(os.environ[ENDPOINTS_VARIABLE], state.process_index)
     server.send(Status(READY, Result()))
     while True:
         command = server.receive_command()
@@ -40,7 +56,7 @@ def main() -> None:
         except InvalidInput as error:
             server.send(Status(command.id, Result(), Failure(str(error), callers_fault=True)))
         except Exception as error:
-            if state.num_processes > 1 and isinstance(command.operation, OptimizerStep):
+            if base.sharded or (state.num_processes > 1 and isinstance(command.operation, OptimizerStep)):
                 raise  # The other ranks would wait for this one in a collective.
             if isinstance(error, torch.AcceleratorError):
                 raise  # The device stays unusable for as long as this process lives.

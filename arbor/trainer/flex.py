@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from arbor.modeling.attention import Attention
+from arbor.modeling.attention import Attention, TreeAttention
+from arbor.modeling.model import PROBE_BRANCHES, PROBE_TOKENS, LanguageModel
 from arbor.modeling.tensors import send
 
 TILE = 128
@@ -61,3 +62,33 @@ class FlexTreeAttention(Attention[BlockMask]):
         padded = (pad(tensor, padding).transpose(0, 1)[None] for tensor in (query, key, value))
         output: Tensor = _kernel()(*padded, block_mask=plan, scale=scale, enable_gqa=True)
         return output.squeeze(0).transpose(0, 1)[: len(query)]
+
+
+class _Comparison(TreeAttention):
+    """Gives what the plain kernel gives, and tries the other on the same inputs."""
+
+    fault: str | None = None
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        expected = super().__call__(query, key, value, scale, window)
+        if not self.fault:
+            try:
+                with torch.enable_grad():
+                    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+                    output = FlexTreeAttention(self.branches)(inputs[0], inputs[1], inputs[2], scale, window)
+                    output.sum().backward()
+                if not (output - expected).float().norm() <= 0.1 * expected.float().norm():
+                    self.fault = "it computes something else"
+            except Exception as error:
+                self.fault = str(error) or repr(error)
+        return expected
+
+
+@torch.no_grad()
+def fault_of_flex(model: LanguageModel) -> str | None:
+    """Why the kernel cannot train this model here, if so."""
+    comparison = _Comparison(PROBE_BRANCHES)
+    model.run(lambda: model.tree_states(PROBE_TOKENS, comparison))
+    return comparison.fault

@@ -32,14 +32,13 @@ class Rank:
     def __init__(self, base: Base, rank: int = 0, ranks: int = 1, turn_seconds: float = math.inf) -> None:
         self._base = base
         self._rank, self._ranks = rank, ranks
-        self._turn_seconds = turn_seconds
+        # Ranks that share the weights must pause at the same place, which their clocks would not ensure.
+        self._turn_seconds = 0 if base.sharded else turn_seconds
         self.policies: dict[str, Policy] = {}
         self._unfinished: dict[str, Pass] = {}
 
     def perform(self, operation: Operation, batch: list[Item]) -> Result:
         name = operation.policy
-        # Ranks hold equal weights, so the first speaks for all where they would only repeat it.
-        first = self._rank == 0
         match operation:
             case Create(lora=None):
                 self.policies[name] = FullPolicy(self._base, operation)
@@ -53,10 +52,10 @@ class Rank:
             case OptimizerStep():
                 norm = self.policies[name].optimizer.step(operation)
                 torch.cuda.empty_cache()  # A worker on the same GPU may want this memory back.
-                return Result(sums={"grad_norm": norm} if first else {})
-            case Publish() if first:
+                return Result(sums={"grad_norm": norm} if self._rank == 0 else {})
+            case Publish():
                 self.policies[name].write_weights(Path(operation.folder), exact=False)
-            case Save() if first:
+            case Save():
                 self.policies[name].write_weights(Path(operation.folder), exact=True)
                 if operation.optimizer:
                     self.policies[name].optimizer.save(Path(operation.folder, OPTIMIZER_FILE))

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from arbor.protocol.messages import OptimizerStep
+from arbor.trainer.sharding import gathered, is_first_rank, part_of
 
 
 class Optimizer:
@@ -19,11 +20,14 @@ class Optimizer:
         self._parameters = matrices | vectors
         groups = [{"params": list(group.values())} for group in (matrices, vectors)]
         self._adamw = torch.optim.AdamW(groups, fused=True)
+        self._allocate_gradient(list(parameters.values()))
+
+    def _allocate_gradient(self, parameters: list[nn.Parameter]) -> None:
         # Every gradient is a view of one buffer, so a rank that computed nothing still has its
         # zeros, and one collective sums them all.
-        sizes = [parameter.numel() for parameter in parameters.values()]
-        self._gradient = next(iter(parameters.values())).new_zeros(sum(sizes))
-        for parameter, view in zip(parameters.values(), self._gradient.split(sizes), strict=True):
+        sizes = [parameter.numel() for parameter in parameters]
+        self._gradient = parameters[0].new_zeros(sum(sizes))
+        for parameter, view in zip(parameters, self._gradient.split(sizes), strict=True):
             parameter.grad = view.view_as(parameter)
         self._holds_gradient = False
 
@@ -42,10 +46,13 @@ class Optimizer:
         self._gradient.zero_()
         self._holds_gradient = False
 
-    def step(self, settings: OptimizerStep) -> float:
-        """Apply and clear the accumulated gradient, unless its norm, which is returned, is not finite."""
+    def _sum_over_ranks(self) -> None:
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(self._gradient)
+
+    def step(self, settings: OptimizerStep) -> float:
+        """Apply and clear the accumulated gradient, unless its norm, which is returned, is not finite."""
+        self._sum_over_ranks()
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm or torch.inf)
         if norm.isfinite():
             for group, decay in zip(self._adamw.param_groups, (settings.weight_decay, 0.0), strict=True):
@@ -58,18 +65,39 @@ class Optimizer:
 
     def save(self, file: Path) -> None:
         tensors = {
-            f"{name}:{kind}": tensor
+            f"{name}:{kind}": gathered(tensor)
             for name, parameter in self._parameters.items()
             for kind, tensor in self._adamw.state.get(parameter, {}).items()
         }
-        file.parent.mkdir(exist_ok=True)
-        save_file(tensors, file)
+        if is_first_rank():
+            file.parent.mkdir(exist_ok=True)
+            save_file(tensors, file)
 
     def load(self, file: Path) -> None:
         indices = {name: index for index, name in enumerate(self._parameters)}
         state: dict[int, dict[str, Tensor]] = {}
         for key, tensor in load_file(file).items():
             name, kind = key.split(":")
-            state.setdefault(indices[name], {})[kind] = tensor
+            state.setdefault(indices[name], {})[kind] = part_of(tensor, like=self._parameters[name])
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
         self._clear()
+
+
+class ShardedOptimizer(Optimizer):
+    """Each rank has its part of the weights, and FSDP adds the ranks' mean to its part of the gradient."""
+
+    def _allocate_gradient(self, parameters: list[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        yield  # A failure ends all ranks.
+
+    def _clear(self) -> None:
+        self._adamw.zero_grad(set_to_none=False)
+
+    def _sum_over_ranks(self) -> None:
+        for parameter in self._parameters.values():
+            assert parameter.grad is not None
+            parameter.grad *= torch.distributed.get_world_size()

@@ -20,8 +20,9 @@ from arbor.errors import InvalidInput
 from arbor.modeling.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, matrix_shapes, tensor_names
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Create, Lora
-from arbor.trainer.flex import FlexTreeAttention
-from arbor.trainer.optimizer import Optimizer
+from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
+from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
+from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank
 from arbor.trainer.targets import names_layer, target_names
 
 log = logging.getLogger(__name__)
@@ -35,15 +36,23 @@ class Base:
     folder: Path
     dtype: torch.dtype
     device: torch.device
+    # Whether the ranks divide the model's weights among them.
+    sharded: bool = False
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
-    def load(self, dtype: torch.dtype) -> LanguageModel:
-        model = LanguageModel(self.folder, dtype, self.device)
+    def load(self, trained: bool) -> LanguageModel:
+        """Trained weights are kept in fp32, since bf16 would round most updates away."""
+        dtype = torch.float32 if trained else self.dtype
+        if self.sharded:
+            model: LanguageModel = ShardedModel(self.folder, dtype, self.device, self.dtype, trained)
+        else:
+            model = LanguageModel(self.folder, dtype, self.device)
+            model.module.requires_grad_(trained)
         if self.device.type == "cuda" and model.takes_trees:
             with self.autocast():
-                fault = model.fault_of(FlexTreeAttention)
+                fault = fault_of_flex(model)
             if fault:
                 log.warning("Training will be slower, since FlexAttention does not work here: %s", fault)
             else:
@@ -52,7 +61,7 @@ class Base:
 
     @cached_property
     def frozen(self) -> LanguageModel:
-        return self.load(self.dtype)
+        return self.load(trained=False)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -60,11 +69,13 @@ class Base:
 
 
 class Policy(ABC):
-    def __init__(self, base: Base, settings: Create, parameters: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self, base: Base, settings: Create, parameters: dict[str, nn.Parameter], sharded: bool = False
+    ) -> None:
         self.base = base
         self.settings = settings
         self.parameters = parameters
-        self.optimizer = Optimizer(parameters)
+        self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)
 
     @abstractmethod
     def current(self) -> LanguageModel:
@@ -77,18 +88,19 @@ class Policy(ABC):
 
     @abstractmethod
     def write_weights(self, folder: Path, exact: bool) -> None:
-        """Write a folder that transformers or PEFT loads. Unless `exact`, it need only suit sampling."""
+        """Write a folder that transformers or PEFT loads. Unless `exact`, it need only suit sampling.
+
+        Every rank calls this, and the first writes.
+        """
 
     @abstractmethod
     def read_weights(self, folder: Path) -> None: ...
 
 
 class FullPolicy(Policy):
-    """Keeps fp32 weights whatever it computes in, since bf16 would round most updates away."""
-
     def __init__(self, base: Base, settings: Create) -> None:
-        self._model = base.load(torch.float32)
-        super().__init__(base, settings, dict(self._model.module.requires_grad_().named_parameters()))
+        self._model = base.load(trained=True)
+        super().__init__(base, settings, dict(self._model.module.named_parameters()), base.sharded)
 
     def current(self) -> LanguageModel:
         return self._model
@@ -96,7 +108,9 @@ class FullPolicy(Policy):
     def write_weights(self, folder: Path, exact: bool) -> None:
         dtype = torch.float32 if exact else self.base.dtype
         # Tied weights must stay one tensor for transformers to see the tie.
-        copies = {parameter: parameter.detach().to("cpu", dtype) for parameter in self.parameters.values()}
+        copies = {parameter: gathered(parameter, dtype) for parameter in self.parameters.values()}
+        if not is_first_rank():
+            return
         weights = self._model.module.state_dict(keep_vars=True)
         self._model.module.save_pretrained(
             folder, state_dict={name: copies.get(tensor, tensor) for name, tensor in weights.items()}
@@ -108,6 +122,8 @@ class FullPolicy(Policy):
 
 
 class LoraPolicy(Policy):
+    """Every rank has the whole adapter, even of a sharded model."""
+
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:
         targets = target_names(base.frozen, lora.targets)
         self._config = {
@@ -137,6 +153,8 @@ class LoraPolicy(Policy):
         return self.base.frozen
 
     def write_weights(self, folder: Path, exact: bool) -> None:
+        if not is_first_rank():
+            return
         (folder / CONFIG_FILE).write_text(json.dumps(self._config, indent=2))
         weights: dict[str, Tensor] = {name: parameter.detach() for name, parameter in self.parameters.items()}
         save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})

@@ -16,7 +16,7 @@ from arbor.cli.demo_task import held_out_trips
 from arbor.cli.learning_demo import MODEL
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
-from arbor.processes.process import ALLOCATOR_SETTINGS
+from arbor.processes.sites import ALLOCATOR_SETTINGS
 from scripts.bench import machine, server_cost, workloads
 from scripts.bench.arbor_side import ArborSide
 from scripts.bench.trl_side import TrlSide

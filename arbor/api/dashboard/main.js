@@ -50,8 +50,10 @@ function open(address, run) {
 
 async function refresh() {
   const { data: runs } = await read("runs");
-  const address = location.hash || (runs.length ? linkTo(runs[0]) : "");
-  const run = runs.find((each) => linkTo(each) === address);
+  // Once the newest run is open, a newer one must not take its place.
+  if (!location.hash && runs.length) location.replace(linkTo(runs[0]));
+  const address = location.hash;
+  const run = runs.find((each) => [linkTo(each), `#/runs/${each.job_id}`].includes(address));
   show(list, [runs, address], () => runs.map((each) => entry(each, each === run)));
   if (current.address !== address || current.found !== Boolean(run)) {
     current = { address, found: Boolean(run), view: open(address, run) };

@@ -9,6 +9,7 @@ from arbor.api.fine_tuning.jobs import find_job, openai_metrics
 from arbor.api.fine_tuning.pages import Json, Limit, page
 from arbor.api.services import Server, Services, User
 from arbor.runs.metrics import headline
+from arbor.runs.updates import NOT_FINITE
 from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/fine_tuning/jobs")
@@ -23,6 +24,8 @@ async def list_events(
     run = find_job(job_id, server, user)
     named_step = re.search(r"-step-(\d{1,9})$", after or "")
     newest = min(int(named_step[1]), run.policy_version) if named_step else run.policy_version
+    if after and after.endswith("-waiting"):  # That event goes when the wait is over.
+        return page((each for each in _newest_first(run, newest, server) if each["id"] != after), None, limit)
     return page(_newest_first(run, newest, server), after, limit)
 
 
@@ -46,12 +49,15 @@ def _newest_first(run: RunRecord, newest_step: int, server: Services) -> Iterato
         ending = f"succeeded, and its model is {run.id}" if run.state == "succeeded" else "was cancelled"
         yield event("end", run.ended_at, f"The job {ending}")
     elif obstacle := server.runs.live(run).obstacle:
-        yield event("waiting", None, f"The job waits, because {obstacle}", "warn")
+        yield event(
+            "waiting", None, f"The job waits, because {str(obstacle).partition('; try again')[0]}", "warn"
+        )
     for last in range(newest_step, 0, -_STEPS_PER_READ):
         count = min(last, _STEPS_PER_READ)
         for each in reversed(server.storage.database.steps(run.id, last - count, count)):
             data = each.metrics | openai_metrics(each.step, each.metrics) | {"total_steps": run.step}
             message = f"Step {each.step}/{run.step}: {headline(each.metrics)}"
+            message += "" if "grad_norm" in each.metrics else f"; {NOT_FINITE}"
             yield event(f"step-{each.step}", each.finished_at, message, data=data)
     for index, warning in reversed(list(enumerate(run.warnings))):
         yield event(f"warning-{index}", None, warning, "warn")

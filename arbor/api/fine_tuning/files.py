@@ -41,7 +41,10 @@ async def list_files(
     purpose: str = _PURPOSE,
 ) -> Json:
     files = server.storage.files.of(user) if purpose == _PURPOSE else []
-    return page(map(_described, files if order == "desc" else files[::-1]), after, limit)
+    # By comparison, since a client that deletes as it lists names a file that has gone.
+    if order == "asc":
+        return page((_described(file) for file in files if not after or file.id > after), None, limit)
+    return page((_described(file) for file in reversed(files) if not after or file.id < after), None, limit)
 
 
 @router.get("/{file_id}")

@@ -101,6 +101,10 @@ _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
     "supervised": _Demonstration,
     "dpo": _Preference,
 }
+_SHAPES = {
+    "supervised": '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}',
+    "dpo": '{"input": {"messages": [...]}, "preferred_output": [...], "non_preferred_output": [...]}',
+}
 _DPO_KEYS = {"preferred_output", "non_preferred_output"}
 
 
@@ -117,6 +121,10 @@ def read_lines(name: str, content: bytes, method: Method | None = None) -> Itera
         method = method or shown
         if shown != method and (shown == "dpo" or "messages" in fields):
             raise InvalidInput(f"{place}: it is an example for the method {shown}, not for {method}")
+        if shown == "supervised" and "messages" not in fields:
+            raise InvalidInput(
+                f"{place}: it must have the shape {_SHAPES['dpo' if 'chosen' in fields else method]}"
+            )
         try:
             yield Line(place, _FORMATS[method].model_validate(fields).turns())
         except ValidationError as error:

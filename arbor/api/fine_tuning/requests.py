@@ -101,6 +101,8 @@ class CreateJob(BaseModel):
 
     def options(self, defaults: RunOptions) -> RunOptions:
         asked = without_nulls(self.model_extra or {})
+        if misplaced := sorted(asked.keys() & DpoHyperparameters.model_fields):
+            raise InvalidInput(f"{misplaced[0]} belongs under the method's hyperparameters")
         if unknown := sorted(asked.keys() - _OPTIONS):
             raise InvalidInput(f"{', '.join(unknown)}: not an option of a fine-tuning job")
         shared = RunOptions.parse(defaults.model_dump(include=_SHARED_OPTIONS, exclude_unset=True))

@@ -31,7 +31,13 @@ router = APIRouter()
 
 LORA_ALPHA = 32
 # The rest of `training.defaults` is GRPO's.
-_INHERITED = {"micro_batch_tokens", "gradient_checkpointing", "max_context_length"}
+_INHERITED = {
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "max_context_length",
+    "report_to",
+    "logging_steps",
+}
 
 Promise = dict[str, str]
 

@@ -1,0 +1,177 @@
+"""A server's share of a Ray cluster: one placement group, with a bundle for each site.
+
+Ray chooses the machines, says when one is lost, and moves its bundles to another. It frees everything when
+the server ends, however that happens.
+"""
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from arbor.config.server import ServerConfig
+from arbor.errors import DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.processes.devices import Hardware, Layout, plan_layout
+from arbor.processes.node import ACTOR_SETTINGS, Node
+from arbor.processes.sites import Address, Launch, Site, Sites
+
+log = logging.getLogger(__name__)
+
+Bundle = dict[str, float]
+
+_REPORT_SECONDS = 15
+_PLACEMENT_TRIES = 5
+
+
+class RaySite(Site):
+    def __init__(self, group: PlacementGroup, index: int, has_peers: bool) -> None:
+        self._bundle, self._has_peers = group.bundle_specs[index], has_peers
+        self._strategy = PlacementGroupSchedulingStrategy(group, index)
+        self.actor = self._new_actor()
+
+    def _new_actor(self) -> Any:
+        others = dict(self._bundle)
+        share = {
+            "num_cpus": others.pop("CPU", 0),
+            "num_gpus": others.pop("GPU", 0),
+            "memory": others.pop("memory", None),
+        }
+        settings = {"scheduling_strategy": self._strategy, "runtime_env": {"env_vars": ACTOR_SETTINGS}}
+        node: Any = ray.remote(Node)
+        return node.options(**share, resources=others, **settings).remote(self._has_peers)
+
+    def _replace(self, lost: Any) -> None:
+        if self.actor is lost:
+            log.warning("A machine was lost, and Ray is asked for %s on another", self._bundle)
+            ray.kill(lost)  # If it was only cut off, its children must not live on beside their heirs.
+            self.actor = self._new_actor()
+
+    async def free_address(self) -> Address:
+        """If its machine is lost, this waits for as long as Ray has no room on another."""
+        # Until Ray has noticed the loss, it puts a new actor on the same machine.
+        for _ in range(_PLACEMENT_TRIES):
+            try:
+                address: Address = await (actor := self.actor).free_address.remote()
+            except RayError as error:
+                self._replace(actor)
+                cause = str(error)
+            else:
+                return address
+        raise ProcessFailed(f"Ray cannot provide a machine: {cause}")
+
+    def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
+        actor = None
+
+        async def attend() -> str:
+            nonlocal actor
+            try:
+                await self.free_address()
+                actor = self.actor
+                return str(await actor.run.remote(launch))
+            except ProcessFailed as error:
+                return f"cannot be started: {error}"
+            except RayError as error:
+                self._replace(actor)
+                return f"was lost with its machine ({type(error).__name__})"
+
+        def stop() -> None:
+            actor.stop.remote(launch.log) if actor else task.cancel()
+
+        task = asyncio.create_task(attend())
+        task.add_done_callback(lambda _: ended("was stopped" if task.cancelled() else task.result()))
+        return stop
+
+
+def connect(config: ServerConfig) -> tuple[list[Bundle], list[Bundle]]:
+    """Returns what each worker needs, and what each of the trainer's machines does."""
+    assert config.ray
+    try:
+        ray.init(config.ray.address, log_to_driver=False, configure_logging=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"ray.address: cannot join the cluster at {config.ray.address}: {error}") from None
+    on_gpus = config.device != "cpu" and "GPU" in ray.cluster_resources()
+
+    def bundle(devices: int, extra: Bundle) -> Bundle:
+        return {"CPU": devices} | extra | ({"GPU": devices} if on_gpus else {})
+
+    training, inference = config.training, config.inference
+    return (
+        [bundle(inference.tensor_parallel, config.ray.worker_resources)] * (inference.workers or 1),
+        [bundle((training.processes or 1) // training.machines, config.ray.trainer_resources)]
+        * training.machines,
+    )
+
+
+def free_resources() -> Bundle:
+    return {
+        name: amount for name, amount in ray.available_resources().items() if not name.startswith("node:")
+    }
+
+
+def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
+    """Holds its devices for as long as this process lives. `probe` is a free path in the storage."""
+    workers, trainer = connect(config)
+    group = placement_group(workers + trainer, strategy="PACK")
+    deadline = time.monotonic() + config.timeouts.start
+    while not group.wait(min(_REPORT_SECONDS, config.timeouts.start)):
+        wanted = (
+            f"Ray has no room for {workers + trainer}, each on one machine; it has {free_resources()} free"
+        )
+        if time.monotonic() >= deadline:
+            raise DeadlineExceeded(f"{wanted} (timeouts.start)")
+        log.info("Waiting, because %s", wanted)
+    sites = [
+        RaySite(group, index, has_peers=index >= len(workers) and len(trainer) > 1)
+        for index in range(len(workers + trainer))
+    ]
+    hardware = _joined(_inspect(sites, probe, config.timeouts.start))
+    # The GPUs are numbered bundle by bundle, and so the workers' come first.
+    counts = {
+        "inference": {"workers": len(workers)},
+        "training": {"processes": config.training.processes or 1},
+    }
+    sections = {name: getattr(config, name).model_copy(update=update) for name, update in counts.items()}
+    layout = plan_layout(config.model_copy(update=sections), hardware)
+    return layout, Sites([*sites[: len(workers)]], [*sites[len(workers) :]], ray.util.get_node_ip_address())
+
+
+def _inspect(sites: list[RaySite], probe: Path, seconds: float) -> list[Hardware]:
+    probe.touch()
+    try:
+        asked = [site.actor.inspect.remote(probe, sys.executable, version("arbor-rl")) for site in sites]
+        found: list[Any] = ray.get(asked, timeout=seconds)
+        hosts = probe.read_text().split()
+    except RayError as error:
+        raise ProcessFailed(f"every machine of the cluster needs Arbor installed, but: {error}") from None
+    finally:
+        probe.unlink()
+    for fault in found:
+        if isinstance(fault, str):
+            raise InvalidInput(fault)
+    if len(hosts) != len(sites):
+        raise InvalidInput(
+            "storage_path must be shared, but the server does not see what other machines write there"
+        )
+    log.info("Ray has placed the workers and the trainer on %s", ", ".join(sorted(set(hosts))))
+    return found
+
+
+def _joined(machines: list[Hardware]) -> Hardware:
+    """As if one machine had all their GPUs, and the least of everything else."""
+    return msgspec.structs.replace(
+        machines[0],
+        gpus=[gpu for machine in machines for gpu in machine.gpus],
+        device_has_bf16=all(machine.device_has_bf16 for machine in machines),
+        cpu_has_bf16=all(machine.cpu_has_bf16 for machine in machines),
+        memory=min(machine.memory for machine in machines),
+    )

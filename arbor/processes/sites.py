@@ -1,0 +1,128 @@
+"""Where a child runs: on this machine, or on one that Ray has chosen."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+
+ALLOCATOR_SETTINGS = {
+    # Or glibc hands each large tensor back to the kernel, and faults it in again by small pages.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    # Its caches of small pieces keep the holes of aligned tensors from merging, and the heap then
+    # grows by gigabytes.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+# OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
+# forward pass, and then leaves the cores to the other process.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
+# The first keeps a user's own arbor.py or random.py from shadowing the real ones.
+_PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+
+Address = tuple[str, int]
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", module, *arguments]
+
+
+def run_module(
+    module: str, *arguments: str, seconds: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    """For a short piece of tensor code."""
+    command, environment = python(module, *arguments), os.environ | _PYTHON_SETTINGS
+    return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
+
+
+def free_port(host: str = LOOPBACK) -> int:
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def collectives_on(interface: str) -> dict[str, str]:
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    log: Path
+    environment: Mapping[str, str]
+    # Seconds between SIGTERM and SIGKILL.
+    grace: float
+    # A folder that is removed at its end.
+    owns: str
+
+
+class Site(ABC):
+    @abstractmethod
+    async def free_address(self) -> Address:
+        """Where a child that starts here next can listen."""
+
+    @abstractmethod
+    def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
+        """Start a command, and return what stops it. `ended` is told, once and in words, how it ended."""
+
+
+@dataclass(frozen=True)
+class Here(Site):
+    # What gives its children their share of the machine.
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    async def free_address(self) -> Address:
+        return LOOPBACK, free_port()
+
+    def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
+        settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | os.environ | _PYTHON_SETTINGS
+        try:
+            launch.log.parent.mkdir(parents=True, exist_ok=True)
+            with launch.log.open("wb") as output:
+                guard = subprocess.Popen(
+                    python("arbor.processes.guard", str(launch.grace), launch.owns, *launch.command),
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    env={**settings, **self.environment, **launch.environment},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            ended(f"cannot be started: {error}")
+            return lambda: None
+        threading.Thread(target=lambda: ended(_wait_for(guard)), daemon=True).start()
+        return guard.terminate
+
+
+def _wait_for(guard: subprocess.Popen[bytes]) -> str:
+    code = guard.wait()
+    assert guard.stdin
+    guard.stdin.close()
+    # For a guard that was itself killed, and for systems on which it cannot adopt orphans.
+    with contextlib.suppress(OSError):
+        os.killpg(guard.pid, signal.SIGKILL)
+    number = -code if code < 0 else code - 128
+    if 0 < number <= signal.SIGTERM:
+        hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(number).name}{hint}"
+    return f"exited with status {code}"
+
+
+HERE = Here()
+
+
+@dataclass(frozen=True)
+class Sites:
+    workers: list[Site]
+    # One for each machine that has ranks.
+    trainer: list[Site]
+    # The server's address, if those are on other machines.
+    server: str | None = None

@@ -1,0 +1,84 @@
+"""A model whose weights are divided among the ranks by FSDP2, and tensors that may be so divided.
+
+Every rank must make the same calls on such a model, in the same order.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from arbor.modeling.model import LanguageModel
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """Holds the embeddings and the head for a whole micro-batch, however many chunks of logits that has."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+class ShardedModel(LanguageModel):
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, device: torch.device, compute: torch.dtype, trained: bool
+    ) -> None:
+        # In its files' dtype it is only mapped, so a machine's ranks share one copy until it is divided.
+        super().__init__(folder, None, torch.device("cpu"))
+        self.dtype, self.device = dtype, device
+        self._root: Any = _Root(self.module.requires_grad_(trained))
+        mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+        precision = MixedPrecisionPolicy(compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        layers = [layer for layer in self.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        for unit in [*reversed(layers), self._root]:
+            for parameter in unit.parameters():
+                if not isinstance(parameter, DTensor):
+                    parameter.data = parameter.data.to(device, dtype)
+            fully_shard(unit, mesh=mesh, mp_policy=precision)
+
+    def run(self, compute: Callable[[], T]) -> T:
+        result: T = self._root(compute)
+        if not torch.is_grad_enabled():  # Otherwise the backward pass does it.
+            self._root.reshard()
+        return result
+
+    @torch.no_grad()
+    def _assign(self, weights: dict[str, Tensor]) -> None:
+        for name, tensor in self.module.state_dict().items():
+            tensor.copy_(part_of(weights[name], like=tensor))
+
+
+def is_first_rank() -> bool:
+    return not distributed.is_initialized() or distributed.get_rank() == 0
+
+
+def gathered(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The whole tensor, on the first rank's CPU. The other ranks help, and keep nothing."""
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to(dtype or tensor.dtype).full_tensor()  # type: ignore[attr-defined]
+    return tensor.to("cpu" if is_first_rank() else "meta", dtype)
+
+
+def part_of(whole: Tensor, like: Tensor) -> Tensor:
+    """What this rank holds of a tensor that is divided as `like` is."""
+    if not isinstance(like, DTensor) or not whole.ndim:
+        return whole
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
+
+
+def most(count: int, device: torch.device) -> int:
+    """The highest of all ranks' counts."""
+    distributed.all_reduce(counts := torch.tensor(count, device=device), distributed.ReduceOp.MAX)
+    return int(counts)
