@@ -2,8 +2,7 @@
 
 python -m scripts.check_gpu
 
-Each check is a process with a deadline, and those add up to under ten minutes. Without a GPU it runs on the CPU,
-with a small model in the benchmark.
+Each check is a process with a deadline, and those add up to under ten minutes. Without a GPU it uses the CPU.
 """
 
 import argparse
@@ -116,7 +115,7 @@ class Checks:
         )
 
     def speed(self) -> None:
-        """the benchmark's DSPy shape against TRL, on a random model of 1.5B parameters"""
+        """the benchmark's DSPy shape against TRL, on a random model: of 1.5B parameters, or tiny on a CPU"""
         shape = machine.LARGE if self.layout.device == "cuda" else {}
         model = machine.random_model(self.scratch / "model", **shape)
         Bench(model, self.layout.device, self.layout.dtype, rounds=2, scratch=self.scratch).dspy()

@@ -22,6 +22,7 @@ from tests.servers import (
     command_of,
     constant_load,
     eventually,
+    frozen,
     greedy_reply,
     guard_of,
     is_gone,
@@ -142,6 +143,21 @@ def test_a_run_on_two_nodes_survives_the_loss_of_one_and_leaves_nothing_behind(h
     assert relative_error(ours, theirs) < 1e-4
 
 
+def test_a_node_that_falls_silent_holds_up_no_sample_and_its_worker_ends(head, llama, tmp_path):
+    with (
+        Node(OTHER, tmp_path, "--address", ADDRESS, sampling=1) as other,
+        Server(tmp_path / "cluster", config_for(tmp_path, inference={"workers": 2})) as server,
+    ):
+        expected, (worker,) = greedy_reply(server, llama)[0], other.running("arbor.worker")
+        with frozen(*other.processes()):
+            reply = ok(server.chat(llama, n=4, temperature=0, max_tokens=8))
+        assert [choice["message"]["content"] for choice in reply["choices"]] == [expected] * 4
+        eventually(lambda: is_gone(worker))
+        survivors = head.running("arbor.worker")
+        assert server.kill(signal.SIGTERM) == []
+        assert all(map(is_gone, survivors))
+
+
 def serve(folder, config):
     (folder / "arbor.yaml").write_text(yaml.safe_dump(config))
     return arbor_command(
@@ -158,6 +174,11 @@ def test_a_storage_that_a_node_does_not_share_is_refused_at_the_start(head, tmp_
         )
     assert result.returncode == 1
     assert f"every machine shares and can lock files in, but on {OTHER}" in result.stderr
+
+
+def test_an_address_where_no_cluster_is_is_refused(tmp_path):
+    result = serve(tmp_path, config_for(tmp_path, ray={"address": f"{HEAD}:1"}))
+    assert f"ray.address: cannot join the cluster at {HEAD}:1" in result.stderr
 
 
 def test_a_cluster_without_room_says_what_is_wanted_and_what_is_free(head, tmp_path):

@@ -94,6 +94,38 @@ def test_accelerates_file_decides_what_arbors_leaves_open(load, tmp_path):
         load(f"training: {{accelerate_config: {accelerate}}}")
 
 
+def test_accelerates_fsdp_file_is_honoured_or_refused_by_name(load, tmp_path):
+    def with_fsdp(settings):
+        (file := tmp_path / "accelerate.yaml").write_text(f"distributed_type: FSDP\nfsdp_config: {settings}")
+        return load(f"training: {{accelerate_config: {file}}}").training
+
+    training = with_fsdp("{fsdp_version: 2, fsdp_activation_checkpointing: true, fsdp_state_dict_type: x}")
+    assert training.fsdp
+    assert training.defaults.gradient_checkpointing
+    for settings, key in {
+        "{fsdp_version: 1}": "version",
+        "{fsdp_version: 2, fsdp_offload_params: true}": "offload",
+    }.items():
+        with pytest.raises(InvalidInput, match=f"fsdp_config.fsdp_{key}"):
+            with_fsdp(settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("training: {machines: 2, processes: 2}", "need ray.address"),
+        ("ray: {address: auto}", "database_path must name a file"),
+        ("ray: {address: 'ray://head:10001'}", "the head's HOST:PORT"),
+        ("ray: {address: auto, worker_resources: {GPU: 2}}", "GPUs follow from"),
+        ("ray: {address: auto}\ninference: {gpu_ids: 0}", "instead of gpu_ids"),
+        ("ray: {address: auto}\ntraining: {machines: 2, processes: 3}", "a multiple of"),
+    ],
+)
+def test_a_cluster_that_cannot_be_is_refused(load, text, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        load(text)
+
+
 @pytest.mark.parametrize("text", ["[a/b, ~/c]", "a/b, ~/c", "'a/b,~/c,'", "\n- a/b\n- ~/c"])
 def test_models_can_be_a_list_or_one_line(load, text):
     assert load(f"models: {text}").models == ["a/b", "~/c"]

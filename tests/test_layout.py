@@ -103,6 +103,17 @@ def test_a_run_that_cannot_fit_is_refused_with_figures_and_advice(machine, optio
         share(machine, **options)
 
 
+def test_fsdp_lets_full_weights_fit_that_one_gpu_cannot_hold():
+    def planned(ranks):
+        sharded = layout(hardware(8), inference=SGLANG, training={"fsdp": True, "processes": ranks})
+        return plan_memory(QWEN3_8B, RunOptions(), "bfloat16", sharded, None)
+
+    assert planned(4) == Share()
+    for ranks, advice in {1: "more GPUs with training.fsdp", 2: "more GPUs, or"}.items():
+        with pytest.raises(InvalidInput, match=advice):
+            planned(ranks)
+
+
 def test_workers_planned_for_one_run_suit_another_only_if_its_steps_fit_beside_them():
     def planned(tokens):
         return share(hardware(1), release=False, lora=True, micro_batch_tokens=tokens)

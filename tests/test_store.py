@@ -79,3 +79,28 @@ def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_old_one_or_the_new(tm
         (best / "new").mkdir(parents=True)
     folders.Folders(tmp_path).tidy()
     assert list(best.parent.glob("*/*")) == [best / ("old" if renames == 1 else "new")]
+
+
+def test_a_database_kept_elsewhere_is_linked_and_never_replaced_by_an_empty_one(tmp_path):
+    root, elsewhere = tmp_path / "shared", tmp_path / "own" / "arbor.db"
+    storage = Storage(root, Limits())
+    storage.database.save_run(RunRecord("run", "model", {}, 0, "native"))
+    storage.close()
+    for path, cause in {
+        elsewhere: "move it to",
+        root / "other.db": "outside the storage",
+        tmp_path: "a folder",
+    }.items():
+        with pytest.raises(InvalidInput, match=cause):
+            Storage(root, Limits(), path)
+
+    elsewhere.parent.mkdir()
+    (root / "arbor.db").rename(elsewhere)
+    for path in (elsewhere, elsewhere, None):
+        storage = Storage(root, Limits(), path)
+        assert storage.database.run("run")
+        assert [file.name for file in root.glob("arbor.db*")] == ["arbor.db"]
+        storage.close()
+    elsewhere.unlink()
+    with pytest.raises(InvalidInput, match="which is not on this machine"):
+        Storage(root, Limits(), elsewhere)

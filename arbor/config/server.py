@@ -107,13 +107,13 @@ Resources = dict[str, PositiveFloat]
 
 
 class RayConfig(Section):
-    address: Annotated[str, Field(min_length=1)]
+    address: str
     worker_resources: Resources = Field(default_factory=dict)
     trainer_resources: Resources = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if "://" in self.address:
+        if not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", self.address):
             raise ValueError(
                 "the address is `auto` or the head's HOST:PORT, and the server runs on one of the nodes"
             )

@@ -6,6 +6,7 @@ the server ends, however that happens.
 
 import asyncio
 import logging
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from arbor.config.server import ServerConfig
 from arbor.errors import DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.devices import Hardware, Layout, plan_layout
 from arbor.processes.node import ACTOR_SETTINGS, Node
-from arbor.processes.sites import Address, Launch, Site, Sites
+from arbor.processes.sites import LOST, Address, Launch, Site, Sites
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +81,9 @@ class RaySite(Site):
                 return str(await actor.run.remote(launch))
             except ProcessFailed as error:
                 return f"cannot be started: {error}"
-            except RayError as error:
+            except RayError:
                 self._replace(actor)
-                return f"was lost with its machine ({type(error).__name__})"
+                return LOST
 
         def stop() -> None:
             actor.stop.remote(launch.log) if actor else task.cancel()
@@ -96,8 +97,11 @@ def connect(config: ServerConfig) -> tuple[list[Bundle], list[Bundle]]:
     """Returns what each worker needs, and what each of the trainer's machines does."""
     assert config.ray
     try:
+        if config.ray.address != "auto":  # Ray would keep trying for many minutes.
+            host, _, port = config.ray.address.rpartition(":")
+            socket.create_connection((host, int(port)), _REPORT_SECONDS).close()
         ray.init(config.ray.address, log_to_driver=False, configure_logging=False)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"ray.address: cannot join the cluster at {config.ray.address}: {error}") from None
     on_gpus = config.device != "cpu" and "GPU" in ray.cluster_resources()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
-from arbor.processes.sites import HERE, Launch, Site
+from arbor.processes.sites import HERE, LOST, Launch, Site
 from arbor.processes.waiting import Failure, unless
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,12 @@ class Process:
         self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
         self.ended.set_running_or_notify_cancel()
         self.started_at = time.time()
-        self._ready = self._dismissed = False
+        self.lost = self._ready = self._dismissed = False
         self._why_stopped: str | None = None
         self._terminate = site.run(Launch(command, self.log, env or {}, grace, owns), self._end)
 
     def _end(self, how: str) -> None:
+        self.lost = how == LOST
         how = f"was stopped because {self._why_stopped}" if self._why_stopped else how
         self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.last_words()}"))
 

@@ -29,6 +29,9 @@ _SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 # The first keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
+# How a child ends whose connections may never be closed.
+LOST = "was lost with its machine"
+
 Address = tuple[str, int]
 
 

@@ -30,7 +30,9 @@ def _commands(
 ) -> list[list[str]]:
     """One for each machine."""
     local_ranks = layout.ranks // machines
-    launch = ["--config_file", str(config.training.accelerate_config or _PLAIN_CONFIG), "--num_machines", "1"]
+    # With a file for several ranks, accelerate would start even one through torchrun, on a fixed port.
+    file = config.training.accelerate_config if local_ranks > 1 else None
+    launch = ["--config_file", str(file or _PLAIN_CONFIG), "--num_machines", "1"]
     launch += ["--num_processes", str(local_ranks), "--gpu_ids", "all", "--mixed_precision", "no"]
     if local_ranks > 1:
         # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since

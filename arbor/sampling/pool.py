@@ -101,6 +101,8 @@ class Pool:
                     log.warning("Starting again, because %s", error)
                 finally:
                     await service.process.stop()
+                if service.process.lost and self.router:
+                    await self.router.process.stop("it would wait for a lost worker's replies")
         except Exception as error:
             self.fail(
                 error if isinstance(error, ArborError) else ProcessFailed(f"the workers failed: {error}")

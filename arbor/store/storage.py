@@ -2,6 +2,7 @@
 
 import fcntl
 import sqlite3
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
@@ -22,22 +23,22 @@ class Storage:
     def __init__(self, root: Path, limits: Limits, database: Path | None = None) -> None:
         """With `database`, that file is elsewhere, and the storage has a link to it."""
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = (root / "lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _link(root / DATABASE_FILE, database)
-            self.database = Database(root / DATABASE_FILE, limits)
-            self.folders = Folders(root)
-            self.folders.tidy()
-            self.files = Files(self.folders)
+            with ExitStack() as opened:
+                root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                fcntl.flock(opened.enter_context((root / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _link(root / DATABASE_FILE, database)
+                self.database = opened.enter_context(closing(Database(root / DATABASE_FILE, limits)))
+                self.folders = Folders(root)
+                self.folders.tidy()
+                self.files = Files(self.folders)
+                self._opened = opened.pop_all()
         except BlockingIOError:
             raise InvalidInput(f"another Arbor server is using the storage {root}") from None
         except (OSError, sqlite3.Error) as error:
             raise InvalidInput(f"the storage {root} cannot be used: {error}") from None
 
     def close(self) -> None:
-        self.database.close()
-        self._lock.close()
+        self._opened.close()
 
 
 def _link(link: Path, database: Path | None) -> None:
