@@ -1,4 +1,4 @@
-# Eight GPUs for a model that one cannot train: an adapter on 70B parameters, or the full weights of 8B.
+# Eight GPUs, for a model that one cannot train.
 inference:
   gpu_ids: [0, 1, 2, 3]
   # One worker on all four. A model that fits one GPU samples faster with 1.

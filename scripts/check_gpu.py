@@ -17,7 +17,7 @@ from statistics import fmean
 
 import torch
 
-from arbor.config.server import ServerConfig
+from arbor.config.server import ServerConfig, load_config
 from arbor.modeling.model import DTYPES
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.processes.process import Process
@@ -47,6 +47,8 @@ def require(what: str, value: float, low: float = 0, high: float = 1) -> None:
 class Checks:
     layout: Layout
     scratch: Path
+    # How SGLang is started.
+    engine: dict
 
     def _model(self, kind: str = "llama", **changes: object) -> Path:
         return tiny.make_model(self.scratch / kind, kind, **SHAPE | changes)
@@ -98,7 +100,11 @@ class Checks:
         self._learn({"training": {"processes": ranks, "fsdp": True}}, learning_rate=1e-3)
 
     def _learn(self, config: dict, **options: object) -> None:
-        settings = {"device": "auto", "dtype": "auto", "inference": {"workers": 1, "max_total_tokens": 8192}}
+        settings = {
+            "device": "auto",
+            "dtype": "auto",
+            "inference": self.engine | {"workers": 1, "max_total_tokens": 8192},
+        }
         with Server(self.scratch / "server", settings | {"training": {"processes": 1}} | config) as server:
             run, steps = server.client.start_run(str(self._model()), groups_per_step=4, **options), []
             for _ in range(20):
@@ -124,7 +130,10 @@ class Checks:
 def run_apart(name: str, seconds: float, scratch: Path) -> bool:
     print(f"{name}: {getattr(Checks, name).__doc__}", flush=True)
     started = time.monotonic()
-    process = Process(name, python("scripts.check_gpu", "--within", name), scratch, {"PYTHONPATH": _path()})
+    environment = {"PYTHONPATH": _path()} | (machine.first_gpu_only() if name == "speed" else {})
+    process = Process(
+        name, python("scripts.check_gpu", *sys.argv[1:], "--within", name), scratch, environment
+    )
     in_time = bool(wait([process.ended], seconds).done)
     process.terminate()
     passed = "exited with status 0" in str(process.ended.result()).partition(". Its log")[0] and in_time
@@ -145,14 +154,21 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", choices=SECONDS, default=list(SECONDS))
     parser.add_argument("--patience", type=float, default=1, help="multiplies the deadlines")
+    parser.add_argument(
+        "--arbor-config",
+        type=Path,
+        metavar="FILE",
+        help="for the inference.engine, command and args to learn with",
+    )
     parser.add_argument("--within", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    layout = plan_layout(ServerConfig(), detect_hardware())
+    engine = load_config(arguments.arbor_config).inference.model_dump(include={"engine", "command", "args"})
+    layout = plan_layout(ServerConfig.parse({"inference": engine}), detect_hardware())
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.within:
-            return getattr(Checks(layout, Path(scratch)), arguments.within)()
+            return getattr(Checks(layout, Path(scratch), engine), arguments.within)()
         devices = ", ".join(gpu.name for gpu in layout.hardware.gpus) or f"{layout.device}, with no GPU"
         print(f"On {devices}, in {layout.dtype}, with the {layout.engine} engine")
         os.environ["TMPDIR"] = scratch  # What a check that is stopped leaves behind goes too.

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -75,6 +76,8 @@ def head(tmp_path_factory):
     assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"], (
         "use make test-cluster"
     )
+    for host in (HEAD, OTHER):
+        subprocess.run(["ip", "address", "add", host, "dev", "lo"], check=True)
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(16)
     # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(prefix="ray-") as folder:
@@ -109,6 +112,7 @@ def test_a_run_on_two_nodes_survives_the_loss_of_one_and_leaves_nothing_behind(h
         assert run.update_model().policy_version == 2
         (worker,) = other.running("arbor.worker")
         assert [len(node.running("arbor.trainer")) for node in (head, other)] == [1, 1]
+        assert other.running("arbor.trainer")[0].environ()["GLOO_SOCKET_IFNAME"] == "lo"
         (address,) = (c.laddr for c in worker.net_connections() if c.status == psutil.CONN_LISTEN)
         assert httpx.post(f"http://{OTHER}:{address.port}/generate", json={}).status_code == 401
         assert (server.storage / "arbor.db").readlink() == tmp_path / "own" / "arbor.db"

@@ -84,6 +84,7 @@ def test_accelerates_file_decides_what_arbors_leaves_open(load, tmp_path):
     accelerate = tmp_path / "accelerate.yaml"
     accelerate.write_text(
         "distributed_type: MULTI_GPU\nnum_processes: 2\ngpu_ids: 2,3\nmixed_precision: no\n"
+        "fsdp_config: {fsdp_sharding_strategy: FULL_SHARD}"
     )
     config = load(f"training: {{accelerate_config: {accelerate}}}")
     assert (config.training.processes, config.training.gpu_ids, config.dtype) == (2, [2, 3], "float32")

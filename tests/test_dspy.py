@@ -1,6 +1,7 @@
 """Our own provider and optimizer on the current DSPy, and the examples."""
 
 import math
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -62,7 +63,10 @@ def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
     lm = program.find.lm
     with pytest.warns(UserWarning, match="no effect"):
         optimizer(
-            num_train_steps=2, train_kwargs=FAST | {"gradient_accumulation_steps": 24 / 6, "fp16": True}
+            num_train_steps=2,
+            # Two in three rollouts fail, and a step must have one that does not.
+            num_rollouts_per_grpo_step=16,
+            train_kwargs=FAST | {"gradient_accumulation_steps": 24 / 6, "fp16": True},
         ).compile(program, EXAMPLES)
     run = server.client.list_runs()[0]
     assert (run.state, run.step, run.groups["accepted"], lm.cache) == ("succeeded", 2, 4, True)
@@ -73,7 +77,7 @@ def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
     assert not any("with a JSON object" in str(call["messages"]) for call in lm.history)
     for kind in ("prompt_tokens", "completion_tokens"):
         assert sum(step[kind] for step in steps) == sum(call["usage"][kind] for call in lm.history)
-    assert all(step["logprob_gap"] < 1e-4 and step["items"] == 16 for step in steps)
+    assert all(step["logprob_gap"] < 1e-4 and step["items"] == 32 for step in steps)
 
 
 def test_the_program_improves(program):
@@ -123,6 +127,14 @@ def test_direct_calls_are_trained_and_one_bad_example_does_not_end_the_run(serve
     run = server.client.list_runs()[0]
     assert (run.groups["trained"], run.groups["skipped"]) == (2, 1)
     assert run.metrics["completion_tokens"] == 8 * 2 * 2
+
+
+def test_a_provider_saved_before_it_could_fine_tune_still_works(server, model):
+    saved = ArborProvider.__new__(ArborProvider)
+    vars(saved).update(finetunable=False, reinforceable=True)
+    provider = pickle.loads(pickle.dumps(saved))
+    dspy.LM(f"openai/arbor:{model}", provider=provider, api_base=server.url, api_key="none").launch()
+    assert provider.finetunable
 
 
 def test_mistakes_are_named_before_a_run_starts():

@@ -6,13 +6,14 @@ from torch import distributed, multiprocessing
 from typer.testing import CliRunner
 
 from arbor.cli import app
+from arbor.filenames import OPTIMIZER_FILE
 from arbor.processes.sites import LOOPBACK_INTERFACE
 from arbor.protocol.messages import Continue, Create, Forward, ForwardBackward, Lora, OptimizerStep
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from arbor.trainer.sharding import gathered
 from tests import tiny
-from tests.servers import HELLO, Server, frozen, greedy_reply, ok, post_fixed, weights_in
+from tests.servers import HELLO, Server, eventually, frozen, greedy_reply, ok, post_fixed, refusal, weights_in
 from tests.test_trainer import PPO, irregular_items
 from tests.training import NAME, relative_error
 
@@ -118,3 +119,12 @@ def test_a_run_moves_between_one_rank_and_two_survives_a_kill_and_exports_whole(
     assert tiny.greedy(tiny.load(tmp_path / "whole"), prompt, len(served))[1] == pytest.approx(
         served, abs=1e-4
     )
+
+
+@pytest.mark.faults
+def test_a_ranks_failure_ends_all_and_is_reported_with_its_cause(sharded, llama, tmp_path):
+    tiny.make_adapter(tmp_path, llama)
+    (tmp_path / OPTIMIZER_FILE).parent.mkdir()
+    (tmp_path / OPTIMIZER_FILE).write_bytes(b"cut short")
+    assert "SafetensorError" in refusal(sharded.grpo("initialize", model=str(tmp_path)), 500)[-400:]
+    eventually(lambda: not sharded.children("arbor.trainer"))

@@ -86,20 +86,25 @@ def test_a_database_kept_elsewhere_is_linked_and_never_replaced_by_an_empty_one(
     storage = Storage(root, Limits())
     storage.database.save_run(RunRecord("run", "model", {}, 0, "native"))
     storage.close()
-    for path, cause in {
-        elsewhere: "move it to",
-        root / "other.db": "outside the storage",
-        tmp_path: "a folder",
-    }.items():
-        with pytest.raises(InvalidInput, match=cause):
-            Storage(root, Limits(), path)
+    (root / "runs" / "run").mkdir(parents=True)
 
+    def refusal(root, database):
+        with pytest.raises(InvalidInput) as error:
+            Storage(root, Limits(), database)
+        return str(error.value)
+
+    assert "but database_path is" in refusal(root, elsewhere)
+    assert "outside the storage" in refusal(root, root / "other.db")
     elsewhere.parent.mkdir()
     (root / "arbor.db").rename(elsewhere)
+    assert "the storage has runs" in refusal(root, elsewhere.with_name("typo.db"))
+    assert "the runs of another storage" in refusal(tmp_path / "new", elsewhere)
+    (tmp_path / "copy" / "runs" / "run").mkdir(parents=True)
     for path in (elsewhere, elsewhere, None):
         storage = Storage(root, Limits(), path)
         assert storage.database.run("run")
         assert [file.name for file in root.glob("arbor.db*")] == ["arbor.db"]
+        assert "another Arbor server" in refusal(tmp_path / "copy", elsewhere)
         storage.close()
     elsewhere.unlink()
     with pytest.raises(InvalidInput, match="which is not on this machine"):

@@ -143,6 +143,15 @@ def test_wandb_gets_metrics_and_completions_and_never_holds_training_up(server, 
     assert good["advantage"] == pytest.approx(0.707, abs=1e-3)
 
 
+def test_logging_options_that_make_no_sense_only_warn(server, llama):
+    state = ok(server.grpo("initialize", model=llama, lora=True, report_to=False, logging_steps="epoch"))
+    assert [warning.split(" has no effect")[0] for warning in state["warnings"]] == [
+        "logging_steps",
+        "report_to",
+    ]
+    ok(server.grpo("cancel", job_id=state["job_id"]))
+
+
 def test_a_job_reports_to_the_wandb_project_of_its_integration(server, llama):
     job = server.openai.fine_tuning.jobs.create(
         model=llama,
@@ -164,5 +173,7 @@ def test_the_servers_log_has_one_line_for_each_event(server, start_run):
     expected = ["is new", "is ready on", "step 1, reward 1.5, loss", "saved ", "was terminated"]
     assert all(event.startswith(start) for event, start in zip(events, expected, strict=True))
 
-    record = logging.makeLogRecord({"msg": "it died. Its log ends:\nTraceback\n  deep\n\x1b[2JError: why\n"})
+    record = logging.makeLogRecord(
+        {"msg": "it died. Its log ends:\nTraceback\n  deep\n\x1b[2JError: why\n====\n"}
+    )
     assert _OneLine().format(record) == "it died. Its log ends:  [2JError: why"

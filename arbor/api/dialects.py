@@ -10,6 +10,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from arbor.config.run import RunOptions
 from arbor.config.section import without_nulls
 from arbor.errors import InvalidInput
 
@@ -100,6 +101,12 @@ def read_initialization(body: Mapping[str, Any]) -> Initialization:
         for key, (neutral, why) in _UNUSED.items()
         if key in options and options.pop(key) not in neutral
     ]
+    # No run is refused for how it wants to be logged.
+    for key in sorted(options.keys() & {"report_to", "logging_steps", "log_completions"}):
+        try:
+            RunOptions.parse({key: options[key]})
+        except InvalidInput:
+            warnings.append(f"{key} has no effect with the value {options.pop(key)!r}")
     if dialect is not Dialect.NATIVE:
         # They sample and post in turns, and expect each round to come from the newest weights.
         options.setdefault("max_staleness", 0)

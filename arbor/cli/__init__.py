@@ -92,7 +92,8 @@ def export(
     from arbor.cli.exporting import export_checkpoint, find_checkpoint
 
     with _plain_errors():
-        folder = find_checkpoint(source, checkpoint, load_config(config, storage).storage_path)
+        (settings := load_config(config, storage)).share_hub_cache()
+        folder = find_checkpoint(source, checkpoint, settings.storage_path)
         typer.echo(f"Wrote {export_checkpoint(folder, destination, merge, dtype)} to {destination}")
 
 

@@ -8,18 +8,19 @@ from pathlib import Path
 from arbor.cli.stored_runs import StoredRuns
 from arbor.config.server import DType
 from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
+from arbor.filenames import ADAPTER_CONFIG, MANIFEST_FILE, OPTIMIZER_FOLDER
 from arbor.processes.sites import run_module
 from arbor.sampling.models import Models, local_folder
 from arbor.store.addresses import SCHEME, Address
-from arbor.store.folders import MANIFEST_FILE, OPTIMIZER_FOLDER
 
 
 def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
-    if (folder := local_folder(source)) or source.startswith(("/", "~", ".")):
-        if name or not (folder and (folder / MANIFEST_FILE).is_file()):
-            raise InvalidInput(
-                "--checkpoint goes with a run's id" if name else f"{source} is not a checkpoint's folder"
-            )
+    is_path = (folder := local_folder(source)) or source.startswith(("/", "~", "."))
+    if name and (is_path or source.startswith(SCHEME)):
+        raise InvalidInput("--checkpoint goes with a run's id")
+    if is_path:
+        if not (folder and (folder / MANIFEST_FILE).is_file()):
+            raise InvalidInput(f"{source} is not a checkpoint's folder")
         return folder
     if source.startswith(SCHEME):
         address = Address.parse(source)
@@ -33,7 +34,7 @@ def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
 
 def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType) -> str:
     """The destination appears whole or not at all. Returns what it holds, in words."""
-    as_adapter = (folder / "adapter_config.json").is_file() and not merge
+    as_adapter = (folder / ADAPTER_CONFIG).is_file() and not merge
     if as_adapter and dtype != "float32":
         raise InvalidInput("--dtype is for a whole model; add --merge")
     try:

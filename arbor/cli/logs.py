@@ -9,8 +9,9 @@ class _OneLine(logging.Formatter):
     """Only the traceback of a bug takes more."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # What spans lines is the end of a child's log, whose last line has the cause.
+        # What spans lines is the end of a child's log, whose last error is the cause.
         first, *rest = record.message.strip().splitlines() or [""]
+        rest = [line.strip() for line in rest if re.search(r"(Error|Exception): \S", line)] or rest
         record.message = re.sub(r"[\x00-\x1f\x7f]", " ", " ".join([first, *rest[-1:]]))
         return super().formatMessage(record)
 

@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import logging
-import os
 import resource
 import signal
 import socket
@@ -24,6 +23,7 @@ from arbor.processes.sites import Sites
 from arbor.processes.supervisor import Supervisor
 from arbor.runs.children import Children
 from arbor.runs.facilities import Facilities
+from arbor.runs.housekeeping import Housekeeping
 from arbor.runs.registry import Runs
 from arbor.runs.trackers import Trackers
 from arbor.runs.trainer import Trainers
@@ -50,8 +50,7 @@ def run_server(config: ServerConfig, host: str, port: int) -> None:
     listener = _listen(host, port, config)
     storage = Storage(config.storage_path, config.limits, config.database_path)
     try:
-        if config.ray and "HF_HOME" not in os.environ:  # Other machines must read what is downloaded.
-            os.environ.setdefault("HF_HUB_CACHE", str(config.storage_path / "hub"))
+        config.share_hub_cache()
         layout, sites = _take_devices(config, storage)
         take_over_libraries_logs()
         uvloop.run(_serve(config, layout, sites, storage, listener, host))
@@ -97,7 +96,9 @@ async def _serve(
     policies = Policies(Pools(launcher, config.limits.models), layout)
     trainers = Trainers(config, layout, storage.folders, supervisor)
     trackers = Trackers(storage, supervisor, config.timeouts)
-    runs = Runs(Facilities(config, layout, storage, catalog, policies, trainers, trackers))
+    shared = Facilities(config, layout, storage, catalog, policies, trainers, trackers)
+    runs = Runs(shared)
+    housekeeping = Housekeeping(runs, shared)
     sampler = Sampler(runs.source, config.limits.waiting_requests)
     app = create_app(Services(config, storage, catalog, sampler, runs, Children(supervisor, catalog)), host)
     settings = uvicorn.Config(
@@ -123,6 +124,7 @@ async def _serve(
     finally:
         # If anything holds the exit up, such as a download, this ends it. The guards then end the children.
         signal.alarm(_CLEAN_UP_SECONDS)
+        housekeeping.stop()
         # In this order, or runs would take the end of their workers for a failure.
         await runs.close()
         await asyncio.gather(policies.close(), trackers.close())

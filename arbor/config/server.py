@@ -1,5 +1,6 @@
 """The server's config file."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -159,6 +160,11 @@ class ServerConfig(Section):
     # In arbor-ai's files. It has no effect.
     inactivity_timeout: float | None = None
 
+    def share_hub_cache(self) -> None:
+        """A cluster's machines must all read what is downloaded. The hub's client reads this on import."""
+        if self.ray and "HF_HOME" not in os.environ:
+            os.environ.setdefault("HF_HUB_CACHE", str(self.storage_path / "hub"))
+
 
 class FsdpConfig(Section):
     """The settings that are left out say how to wrap, load and save, which Arbor does in one way."""
@@ -177,13 +183,22 @@ class AccelerateConfig(Section):
     model_config = ConfigDict(extra="ignore")
 
     distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU", "FSDP"] = "NO"
-    fsdp_config: Annotated[FsdpConfig | None, BeforeValidator(lambda value: value or None)] = None
+    fsdp_config: FsdpConfig | None = None
     num_machines: PositiveInt = 1
     num_processes: PositiveInt | None = None
     gpu_ids: Literal["all"] | GpuIds = "all"
     # YAML reads an unquoted `no` as false.
     mixed_precision: Literal["no", False, "bf16"] | None = None
     use_cpu: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused_fsdp(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (
+            values.get("distributed_type") != "FSDP" or not values.get("fsdp_config")
+        ):
+            return {key: value for key, value in values.items() if key != "fsdp_config"}
+        return values
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from arbor.errors import InvalidInput
-
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+from arbor.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +38,8 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
 
 
 def read_adapter(folder: Path, layers: dict[str, nn.Module]) -> Adapter:
-    config = json.loads((folder / CONFIG_FILE).read_bytes())
-    weights, matrices = load_file(folder / WEIGHTS_FILE), {}
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    weights, matrices = load_file(folder / ADAPTER_WEIGHTS), {}
     for name, layer in layers.items():
         if tensor_names(name)[0] in weights:
             down, up = (

@@ -24,7 +24,7 @@ from arbor.config.server import ServerConfig
 from arbor.errors import DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.devices import Hardware, Layout, plan_layout
 from arbor.processes.node import ACTOR_SETTINGS, Node
-from arbor.processes.sites import LOST, Address, Launch, Site, Sites
+from arbor.processes.sites import LOST, HostAndPort, Launch, Site, Sites
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ _PLACEMENT_TRIES = 5
 
 
 class RaySite(Site):
-    def __init__(self, group: PlacementGroup, index: int, has_peers: bool) -> None:
-        self._bundle, self._has_peers = group.bundle_specs[index], has_peers
+    def __init__(self, group: PlacementGroup, index: int, ranks: int = 1, has_peers: bool = False) -> None:
+        self._bundle, self._arguments = group.bundle_specs[index], (ranks, has_peers)
         self._strategy = PlacementGroupSchedulingStrategy(group, index)
         self.actor = self._new_actor()
 
@@ -49,7 +49,7 @@ class RaySite(Site):
         }
         settings = {"scheduling_strategy": self._strategy, "runtime_env": {"env_vars": ACTOR_SETTINGS}}
         node: Any = ray.remote(Node)
-        return node.options(**share, resources=others, **settings).remote(self._has_peers)
+        return node.options(**share, resources=others, **settings).remote(*self._arguments)
 
     def _replace(self, lost: Any) -> None:
         if self.actor is lost:
@@ -57,12 +57,12 @@ class RaySite(Site):
             ray.kill(lost)  # If it was only cut off, its children must not live on beside their heirs.
             self.actor = self._new_actor()
 
-    async def free_address(self) -> Address:
+    async def free_address(self) -> HostAndPort:
         """If its machine is lost, this waits for as long as Ray has no room on another."""
         # Until Ray has noticed the loss, it puts a new actor on the same machine.
         for _ in range(_PLACEMENT_TRIES):
             try:
-                address: Address = await (actor := self.actor).free_address.remote()
+                address: HostAndPort = await (actor := self.actor).free_address.remote()
             except RayError as error:
                 self._replace(actor)
                 cause = str(error)
@@ -134,15 +134,17 @@ def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
         if time.monotonic() >= deadline:
             raise DeadlineExceeded(f"{wanted} (timeouts.start)")
         log.info("Waiting, because %s", wanted)
-    sites = [
-        RaySite(group, index, has_peers=index >= len(workers) and len(trainer) > 1)
-        for index in range(len(workers + trainer))
+    ranks = config.training.processes or 1
+    sites = [RaySite(group, index) for index in range(len(workers))]
+    sites += [
+        RaySite(group, len(workers) + index, ranks // len(trainer), has_peers=len(trainer) > 1)
+        for index in range(len(trainer))
     ]
     hardware = _joined(_inspect(sites, probe, config.timeouts.start))
     # The GPUs are numbered bundle by bundle, and so the workers' come first.
     counts = {
         "inference": {"workers": len(workers)},
-        "training": {"processes": config.training.processes or 1},
+        "training": {"processes": ranks},
     }
     sections = {name: getattr(config, name).model_copy(update=update) for name, update in counts.items()}
     layout = plan_layout(config.model_copy(update=sections), hardware)

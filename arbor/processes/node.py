@@ -12,7 +12,7 @@ import psutil
 import ray
 
 from arbor.processes.devices import Hardware, detect_hardware
-from arbor.processes.sites import LOOPBACK_INTERFACE, Address, Here, Launch, collectives_on, free_port
+from arbor.processes.sites import LOOPBACK_INTERFACE, Here, HostAndPort, Launch, collectives_on, free_port
 
 # Or, as the actor ends, Ray kills the guards before they have ended their descendants.
 ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
@@ -21,20 +21,23 @@ ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
 class Node:
     """Its children see what it sees: the GPUs and the number of threads that Ray has given it."""
 
-    def __init__(self, has_peers: bool) -> None:
-        """`has_peers` says whether its children compute together with those of other machines."""
+    def __init__(self, ranks: int, has_peers: bool) -> None:
+        """`ranks` processes share its threads. `has_peers` says whether they compute with other machines."""
         self._host = ray.util.get_node_ip_address()
-        own = (
-            name for name, known in psutil.net_if_addrs().items() if self._host in [a.address for a in known]
-        )
-        if not has_peers:
-            self._here = Here(collectives_on(LOOPBACK_INTERFACE))
-        else:
-            chosen = collectives_on(interface) if (interface := next(own, None)) else {}
-            self._here = Here({name: os.getenv(name, value) for name, value in chosen.items()})
+        threads = {"OMP_NUM_THREADS": str(max(1, int(os.getenv("OMP_NUM_THREADS", "1")) // ranks))}
+        self._here = Here(threads | (self._network() if has_peers else collectives_on(LOOPBACK_INTERFACE)))
+        # By log file. Ray may deliver a stop before its start.
         self._stops: dict[Path, Callable[[], None]] = {}
+        self._stopped_early: set[Path] = set()
 
-    async def free_address(self) -> Address:
+    def _network(self) -> dict[str, str]:
+        """Left alone, gloo takes the address of the host's name, which is often a loopback."""
+        for interface, known in psutil.net_if_addrs().items():
+            if self._host in [each.address for each in known]:
+                return {name: os.getenv(name, value) for name, value in collectives_on(interface).items()}
+        return {}
+
+    async def free_address(self) -> HostAndPort:
         return self._host, free_port(self._host)
 
     async def inspect(self, probe: Path, python: str, arbor_version: str) -> Hardware | str:
@@ -52,6 +55,8 @@ class Node:
         return await asyncio.to_thread(detect_hardware)
 
     async def run(self, launch: Launch) -> str:
+        if launch.log in self._stopped_early:
+            return "was stopped"
         ended = Future[str]()
         self._stops[launch.log] = self._here.run(launch, ended.set_result)
         try:
@@ -62,3 +67,5 @@ class Node:
     async def stop(self, launch_log: Path) -> None:
         if stop := self._stops.get(launch_log):
             stop()
+        else:
+            self._stopped_early.add(launch_log)

@@ -1,4 +1,4 @@
-"""The one way in which Arbor starts a child."""
+"""A lasting child, wherever it runs."""
 
 import asyncio
 import concurrent.futures

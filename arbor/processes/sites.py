@@ -32,7 +32,7 @@ _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 # How a child ends whose connections may never be closed.
 LOST = "was lost with its machine"
 
-Address = tuple[str, int]
+HostAndPort = tuple[str, int]
 
 
 def python(module: str, *arguments: str) -> list[str]:
@@ -69,7 +69,7 @@ class Launch:
 
 class Site(ABC):
     @abstractmethod
-    async def free_address(self) -> Address:
+    async def free_address(self) -> HostAndPort:
         """Where a child that starts here next can listen."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Here(Site):
     # What gives its children their share of the machine.
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    async def free_address(self) -> Address:
+    async def free_address(self) -> HostAndPort:
         return LOOPBACK, free_port()
 
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:

@@ -1,1 +1,1 @@
-"""What the server and the trainer say to each other, and the sockets that carry it."""
+"""What the server says to its trainers and trackers, and the sockets that carry it."""

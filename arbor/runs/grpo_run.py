@@ -48,8 +48,7 @@ class GrpoLearner(Learner):
         await self._persist(self._train)
 
     async def _replay(self) -> None:
-        record = self._journal.record
-        for step in range((record.saved_step or 0) + 1, record.policy_version + 1):
+        for step in self._journal.record.unsaved_steps:
             await self._learn(step)
 
     async def _train(self) -> None:

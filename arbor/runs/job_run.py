@@ -16,7 +16,6 @@ _SKIPS_IN_A_ROW = 3
 
 
 class JobLearner(Learner):
-    # Whatever goes on from a job's result has another loss, and wants an optimizer of its own.
     _checkpoints_hold_optimizer = False
     _dataset: Dataset
 
@@ -40,8 +39,7 @@ class JobLearner(Learner):
 
     async def _replay(self) -> None:
         self._dataset = await Dataset.read(self._id, self._folders)
-        record = self._journal.record
-        for step in range((record.saved_step or 0) + 1, record.policy_version + 1):
+        for step in self._journal.record.unsaved_steps:
             await self._learn(step)
 
     async def _train(self) -> None:
@@ -61,14 +59,9 @@ class JobLearner(Learner):
             self._journal.warn(warning)
 
     def _has_diverged(self, skipped_step: int) -> bool:
-        """Whether this step ends a row of skipped ones. At the job's end, a shorter row is enough."""
-        earlier = self._shared.storage.database.steps(
-            self._id, skipped_step - _SKIPS_IN_A_ROW, _SKIPS_IN_A_ROW
-        )
-        skipped = sum("grad_norm" not in each.metrics for each in earlier) + 1
-        return skipped == _SKIPS_IN_A_ROW or (
-            skipped_step == self._journal.record.step and skipped >= len(earlier)
-        )
+        database = self._shared.storage.database
+        earlier = database.steps(self._id, skipped_step - _SKIPS_IN_A_ROW, _SKIPS_IN_A_ROW)
+        return sum("grad_norm" not in each.metrics for each in earlier) + 1 == _SKIPS_IN_A_ROW
 
     async def _score_references(self) -> None:
         async with self.policy.pool.lending_memory():

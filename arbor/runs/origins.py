@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from arbor.config.run import LoraOptions, RunOptions
 from arbor.errors import InvalidInput
+from arbor.filenames import ADAPTER_CONFIG, OPTIMIZER_FOLDER
 from arbor.runs.facilities import Facilities
 from arbor.sampling.models import Folder, Model
-from arbor.store.folders import OPTIMIZER_FOLDER, Folders, read_manifest
+from arbor.store.folders import Folders, read_manifest
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,13 @@ async def find_origin(name: str, options: RunOptions, user: str | None, shared: 
         name = str(shared.storage.folders.checkpoint(run.id, "final"))
     weights = await shared.catalog.find(name, user)
     folder = weights.adapter or weights.model.folder
-    resumes = options.resume and (folder.path / OPTIMIZER_FOLDER).is_dir()
-    manifest = read_manifest(folder.path) if resumes else None
+    manifest = read_manifest(folder.path) if options.resume else None
+    if manifest and not manifest.resumable:
+        manifest, options = None, options.model_copy(update={"resume": False})
     earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
 
     if weights.adapter:
-        saved = json.loads((folder.path / "adapter_config.json").read_bytes())
+        saved = json.loads((folder.path / ADAPTER_CONFIG).read_bytes())
         adapter = LoraOptions.parse({key: saved.get(key) for key in ("r", "lora_alpha", "target_modules")})
         warnings = [
             f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)

@@ -7,7 +7,7 @@ import time
 
 from msgspec.structs import replace
 
-from arbor.errors import DevicesBusy, InvalidInput, NotFound, StorageFull
+from arbor.errors import InvalidInput, NotFound
 from arbor.runs.creation import NewRun, prepare
 from arbor.runs.facilities import Facilities
 from arbor.runs.grpo_run import GrpoRun, PostedGroup, Receipt, repeat_of
@@ -26,10 +26,6 @@ from arbor.store.records import Kind, RunRecord
 
 log = logging.getLogger(__name__)
 
-_IDLE_CHECKS = 10
-_QUEUE_SECONDS = 1
-# Work that can wait takes no devices from a script that may only be scoring its samples.
-_ABANDONED_SECONDS = 300
 _KINDS: dict[Kind, type[Run]] = {
     "grpo": GrpoRun,
     "instructed": InstructedRun,
@@ -43,9 +39,6 @@ class Runs:
         self._shared, self._catalog, self._policies = shared, shared.catalog, shared.policies
         # Oldest first.
         self._live: dict[str, Run] = {}
-        self._chores = [
-            asyncio.create_task(chore) for chore in (self._free_what_is_idle(), self._serve_the_queue())
-        ]
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting" and not record.job:
                 error = "the server stopped while it was starting"
@@ -69,10 +62,10 @@ class Runs:
         return run
 
     def _repeat_of(self, new: NewRun) -> Run | None:
-        same = (run for run in self._of(new.user) if run.record.retry_key == new.retry_key)
+        same = (run for run in self.living(new.user) if run.record.retry_key == new.retry_key)
         return next(same, None) if new.retry_key else None
 
-    def _of(self, user: str | None) -> list[Run]:
+    def living(self, user: str | None) -> list[Run]:
         return [run for run in self._live.values() if run.record.live and run.record.visible_to(user)]
 
     async def _create(self, new: NewRun) -> Run:
@@ -81,7 +74,7 @@ class Runs:
         origin = await find_origin(new.model, new.options, new.user, self._shared)
         spec = self._shared.plan(origin.model, origin.options)
         if not new.order:
-            await self._make_room(spec, new.user)
+            await self.make_room(spec, new.user)
             self._policies.require_room(spec)
         record = await prepare(new, origin, self._shared)
         if repeated := self._repeat_of(new):
@@ -94,23 +87,12 @@ class Runs:
             log.warning("Run %s: %s", record.id, warning)
         return self._add(record, origin.model)
 
-    async def _make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
+    async def make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
         """A script that was interrupted leaves a run behind, which must not block its next try."""
-        for run in self._of(user):
+        for run in self.living(user):
             idle = run.activity.idle(idle_seconds) and not run.record.behind
             if idle and not self._policies.make_room(spec):
                 await run.park()
-
-    async def _serve_the_queue(self) -> None:
-        """Devices mostly come free by falling idle, which is no event."""
-        while True:
-            await asyncio.sleep(_QUEUE_SECONDS)
-            for run in self._of(None):
-                if isinstance(run.obstacle, DevicesBusy) and run.record.behind:
-                    spec = self._shared.plan(await run.model(), run.options)
-                    await self._make_room(spec, run.record.owner, _ABANDONED_SECONDS)
-                    if self._policies.make_room(spec):
-                        run.wake_if_behind()
 
     def record(self, job_id: str | None, user: str | None) -> RunRecord:
         """Without an id, that of the user's newest GRPO run that did not fail to start."""
@@ -152,7 +134,9 @@ class Runs:
 
     def of_client(self, prefix: str, user: str | None) -> list[InstructedRun]:
         """The live ones among those whose ids a client has chosen to begin with this."""
-        return [run for run in self._of(user) if isinstance(run, InstructedRun) and run.id.startswith(prefix)]
+        return [
+            run for run in self.living(user) if isinstance(run, InstructedRun) and run.id.startswith(prefix)
+        ]
 
     def shelf(self, record: RunRecord) -> Shelf:
         if record.id in self._live:
@@ -165,7 +149,7 @@ class Runs:
             keep = run.keep_samples if isinstance(run, GrpoRun) else None
             return Source(await run.model(), run.policy, run.options, keep)
         key, weights = await self._fixed(name, user)
-        for run in reversed([] if frozen else self._of(user)):
+        for run in reversed([] if frozen else self.living(user)):
             untrained = not run.parked and run.record.step == 0 and run.record.saved_step is None
             if isinstance(run, GrpoRun) and untrained and key == Weights(await run.model()):
                 return Source(weights.model, run.policy, keep=run.keep_samples)
@@ -188,25 +172,5 @@ class Runs:
         self._policies.unload(keys)
         return len(keys)
 
-    async def _free_what_is_idle(self) -> None:
-        seconds = self._shared.config.timeouts.idle
-        while True:
-            await asyncio.sleep(seconds / _IDLE_CHECKS)
-            self._policies.unload(list(self._policies.idle(seconds)))
-            for run in self._of(None):
-                if run.parked:
-                    run.wake_if_behind()  # What stood in its way may have gone.
-                elif run.activity.idle(seconds) and not run.record.behind:
-                    run.let_park()
-            await self._expire_checkpoints()
-
-    async def _expire_checkpoints(self) -> None:
-        for record in self._catalog.runs(None):
-            if any(saved.expired for saved in record.checkpoints.values()):
-                with contextlib.suppress(StorageFull, OSError):
-                    await self.shelf(self.record(record.id, None)).expire()
-
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
         await asyncio.gather(*(run.close() for run in self._live.values()))

@@ -87,7 +87,7 @@ class Trackers:
             "name": record.id,
             "project": os.getenv("WANDB_PROJECT", "arbor"),
             "dir": os.getenv("WANDB_DIR", str(self._storage.folders.root)),
-            "config": {"model": record.model, "kind": record.kind} | record.options,
+            "config": {"model": record.model, "kind": record.public_kind} | record.options,
         } | ((record.job and record.job.wandb) or {})
 
     async def _feed(self, feed: _Feed, socket: FeedEnd, process: Process) -> None:

@@ -38,6 +38,7 @@ def _commands(
         # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since
         # torch's TCP store would listen on every interface.
         launch += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
+        launch += ["--main_process_port", "0"]
     flags = ["--rendezvous", f"file://{meeting}", "--timeout", str(math.ceil(config.timeouts.step) + 60)]
     flags += ["--model-name", spec.model.name, "--model-path", str(spec.model.folder.path)]
     flags += ["--dtype", spec.dtype, "--device", layout.device, "--ranks", str(layout.ranks)]

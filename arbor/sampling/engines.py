@@ -1,4 +1,4 @@
-"""How workers and routers are started. Nothing else knows which engine is in use."""
+"""How workers and routers are started. What drives them does not know which engine is in use."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ import aiohttp
 from arbor.config.server import DType, ServerConfig
 from arbor.processes.devices import Layout
 from arbor.processes.memory import ADAPTER_SLOTS, MIN_ADAPTER_SLOT_RANK, Share
-from arbor.processes.sites import LOOPBACK, Address, Site, free_port, python
+from arbor.processes.sites import LOOPBACK, HostAndPort, Site, free_port, python
 from arbor.processes.supervisor import Purpose, Supervisor
 from arbor.sampling.models import Model
 from arbor.sampling.router import Router
@@ -77,7 +77,7 @@ class Launcher:
             return replace(need, adapter_rank=_ANY_RANK)
         return replace(need, adapter_rank=need.adapter_rank and max(need.adapter_rank, MIN_ADAPTER_SLOT_RANK))
 
-    def worker(self, spec: PoolSpec, site: Site, purpose: Purpose, address: Address) -> Worker:
+    def worker(self, spec: PoolSpec, site: Site, purpose: Purpose, address: HostAndPort) -> Worker:
         host, port = address
         flags = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
         flags += ["--host", host, "--port", str(port), "--api-key", self._key]
@@ -125,7 +125,7 @@ class Launcher:
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }
 
-    def router(self, purpose: Purpose, address: Address) -> Router:
+    def router(self, purpose: Purpose, address: HostAndPort) -> Router:
         host, port = address
         flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
         flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.filenames import ADAPTER_CONFIG
 from arbor.processes.memory import ModelSize
 from arbor.sampling.chat import Chat
 from arbor.store.folders import read_manifest
@@ -117,7 +118,7 @@ class Models:
         try:
             manifest = read_manifest(folder.path)
             step = manifest.step if manifest else 0
-            if (adapter := folder.path / "adapter_config.json").is_file():
+            if (adapter := folder.path / ADAPTER_CONFIG).is_file():
                 base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
                 model = (await self.find(base, admit, manifest.revision if manifest else None)).model
                 return Weights(model, folder, check_adapter(folder.path, model.shapes), step)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
-from arbor.processes.sites import HERE, Address, Site
+from arbor.processes.sites import HERE, HostAndPort, Site
 from arbor.processes.supervisor import Purpose
 from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
 from arbor.sampling.engines import Launcher, PoolSpec
@@ -75,7 +75,7 @@ class Pool:
         self,
         turn: Callable[[], Awaitable[None]],
         site: Site,
-        launch: Callable[[Purpose, Address], S],
+        launch: Callable[[Purpose, HostAndPort], S],
         serve: Callable[[S], Awaitable[None]],
     ) -> None:
         """Start a process again, on fresh ports, until it has failed a few times without being of use."""

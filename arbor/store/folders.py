@@ -13,13 +13,12 @@ from typing import Any
 import msgspec
 
 from arbor.errors import InvalidInput, StorageFull
+from arbor.filenames import MANIFEST_FILE
 from arbor.store.records import RunRecord
 
 # Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
 MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
 CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
-MANIFEST_FILE = "arbor.json"
-OPTIMIZER_FOLDER = "training"
 # Less than this, and not even logs and a few groups fit.
 _MIN_FREE_BYTES = 2**20
 
@@ -35,11 +34,13 @@ class Manifest(msgspec.Struct):
     earlier_steps: int = 0
     # The base model's.
     revision: str | None = None
+    # Whether a run that starts from it takes up its optimizer and schedule. A job's had another loss.
+    resumable: bool = True
 
 
 def write_manifest(folder: Path, run: RunRecord) -> None:
     manifest = Manifest(
-        CHECKPOINT_FORMAT, run.id, run.model, run.policy_version, run.earlier_steps, run.revision
+        CHECKPOINT_FORMAT, run.id, run.model, run.policy_version, run.earlier_steps, run.revision, not run.job
     )
     (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
 

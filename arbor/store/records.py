@@ -177,6 +177,11 @@ class RunRecord(Struct, frozen=True):
         return self.live if self.job else self.policy_version < self.step or self.answered < self.instructed
 
     @property
+    def unsaved_steps(self) -> range:
+        """Those that a replay must take again."""
+        return range((self.saved_step or 0) + 1, self.policy_version + 1)
+
+    @property
     def listed_checkpoints(self) -> dict[str, Checkpoint]:
         return {
             name: saved for name, saved in self.checkpoints.items() if not (saved.snapshot or saved.expired)

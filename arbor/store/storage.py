@@ -2,14 +2,15 @@
 
 import fcntl
 import sqlite3
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psutil
 
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
-from arbor.store.database import Database
+from arbor.store.database import Database, read_runs
 from arbor.store.files import Files
 from arbor.store.folders import Folders
 
@@ -25,15 +26,18 @@ class Storage:
         try:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
-                fcntl.flock(opened.enter_context((root / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _link(root / DATABASE_FILE, database)
+                opened.enter_context(_locked(root / "lock"))
+                if database:
+                    _link(root / DATABASE_FILE, database)
+                if (root / DATABASE_FILE).is_symlink():
+                    opened.enter_context(_locked(Path(f"{_linked(root / DATABASE_FILE)}.lock")))
                 self.database = opened.enter_context(closing(Database(root / DATABASE_FILE, limits)))
                 self.folders = Folders(root)
                 self.folders.tidy()
                 self.files = Files(self.folders)
                 self._opened = opened.pop_all()
         except BlockingIOError:
-            raise InvalidInput(f"another Arbor server is using the storage {root}") from None
+            raise InvalidInput(f"another Arbor server is using the storage {root}, or its database") from None
         except (OSError, sqlite3.Error) as error:
             raise InvalidInput(f"the storage {root} cannot be used: {error}") from None
 
@@ -41,30 +45,40 @@ class Storage:
         self._opened.close()
 
 
-def _link(link: Path, database: Path | None) -> None:
-    """Never starts an empty database for a storage that has one somewhere."""
-    if link.is_symlink() and not link.exists():
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def _linked(link: Path) -> Path:
+    if not link.exists():
         raise InvalidInput(
             f"{link} leads to the storage's database, {link.readlink()}, which is not on this machine"
         )
-    if database is None:
-        return
+    return link.resolve()
+
+
+def _link(link: Path, database: Path) -> None:
+    """A storage with runs never gets an empty database, nor a new storage another's."""
     mounts = [
         mount for mount in psutil.disk_partitions(all=True) if database.is_relative_to(mount.mountpoint)
     ]
     kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    if kind.startswith(_NETWORK_FILE_SYSTEMS) or database.is_relative_to(link.parent):
+    if kind.startswith(_NETWORK_FILE_SYSTEMS) or database.is_relative_to(link.parent) or database.is_dir():
         raise InvalidInput(
-            f"database_path must be on the server's own disk and outside the storage, unlike {database}"
+            f"database_path must be a file on the server's own disk, outside the storage: {database}"
         )
-    if database.is_dir():
-        raise InvalidInput(f"database_path must name a file, and {database} is a folder")
-    if not link.exists():
-        database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        database.touch(mode=0o600)
-        link.symlink_to(database)
-    elif link.resolve() != database:
-        raise InvalidInput(
-            f"the storage's database is {link.resolve()}. To use database_path, move it to {database} "
-            f"with any -wal file, and see that {link} is gone"
-        )
+    if link.is_symlink() or link.exists():
+        if (present := _linked(link)) != database:
+            raise InvalidInput(f"the storage's database is {present}, but database_path is {database}")
+        return
+    has_runs = any(link.parent.glob("runs/*"))
+    if has_runs and not database.exists():
+        raise InvalidInput(f"the storage has runs, but their database is not at database_path, {database}")
+    if not has_runs and database.exists() and database.stat().st_size and read_runs(database):
+        raise InvalidInput(f"database_path, {database}, has the runs of another storage than {link.parent}")
+    database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    database.touch(mode=0o600)
+    link.symlink_to(database)

@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from arbor.errors import InvalidInput
+from arbor.filenames import ADAPTER_CONFIG
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -69,7 +70,7 @@ def check_full_weights(folder: Path, base: Shapes) -> None:
 
 def check_adapter(folder: Path, base: Shapes) -> int:
     """Returns the adapter's rank."""
-    config = json.loads((folder / "adapter_config.json").read_bytes())
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     for variant in ("use_dora", "use_rslora", "alpha_pattern", "rank_pattern"):
         if config.get(variant):
             raise InvalidInput(f"{folder}: adapters with {variant} are not supported")

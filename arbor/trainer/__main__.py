@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from accelerate import PartialState
+from torch.distributed.elastic.multiprocessing.errors import record
 
 from arbor.errors import InvalidInput
 from arbor.modeling.model import DTYPES
@@ -33,6 +34,7 @@ def _join_ranks(arguments: argparse.Namespace) -> PartialState:
     return PartialState(cpu=arguments.device == "cpu", rank=rank, world_size=ranks, **group)
 
 
+@record  # torchrun then ends its own report with the cause, where the server looks for it.
 def main() -> None:
     parser = argparse.ArgumentParser()
     for flag in ("--rendezvous", "--model-name", "--model-path", "--dtype", "--device"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from arbor.filenames import OPTIMIZER_FILE
 from arbor.protocol.messages import (
     Continue,
     Create,
@@ -23,9 +24,6 @@ from arbor.protocol.messages import (
 )
 from arbor.trainer.passes import Pass, pass_within_memory
 from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy
-
-# In a folder of its own, since SGLang reads every safetensors file beside the weights as weights.
-OPTIMIZER_FILE = "training/optimizer.safetensors"
 
 
 class Rank:

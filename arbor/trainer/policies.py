@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
-from arbor.modeling.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, matrix_shapes, tensor_names
+from arbor.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from arbor.modeling.adapters import Adapter, matrix_shapes, tensor_names
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
@@ -155,15 +156,15 @@ class LoraPolicy(Policy):
     def write_weights(self, folder: Path, exact: bool) -> None:
         if not is_first_rank():
             return
-        (folder / CONFIG_FILE).write_text(json.dumps(self._config, indent=2))
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2))
         weights: dict[str, Tensor] = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         if exact:
             self.base.tokenizer.save_pretrained(folder)
 
     @torch.no_grad()
     def read_weights(self, folder: Path) -> None:
-        weights = load_file(folder / WEIGHTS_FILE)
+        weights = load_file(folder / ADAPTER_WEIGHTS)
         if {name: w.shape for name, w in weights.items()} != {
             name: p.shape for name, p in self.parameters.items()
         }:

@@ -34,7 +34,7 @@ class ShardedModel(LanguageModel):
     def __init__(
         self, folder: Path, dtype: torch.dtype, device: torch.device, compute: torch.dtype, trained: bool
     ) -> None:
-        # In its files' dtype it is only mapped, so a machine's ranks share one copy until it is divided.
+        # In its files' dtype it is only mapped, so a machine's ranks share one copy, but for experts.
         super().__init__(folder, None, torch.device("cpu"))
         self.dtype, self.device = dtype, device
         self._root: Any = _Root(self.module.requires_grad_(trained))

@@ -165,6 +165,7 @@ def main() -> None:
 
     # Arbor gives its children these allocator settings, so TRL gets them too.
     os.environ.update(ALLOCATOR_SETTINGS, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+    os.environ.update(machine.first_gpu_only())
     layout = plan_layout(ServerConfig(), detect_hardware())
     print(f"On {layout.device} in {layout.dtype}, with {layout.hardware.threads} threads and {layout.engine}")
     print("Figures are medians, with their range in brackets")

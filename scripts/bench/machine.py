@@ -1,6 +1,7 @@
 """What the machine can do, what a process took of it, and models for machines that have none."""
 
 import math
+import os
 import re
 import time
 from pathlib import Path
@@ -14,6 +15,11 @@ from tests import tiny
 # Qwen2.5-1.5B's shape.
 LARGE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "head_dim": 128}
 LARGE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "initializer_range": 0.02}
+
+
+def first_gpu_only() -> dict[str, str]:
+    """TRL refuses to start with several in one process, and the race is on equal hardware."""
+    return {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
 
 def random_model(folder: Path, **shape: float) -> str:

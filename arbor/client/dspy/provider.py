@@ -108,6 +108,13 @@ class ArborProvider(Provider):  # type: ignore[misc]
         # DSPy tells `finetune` a model's name alone, but hands the LM to `kill` just before.
         self._settings: dict[str, dict[str, Any]] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A saved program's provider may be from a release that had fewer attributes."""
+        ArborProvider.__init__(self)
+        self.__dict__ |= {
+            name: value for name, value in state.items() if name not in ("finetunable", "TrainingJob")
+        }
+
     def finetune(
         self,
         job: ArborTrainingJob,

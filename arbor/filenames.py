@@ -1,0 +1,7 @@
+"""What is in a checkpoint's folder, for the processes that write it and those that read it."""
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MANIFEST_FILE = "arbor.json"
+# A folder of its own, since SGLang reads every safetensors file beside the weights as weights.
+OPTIMIZER_FOLDER = "training"
+OPTIMIZER_FILE = f"{OPTIMIZER_FOLDER}/optimizer.safetensors"
