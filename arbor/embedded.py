@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import TypedDict
 
-from arbor.config.server import load_config
+from arbor.config.loading import load_config
 from arbor.errors import DeadlineExceeded, InvalidInput
 from arbor.processes.process import Process
 from arbor.processes.sites import python

@@ -17,7 +17,8 @@ from statistics import fmean
 
 import torch
 
-from arbor.config.server import ServerConfig, load_config
+from arbor.config.loading import load_config
+from arbor.config.server import ServerConfig
 from arbor.modeling.model import DTYPES
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.processes.process import Process

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from arbor.config.loading import load_config
 from arbor.config.run import RunOptions
-from arbor.config.server import ServerConfig, load_config
+from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 
 CLEAN = (

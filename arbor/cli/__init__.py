@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from arbor.config.server import DEFAULT_PORT, DType, load_config
+from arbor.config.loading import load_config
+from arbor.config.server import DEFAULT_PORT, DType
 from arbor.errors import ArborError
 
 app = typer.Typer(

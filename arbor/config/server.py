@@ -1,16 +1,14 @@
-"""The server's config file."""
+"""The server's settings."""
 
 import os
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -25,8 +23,6 @@ from arbor.config.section import Section
 from arbor.errors import InvalidInput
 
 DEFAULT_PORT = 7453
-
-S = TypeVar("S", bound=Section)
 
 DType = Literal["float32", "bfloat16"]
 
@@ -43,7 +39,7 @@ def _distinct(ids: list[int]) -> list[int]:
     return ids
 
 
-def _absolute(path: Path) -> Path:
+def absolute(path: Path) -> Path:
     try:
         return path.expanduser().resolve()
     except RuntimeError as error:  # The home of a user who does not exist.
@@ -70,7 +66,7 @@ Words = Annotated[
     list[Annotated[str, Field(coerce_numbers_to_str=True)]],
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
-UserPath = Annotated[Path, AfterValidator(_absolute)]
+UserPath = Annotated[Path, AfterValidator(absolute)]
 ApiKeys = Annotated[
     dict[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)], SecretStr],
     BeforeValidator(_check_keys),
@@ -164,104 +160,3 @@ class ServerConfig(Section):
         """A cluster's machines must all read what is downloaded. The hub's client reads this on import."""
         if self.ray and "HF_HOME" not in os.environ:
             os.environ.setdefault("HF_HUB_CACHE", str(self.storage_path / "hub"))
-
-
-class FsdpConfig(Section):
-    """The settings that are left out say how to wrap, load and save, which Arbor does in one way."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    fsdp_version: Literal[2]
-    fsdp_offload_params: Literal[False] = False
-    fsdp_reshard_after_forward: Literal[True] = True
-    fsdp_activation_checkpointing: bool = False
-
-
-class AccelerateConfig(Section):
-    """What Arbor itself must know of a file that it hands to `accelerate launch`."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU", "FSDP"] = "NO"
-    fsdp_config: FsdpConfig | None = None
-    num_machines: PositiveInt = 1
-    num_processes: PositiveInt | None = None
-    gpu_ids: Literal["all"] | GpuIds = "all"
-    # YAML reads an unquoted `no` as false.
-    mixed_precision: Literal["no", False, "bf16"] | None = None
-    use_cpu: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_unused_fsdp(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (
-            values.get("distributed_type") != "FSDP" or not values.get("fsdp_config")
-        ):
-            return {key: value for key, value in values.items() if key != "fsdp_config"}
-        return values
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated key silently replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _read(file: Path, section: type[S]) -> S:
-    try:
-        with file.expanduser().open("rb") as stream:
-            return section.parse(yaml.load(stream, _UniqueKeyLoader) or {})
-    except (yaml.constructor.ConstructorError, yaml.composer.ComposerError) as error:
-        # Its own message quotes the value, which may be a key.
-        raise InvalidInput(
-            f"config file {file}: YAML gives this a meaning of its own, so quote it:\n{error.problem_mark}"
-        ) from None
-    except (OSError, ValueError, yaml.YAMLError, InvalidInput) as error:
-        raise InvalidInput(f"config file {file}: {error}") from None
-
-
-def load_config(file: Path | None, storage: Path | None = None) -> ServerConfig:
-    """Read `file`, if there is one. `storage` overrides its `storage_path`."""
-    config = _read(file, ServerConfig) if file else ServerConfig()
-    if config.training.accelerate_config:
-        config = _filled_from(_read(config.training.accelerate_config, AccelerateConfig), config)
-    if fault := _fault_of_placement(config):
-        raise InvalidInput(f"config file {file}: {fault}")
-    return config.model_copy(update={"storage_path": _absolute(storage)}) if storage else config
-
-
-def _fault_of_placement(config: ServerConfig) -> str | None:
-    training = config.training
-    if not config.ray:
-        return "several training.machines need ray.address" if training.machines > 1 else None
-    if config.inference.gpu_ids or training.gpu_ids:
-        return "Ray chooses the GPUs, so give inference.workers and training.processes instead of gpu_ids"
-    if (training.processes or 1) % training.machines:
-        return "training.processes must be a multiple of training.machines"
-    if not config.database_path:
-        return "with Ray the storage is shared, so database_path must name a file on the server's own disk"
-    return None
-
-
-def _filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerConfig:
-    """accelerate's file decides what Arbor's own leaves open."""
-    values = config.model_dump(exclude_unset=True, exclude={"api_keys"})
-    if not {"gpu_ids", "processes"} & values["training"].keys():
-        values["training"]["processes"] = accelerate.num_processes
-        values["training"]["gpu_ids"] = None if accelerate.gpu_ids == "all" else accelerate.gpu_ids
-    values["training"].setdefault("machines", accelerate.num_machines)
-    if accelerate.distributed_type == "FSDP":
-        values["training"].setdefault("fsdp", True)
-        if accelerate.fsdp_config and accelerate.fsdp_config.fsdp_activation_checkpointing:
-            values["training"].setdefault("defaults", {}).setdefault("gradient_checkpointing", True)
-    if accelerate.mixed_precision is not None:
-        values.setdefault("dtype", "bfloat16" if accelerate.mixed_precision == "bf16" else "float32")
-    if accelerate.use_cpu:
-        values.setdefault("device", "cpu")
-    return ServerConfig.parse(values).model_copy(update={"api_keys": config.api_keys})
