@@ -5,6 +5,7 @@ import { html, mean, number, svg } from "./dom.js";
 const HEIGHT = 132;
 const MARGIN = { left: 52, right: 10, top: 8, bottom: 20 };
 const PIXELS_PER_POINT = 2;
+const STEP_LABEL = new Intl.NumberFormat("en", { notation: "compact" });
 
 /** Neighbouring points become one, which keeps their range so that no spike is lost. */
 function thinned(points, count) {
@@ -78,7 +79,7 @@ export class Chart {
         svg(
           "text",
           { x: x(step), y: HEIGHT - 4, "text-anchor": x(step) > right - 12 ? "end" : "middle" },
-          number(step),
+          STEP_LABEL.format(step),
         ),
       ),
       svg("polygon", { points: [...trace("high"), ...trace("low").reverse()].join(" ") }),
