@@ -10,14 +10,14 @@ from arbor.api.services import Server, Services, User
 from arbor.config.run import RunOptions
 from arbor.errors import NotFound
 from arbor.runs.transcripts import Judged, judge_step, transcript
-from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/runs/{job_id}/groups")
 
 
 @router.get("")
 async def list_groups(job_id: str, step: Number, server: Server, user: User) -> Response:
-    judged = await _judged(server.runs.record(job_id, user), step, server)
+    run = server.runs.record(job_id, user)
+    judged = await _judged(run.id, step, RunOptions.parse(run.options), server)
     return quick_json({"data": [_summary(each, step) for each in judged]})
 
 
@@ -33,16 +33,17 @@ async def get_group(
     run = server.runs.record(job_id, user)
     if (step := server.storage.database.step_of_group(run.id, number)) is None:
         raise NotFound(f"run {run.id} has no group {number}, or keeps it no longer (limits.stored_groups)")
-    (judged,) = (each for each in await _judged(run, step, server) if each.number == number)
-    chat, options = (await server.catalog.base_of(run)).chat, RunOptions.parse(run.options)
+    options = RunOptions.parse(run.options)
+    (judged,) = (each for each in await _judged(run.id, step, options, server) if each.number == number)
+    chat = (await server.catalog.base_of(run)).chat
     wanted = list(zip(judged.group.rollouts, judged.advantages, strict=True))[offset : offset + limit]
     items = await asyncio.to_thread(lambda: [transcript(*pair, options, chat) for pair in wanted])
     return quick_json(_summary(judged, step) | {"items": items})
 
 
-async def _judged(run: RunRecord, step: int, server: Services) -> list[Judged]:
-    groups = server.storage.database.numbered_groups(run.id, step)
-    return await asyncio.to_thread(lambda: judge_step(dict(groups), RunOptions.parse(run.options)))
+async def _judged(run_id: str, step: int, options: RunOptions, server: Services) -> list[Judged]:
+    groups = server.storage.database.numbered_groups(run_id, step)
+    return await asyncio.to_thread(lambda: judge_step(dict(groups), options))
 
 
 def _summary(judged: Judged, step: int) -> dict[str, object]:

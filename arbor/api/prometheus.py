@@ -39,7 +39,7 @@ class _Collector:
         yield _gauge("run_step", "Closed steps", ["run"], {(run.id,): run.step for run in live})
         versions = {(run.id,): run.policy_version for run in live}
         yield _gauge("run_policy_version", "Trained steps", ["run"], versions)
-        warnings = {(run.id,): len(run.warnings + run.symptoms) for run in live}
+        warnings = {(run.id,): len(run.public_warnings) for run in live}
         yield _gauge("run_warnings", "Warnings in the run's state", ["run"], warnings)
         groups = {
             (run.id, outcome): count

@@ -80,7 +80,7 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
         "policy_version": run.policy_version,
         "metrics": run.metrics,
         "error": str(live.obstacle) if live and live.obstacle else run.error,
-        "warnings": run.warnings + run.symptoms,
+        "warnings": run.public_warnings,
         "groups": {
             "accepted": run.accepted,
             "queued": run.queued,

@@ -55,7 +55,7 @@ class StoredRuns:
             "Step": [_progress(run)],
             "Groups": [groups] if run.kind == "grpo" else [],
             "Error": (run.error or "").splitlines(),
-            "Warnings": run.warnings + run.symptoms,
+            "Warnings": run.public_warnings,
             "Last step": [f"{name} {value:.4g}" for name, value in sorted(run.metrics.items())],
             "Checkpoints": [
                 f"{name}, step {saved.step}: {self.folders.checkpoint(run.id, name)}"

@@ -48,7 +48,7 @@ async def prepare(new: NewRun, origin: Origin, shared: Facilities) -> RunRecord:
         revision=origin.model.revision(),
         ranks=shared.layout.ranks,
         earlier_steps=origin.earlier_steps,
-        step=plan.job.n_epochs * plan.job.steps_per_epoch if plan else 0,
+        step=plan.job.steps if plan else 0,
         saved_step=0 if origin.checkpoint else None,
         warnings=new.warnings + (options if plan else new.options).warnings() + origin.warnings,
     )

@@ -48,8 +48,8 @@ def plan_job(order: JobOrder, origin: Origin) -> JobPlan:
     training, tokens = _examples(order.training, origin)
     validation, _ = _examples(order.validation, origin)
     job = replace(order.job, examples=len(training), tokens=tokens)
-    if (steps := job.n_epochs * job.steps_per_epoch) > MAX_STEPS:
-        raise InvalidInput(f"the job would take {steps:,} steps, and may take {MAX_STEPS:,}")
+    if job.steps > MAX_STEPS:
+        raise InvalidInput(f"the job would take {job.steps:,} steps, and may take {MAX_STEPS:,}")
 
     asked = origin.options.model_dump(exclude_unset=True)
     usual_rate = (1e-5 if job.beta is None else 1e-6) * (10 if origin.options.adapter else 1)
@@ -59,7 +59,7 @@ def plan_job(order: JobOrder, origin: Origin) -> JobPlan:
         "save_steps": job.steps_per_epoch,
         "save_total_limit": _KEPT_CHECKPOINTS,
     }
-    options = RunOptions.parse(defaults | asked | {"learning_rate": rate, "max_steps": steps})
+    options = RunOptions.parse(defaults | asked | {"learning_rate": rate, "max_steps": job.steps})
     return JobPlan(job, options, Dataset(training, validation))
 
 

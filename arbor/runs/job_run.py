@@ -50,7 +50,7 @@ class JobLearner(Learner):
         if not outcome.changed_weights and self._has_diverged(step):
             raise InvalidInput("its gradients are no longer finite; lower the learning rate")
         metrics = outcome.metrics | {"train_seconds": time.monotonic() - started}
-        if step % self._job.steps_per_epoch == 0:
+        if self._dataset.validation and step % self._job.steps_per_epoch == 0:
             async with self.policy.pool.lending_memory():
                 metrics |= await self._tuning.validate(self._dataset.validation)
         metrics["epoch"] = step / self._job.steps_per_epoch

@@ -142,7 +142,7 @@ class Trainer:
             return await unless(self.failure, self._answered(command.id), self._timeouts.step, "its work")
         except DeadlineExceeded as error:
             await together(process.stop(f"{error} (timeouts.step)") for process in self._processes)
-            raise copy_of(await self.failure) from None
+            raise copy_of(await asyncio.shield(self.failure)) from None
         finally:
             del self._answers[command.id]
             if self.failure.done():

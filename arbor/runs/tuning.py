@@ -1,9 +1,8 @@
 """Supervised fine-tuning and DPO, each as a step over the trainer's operations."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -14,8 +13,6 @@ from arbor.runs.metrics import Metrics, finite
 from arbor.runs.schedule import learning_rate
 from arbor.runs.updates import NOT_FINITE, CallTrainer, Outcome, update
 from arbor.store.datasets import Example, unpack
-
-T = TypeVar("T")
 
 # A whole file is scored in parts of this many examples.
 _PART = 64
@@ -74,5 +71,5 @@ def _described(sums: Metrics | Counter[str]) -> Metrics:
     return {name: sums[name] for name in ("loss", "margin", "accuracy") if name in sums}
 
 
-def _parts(examples: Sequence[T]) -> Iterator[Sequence[T]]:
+def _parts(examples: list[Raw]) -> Iterator[list[Raw]]:
     return (examples[start : start + _PART] for start in range(0, len(examples), _PART))

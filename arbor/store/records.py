@@ -88,6 +88,10 @@ class Job(Struct, frozen=True):
     def steps_per_epoch(self) -> int:
         return -(-self.examples // self.batch_size)
 
+    @property
+    def steps(self) -> int:
+        return self.n_epochs * self.steps_per_epoch
+
 
 class StepRecord(Struct, frozen=True):
     step: int
@@ -158,6 +162,10 @@ class RunRecord(Struct, frozen=True):
     @property
     def public_kind(self) -> str:
         return "tinker" if self.kind == "instructed" else self.kind
+
+    @property
+    def public_warnings(self) -> list[str]:
+        return self.warnings + self.symptoms
 
     @property
     def keeps_weights(self) -> bool:
