@@ -3,5 +3,6 @@
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MANIFEST_FILE = "arbor.json"
 # A folder of its own, since SGLang reads every safetensors file beside the weights as weights.
-OPTIMIZER_FOLDER = "training"
-OPTIMIZER_FILE = f"{OPTIMIZER_FOLDER}/optimizer.safetensors"
+TRAINING_FOLDER = "training"
+OPTIMIZER_FILE = f"{TRAINING_FOLDER}/optimizer.safetensors"
+REFERENCE_FILE = f"{TRAINING_FOLDER}/reference.safetensors"

@@ -52,11 +52,12 @@ def test_the_result_is_sampled_at_once_and_starts_a_grpo_run(server, llama, taug
     assert reply[0] == "the lazy dog"
     assert taught.fine_tuned_model in [model.id for model in server.openai.models.list()]
 
-    run = start_run(model=taught.fine_tuned_model, warmup_steps=4)
+    run = start_run(model=taught.fine_tuned_model, warmup_steps=4, beta=0.1)
     assert greedy_reply(server, run.model) == (reply[0], pytest.approx(reply[1], abs=1e-5))
     post_group(run)
-    # The schedule is the new run's own.
-    assert run.update_model().metrics["learning_rate"] == 0
+    # The schedule is the new run's own, and the penalty is towards what the job taught.
+    metrics = run.update_model().metrics
+    assert (metrics["learning_rate"], metrics["kl"]) == (0, pytest.approx(0, abs=1e-8))
 
 
 def test_hyperparameters_decide_the_steps(server, taught):

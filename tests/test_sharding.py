@@ -92,7 +92,9 @@ def test_a_run_moves_between_one_rank_and_two_survives_a_kill_and_exports_whole(
             ok(post_fixed(server, run, number))
         return run.checkpoint(f"after-{number}")
 
-    alone = server.client.start_run(llama, **options)
+    # An adapter to begin from is the reference, which must move with the run.
+    tiny.make_adapter(adapter := tmp_path / "adapter", llama)
+    alone = server.client.start_run(str(adapter) if lora else llama, **options)
     start = post(server, alone, 0)
     run = sharded.client.start_run(start, **options)
     post(sharded, run, 1)

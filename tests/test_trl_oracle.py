@@ -1,5 +1,7 @@
 """In fp32, our gradients are those of TRL's GRPOTrainer.compute_loss."""
 
+import copy
+
 import datasets
 import peft
 import pytest
@@ -8,22 +10,18 @@ import trl
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.protocol.messages import Lora
+from arbor.protocol.messages import Load, Lora, Save
 from arbor.runs.advantages import advantages
 from arbor.store.records import Group, Rollout
 from tests import tiny
-from tests.training import make_rank, random_groups, relative_error, run_step
+from tests.training import NAME, make_rank, random_groups, relative_error, run_step, weights
 
 LOSS_TYPES = ["grpo", "dapo", "dr_grpo", "bnpo", "cispo"]
 
 
 class Oracle:
-    def __init__(self, folder, scratch, lora, settings):
-        self.reference = tiny.load(folder)
-        self.model = tiny.load(folder)
-        if lora:
-            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
-            self.model = peft.get_peft_model(self.model, config)
+    def __init__(self, model, scratch, settings):
+        self.model, self.reference = model, copy.deepcopy(model)
         self.trainer = trl.GRPOTrainer(
             self.model,
             reward_funcs=lambda completions, **_: [0.0] * len(completions),
@@ -89,15 +87,19 @@ def compare(folder, scratch, groups, lora=None, prepare=lambda trainer: None, **
     """Check two iterations: one on policy, and one far enough off it for clipping to matter."""
     options = RunOptions.parse(settings | {"num_iterations": 2, "learning_rate": 1e-2 if lora else 2e-3})
     outcome, updates = run_step(make_rank(folder, lora), groups, options)
-    oracle = Oracle(folder, scratch, lora, settings)
+    model = tiny.load(folder)
+    if lora:
+        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
+        model = peft.get_peft_model(model, config)
+    oracle = Oracle(model, scratch, settings)
     prepare(oracle.trainer)
     oracle.set_weights(updates[0][0])
     inputs = oracle.inputs(groups, options)
 
     losses = []
     assert len(updates) == 2
-    for weights, gradient in updates:
-        oracle.set_weights(weights)
+    for before, gradient in updates:
+        oracle.set_weights(before)
         loss, expected = oracle.loss_and_gradient(inputs)
         assert relative_error(gradient, expected) < 1e-4
         losses.append(loss)
@@ -124,6 +126,28 @@ def test_gradient_equals_trls(tiny_model, tmp_path, loss_type, level, beta, lora
     )
     for name in ["entropy", "kl"] if beta else ["entropy"]:
         assert outcome.metrics[name] == pytest.approx(sum(logged[name]) / 2, rel=1e-3)
+
+
+def test_an_adapter_that_training_began_from_is_the_reference_as_in_trl(tiny_model, tmp_path):
+    folder, groups, options = tiny_model("llama"), random_groups([4]), RunOptions(learning_rate=1e-2, beta=1)
+    begun, resumed = make_rank(folder, Lora(4, 8)), make_rank(folder, Lora(4, 8))
+    start, later = tmp_path / "start", tmp_path / "later"
+    for each in (start, later):
+        each.mkdir()
+    run_step(begun, random_groups([4], seed=1), options)
+    begun.perform(Save(NAME, str(start), optimizer=False), [])
+    begun.perform(Load(NAME, str(start)), [])
+    run_step(begun, random_groups([4], seed=2), options)
+    begun.perform(Save(NAME, str(later)), [])
+    resumed.perform(Load(NAME, str(later)), [])
+
+    model = peft.PeftModel.from_pretrained(tiny.load(folder), start, is_trainable=True)
+    oracle = Oracle(model, tmp_path, {"beta": 1})
+    oracle.set_weights(weights(begun))
+    _, expected = oracle.loss_and_gradient(oracle.inputs(groups, options))
+    for rank in (begun, resumed):
+        _, ((_, gradient),) = run_step(rank, groups, options)
+        assert relative_error(gradient, expected) < 1e-4
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)

@@ -8,7 +8,7 @@ from pathlib import Path
 from arbor.cli.stored_runs import StoredRuns
 from arbor.config.server import DType
 from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
-from arbor.filenames import ADAPTER_CONFIG, MANIFEST_FILE, OPTIMIZER_FOLDER
+from arbor.filenames import ADAPTER_CONFIG, MANIFEST_FILE, TRAINING_FOLDER
 from arbor.processes.sites import run_module
 from arbor.sampling.models import Models, local_folder
 from arbor.store.addresses import SCHEME, Address
@@ -45,7 +45,7 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
         with tempfile.TemporaryDirectory(prefix=".arbor-", dir=destination.parent) as scratch:
             staging = Path(scratch, "export")
             if as_adapter:
-                shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(OPTIMIZER_FOLDER))
+                shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(TRAINING_FOLDER))
             else:
                 _write_whole_model(folder, staging, dtype)
             for file in staging.glob("*.safetensors"):  # Its library makes them private.

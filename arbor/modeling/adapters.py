@@ -37,6 +37,13 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
     return (rank, inputs), (outputs, rank)
 
 
+def paired(
+    weights: dict[str, Tensor], layers: dict[str, nn.Module]
+) -> dict[nn.Module, tuple[Tensor, Tensor]]:
+    names = {layer: tensor_names(name) for name, layer in layers.items()}
+    return {layer: (weights[down], weights[up]) for layer, (down, up) in names.items() if down in weights}
+
+
 def read_adapter(folder: Path, layers: dict[str, nn.Module]) -> Adapter:
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     weights, matrices = load_file(folder / ADAPTER_WEIGHTS), {}

@@ -63,9 +63,10 @@ def trainer_bytes(model: ModelSize, options: RunOptions, dtype: DType, shards: i
     width, part = _bytes(dtype), model.parameters // shards
     # A sharded model is gathered a layer at a time, with the next on its way.
     gathered = model.outer + 2 * (model.parameters - model.outer) // model.layers if shards > 1 else 0
-    # Each trained number has an fp32 weight, a gradient and AdamW's two moments.
+    # Each trained number has an fp32 weight, a gradient, AdamW's two moments, and with `beta` a reference.
     if options.adapter:
-        resident, copies = part * width + 16 * model.adapter_per_rank * options.adapter.r, gathered * width
+        adapter = model.adapter_per_rank * options.adapter.r * (20 if options.beta else 16)
+        resident, copies = part * width + adapter, gathered * width
     else:
         resident = part * (16 + (width if options.beta else 0))
         # What is gathered has a gradient, which is then summed in fp32.

@@ -115,7 +115,7 @@ class Save(_Operation):
 
 
 class Load(_Operation):
-    """Read a checkpoint. If it holds no optimizer, the policy keeps its own."""
+    """Read a checkpoint. Without an optimizer, the policy keeps its own and training begins from there."""
 
     folder: str
 

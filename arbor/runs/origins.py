@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from arbor.config.run import LoraOptions, RunOptions
 from arbor.errors import InvalidInput
-from arbor.filenames import ADAPTER_CONFIG, OPTIMIZER_FOLDER
+from arbor.filenames import ADAPTER_CONFIG, TRAINING_FOLDER
 from arbor.runs.facilities import Facilities
 from arbor.sampling.models import Folder, Model
 from arbor.store.folders import Folders, read_manifest
@@ -24,7 +24,7 @@ class Origin:
     async def copy_for(self, run_id: str, folders: Folders, step: int = 0) -> None:
         """The copy is the run's saved state at this step, so the checkpoint may then change or go."""
         if self.checkpoint:
-            ignore = shutil.ignore_patterns(*[] if self.options.resume else [OPTIMIZER_FOLDER])
+            ignore = shutil.ignore_patterns(*[] if self.options.resume else [TRAINING_FOLDER])
             async with folders.writing(folders.state(run_id, step), sync=True) as staging:
                 await asyncio.to_thread(
                     shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True

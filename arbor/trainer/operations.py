@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from arbor.filenames import OPTIMIZER_FILE
 from arbor.protocol.messages import (
     Continue,
     Create,
@@ -56,11 +55,10 @@ class Rank:
             case Save():
                 self.policies[name].write_weights(Path(operation.folder), exact=True)
                 if operation.optimizer:
-                    self.policies[name].optimizer.save(Path(operation.folder, OPTIMIZER_FILE))
+                    self.policies[name].write_training(Path(operation.folder))
             case Load():
                 self.policies[name].read_weights(Path(operation.folder))
-                if (file := Path(operation.folder, OPTIMIZER_FILE)).exists():
-                    self.policies[name].optimizer.load(file)
+                self.policies[name].read_training(Path(operation.folder))
             case Drop():
                 self._unfinished.pop(name, None)
                 self.policies.pop(name, None)

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
-from arbor.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from arbor.modeling.adapters import Adapter, matrix_shapes, tensor_names
+from arbor.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
+from arbor.modeling.adapters import Adapter, matrix_shapes, paired, tensor_names
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
@@ -97,6 +97,14 @@ class Policy(ABC):
     @abstractmethod
     def read_weights(self, folder: Path) -> None: ...
 
+    def write_training(self, folder: Path) -> None:
+        """Add what it takes, besides the weights, to go on training exactly."""
+        self.optimizer.save(folder / OPTIMIZER_FILE)
+
+    def read_training(self, folder: Path) -> None:
+        if (folder / OPTIMIZER_FILE).exists():
+            self.optimizer.load(folder / OPTIMIZER_FILE)
+
 
 class FullPolicy(Policy):
     def __init__(self, base: Base, settings: Create) -> None:
@@ -147,11 +155,19 @@ class LoraPolicy(Policy):
                     nn.Parameter(up.to(base.device)),
                 )
                 parameters.update(zip(tensor_names(name), pair, strict=True))
+        # The adapter that training began from, if any. It stays in main memory until a loss needs it.
+        self._reference: dict[str, Tensor] = {}
         super().__init__(base, settings, parameters)
 
     def current(self) -> LanguageModel:
         self.base.frozen.adapter = self._adapter
         return self.base.frozen
+
+    def reference(self) -> LanguageModel:
+        model = self.base.frozen
+        self._reference = {name: tensor.to(model.device) for name, tensor in self._reference.items()}
+        model.adapter = Adapter(paired(self._reference, model.linear_layers), self._adapter.scale)
+        return model
 
     def write_weights(self, folder: Path, exact: bool) -> None:
         if not is_first_rank():
@@ -171,6 +187,19 @@ class LoraPolicy(Policy):
             raise InvalidInput(f"{folder} holds an adapter of another rank or on other layers")
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])
+
+    def write_training(self, folder: Path) -> None:
+        super().write_training(folder)
+        if self._reference and is_first_rank():
+            save_file(self._reference, folder / REFERENCE_FILE)
+
+    def read_training(self, folder: Path) -> None:
+        """Weights without an optimizer are where training begins."""
+        super().read_training(folder)
+        file = folder / (REFERENCE_FILE if (folder / OPTIMIZER_FILE).exists() else ADAPTER_WEIGHTS)
+        mapped = load_file(file) if file.exists() else {}
+        # Copies, since the folder may be deleted.
+        self._reference = {name: tensor.to(torch.float32, copy=True) for name, tensor in mapped.items()}
 
 
 def set_gradient_checkpointing(model: LanguageModel, enabled: bool) -> None:
