@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import random
 import resource
 import shutil
@@ -285,8 +284,8 @@ def test_a_full_disk_is_a_clear_error_that_damages_nothing(tmp_path, llama, unbr
             return Path(f"/proc/{server.process.pid}/root{path}")
 
         def fill():
-            disk = os.statvfs(inside(server.storage))
-            inside(server.storage / "filler").write_bytes(bytes(disk.f_bavail * disk.f_frsize))
+            with pytest.raises(OSError, match="No space left"):
+                inside(server.storage / "filler").write_bytes(bytes(16 << 20))
 
         run = server.client.start_run(llama, **LORA)
         ok(post_fixed(server, run, 0))
