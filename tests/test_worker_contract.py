@@ -1,9 +1,12 @@
 """What Arbor relies on a worker to do, checked over HTTP against transformers."""
 
 import asyncio
+import contextlib
+import json
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import httpx
 import pytest
@@ -44,13 +47,32 @@ class Worker:
         body = {key: str(value) for key, value in body.items()}
         return self.http.post(route, json=body)
 
-    def request(self, prompt, adapter=None, top_logprobs=0, **params):
-        params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
-        body = {"input_ids": prompt, "sampling_params": params, "lora_path": adapter, "return_logprob": True}
-        return self.http.post("/generate", json=body | {"top_logprobs_num": top_logprobs})
+    def update(self, folder, version):
+        """As Arbor does it. Without the flush, SGLang at times takes the weights and answers 400."""
+        self.admin("/flush_cache?timeout=60").raise_for_status()
+        reply = self.admin("/update_weights_from_disk", model_path=folder, weight_version=version)
+        assert reply.json()["success"], reply.text
+
+    def request(self, *args, **params):
+        return self.http.post("/generate", json=generation(*args, **params))
 
     def generate(self, *args, **params):
         return self.request(*args, **params).raise_for_status().json()
+
+    @contextlib.contextmanager
+    def running(self, *args, **params):
+        """Enters once the worker has begun the sample, and gives its events."""
+        with self.http.stream(
+            "POST", "/generate", json=generation(*args, **params) | {"stream": True}
+        ) as reply:
+            lines = (line.removeprefix("data: ") for line in reply.iter_lines() if line.startswith("data: {"))
+            yield map(json.loads, chain([next(lines)], lines))
+
+
+def generation(prompt, adapter=None, top_logprobs=0, **params):
+    params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
+    body = {"input_ids": prompt, "sampling_params": params, "lora_path": adapter, "return_logprob": True}
+    return body | {"top_logprobs_num": top_logprobs}
 
 
 @pytest.fixture(
@@ -66,6 +88,13 @@ def worker(request, llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def base(llama):
     return tiny.load(llama)
+
+
+@pytest.fixture
+def updated(worker, llama, tmp_path):
+    """Other weights. The worker has its own again afterwards, however the test ends."""
+    yield tiny.make_model(tmp_path, seed=1)
+    worker.update(llama, "old")
 
 
 def logprobs_of(reply):
@@ -93,19 +122,13 @@ def check_alone_and_in_a_mixed_batch(worker, models):
             assert_greedy(reply, models[case[0]], *case[1:])
 
 
-def test_greedy_equals_transformers_before_and_after_an_update(worker, base, llama, tmp_path):
+def test_greedy_equals_transformers_before_and_after_an_update(worker, base, updated):
     check_alone_and_in_a_mixed_batch(worker, {None: base})
     assert worker.generate(PREAMBLE)["meta_info"]["cached_tokens"] >= len(PREAMBLE) - 1
-    updated = tiny.make_model(tmp_path, seed=1)
-    try:
-        assert worker.admin("/update_weights_from_disk", model_path=updated, weight_version=7).json()[
-            "success"
-        ]
-        first = worker.generate(PREAMBLE)["meta_info"]
-        assert (first["cached_tokens"], first["weight_version"]) == (0, "7")
-        check_alone_and_in_a_mixed_batch(worker, {None: tiny.load(updated)})
-    finally:
-        worker.admin("/update_weights_from_disk", model_path=llama, weight_version=8).raise_for_status()
+    worker.update(updated, 7)
+    first = worker.generate(PREAMBLE)["meta_info"]
+    assert (first["cached_tokens"], first["weight_version"]) == (0, "7")
+    check_alone_and_in_a_mixed_batch(worker, {None: tiny.load(updated)})
 
 
 def test_a_flush_just_after_a_reply_empties_the_cache(worker):
@@ -134,13 +157,25 @@ def test_requests_that_overflow_the_cache_together_all_finish_correctly(worker, 
         assert_greedy(reply, base, prompt, 40)
 
 
-def test_no_request_spans_an_update(worker, base, llama, tmp_path):
-    updated = tiny.make_model(tmp_path, seed=2)
+def test_running_requests_finish_on_the_old_weights(worker, base, updated):
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(worker.running(PREAMBLE, max_new_tokens=120)) for _ in range(4)]
+        worker.update(updated, "new")
+        samples = [list(events) for events in streams]
+    expected = tiny.greedy(base, PREAMBLE, 120)[0]
+    for events in samples:
+        assert [token for event in events for token in event["output_ids"]] == expected
+        assert "new" not in [event["meta_info"]["weight_version"] for event in events]
+    assert_greedy(worker.generate(PREAMBLE), tiny.load(updated), PREAMBLE)
+
+
+# Arbor sends no request during an update, since SGLang may then refuse it.
+@pytest.mark.parametrize("worker", ["builtin"], indirect=True)
+def test_no_request_spans_an_update(worker, base, updated):
     with ThreadPoolExecutor(8) as threads:
         replies = [threads.submit(worker.generate, PREAMBLE, max_new_tokens=60) for _ in range(24)]
         replies[0].result()
         worker.admin("/update_weights_from_disk", model_path=updated, weight_version="new").raise_for_status()
-    worker.admin("/update_weights_from_disk", model_path=llama, weight_version="old").raise_for_status()
     expected = {
         False: tiny.greedy(base, PREAMBLE, 60)[0],
         True: tiny.greedy(tiny.load(updated), PREAMBLE, 60)[0],
