@@ -1,5 +1,6 @@
 """Our own provider and optimizer on the current DSPy, and the examples."""
 
+import itertools
 import math
 import pickle
 import subprocess
@@ -119,9 +120,11 @@ def test_the_run_ends_when_the_script_fails_or_is_interrupted(server, program, f
 def test_direct_calls_are_trained_and_one_bad_example_does_not_end_the_run(server, program):
     lm = program.find.lm
     program.forward = lambda request: dspy.Prediction(text=str(lm(request, n=2)))
+    # Scores of the sampled text could all be equal, and their group would be skipped too.
+    scores = itertools.count()
 
     def metric(example, prediction, trace):
-        return math.nan if example.request == "Trip 0" else len(prediction.text)
+        return math.nan if example.request == "Trip 0" else next(scores)
 
     optimizer(metric, num_train_steps=3, num_dspy_examples_per_grpo_step=1).compile(program, EXAMPLES[:3])
     run = server.client.list_runs()[0]
