@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo bench check-gpu test test-faults test-sglang test-clients test-browser test-cluster lint format
+.PHONY: install demo bench check-gpu test test-faults test-sglang test-clients test-browser test-cluster test-wheel lint format
 
 install: $(VENV)/installed
 
@@ -32,6 +32,12 @@ test-browser: install
 # Ray listens on every interface, so it gets a network that has only loopback.
 test-cluster: install
 	unshare --net --map-root-user sh -c 'ip link set lo up && exec $(BIN)/pytest -m cluster'
+
+# The demo runs from a wheel and outside the checkout, as it does for users.
+test-wheel: install
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	$(BIN)/pip install --quiet --no-deps --target "$$scratch/site" . && cd "$$scratch" && \
+	OMP_NUM_THREADS=1 PYTHONPATH=$$scratch/site $(abspath $(BIN))/python -m arbor.cli demo --storage storage
 
 .venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang

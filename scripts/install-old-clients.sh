@@ -4,6 +4,8 @@ set -euo pipefail
 
 target=${1:?usage: install-old-clients.sh DIR}
 "${PYTHON:-python3}" -m venv "$target"
+# pip takes minutes to fill this many.
+"$target/bin/pip" install --quiet uv
 
 environment() {
     name=$1
@@ -11,7 +13,7 @@ environment() {
     "${PYTHON:-python3}" -m venv --without-pip "$target/$name"
     install "$@"
 }
-install() { "$target/bin/pip" --python "$target/$name/bin/python" install --quiet --no-compile "$@"; }
+install() { "$target/bin/uv" pip install --quiet --python "$target/$name/bin/python" "$@"; }
 
 for version in 2.6.27 3.0.3 3.0.4; do
     environment "dspy-$version" "dspy==$version" litellm==1.114.2

@@ -66,11 +66,12 @@ def test_every_route_but_health_needs_a_key(keyed):
         {"Authorization": "Basic %"},
         {"X-API-Key": b"\xff"},
     ):
-        answers = {
-            path: httpx.request(method, root + re.sub(r"\{.*?\}", "x", path), headers=headers).status_code
-            for path, methods in paths.items()
-            for method in methods
-        }
+        with httpx.Client(base_url=root, headers=headers) as stranger:
+            answers = {
+                path: stranger.request(method, re.sub(r"\{.*?\}", "x", path)).status_code
+                for path, methods in paths.items()
+                for method in methods
+            }
         assert answers == dict.fromkeys(paths, 401) | {"/health": 200}
 
 

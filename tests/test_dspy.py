@@ -83,11 +83,12 @@ def test_every_call_is_trained_exactly_with_one_step_a_round(server, program):
 
 def test_the_program_improves(program):
     grpo = optimizer(
-        num_train_steps=12, num_dspy_examples_per_grpo_step=4, num_steps_for_val=6, checkpoint="improvements"
+        num_train_steps=8, num_dspy_examples_per_grpo_step=4, num_steps_for_val=4, checkpoint="improvements"
     )
-    trained = grpo.compile(program, EXAMPLES, valset=EXAMPLES)
-    assert list(grpo.validation_scores) == [0, 6, 12]
-    assert grpo.validation_scores[0] < 0.6 < 0.8 < grpo.validation_scores[12]
+    # Even once trained, one sampled answer in thirty is wrong, so a small set would now and then score low.
+    trained = grpo.compile(program, EXAMPLES, valset=EXAMPLES * 2)
+    assert list(grpo.validation_scores) == [0, 4, 8]
+    assert grpo.validation_scores[0] < 0.6 < 0.8 < grpo.validation_scores[8]
     assert trained.find(request="Another trip", config={"temperature": 0}).label == "positive"
 
 

@@ -1,9 +1,14 @@
-"""Lets SGLang run beside a CPU-only torch. Python imports this in each of SGLang's processes."""
+"""Lets SGLang run beside a CPU-only torch. Python imports this before SGLang."""
 
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+# Spawned, the scheduler and the detokenizer would each import everything again, which is most of a start.
+multiprocessing.set_start_method("fork")
+multiprocessing.set_start_method = lambda *_, **__: None
 
 # torchvision's CUDA build cannot load its operators here, yet registers shapes for these two.
 for operator in ("nms", "qnms"):
