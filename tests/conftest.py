@@ -15,10 +15,12 @@ import tempfile
 
 import pytest
 
+from arbor.garbage import collect_rarely
 from tests import tiny
 from tests.servers import Server, post_group
 from tests.tinkering import connect
 
+collect_rarely()
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
 os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = tempfile.mkdtemp(prefix="wandb-")
 
