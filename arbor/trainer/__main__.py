@@ -1,6 +1,7 @@
 """A rank's life: connect to the server, then answer its commands in order."""
 
 import argparse
+import gc
 import logging
 import os
 from datetime import timedelta
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--sharded", action="store_true")
     arguments = parser.parse_args()
 
+    gc.freeze()  # Dropping a policy collects, and all others would wait while that walks every module.
     state = _join_ranks(arguments)
     model = arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype]
     base = Base(*model, state.device, arguments.sharded)
