@@ -20,6 +20,7 @@ from tests.test_dialects import DSPY_3_0_3
 
 ALICE, BOB = "key-of-alice", "key:of/bob"
 LIMITS = {"body_bytes": 2**22, "waiting_requests": 64, "queued_groups": 3, "stored_samples": 100, "models": 1}
+LENGTH_LIMITS = {"/v1/chat/completions": "max_tokens", "/v1/responses": "max_output_tokens"}
 
 
 @pytest.fixture(scope="module")
@@ -284,6 +285,9 @@ def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama):
                 case.body |= {"model": llama} if "model" in case.body else {}
                 case.body |= {"lora": True} if case.path.endswith("initialize") else {}
                 case.body |= {"n": 2} if isinstance(case.body.get("n"), int) and case.body["n"] > 2 else {}
+                # A random model writes on to the end of its context.
+                if limit := LENGTH_LIMITS.get(case.path):
+                    case.body.setdefault(limit, 8)
             if "Min-Policy" in str(case.headers).title():
                 case.headers = {}
             response = case.call(

@@ -120,7 +120,7 @@ def test_a_job_goes_on_through_kills_and_the_next_waits_for_its_devices(tmp_path
     def submit_dpo(server):
         options = {"learning_rate": 1e-3, "save_steps": 1000}
         return submit(
-            server, llama, preferences(7), "dpo", preferences(2), options, n_epochs=100, batch_size=2
+            server, llama, preferences(7), "dpo", preferences(2), options, n_epochs=50, batch_size=2
         )
 
     with Server(tmp_path, {"training": {"save_seconds": 0}, "limits": {"models": 1}}) as victim:
@@ -136,7 +136,7 @@ def test_a_job_goes_on_through_kills_and_the_next_waits_for_its_devices(tmp_path
             trainers[0].kill()
         eventually(lambda: len(steps_of(victim, job.id)) > done + 1)
         with frozen(*victim.children("arbor.trainer")):
-            assert len(steps_of(victim, job.id)) < 400
+            assert len(steps_of(victim, job.id)) < 200
             victim.kill()
         victim.start()
         assert finished(victim, later).finished_at >= finished(victim, job).finished_at
