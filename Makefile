@@ -1,14 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Ray listens on every interface, so it gets a network that has only loopback.
+OFF_THE_NETWORK := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
+# Installs a wheel into $$scratch/site, for the rest of the command.
+WITH_WHEEL := scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	scripts/install-into.sh $(VENV) --no-deps --target "$$scratch/site" .
 
-.PHONY: install demo bench check-gpu test test-faults test-sglang test-clients test-browser test-cluster test-wheel lint format
+.PHONY: install demo bench check-gpu lint format
+.PHONY: test test-faults test-sglang test-clients test-browser test-cluster test-wheel test-long
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	scripts/install-into.sh $(VENV) --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
+	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
+	touch $@
+
+.venv-clients/installed: scripts/install-old-clients.sh
+	PYTHON=$(PYTHON) scripts/install-old-clients.sh .venv-clients
 	touch $@
 
 demo: install
@@ -23,41 +37,30 @@ check-gpu: install
 test: install
 	$(BIN)/pytest
 
-test-faults: install
-	$(BIN)/pytest -m faults
+test-faults test-browser: test-%: install
+	$(BIN)/pytest -m '$* and not long'
 
-test-browser: install
-	$(BIN)/pytest -m browser
+test-sglang test-clients: test-%: install .venv-%/installed
+	$(BIN)/pytest -m '$* and not long'
 
-# Ray listens on every interface, so it gets a network that has only loopback.
 test-cluster: install
-	unshare --net --map-root-user sh -c 'ip link set lo up && exec $(BIN)/pytest -m cluster'
+	$(OFF_THE_NETWORK) $(BIN)/pytest -m 'cluster and not long'
 
 # The demo runs from a wheel and outside the checkout, as it does for users.
 test-wheel: install
-	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
-	$(BIN)/pip install --quiet --no-deps --target "$$scratch/site" . && cd "$$scratch" && \
+	$(WITH_WHEEL) && cd "$$scratch" && \
 	OMP_NUM_THREADS=1 PYTHONPATH=$$scratch/site $(abspath $(BIN))/python -m arbor.cli demo --storage storage
 
-.venv-sglang/installed: scripts/install-sglang-cpu.sh $(wildcard scripts/sglang_cpu/*.*)
-	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
-	touch $@
-
-test-sglang: install .venv-sglang/installed
-	$(BIN)/pytest -m sglang
-
-.venv-clients/installed: scripts/install-old-clients.sh
-	PYTHON=$(PYTHON) scripts/install-old-clients.sh .venv-clients
-	touch $@
-
-test-clients: install .venv-clients/installed
-	$(BIN)/pytest -m clients
+test-long: test-wheel .venv-sglang/installed .venv-clients/installed
+	$(OFF_THE_NETWORK) $(BIN)/pytest -m 'cluster and long'
+	$(BIN)/pytest -m '(long or light) and not cluster' --real-processes
 
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(WITH_WHEEL) && diff --recursive --exclude __pycache__ arbor "$$scratch/site/arbor"
 
 format: install
 	$(BIN)/ruff check --fix-only --quiet

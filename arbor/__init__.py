@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from arbor.client import Client, Receipt, Run, RunState, Sample
     from arbor.client.dspy import ArborGRPO as ArborGRPO
     from arbor.client.dspy import ArborProvider as ArborProvider
-    from arbor.embedded import init, shutdown
     from arbor.errors import ArborError
+    from arbor.processes.embedded import init, shutdown
 
 # Without the two that need DSPy, which is an extra.
 __all__ = ["ArborError", "Client", "Receipt", "Run", "RunState", "Sample", "init", "shutdown"]
 
-_HOMES = {"ArborError": "errors", "init": "embedded", "shutdown": "embedded"}
+_HOMES = {"ArborError": "errors", "init": "processes.embedded", "shutdown": "processes.embedded"}
 _HOMES |= dict.fromkeys(["ArborGRPO", "ArborProvider"], "client.dspy")
 
 

@@ -20,12 +20,14 @@ import psutil
 import torch
 
 import arbor
+from arbor.algorithms.grpo import train_step
+from arbor.algorithms.rollouts import Group
+from arbor.algorithms.updates import TrainablePolicy
 from arbor.config.run import RunOptions
 from arbor.config.server import Limits
-from arbor.protocol.messages import Create, Item, Lora, Operation, Result
-from arbor.runs.grpo import train_step
+from arbor.protocol.messages import Create, Lora, Operation, Result, TrainingSequence
+from arbor.runs.kinds import decode_record
 from arbor.store.database import Database
-from arbor.store.records import Group
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from tests import tiny
@@ -92,8 +94,8 @@ def unleash(folder: Path, kills: int, seed: int) -> Report:
         seen |= set(server.process.children(recursive=True))
     report.orphans += sum(not is_gone(process) for process in seen)
 
-    database = Database(server.storage / "arbor.db", Limits())
-    steps = [database.groups(run.job_id, step) for step in range(1, state.step + 1)]
+    database = Database(server.storage / "arbor.db", Limits(), decode_record)
+    steps = [database.groups.of_step(run.job_id, step) for step in range(1, state.step + 1)]
     stored = Counter(group.rollouts[0].reward for groups in steps for group in groups)
     report.accepted, report.steps = acknowledged.total(), state.step
     report.lost = (acknowledged - stored).total() + max(0, stored.total() - state.groups["trained"])
@@ -149,11 +151,11 @@ async def train_unbroken(model: Path, steps: list[list[Group]]) -> dict[str, tor
     lora = Lora(options.lora_config.r, options.lora_config.lora_alpha)
     rank.perform(Create("unbroken", lora, options.seed, options.micro_batch_tokens), [])
 
-    async def call(operation: Operation, batch: list[Item] | None) -> Result:
+    async def perform(operation: Operation, batch: list[TrainingSequence] | None) -> Result:
         return rank.perform(operation, batch or [])
 
     for step, groups in enumerate(steps, start=1):
-        await train_step(call, "unbroken", groups, step, options, ranks=1)
+        await train_step(TrainablePolicy("unbroken", perform), groups, step, options, ranks=1)
     return {name: parameter.detach() for name, parameter in rank.policies["unbroken"].parameters.items()}
 
 

@@ -23,7 +23,8 @@ from arbor.modeling.model import DTYPES
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.processes.process import Process
 from arbor.processes.sites import python
-from arbor.protocol.messages import Call, Create, ForwardBackward, Item, Lora, Loss
+from arbor.protocol.messages import Create, ForwardBackward, Lora, Loss, TrainingSequence, Turn
+from arbor.sampling.workers.engines import choose_engine
 from arbor.trainer.flex import FlexTreeAttention
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
@@ -60,7 +61,10 @@ class Checks:
         """Of 24 completions whose prompts share 300 tokens. `rows` takes them one by one."""
         preamble = [3 + index * 7 % 300 for index in range(300)]
         samples = [rollout.samples[0] for group in random_groups([8, 8, 8]) for rollout in group.rollouts]
-        items = [Item([Call(preamble + each.prompt, each.completion)], advantage=1.0) for each in samples]
+        batch = [
+            TrainingSequence([Turn(preamble + each.prompt, each.completion)], advantages=1.0)
+            for each in samples
+        ]
         rank = Rank(Base(str(folder), folder, DTYPES[dtype], torch.device(device)))
         rank.perform(Create(NAME, lora, 0, 2048), [])
         model = rank.policies[NAME].current()
@@ -69,7 +73,7 @@ class Checks:
         if rows:
             model.takes_trees = False
             model.module.set_attn_implementation("eager")
-        rank.perform(ForwardBackward(NAME, Loss("likelihood")), items)
+        rank.perform(ForwardBackward(NAME, Loss("cross_entropy")), batch)
         return {name: tensor.cpu() for name, tensor in gradient(rank).items()}
 
     def precision(self) -> None:
@@ -166,12 +170,14 @@ def main() -> None:
 
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     engine = load_config(arguments.arbor_config).inference.model_dump(include={"engine", "command", "args"})
-    layout = plan_layout(ServerConfig.parse({"inference": engine}), detect_hardware())
+    layout = plan_layout(config := ServerConfig.parse({"inference": engine}), detect_hardware())
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.within:
             return getattr(Checks(layout, Path(scratch), engine), arguments.within)()
         devices = ", ".join(gpu.name for gpu in layout.hardware.gpus) or f"{layout.device}, with no GPU"
-        print(f"On {devices}, in {layout.dtype}, with the {layout.engine} engine")
+        print(
+            f"On {devices}, in {layout.dtype}, with the {choose_engine(config.inference, layout).name} engine"
+        )
         os.environ["TMPDIR"] = scratch  # What a check that is stopped leaves behind goes too.
         passed = [
             run_apart(name, SECONDS[name] * arguments.patience, Path(scratch)) for name in arguments.only

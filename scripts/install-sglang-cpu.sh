@@ -11,7 +11,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 "${PYTHON:-python3}" -m venv "${1:?usage: install-sglang-cpu.sh DIR}"
 target=$(cd "$1" && pwd)
-install() { "$target/bin/pip" install --quiet "$@"; }
+install() { "$here/install-into.sh" "$target" "$@"; }
 
 install --requirement "$here/sglang_cpu/requirements.txt"
 install --no-deps torchvision==0.28.0

@@ -11,18 +11,55 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import functools
+import gc
+import json
 import tempfile
 
 import pytest
 
-from arbor.garbage import collect_rarely
+from arbor.processes.garbage import collect_rarely
+from arbor.sampling.models import response_template
 from tests import tiny
+from tests.light_server import LightServer
 from tests.servers import Server, post_group
 from tests.tinkering import connect
 
 collect_rarely()
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
 os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = tempfile.mkdtemp(prefix="wandb-")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-processes", action="store_true", help="give tests of a light server a real one")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "server_type" in item.fixturenames:
+            item.add_marker("light")
+    # A light server's trainer collects garbage often, and would walk all imported modules each time.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trl_within_this_process():
+    """Real servers ask trl in a new process, which would take this one seconds for each template."""
+
+    def ask(chat_template):
+        from arbor.modeling.trl_templates import response_template_for
+
+        return response_template_for(json.loads(chat_template))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(response_template, "_ask_trl", ask)
+        yield
+
+
+@pytest.fixture(scope="session")
+def server_type(request):
+    """For tests that start many servers, trainers or workers, and are not about processes."""
+    return Server if request.config.getoption("--real-processes") else LightServer
 
 
 @pytest.fixture(scope="session")
@@ -36,13 +73,23 @@ def llama(tiny_model):
     return str(tiny_model("llama"))
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory, llama):
-    """The server that most tests share."""
-    with Server(tmp_path_factory.mktemp("server")) as server:
+def shared(server, llama):
+    with server:
         # While this run lives, so does its trainer, and later LoRA runs start at once.
         post_group(server.client.start_run(llama, lora=True, groups_per_step=1))
         yield server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, llama):
+    """The real server that most tests share."""
+    yield from shared(Server(tmp_path_factory.mktemp("server")), llama)
+
+
+@pytest.fixture(scope="session")
+def light_server(server_type, tmp_path_factory, llama):
+    """A module that trains other models, or full weights, takes this as its `server`."""
+    yield from shared(server_type(tmp_path_factory.mktemp("light")), llama)
 
 
 @pytest.fixture

@@ -12,23 +12,30 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+import pytest
 import yaml
 from safetensors.torch import load_file
 
 import arbor
 from arbor.config.server import ServerConfig
-from arbor.embedded import _wait_until_listening
 from arbor.processes.devices import Gpu, Hardware, plan_layout
+from arbor.processes.embedded import _wait_until_listening
 from arbor.processes.process import Process
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Supervisor
-from arbor.sampling.engines import Launcher, PoolSpec
-from arbor.sampling.models import Models
+from arbor.sampling.models.loading import ModelLoader
+from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.launcher import Launcher
+from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import Folders
 
 # Comparisons with transformers need fp32, whatever this machine is fastest at.
 EXACT = {"device": "cpu", "dtype": "float32"}
 SGLANG_VERSIONS = ["0.5.23", "1.0.1"]
+SGLANG_RELEASES = [
+    pytest.param(SGLANG_VERSIONS[0], marks=pytest.mark.sglang),
+    pytest.param(SGLANG_VERSIONS[1], marks=[pytest.mark.sglang, pytest.mark.long]),
+]
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -41,9 +48,12 @@ async def launcher_and_spec(folder, model, inference, **needs):
     config = ServerConfig.parse(EXACT | {"inference": inference})
     (folders := Folders(folder)).tidy()
     layout = plan_layout(config, hardware())
-    launcher = Launcher(config, layout, folders, Supervisor(folders.logs, layout.local_sites()))
-    return launcher, launcher.offer(
-        PoolSpec((await Models().find(str(model), lambda _: None)).model, "float32", **needs)
+    engine, supervisor = (
+        choose_engine(config.inference, layout),
+        Supervisor(folders.logs, layout.local_sites()),
+    )
+    return Launcher(engine, layout, config.timeouts, folders, supervisor), engine.offer(
+        PoolSpec((await ModelLoader().find(str(model), lambda _: None)).model, "float32", **needs)
     )
 
 
@@ -71,6 +81,9 @@ class Server:
         file = self._folder / "arbor.yaml"
         if config is not None:
             file.write_text(yaml.safe_dump(EXACT | config))
+        self._serve(file)
+
+    def _serve(self, file):
         flags = ["--port", str(self.port), "--storage", str(self.storage), "--arbor-config", str(file)]
         command = [*self._wrapper, *python("arbor.cli", "serve", *flags)]
         self.guard = Process("server", command, self._folder, grace=15)
@@ -108,6 +121,9 @@ class Server:
     def children(self, module):
         """This server's descendants that are running `python -m module`."""
         return running(module, self.process.children(recursive=True))
+
+    def has_children(self):
+        return bool(self.process.children())
 
     def supervised(self, flag):
         """The children started with this flag, with all their flags. Some rewrite their own command lines."""

@@ -5,9 +5,10 @@ import random
 
 import torch
 
+from arbor.algorithms.grpo import train_step
+from arbor.algorithms.rollouts import Group, Rollout, Sample
+from arbor.algorithms.updates import TrainablePolicy
 from arbor.protocol.messages import Create, OptimizerStep
-from arbor.runs.grpo import train_step
-from arbor.store.records import Group, Rollout, Sample
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from tests.tiny import VOCABULARY
@@ -34,15 +35,15 @@ def gradient(rank):
 
 
 def run_step(rank, groups, options, step=1):
-    """The step's outcome, and for each of its updates the weights before it and the gradient."""
+    """The step's result, and for each of its updates the weights before it and the gradient."""
     updates = []
 
-    async def call(operation, batch):
+    async def perform(operation, batch):
         if isinstance(operation, OptimizerStep):
             updates.append((weights(rank), gradient(rank)))
         return rank.perform(operation, batch or [])
 
-    return asyncio.run(train_step(call, NAME, groups, step, options, ranks=1)), updates
+    return asyncio.run(train_step(TrainablePolicy(NAME, perform), groups, step, options, ranks=1)), updates
 
 
 def relative_error(actual, expected):

@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from arbor.api import dashboard, fine_tuning, groups, grpo, launch, openai, prometheus, runs, tinker
-from arbor.api.dialects import MendedPaths
-from arbor.api.door import Door
+from arbor.api import dashboard, fine_tuning, groups, grpo, launch, monitoring, openai, runs, tinker
+from arbor.api.access import AccessMiddleware
+from arbor.api.dialects import PathFixMiddleware
 from arbor.api.failures import report
 from arbor.api.services import Services
 from arbor.errors import ArborError
@@ -20,11 +20,11 @@ def create_app(services: Services, host: str) -> FastAPI:
     app.state.services = services
     for module in (openai, grpo, launch, fine_tuning, runs, groups):
         app.include_router(module.router, prefix="/v1")
-    for module in (dashboard, prometheus):
+    for module in (dashboard, monitoring):
         app.include_router(module.router)
     tinker.serve_on(app)
-    app.add_middleware(MendedPaths)
-    app.add_middleware(Door, config=services.config, host=host, keyless=tinker.DOWNLOADS)
+    app.add_middleware(PathFixMiddleware)
+    app.add_middleware(AccessMiddleware, config=services.config, host=host, keyless=tinker.DOWNLOADS)
     for kind in (ArborError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, report)
 

@@ -13,6 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from arbor.config.run import RunOptions
 from arbor.config.section import without_nulls
 from arbor.errors import InvalidInput
+from arbor.protocol.dspy_repeats import RepeatFilter
+from arbor.runs.grpo.posted_rollouts import PostedRollout
 
 
 class Dialect(StrEnum):
@@ -34,7 +36,7 @@ _RUN_ID = re.compile(r"/(grpo|ftjob)-")
 
 def bare_model_name(name: str) -> str:
     for prefix in ("openai/", "huggingface/", "local:", "arbor:"):
-        # Alone, these two are publishers on the hub.
+        # In a plain hub name such as openai/gpt-oss-20b, the prefix is the publisher and must stay.
         if not (
             prefix.endswith("/") and ":" not in name and name.count("/") == 1 and not _RUN_ID.search(name)
         ):
@@ -42,7 +44,7 @@ def bare_model_name(name: str) -> str:
     return name
 
 
-class MendedPaths:
+class PathFixMiddleware:
     """Given a base URL without its last slash, some clients drop `/v1` and others run on from it."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -125,12 +127,14 @@ def _detect(body: Mapping[str, Any]) -> Dialect:
 _ROUND_KEY = re.compile(r"round:(\d+):(\w+)")
 
 
-class Rounds:
-    """Batch ids for a client that sends exactly one group per id offered.
+def fingerprint(rollouts: list[PostedRollout]) -> str:
+    """A group's content as text. Stored retry keys hold its digest, so the text must stay as it is."""
+    entries = (f"PostedItem(source={each.source!r}, reward={each.reward!r})" for each in rollouts)
+    return f"[{', '.join(entries)}]"
 
-    With too few ids it silently drops groups; with too many it fills them with repeats from this
-    round and the last. So it is offered plenty, and the repeats are dropped.
-    """
+
+class Rounds:
+    """The batch ids that a run offers to a DSPy client, and retry keys that make its repeats duplicates."""
 
     FIRST_OFFER = 255
 
@@ -138,10 +142,10 @@ class Rounds:
         """Keys name their round and content, so a restarted server takes the rounds up from them."""
         stored = [match for match in map(_ROUND_KEY.fullmatch, stored_keys) if match]
         last = max((int(key[1]) for key in stored), default=0)
-        self._previous = {key[2]: key[0] for key in stored if int(key[1]) >= last - 1}
-        self._current: dict[str, str] = {}
+        recent = {key[2]: key[0] for key in stored if int(key[1]) >= last - 1}
+        self._repeats = RepeatFilter(recent)
         self._round, self._posted, self._largest = last + 1, 0, 0
-        self._offered = max(self.FIRST_OFFER, _ids_for(len(self._previous)))
+        self._offered = max(self.FIRST_OFFER, _ids_for(len(recent)))
         # The client skips ids that it has used, and which those were is not stored.
         self._next_id = time.time_ns() // 1000 if stored else 0
 
@@ -151,9 +155,8 @@ class Rounds:
     def polled(self) -> None:
         """A round is over when the client asks again after using up its ids. Others may ask at any time."""
         if self._posted >= self._offered:
-            self._largest = max(self._largest, len(self._current))
+            self._largest = max(self._largest, self._repeats.end_round())
             self._offered = _ids_for(self._largest) if self._largest else self._offered
-            self._previous, self._current = self._current, {}
             self._round, self._posted = self._round + 1, 0
 
     def retry_key(self, batch_id: int, content: str) -> str:
@@ -161,7 +164,7 @@ class Rounds:
         self._posted += 1
         self._next_id = max(self._next_id, batch_id + 1)
         digest = hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
-        return self._previous.get(digest) or self._current.setdefault(digest, f"round:{self._round}:{digest}")
+        return self._repeats.remember(digest, f"round:{self._round}:{digest}")
 
 
 def _ids_for(groups: int) -> int:

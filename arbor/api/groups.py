@@ -5,11 +5,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
 
+from arbor.algorithms.rollouts import Group
 from arbor.api.runs import Number, quick_json
-from arbor.api.services import Server, Services, User
+from arbor.api.services import Server, User
 from arbor.config.run import RunOptions
 from arbor.errors import NotFound
-from arbor.runs.transcripts import Judged, judge_step, transcript
+from arbor.runs.grpo.transcripts import transcript, with_advantages
 
 router = APIRouter(prefix="/runs/{job_id}/groups")
 
@@ -17,8 +18,9 @@ router = APIRouter(prefix="/runs/{job_id}/groups")
 @router.get("")
 async def list_groups(job_id: str, step: Number, server: Server, user: User) -> Response:
     run = server.runs.record(job_id, user)
-    judged = await _judged(run.id, step, RunOptions.parse(run.options), server)
-    return quick_json({"data": [_summary(each, step) for each in judged]})
+    stored = server.groups.numbered(run.id, step)
+    summaries = await asyncio.to_thread(lambda: [_summary(number, step, group) for number, group in stored])
+    return quick_json({"data": summaries})
 
 
 @router.get("/{number}")
@@ -31,21 +33,20 @@ async def get_group(
     limit: Annotated[int, Query(ge=1, le=256)] = 32,
 ) -> Response:
     run = server.runs.record(job_id, user)
-    if (step := server.storage.database.step_of_group(run.id, number)) is None:
+    if (step := server.groups.step_of(run.id, number)) is None:
         raise NotFound(f"run {run.id} has no group {number}, or keeps it no longer (limits.stored_groups)")
-    options = RunOptions.parse(run.options)
-    (judged,) = (each for each in await _judged(run.id, step, options, server) if each.number == number)
+    options, stored = RunOptions.parse(run.options), server.groups.numbered(run.id, step)
     chat = (await server.catalog.base_of(run)).chat
-    wanted = list(zip(judged.group.rollouts, judged.advantages, strict=True))[offset : offset + limit]
-    items = await asyncio.to_thread(lambda: [transcript(*pair, options, chat) for pair in wanted])
-    return quick_json(_summary(judged, step) | {"items": items})
+
+    def read() -> dict[str, object]:
+        groups = dict(stored)
+        wanted = with_advantages(groups, options)[number][offset : offset + limit]
+        rollouts = [transcript(entry, options, chat) for entry in wanted]
+        return _summary(number, step, groups[number]) | {"items": rollouts}
+
+    return quick_json(await asyncio.to_thread(read))
 
 
-async def _judged(run_id: str, step: int, options: RunOptions, server: Services) -> list[Judged]:
-    groups = server.storage.database.numbered_groups(run_id, step)
-    return await asyncio.to_thread(lambda: judge_step(dict(groups), options))
-
-
-def _summary(judged: Judged, step: int) -> dict[str, object]:
-    rewards = [rollout.reward for rollout in judged.group.rollouts]
-    return {"number": judged.number, "step": step, "skipped": judged.group.skipped, "rewards": rewards}
+def _summary(number: int, step: int, group: Group) -> dict[str, object]:
+    rewards = [rollout.reward for rollout in group.rollouts]
+    return {"number": number, "step": step, "skipped": group.skipped, "rewards": rewards}

@@ -6,15 +6,16 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from arbor.api.dialects import Dialect, bare_model_name, read_initialization
+from arbor.api.dialects import Dialect, bare_model_name, fingerprint, read_initialization
 from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
 from arbor.api.runs import state_of
-from arbor.api.services import RetryKey, Server, User
+from arbor.api.services import RetryKey, Server, Services, User
 from arbor.config.section import Section, without_nulls
-from arbor.runs.creation import NewRun
-from arbor.runs.grpo_run import PostedGroup
-from arbor.runs.items import ByEpisode, ByIds, ByText, PostedItem
+from arbor.runs.grpo.lookup import live_grpo_run, newest_grpo_record
+from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
+from arbor.runs.grpo.run import NewGrpoRun, PostedGroup, receipt_for_repeat
 from arbor.runs.journal import ended
+from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/fine_tuning/grpo")
 
@@ -37,8 +38,13 @@ class Initialize(BaseModel):
 class RunRequest(Section):
     job_id: Name | None = None
 
+    def record(self, server: Services, user: str | None) -> RunRecord:
+        return (
+            server.runs.record(self.job_id, user) if self.job_id else newest_grpo_record(server.catalog, user)
+        )
 
-class Item(Section):
+
+class RolloutBody(Section):
     reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
     sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
     episode: Episode | None = None
@@ -50,21 +56,21 @@ class Item(Section):
         self.posted()
         return self
 
-    def posted(self) -> PostedItem:
+    def posted(self) -> PostedRollout:
         if self.sample_ids and self.episode:
             raise ValueError("an item has sample_ids or an episode, not both")
         if self.sample_ids:
-            return PostedItem(ByIds(self.sample_ids), self.reward)
+            return PostedRollout(ByIds(self.sample_ids), self.reward)
         if self.episode:
-            return PostedItem(ByEpisode(self.episode), self.reward)
+            return PostedRollout(ByEpisode(self.episode), self.reward)
         if self.messages and self.completion:
             messages = [message.plain() for message in self.messages]
-            return PostedItem(ByText(messages, self.completion.reply()), self.reward)
+            return PostedRollout(ByText(messages, self.completion.reply()), self.reward)
         raise ValueError("an item needs sample_ids, an episode, or messages with a completion")
 
 
 class Step(RunRequest):
-    batch: Annotated[list[Item], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
+    batch: Annotated[list[RolloutBody], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     metrics: dict[str, Any] = Field(default_factory=dict)
     # Old clients send these.
@@ -102,28 +108,37 @@ _NEWEST = RunRequest()
 async def initialize(body: Initialize, server: Server, user: User, key: RetryKey = None) -> RunState:
     asked = read_initialization(body.model_extra or {})
     options = server.config.training.defaults.overridden_by(asked.options)
-    new = NewRun(bare_model_name(body.model), options, asked.dialect, asked.warnings, user, key)
+    new = NewGrpoRun(
+        model=bare_model_name(body.model),
+        options=options,
+        dialect=asked.dialect,
+        warnings=asked.warnings,
+        user=user,
+        retry_key=key,
+    )
     return state_of((await server.runs.start(new)).record, server)
 
 
 @router.post("/step")
 async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> RunState:
-    record = server.runs.record(body.job_id, user)
-    items = [item.posted() for item in body.batch]
+    record = body.record(server, user)
+    rollouts = [rollout.posted() for rollout in body.batch]
     retry_keys = [f"key:{key}"] if key else []
     if record.live and (rounds := server.rounds(record)) and isinstance(body.batch_id, int):
-        retry_keys.append(rounds.retry_key(body.batch_id, repr(items)))
+        retry_keys.append(rounds.retry_key(body.batch_id, fingerprint(rollouts)))
     elif body.batch_id is not None:
         retry_keys.append(f"batch:{body.batch_id}")
-    # An old client that is refused loses its round, and says nothing.
-    posted = PostedGroup(items, retry_keys, record.dialect != Dialect.NATIVE, *body.usable_metrics())
-    receipt = await server.runs.accept(record, posted)
+    # Old clients wait for room in the queue, since one that is refused silently loses its round.
+    posted = PostedGroup(rollouts, retry_keys, record.dialect != Dialect.NATIVE, *body.usable_metrics())
+    # A repeat is told that it was accepted, even after the run's end.
+    receipt = receipt_for_repeat(server.groups, record.id, posted)
+    receipt = receipt or await live_grpo_run(server.runs, record).accept(posted)
     return state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
 
 
 @router.post("/status")
 async def status(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id, user)
+    record = body.record(server, user)
     if not record.live and Dialect(record.dialect).polls_for_batch_ids:
         raise ended(record)  # Such a client never reads `state`, and would poll for ever.
     if rounds := server.rounds(record):
@@ -133,30 +148,30 @@ async def status(server: Server, user: User, body: RunRequest = _NEWEST) -> RunS
 
 @router.post("/update_model")
 async def update_model(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id, user)
+    record = body.record(server, user)
     if record.state != "succeeded":
-        await server.runs.driven(record).flush()
+        await server.runs.controlled(record).flush()
     return state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/checkpoint")
 async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> RunState:
-    run = server.runs.driven(server.runs.record(body.job_id, user))
+    run = server.runs.controlled(body.record(server, user))
     await run.checkpoint(body.checkpoint_name, body.metadata)
     return state_of(run.record, server)
 
 
 @router.post("/terminate")
 async def terminate(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id, user)
+    record = body.record(server, user)
     if record.state != "succeeded":
-        await server.runs.driven(record).terminate()
+        await server.runs.controlled(record).terminate()
     return state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/cancel")
 async def cancel(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
-    record = server.runs.record(body.job_id, user)
+    record = body.record(server, user)
     if record.live:
         await server.runs.live(record).cancel()
     return state_of(server.runs.record(record.id, user), server)

@@ -39,13 +39,15 @@ async def launch(body: Launch, server: Server, user: User) -> dict[str, Any]:
     ]
     for warning in warnings:
         log.warning("Launching %r: %s", name, warning)
-    source = await server.runs.source(name, user)
-    async with source.policy() as policy, policy.pinned():
+    served = await server.model_names.resolve(name, user)
+    async with served.policy() as policy, policy.pinned():
         return {"message": f"{name} is ready", "job_id": name, "model": name, "warnings": warnings}
 
 
 @router.post("/kill")
 async def kill(server: Server, user: User, body: Kill = _EVERYTHING) -> dict[str, Any]:
     """What is in use is left alone. What is unloaded starts again when it is next asked for."""
-    count = await server.runs.unload(None if body.job_id == "*" else bare_model_name(body.job_id), user)
+    count = await server.model_names.unload(
+        None if body.job_id == "*" else bare_model_name(body.job_id), user
+    )
     return {"message": f"unloaded {count} model(s)"}

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field
 
-from arbor.sampling.chat import Message, ToolCall
-from arbor.sampling.replies import Reply
+from arbor.sampling.models.chat import Message, ToolCall
+from arbor.sampling.models.replies import Reply
 
 # The constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
 Text = Annotated[str, Field(min_length=0)]

@@ -1,4 +1,4 @@
-"""Reading runs, and the processes that work for them."""
+"""Reading runs."""
 
 from typing import Annotated, Any
 
@@ -37,9 +37,7 @@ async def list_steps(
     after: Number = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
-    return quick_json(
-        {"data": server.storage.database.steps(server.runs.record(job_id, user).id, after, limit)}
-    )
+    return quick_json({"data": server.database.steps(server.runs.record(job_id, user).id, after, limit)})
 
 
 @router.get("/runs/{job_id}/checkpoints")
@@ -50,7 +48,7 @@ async def list_checkpoints(job_id: str, server: Server, user: User) -> dict[str,
             "name": name,
             "step": saved.step,
             "created_at": saved.created_at,
-            "path": str(server.storage.folders.checkpoint(run.id, name)),
+            "path": str(server.folders.checkpoint(run.id, name)),
             "metadata": saved.metadata,
         }
         for name, saved in reversed(run.listed_checkpoints.items())
@@ -58,20 +56,15 @@ async def list_checkpoints(job_id: str, server: Server, user: User) -> dict[str,
     return {"data": data}
 
 
-@router.get("/processes")
-async def list_processes(server: Server, user: User, job_id: str | None = None) -> Response:
-    return quick_json({"data": server.children.of(user, job_id and server.runs.record(job_id, user).id)})
-
-
 def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
-    pending = rounds.offer() if (rounds := server.rounds(run)) else [run.accepted]
+    pending = rounds.offer() if (rounds := server.rounds(run)) else [run.group_counts.accepted]
     live = server.runs.live(run) if run.live else None
     return {
         "status": "success",
         "job_id": run.id,
         "kind": run.public_kind,
         "state": run.state,
-        "parked": live is not None and live.parked,
+        "parked": live is not None and live.phase.is_parked,
         "created_at": run.created_at,
         "ended_at": run.ended_at,
         "base_model": run.model,
@@ -79,14 +72,9 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
         "step": run.step,
         "policy_version": run.policy_version,
         "metrics": run.metrics,
-        "error": str(live.obstacle) if live and live.obstacle else run.error,
+        "error": str(live.blocked_by) if live and live.blocked_by else run.error,
         "warnings": run.public_warnings,
-        "groups": {
-            "accepted": run.accepted,
-            "queued": run.queued,
-            "trained": run.trained,
-            "skipped": run.skipped,
-        },
+        "groups": msgspec.structs.asdict(run.group_counts),
         "checkpoints": {name: _checkpoint(run, name, server) for name in run.listed_checkpoints},
         "last_checkpoint": next(reversed(run.listed_checkpoints), None),
         "pending_batch_ids": pending if run.live else [],
@@ -94,7 +82,7 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
 
 
 def _checkpoint(run: RunRecord, name: str, server: Services) -> str | dict[str, Any]:
-    folder = str(server.storage.folders.checkpoint(run.id, name))
+    folder = str(server.folders.checkpoint(run.id, name))
     if run.dialect != Dialect.ARBOR_AI:
         return folder
     saved = run.checkpoints[name]

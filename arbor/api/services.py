@@ -8,22 +8,32 @@ from fastapi import Depends, Header, Request
 from arbor.api.dialects import Dialect, Rounds
 from arbor.api.messages import Name
 from arbor.config.server import ServerConfig
-from arbor.runs.children import Children
-from arbor.runs.registry import Runs
-from arbor.sampling.catalog import Catalog
+from arbor.monitoring.processes import ProcessList
+from arbor.runs.model_names import ModelNames
+from arbor.runs.registry import Registry
+from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.sampler import Sampler
+from arbor.store.database import Database
+from arbor.store.files import Files
+from arbor.store.folders import Folders
+from arbor.store.group_table import GroupTable
 from arbor.store.records import RunRecord
-from arbor.store.storage import Storage
+from arbor.store.tinker_call_table import TinkerCallTable
 
 
 @dataclass(frozen=True)
 class Services:
     config: ServerConfig
-    storage: Storage
+    database: Database
+    groups: GroupTable
+    tinker_calls: TinkerCallTable
+    folders: Folders
+    files: Files
     catalog: Catalog
     sampler: Sampler
-    runs: Runs
-    children: Children
+    runs: Registry
+    model_names: ModelNames
+    processes: ProcessList
     _rounds: dict[str, Rounds] = field(default_factory=dict)
 
     def rounds(self, record: RunRecord) -> Rounds | None:
@@ -31,7 +41,7 @@ class Services:
         if not record.live or not Dialect(record.dialect).polls_for_batch_ids:
             return None
         if record.id not in self._rounds:
-            self._rounds[record.id] = Rounds(self.storage.database.retry_keys(record.id))
+            self._rounds[record.id] = Rounds(self.groups.retry_keys(record.id))
             self.runs.live(record).released.add_done_callback(lambda _: self._rounds.pop(record.id))
         return self._rounds[record.id]
 

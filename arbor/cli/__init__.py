@@ -1,6 +1,7 @@
 """The `arbor` command. Each command imports what it needs, so that help and mistakes come back at once."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,8 @@ import typer
 from arbor.config.loading import load_config
 from arbor.config.server import DEFAULT_PORT, DType
 from arbor.errors import ArborError
+from arbor.processes.devices import detect_hardware
+from arbor.processes.garbage import collect_rarely
 
 app = typer.Typer(
     help="Online reinforcement learning for language models.",
@@ -45,9 +48,13 @@ def serve(
     """Run the server."""
     with _plain_errors():
         settings = load_config(config, storage)
-        from arbor.cli.server import run_server
+        collect_rarely()
+        with ThreadPoolExecutor() as threads:
+            # This takes seconds, so it begins before the server's modules are imported.
+            hardware = None if settings.ray else threads.submit(detect_hardware)
+            from arbor.cli.server import run_server
 
-        run_server(settings, host, port)
+            run_server(settings, host, port, hardware)
 
 
 @app.command()

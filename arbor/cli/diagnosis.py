@@ -14,9 +14,10 @@ from arbor.processes.devices import (
     detect_hardware,
     plan_layout,
     require_ray,
-    sglang_is_available,
 )
 from arbor.processes.memory import GIB
+from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines.sglang import SGLang
 
 _PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router", "ray")
 
@@ -39,8 +40,9 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
         yield from _cluster(config)
         return
     layout = plan_layout(config, hardware)
+    engine = choose_engine(config.inference, layout)
     yield "\nThe server would use"
-    yield f"  Engine: {layout.engine}" + (
+    yield f"  Engine: {engine.name}" + (
         f" ({shlex.join(command)})" if (command := config.inference.command) else ""
     )
     yield f"  Precision: {layout.dtype}"
@@ -80,5 +82,5 @@ def _missing(config: ServerConfig, hardware: Hardware) -> Iterator[str]:
         yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
     elif not hardware.gpus and (config.inference.gpu_ids or config.training.gpu_ids):
         yield "The config names GPUs, but there is no NVIDIA driver here"
-    if hardware.gpus and not sglang_is_available(config):
+    if hardware.gpus and not SGLang.is_installed(config.inference):
         yield "SGLang, for fast sampling: pip install '.[sglang]' in a checkout, or set inference.command"

@@ -8,10 +8,10 @@ from pathlib import Path
 from arbor.cli.stored_runs import StoredRuns
 from arbor.config.server import DType
 from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
-from arbor.filenames import ADAPTER_CONFIG, MANIFEST_FILE, TRAINING_FOLDER
 from arbor.processes.sites import run_module
-from arbor.sampling.models import Models, local_folder
-from arbor.store.addresses import SCHEME, Address
+from arbor.protocol.filenames import ADAPTER_CONFIG, MANIFEST_FILE, TRAINING_FOLDER
+from arbor.sampling.models.loading import ModelLoader, local_folder
+from arbor.store.tinker_paths import SCHEME, TinkerPath
 
 
 def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
@@ -23,7 +23,7 @@ def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
             raise InvalidInput(f"{source} is not a checkpoint's folder")
         return folder
     if source.startswith(SCHEME):
-        address = Address.parse(source)
+        address = TinkerPath.parse(source)
         source, name = address.run_id, address.name
     stored = StoredRuns(storage)
     names = list((run := stored.find(source)).listed_checkpoints)
@@ -48,7 +48,9 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
                 shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(TRAINING_FOLDER))
             else:
                 _write_whole_model(folder, staging, dtype)
-            for file in staging.glob("*.safetensors"):  # Its library makes them private.
+            for file in staging.glob(
+                "*.safetensors"
+            ):  # safetensors makes them readable by their owner alone.
                 file.chmod(staging.stat().st_mode & 0o666)
             staging.rename(destination)
     except OSError as error:
@@ -57,7 +59,7 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
 
 
 def _write_whole_model(folder: Path, destination: Path, dtype: DType) -> None:
-    weights = asyncio.run(Models().find(str(folder), admit=lambda _: None))
+    weights = asyncio.run(ModelLoader().find(str(folder), require_access=lambda _: None))
     paths = weights.model.folder.path, weights.adapter.path if weights.adapter else "", destination
     done = run_module("arbor.modeling.merging", dtype, *map(str, paths))
     if done.returncode:

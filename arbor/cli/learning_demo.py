@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from arbor import embedded
 from arbor.cli.demo_task import Trip, held_out_trips, training_trips
 from arbor.client import Client, Run
 from arbor.errors import ArborError
+from arbor.processes import embedded
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 15

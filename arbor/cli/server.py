@@ -1,38 +1,28 @@
-"""Putting a server together, and taking it down."""
+"""`arbor serve`: taking a port, a storage and devices, and serving on them until told to stop."""
 
-import asyncio
 import ipaddress
 import logging
 import resource
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 
 import uvicorn
 import uvloop
 
 from arbor.api.app import create_app
 from arbor.api.services import Services
+from arbor.cli.assembly import assembled
 from arbor.cli.logs import configure_logging, take_over_libraries_logs
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
-from arbor.garbage import collect_rarely
-from arbor.processes.devices import Layout, detect_hardware, plan_layout, require_ray
+from arbor.processes.devices import Hardware, Layout, plan_layout, require_ray
 from arbor.processes.sites import Sites
-from arbor.processes.supervisor import Supervisor
-from arbor.runs.children import Children
-from arbor.runs.facilities import Facilities
-from arbor.runs.housekeeping import Housekeeping
-from arbor.runs.registry import Runs
-from arbor.runs.trackers import Trackers
-from arbor.runs.trainer import Trainers
-from arbor.sampling.catalog import Catalog
-from arbor.sampling.engines import Launcher
-from arbor.sampling.models import import_readers
-from arbor.sampling.policies import Policies
-from arbor.sampling.pools import Pools
-from arbor.sampling.sampler import Sampler
+from arbor.runs.kinds import decode_record
+from arbor.sampling.models.loading import import_readers
+from arbor.sampling.workers.engines import choose_engine
 from arbor.store.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -40,34 +30,30 @@ log = logging.getLogger(__name__)
 _CLEAN_UP_SECONDS = 8
 
 
-def run_server(config: ServerConfig, host: str, port: int) -> None:
-    collect_rarely()
+def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hardware] | None) -> None:
+    """`hardware` describes this machine. It is None on a Ray cluster, whose nodes describe themselves."""
     configure_logging()
     # Every sample in flight is a socket. Children inherit the limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if sys.platform == "linux" else 10240
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
-    storage = Storage(config.storage_path, config.limits, config.database_path)
-    try:
+    with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
         config.share_hub_cache()
-        layout, sites = _take_devices(config, storage)
+        import_readers()
+        layout, sites = _take_devices(config, storage, hardware)
         take_over_libraries_logs()
         uvloop.run(_serve(config, layout, sites, storage, listener, host))
-    finally:
-        storage.close()
 
 
-def _take_devices(config: ServerConfig, storage: Storage) -> tuple[Layout, Sites]:
-    if config.ray:
+def _take_devices(
+    config: ServerConfig, storage: Storage, hardware: Future[Hardware] | None
+) -> tuple[Layout, Sites]:
+    if hardware is None:
         require_ray()
         from arbor.processes.cluster import reserve
 
-        import_readers()
         return reserve(config, storage.folders.scratch())
-    with ThreadPoolExecutor() as threads:
-        hardware = threads.submit(detect_hardware)
-        import_readers()
     layout = plan_layout(config, hardware.result())
     return layout, layout.local_sites()
 
@@ -90,17 +76,24 @@ def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
 async def _serve(
     config: ServerConfig, layout: Layout, sites: Sites, storage: Storage, listener: socket.socket, host: str
 ) -> None:
-    catalog = Catalog(storage, config.models)
-    supervisor = Supervisor(storage.folders.logs, sites)
-    launcher = Launcher(config, layout, storage.folders, supervisor)
-    policies = Policies(Pools(launcher, config.limits.models), layout)
-    trainers = Trainers(config, layout, storage.folders, supervisor)
-    trackers = Trackers(storage, supervisor, config.timeouts)
-    shared = Facilities(config, layout, storage, catalog, policies, trainers, trackers)
-    runs = Runs(shared)
-    housekeeping = Housekeeping(runs, shared)
-    sampler = Sampler(runs.source, config.limits.waiting_requests)
-    app = create_app(Services(config, storage, catalog, sampler, runs, Children(supervisor, catalog)), host)
+    engine = choose_engine(config.inference, layout)
+    log.info(
+        "Computing on %s in %s with the %s engine, storing in %s",
+        layout.device,
+        layout.dtype,
+        engine.name,
+        config.storage_path,
+    )
+    async with assembled(config, layout, engine, sites, storage) as services:
+        try:
+            await _answer_requests(services, listener, host)
+        finally:
+            # If anything holds the exit up, such as a download, this ends it. Guards then end the children.
+            signal.alarm(_CLEAN_UP_SECONDS)
+
+
+async def _answer_requests(services: Services, listener: socket.socket, host: str) -> None:
+    app = create_app(services, host)
     settings = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_keep_alive=600, timeout_graceful_shutdown=2
     )
@@ -111,20 +104,5 @@ async def _serve(
 
     host, port = listener.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
-    log.info(
-        "Computing on %s in %s with the %s engine, storing in %s",
-        layout.device,
-        layout.dtype,
-        layout.engine,
-        config.storage_path,
-    )
     log.info("Listening on %s/v1/, with the dashboard at %s/", *[f"http://{host}:{port}"] * 2)
-    try:
-        await server.serve([listener])
-    finally:
-        # If anything holds the exit up, such as a download, this ends it. The guards then end the children.
-        signal.alarm(_CLEAN_UP_SECONDS)
-        housekeeping.stop()
-        # In this order, or runs would take the end of their workers for a failure.
-        await runs.close()
-        await asyncio.gather(policies.close(), trackers.close())
+    await server.serve([listener])

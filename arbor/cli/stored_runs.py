@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from arbor.errors import InvalidInput, NotFound
-from arbor.store.database import read_runs
+from arbor.runs.kinds import decode_record
+from arbor.store.database import read_records
 from arbor.store.folders import Folders
 from arbor.store.records import RunRecord
 from arbor.store.storage import DATABASE_FILE
@@ -17,7 +18,8 @@ class StoredRuns:
     def __init__(self, storage: Path) -> None:
         if not (storage / DATABASE_FILE).exists():
             raise NotFound(f"no server has used the storage {storage}; name another with --storage")
-        self.folders, self._runs = Folders(storage), read_runs(storage / DATABASE_FILE)
+        self.folders = Folders(storage)
+        self._runs = list(map(decode_record, read_records(storage / DATABASE_FILE)))
         # Ids and paths are there to be copied, so no line is cut or wrapped.
         self._console = Console(markup=False, emoji=False, highlight=False, width=100_000)
 
@@ -43,7 +45,6 @@ class StoredRuns:
 
     def show(self, text: str) -> None:
         run = self.find(text)
-        groups = f"{run.trained} trained, {run.skipped} skipped, {run.queued} queued"
         facts: dict[str, list[str]] = {
             "Run": [run.id],
             "Kind": [run.public_kind],
@@ -53,7 +54,7 @@ class StoredRuns:
             "Created": [_when(run.created_at)],
             "Ended": [_when(run.ended_at)] if run.ended_at else [],
             "Step": [_progress(run)],
-            "Groups": [groups] if run.kind == "grpo" else [],
+            **{label: [fact] for label, fact in run.facts.items()},
             "Error": (run.error or "").splitlines(),
             "Warnings": run.public_warnings,
             "Last step": [f"{name} {value:.4g}" for name, value in sorted(run.metrics.items())],

@@ -20,6 +20,10 @@ PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
+# The keys of `LOSS_TYPES` in algorithms/losses.py, and of `ESTIMATORS` in algorithms/advantages.py.
+LossTypeName = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"]
+Baseline = Literal["group"]
+
 _BATCH_OPTIONS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
@@ -53,11 +57,14 @@ class RunOptions(Section):
     max_staleness: NonNegativeInt | None = None
 
     # The loss
-    loss_type: Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"] = "dapo"
+    loss_type: LossTypeName = "dapo"
     importance_sampling_level: Literal["token", "sequence"] = "token"
     epsilon: NonNegativeFloat = 0.2
     epsilon_high: NonNegativeFloat | None = None
     beta: NonNegativeFloat = 0
+
+    # Advantages
+    baseline: Baseline = "group"
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated_completions: bool = False
     soft_completion_penalty_length: NonNegativeInt | None = None
@@ -75,7 +82,7 @@ class RunOptions(Section):
     adam_beta2: Fraction = 0.999
     adam_epsilon: PositiveFloat = 1e-8
 
-    # For requests that do not say
+    # Sampling, for requests that do not set these
     temperature: Annotated[float, Field(ge=0, le=100)] = 1
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from arbor.errors import InvalidInput
-from arbor.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,7 +54,7 @@ class RaySite(Site):
     def _replace(self, lost: Any) -> None:
         if self.actor is lost:
             log.warning("A machine was lost, and Ray is asked for %s on another", self._bundle)
-            ray.kill(lost)  # If it was only cut off, its children must not live on beside their heirs.
+            ray.kill(lost)  # If it was only cut off, its children must not live on beside their replacements.
             self.actor = self._new_actor()
 
     async def free_address(self) -> HostAndPort:

@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import os
-import shutil
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,7 +43,6 @@ class Layout:
     hardware: Hardware
     device: Device
     dtype: DType
-    engine: Literal["sglang", "builtin"]
     # The GPUs of each worker, and of the trainer's ranks. Without GPUs these are empty lists.
     workers: list[list[int]]
     training_gpus: list[int]
@@ -58,21 +56,21 @@ class Layout:
             gpu in self.training_gpus for gpus in self.workers for gpu in gpus
         )
 
+    def device_memory(self, gpus: list[int]) -> int:
+        """The bytes of the smallest of these GPUs or, without any, of main memory."""
+        return min((self.hardware.gpus[gpu].memory for gpu in gpus), default=self.hardware.memory)
+
     def local_sites(self) -> Sites:
         workers = [self._site(gpus, len(self.workers)) for gpus in self.workers]
         return Sites([*workers], [self._site(self.training_gpus, self.ranks)])
 
     def _site(self, gpus: list[int], siblings: int) -> Here:
-        """For one of `siblings` like children. It sees only `gpus`, counted among the server's."""
+        """For one of `siblings` processes that share the cores. `gpus` are indices among the server's own."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
         threads = max(1, self.hardware.threads // siblings)
         share = {"CUDA_VISIBLE_DEVICES": ",".join(names), "OMP_NUM_THREADS": str(threads)}
         return Here(share | collectives_on(LOOPBACK_INTERFACE))
-
-
-def sglang_is_available(config: ServerConfig) -> bool:
-    return bool(config.inference.command or importlib.util.find_spec("sglang"))
 
 
 def require_ray() -> None:
@@ -85,7 +83,6 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
     has_bf16 = hardware.cpu_has_bf16 if device == "cpu" else hardware.device_has_bf16
     fastest: DType = "bfloat16" if has_bf16 else "float32"
     dtype = fastest if config.dtype == "auto" else config.dtype
-    engine = _choose_engine(config, device)
     if config.inactivity_timeout is not None:
         log.warning("inactivity_timeout has no effect; see timeouts.idle")
 
@@ -100,29 +97,7 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
         raise InvalidInput("training.processes must be 1 on MPS")
     if config.training.fsdp and ranks == 1:
         log.warning("training.fsdp has no effect with one trainer rank")
-    return Layout(
-        hardware, device, dtype, engine, workers, training, ranks, config.training.fsdp and ranks > 1
-    )
-
-
-def _choose_engine(config: ServerConfig, device: Device) -> Literal["sglang", "builtin"]:
-    inference = config.inference
-    if inference.engine == "sglang" and not sglang_is_available(config):
-        raise InvalidInput(
-            "inference.engine is sglang, but SGLang is not installed: install Arbor's extra `sglang`, "
-            "or point inference.command at another environment"
-        )
-    if inference.engine == "sglang" or (
-        inference.engine == "auto" and device == "cuda" and sglang_is_available(config)
-    ):
-        if inference.command and not shutil.which(os.path.expanduser(inference.command[0])):  # noqa: PTH111
-            raise InvalidInput(f"inference.command: {inference.command[0]} is not a program")
-        return "sglang"
-    if inference.tensor_parallel > 1:
-        raise InvalidInput("inference.tensor_parallel needs SGLang; `arbor doctor` says what to install")
-    if unused := [key for key in ("command", "args", "release_cache") if getattr(inference, key)]:
-        log.warning("The built-in worker is in use, so inference.%s has no effect", ", ".join(unused))
-    return "builtin"
+    return Layout(hardware, device, dtype, workers, training, ranks, config.training.fsdp and ranks > 1)
 
 
 def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:

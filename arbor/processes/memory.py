@@ -10,22 +10,17 @@ from arbor.processes.devices import Layout
 
 GIB = 2**30
 
-# Per process, beyond its tensors: the CUDA context, kernels' workspace, a chunk of logits, CUDA graphs.
+# For each rank, beyond its tensors: the CUDA context, kernels' workspace, a chunk of logits.
 _TRAINER_OVERHEAD = {"cuda": 1.5 * GIB, "cpu": 0.5 * GIB, "mps": 0.5 * GIB}
-_WORKER_OVERHEAD = {"cuda": 2.5 * GIB, "cpu": 0.5 * GIB, "mps": 0.5 * GIB}
 _USABLE = 0.95
 MIN_CACHE_TOKENS = 4096
 # With less room than this, it is worth giving the cache up during steps to have a larger one between them.
 _GOOD_CACHE_TOKENS = 32768
 
-# SGLang sets aside this many adapters of at least this rank when it starts.
-ADAPTER_SLOTS = 4
-MIN_ADAPTER_SLOT_RANK = 64
-
 
 @dataclass(frozen=True)
 class ModelSize:
-    """In numbers, not bytes."""
+    """Counts of numbers, whose bytes depend on the dtype."""
 
     parameters: int
     layers: int
@@ -36,22 +31,36 @@ class ModelSize:
     # The parameters outside the layers: the embeddings and the head.
     outer: int = 0
 
+    def cache_bytes_per_token(self, dtype: DType) -> int:
+        return self.cache_per_token * _bytes(dtype)
+
 
 @dataclass(frozen=True)
-class Share:
-    """How a worker lives beside a trainer."""
+class WorkerMemory:
+    """What an engine's worker holds, apart from its KV cache."""
 
-    cache_tokens: int | None = None
-    # Whether the cache is given up during each step.
-    releases: bool = False
-    # The largest cache that could stay during a step.
+    weight_copies: int
+    # The ranks of all the adapters that it has room for, added up.
+    total_adapter_rank: int
+    # Beyond its tensors, on each device: the CUDA context, kernels' workspace, CUDA graphs.
+    overhead_bytes: float
+    can_release_cache: bool
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """How large a worker's KV cache may be, given a trainer on the same device."""
+
+    tokens: int | None = None
+    released_during_steps: bool = False
+    # The largest cache that could stay in memory during a step.
     spare_tokens: float = math.inf
 
-    def suits(self, need: "Share") -> bool:
-        """Whether a worker that was started with this share leaves room for another run's steps."""
-        if self.releases or need.releases:
-            return self.releases
-        return (self.cache_tokens or math.inf) <= need.spare_tokens
+    def suits(self, need: "CacheBudget") -> bool:
+        """Whether a worker that was started with this budget leaves room for another run's steps."""
+        if self.released_during_steps or need.released_during_steps:
+            return self.released_during_steps
+        return (self.tokens or math.inf) <= need.spare_tokens
 
 
 def _bytes(dtype: DType) -> int:
@@ -78,27 +87,22 @@ def trainer_bytes(model: ModelSize, options: RunOptions, dtype: DType, shards: i
     return resident, copies + options.micro_batch_tokens * per_token
 
 
-def _worker_bytes(model: ModelSize, dtype: DType, layout: Layout, rank: int = 0) -> float:
+def _worker_bytes(model: ModelSize, dtype: DType, layout: Layout, worker: WorkerMemory) -> float:
     """What one of a worker's devices holds, apart from the cache."""
-    slots = (
-        ADAPTER_SLOTS * max(rank, MIN_ADAPTER_SLOT_RANK) if rank and layout.engine == "sglang" else 2 * rank
-    )
-    # On a CPU, the built-in worker keeps a second copy of the weights, laid out for its kernels.
-    copies = 2 if (layout.engine, layout.device) == ("builtin", "cpu") else 1
-    weights = (copies * model.parameters + slots * model.adapter_per_rank) * _bytes(dtype)
-    return weights / _width(layout) + _WORKER_OVERHEAD[layout.device]
+    numbers = worker.weight_copies * model.parameters + worker.total_adapter_rank * model.adapter_per_rank
+    return numbers * _bytes(dtype) / _tensor_parallel(layout) + worker.overhead_bytes
 
 
 def _token_bytes(model: ModelSize, dtype: DType, layout: Layout) -> float:
-    return model.cache_per_token * _bytes(dtype) / _width(layout)
+    return model.cache_bytes_per_token(dtype) / _tensor_parallel(layout)
 
 
-def _width(layout: Layout) -> int:
+def _tensor_parallel(layout: Layout) -> int:
     return max(1, len(layout.workers[0]))
 
 
-def check_workers_fit(model: ModelSize, dtype: DType, layout: Layout, rank: int = 0) -> None:
-    need = _worker_bytes(model, dtype, layout, rank) + MIN_CACHE_TOKENS * _token_bytes(model, dtype, layout)
+def check_workers_fit(model: ModelSize, dtype: DType, layout: Layout, worker: WorkerMemory) -> None:
+    need = _worker_bytes(model, dtype, layout, worker) + MIN_CACHE_TOKENS * _token_bytes(model, dtype, layout)
     gpus = [gpu for gpus in layout.workers for gpu in gpus]
     need *= 1 if gpus else len(layout.workers)
     advice = ["raise inference.tensor_parallel"] if gpus else []
@@ -106,17 +110,21 @@ def check_workers_fit(model: ModelSize, dtype: DType, layout: Layout, rank: int 
 
 
 def plan_memory(
-    model: ModelSize, options: RunOptions, dtype: DType, layout: Layout, release: bool | None
-) -> Share:
+    model: ModelSize,
+    options: RunOptions,
+    dtype: DType,
+    layout: Layout,
+    worker: WorkerMemory,
+    release: bool | None,
+) -> CacheBudget:
     """Refuse a run that cannot fit. `release` forces the choice of whether the cache is released."""
-    rank = options.adapter.r if options.adapter else 0
-    check_workers_fit(model, dtype, layout, rank)
+    check_workers_fit(model, dtype, layout, worker)
     resident: float
     resident, activations = trainer_bytes(model, options, dtype, layout.ranks if layout.sharded else 1)
     resident += _TRAINER_OVERHEAD[layout.device]
-    worker, token = _worker_bytes(model, dtype, layout, rank), _token_bytes(model, dtype, layout)
+    sampling, token = _worker_bytes(model, dtype, layout, worker), _token_bytes(model, dtype, layout)
     capacity, advice = _capacity(layout, layout.training_gpus), _advice(options, layout)
-    can_release = layout.engine == "sglang" and release is not False
+    can_release = worker.can_release_cache and release is not False
 
     # Without GPUs, every process draws on the same memory.
     ranks, workers = (
@@ -125,13 +133,13 @@ def plan_memory(
     needs = {
         "weights and optimizer": ranks * resident,
         "activations": ranks * activations,
-        "sampling": workers * worker,
+        "sampling": workers * sampling,
     }
     if layout.device != "cuda" or not layout.shares_devices:
         _require(needs, capacity, advice)
-        return Share(releases=can_release and bool(release))
+        return CacheBudget(released_during_steps=can_release and bool(release))
 
-    between_steps = capacity - resident - worker
+    between_steps = capacity - resident - sampling
     during_steps = between_steps - activations
     releases = can_release and (bool(release) or during_steps < _GOOD_CACHE_TOKENS * token)
     # A released cache can use the room that activations take during a step.
@@ -139,13 +147,13 @@ def plan_memory(
     _require(needs, capacity, advice)
     # Rollouts longer than a micro-batch need more than was estimated, so some room stays free.
     room = between_steps if releases else during_steps
-    return Share(
+    return CacheBudget(
         max(MIN_CACHE_TOKENS, int(room * (0.9 if releases else 0.5) / token)), releases, during_steps / token
     )
 
 
 def _capacity(layout: Layout, gpus: list[int]) -> float:
-    return _USABLE * min((layout.hardware.gpus[gpu].memory for gpu in gpus), default=layout.hardware.memory)
+    return _USABLE * layout.device_memory(gpus)
 
 
 def _advice(options: RunOptions, layout: Layout) -> list[str]:

@@ -14,7 +14,7 @@ import ray
 from arbor.processes.devices import Hardware, detect_hardware
 from arbor.processes.sites import LOOPBACK_INTERFACE, Here, HostAndPort, Launch, collectives_on, free_port
 
-# Or, as the actor ends, Ray kills the guards before they have ended their descendants.
+# Otherwise, as the actor ends, Ray kills the guards before they have ended their descendants.
 ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 

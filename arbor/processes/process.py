@@ -1,4 +1,4 @@
-"""A lasting child, wherever it runs."""
+"""A long-running child process, on this machine or another."""
 
 import asyncio
 import concurrent.futures
@@ -44,19 +44,19 @@ class Process:
         self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
         self.ended.set_running_or_notify_cancel()
         self.started_at = time.time()
-        self.lost = self._ready = self._dismissed = False
+        self.lost = self._ready = self._exit_expected = False
         self._why_stopped: str | None = None
         self._terminate = site.run(Launch(command, self.log, env or {}, grace, owns), self._end)
 
     def _end(self, how: str) -> None:
         self.lost = how == LOST
         how = f"was stopped because {self._why_stopped}" if self._why_stopped else how
-        self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.last_words()}"))
+        self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.log_excerpt()}"))
 
     @property
     def state(self) -> Literal["starting", "running", "stopped", "failed"]:
         if self.ended.done():
-            return "stopped" if self._dismissed and not self._why_stopped else "failed"
+            return "stopped" if self._exit_expected and not self._why_stopped else "failed"
         return "running" if self._ready else "starting"
 
     def tail(self) -> str:
@@ -67,12 +67,12 @@ class Process:
         except OSError as error:
             return str(error)
 
-    def last_words(self) -> str:
+    def log_excerpt(self) -> str:
         return f"Its log, {self.log}, " + (f"ends:\n{tail}" if (tail := self.tail()) else "is empty.")
 
     @cached_property
     def failure(self) -> Failure:
-        """`ended`, for the event loop."""
+        """`ended`, as a future that the event loop can await."""
         return asyncio.wrap_future(self.ended)
 
     async def starting(self, ready: Awaitable[T], seconds: float) -> T:
@@ -94,13 +94,13 @@ class Process:
         self._ready = True
         return result
 
-    def dismiss(self) -> None:
-        """Its end is no failure from now on."""
-        self._dismissed = True
+    def expect_exit(self) -> None:
+        """From now on, count the process as stopped rather than failed when it ends."""
+        self._exit_expected = True
 
     def terminate(self) -> None:
         if not self.ended.done():
-            self.dismiss()
+            self.expect_exit()
             self._terminate()
 
     async def stop(self, why: str | None = None) -> ArborError:

@@ -16,11 +16,11 @@ LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 ALLOCATOR_SETTINGS = {
-    # Or glibc hands each large tensor back to the kernel, and faults it in again by small pages.
+    # Otherwise glibc hands each large tensor back to the kernel, and faults it in again by small pages.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
-    # Its caches of small pieces keep the holes of aligned tensors from merging, and the heap then
-    # grows by gigabytes.
+    # glibc's caches of small blocks keep the gaps between aligned tensors from merging, and the heap
+    # then grows by gigabytes.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 # OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
@@ -29,7 +29,7 @@ _SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 # The first keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
-# How a child ends whose connections may never be closed.
+# The end of a child whose machine has vanished. Connections to it may stay open for ever.
 LOST = "was lost with its machine"
 
 HostAndPort = tuple[str, int]
@@ -40,11 +40,13 @@ def python(module: str, *arguments: str) -> list[str]:
 
 
 def run_module(
-    module: str, *arguments: str, seconds: float | None = None
+    module: str, *arguments: str, stdin: str = "", seconds: float | None = None
 ) -> subprocess.CompletedProcess[str]:
-    """For a short piece of tensor code."""
+    """Run a short piece of work that needs torch, in a process of its own."""
     command, environment = python(module, *arguments), os.environ | _PYTHON_SETTINGS
-    return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
+    return subprocess.run(
+        command, input=stdin, capture_output=True, errors="replace", timeout=seconds, env=environment
+    )
 
 
 def free_port(host: str = LOOPBACK) -> int:
@@ -79,7 +81,7 @@ class Site(ABC):
 
 @dataclass(frozen=True)
 class Here(Site):
-    # What gives its children their share of the machine.
+    # The variables that limit its children to their share of the GPUs and cores.
     environment: Mapping[str, str] = field(default_factory=dict)
 
     async def free_address(self) -> HostAndPort:

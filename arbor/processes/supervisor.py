@@ -11,7 +11,9 @@ _ENDED_REMEMBERED = 64
 
 
 @dataclass(frozen=True)
-class Purpose:
+class Assignment:
+    """What a child process works for."""
+
     model: str
     # The ids of the runs that it has worked for.
     runs: set[str] = field(default_factory=set)
@@ -21,13 +23,13 @@ class Supervisor:
     def __init__(self, logs: Path, sites: Sites) -> None:
         self._logs, self.sites = logs, sites
         # Those that live and the latest that have ended, oldest first.
-        self.children: dict[Process, Purpose] = {}
+        self.children: dict[Process, Assignment] = {}
 
     def start(
         self,
         name: str,
         command: list[str],
-        purpose: Purpose,
+        assignment: Assignment,
         env: Mapping[str, str] | None = None,
         grace: float = 2,
         owns: str = "",
@@ -36,5 +38,5 @@ class Supervisor:
         for process in [child for child in self.children if child.ended.done()][:-_ENDED_REMEMBERED]:
             del self.children[process]
         process = Process(name, command, self._logs, env, grace, owns, site)
-        self.children[process] = purpose
+        self.children[process] = assignment
         return process

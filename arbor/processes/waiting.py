@@ -69,9 +69,12 @@ class Changes:
         self._event.set()
         self._event = asyncio.Event()
 
+    async def next(self) -> None:
+        await self._event.wait()
+
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self._event.wait()
+            await self.next()
 
 
 class Activity:
@@ -94,14 +97,14 @@ class Activity:
         return not self._users and time.monotonic() - self._last_use >= seconds
 
 
-class Chores:
+class BackgroundTasks:
     """Background work that nobody awaits one by one."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
 
@@ -111,7 +114,7 @@ class Chores:
             log.warning("Cleaning up failed: %s", task.exception())
 
     async def finish(self) -> None:
-        """Wait for the chores started so far."""
+        """Wait for the tasks started so far."""
         if self._tasks:
             await asyncio.wait(self._tasks)
 

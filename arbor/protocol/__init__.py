@@ -1,1 +1,1 @@
-"""What the server says to its trainers and trackers, and the sockets that carry it."""
+"""What separate processes must agree on: messages, the sockets that carry them, and the names of files."""

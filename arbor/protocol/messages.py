@@ -1,18 +1,15 @@
 """The trainer's whole vocabulary: a few operations on a policy."""
 
-import math
-from typing import Literal
-
 from msgspec import Struct, field
 
 
-class Call(Struct):
-    """One prompt and the tokens that followed it. Only the completion's places are scored."""
+class Turn(Struct):
+    """One prompt and the completion that followed it. Only the completion's positions are scored."""
 
     prompt: list[int]
     completion: list[int]
     temperature: float = 1.0
-    # What to score there instead of the completion itself: equally many tokens for each place in turn.
+    # Tokens to score instead of the completion's own: equally many for each of its positions, in order.
     targets: list[int] | None = None
 
     @property
@@ -20,41 +17,47 @@ class Call(Struct):
         return self.targets or self.completion
 
 
-class Item(Struct):
-    """What the loss sees as one sequence. Its lists run over the scored tokens of all its calls."""
+class TrainingSequence(Struct):
+    """A rollout or an example, as the loss sees it.
 
-    calls: list[Call]
-    advantage: float | list[float] = 0.0
-    # Multiplies each token's loss. Normalisers live here, so the trainer only ever sums.
+    Its lists run over the scored tokens of all its turns. A single number stands for every token.
+    """
+
+    turns: list[Turn]
+    advantages: float | list[float] = 0.0
+    # Multiplies each token's loss. The normaliser is folded into it, so the trainer only ever sums.
     weight: float = 1.0
     # NaN or None stands for "the same as the trainer's".
     sampler_logprobs: list[float] | None = None
     old_logprobs: list[float] | None = None
     reference_logprobs: list[float] | None = None
-    # Weighs the tokens in a sequence's ratio.
+    # Weighs the tokens in the sequence's importance ratio.
     ratio_mask: float | list[float] = 1.0
 
     @property
     def length(self) -> int:
-        return sum(len(call.scored) for call in self.calls)
+        return sum(len(turn.scored) for turn in self.turns)
+
+
+LossSettings = dict[str, float | str]
 
 
 class Loss(Struct):
-    """`likelihood` weighs each logprob by its advantage, and takes no ratio.
+    """One of `LOSSES` in algorithms/losses.py, by name, with that function's keyword arguments."""
 
-    `preference` is DPO's, for items whose advantage is 1 on the preferred reply and -1 on the other.
-    """
+    name: str
+    settings: LossSettings = field(default_factory=dict)
+    # The weight of the KL divergence from the reference, which is added to any loss.
+    kl_weight: float = 0.0
 
-    name: Literal["ppo", "cispo", "likelihood", "preference"]
-    # Bounds on the ratio itself.
-    clip_low: float = 0.0
-    clip_high: float = math.inf
-    # `sequence_token` has the sequence's ratio for its value, and the token's own for its gradient.
-    ratio_level: Literal["token", "sequence", "sequence_token"] = "token"
-    # Of the KL divergence from the reference.
-    beta: float = 0.0
-    # Of half the squared distance from the old logprobs.
-    pull: float = 0.0
+
+class Adam(Struct):
+    learning_rate: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    # 0 turns clipping off.
+    max_grad_norm: float = 0.0
 
 
 class Lora(Struct):
@@ -89,16 +92,13 @@ class ForwardBackward(_Operation):
 
 
 class Continue(_Operation):
-    """Give another turn to the policy's unfinished pass over a batch."""
+    """Give another time slice to the policy's unfinished pass over a batch."""
 
 
 class OptimizerStep(_Operation):
-    learning_rate: float
-    betas: tuple[float, float] = (0.9, 0.999)
-    epsilon: float = 1e-8
-    weight_decay: float = 0.0
-    # 0 turns clipping off.
-    max_grad_norm: float = 0.0
+    """Apply the accumulated gradient, and clear it."""
+
+    adam: Adam
 
 
 class Publish(_Operation):
@@ -133,13 +133,18 @@ class Command(Struct):
 
 
 class Result(Struct):
-    """One rank's share of an answer. Ranks score different items, and their sums add up."""
+    """One rank's share of an answer. Ranks score different sequences, and their sums add up."""
 
+    # By the index of the sequence in its batch.
     logprobs: dict[int, list[float]] = field(default_factory=dict)
     sums: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    # Its turn ran out, and the answer will come from a `Continue`.
+    # The time slice ran out, and the answer will come from a `Continue`.
     unfinished: bool = False
+
+    def in_order(self) -> list[list[float]]:
+        """Each sequence's logprobs, once all ranks' results are joined."""
+        return [self.logprobs[index] for index in range(len(self.logprobs))]
 
 
 class Failure(Struct):

@@ -9,21 +9,21 @@ import zmq
 import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
-from arbor.protocol.messages import Command, Item, Status
+from arbor.protocol.messages import READY, Command, Result, Status, TrainingSequence
 
-# It holds keys, which a command line would show to the machine's other users.
+# Not a flag, since its value holds keys, which a command line would show to the machine's other users.
 ENDPOINTS_VARIABLE = "ARBOR_ENDPOINTS"
 
 
 class _Keys(msgspec.Struct):
-    """For CURVE. All ranks have one pair."""
+    """CURVE keys: the server's public key, and the one pair that all ranks share."""
 
     server: bytes
     public: bytes
     secret: bytes
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """pyzmq asks this of each peer."""
+        """pyzmq calls this to ask whether a peer may connect."""
         return key == self.public
 
 
@@ -45,9 +45,9 @@ class ServerEnd:
         if host:
             public, self._secret = zmq.curve_keypair()
             keys = _Keys(public, *zmq.curve_keypair())
-            self._gatekeeper = AsyncioAuthenticator(self._context)
-            self._gatekeeper.configure_curve_callback(credentials_provider=keys)
-            self._gatekeeper.start()
+            self._authenticator = AsyncioAuthenticator(self._context)
+            self._authenticator.configure_curve_callback(credentials_provider=keys)
+            self._authenticator.start()
         self._commands = [self._bind(zmq.PUSH) for _ in range(ranks)]
         self._data = [self._bind(zmq.PUSH) for _ in range(ranks)]
         self._status = self._bind(zmq.PULL)
@@ -64,7 +64,7 @@ class ServerEnd:
         socket.bind(f"tcp://{self._host}:*" if self._host else f"ipc://{self.folder}/{uuid.uuid4().hex[:8]}")
         return socket
 
-    def send(self, command: Command, batch: list[Item] | None) -> None:
+    def send(self, command: Command, batch: list[TrainingSequence] | None) -> None:
         """Queue a command for every rank. Nothing is awaited, so a cancelled caller cannot send half."""
         for sockets, message in ((self._commands, command), (self._data, batch)):
             if message is not None:
@@ -77,7 +77,7 @@ class ServerEnd:
 
     def close(self) -> None:
         if self._host:
-            self._gatekeeper.stop()
+            self._authenticator.stop()
         else:
             shutil.rmtree(self.folder, ignore_errors=True)
         self._context.destroy(linger=0)
@@ -95,16 +95,19 @@ class RankEnd:
         if keys:
             socket.curve_serverkey, socket.curve_publickey = keys.server, keys.public
             socket.curve_secretkey = keys.secret
-            # Or a firewall forgets a connection that is quiet while a run samples.
+            # Otherwise a firewall may drop a connection that is quiet while a run samples.
             socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
         socket.connect(address)
         return socket
 
+    def report_ready(self) -> None:
+        self.send(Status(READY, Result()))
+
     def receive_command(self) -> Command:
         return msgspec.msgpack.decode(self._commands.recv(), type=Command)
 
-    def receive_batch(self) -> list[Item]:
-        return msgspec.msgpack.decode(self._data.recv(), type=list[Item])
+    def receive_batch(self) -> list[TrainingSequence]:
+        return msgspec.msgpack.decode(self._data.recv(), type=list[TrainingSequence])
 
     def send(self, status: Status) -> None:
         self._status.send(msgspec.msgpack.encode(status))

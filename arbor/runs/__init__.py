@@ -1,1 +1,1 @@
-"""What happens when: groups come in, steps close, the trainer trains, versions go live."""
+"""A run's life: its record, its phases, the loop that trains it, and its recovery from a dead trainer."""

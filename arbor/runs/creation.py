@@ -1,58 +1,51 @@
-"""What is asked of a new run, and the record and files that it starts with."""
+"""What is asked of a new run. Each kind has a subclass that makes its record."""
 
-import asyncio
 import re
 import time
 import uuid
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from arbor.config.run import RunOptions
-from arbor.runs.facilities import Facilities
-from arbor.runs.job_plans import JobOrder, plan_job
-from arbor.runs.origins import Origin
-from arbor.store.records import Kind, RunRecord
+from arbor.runs.checkpoints.starting_weights import StartingWeights
+from arbor.store.folders import Folders
+from arbor.store.records import RunRecord
 
 
-@dataclass(frozen=True)
-class NewRun:
+@dataclass(frozen=True, kw_only=True)
+class NewRun(ABC):
+    record_type: ClassVar[type[RunRecord]]
+
+    # As the client named it, which may be a checkpoint.
     model: str
     options: RunOptions
     dialect: str
-    warnings: list[str]
     user: str | None
     retry_key: str | None
-    kind: Kind = "grpo"
-    # For a client that chooses it.
+    # For a client that chooses the id itself.
     id: str | None = None
+    warnings: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
-    order: JobOrder | None = None
 
+    @abstractmethod
+    async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> RunRecord:
+        """Write any files of the run's own, and return its record for the caller to store."""
 
-async def prepare(new: NewRun, origin: Origin, shared: Facilities) -> RunRecord:
-    """Writes the run's files. Its record is for the caller to store."""
-    plan = await asyncio.to_thread(plan_job, new.order, origin) if new.order else None
-    options = plan.options if plan else origin.options
-    prefix = re.sub(r"[^A-Za-z0-9]+", "-", f"{'ftjob' if plan else 'grpo'}-{options.suffix}-")
-    record = RunRecord(
-        id=new.id or prefix + uuid.uuid4().hex[:12],
-        model=origin.model.name,
-        options=options.model_dump(),
-        created_at=time.time(),
-        dialect=new.dialect,
-        kind=new.kind,
-        job=plan.job if plan else None,
-        metadata=new.metadata,
-        owner=new.user,
-        retry_key=new.retry_key,
-        revision=origin.model.revision(),
-        ranks=shared.layout.ranks,
-        earlier_steps=origin.earlier_steps,
-        step=plan.job.steps if plan else 0,
-        saved_step=0 if origin.checkpoint else None,
-        warnings=new.warnings + (options if plan else new.options).warnings() + origin.warnings,
-    )
-    await origin.copy_for(record.id, shared.storage.folders)
-    if plan:
-        await plan.dataset.write(record.id, shared.storage.folders)
-    return record
+    def _common_fields(self, id_prefix: str, start: StartingWeights, ranks: int) -> dict[str, Any]:
+        prefix = re.sub(r"[^A-Za-z0-9]+", "-", f"{id_prefix}-{start.options.suffix}-")
+        return {
+            "id": self.id or prefix + uuid.uuid4().hex[:12],
+            "model": start.model.name,
+            "options": start.options.model_dump(),
+            "created_at": time.time(),
+            "dialect": self.dialect,
+            "metadata": self.metadata,
+            "owner": self.user,
+            "retry_key": self.retry_key,
+            "revision": start.model.revision(),
+            "ranks": ranks,
+            "earlier_steps": start.earlier_steps,
+            "saved_step": 0 if start.checkpoint else None,
+            "warnings": self.warnings + self.options.warnings() + start.warnings,
+        }

@@ -1,92 +1,111 @@
-"""A run's record. Each change is on disk before anyone sees it, so a crash takes nothing back."""
+"""Every change to a run's record. Each is on disk before anyone sees it, so a crash takes nothing back."""
 
-import contextlib
 import logging
 import time
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from arbor.algorithms.metrics import Metrics
 from arbor.errors import RunEnded, StorageFull
 from arbor.processes.waiting import Changes
 from arbor.store.database import Database
-from arbor.store.instructions import Answer, Instruction, closes_step
-from arbor.store.records import Checkpoint, Group, RunRecord
+from arbor.store.records import Checkpoint, RunRecord, State
 
 log = logging.getLogger(__name__)
+
+Record = TypeVar("Record", bound=RunRecord)
 
 
 def ended(record: RunRecord) -> RunEnded:
     how = {"failed": f"failed: {record.error}", "cancelled": "was cancelled"}
-    return RunEnded(
-        f"run {record.id} {how.get(record.state, 'succeeded' if record.job else 'was terminated')}"
-    )
+    return RunEnded(f"run {record.id} {how.get(record.state, record.success_wording)}")
+
+
+@dataclass(frozen=True)
+class PublishedStep:
+    """A step whose policy version the workers have loaded, and that only remains to be recorded."""
+
+    number: int
+    has_new_weights: bool
+    metrics: Metrics
+
+    def applied_to(self, record: Record) -> Record:
+        weights_version = self.number if self.has_new_weights else record.weights_version
+        return replace(
+            record, policy_version=self.number, weights_version=weights_version, metrics=self.metrics
+        )
 
 
 class Journal:
+    """The changes that all kinds of run make. A kind with more to record has a subclass."""
+
     def __init__(self, record: RunRecord, database: Database) -> None:
         self.record = record
+        # Notified of each change of the record. A run's phase and its requests share it.
         self.changes = Changes()
         self._database = database
 
-    def update(self, **fields: Any) -> None:
-        self._database.save_run(record := self._with(**fields))
-        self._show(record)
-
-    def add_group(self, group: Group, retry_keys: list[str], fills_step: bool) -> None:
-        old = self.record
-        record = self._with(
-            accepted=old.accepted + 1,
-            skipped=old.skipped + bool(group.skipped),
-            step=old.step + fills_step,
-            open_groups=0 if fills_step else old.open_groups + 1,
-            open_items=0 if fills_step else old.open_items + len(group.rollouts),
-        )
-        self._database.add_group(record, old.step + 1, retry_keys, group)
-        self._show(record)
+    def mark_running(self, weights_version: int | None) -> None:
+        self._commit(replace(self.record, state="running", started=True, weights_version=weights_version))
 
     def close_step(self) -> None:
-        if self.record.open_groups:
-            self.update(step=self.record.step + 1, open_groups=0, open_items=0)
+        """Close a step that is not yet full, in a kind of run that can have one."""
 
-    def add_step(self, **published: Any) -> None:
-        self._database.add_step(record := self._with(**published))
-        self._show(record)
+    def add_step(self, step: PublishedStep) -> None:
+        with self._committing(record := step.applied_to(self.record)):
+            self._database.add_step(record)
 
-    def add_instruction(self, number: int, instruction: Instruction) -> None:
-        step = self.record.step + closes_step(instruction)
-        record = self._with(instructed=number, instructed_at=time.time(), step=step)
-        self._database.add_instruction(record, self.record.step + 1, instruction)
-        self._show(record)
+    def latest_metrics(self, steps: int) -> list[Metrics]:
+        """Of at most so many steps, oldest first."""
+        found = self._database.steps(self.record.id, self.record.policy_version - steps, steps)
+        return [step.metrics for step in found]
 
-    def add_answer(self, number: int, answer: Answer, had_effect: bool, **published: Any) -> None:
-        old = self.record
-        state = old.ending if old.ending and number == old.instructed else old.state
-        record = self._with(answered=number, state=state, **published)
-        self._database.add_answer(record, answer, had_effect, closes_step=bool(published))
-        self._show(record)
+    def mark_state_saved(self, step: int) -> None:
+        self._commit(replace(self.record, saved_step=step))
+
+    def add_checkpoint(self, name: str, checkpoint: Checkpoint) -> None:
+        """It counts as the newest, even if it replaces one."""
+        others = {key: saved for key, saved in self.record.checkpoints.items() if key != name}
+        self._commit(replace(self.record, checkpoints=others | {name: checkpoint}))
 
     def set_checkpoints(self, checkpoints: dict[str, Checkpoint]) -> None:
-        """They alone can change after the run's end."""
+        """The one change that is allowed after the run's end."""
         self._database.save_run(record := replace(self.record, checkpoints=checkpoints))
-        self._show(record)
+        self._announce(record)
 
     def warn(self, warning: str, cause: Exception | None = None) -> None:
         """The cause is for the log alone."""
         if warning not in self.record.warnings:
             log.warning("Run %s: %s%s", self.record.id, warning, f": {cause}" if cause else "")
-            with contextlib.suppress(RunEnded, StorageFull):
-                self.update(warnings=[*self.record.warnings, warning])
+            with suppress(RunEnded, StorageFull):
+                self._commit(replace(self.record, warnings=[*self.record.warnings, warning]))
 
-    def _with(self, **fields: Any) -> RunRecord:
+    def end(self, state: State) -> None:
+        self._commit(replace(self.record, state=state, ended_at=time.time()))
+
+    def fail(self, error: str, new_checkpoints: dict[str, Checkpoint] | None = None) -> None:
+        checkpoints = self.record.checkpoints | (new_checkpoints or {})
+        self._commit(
+            replace(self.record, state="failed", ended_at=time.time(), error=error, checkpoints=checkpoints)
+        )
+
+    def _commit(self, record: RunRecord) -> None:
+        with self._committing(record):
+            pass
+
+    @contextmanager
+    def _committing(self, record: RunRecord) -> Iterator[None]:
+        """Store the record with the rows that the block adds. Only then does it become `self.record`."""
         if not self.record.live:
             raise ended(self.record)
-        record = replace(self.record, **fields)
-        return record if record.live else replace(record, ended_at=time.time())
+        with self._database.saving(record):
+            yield
+        self._announce(record)
 
-    def _show(self, record: RunRecord) -> None:
-        for symptom in record.symptoms:
-            if symptom not in self.record.symptoms:
-                log.warning("Run %s: %s", record.id, symptom)
+    def _announce(self, record: RunRecord) -> None:
         self.record = record
         self.changes.notify()

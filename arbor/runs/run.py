@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, ClassVar
+from typing import Any
 
 from arbor.config.run import RunOptions
 from arbor.errors import (
@@ -17,198 +18,224 @@ from arbor.errors import (
     copy_of,
 )
 from arbor.processes.waiting import Activity, first, raising
-from arbor.runs.checkpoints import CheckpointRequest, fail_keeping_state
-from arbor.runs.facilities import Facilities
+from arbor.runs.checkpoints.index import CheckpointIndex
+from arbor.runs.context import RunContext
 from arbor.runs.journal import Journal, ended
-from arbor.runs.learner import Demands, Learner
-from arbor.runs.shelf import Shelf
-from arbor.sampling.models import Model
+from arbor.runs.learner import Learner
+from arbor.runs.phases import Event, Lifecycle, Phase
+from arbor.runs.recovery import give_up
+from arbor.runs.requests import CheckpointRequest, Requests, TerminateRequest
+from arbor.sampling.models.model import Model, Weights
+from arbor.sampling.policies import Key
 from arbor.sampling.policy import Policy
+from arbor.sampling.sampler import ServedModel
 from arbor.store.folders import discard
 from arbor.store.records import RunRecord
 
 log = logging.getLogger(__name__)
 
 
-class Run:
-    """Each kind adds its way of taking work, and the learner that does it."""
+class Run(ABC):
+    """Each kind adds its way of accepting work, and the learner that does the work."""
 
-    _learner_class: ClassVar[type[Learner]]
-
-    def __init__(self, record: RunRecord, shared: Facilities, model: Model | None = None) -> None:
-        self.id, self.options = record.id, RunOptions.parse(record.options)
-        self.activity = Activity()
-        # Why it could not stay awake, until it next tries.
-        self.obstacle: ArborError | None = None
-        self._shared, self._database, self._model = shared, shared.storage.database, model
-        self._journal = Journal(record, self._database)
-        self._changes = self._journal.changes
-        self.shelf = Shelf(self._journal, shared.storage)
-        self._demands = Demands(awake=record.behind)
+    def __init__(self, journal: Journal, context: RunContext, model: Model | None) -> None:
+        """Without `model`, the base model is looked up when it is first needed."""
+        self.id, self.options = journal.record.id, RunOptions.parse(journal.record.options)
+        self.checkpoints = CheckpointIndex(
+            journal, context.database, context.folders, context.limits.snapshots
+        )
+        self._journal, self._changes, self._model = journal, journal.changes, model
+        self._catalog, self._folders, self._policies = context.catalog, context.folders, context.policies
+        self._activity, self._requests = Activity(), Requests()
+        self._lifecycle = Lifecycle(self._changes)
         self._learner: Learner | None = None
-        # The latest cause for which it stopped working. Those who waited through it are told.
-        self._setback: ArborError | None = None
-        self._terminating = self._closing = False
-        self.released = asyncio.create_task(self._live())
+        self.wake_if_needed()
+        # Done once the run has ended, or the server stops, and its devices are free.
+        self.released = asyncio.create_task(self._live(context))
+
+    @abstractmethod
+    def _new_learner(self, model: Model, context: RunContext) -> Learner: ...
 
     @property
     def record(self) -> RunRecord:
         return self._journal.record
 
     @property
-    def parked(self) -> bool:
-        return not self._demands.awake and not self._learner
-
-    async def model(self) -> Model:
-        self._model = self._model or await self._shared.catalog.base_of(self.record)
-        return self._model
-
-    async def started(self) -> None:
-        """Returns once it can sample and train, or raises the cause itself."""
-        await self._wake_until(lambda: self.record.started or not self.record.live)
-        if not self.record.started:
-            raise copy_of(self._setback or ended(self.record))
-
-    @asynccontextmanager
-    async def policy(self) -> AsyncIterator[Policy]:
-        with self.activity.using():
-            await self._wake_until(lambda: self._serving or not self.record.live)
-            if self._learner and self._serving:
-                yield self._learner.policy
-            else:
-                yield self._shared.policies.fixed(
-                    self.id, await self._shared.catalog.last_weights(self.record)
-                )
+    def phase(self) -> Phase:
+        return self._lifecycle.phase
 
     @property
-    def _serving(self) -> bool:
-        return self._learner is not None and self._learner.serving
+    def blocked_by(self) -> ArborError | None:
+        return self._lifecycle.blocked_by
+
+    async def model(self) -> Model:
+        self._model = self._model or await self._catalog.base_of(self.record)
+        return self._model
+
+    async def served_model(self) -> ServedModel | None:
+        """What answers to the run's id, if the run does so itself."""
+        return ServedModel(await self.model(), self._policy, self.options)
+
+    async def stand_in_for(self, key: Key, weights: Weights) -> ServedModel | None:
+        """What answers to another model's name, if the run wants to answer in that model's place."""
+        return None
+
+    @asynccontextmanager
+    async def _policy(self) -> AsyncIterator[Policy]:
+        with self._activity.using():
+            await self._wake_until(lambda: self.phase.serves or not self.record.live)
+            if self._learner and self.phase.serves:
+                yield self._learner.policy
+            else:
+                yield self._policies.fixed(self.id, await self._catalog.last_weights(self.record))
+
+    async def started(self) -> None:
+        """Returns once the run can sample and train, or raises the cause of its failure."""
+        await self._wake_until(lambda: self.record.started or not self.record.live)
+        if not self.record.started:
+            raise copy_of(self._lifecycle.last_error or ended(self.record))
 
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""
         self._journal.close_step()
-        step, number = self.record.step, self.record.instructed
-        await self._wake_until(lambda: self.record.policy_version >= step and self.record.answered >= number)
+        accepted = self.record.work_accepted
+        await self._wake_until(lambda: self.record.work_done >= accepted)
 
     async def checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
-        self.shelf.folder(name)  # Refuses a bad name.
-        self._demands.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
+        self.checkpoints.folder(name)  # Refuses a bad name.
+        self._requests.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
         self._changes.notify()
         try:
             await self._wake_until(lambda: request.done)
         finally:
-            self._demands.checkpoints.remove(request)
+            self._requests.checkpoints.remove(request)
         if request.error:
             raise request.error
 
     async def terminate(self) -> None:
-        await self._changes.until(lambda: not self._terminating)
+        """Train what was accepted, save `final`, and end. A failure leaves the run alive."""
+        await self._changes.until(lambda: not self._requests.termination)
         if self.record.live:
-            self._terminating = True
+            self._journal.close_step()
+            self._requests.termination = request = TerminateRequest()
+            self._changes.notify()
             try:
-                await self.flush()
-                await self.checkpoint("final", {})
-                self._journal.update(state="succeeded")
+                await self._wake_until(lambda: request.error or not self.record.live)
             finally:
-                self._terminating = False
+                self._requests.termination = None
                 self._changes.notify()
+            if request.error:
+                raise request.error
         if self.record.state != "succeeded":
             raise ended(self.record)
         await asyncio.shield(self.released)
 
     async def cancel(self) -> None:
-        self._journal.update(state="cancelled")
+        self._journal.end("cancelled")
         await asyncio.shield(self.released)
 
-    def let_park(self) -> None:
-        """It trains what is closed, saves, and frees its devices. A call in the meantime keeps it awake."""
-        if self._demands.awake:
-            log.info("Parking run %s, which nobody is using", self.id)
-            self._demands.awake = False
-            self._changes.notify()
-
-    def wake_if_behind(self) -> None:
-        if self.record.behind:
+    def wake_if_needed(self) -> None:
+        if self.record.needs_trainer:
             self._wake()
 
+    def is_idle(self, seconds: float) -> bool:
+        return self._activity.idle(seconds) and not self.record.needs_trainer
+
+    def start_parking(self) -> None:
+        """The run saves and frees its devices, unless a caller needs it first."""
+        if self.phase is Phase.SERVING:
+            log.info("Parking run %s, which nobody is using", self.id)
+            self._lifecycle.on(Event.IDLE)
+
     async def park(self) -> None:
-        self.let_park()
-        await self._changes.until(lambda: self.parked or self._demands.awake)
+        """Returns when the run is parked, or in use again."""
+        await self._changes.until(lambda: self.phase not in (Phase.WAKING, Phase.LOADING))
+        if self.is_idle(0):
+            self.start_parking()
+        await self._changes.until(lambda: self.phase not in (Phase.DRAINING, Phase.RELEASING))
 
     async def close(self) -> None:
         """Free the devices at once. The run stays live on disk, for the next server."""
-        self._closing = True
-        self._changes.notify()
+        self._lifecycle.on(Event.SERVER_STOPS)
         await self.released
+
+    def _require_not_ending(self) -> None:
+        if self._requests.ending(self.record):
+            raise ended(self.record)
 
     def _wake(self) -> None:
         if self._learner:
             self._learner.policy.step_closed(self.record.step)
-        if not self._demands.awake:
-            self._demands.awake, self.obstacle = True, None
-            self._changes.notify()
+        self._lifecycle.on(Event.NEEDED)
 
     async def _wake_until(self, condition: Callable[[], object]) -> None:
-        """Every task has a deadline and a few tries, so this wait is bounded too."""
-        before = self._setback
-        with self.activity.using():
+        """Raises if the run fails, ends or stops first. Each task has a deadline, so the wait is bounded."""
+        lifecycle = self._lifecycle
+        earlier_error = lifecycle.last_error
+        with self._activity.using():
             self._wake()
-            await self._changes.until(lambda: condition() or self._over() or self._setback is not before)
+            await self._changes.until(
+                lambda: condition() or self._is_over() or lifecycle.last_error is not earlier_error
+            )
         if condition():
             return
-        if self._closing:
+        if self.phase is Phase.STOPPED:
             raise ServerStopping("the server is stopping")
-        raise copy_of(self._setback) if self._setback and self.record.live else ended(self.record)
+        raise (
+            copy_of(lifecycle.last_error) if lifecycle.last_error and self.record.live else ended(self.record)
+        )
 
-    def _over(self) -> bool:
-        return self._closing or not self.record.live
+    def _is_over(self) -> bool:
+        return self.phase is Phase.STOPPED or not self.record.live
 
-    async def _live(self) -> None:
+    async def _live(self, context: RunContext) -> None:
         while True:
-            await discard(*self._shared.storage.folders.leftovers(self.record))
-            if self._over():
+            await discard(*self._folders.leftovers(self.record))
+            if self._is_over():
                 break
-            await self._changes.until(lambda: self._demands.awake or self._over())
-            await self._stay_awake()
+            await self._changes.until(lambda: self.phase is Phase.WAKING or self._is_over())
+            await self._stay_awake(context)
         if not self.record.live:
+            self._lifecycle.on(Event.ENDED)
             with suppress(StorageFull, OSError):
-                await self.shelf.expire()
+                await self.checkpoints.expire()
             ending = str(ended(self.record)).replace("run", "Run", 1)
             log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ending)
 
-    async def _stay_awake(self) -> None:
+    async def _stay_awake(self, context: RunContext) -> None:
+        """Take devices, work until there is a reason to stop, and give the devices back."""
         cause = None
         try:
-            await first(self.model(), self._changes.until(self._over))
-            if not self._over():
+            await first(self.model(), self._changes.until(self._is_over))
+            if not self._is_over():
                 (model := await self.model()).require_revision(self.record.revision)
-                self._learner = self._learner_class(
-                    self._journal, self._demands, model, self.options, self._shared
-                )
-                self._shared.trackers.follow(self._journal, self.options, model, lambda: self.parked)
-                broken = raising(self._learner.policy.pool.failure)
-                await first(self._learner.work(), broken, self._changes.until(self._over))
+                self._learner = learner = self._new_learner(model, context)
+                self._lifecycle.on(Event.GOT_DEVICES)
+                context.on_wake(self._journal, self._lifecycle, self.options, model)
+                workers_fail = raising(learner.policy.pool.failure)
+                await first(learner.work(self._lifecycle), workers_fail, self._changes.until(self._is_over))
         except Exception as error:
             if not isinstance(error, ArborError):
                 log.exception("Run %s", self.id)
-            self._suffer(cause := as_arbor_error(error))
-        if learner := self._learner:
-            await learner.release(cause)
+            self._handle_failure(cause := as_arbor_error(error))
+        if self._learner:
+            was_serving = self.phase.serves
+            self._lifecycle.on(Event.DONE)
+            await self._learner.release(was_serving, cause)
             self._learner = None
-            self._changes.notify()
+            self._lifecycle.on(Event.RELEASED)
 
-    def _suffer(self, cause: ArborError) -> None:
-        """What stands in a run's way from outside parks it. What goes wrong within it ends it."""
-        self._demands.awake, is_new = False, str(cause) != str(self._setback)
-        self._setback = self.obstacle = cause
-        self._changes.notify()
+    def _handle_failure(self, cause: ArborError) -> None:
+        """A cause from outside the run blocks it until that has passed. Any other cause ends it."""
+        is_new = str(cause) != str(self._lifecycle.last_error)
+        self._lifecycle.fail(cause)
         if self.record.started:
-            waits = not self._learner or isinstance(cause, StorageFull)
-        else:  # Only a job has nobody waiting for its start.
-            waits = self.record.job is not None and isinstance(cause, DevicesBusy | StorageFull)
-        if not waits:
+            can_wait = not self._learner or isinstance(cause, StorageFull)
+        else:
+            can_wait = self.record.queues_to_start and isinstance(cause, DevicesBusy | StorageFull)
+        if not can_wait:
             with suppress(RunEnded, StorageFull):
-                fail_keeping_state(self._journal, self._shared.storage, cause)
+                give_up(self._journal, self._folders, cause)
         if self.record.live and is_new:
             log.warning("Run %s is parked, because %s", self.id, cause)

@@ -6,10 +6,11 @@ from pathlib import Path
 from arbor.errors import ArborError, DevicesBusy
 from arbor.processes.devices import Layout
 from arbor.processes.memory import check_workers_fit
-from arbor.sampling.engines import PoolSpec
-from arbor.sampling.models import Weights
+from arbor.sampling.models.model import Weights
 from arbor.sampling.policy import Policy
-from arbor.sampling.pools import Pools
+from arbor.sampling.workers.engines.engine import Engine
+from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.sampling.workers.pools import Pools
 
 MAX_FIXED_POLICIES = 6
 _SAMPLING = "sampling"
@@ -19,8 +20,8 @@ Key = str | Weights
 
 
 class Policies:
-    def __init__(self, pools: Pools, layout: Layout) -> None:
-        self._pools, self._layout = pools, layout
+    def __init__(self, pools: Pools, layout: Layout, engine: Engine) -> None:
+        self._pools, self._layout, self._engine = pools, layout, engine
         # Least recently used first.
         self._fixed: OrderedDict[Key, Policy] = OrderedDict()
         # Who uses each open policy, in words that any user may read.
@@ -61,7 +62,7 @@ class Policies:
         if key in self._fixed and self._fixed[key].broken:
             self._drop(key)
         if key not in self._fixed:
-            check_workers_fit(weights.model.size, self._layout.dtype, self._layout)
+            check_workers_fit(weights.model.size, self._layout.dtype, self._layout, self._engine.memory(0))
             spec = PoolSpec(weights.model, self._layout.dtype, weights.rank)
             self.keep(key, self.open(weights, spec, _SAMPLING))
         self._fixed.move_to_end(key)
@@ -94,6 +95,6 @@ class Policies:
 
 
 def _label(spec: PoolSpec) -> str:
-    """A folder's path is its user's own business."""
+    """Other users read this, so it leaves out a local model's path."""
     model = "a local model" if Path(spec.model.name).is_absolute() else spec.model.name
     return f"on the full weights of {model}" if spec.exclusive else f"on {model}"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arbor.errors import ArborError, InvalidInput, copy_of
-from arbor.processes.waiting import Activity, Changes, Chores, unless
-from arbor.sampling.models import Weights
-from arbor.sampling.pool import Pool
+from arbor.processes.waiting import Activity, BackgroundTasks, Changes, unless
+from arbor.sampling.models.model import Weights
+from arbor.sampling.workers.pool import Pool
 from arbor.store.folders import discard
 
 WAIT_SECONDS = 3600
@@ -39,7 +39,7 @@ class Policy:
         self._end = "its weights are fixed"
         self._closed: ArborError | None = None
         self._changes = Changes()
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._opening = asyncio.create_task(self._open(weights))
 
     async def _open(self, weights: Weights) -> None:
@@ -103,12 +103,12 @@ class Policy:
             commit()
         except ArborError as error:
             if new and new.adapter:
-                self._chores.start(self.pool.unload_adapter(new.adapter))
+                self._background.start(self.pool.unload_adapter(new.adapter))
             elif new:
                 self.pool.fail(error)
             raise
         if new:
-            self._chores.start(self._retire(self._loaded))
+            self._background.start(self._retire(self._loaded))
             self._loaded = new
         self.version = version
         self._changes.notify()
@@ -137,7 +137,7 @@ class Policy:
         """Refuse those who wait, and unload the adapter after its last sample. Its folder stays."""
         self._closed = cause
         self.freeze(str(cause))
-        self._chores.start(self._unload())
+        self._background.start(self._unload())
 
     async def _unload(self) -> None:
         await asyncio.gather(self._opening, return_exceptions=True)

@@ -9,16 +9,16 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from arbor.algorithms.rollouts import Sample
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow, Overloaded
 from arbor.processes.waiting import together
-from arbor.sampling.chat import Chat, Conversation, Prompt, prompt_key, reply_key
-from arbor.sampling.generation import Decoding, Generation
-from arbor.sampling.models import Model
+from arbor.sampling.models.chat import Chat, Conversation, Prompt, prompt_key, reply_key
+from arbor.sampling.models.model import Model
+from arbor.sampling.models.replies import Reply, ReplyFormat, ReplyStream
 from arbor.sampling.policy import Policy
-from arbor.sampling.replies import Reply, ReplyFormat, ReplyStream
-from arbor.store.database import SampleEntry
-from arbor.store.records import Sample
+from arbor.sampling.workers.generation import Decoding, Generation
+from arbor.store.sample_table import SampleEntry
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +39,24 @@ class SampleRequest:
     min_version: int = 0
     episode: str | None = None
     user: str | None = None
-    # No run may answer in its base model's place.
+    # Whether a base model's name must mean the base model, even while a new run stands in for it.
     frozen: bool = False
 
 
 @dataclass(frozen=True)
-class Source:
+class ServedModel:
     """What answers to a model's name."""
 
     model: Model
-    # Starts or wakes it, and keeps it for the block.
+    # Starts or wakes the policy, and holds it for the block.
     policy: Callable[[], AbstractAsyncContextManager[Policy]]
-    # A live run's defaults and limits, and its way to keep an episode's samples.
+    # A live run's defaults and limits, and how it records samples under an episode's name.
     options: RunOptions = field(default_factory=RunOptions)
-    keep: Callable[[str | None, list[SampleEntry]], None] | None = None
+    record_samples: Callable[[str | None, list[SampleEntry]], None] | None = None
 
 
 @dataclass(frozen=True)
-class Piece:
+class ChoiceDelta:
     """What is new of one choice: the whole of it, unless it is streamed."""
 
     index: int
@@ -70,9 +70,9 @@ class Piece:
 
 @dataclass(frozen=True)
 class Response:
-    choices: list[Piece]
+    choices: list[ChoiceDelta]
     # For a stream, what has not been given of each choice yet.
-    last_pieces: list[Piece]
+    last_deltas: list[ChoiceDelta]
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
@@ -101,36 +101,38 @@ class _Choice:
         version: int,
         format: ReplyFormat,
         decoding: Decoding,
-        listen: Callable[[Piece], None] | None,
+        listen: Callable[[ChoiceDelta], None] | None,
     ) -> None:
         self._index, self._version, self._format, self._listen = index, version, format, listen
         self.generation = Generation(format.prompt, decoding, self._stream_on if listen else None)
         self._stream = ReplyStream(format) if listen else None
         self._streamed = 0
 
-    def _piece(self, reply: Reply, start: int) -> Piece:
+    def _delta(self, reply: Reply, start: int) -> ChoiceDelta:
         span = slice(start, len(self.generation.tokens))
-        return Piece(self._index, reply, self.generation, span, self._format.chat, self._version)
+        return ChoiceDelta(self._index, reply, self.generation, span, self._format.chat, self._version)
 
     def _stream_on(self, generation: Generation) -> None:
         assert self._listen and self._stream  # noqa: PT018
-        self._listen(self._piece(self._stream.feed(generation.tokens[self._streamed :]), self._streamed))
+        self._listen(self._delta(self._stream.feed(generation.tokens[self._streamed :]), self._streamed))
         self._streamed = len(generation.tokens)
 
-    def finish(self) -> tuple[Piece, Piece]:
+    def finish(self) -> tuple[ChoiceDelta, ChoiceDelta]:
         """The whole choice, and what a stream has not had of it."""
         reply = self._format.read(self.generation.tokens)
         rest = reply.after(self._stream.shown) if self._stream else reply
-        return self._piece(reply, 0), self._piece(rest, self._streamed)
+        return self._delta(reply, 0), self._delta(rest, self._streamed)
 
 
 class Sampler:
-    def __init__(self, find: Callable[[str, str | None, bool], Awaitable[Source]], max_waiting: int) -> None:
+    def __init__(
+        self, find: Callable[[str, str | None, bool], Awaitable[ServedModel]], max_waiting: int
+    ) -> None:
         """`find` takes a request's `model`, `user` and `frozen`."""
         self._find = find
         self.waiting, self._max_waiting = 0, max_waiting
         self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)
-        self._warned_of_seeds = False
+        self._warnings: set[str] = set()
 
     def require_room(self, choices: int) -> None:
         if self.waiting + choices > self._max_waiting:
@@ -139,13 +141,15 @@ class Sampler:
                 f"but limits.waiting_requests is {self._max_waiting}"
             )
 
-    async def sample(self, request: SampleRequest, listen: Callable[[Piece], None] | None = None) -> Response:
-        """With `listen`, pieces are given to it as they come. The samples are on record when this returns."""
+    async def sample(
+        self, request: SampleRequest, listen: Callable[[ChoiceDelta], None] | None = None
+    ) -> Response:
+        """With `listen`, deltas are given to it as they come. The samples are on record when this returns."""
         self.require_room(count := request.n * len(request.prompts))
         self.waiting += count
         try:
-            source = await self._find(request.model, request.user, request.frozen)
-            response = await self._sample(source, request, listen)
+            served = await self._find(request.model, request.user, request.frozen)
+            response = await self._sample(served, request, listen)
         finally:
             self.waiting -= count
         self.totals.update(
@@ -156,16 +160,18 @@ class Sampler:
         return response
 
     async def _sample(
-        self, source: Source, request: SampleRequest, listen: Callable[[Piece], None] | None
+        self, served: ServedModel, request: SampleRequest, listen: Callable[[ChoiceDelta], None] | None
     ) -> Response:
-        model, options = source.model, source.options
+        model, options = served.model, served.options
+        if any(isinstance(prompt, Conversation) for prompt in request.prompts):
+            await model.chat.response_template.load()
         prompts = await asyncio.to_thread(lambda: [model.chat.prompt(prompt) for prompt in request.prompts])
         # Refuse before a worker is started or waited for.
         completion_room(max(prompts, key=len), model, options)
 
-        async with source.policy() as policy, policy.pinned(request.min_version) as (version, adapter):
-            if request.seed is not None and not policy.pool.takes_seeds:
-                self._warn_of_seeds()
+        async with served.policy() as policy, policy.pinned(request.min_version) as (version, adapter):
+            if request.seed is not None and (warning := policy.pool.engine.why_seeds_are_ignored):
+                self._warn_once(warning)
             # One request per choice: each gets its own seed, and a router can spread them.
             choices: list[_Choice] = []
             seeds = random.Random(str(request.seed))
@@ -178,12 +184,14 @@ class Sampler:
                     choices.append(
                         _Choice(len(choices), version, format, replace(decoding, sampling_seed=seed), listen)
                     )
-                    decoding = replace(decoding, scored_prompt_tokens=0)  # Once is enough.
+                    decoding = replace(
+                        decoding, scored_prompt_tokens=0
+                    )  # Only the first choice scores the prompt.
             await together(policy.pool.generate(choice.generation, adapter) for choice in choices)
 
         whole, rest = zip(*(choice.finish() for choice in choices), strict=True)
-        if source.keep:
-            source.keep(request.episode, _entries(request, list(whole)))
+        if served.record_samples:
+            served.record_samples(request.episode, _entries(request, list(whole)))
         generations = [choice.generation for choice in choices]
         # Users share a base model's cache, so its hits would confirm a guess at another's prompt.
         cached = 0 if request.user else min(generation.cached_tokens for generation in generations)
@@ -195,15 +203,13 @@ class Sampler:
             completion_tokens=sum(len(generation.tokens) for generation in generations),
         )
 
-    def _warn_of_seeds(self) -> None:
-        if not self._warned_of_seeds:
-            self._warned_of_seeds = True
-            log.warning(
-                "seed has no effect on SGLang unless inference.args has --enable-deterministic-inference"
-            )
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
 
 
-def _entries(request: SampleRequest, choices: list[Piece]) -> list[SampleEntry]:
+def _entries(request: SampleRequest, choices: list[ChoiceDelta]) -> list[SampleEntry]:
     keys, entries = [prompt_key(prompt) for prompt in request.prompts], []
     for choice in choices:
         generation = choice.generation

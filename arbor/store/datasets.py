@@ -1,4 +1,4 @@
-"""A job's examples as tokens. It has its own copy, so its files may go and a replay reads the same."""
+"""A job's own copy of its examples, as tokens. A replay reads the same even if the files are deleted."""
 
 import asyncio
 from collections.abc import Iterable
@@ -6,19 +6,14 @@ from typing import Self
 
 from msgspec import Raw, Struct, msgpack
 
+from arbor.algorithms.finetuning import Example
 from arbor.store.folders import Folders
 
 _FILE = "dataset.msgpack"
 
 
-class Example(Struct, frozen=True):
-    # Each is a prompt and its completion. For DPO, the preferred one and then the other.
-    turns: list[tuple[list[int], list[int]]]
-    # For DPO, under the weights that the job began with.
-    reference_logprobs: list[float] | None = None
-
-    def packed(self) -> Raw:
-        return Raw(msgpack.encode(self))
+def pack(example: Example) -> Raw:
+    return Raw(msgpack.encode(example))
 
 
 def unpack(examples: Iterable[Raw]) -> list[Example]:

@@ -13,7 +13,7 @@ _CONTENT, _RECORD = "content", "record.json"
 
 
 class File(msgspec.Struct, frozen=True):
-    # It sorts by age.
+    # Ids sort by age.
     id: str
     name: str
     size: int

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from arbor.errors import InvalidInput, StorageFull
-from arbor.filenames import MANIFEST_FILE
+from arbor.protocol.filenames import MANIFEST_FILE
 from arbor.store.records import RunRecord
 
 # Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
@@ -34,13 +34,19 @@ class Manifest(msgspec.Struct):
     earlier_steps: int = 0
     # The base model's.
     revision: str | None = None
-    # Whether a run that starts from it takes up its optimizer and schedule. A job's had another loss.
+    # Whether a run that starts from it takes up its optimizer and schedule.
     resumable: bool = True
 
 
 def write_manifest(folder: Path, run: RunRecord) -> None:
     manifest = Manifest(
-        CHECKPOINT_FORMAT, run.id, run.model, run.policy_version, run.earlier_steps, run.revision, not run.job
+        CHECKPOINT_FORMAT,
+        run.id,
+        run.model,
+        run.policy_version,
+        run.earlier_steps,
+        run.revision,
+        run.resumable,
     )
     (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
 
@@ -71,7 +77,7 @@ class Folders:
         self._staging.mkdir(exist_ok=True)
 
     def run_holding(self, path: Path) -> str | None:
-        """The id of the run in whose folder this resolved path lies. Staging belongs to the run ""."""
+        """The id of the run in whose folder this resolved path lies. Staging gives "", which is nobody's."""
         if path.is_relative_to(runs := self._runs.resolve()):
             return "".join(path.relative_to(runs).parts[:1])
         return "" if path.is_relative_to(self._staging.resolve()) else None

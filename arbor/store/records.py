@@ -1,52 +1,16 @@
-"""What is stored. These are serialised by field name: a new field needs a default, and any other
-change needs a migration."""
+"""What is stored of every run. Each kind of run adds its own part, in `runs/<kind>/record.py`.
+
+Records are stored by field name. A new field needs a default, a renamed one `field(name=...)` with its
+stored name, and any other change a migration.
+"""
 
 import time
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
 State = Literal["starting", "running", "succeeded", "failed", "cancelled"]
-Method = Literal["supervised", "dpo"]
-# Whether a run trains on posted groups, does as its client instructs, or works through a file.
-Kind = Literal["grpo", "instructed", Method]
-
-
-class Sample(Struct, frozen=True):
-    """One completion, exactly as the trainer will see it."""
-
-    prompt: list[int]
-    completion: list[int]
-    # What the logits were divided by for `logprobs`.
-    temperature: float
-    finish_reason: Literal["stop", "length"]
-    # Both are None for text that was posted without having been sampled here.
-    logprobs: list[float] | None = None
-    policy_version: int | None = None
-    greedy: bool = False
-
-
-class Rollout(Struct, frozen=True):
-    """One item of a group: the calls that earned a reward together."""
-
-    samples: list[Sample]
-    reward: float
-
-    @property
-    def length(self) -> int:
-        return sum(len(sample.completion) for sample in self.samples)
-
-    @property
-    def truncated(self) -> bool:
-        return any(sample.finish_reason == "length" for sample in self.samples)
-
-
-class Group(Struct, frozen=True):
-    rollouts: list[Rollout]
-    # Why nothing can be learned from it, if so.
-    skipped: str | None = None
-    # What its client measured and posted with it.
-    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Checkpoint(Struct, frozen=True):
@@ -66,33 +30,6 @@ class Checkpoint(Struct, frozen=True):
         return self.expires_at is not None and self.expires_at <= time.time()
 
 
-class Job(Struct, frozen=True):
-    """What a fine-tuning job was asked for, beyond a run's options."""
-
-    # As it was named, which may be a checkpoint.
-    model: str
-    training_file: str
-    validation_file: str | None
-    n_epochs: int
-    batch_size: int
-    learning_rate_multiplier: float
-    # DPO's.
-    beta: float | None = None
-    # Arguments for `wandb.init`.
-    wandb: dict[str, Any] | None = None
-    # In one pass over the training file.
-    examples: int = 0
-    tokens: int = 0
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-self.examples // self.batch_size)
-
-    @property
-    def steps(self) -> int:
-        return self.n_epochs * self.steps_per_epoch
-
-
 class StepRecord(Struct, frozen=True):
     step: int
     # None for a step from before database format 3.
@@ -100,36 +37,59 @@ class StepRecord(Struct, frozen=True):
     metrics: dict[str, float]
 
 
-class RunRecord(Struct, frozen=True):
+class GroupCounts(Struct, frozen=True):
+    accepted: int = 0
+    queued: int = 0
+    trained: int = 0
+    skipped: int = 0
+
+
+class Ending(Struct, frozen=True):
+    """A graceful end: the run takes no more work, finishes what it has accepted, and ends in `state`."""
+
+    state: State
+    saves_final_checkpoint: bool
+
+
+class RunRecord(Struct, frozen=True, kw_only=True):
+    """Code that serves all kinds of run reads these members, and a kind overrides those that differ."""
+
+    # Whether it waits for devices, and through restarts, instead of having a caller who waits for its start.
+    queues_to_start: ClassVar[bool] = False
+    # Whether a run that starts from one of its checkpoints takes up the optimizer and the schedule.
+    resumable: ClassVar[bool] = True
+    # Whether its checkpoints answer to `tinker://` paths.
+    has_tinker_paths: ClassVar[bool] = False
+    # Completes "run ID ..." once it has succeeded.
+    success_wording: ClassVar[str] = "was terminated"
+
+    # A key of `KINDS` in runs/kinds.py.
+    kind: str
     id: str
     model: str
     options: dict[str, Any]
     created_at: float
     # Which kind of client started the run. Only the API gives this a meaning.
     dialect: str
-    kind: Kind = "grpo"
-    job: Job | None = None
-    # What that client wants kept with it.
+    # What that client wants kept with the run.
     metadata: dict[str, Any] = field(default_factory=dict)
     # None on a server without keys.
     owner: str | None = None
-    # The Idempotency-Key of the request that started it.
+    # The Idempotency-Key of the request that started the run.
     retry_key: str | None = None
-    # Which base weights it began with, and the ranks that its step size assumes. A replay needs both.
+    # Which base weights the run began with, and the ranks that its step size assumes. A replay needs both.
     revision: str | None = None
     ranks: int = 1
-    # The steps behind the checkpoint that it resumes, which its schedule has used up.
+    # The steps behind the checkpoint that the run resumes, which its schedule has used up.
     earlier_steps: int = 0
     state: State = "starting"
-    # Whether it ever came to be running.
+    # Whether the state has ever been `running`.
     started: bool = False
     ended_at: float | None = None
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
-    # What looks wrong in its latest steps. Unlike warnings, these go away again.
-    symptoms: list[str] = field(default_factory=list)
 
-    # All of a job's steps are closed from the start.
+    # The last step that is closed, and the last that is trained and served.
     step: int = 0
     policy_version: int = 0
     # The last version that changed the weights, and so has a folder. None while they are the base model's.
@@ -137,20 +97,6 @@ class RunRecord(Struct, frozen=True):
     # The step whose weights and optimizer are on disk. Recovery replays the steps after it.
     saved_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-
-    accepted: int = 0
-    trained: int = 0
-    skipped: int = 0
-    # What the step that has not yet closed holds.
-    open_groups: int = 0
-    open_items: int = 0
-
-    # The numbers of the last instruction that was accepted, and of the last that has its answer.
-    instructed: int = 0
-    answered: int = 0
-    instructed_at: float | None = None
-    # The state that it takes when the last has its answer.
-    ending: State | None = None
 
     # Oldest first.
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
@@ -160,34 +106,69 @@ class RunRecord(Struct, frozen=True):
         return self.state in ("starting", "running")
 
     @property
-    def public_kind(self) -> str:
-        return "tinker" if self.kind == "instructed" else self.kind
+    def work_accepted(self) -> int:
+        """A count that rises as the run accepts work, and that `work_done` catches up with."""
+        return self.step
 
     @property
-    def public_warnings(self) -> list[str]:
-        return self.warnings + self.symptoms
+    def work_done(self) -> int:
+        return self.policy_version
 
     @property
-    def keeps_weights(self) -> bool:
-        if self.job:
-            return self.live or self.state == "succeeded"
-        # Tinker's SDK starts a run for each download, which would leave a copy behind.
-        return self.live or self.step > 0 or self.kind != "instructed"
+    def has_backlog(self) -> bool:
+        return self.work_done < self.work_accepted
 
     @property
-    def is_model(self) -> bool:
-        """Whether its id can be sampled. A job publishes only its last step."""
-        return self.state == "succeeded" if self.job else self.started
+    def ending(self) -> Ending | None:
+        """The end that the run is bound for, even through a restart of the server."""
+        return None
 
     @property
-    def behind(self) -> bool:
-        """Whether accepted work waits for the trainer."""
-        return self.live if self.job else self.policy_version < self.step or self.answered < self.instructed
+    def needs_trainer(self) -> bool:
+        return self.live and (self.has_backlog or self.ending is not None)
 
     @property
     def unsaved_steps(self) -> range:
-        """Those that a replay must take again."""
+        """The steps that a replay must train again."""
         return range((self.saved_step or 0) + 1, self.policy_version + 1)
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether the folder of the last published version stays on disk."""
+        return True
+
+    @property
+    def is_model(self) -> bool:
+        """Whether the run's id is listed as a model."""
+        return self.started
+
+    def require_weights(self) -> None:
+        """Raises if the run's id cannot be sampled for a reason that is particular to its kind."""
+
+    def require_client_control(self) -> None:
+        """Raises if clients cannot feed, flush, checkpoint or terminate the run."""
+
+    @property
+    def public_kind(self) -> str:
+        return self.kind
+
+    @property
+    def public_warnings(self) -> list[str]:
+        return self.warnings
+
+    @property
+    def group_counts(self) -> GroupCounts:
+        return GroupCounts()
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Further lines for `arbor runs`, by label."""
+        return {}
+
+    @property
+    def wandb_arguments(self) -> dict[str, Any]:
+        """For `wandb.init`, overriding Arbor's own."""
+        return {}
 
     @property
     def listed_checkpoints(self) -> dict[str, Checkpoint]:
@@ -195,9 +176,9 @@ class RunRecord(Struct, frozen=True):
             name: saved for name, saved in self.checkpoints.items() if not (saved.snapshot or saved.expired)
         }
 
-    @property
-    def queued(self) -> int:
-        return self.accepted - self.trained - self.skipped
-
     def visible_to(self, user: str | None) -> bool:
         return user in (None, self.owner)
+
+
+# Reads a stored record as the type of its kind.
+DecodeRecord = Callable[[bytes], RunRecord]

@@ -10,9 +10,10 @@ import psutil
 
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
-from arbor.store.database import Database, read_runs
+from arbor.store.database import Database, read_records
 from arbor.store.files import Files
 from arbor.store.folders import Folders
+from arbor.store.records import DecodeRecord
 
 DATABASE_FILE = "arbor.db"
 
@@ -21,7 +22,9 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph
 
 
 class Storage:
-    def __init__(self, root: Path, limits: Limits, database: Path | None = None) -> None:
+    def __init__(
+        self, root: Path, limits: Limits, decode_record: DecodeRecord, database: Path | None = None
+    ) -> None:
         """With `database`, that file is elsewhere, and the storage has a link to it."""
         try:
             with ExitStack() as opened:
@@ -31,7 +34,9 @@ class Storage:
                     _link(root / DATABASE_FILE, database)
                 if (root / DATABASE_FILE).is_symlink():
                     opened.enter_context(_locked(Path(f"{_linked(root / DATABASE_FILE)}.lock")))
-                self.database = opened.enter_context(closing(Database(root / DATABASE_FILE, limits)))
+                self.database = opened.enter_context(
+                    closing(Database(root / DATABASE_FILE, limits, decode_record))
+                )
                 self.folders = Folders(root)
                 self.folders.tidy()
                 self.files = Files(self.folders)
@@ -77,7 +82,7 @@ def _link(link: Path, database: Path) -> None:
     has_runs = any(link.parent.glob("runs/*"))
     if has_runs and not database.exists():
         raise InvalidInput(f"the storage has runs, but their database is not at database_path, {database}")
-    if not has_runs and database.exists() and database.stat().st_size and read_runs(database):
+    if not has_runs and database.exists() and database.stat().st_size and read_records(database):
         raise InvalidInput(f"database_path, {database}, has the runs of another storage than {link.parent}")
     database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     database.touch(mode=0o600)

@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from arbor.errors import InvalidInput
-from arbor.filenames import ADAPTER_CONFIG
+from arbor.protocol.filenames import ADAPTER_CONFIG
 
 Shapes = dict[str, tuple[int, ...]]
 

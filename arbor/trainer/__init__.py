@@ -1,6 +1,6 @@
-"""The training process: one copy runs on each rank, under `accelerate launch`."""
+"""The training process: one copy runs on each rank."""
 
-from arbor.garbage import collect_rarely
+from arbor.processes.garbage import collect_rarely
 
-# Here, since `__main__` imports torch before its first statement.
+# This file runs before `__main__` imports torch, which is when the setting matters most.
 collect_rarely()

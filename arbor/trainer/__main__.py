@@ -2,24 +2,21 @@
 
 import argparse
 import gc
-import logging
 import os
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 from accelerate import PartialState
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from arbor.errors import InvalidInput
 from arbor.modeling.model import DTYPES
-from arbor.protocol.messages import READY, Failure, Forward, ForwardBackward, OptimizerStep, Result, Status
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, RankEnd
+from arbor.trainer.commands import answer_next_command
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 
 # After this long, a pass makes way for other policies at the end of its micro-batch.
-TURN_SECONDS = 1
+TIME_SLICE_SECONDS = 1
 
 
 def _join_ranks(arguments: argparse.Namespace) -> PartialState:
@@ -27,7 +24,7 @@ def _join_ranks(arguments: argparse.Namespace) -> PartialState:
     local = int(os.getenv("LOCAL_RANK", "0"))
     rank, ranks = arguments.first_rank + local, arguments.ranks
     if ranks > 1:
-        # accelerate insists on a master, though the ranks meet through a file.
+        # accelerate needs MASTER_ADDR to be set, though the ranks meet through a file.
         os.environ.update(
             RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(local), MASTER_ADDR="127.0.0.1"
         )
@@ -45,28 +42,15 @@ def main() -> None:
     parser.add_argument("--sharded", action="store_true")
     arguments = parser.parse_args()
 
-    gc.freeze()  # Dropping a policy collects, and all others would wait while that walks every module.
+    gc.freeze()  # Or the collection after each `Drop` walks all imported modules, while runs wait.
     state = _join_ranks(arguments)
     model = arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype]
     base = Base(*model, state.device, arguments.sharded)
-    rank = Rank(base, state.process_index, state.num_processes, TURN_SECONDS)
+    rank = Rank(base, state.process_index, state.num_processes, TIME_SLICE_SECONDS)
     server = RankEnd(os.environ[ENDPOINTS_VARIABLE], state.process_index)
-    server.send(Status(READY, Result()))
+    server.report_ready()
     while True:
-        command = server.receive_command()
-        batch = server.receive_batch() if isinstance(command.operation, Forward | ForwardBackward) else []
-        try:
-            server.send(Status(command.id, rank.perform(command.operation, batch)))
-        except InvalidInput as error:
-            server.send(Status(command.id, Result(), Failure(str(error), callers_fault=True)))
-        except Exception as error:
-            if base.sharded or (state.num_processes > 1 and isinstance(command.operation, OptimizerStep)):
-                raise  # The other ranks would wait for this one in a collective.
-            if isinstance(error, torch.AcceleratorError):
-                raise  # The device stays unusable for as long as this process lives.
-            logging.exception("%s failed", type(command.operation).__name__)
-            failure = Failure(f"{type(error).__name__}: {error}", callers_fault=False)
-            server.send(Status(command.id, Result(), failure))
+        answer_next_command(server, rank)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def thriftier(
+def with_less_memory(
     settings: Create, cut: Callable[[int], list[list[int]]], error: Exception
 ) -> tuple[Create, str]:
     """Settings that give the same gradient in less memory, and a warning that says so.

@@ -13,28 +13,34 @@ from arbor.protocol.messages import (
     Drop,
     Forward,
     ForwardBackward,
-    Item,
     Load,
     Operation,
     OptimizerStep,
     Publish,
     Result,
     Save,
+    TrainingSequence,
 )
 from arbor.trainer.passes import Pass, pass_within_memory
 from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy
 
 
 class Rank:
-    def __init__(self, base: Base, rank: int = 0, ranks: int = 1, turn_seconds: float = math.inf) -> None:
+    def __init__(
+        self, base: Base, rank: int = 0, ranks: int = 1, time_slice_seconds: float = math.inf
+    ) -> None:
         self._base = base
         self._rank, self._ranks = rank, ranks
         # Ranks that share the weights must pause at the same place, which their clocks would not ensure.
-        self._turn_seconds = 0 if base.sharded else turn_seconds
+        self._time_slice_seconds = 0 if base.sharded else time_slice_seconds
         self.policies: dict[str, Policy] = {}
         self._unfinished: dict[str, Pass] = {}
 
-    def perform(self, operation: Operation, batch: list[Item]) -> Result:
+    def is_collective(self, operation: Operation) -> bool:
+        """Whether the ranks wait for each other within this operation."""
+        return self._base.sharded or (self._ranks > 1 and isinstance(operation, OptimizerStep))
+
+    def perform(self, operation: Operation, batch: list[TrainingSequence]) -> Result:
         name = operation.policy
         match operation:
             case Create(lora=None):
@@ -43,11 +49,11 @@ class Rank:
                 self.policies[name] = LoraPolicy(self._base, operation, lora)
             case Forward() | ForwardBackward():
                 work = pass_within_memory(self.policies[name], operation, batch, self._rank, self._ranks)
-                return self._take_turn(name, work)
+                return self._run_time_slice(name, work)
             case Continue() if name in self._unfinished:
-                return self._take_turn(name, self._unfinished.pop(name))
+                return self._run_time_slice(name, self._unfinished.pop(name))
             case OptimizerStep():
-                norm = self.policies[name].optimizer.step(operation)
+                norm = self.policies[name].optimizer.step(operation.adam)
                 torch.cuda.empty_cache()  # A worker on the same GPU may want this memory back.
                 return Result(sums={"grad_norm": norm} if self._rank == 0 else {})
             case Publish():
@@ -65,8 +71,8 @@ class Rank:
                 gc.collect()  # A model and its hooks refer to each other.
         return Result()
 
-    def _take_turn(self, name: str, work: Pass) -> Result:
-        deadline = time.monotonic() + self._turn_seconds
+    def _run_time_slice(self, name: str, work: Pass) -> Result:
+        deadline = time.monotonic() + self._time_slice_seconds
         try:
             next(work)
             while time.monotonic() < deadline:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from arbor.protocol.messages import OptimizerStep
+from arbor.protocol.messages import Adam
 from arbor.trainer.sharding import gathered, is_first_rank, part_of
 
 
@@ -50,7 +50,7 @@ class Optimizer:
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(self._gradient)
 
-    def step(self, settings: OptimizerStep) -> float:
+    def step(self, settings: Adam) -> float:
         """Apply and clear the accumulated gradient, unless its norm, which is returned, is not finite."""
         self._sum_over_ranks()
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm or torch.inf)

@@ -5,27 +5,27 @@ from collections.abc import Iterable
 import numpy as np
 
 from arbor.modeling.blocks import Branch, Indices, common_prefix
-from arbor.protocol.messages import Call, Item
+from arbor.protocol.messages import TrainingSequence, Turn
 
-_CALLS_COMPARED = 8
+_TURNS_COMPARED = 8
 
 
-def input_tokens(call: Call) -> list[int]:
-    """The last token is only ever a target."""
-    return (call.prompt + call.completion)[:-1]
+def input_tokens(turn: Turn) -> list[int]:
+    """All but the last token, which is predicted and never read."""
+    return (turn.prompt + turn.completion)[:-1]
 
 
 class Tree:
-    """Calls merged into a trie and laid out in one row, depth first."""
+    """Turns merged into a trie and laid out in one row, depth first."""
 
-    def __init__(self, calls: Iterable[Call]) -> None:
-        calls = list(calls)
-        rows = [input_tokens(call) for call in calls]
+    def __init__(self, turns: Iterable[Turn]) -> None:
+        turns = list(turns)
+        rows = [input_tokens(turn) for turn in turns]
         self.tokens: list[int] = []
         self.branches: list[Branch] = []
         scored: dict[int, Indices] = {}
         previous = path = np.arange(0)
-        # In sorted order, no earlier call shares more with a call than the one just before it.
+        # In sorted order, no earlier turn shares more with a turn than the one just before it.
         for index in sorted(range(len(rows)), key=rows.__getitem__):
             shared = common_prefix(previous, previous := np.array(rows[index]))
             fresh = rows[index][shared:]
@@ -33,17 +33,23 @@ class Tree:
             if fresh:
                 self.tokens += fresh
                 self.branches.append(Branch(path, len(fresh)))
-            scored[index] = path[len(calls[index].prompt) - 1 :]
+            scored[index] = path[len(turns[index].prompt) - 1 :]
         # For each completion token, in order, the place in the row that predicts it.
-        self.scored = np.concatenate([scored[index] for index in range(len(calls))])
+        self.scored = np.concatenate([scored[index] for index in range(len(turns))])
 
 
-def micro_batches(items: list[Item], budget: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
-    """The indices of the items that `rank` computes, in micro-batches of about `budget` distinct tokens."""
-    # Sorted, the items that share the most are neighbours.
-    order = sorted(range(len(items)), key=lambda index: [input_tokens(call) for call in items[index].calls])
-    neighbours = [None, *(items[index] for index in order)]
-    costs = [_added_tokens(items[index], before) for index, before in zip(order, neighbours, strict=False)]
+def micro_batches(
+    sequences: list[TrainingSequence], budget: int, rank: int = 0, ranks: int = 1
+) -> list[list[int]]:
+    """Indices of the sequences that `rank` computes, in micro-batches of about `budget` distinct tokens."""
+    # Sorted, the sequences that share the most are neighbours.
+    order = sorted(
+        range(len(sequences)), key=lambda index: [input_tokens(turn) for turn in sequences[index].turns]
+    )
+    neighbours = [None, *(sequences[index] for index in order)]
+    costs = [
+        _added_tokens(sequences[index], before) for index, before in zip(order, neighbours, strict=False)
+    ]
     total = sum(costs)
 
     batches: list[list[int]] = []
@@ -58,21 +64,21 @@ def micro_batches(items: list[Item], budget: int, rank: int = 0, ranks: int = 1)
             room -= cost
         else:
             batches.append([index])
-            size = _added_tokens(items[index], None)
-            # An item is never split. One that fills the budget still takes in a few close
+            size = _added_tokens(sequences[index], None)
+            # A sequence is never split. One that fills the budget still takes in a few close
             # neighbours, or a long prompt would be computed again for each of its completions.
             room = max(budget - size, size // 4)
     return batches
 
 
-def _added_tokens(item: Item, neighbour: Item | None) -> int:
-    """At most how many tokens the item adds to a tree that already holds its neighbour."""
-    beside = [np.array(input_tokens(call)) for call in neighbour.calls] if neighbour else []
+def _added_tokens(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
+    """At most how many tokens the sequence adds to a tree that already holds its neighbour."""
+    beside = [np.array(input_tokens(turn)) for turn in neighbour.turns] if neighbour else []
     added, earlier = 0, list[np.ndarray]()
-    for index, call in enumerate(item.calls):
-        tokens = np.array(input_tokens(call))
-        # Comparing with every other call would be quadratic, and these few share the most.
-        known = beside[index : index + 1] + earlier[-_CALLS_COMPARED:]
+    for index, turn in enumerate(sequence.turns):
+        tokens = np.array(input_tokens(turn))
+        # Comparing with every other turn would be quadratic, and these few share the most.
+        known = beside[index : index + 1] + earlier[-_TURNS_COMPARED:]
         added += len(tokens) - max((common_prefix(tokens, other) for other in known), default=0)
         earlier.append(tokens)
     return added

@@ -1,4 +1,4 @@
-"""A rank's pass over a batch. It pauses between micro-batches, so that policies can take turns."""
+"""A rank's pass over a batch. It pauses between micro-batches, so that policies can share the trainer."""
 
 import gc
 from collections import defaultdict
@@ -10,9 +10,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from arbor.protocol.messages import Call, Forward, ForwardBackward, Item, Result
-from arbor.trainer.losses import LossInputs, compute_loss
-from arbor.trainer.memory import is_out_of_memory, thriftier
+from arbor.algorithms.losses import compute_loss
+from arbor.protocol.messages import Forward, ForwardBackward, Result, TrainingSequence, Turn
+from arbor.trainer.loss_inputs import tokens_of
+from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import micro_batches
 from arbor.trainer.policies import Policy, set_gradient_checkpointing
 from arbor.trainer.scoring import score
@@ -20,16 +21,17 @@ from arbor.trainer.sharding import most
 
 Pass = Generator[None, None, Result]
 
-# Keeps a rank in step with the others. Its scores are dropped.
-_FILLER = Call([0, 0, 0, 0], [0])
+# Scored by a sharded rank that has less to do than the others, so that all join every collective.
+_FILLER = Turn([0, 0, 0, 0], [0])
 
 
 def pass_within_memory(
-    policy: Policy, operation: Forward | ForwardBackward, batch: list[Item], rank: int, ranks: int
+    policy: Policy, operation: Forward | ForwardBackward, batch: list[TrainingSequence], rank: int, ranks: int
 ) -> Pass:
-    """Ranks shrink by themselves, since a rank's share of the batch does not depend on its settings.
+    """A rank that runs out of memory tries again by itself, with smaller micro-batches.
 
-    Those of a sharded model cannot, with the others in the middle of a collective.
+    Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
+    cannot do so, since the others would be left waiting in a collective.
     """
     cut, warnings = partial(micro_batches, batch, rank=rank, ranks=ranks), list[str]()
     while True:
@@ -40,15 +42,15 @@ def pass_within_memory(
         except (RuntimeError, MemoryError) as error:
             if policy.base.sharded or not is_out_of_memory(error):
                 raise
-            policy.settings, warning = thriftier(policy.settings, cut, error)
+            policy.settings, warning = with_less_memory(policy.settings, cut, error)
             warnings = [warning]
-        # Only here has the exception let go of the tensors.
+        # Not in the `except` block, where the exception's traceback still holds the tensors.
         gc.collect()
         torch.cuda.empty_cache()
 
 
 def _pass(
-    policy: Policy, operation: Forward | ForwardBackward, batch: list[Item], cut: list[list[int]]
+    policy: Policy, operation: Forward | ForwardBackward, batch: list[TrainingSequence], cut: list[list[int]]
 ) -> Pass:
     logprobs: dict[int, Tensor] = {}
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=policy.base.device))
@@ -57,9 +59,9 @@ def _pass(
     for number, indices in enumerate(cut):
         if number:
             yield
-        items = [batch[index] for index in indices]
-        scored, sums = _compute(policy, operation, items)
-        logprobs.update(zip(indices, scored.split([item.length for item in items]), strict=True))
+        sequences = [batch[index] for index in indices]
+        scored, sums = _compute(policy, operation, sequences)
+        logprobs.update(zip(indices, scored.split([sequence.length for sequence in sequences]), strict=True))
         for name, amount in sums.items():
             totals[name] += amount
     # Reading a result waits for the device, so all micro-batches are queued first.
@@ -70,25 +72,25 @@ def _pass(
 
 
 def _compute(
-    policy: Policy, operation: Forward | ForwardBackward, items: list[Item]
+    policy: Policy, operation: Forward | ForwardBackward, sequences: list[TrainingSequence]
 ) -> tuple[Tensor, dict[str, Tensor | int]]:
     """One micro-batch. Another policy may have had the model since the last."""
     backward = isinstance(operation, ForwardBackward)
     model = policy.reference() if isinstance(operation, Forward) and operation.reference else policy.current()
     set_gradient_checkpointing(model, backward and policy.settings.gradient_checkpointing)
-    calls = [call for item in items for call in item.calls]
+    turns = [turn for sequence in sequences for turn in sequence.turns]
     if policy.base.sharded:
-        # Each pass through the layers is a collective, and a model without trees makes one for each call.
-        least = 1 if model.takes_trees else most(len(calls), model.device)
-        calls += [_FILLER] * (least - len(calls))
+        # Each pass through the layers is a collective, and a model without trees makes one for each turn.
+        least = 1 if model.takes_trees else most(len(turns), model.device)
+        turns += [_FILLER] * (least - len(turns))
     with torch.set_grad_enabled(backward), policy.base.autocast():
-        scores = model.run(lambda: score(model, calls))
-    logprobs, entropies = (each[: sum(item.length for item in items)] for each in scores)
-    if backward and not items:
+        scores = model.run(lambda: score(model, turns))
+    logprobs, entropies = (each[: sum(sequence.length for sequence in sequences)] for each in scores)
+    if backward and not sequences:
         logprobs.sum().backward()
-    if not (operation.loss and items):
+    if not (operation.loss and sequences):
         return logprobs.detach(), {}
-    loss, sums = compute_loss(logprobs, LossInputs.of(items, model.device), operation.loss)
+    loss, sums = compute_loss(tokens_of(sequences, logprobs), operation.loss)
     if backward:
         loss.backward()
     sums |= {"loss": loss.detach(), "entropy": entropies.sum()}

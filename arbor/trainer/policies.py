@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
-from arbor.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
 from arbor.modeling.adapters import Adapter, matrix_shapes, paired, tensor_names
 from arbor.modeling.model import LanguageModel
+from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer

@@ -8,23 +8,23 @@ from torch.utils.checkpoint import checkpoint
 from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
-from arbor.protocol.messages import Call
+from arbor.protocol.messages import Turn
 from arbor.trainer.packing import Tree, input_tokens
 
 # 64 MiB in fp32.
 LOGITS_PER_CHUNK = 2**24
 
 
-def score(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies, [tokens], of the calls' scored tokens in turn. Entropies carry no gradient."""
-    states, places = _predicting_states(model, calls)
-    lengths = [len(call.completion) for call in calls]
-    temperatures = np.repeat([float(call.temperature) for call in calls], lengths)
+def score(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Tensor]:
+    """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient."""
+    states, places = _predicting_states(model, turns)
+    lengths = [len(turn.completion) for turn in turns]
+    temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
     # Tokens that are scored at one place and temperature share a row of logits.
     wanted = np.rec.fromarrays([places, temperatures])
     _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
-    rows = rows.repeat(np.repeat([len(call.scored) // len(call.completion) for call in calls], lengths))
-    targets, order = np.concatenate([call.scored for call in calls]), rows.argsort(kind="stable")
+    rows = rows.repeat(np.repeat([len(turn.scored) // len(turn.completion) for turn in turns], lengths))
+    targets, order = np.concatenate([turn.scored for turn in turns]), rows.argsort(kind="stable")
 
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
     counts = np.bincount(rows // size).tolist()
@@ -42,12 +42,12 @@ def score(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Tensor]:
     return torch.cat(logprobs)[unsort], torch.cat(entropies)[unsort]
 
 
-def _predicting_states(model: LanguageModel, calls: list[Call]) -> tuple[Tensor, Indices]:
+def _predicting_states(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Indices]:
     """Hidden states, and for each completion token the one that predicts it."""
     if model.takes_trees:
-        tree = Tree(calls)
+        tree = Tree(turns)
         return model.tree_states(tree.tokens, model.attention(tree.branches)), tree.scored
-    states = torch.cat([model.row_states(input_tokens(call))[len(call.prompt) - 1 :] for call in calls])
+    states = torch.cat([model.row_states(input_tokens(turn))[len(turn.prompt) - 1 :] for turn in turns])
     return states, np.arange(len(states))
 
 

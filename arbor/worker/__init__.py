@@ -1,6 +1,6 @@
 """The built-in inference process. It serves the part of SGLang's HTTP protocol that Arbor uses."""
 
-from arbor.garbage import collect_rarely
+from arbor.processes.garbage import collect_rarely
 
-# Here, since `__main__` imports torch before its first statement.
+# This file runs before `__main__` imports torch, which is when the setting matters most.
 collect_rarely()

@@ -1,4 +1,4 @@
-"""SGLang's routes, over the engine."""
+"""SGLang's routes, over the scheduler."""
 
 import asyncio
 import json
@@ -11,15 +11,15 @@ from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Re
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from arbor.disconnects import while_connected
 from arbor.errors import ArborError, InvalidInput, describe_problems
-from arbor.worker.engine import Engine, Reply
+from arbor.protocol.disconnects import while_connected
+from arbor.worker.scheduler import Reply, Scheduler
 from arbor.worker.sequence import GenerateRequest
 
 Text = Annotated[str, Body(embed=True)]
 
 
-def create_app(engine: Engine, key: str) -> FastAPI:
+def create_app(scheduler: Scheduler, key: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     async def require_key(authorization: Annotated[str, Header()] = "") -> None:
@@ -45,56 +45,56 @@ def create_app(engine: Engine, key: str) -> FastAPI:
 
     @keyed.get("/model_info")
     async def model_info() -> dict[str, Any]:
-        return {"weight_version": engine.weight_version, "is_generation": True}
+        return {"weight_version": scheduler.weight_version, "is_generation": True}
 
     @keyed.get("/server_info")
     async def server_info() -> dict[str, Any]:
-        return {"max_req_input_len": engine.capacity}
+        return {"max_req_input_len": scheduler.capacity}
 
     @keyed.get("/v1/loads")
     async def loads() -> dict[str, Any]:
-        return {"loads": [{"num_running_reqs": engine.running}]}
+        return {"loads": [{"num_running_reqs": scheduler.running}]}
 
     @keyed.post("/generate")
     async def generate(body: GenerateRequest, request: Request) -> Response:
         if body.stream:
-            return StreamingResponse(_events(engine, body), media_type="text/event-stream")
-        reply = engine.generate(body)
+            return StreamingResponse(_events(scheduler, body), media_type="text/event-stream")
+        reply = scheduler.generate(body)
         try:
             return JSONResponse(await while_connected(request, asyncio.wrap_future(reply)))
         finally:
-            engine.abort(reply)
+            scheduler.abort(reply)
 
     @keyed.post("/load_lora_adapter")
     async def load_lora_adapter(lora_name: Text, lora_path: Text) -> dict[str, Any]:
-        return await succeed(engine.load_adapter(lora_name, Path(lora_path)))
+        return await succeed(scheduler.load_adapter(lora_name, Path(lora_path)))
 
     @keyed.post("/unload_lora_adapter")
     async def unload_lora_adapter(lora_name: Text) -> dict[str, Any]:
-        return await succeed(engine.unload_adapter(lora_name))
+        return await succeed(scheduler.unload_adapter(lora_name))
 
     @keyed.post("/flush_cache")
     async def flush_cache() -> dict[str, Any]:
-        return await succeed(engine.flush_cache())
+        return await succeed(scheduler.flush_cache())
 
     @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
         model_path: Text, weight_version: Annotated[str | None, Body()] = None
     ) -> dict[str, Any]:
-        return await succeed(engine.update_weights(Path(model_path), weight_version))
+        return await succeed(scheduler.update_weights(Path(model_path), weight_version))
 
     app.include_router(keyed)
     return app
 
 
-async def _events(engine: Engine, body: GenerateRequest) -> AsyncIterator[str]:
+async def _events(scheduler: Scheduler, body: GenerateRequest) -> AsyncIterator[str]:
     chunks: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
     def put(chunk: dict[str, Any] | None) -> None:
         loop.call_soon_threadsafe(chunks.put_nowait, chunk)
 
-    reply = engine.generate(body, put)
+    reply = scheduler.generate(body, put)
     reply.add_done_callback(lambda _: put(None))
     try:
         while chunk := await chunks.get():
@@ -103,5 +103,5 @@ async def _events(engine: Engine, body: GenerateRequest) -> AsyncIterator[str]:
     except ArborError as error:
         yield f"data: {json.dumps({'error': {'message': str(error), 'code': error.status}})}\n\n"
     finally:
-        engine.abort(reply)
+        scheduler.abort(reply)
     yield "data: [DONE]\n\n"

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from fastapi import APIRouter
 
-from arbor.api.fine_tuning.jobs import find_job, openai_metrics
+from arbor.algorithms.metrics import headline
+from arbor.algorithms.updates import NOT_FINITE
+from arbor.api.fine_tuning.jobs import openai_metrics
 from arbor.api.fine_tuning.pages import Json, Limit, page
 from arbor.api.services import Server, Services, User
-from arbor.runs.metrics import headline
-from arbor.runs.updates import NOT_FINITE
-from arbor.store.records import RunRecord
+from arbor.runs.finetune.lookup import job_record
+from arbor.runs.finetune.record import JobRecord
 
 router = APIRouter(prefix="/fine_tuning/jobs")
 
@@ -21,7 +22,7 @@ _STEPS_PER_READ = 100
 async def list_events(
     job_id: str, server: Server, user: User, after: str | None = None, limit: Limit = 20
 ) -> Json:
-    run = find_job(job_id, server, user)
+    run = job_record(server.catalog, job_id, user)
     named_step = re.search(r"-step-(\d{1,9})$", after or "")
     newest = min(int(named_step[1]), run.policy_version) if named_step else run.policy_version
     if after and after.endswith("-waiting"):  # That event goes when the wait is over.
@@ -29,7 +30,7 @@ async def list_events(
     return page(_newest_first(run, newest, server), after, limit)
 
 
-def _newest_first(run: RunRecord, newest_step: int, server: Services) -> Iterator[Json]:
+def _newest_first(run: JobRecord, newest_step: int, server: Services) -> Iterator[Json]:
     def event(
         name: str, at: float | None, message: str, level: str = "info", data: Json | None = None
     ) -> Json:
@@ -48,20 +49,19 @@ def _newest_first(run: RunRecord, newest_step: int, server: Services) -> Iterato
     elif not run.live:
         ending = f"succeeded, and its model is {run.id}" if run.state == "succeeded" else "was cancelled"
         yield event("end", run.ended_at, f"The job {ending}")
-    elif obstacle := server.runs.live(run).obstacle:
+    elif cause := server.runs.live(run).blocked_by:
         yield event(
-            "waiting", None, f"The job waits, because {str(obstacle).partition('; try again')[0]}", "warn"
+            "waiting", None, f"The job waits, because {str(cause).partition('; try again')[0]}", "warn"
         )
     for last in range(newest_step, 0, -_STEPS_PER_READ):
         count = min(last, _STEPS_PER_READ)
-        for each in reversed(server.storage.database.steps(run.id, last - count, count)):
+        for each in reversed(server.database.steps(run.id, last - count, count)):
             data = each.metrics | openai_metrics(each.step, each.metrics) | {"total_steps": run.step}
             message = f"Step {each.step}/{run.step}: {headline(each.metrics)}"
             message += "" if "grad_norm" in each.metrics else f"; {NOT_FINITE}"
             yield event(f"step-{each.step}", each.finished_at, message, data=data)
     for index, warning in reversed(list(enumerate(run.warnings))):
         yield event(f"warning-{index}", None, warning, "warn")
-    assert run.job
     rate = run.options["learning_rate"]
     yield event(
         "created", None, f"Created: {run.job.examples} examples, {run.step} steps, learning rate {rate:g}"

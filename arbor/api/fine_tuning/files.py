@@ -28,7 +28,7 @@ async def upload(
 ) -> Json:
     name, content = (form.file.filename or "upload")[-255:], await form.file.read()
     await asyncio.to_thread(deque, read_lines(name, content), 0)
-    return _described(await server.storage.files.add(name, content, user))
+    return _described(await server.files.add(name, content, user))
 
 
 @router.get("")
@@ -40,7 +40,7 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
     purpose: str = _PURPOSE,
 ) -> Json:
-    files = server.storage.files.of(user) if purpose == _PURPOSE else []
+    files = server.files.of(user) if purpose == _PURPOSE else []
     # By comparison, since a client that deletes as it lists names a file that has gone.
     if order == "asc":
         return page((_described(file) for file in files if not after or file.id > after), None, limit)
@@ -49,18 +49,18 @@ async def list_files(
 
 @router.get("/{file_id}")
 async def get_file(file_id: str, server: Server, user: User) -> Json:
-    return _described(server.storage.files.find(file_id, user))
+    return _described(server.files.find(file_id, user))
 
 
 @router.get("/{file_id}/content")
 async def get_content(file_id: str, server: Server, user: User) -> Response:
-    files = server.storage.files
+    files = server.files
     return Response(await files.read(files.find(file_id, user)), media_type="application/octet-stream")
 
 
 @router.delete("/{file_id}")
 async def delete_file(file_id: str, server: Server, user: User) -> Json:
-    await server.storage.files.delete(server.storage.files.find(file_id, user))
+    await server.files.delete(server.files.find(file_id, user))
     return {"id": file_id, "object": "file", "deleted": True}
 
 

@@ -9,11 +9,10 @@ from arbor.api.fine_tuning.lines import read_lines
 from arbor.api.fine_tuning.pages import Json, Limit, page
 from arbor.api.fine_tuning.requests import CreateJob
 from arbor.api.services import RetryKey, Server, Services, User
-from arbor.disconnects import while_connected
-from arbor.errors import NotFound
-from arbor.runs.creation import NewRun
-from arbor.runs.job_plans import JobOrder, Line
-from arbor.store.records import RunRecord
+from arbor.protocol.disconnects import while_connected
+from arbor.runs.finetune.creation import Line, NewJob
+from arbor.runs.finetune.lookup import job_record, job_records
+from arbor.runs.finetune.record import JobRecord
 
 router = APIRouter(prefix="/fine_tuning/jobs")
 
@@ -25,16 +24,25 @@ async def create_job(
     async def lines(file_id: str | None) -> Iterable[Line]:
         if file_id is None:
             return []
-        file = server.storage.files.find(file_id, user)
-        return read_lines(file.name, await server.storage.files.read(file), body.kind)
+        file = server.files.find(file_id, user)
+        return read_lines(file.name, await server.files.read(file), body.method_name)
 
     options = body.options(server.config.training.defaults)
-    order = JobOrder(body.job(), await lines(body.training_file), await lines(body.validation_file))
-    name, metadata = bare_model_name(body.model), body.metadata or {}
-    new = NewRun(name, options, Dialect.NATIVE, [], user, key, body.kind, metadata=metadata, order=order)
+    new = NewJob(
+        model=bare_model_name(body.model),
+        options=options,
+        dialect=Dialect.NATIVE,
+        user=user,
+        retry_key=key,
+        metadata=body.metadata or {},
+        method=body.method_name,
+        job=body.job(),
+        training=await lines(body.training_file),
+        validation=await lines(body.validation_file),
+    )
     # A download can outlast the SDK's patience, and each of its retries would become a job.
     run = await while_connected(connection, server.runs.start(new))
-    return _described(run.record, server)
+    return await get_job(run.id, server, user)
 
 
 @router.get("")
@@ -46,18 +54,18 @@ async def list_jobs(
         for key, value in connection.query_params.items()
         if key.startswith("metadata[")
     }
-    jobs = (run for run in server.catalog.runs(user) if run.job and wanted.items() <= run.metadata.items())
+    jobs = (run for run in job_records(server.catalog, user) if wanted.items() <= run.metadata.items())
     return page((_described(run, server) for run in jobs), after, limit)
 
 
 @router.get("/{job_id}")
 async def get_job(job_id: str, server: Server, user: User) -> Json:
-    return _described(find_job(job_id, server, user), server)
+    return _described(job_record(server.catalog, job_id, user), server)
 
 
 @router.post("/{job_id}/cancel")
 async def cancel_job(job_id: str, server: Server, user: User) -> Json:
-    if (run := find_job(job_id, server, user)).state != "cancelled":
+    if (run := job_record(server.catalog, job_id, user)).state != "cancelled":
         await server.runs.live(run).cancel()
     return await get_job(job_id, server, user)
 
@@ -66,14 +74,8 @@ async def cancel_job(job_id: str, server: Server, user: User) -> Json:
 async def list_checkpoints(
     job_id: str, server: Server, user: User, after: str | None = None, limit: Limit = 10
 ) -> Json:
-    run = find_job(job_id, server, user)
+    run = job_record(server.catalog, job_id, user)
     return page((_checkpoint(run, name, server) for name in reversed(run.listed_checkpoints)), after, limit)
-
-
-def find_job(job_id: str, server: Services, user: str | None) -> RunRecord:
-    if not (run := server.catalog.run(job_id, user)) or not run.job:
-        raise NotFound(f"there is no fine-tuning job {job_id!r}")
-    return run
 
 
 def openai_metrics(step: int, metrics: dict[str, float]) -> dict[str, float]:
@@ -81,16 +83,15 @@ def openai_metrics(step: int, metrics: dict[str, float]) -> dict[str, float]:
     return {"step": step} | {theirs: metrics[ours] for theirs, ours in names.items() if ours in metrics}
 
 
-def _described(run: RunRecord, server: Services) -> Json:
-    assert run.job
+def _described(run: JobRecord, server: Services) -> Json:
     job, succeeded = run.job, run.state == "succeeded"
     hyperparameters = {
         "n_epochs": job.n_epochs,
         "batch_size": job.batch_size,
         "learning_rate_multiplier": job.learning_rate_multiplier,
     }
-    beta = {} if job.beta is None else {"beta": job.beta}
-    waiting = run.state == "starting" or (run.live and server.runs.live(run).parked)
+    beta = {} if job.dpo_beta is None else {"beta": job.dpo_beta}
+    waiting = run.state == "starting" or (run.live and server.runs.live(run).phase.is_parked)
     return {
         "id": run.id,
         "object": "fine_tuning.job",
@@ -114,14 +115,14 @@ def _described(run: RunRecord, server: Services) -> Json:
     }
 
 
-def _checkpoint(run: RunRecord, name: str, server: Services) -> Json:
+def _checkpoint(run: JobRecord, name: str, server: Services) -> Json:
     saved = run.checkpoints[name]
-    (step,) = server.storage.database.steps(run.id, saved.step - 1, 1)
+    (step,) = server.database.steps(run.id, saved.step - 1, 1)
     return {
         "id": f"ftckpt-{run.id}-{name}",
         "object": "fine_tuning.job.checkpoint",
         "created_at": int(saved.created_at),
-        "fine_tuned_model_checkpoint": str(server.storage.folders.checkpoint(run.id, name)),
+        "fine_tuned_model_checkpoint": str(server.folders.checkpoint(run.id, name)),
         "fine_tuning_job_id": run.id,
         "step_number": saved.step,
         "metrics": openai_metrics(saved.step, step.metrics),

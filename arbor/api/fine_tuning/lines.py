@@ -11,16 +11,16 @@ from arbor.api.messages import ChatMessage
 from arbor.api.openai.chat import ChatTool
 from arbor.config.section import Section
 from arbor.errors import InvalidInput, describe_problems
-from arbor.runs.items import MAX_CALLS_PER_ITEM
-from arbor.runs.job_plans import Line
-from arbor.sampling.chat import Conversation, Message
-from arbor.store.records import Method
+from arbor.runs.finetune.creation import Line
+from arbor.runs.finetune.record import Method
+from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
+from arbor.sampling.models.chat import Conversation, Message
 
 Turns = list[tuple[Conversation, Message]]
 
 
 class _Message(ChatMessage):
-    """A misspelt key would change what is trained, so only the empty ones of an echoed reply are let be."""
+    """A misspelt key would change what is trained, so unknown keys are refused unless they are empty."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -51,7 +51,7 @@ class _Message(ChatMessage):
 class _Chat(BaseModel):
     """Data sets have columns of their own, such as ids, which are left alone."""
 
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=2 * MAX_CALLS_PER_ITEM)]
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
     tools: list[ChatTool] | None = None
 
     def conversation(self) -> Conversation:

@@ -8,11 +8,11 @@ from arbor.api.messages import Metadata, Name
 from arbor.config.run import PositiveInt, RunOptions
 from arbor.config.section import Section, without_nulls
 from arbor.errors import InvalidInput
-from arbor.store.records import Job, Method
+from arbor.runs.finetune.record import Job, Method
 
 MAX_BATCH_SIZE = 4096
 
-# The run options that a job takes. It has the first few from `training.defaults` too: the rest suit GRPO.
+# The run options that a job takes. Only the shared ones come from `training.defaults`, which is for GRPO.
 _SHARED_OPTIONS = {
     *("lora", "lora_config", "bf16", "seed", "report_to", "logging_steps"),
     *("max_context_length", "max_seq_len", "gradient_checkpointing", "micro_batch_tokens"),
@@ -79,13 +79,13 @@ class CreateJob(BaseModel):
     training_file: Name
     validation_file: Name | None = None
     method: MethodChoice | None = None
-    # Where they were before there were methods.
+    # OpenAI's older place for them, from before `method`.
     hyperparameters: Hyperparameters | None = None
     integrations: Annotated[list[Integration], Field(max_length=1)] | None = None
     metadata: Metadata | None = None
 
     @property
-    def kind(self) -> Method:
+    def method_name(self) -> Method:
         return self.method.type if self.method else "supervised"
 
     def job(self) -> Job:
@@ -95,9 +95,9 @@ class CreateJob(BaseModel):
         if twice := older.keys() & chosen.model_fields_set:
             raise InvalidInput(f"{min(twice)} is given twice, under hyperparameters and under method")
         wandb = self.integrations[0].wandb.model_dump(exclude_none=True) if self.integrations else None
-        return Job(
-            self.model, self.training_file, self.validation_file, **chosen.model_dump() | older, wandb=wandb
-        )
+        values = chosen.model_dump() | older
+        values["dpo_beta"] = values.pop("beta", None)
+        return Job(self.model, self.training_file, self.validation_file, **values, wandb=wandb)
 
     def options(self, defaults: RunOptions) -> RunOptions:
         asked = without_nulls(self.model_extra or {})

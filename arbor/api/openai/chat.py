@@ -13,8 +13,8 @@ from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Function, JsonSchema, schema_text
 from arbor.api.services import Server
 from arbor.config.section import Section
-from arbor.sampling.chat import Conversation
-from arbor.sampling.sampler import Piece
+from arbor.sampling.models.chat import Conversation
+from arbor.sampling.sampler import ChoiceDelta
 
 router = APIRouter()
 
@@ -74,8 +74,8 @@ class _ChatWriter(ChoicesWriter):
         delta = {"role": "assistant", "content": ""}
         return [{"index": index, "delta": delta, "finish_reason": None} for index in range(self._body.n)]
 
-    def choice(self, piece: Piece, streamed: bool, last: bool) -> Json:
-        reply = piece.reply
+    def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json:
+        reply = delta.reply
         message: Json = {"content": reply.content or (None if reply.tool_calls else "")}
         if not streamed:
             message["role"] = "assistant"
@@ -91,11 +91,11 @@ class _ChatWriter(ChoicesWriter):
                 }
                 for index, call in enumerate(reply.tool_calls)
             ]
-        finish_reason = piece.generation.finish_reason if last else None
+        finish_reason = delta.generation.finish_reason if last else None
         wants_logprobs = self._body.logprobs or self._body.top_logprobs
         return {
-            "index": piece.index,
+            "index": delta.index,
             "delta" if streamed else "message": message,
             "finish_reason": "tool_calls" if reply.tool_calls and finish_reason == "stop" else finish_reason,
-            "logprobs": {"content": token_logprobs(piece)} if wants_logprobs else None,
+            "logprobs": {"content": token_logprobs(delta)} if wants_logprobs else None,
         }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from arbor.api.openai.delivery import Json
 from arbor.api.openai.requests import SamplingBody
-from arbor.sampling.sampler import Piece, Response
+from arbor.sampling.sampler import ChoiceDelta, Response
 
 
 class ChoicesWriter(ABC):
@@ -19,29 +19,29 @@ class ChoicesWriter(ABC):
         self._opened = False
 
     @abstractmethod
-    def choice(self, piece: Piece, streamed: bool, last: bool) -> Json: ...
+    def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json: ...
 
     def whole(self, response: Response) -> Json:
-        choices = [self.choice(piece, streamed=False, last=True) for piece in response.choices]
+        choices = [self.choice(delta, streamed=False, last=True) for delta in response.choices]
         return self._envelope(self.whole_object, response.choices[0], choices) | {"usage": _usage(response)}
 
     def opening(self) -> list[Json]:
         """The choices of the chunks that begin a stream."""
         return []
 
-    def piece(self, piece: Piece, last: bool = False) -> Iterator[Json]:
+    def delta(self, delta: ChoiceDelta, last: bool = False) -> Iterator[Json]:
         opening, self._opened = [] if self._opened else self.opening(), True
-        for choice in [*opening, self.choice(piece, streamed=True, last=last)]:
-            yield self._envelope(self.chunk_object, piece, [choice])
+        for choice in [*opening, self.choice(delta, streamed=True, last=last)]:
+            yield self._envelope(self.chunk_object, delta, [choice])
 
     def end(self, response: Response) -> Iterator[Json]:
-        for piece in response.last_pieces:
-            yield from self.piece(piece, last=True)
+        for delta in response.last_deltas:
+            yield from self.delta(delta, last=True)
         if self._include_usage:
             yield self._envelope(self.chunk_object, response.choices[0], []) | {"usage": _usage(response)}
 
-    def _envelope(self, kind: str, piece: Piece, choices: list[Json]) -> Json:
-        return self._head | {"object": kind, "policy_version": piece.policy_version, "choices": choices}
+    def _envelope(self, kind: str, delta: ChoiceDelta, choices: list[Json]) -> Json:
+        return self._head | {"object": kind, "policy_version": delta.policy_version, "choices": choices}
 
 
 def _usage(response: Response) -> Json:

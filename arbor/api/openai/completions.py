@@ -11,7 +11,7 @@ from arbor.api.openai.choices import ChoicesWriter
 from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, Count, Off, SamplingBody, TopLogprobs
 from arbor.api.services import Server
-from arbor.sampling.sampler import Piece
+from arbor.sampling.sampler import ChoiceDelta
 
 router = APIRouter()
 
@@ -49,19 +49,19 @@ class _TextWriter(ChoicesWriter):
         self._wants_logprobs = body.logprobs is not None
         self._characters: Counter[int] = Counter()
 
-    def choice(self, piece: Piece, streamed: bool, last: bool) -> Json:
+    def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json:
         return {
-            "index": piece.index,
-            "text": piece.reply.content,
-            "finish_reason": piece.generation.finish_reason if last else None,
-            "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
+            "index": delta.index,
+            "text": delta.reply.content,
+            "finish_reason": delta.generation.finish_reason if last else None,
+            "logprobs": self._logprobs(delta) if self._wants_logprobs else None,
         }
 
-    def _logprobs(self, piece: Piece) -> Json:
-        entries, offsets = token_logprobs(piece), []
+    def _logprobs(self, delta: ChoiceDelta) -> Json:
+        entries, offsets = token_logprobs(delta), []
         for entry in entries:
-            offsets.append(self._characters[piece.index])
-            self._characters[piece.index] += len(entry["token"])
+            offsets.append(self._characters[delta.index])
+            self._characters[delta.index] += len(entry["token"])
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],

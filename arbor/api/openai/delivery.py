@@ -9,9 +9,9 @@ from fastapi import Request
 from fastapi import Response as HttpResponse
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from arbor.disconnects import while_connected
 from arbor.errors import ArborError
-from arbor.sampling.sampler import Piece, Response, Sampler, SampleRequest
+from arbor.protocol.disconnects import while_connected
+from arbor.sampling.sampler import ChoiceDelta, Response, Sampler, SampleRequest
 
 Json = dict[str, Any]
 
@@ -21,10 +21,10 @@ class Writer(Protocol):
 
     def whole(self, response: Response) -> Json: ...
 
-    def piece(self, piece: Piece) -> Iterable[Json]: ...
+    def delta(self, delta: ChoiceDelta) -> Iterable[Json]: ...
 
     def end(self, response: Response) -> Iterable[Json]:
-        """The events that follow the last call of `piece`."""
+        """The events that follow the last call of `delta`."""
 
 
 async def deliver(
@@ -34,12 +34,12 @@ async def deliver(
         return JSONResponse(writer.whole(await while_connected(connection, sampler.sample(request))))
 
     # Sampling does not wait for the reader, so a slow one cannot hold up a change of weights.
-    pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
-    sampling = asyncio.create_task(sampler.sample(request, pieces.put_nowait))
-    sampling.add_done_callback(lambda _: pieces.put_nowait(None))
+    deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
+    sampling = asyncio.create_task(sampler.sample(request, deltas.put_nowait))
+    sampling.add_done_callback(lambda _: deltas.put_nowait(None))
     try:
         # Until there is something to send, an error can still have its own status.
-        first = await while_connected(connection, pieces.get())
+        first = await while_connected(connection, deltas.get())
         if first is None:
             sampling.result()
     except BaseException:
@@ -47,12 +47,12 @@ async def deliver(
         raise
 
     async def events() -> AsyncIterator[str]:
-        piece = first
+        delta = first
         try:
-            while piece:
-                if text := _encode(writer.piece(piece)):
+            while delta:
+                if text := _encode(writer.delta(delta)):
                     yield text
-                piece = await pieces.get()
+                delta = await deltas.get()
             yield _encode(writer.end(sampling.result())) + "data: [DONE]\n\n"
         except ArborError as error:
             problem = {"message": str(error), "code": error.code, "param": None}
@@ -70,13 +70,13 @@ def _encode(events: Iterable[Json]) -> str:
     )
 
 
-def token_logprobs(piece: Piece) -> list[Json]:
+def token_logprobs(delta: ChoiceDelta) -> list[Json]:
     def entry(logprob: float, token: int) -> Json:
-        text = piece.chat.token_text(token)
+        text = delta.chat.token_text(token)
         # A token that holds part of a character decodes to U+FFFD, whose bytes are not the token's.
         return {"token": text, "logprob": logprob, "bytes": [] if "\ufffd" in text else list(text.encode())}
 
-    generation, span = piece.generation, piece.span
+    generation, span = delta.generation, delta.span
     scored = zip(
         generation.logprobs[span], generation.tokens[span], generation.top_logprobs[span], strict=True
     )

@@ -12,7 +12,7 @@ from arbor.api.messages import Episode, JsonObject, Name, Text
 from arbor.api.services import User
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
-from arbor.sampling.chat import Prompt
+from arbor.sampling.models.chat import Prompt
 from arbor.sampling.sampler import SampleRequest
 
 MAX_CHOICES = 1024

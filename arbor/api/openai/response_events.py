@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from arbor.api.openai.delivery import Json, token_logprobs
-from arbor.sampling.chat import ToolCall
-from arbor.sampling.sampler import Piece, Response
+from arbor.sampling.models.chat import ToolCall
+from arbor.sampling.sampler import ChoiceDelta, Response
 
 
 class ResponseWriter:
@@ -31,30 +31,30 @@ class ResponseWriter:
         *_, last = self.end(response)
         return dict(last["response"])
 
-    def piece(self, piece: Piece) -> Iterator[Json]:
-        if piece.span.start == 0:
-            self._head["policy_version"] = piece.policy_version
+    def delta(self, delta: ChoiceDelta) -> Iterator[Json]:
+        if delta.span.start == 0:
+            self._head["policy_version"] = delta.policy_version
             for kind in ("created", "in_progress"):
                 yield self._event(kind, response=self._head | {"status": "in_progress", "output": []})
         if self._wants_logprobs:
-            self._logprobs += token_logprobs(piece)
-        if piece.reply.reasoning:
-            yield from self._write("reasoning_text", piece.reply.reasoning)
-        if piece.reply.content:
-            yield from self._write("output_text", piece.reply.content)
+            self._logprobs += token_logprobs(delta)
+        if delta.reply.reasoning:
+            yield from self._write("reasoning_text", delta.reply.reasoning)
+        if delta.reply.content:
+            yield from self._write("output_text", delta.reply.content)
 
     def end(self, response: Response) -> Iterator[Json]:
-        (piece,) = response.last_pieces
-        yield from self.piece(piece)
-        if not response.choices[0].reply.content and not piece.reply.tool_calls:
+        (delta,) = response.last_deltas
+        yield from self.delta(delta)
+        if not response.choices[0].reply.content and not delta.reply.tool_calls:
             yield from self._write("output_text", "")
         yield from self._close()
-        for call in piece.reply.tool_calls:
+        for call in delta.reply.tool_calls:
             yield from self._call(call)
 
-        cut_off = piece.generation.finish_reason == "length"
+        cut_off = delta.generation.finish_reason == "length"
         status = "incomplete" if cut_off else "completed"
-        reasoning = piece.chat.tokenizer.encode(response.choices[0].reply.reasoning, add_special_tokens=False)
+        reasoning = delta.chat.tokenizer.encode(response.choices[0].reply.reasoning, add_special_tokens=False)
         usage = {
             "input_tokens": response.prompt_tokens,
             "input_tokens_details": {"cached_tokens": response.cached_tokens},

@@ -11,7 +11,7 @@ from arbor.api.openai.requests import ArborHeaders, ConversationBody, Function, 
 from arbor.api.openai.response_events import ResponseWriter
 from arbor.api.services import Server
 from arbor.config.section import Section
-from arbor.sampling.chat import Conversation
+from arbor.sampling.models.chat import Conversation
 
 router = APIRouter()
 

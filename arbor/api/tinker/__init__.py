@@ -1,4 +1,4 @@
-"""The Tinker API. Its training clients are instructed runs, and its sampling clients name fixed weights."""
+"""The Tinker API. Its training clients are runs, and its sampling clients name fixed weights."""
 
 from collections.abc import AsyncIterator
 

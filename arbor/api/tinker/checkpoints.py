@@ -10,9 +10,10 @@ from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker.bodies import Body, Seconds
 from arbor.errors import NotFound
-from arbor.runs.shelf import Shelf
-from arbor.store.addresses import Address
-from arbor.store.records import RunRecord
+from arbor.runs.checkpoints.index import CheckpointIndex
+from arbor.runs.tinker.lookup import tinker_record, tinker_records
+from arbor.runs.tinker.record import TinkerRecord
+from arbor.store.tinker_paths import TinkerPath
 
 router = APIRouter()
 
@@ -39,28 +40,26 @@ class Lifetime(Body):
     ttl_seconds: Seconds | None = None
 
 
-async def _run(model_id: str, server: Server, user: User) -> RunRecord:
-    if (run := server.runs.record(model_id, user)).kind != "instructed":
-        raise NotFound(f"run {model_id} was not started through the Tinker API")
-    return run
+async def _run(model_id: str, server: Server, user: User) -> TinkerRecord:
+    return tinker_record(server.runs, model_id, user)
 
 
-Run = Annotated[RunRecord, Depends(_run)]
+Run = Annotated[TinkerRecord, Depends(_run)]
 
 
-async def _own_checkpoint(run: Run, kind: str, label: str, server: Server) -> tuple[Shelf, str]:
-    address = Address(run.id, kind, label)
+async def _own_checkpoint(run: Run, kind: str, label: str, server: Server) -> tuple[CheckpointIndex, str]:
+    address = TinkerPath(run.id, kind, label)
     if kind not in _TYPES or address.name not in run.listed_checkpoints:
         raise NotFound(f"there is no checkpoint {str(address)!r}")
-    return server.runs.shelf(run), address.name
+    return server.runs.checkpoints(run), address.name
 
 
-OwnCheckpoint = Annotated[tuple[Shelf, str], Depends(_own_checkpoint)]
+OwnCheckpoint = Annotated[tuple[CheckpointIndex, str], Depends(_own_checkpoint)]
 
 
 @router.get("/training_runs")
 async def list_runs(page: Annotated[Page, Query()], server: Server, user: User) -> Json:
-    listed = page.of("training_runs", _runs_of(server, user))
+    listed = page.of("training_runs", tinker_records(server.catalog, user))
     return listed | {"training_runs": [await get_run(run, server) for run in listed["training_runs"]]}
 
 
@@ -74,7 +73,7 @@ async def get_run(run: Run, server: Server) -> Json:
         "is_lora": True,
         "lora_rank": run.metadata["lora"]["rank"],
         "corrupted": run.state == "failed",
-        "last_request_time": date(run.instructed_at or run.created_at),
+        "last_request_time": date(run.last_call_at or run.created_at),
         "last_checkpoint": last.get("training"),
         "last_sampler_checkpoint": last.get("sampler"),
         "user_metadata": run.metadata["user_metadata"],
@@ -88,46 +87,44 @@ async def list_checkpoints_of_run(run: Run, server: Server) -> Json:
 
 @router.get("/checkpoints")
 async def list_checkpoints(page: Annotated[Page, Query()], server: Server, user: User) -> Json:
-    entries = [entry for run in _runs_of(server, user) for entry in _checkpoints_of(run, server)]
+    entries = [
+        entry for run in tinker_records(server.catalog, user) for entry in _checkpoints_of(run, server)
+    ]
     return page.of("checkpoints", sorted(entries, key=lambda entry: entry["time"], reverse=True))
 
 
 @router.post("/weights_info")
 async def weights_info(body: WeightsInfo, server: Server, user: User) -> Json:
-    run, _ = server.catalog.checkpoint(Address.parse(body.tinker_path), user)
+    run, _ = server.catalog.checkpoint(TinkerPath.parse(body.tinker_path), user)
     lora = dict(run.metadata["lora"])
     return {"base_model": run.model, "is_lora": True, "lora_rank": lora.pop("rank"), **lora}
 
 
 @router.delete(CHECKPOINT, status_code=204)
 async def delete(checkpoint: OwnCheckpoint) -> None:
-    shelf, name = checkpoint
-    await shelf.delete([name])
+    checkpoints, name = checkpoint
+    await checkpoints.delete([name])
 
 
 @router.post(f"{CHECKPOINT}/publish", status_code=204)
 async def publish(checkpoint: OwnCheckpoint) -> None:
-    shelf, name = checkpoint
-    shelf.amend(name, public=True)
+    checkpoints, name = checkpoint
+    checkpoints.set_public(name, public=True)
 
 
 @router.delete(f"{CHECKPOINT}/publish", status_code=204)
 async def unpublish(checkpoint: OwnCheckpoint) -> None:
-    shelf, name = checkpoint
-    shelf.amend(name, public=False)
+    checkpoints, name = checkpoint
+    checkpoints.set_public(name, public=False)
 
 
 @router.put(f"{CHECKPOINT}/ttl", status_code=204)
 async def set_lifetime(checkpoint: OwnCheckpoint, body: Lifetime) -> None:
-    shelf, name = checkpoint
-    shelf.amend(name, expires_at=body.ttl_seconds and time.time() + body.ttl_seconds)
+    checkpoints, name = checkpoint
+    checkpoints.set_expiry(name, body.ttl_seconds and time.time() + body.ttl_seconds)
 
 
-def _runs_of(server: Services, user: str | None) -> list[RunRecord]:
-    return [run for run in server.catalog.runs(user) if run.kind == "instructed" and run.started]
-
-
-def _checkpoints_of(run: RunRecord, server: Services) -> list[Json]:
+def _checkpoints_of(run: TinkerRecord, server: Services) -> list[Json]:
     """Oldest first."""
     return [
         {
@@ -138,11 +135,11 @@ def _checkpoints_of(run: RunRecord, server: Services) -> list[Json]:
             "time": date(saved.created_at),
             "expires_at": saved.expires_at and date(saved.expires_at),
             "public": saved.public,
-            "size_bytes": server.storage.folders.size(run.id, name),
+            "size_bytes": server.folders.size(run.id, name),
             "user_metadata": saved.metadata.get("user_metadata"),
         }
         for name, saved in run.listed_checkpoints.items()
-        if (address := Address.of(run.id, name)).kind in _TYPES
+        if (address := TinkerPath.of(run.id, name)).kind in _TYPES
     ]
 
 

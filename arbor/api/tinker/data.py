@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from arbor.api.tinker.wire import NUMPY_TYPES
 from arbor.errors import InvalidInput, TooLarge
-from arbor.store.instructions import Datum, Learn, LossName
+from arbor.store.tinker_calls import Datum, ForwardBackwardCall, TinkerLoss
 
 # A sparse tensor can stand for far more than its bytes.
 MAX_TARGETS = 2**23
@@ -28,7 +28,7 @@ _LOSSES: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
 }
 
 
-def read_learn(request: Any, vocabulary: int, context: int) -> Learn:
+def read_forward_backward(request: Any, vocabulary: int, context: int) -> ForwardBackwardCall:
     """`request` is a plain protobuf `ForwardBackwardRequest`."""
     if (loss := request.loss_fn) == "stable_reinforce":
         raise InvalidInput(
@@ -42,10 +42,11 @@ def read_learn(request: Any, vocabulary: int, context: int) -> Learn:
     for index, message in enumerate(request.data):
         try:
             data.append(_datum(message, loss, vocabulary, context, room))
-        except (ValueError, IndexError) as error:  # numpy's, for arrays that belie their shapes, and ours.
+        except (ValueError, IndexError) as error:  # Ours, or numpy's for data that does not fit its shape.
             raise InvalidInput(f"datum {index}: {error}") from None
         room -= len(data[-1].targets)
-    return Learn(data, cast(LossName, loss), not request.forward_only, **settings)
+    settings["dro_beta"] = settings.pop("beta", 0.0)
+    return ForwardBackwardCall(data, cast(TinkerLoss, loss), not request.forward_only, **settings)
 
 
 def _settings(request: Any) -> dict[str, float]:

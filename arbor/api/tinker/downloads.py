@@ -13,14 +13,14 @@ from fastapi.responses import FileResponse
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker.checkpoints import CHECKPOINT, date
 from arbor.errors import NotFound, Unauthenticated
-from arbor.store.addresses import Address
+from arbor.store.tinker_paths import TinkerPath
 
 router = APIRouter()
 
 LINK_SECONDS = 3600
 
 # For each secret, the checkpoint and the user who asked for it.
-Links = dict[str, tuple[Address, str | None]]
+Links = dict[str, tuple[TinkerPath, str | None]]
 
 
 def check_recipient(recipient: str) -> str:
@@ -31,11 +31,11 @@ def check_recipient(recipient: str) -> str:
     return recipient
 
 
-def _files(address: Address, server: Services, user: str | None) -> tuple[dict[str, Path], list[str]]:
+def _files(address: TinkerPath, server: Services, user: str | None) -> tuple[dict[str, Path], list[str]]:
     """By the names that they are served under, and to whom they must be encrypted."""
     recipients = server.catalog.checkpoint(address, user)[1].metadata.get("recipients", [])
     folder, suffix = (
-        server.storage.folders.checkpoint(address.run_id, address.name),
+        server.folders.checkpoint(address.run_id, address.name),
         ".age" if recipients else "",
     )
     return {file.name + suffix: file for file in sorted(folder.glob("*")) if file.is_file()}, recipients
@@ -45,7 +45,7 @@ def _files(address: Address, server: Services, user: str | None) -> tuple[dict[s
 async def make_links(
     model_id: str, kind: str, label: str, request: Request, server: Server, user: User
 ) -> dict[str, Any]:
-    files, _ = _files(address := Address(model_id, kind, label), server, user)
+    files, _ = _files(address := TinkerPath(model_id, kind, label), server, user)
     links: Links = request.app.state.links
     links[secret := secrets.token_urlsafe(32)] = address, user
     asyncio.get_running_loop().call_later(LINK_SECONDS, links.pop, secret)

@@ -1,4 +1,4 @@
-"""Slow routes give an id to poll. An instruction's is answered from the store, and others' from memory."""
+"""Slow routes give an id to poll. A training call's result comes from the store, any other from memory."""
 
 import asyncio
 import hashlib
@@ -14,11 +14,12 @@ from fastapi.responses import JSONResponse
 from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.answers import Result, result_of
 from arbor.api.tinker.bodies import Body
+from arbor.api.tinker.results import Result, result_of
 from arbor.errors import ArborError, Overloaded, ResultGone, ServerStopping, as_arbor_error
 from arbor.runs.journal import ended
-from arbor.store.instructions import Failed
+from arbor.runs.tinker.lookup import awaits_result, live_tinker_run
+from arbor.store.tinker_calls import CallFailure
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
 
 
-def instruction_id(model_id: str, number: int) -> str:
+def call_id(model_id: str, number: int) -> str:
     return f"{number}@{model_id}"
 
 
@@ -73,7 +74,7 @@ async def _outcome(work: Awaitable[Result]) -> Result | None:
 
 
 def _failure(error: ArborError) -> Result:
-    return result_of(Failed(str(error).encode(errors="replace").decode(), error.status < 500), "")
+    return result_of(CallFailure(str(error).encode(errors="replace").decode(), error.status < 500), "")
 
 
 async def _futures(request: Request) -> Futures:
@@ -94,7 +95,7 @@ async def retrieve_future(body: Poll, server: Server, futures: Pending, user: Us
     with suppress(TimeoutError):
         async with asyncio.timeout(_POLL_SECONDS):
             if match := re.fullmatch(r"([0-9]{1,18})@(.+)", body.request_id):
-                result = await _answer(server, match[2], int(match[1]), user, queue)
+                result = await _result_of_call(server, match[2], int(match[1]), user, queue)
             else:
                 result = await futures.result(user, body.request_id)
             if result is None:
@@ -107,22 +108,22 @@ async def retrieve_future(body: Poll, server: Server, futures: Pending, user: Us
     return JSONResponse(queue, 408)
 
 
-async def _answer(
+async def _result_of_call(
     server: Services, model_id: str, number: int, user: str | None, queue: dict[str, str]
 ) -> Result | None:
     """`queue` is told why the wait goes on."""
-    while (record := server.runs.record(model_id, user)).answered < number <= record.instructed:
-        if not record.live:
+    while awaits_result(server.runs, model_id, number, user):
+        if not (record := server.runs.record(model_id, user)).live:
             return _failure(ended(record))
         try:
-            await server.runs.instructed(record).answered(number)
+            await live_tinker_run(server.runs, model_id, user).wait_for_result(number)
         except ServerStopping:
             raise
-        except ArborError as obstacle:
-            # The instruction is on disk and will be obeyed, so it must not be reported as failed.
+        except ArborError as cause:
+            # The call is on disk and will be carried out, so it must not be reported as failed.
             if server.runs.record(model_id, user).live:
-                queue.update(queue_state="paused_capacity", queue_state_reason=str(obstacle))
+                queue.update(queue_state="paused_capacity", queue_state_reason=str(cause))
                 await asyncio.sleep(_PAUSED_POLL_SECONDS)
                 raise TimeoutError from None
-    answer = server.storage.database.answer(model_id, number)
-    return await asyncio.to_thread(result_of, answer, model_id) if answer else None
+    result = server.tinker_calls.result(model_id, number)
+    return await asyncio.to_thread(result_of, result, model_id) if result else None

@@ -12,14 +12,14 @@ from arbor.api.messages import Name
 from arbor.api.openai.requests import Count
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.answers import Result
 from arbor.api.tinker.bodies import Body, Number
 from arbor.api.tinker.futures import Pending
+from arbor.api.tinker.results import Result
 from arbor.api.tinker.samplers import SamplerId
 from arbor.errors import InvalidInput, ModelNotFound
-from arbor.sampling.generation import Scored
 from arbor.sampling.sampler import Response, SampleRequest
-from arbor.store.addresses import SCHEME, Address
+from arbor.sampling.workers.generation import TokenLogprob
+from arbor.store.tinker_paths import SCHEME, TinkerPath
 
 router = APIRouter()
 
@@ -87,7 +87,7 @@ async def create_sampling_session(body: NewSampler, server: Server, user: User) 
         raise InvalidInput("a sampler needs a base_model or a model_path")
     await server.catalog.find(name, user)
     saved_at = (
-        server.catalog.checkpoint(Address.parse(name), user)[1].created_at
+        server.catalog.checkpoint(TinkerPath.parse(name), user)[1].created_at
         if name.startswith(SCHEME)
         else None
     )
@@ -109,11 +109,11 @@ async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, 
 def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
     """The name of its model, provided that this still stands for the same weights."""
     if sampler.saved_at is not None:
-        run, checkpoint = server.catalog.checkpoint(address := Address.parse(sampler.model), user)
+        run, checkpoint = server.catalog.checkpoint(address := TinkerPath.parse(sampler.model), user)
         if checkpoint.created_at != sampler.saved_at:
             raise ModelNotFound(f"{address} was saved again after this sampling client was made")
         if checkpoint.snapshot:
-            server.runs.shelf(run).renew_snapshot(address.name)
+            server.runs.checkpoints(run).renew_snapshot(address.name)
     return sampler.model
 
 
@@ -167,7 +167,7 @@ def _encode(response: Response, body: Sample) -> bytes:
     return bytes(wire.SampleResponse.serialize(message))
 
 
-def _topk(rows: list[list[Scored]], k: int) -> wire.Topk | None:
+def _topk(rows: list[list[TokenLogprob]], k: int) -> wire.Topk | None:
     if not k:
         return None
     tokens, logprobs = np.zeros((len(rows), k), "<i4"), np.full((len(rows), k), _EMPTY_CELL, "<f4")

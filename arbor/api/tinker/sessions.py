@@ -9,6 +9,7 @@ from fastapi import APIRouter
 from arbor.api.services import Server, User
 from arbor.api.tinker.bodies import Body
 from arbor.errors import NotFound
+from arbor.runs.tinker.lookup import live_runs_of_session
 
 router = APIRouter()
 
@@ -28,7 +29,7 @@ def _session_id(nonce: str, user: str | None) -> str:
 
 
 def model_id(session: str, number: int | str, user: str | None) -> str:
-    """The SDK computes the same. A session's id is bound to its user, so nobody can take another's ids."""
+    """A run's id, as the SDK derives it too. A session is bound to its user, so nobody can take another's."""
     nonce = session[_NONCE]
     if not (nonce.isascii() and nonce.isalnum()) or session != _session_id(nonce, user):
         raise NotFound(f"there is no session {session!r}")
@@ -78,6 +79,6 @@ async def create_session(user: User) -> dict[str, str]:
 
 @router.post("/sessions/{session}/finish")
 async def finish(session: str, body: Finish, server: Server, user: User) -> dict[str, Any]:
-    for run in server.runs.of_client(model_id(session, "", user), user):
+    for run in live_runs_of_session(server.runs, model_id(session, "", user), user):
         run.finish("succeeded" if body.reason.type == "success" else "cancelled")
     return {}

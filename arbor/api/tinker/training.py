@@ -1,4 +1,4 @@
-"""The training client's routes. Each starts a run, or stores an instruction for one."""
+"""The training client's routes. Each starts a run, or stores a call for one."""
 
 import asyncio
 import secrets
@@ -13,24 +13,25 @@ from arbor.api.dialects import Dialect
 from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.answers import Result
 from arbor.api.tinker.bodies import Body, Labels, Number, Seconds
-from arbor.api.tinker.data import read_learn
+from arbor.api.tinker.data import read_forward_backward
 from arbor.api.tinker.downloads import check_recipient
-from arbor.api.tinker.futures import Futures, Pending, instruction_id
+from arbor.api.tinker.futures import Futures, Pending, call_id
+from arbor.api.tinker.results import Result
 from arbor.api.tinker.sessions import model_id
 from arbor.config.run import Fraction, RunOptions
 from arbor.errors import InvalidInput
-from arbor.runs.creation import NewRun
-from arbor.runs.shelf import SNAPSHOT_SECONDS
-from arbor.store.addresses import Address
-from arbor.store.instructions import Instruction, Keep, Optimize, Restore
+from arbor.runs.checkpoints.index import SNAPSHOT_SECONDS
+from arbor.runs.tinker.lookup import live_tinker_run
+from arbor.runs.tinker.run import NewTinkerRun
 from arbor.store.records import Checkpoint
+from arbor.store.tinker_calls import LoadCall, OptimStepCall, SaveCall, TinkerCall
+from arbor.store.tinker_paths import TinkerPath
 
 router = APIRouter()
 
 LORA_ALPHA = 32
-# The rest of `training.defaults` is GRPO's.
+# The options that come from `training.defaults`. The others there are for GRPO runs.
 _INHERITED = {
     "micro_batch_tokens",
     "gradient_checkpointing",
@@ -102,7 +103,7 @@ class LoadNew(NewModel, Source):
 
 
 class LoadInPlace(Numbered, Source):
-    """From SDK 0.38."""
+    """Loads into an existing run, as version 0.38 of the SDK does."""
 
 
 class OptimStep(Numbered):
@@ -130,11 +131,11 @@ async def create_model(body: CreateModel, server: Server, futures: Pending, user
 
 @router.post("/load_weights")
 async def load_weights(body: LoadNew | LoadInPlace, server: Server, futures: Pending, user: User) -> Promise:
-    source, _ = server.catalog.checkpoint(address := Address.parse(body.path), user)
+    source, _ = server.catalog.checkpoint(address := TinkerPath.parse(body.path), user)
     if body.optimizer and address.kind != "weights":
         raise InvalidInput(f"{body.path} holds no optimizer; only save_state keeps one")
     if isinstance(body, LoadInPlace):
-        return await _instruct(body, Restore(body.path, body.optimizer), server, user)
+        return await _submit(body, LoadCall(body.path, body.optimizer), server, user)
     if body.base_model not in (None, source.model, source.metadata["base_model"]):
         raise InvalidInput(f"{body.path} was trained on {source.model}, not on {body.base_model}")
     return _start(body, body.path, {"resume": body.optimizer}, source.metadata, server, futures, user)
@@ -142,7 +143,7 @@ async def load_weights(body: LoadNew | LoadInPlace, server: Server, futures: Pen
 
 def _start(
     body: NewModel,
-    origin: str,
+    model: str,
     options: dict[str, Any],
     metadata: dict[str, Any],
     server: Services,
@@ -151,14 +152,12 @@ def _start(
 ) -> Promise:
     run_id = model_id(body.session_id, body.model_seq_id, user)
     inherited = server.config.training.defaults.model_dump(include=_INHERITED)
-    new = NewRun(
-        origin,
-        RunOptions.parse(inherited | options),
-        Dialect.TINKER,
-        warnings=[],
+    new = NewTinkerRun(
+        model=model,
+        options=RunOptions.parse(inherited | options),
+        dialect=Dialect.TINKER,
         user=user,
         retry_key=run_id,
-        kind="instructed",
         id=run_id,
         metadata=metadata | {"user_metadata": body.user_metadata},
     )
@@ -171,7 +170,7 @@ def _start(
 
 @router.post("/get_info")
 async def get_info(body: OfModel, server: Server, user: User) -> dict[str, Any]:
-    run = server.runs.instructed(server.runs.record(body.model_id, user)).record
+    run = live_tinker_run(server.runs, body.model_id, user).record
     return {
         "model_id": run.id,
         "model_data": {"model_name": run.model, "tokenizer_id": run.model},
@@ -188,49 +187,49 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
     except DecodeError:
         raise InvalidInput("the body must be a protobuf message, as tinker 0.38 and later send it") from None
     body = Numbered.parse({"model_id": message.model_id, "seq_id": message.seq_id})
-    run = server.runs.instructed(server.runs.record(body.model_id, user))
+    run = live_tinker_run(server.runs, body.model_id, user)
     model = await run.model()
     context = min(model.context_length, run.options.max_context_length or model.context_length)
-    return await _instruct(
-        body, await asyncio.to_thread(read_learn, message, model.vocabulary, context), server, user
+    return await _submit(
+        body, await asyncio.to_thread(read_forward_backward, message, model.vocabulary, context), server, user
     )
 
 
 @router.post("/optim_step")
 async def optim_step(body: OptimStep, server: Server, user: User) -> Promise:
     adam = body.adam
-    step = Optimize(
+    step = OptimStepCall(
         adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, adam.grad_clip_norm
     )
-    return await _instruct(body, step, server, user)
+    return await _submit(body, step, server, user)
 
 
 @router.post("/save_weights")
 async def save_weights(body: SaveWeights, server: Server, user: User) -> Promise:
-    return await _keep(body, "weights", server, user)
+    return await _save(body, "weights", server, user)
 
 
 @router.post("/save_weights_for_sampler")
 async def save_weights_for_sampler(body: SaveWeights, server: Server, user: User) -> Promise:
-    return await _keep(body, "sampler_weights" if body.path else "snapshots", server, user)
+    return await _save(body, "sampler_weights" if body.path else "snapshots", server, user)
 
 
 @router.post("/save_weights_external")
 async def save_weights_external(body: SaveWeights, server: Server, user: User) -> Promise:
-    return await _keep(body, "external_weights", server, user)
+    return await _save(body, "external_weights", server, user)
 
 
-async def _keep(body: SaveWeights, kind: str, server: Services, user: str | None) -> Promise:
+async def _save(body: SaveWeights, kind: str, server: Services, user: str | None) -> Promise:
     label, now, snapshot = body.path or str(body.seq_id), time.time(), kind == "snapshots"
-    name = Address(body.model_id, kind, label).name
+    name = TinkerPath(body.model_id, kind, label).name
     for part in (label, name):
-        server.storage.folders.checkpoint(body.model_id, part)  # Refuses a bad name.
+        server.folders.checkpoint(body.model_id, part)  # Refuses a bad name.
     seconds = SNAPSHOT_SECONDS if snapshot else body.ttl_seconds
     metadata = {"user_metadata": body.user_metadata, "recipients": body.age_encryption_recipients}
     checkpoint = Checkpoint(0, now, metadata, snapshot=snapshot, expires_at=seconds and now + seconds)
-    return await _instruct(body, Keep(name, checkpoint, kind == "weights", body.overwrite), server, user)
+    return await _submit(body, SaveCall(name, checkpoint, kind == "weights", body.overwrite), server, user)
 
 
-async def _instruct(body: Numbered, instruction: Instruction, server: Services, user: str | None) -> Promise:
-    await server.runs.instructed(server.runs.record(body.model_id, user)).instruct(body.seq_id, instruction)
-    return {"request_id": instruction_id(body.model_id, body.seq_id)}
+async def _submit(body: Numbered, call: TinkerCall, server: Services, user: str | None) -> Promise:
+    await live_tinker_run(server.runs, body.model_id, user).accept(body.seq_id, call)
+    return {"request_id": call_id(body.model_id, body.seq_id)}

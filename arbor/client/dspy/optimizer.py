@@ -15,7 +15,7 @@ from dspy.teleprompt.teleprompt import Teleprompter
 from tqdm.auto import tqdm
 
 from arbor.client.dspy.provider import WHOLE_ROUNDS, ArborProvider, ArborReinforceJob, point_at
-from arbor.client.dspy.rollouts import Judge, Rollout, without_second_chances
+from arbor.client.dspy.rollouts import Rollout, RolloutRunner, without_json_fallback
 from arbor.errors import InvalidInput
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
                 "num_rollouts_per_grpo_step must be at least 2, "
                 "and num_dspy_examples_per_grpo_step and num_steps_for_val at least 1"
             )
-        self._judge = Judge(metric, failure_score, format_failure_score)
+        self._runner = RolloutRunner(metric, failure_score, format_failure_score)
         self._train_kwargs, self._adapter = train_kwargs or {}, adapter
         self._threads, self._rounds, self._seed = num_threads, num_train_steps, seed
         self._examples, self._rollouts = num_dspy_examples_per_grpo_step, num_rollouts_per_grpo_step
@@ -93,7 +93,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         self.validation_scores, self._failures = {}, 0
         try:
             job: ArborReinforceJob = lm.reinforce({"seed": self._seed, **options, **WHOLE_ROUNDS})
-            with job.run, dspy.context(adapter=without_second_chances(adapter)):
+            with job.run, dspy.context(adapter=without_json_fallback(adapter)):
                 self._train(job, student, programs, trainset, valset)
         except BaseException:
             lm.model, lm.kwargs = before  # So that the script can be mended and compiled again.
@@ -168,7 +168,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
     def _score(self, program: dspy.Module, examples: list[dspy.Example], lm: dspy.LM) -> float:
         rollouts = self._roll_out([(program, example) for example in examples], lm)
         return fmean(
-            self._judge.failure_score if rollout.unparsed else rollout.reward for rollout in rollouts
+            self._runner.failure_score if rollout.unparsed else rollout.reward for rollout in rollouts
         )
 
     def _roll_out(self, jobs: list[tuple[dspy.Module, dspy.Example]], lm: dspy.LM) -> list[Rollout]:
@@ -176,7 +176,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         threads = ThreadPoolExecutor(self._threads)
         try:
             rollouts = list(
-                threads.map(lambda job: context.copy().run(self._judge.roll_out, job[0], job[1], lm), jobs)
+                threads.map(lambda job: context.copy().run(self._runner.roll_out, job[0], job[1], lm), jobs)
             )
         finally:
             threads.shutdown(wait=False, cancel_futures=True)

@@ -11,6 +11,7 @@ from arbor.client.client import Client, Run
 from arbor.client.dspy.finetuning import ArborTrainingJob
 from arbor.client.types import RunState
 from arbor.errors import InvalidInput
+from arbor.protocol.dspy_repeats import RepeatFilter
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _STEP_SIZE_OPTIONS = {
     "gradient_accumulation_steps",
     "generation_batch_size",
 }
-# So many that only `update_model` closes a step.
+# A step size so large that only `update_model` closes a step.
 WHOLE_ROUNDS = {"groups_per_step": 2**30}
 _IDS_PER_ROUND = 2047
 _PREFIX = "openai/arbor:"
@@ -33,7 +34,8 @@ def _client(settings: dict[str, Any]) -> Client:
     return Client(url, key) if url else Client(api_key=key)
 
 
-def _meet(lm: dspy.LM) -> Client:
+def _client_for_lm(lm: dspy.LM) -> Client:
+    """Also tells the LM's provider where the server is, which its `finetune` will need."""
     if isinstance(lm.provider, ArborProvider):
         lm.provider._settings[lm.finetuning_model or lm.model] = lm.kwargs
     return _client(lm.kwargs)
@@ -54,7 +56,7 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
         self.run = _client(self.lm.kwargs).start_run(self.lm.model, **options)
         point_at(self.lm, self.run.model)
         self._next_id = 0
-        self._last_round: list[object] = []
+        self._repeats = RepeatFilter[int, object]()
         self._warnings = set(self.run.status().warnings)
 
     def get_status(self) -> dict[str, Any]:
@@ -62,14 +64,12 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
         return {"pending_batch_ids": list(range(self._next_id, self._next_id + _IDS_PER_ROUND))}
 
     def step(self, train_data: list[dict[str, Any]], train_data_format: object = None) -> None:
-        # A repeat is the very same list, of this round or the last.
-        groups = {id(entry["group"]): entry["group"] for entry in train_data}
-        for identity in groups.keys() & map(id, self._last_round):
-            del groups[identity]
-        self._last_round = [entry["group"] for entry in train_data]
         self._next_id += _IDS_PER_ROUND
-        for group in groups.values():
-            self.run._post("step", {"batch": group})
+        for group in (entry["group"] for entry in train_data):
+            # A repeat is the very same list. The filter keeps the list alive, so its id is not reused.
+            if id(group) not in self._repeats:
+                self.run._post("step", {"batch": self._repeats.remember(id(group), group)})
+        self._repeats.end_round()
         self.finish_round()
 
     def finish_round(self) -> RunState:
@@ -131,12 +131,12 @@ class ArborProvider(Provider):  # type: ignore[misc]
 
     @staticmethod
     def launch(lm: dspy.LM, launch_kwargs: dict[str, Any] | None = None) -> None:
-        with _meet(lm) as client:
+        with _client_for_lm(lm) as client:
             client._request(
                 "POST", "chat/launch", {"model": lm.model, "launch_kwargs": launch_kwargs or lm.launch_kwargs}
             )
 
     @staticmethod
     def kill(lm: dspy.LM, launch_kwargs: dict[str, Any] | None = None) -> None:
-        with _meet(lm) as client:
+        with _client_for_lm(lm) as client:
             client._request("POST", "chat/kill", {"job_id": lm.model})

@@ -43,7 +43,7 @@ class _Recorder(BaseCallback):  # type: ignore[misc]
             self.ids += [response.id for response in (outputs if isinstance(outputs, tuple) else [outputs])]
 
 
-def without_second_chances(adapter: dspy.Adapter) -> dspy.Adapter:
+def without_json_fallback(adapter: dspy.Adapter) -> dspy.Adapter:
     """DSPy retries an unparsable reply as JSON, which would reward the bad reply for the retry's success."""
     adapter = copy.copy(adapter)
     adapter.use_json_adapter_fallback = False
@@ -51,7 +51,7 @@ def without_second_chances(adapter: dspy.Adapter) -> dspy.Adapter:
 
 
 @dataclass(frozen=True)
-class Judge:
+class RolloutRunner:
     metric: Callable[..., Any]
     failure_score: float
     format_failure_score: float

@@ -1,0 +1,110 @@
+"""Learning from a fixed set of examples: SFT and DPO."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import ClassVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from arbor.algorithms.metrics import Metrics, finite
+from arbor.algorithms.schedules import learning_rate
+from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
+from arbor.config.run import RunOptions
+from arbor.protocol.messages import Loss, TrainingSequence, Turn
+
+
+class Example(Struct, frozen=True):
+    """One line of a training file, as tokens. It is stored by field name."""
+
+    # Each is a prompt and its completion. For DPO, the preferred completion and then the other.
+    turns: list[tuple[list[int], list[int]]]
+    # For DPO, under the weights that the job began with.
+    reference_logprobs: list[float] | None = None
+
+
+class Objective(ABC):
+    loss: Loss
+    # For full weights. An adapter takes ten times as much.
+    default_learning_rate: ClassVar[float]
+    needs_reference: ClassVar[bool]
+
+    @abstractmethod
+    def sequence(self, example: Example) -> TrainingSequence: ...
+
+    @abstractmethod
+    def normaliser(self, sequences: list[TrainingSequence]) -> int:
+        """How many there are of the things that the loss is a mean over."""
+
+
+class Sft(Objective):
+    loss = Loss("cross_entropy")
+    default_learning_rate, needs_reference = 1e-5, False
+
+    def sequence(self, example: Example) -> TrainingSequence:
+        return TrainingSequence([Turn(*turn) for turn in example.turns], advantages=1.0)
+
+    def normaliser(self, sequences: list[TrainingSequence]) -> int:
+        return sum(sequence.length for sequence in sequences)
+
+
+class Dpo(Objective):
+    default_learning_rate, needs_reference = 1e-6, True
+
+    def __init__(self, beta: float) -> None:
+        self.loss = Loss("dpo", {"dpo_beta": beta})
+
+    def sequence(self, example: Example) -> TrainingSequence:
+        preferred, other = turns = [Turn(*turn) for turn in example.turns]
+        signs = [1.0] * len(preferred.completion) + [-1.0] * len(other.completion)
+        return TrainingSequence(turns, signs, reference_logprobs=example.reference_logprobs)
+
+    def normaliser(self, sequences: list[TrainingSequence]) -> int:
+        return len(sequences)
+
+
+async def train_step(
+    policy: TrainablePolicy, objective: Objective, batch: list[Example], step: int, options: RunOptions
+) -> StepResult:
+    sequences, rate = list(map(objective.sequence, batch)), learning_rate(step, options)
+    weight = 1 / objective.normaliser(sequences)
+    sequences = [replace(sequence, weight=weight) for sequence in sequences]
+    metrics = {"learning_rate": rate, "items": len(sequences)}
+    if not (sums := await update(policy, sequences, objective.loss, rate, options)):
+        return StepResult(metrics, warnings=[NOT_FINITE])
+    metrics |= _loss_metrics(sums) | {"grad_norm": sums["grad_norm"], "completion_tokens": sums["tokens"]}
+    return StepResult(finite(metrics | {"entropy": sums["entropy"] / sums["tokens"]}), changed_weights=True)
+
+
+async def validate(
+    policy: TrainablePolicy, objective: Objective, batches: Iterable[list[Example]]
+) -> Metrics:
+    sums, count = Counter[str](), 0
+    for batch in batches:
+        sequences = list(map(objective.sequence, batch))
+        sums.update((await policy.forward(sequences, objective.loss)).sums)
+        count += objective.normaliser(sequences)
+    return finite({f"validation_{name}": total / count for name, total in _loss_metrics(sums).items()})
+
+
+async def with_reference_logprobs(
+    policy: TrainablePolicy, objective: Objective, batch: list[Example]
+) -> list[Example]:
+    """Called before the first step, while the policy is its own reference. So no second model is needed."""
+    logprobs = await policy.logprobs(list(map(objective.sequence, batch)))
+    return [Example(example.turns, each) for example, each in zip(batch, logprobs, strict=True)]
+
+
+@lru_cache(maxsize=8)
+def epoch_order(examples: int, seed: int, epoch: int) -> list[int]:
+    """The examples' indices, shuffled."""
+    # A replay needs the same order, and Python promises that across versions for `random()` alone.
+    generator = random.Random(f"{seed}:{epoch}")
+    return sorted(range(examples), key=lambda _: generator.random())
+
+
+def _loss_metrics(sums: Mapping[str, float]) -> Metrics:
+    return {name: sums[name] for name in ("loss", "margin", "accuracy") if name in sums}

@@ -1,0 +1,125 @@
+"""One GRPO step: from its groups to one or more updates of the policy."""
+
+import math
+from collections import Counter
+from statistics import fmean
+
+from arbor.algorithms.advantages import TokenAdvantages, estimator_for
+from arbor.algorithms.losses import LOSS_TYPES
+from arbor.algorithms.metrics import Metrics, finite, means
+from arbor.algorithms.normalisers import UpdateSize
+from arbor.algorithms.rewards import is_masked, reward_std
+from arbor.algorithms.rollouts import Group, Rollout
+from arbor.algorithms.schedules import learning_rate, rollouts_per_update
+from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
+from arbor.config.run import RunOptions
+from arbor.protocol.messages import Loss, TrainingSequence, Turn
+
+
+async def train_step(
+    policy: TrainablePolicy, groups: list[Group], step: int, options: RunOptions, ranks: int
+) -> StepResult:
+    rate = learning_rate(step, options)
+    result = StepResult(_rollout_metrics(groups) | {"learning_rate": rate})
+    if options.learning_rate and not rate and step > options.warmup_steps:
+        result.warnings.append("the learning rate has decayed to zero at max_steps, so steps no longer learn")
+    batches = plan_batches(groups, options, ranks)
+    sequences = [sequence for batch in batches for sequence in batch]
+    if not sequences:
+        return result
+
+    if options.beta:
+        references = await policy.logprobs(sequences, reference=True)
+        for sequence, logprobs in zip(sequences, references, strict=True):
+            sequence.reference_logprobs = logprobs
+    updates = batches * options.num_iterations
+    # In a step's only update, the old policy is the current one and needs no pass of its own.
+    if len(updates) > 1:
+        for sequence, logprobs in zip(sequences, await policy.logprobs(sequences), strict=True):
+            sequence.old_logprobs = logprobs
+
+    loss_type, sums = LOSS_TYPES[options.loss_type], Counter[str]()
+    loss = Loss(loss_type.loss, loss_type.settings(options), kl_weight=options.beta)
+    for batch in updates:
+        if applied := await update(policy, batch, loss, rate, options):
+            sums.update(applied | {"updates": 1})
+        else:
+            result.warnings.append(NOT_FINITE)
+    if sums:
+        result.changed_weights = True
+        result.metrics |= _training_metrics(sums)
+    return result
+
+
+def plan_batches(groups: list[Group], options: RunOptions, ranks: int) -> list[list[TrainingSequence]]:
+    """The training sequences of each optimizer update, with their advantages and weights.
+
+    There is one update, unless `generation_batch_size` makes a step hold several.
+    """
+    capacity = rollouts_per_update(options, ranks) if options.generation_batch_size else math.inf
+    updates: list[list[tuple[Rollout, TokenAdvantages]]] = []
+    filled = capacity
+    for group, advantages in zip(groups, estimator_for(options).advantages(groups), strict=True):
+        if filled >= capacity:
+            updates.append([])
+            filled = 0
+        filled += len(group.rollouts)
+        if not group.skipped:
+            pairs = zip(group.rollouts, advantages, strict=True)
+            updates[-1] += [(rollout, each) for rollout, each in pairs if not is_masked(rollout, options)]
+
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    tokens = sum(rollout.length for rollout in rollouts if not is_masked(rollout, options))
+    size = UpdateSize(len(rollouts) / len(updates), tokens / len(updates))
+    normaliser = LOSS_TYPES[options.loss_type].normaliser
+    return [
+        [_sequence(rollout, advantages, normaliser(rollout, size, options)) for rollout, advantages in pairs]
+        for pairs in updates
+        if pairs
+    ]
+
+
+def _sequence(rollout: Rollout, advantages: TokenAdvantages, weight: float) -> TrainingSequence:
+    if len(advantages) != rollout.length:
+        raise ValueError(f"the estimator gave {len(advantages)} advantages for {rollout.length} tokens")
+    turns = [Turn(sample.prompt, sample.completion, sample.temperature) for sample in rollout.samples]
+    logprobs = [
+        x for sample in rollout.samples for x in sample.logprobs or [math.nan] * len(sample.completion)
+    ]
+    return TrainingSequence(turns, advantages, weight, sampler_logprobs=logprobs)
+
+
+def _rollout_metrics(groups: list[Group]) -> Metrics:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    lengths = [rollout.length for rollout in rollouts]
+    posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
+    return posted | {
+        "groups": len(groups),
+        "skipped_groups": sum(group.skipped is not None for group in groups),
+        "items": len(rollouts),
+        "reward": fmean(rollout.reward for rollout in rollouts),
+        "reward_std": fmean(reward_std([rollout.reward for rollout in group.rollouts]) for group in groups),
+        "completion_length": fmean(lengths),
+        "max_completion_length": max(lengths),
+        "truncated_fraction": fmean(rollout.truncated for rollout in rollouts),
+        "prompt_tokens": sum(len(sample.prompt) for rollout in rollouts for sample in rollout.samples),
+        "completion_tokens": sum(lengths),
+    }
+
+
+def _training_metrics(sums: Counter[str]) -> Metrics:
+    # Each metric is one of the trainer's sums, divided by another.
+    ratios = {
+        "loss": ("loss", "updates"),
+        "grad_norm": ("grad_norm", "updates"),
+        "kl": ("kl", "tokens"),
+        "clip_fraction": ("clipped", "tokens"),
+        "entropy": ("entropy", "tokens"),
+        "logprob_gap": ("gap", "sampled_tokens"),
+    }
+    metrics = {
+        name: sums[total] / sums[count]
+        for name, (total, count) in ratios.items()
+        if total in sums and sums[count]
+    }
+    return finite(metrics)

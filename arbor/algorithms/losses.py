@@ -1,0 +1,177 @@
+"""The losses. Each is a function from a micro-batch's tokens to a loss for each token.
+
+The trainer computes them, and the server reads their tables. The server has no torch, so this file uses
+tensors' own methods (`x.exp()`, `x.where(...)`) and never imports it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from arbor.algorithms import normalisers
+from arbor.config.run import LossTypeName, RunOptions
+from arbor.protocol.messages import Loss, LossSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The most that a token can be up-weighted for having been unlikely under the sampler.
+MAX_SAMPLER_CORRECTION = 3.0
+# CISPO's cap on the ratio in the ScaleRL paper, which TRL recommends.
+_DEFAULT_CISPO_CAP = 5.0
+
+# `sequence_token` has the sequence's ratio for its value, and the token's own for its gradient, as in GSPO.
+RatioLevel = Literal["token", "sequence", "sequence_token"]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The scored tokens of a micro-batch. Every tensor has one value for each token."""
+
+    # Under the weights being trained. Only these carry a gradient.
+    logprobs: Tensor
+    # Under the weights from before the step's first update.
+    old_logprobs: Tensor
+    # These two are NaN where they are not known.
+    sampler_logprobs: Tensor
+    reference_logprobs: Tensor
+    advantages: Tensor
+    # The normaliser's. `compute_loss` applies them, so a loss need not.
+    weights: Tensor
+    # The index of each token's training sequence, and the token's weight in that sequence's ratio.
+    sequence: Tensor
+    ratio_mask: Tensor
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return self.logprobs - self.old_logprobs
+
+    def ratio(self, level: RatioLevel) -> Tensor:
+        """The importance ratio of the new policy to the old."""
+        match level:
+            case "token":
+                return self.log_ratio.exp()
+            case "sequence":
+                return self.sequence_mean(self.log_ratio).exp()
+            case "sequence_token":
+                own_gradient = self.logprobs - self.logprobs.detach()
+                return (self.sequence_mean(self.log_ratio.detach()) + own_gradient).exp()
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum over its sequence."""
+        return values.new_zeros(values.shape).index_add(0, self.sequence, values)[self.sequence]
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean over its sequence. It is 0 if `ratio_mask` leaves nothing."""
+        count = self.sequence_sum(self.ratio_mask)
+        return self.sequence_sum(values * self.ratio_mask) / count.where(count != 0, 1)
+
+
+@dataclass(frozen=True)
+class TokenLosses:
+    losses: Tensor
+    # Further values for each token. The trainer sums them, and the step makes metrics of the sums.
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+
+
+def ppo(
+    tokens: Tokens, clip_low: float = 0, clip_high: float = math.inf, ratio_level: RatioLevel = "token"
+) -> TokenLosses:
+    """The clipped surrogate objective. Without bounds it is plain importance sampling."""
+    ratio, advantages = tokens.ratio(ratio_level), tokens.advantages
+    objective = (ratio * advantages).minimum(ratio.clamp(clip_low, clip_high) * advantages)
+    clipped = ((ratio > clip_high) & (advantages > 0)) | ((ratio < clip_low) & (advantages < 0))
+    return TokenLosses(-objective, {"clipped": clipped})
+
+
+def cispo(
+    tokens: Tokens, clip_low: float = 0, clip_high: float = math.inf, ratio_level: RatioLevel = "token"
+) -> TokenLosses:
+    """The policy gradient, weighted by a clipped ratio. Unlike in PPO, a clipped token keeps its gradient."""
+    ratio, advantages = tokens.ratio(ratio_level), tokens.advantages
+    objective = ratio.detach().clamp(clip_low, clip_high) * advantages * tokens.logprobs
+    return TokenLosses(-objective, {"clipped": (ratio > clip_high) & (advantages > 0)})
+
+
+def cross_entropy(tokens: Tokens) -> TokenLosses:
+    """Each token's negative logprob, times its advantage, which is 1 in SFT."""
+    return TokenLosses(-tokens.advantages * tokens.logprobs)
+
+
+def dro(tokens: Tokens, dro_beta: float) -> TokenLosses:
+    """Direct reward optimisation: the policy gradient, with a quadratic penalty on leaving the old policy."""
+    return TokenLosses(dro_beta / 2 * tokens.log_ratio.square() - tokens.advantages * tokens.logprobs)
+
+
+def dpo(tokens: Tokens, dpo_beta: float) -> TokenLosses:
+    """A sequence is a pair of replies, with advantage 1 on the preferred one and -1 on the other."""
+    gains = tokens.advantages * (tokens.logprobs - tokens.reference_logprobs)
+    margin = dpo_beta * tokens.sequence_sum(gains)
+    negative_log_sigmoid = (-margin).logaddexp(margin.new_zeros(()))
+    # The loss belongs to the pair as a whole, so each of its tokens bears an equal part.
+    length = tokens.sequence_sum(margin.new_ones(margin.shape))
+    part = tokens.weights / length
+    statistics = {"margin": part * margin, "accuracy": part * (margin > 0)}
+    return TokenLosses(negative_log_sigmoid / length, statistics)
+
+
+# By the name in a `Loss` message, whose settings are the function's keyword arguments.
+LOSSES: dict[str, Callable[..., TokenLosses]] = {
+    "ppo": ppo,
+    "cispo": cispo,
+    "cross_entropy": cross_entropy,
+    "dro": dro,
+    "dpo": dpo,
+}
+
+
+def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
+    """The weighted sum of the tokens' losses, and the sums of their statistics."""
+    result = LOSSES[loss.name](tokens, **loss.settings)
+    # Importance sampling corrects for a sampler that was stale, or that rounds differently.
+    gap = (tokens.old_logprobs - tokens.sampler_logprobs).nan_to_num(nan=0.0)
+    losses = result.losses * gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)
+    statistics = result.statistics | {"gap": gap.abs(), "sampled_tokens": tokens.sampler_logprobs.isfinite()}
+    if loss.kl_weight:
+        statistics["kl"] = _kl_from_reference(tokens)
+        losses = losses + loss.kl_weight * statistics["kl"]
+    return (losses * tokens.weights).sum(), {name: each.detach().sum() for name, each in statistics.items()}
+
+
+def _kl_from_reference(tokens: Tokens) -> Tensor:
+    """The k3 estimate. Its factor, the ratio, is 1 on policy and makes the gradient unbiased."""
+    drift = tokens.reference_logprobs - tokens.logprobs
+    return (drift.exp() - drift - 1) * tokens.ratio("token")
+
+
+@dataclass(frozen=True)
+class LossType:
+    """What a value of GRPO's option `loss_type` stands for."""
+
+    # A name in LOSSES.
+    loss: str
+    settings: Callable[[RunOptions], LossSettings]
+    normaliser: normalisers.Normaliser
+
+
+def _ppo_settings(options: RunOptions) -> LossSettings:
+    high = options.epsilon if options.epsilon_high is None else options.epsilon_high
+    level = options.importance_sampling_level
+    return {"clip_low": 1 - options.epsilon, "clip_high": 1 + high, "ratio_level": level}
+
+
+def _cispo_settings(options: RunOptions) -> LossSettings:
+    cap = _DEFAULT_CISPO_CAP if options.epsilon_high is None else options.epsilon_high
+    return {"clip_high": cap, "ratio_level": options.importance_sampling_level}
+
+
+LOSS_TYPES: dict[LossTypeName, LossType] = {
+    "grpo": LossType("ppo", _ppo_settings, normalisers.sequence_mean),
+    "dapo": LossType("ppo", _ppo_settings, normalisers.token_mean),
+    "bnpo": LossType("ppo", _ppo_settings, normalisers.token_mean),
+    "dr_grpo": LossType("ppo", _ppo_settings, normalisers.constant_length),
+    "cispo": LossType("cispo", _cispo_settings, normalisers.token_mean),
+}

@@ -1,0 +1,48 @@
+"""What GRPO learns from: samples, which make rollouts, which make groups.
+
+They are stored by field name. A new field needs a default, and any other change needs a migration.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class Sample(Struct, frozen=True):
+    """One turn as it was drawn: a prompt and its completion, exactly as the trainer will see them."""
+
+    prompt: list[int]
+    completion: list[int]
+    # What the logits were divided by for `logprobs`.
+    temperature: float
+    finish_reason: Literal["stop", "length"]
+    # Both are None for text that was posted without having been sampled here.
+    logprobs: list[float] | None = None
+    policy_version: int | None = None
+    greedy: bool = False
+
+
+class Rollout(Struct, frozen=True):
+    """One attempt at a task: the samples of the turns that earned a reward together."""
+
+    samples: list[Sample]
+    reward: float
+
+    @property
+    def length(self) -> int:
+        """The number of completion tokens. Only those carry loss."""
+        return sum(len(sample.completion) for sample in self.samples)
+
+    @property
+    def truncated(self) -> bool:
+        return any(sample.finish_reason == "length" for sample in self.samples)
+
+
+class Group(Struct, frozen=True):
+    """Rollouts that were posted together, usually of one task."""
+
+    rollouts: list[Rollout]
+    # The estimator's reason, if it found no signal in the group.
+    skipped: str | None = None
+    # What the client measured and posted with the group.
+    metrics: dict[str, float] = field(default_factory=dict)

@@ -1,0 +1,60 @@
+"""What an algorithm can ask of the policy that it trains, and one optimizer update made of that."""
+
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from arbor.algorithms.metrics import Metrics
+from arbor.config.run import RunOptions
+from arbor.protocol.messages import (
+    Adam,
+    Forward,
+    ForwardBackward,
+    Loss,
+    Operation,
+    OptimizerStep,
+    Result,
+    TrainingSequence,
+)
+
+NOT_FINITE = "a gradient was not finite, so its update was skipped"
+
+
+@dataclass(frozen=True)
+class TrainablePolicy:
+    """A policy in a trainer. `perform` takes an operation there, whether over ZMQ or within a test."""
+
+    name: str
+    perform: Callable[[Operation, list[TrainingSequence] | None], Awaitable[Result]]
+
+    async def logprobs(self, batch: list[TrainingSequence], reference: bool = False) -> list[list[float]]:
+        """For each sequence. With `reference`, under the weights that training began from."""
+        return (await self.perform(Forward(self.name, reference), batch)).in_order()
+
+    async def forward(self, batch: list[TrainingSequence], loss: Loss) -> Result:
+        return await self.perform(Forward(self.name, loss=loss), batch)
+
+    async def forward_backward(self, batch: list[TrainingSequence], loss: Loss) -> Result:
+        return await self.perform(ForwardBackward(self.name, loss), batch)
+
+    async def optimizer_step(self, adam: Adam) -> float:
+        """Returns the gradient's norm. If that is not finite, the weights are left as they were."""
+        return (await self.perform(OptimizerStep(self.name, adam), None)).sums["grad_norm"]
+
+
+@dataclass
+class StepResult:
+    metrics: Metrics
+    changed_weights: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+async def update(
+    policy: TrainablePolicy, batch: list[TrainingSequence], loss: Loss, rate: float, options: RunOptions
+) -> dict[str, float] | None:
+    """Returns the loss's sums and `grad_norm`, or None if the gradient was not finite and so not applied."""
+    sums = (await policy.forward_backward(batch, loss)).sums
+    betas = options.adam_beta1, options.adam_beta2
+    adam = Adam(rate, betas, options.adam_epsilon, options.weight_decay, options.max_grad_norm)
+    norm = await policy.optimizer_step(adam)
+    return sums | {"grad_norm": norm} if math.isfinite(norm) else None

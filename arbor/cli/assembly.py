@@ -1,0 +1,73 @@
+"""Putting a server's objects together, and taking them down in the right order."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from arbor.api.services import Services
+from arbor.config.server import ServerConfig
+from arbor.monitoring.processes import ProcessList
+from arbor.monitoring.wandb_feed import Trackers
+from arbor.processes.devices import Layout
+from arbor.processes.sites import Sites
+from arbor.processes.supervisor import Supervisor
+from arbor.runs.context import RunContext
+from arbor.runs.housekeeping import Housekeeping
+from arbor.runs.model_names import ModelNames
+from arbor.runs.planner import Planner
+from arbor.runs.registry import Registry
+from arbor.runs.trainers import Trainers
+from arbor.sampling.models.catalog import Catalog
+from arbor.sampling.policies import Policies
+from arbor.sampling.sampler import Sampler
+from arbor.sampling.workers.engines.engine import Engine
+from arbor.sampling.workers.launcher import Launcher
+from arbor.sampling.workers.pools import Pools
+from arbor.store.storage import Storage
+
+
+@asynccontextmanager
+async def assembled(
+    config: ServerConfig, layout: Layout, engine: Engine, sites: Sites, storage: Storage
+) -> AsyncIterator[Services]:
+    database, folders, limits = storage.database, storage.folders, config.limits
+    catalog = Catalog(database, folders, config.models)
+    supervisor = Supervisor(folders.logs, sites)
+    launcher = Launcher(engine, layout, config.timeouts, folders, supervisor)
+    policies = Policies(Pools(launcher, limits.models), layout, engine)
+    planner = Planner(layout, engine, config.inference.release_cache)
+    trackers = Trackers(database, folders.root, supervisor, config.timeouts)
+    runs = Registry(
+        RunContext(
+            limits=limits,
+            save_seconds=config.training.save_seconds,
+            database=database,
+            folders=folders,
+            catalog=catalog,
+            planner=planner,
+            policies=policies,
+            trainers=Trainers(config, layout, folders, supervisor),
+            on_wake=trackers.follow,
+        )
+    )
+    housekeeping = Housekeeping(runs, catalog, policies, planner, config.timeouts.idle)
+    model_names = ModelNames(runs, catalog, policies)
+    try:
+        yield Services(
+            config=config,
+            database=database,
+            groups=database.groups,
+            tinker_calls=database.tinker_calls,
+            folders=folders,
+            files=storage.files,
+            catalog=catalog,
+            sampler=Sampler(model_names.resolve, limits.waiting_requests),
+            runs=runs,
+            model_names=model_names,
+            processes=ProcessList(supervisor, catalog),
+        )
+    finally:
+        housekeeping.stop()
+        # Runs go first, or they would take the end of their workers for a failure.
+        await runs.close()
+        await asyncio.gather(policies.close(), trackers.close())

@@ -1,0 +1,48 @@
+"""The server's child processes, as far as a user may see them."""
+
+from dataclasses import dataclass
+
+from arbor.processes.supervisor import Supervisor
+from arbor.sampling.models.catalog import Catalog
+
+_LOG_LINES = 20
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    name: str
+    state: str
+    model: str
+    job_ids: list[str]
+    started_at: float
+    log: str
+    # None if the process has also worked for other users, whose data its log may hold.
+    last_lines: list[str] | None
+
+
+@dataclass(frozen=True)
+class ProcessList:
+    supervisor: Supervisor
+    catalog: Catalog
+
+    def visible_to(self, user: str | None, run_id: str | None = None) -> list[ProcessInfo]:
+        """Newest first."""
+        found = []
+        for process, assignment in reversed(self.supervisor.children.items()):
+            runs = sorted(each for each in assignment.runs if user is None or self.catalog.run(each, user))
+            if (run_id in runs) if run_id else (runs or user is None):
+                lines = (
+                    process.tail().splitlines()[-_LOG_LINES:] if len(runs) == len(assignment.runs) else None
+                )
+                found.append(
+                    ProcessInfo(
+                        process.name,
+                        process.state,
+                        assignment.model,
+                        runs,
+                        process.started_at,
+                        str(process.log),
+                        lines,
+                    )
+                )
+        return found

@@ -1,0 +1,1 @@
+"""Saving, listing and expiring checkpoints, and starting a run from one."""

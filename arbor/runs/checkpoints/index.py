@@ -1,0 +1,75 @@
+"""A run's checkpoints once they are written, while the run lives and after."""
+
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from arbor.errors import InvalidInput
+from arbor.runs.journal import Journal
+from arbor.store.database import Database
+from arbor.store.folders import Folders
+from arbor.store.records import Checkpoint, RunRecord
+
+# How long a snapshot lasts after its last use.
+SNAPSHOT_SECONDS = 24 * 3600
+_RENEW_SECONDS = 3600
+
+
+class CheckpointIndex:
+    def __init__(self, journal: Journal, database: Database, folders: Folders, max_snapshots: int) -> None:
+        self._journal, self._database, self._folders = journal, database, folders
+        self._max_snapshots = max_snapshots
+
+    @property
+    def _saved(self) -> dict[str, Checkpoint]:
+        return self._journal.record.checkpoints
+
+    def folder(self, name: str) -> Path:
+        return self._folders.checkpoint(self._journal.record.id, name)
+
+    def require_unused(self, name: str) -> None:
+        if other := self._run_built_on(name):
+            raise InvalidInput(f"run {other.id} is built on the checkpoint {name}; use another name")
+
+    def _run_built_on(self, name: str) -> RunRecord | None:
+        """A run that has this checkpoint as its base model, and so needs it to stay as it is."""
+        if not (folder := self.folder(name).resolve()).joinpath("config.json").exists():
+            return None
+        runs = (run for run in self._database.runs() if run.started or run.live)
+        return next((run for run in runs if Path(run.model) == folder), None)
+
+    def set_public(self, name: str, public: bool) -> None:
+        self._journal.set_checkpoints(self._saved | {name: replace(self._saved[name], public=public)})
+
+    def set_expiry(self, name: str, expires_at: float | None) -> None:
+        self._journal.set_checkpoints(self._saved | {name: replace(self._saved[name], expires_at=expires_at)})
+
+    def renew_snapshot(self, name: str) -> None:
+        """Note a use of a snapshot. Its expiry is also what `trim` orders snapshots by.
+
+        A write for every sample would be slow. One each hour, and one after each new checkpoint, is enough.
+        """
+        now, newest = time.time(), max(saved.created_at for saved in self._saved.values())
+        if (self._saved[name].expires_at or 0) < max(newest, now - _RENEW_SECONDS) + SNAPSHOT_SECONDS:
+            self.set_expiry(name, now + SNAPSHOT_SECONDS)
+
+    async def delete(self, names: list[str]) -> None:
+        if gone := [name for name in names if not self._run_built_on(name)]:
+            self._journal.set_checkpoints(
+                {name: saved for name, saved in self._saved.items() if name not in gone}
+            )
+            await self._folders.remove(map(self.folder, gone))
+
+    async def trim(self, max_periodic: int | None) -> None:
+        """Beyond their limits, delete the oldest periodic checkpoints and the longest unused snapshots."""
+        by_age = [name for name, saved in self._saved.items() if saved.periodic]
+        by_use = sorted((saved.expires_at, name) for name, saved in self._saved.items() if saved.snapshot)
+        periodic = by_age[:-max_periodic] if max_periodic else []
+        await self.delete(periodic + [name for _, name in by_use[: -self._max_snapshots]])
+
+    async def expire(self) -> None:
+        ended = not self._journal.record.live
+        await self.delete(
+            [name for name, saved in self._saved.items() if saved.expired or (saved.snapshot and ended)]
+        )

@@ -1,0 +1,122 @@
+"""Saving a run: named and periodic checkpoints for its user, and the state that recovery starts from."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from arbor.config.run import RunOptions
+from arbor.errors import ArborError, ProcessFailed, as_arbor_error
+from arbor.runs.checkpoints.index import CheckpointIndex
+from arbor.runs.journal import Journal
+from arbor.runs.trainer_lease import TrainerLease
+from arbor.store.folders import Folders, discard, write_manifest
+from arbor.store.records import Checkpoint
+
+log = logging.getLogger(__name__)
+
+# Saves of the state are at least this many times their own duration apart.
+_WORK_PER_SAVE = 25
+
+
+class CheckpointSaver:
+    """But for `save`, its methods raise only for the trainer's death, which recovery answers with a retry.
+
+    Any other failure to save leaves the run alive.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        index: CheckpointIndex,
+        trainer: TrainerLease,
+        folders: Folders,
+        options: RunOptions,
+        save_seconds: float,
+    ) -> None:
+        self._journal, self._index, self._trainer, self._folders = journal, index, trainer, folders
+        self._options, self._save_seconds = options, save_seconds
+        self._next_state_at = time.monotonic() + save_seconds
+        # The last steps for which each was tried, with or without success.
+        self._state_step = self._periodic_step = 0
+
+    async def save(self, name: str, checkpoint: Checkpoint, optimizer: bool) -> None:
+        """Save the weights as they are now, whatever step `checkpoint` names."""
+        self._index.require_unused(name)
+        exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
+        await self._write(
+            self._index.folder(name), self._trainer.write_for_sampling if checkpoint.snapshot else exact
+        )
+        self._journal.add_checkpoint(name, replace(checkpoint, step=self._journal.record.policy_version))
+        if not checkpoint.snapshot:
+            log.info("Run %s: saved %s", self._journal.record.id, self._index.folder(name))
+        await self._index.trim(self._options.save_total_limit)
+
+    async def save_named(
+        self, name: str, metadata: dict[str, Any], periodic: bool = False
+    ) -> ArborError | None:
+        """Returns why it failed, if it did."""
+        record = self._journal.record
+        checkpoint = Checkpoint(record.policy_version, time.time(), metadata, periodic)
+        return await _error_of(self.save(name, checkpoint, optimizer=record.resumable), name)
+
+    def periodic_is_due(self) -> bool:
+        record, every = self._journal.record, self._options.save_steps
+        step = record.policy_version
+        new = step > self._periodic_step and _periodic_name(step) not in record.checkpoints
+        return every is not None and step % every == 0 and new
+
+    async def save_periodic(self) -> None:
+        step = self._journal.record.policy_version
+        self._report(await self.save_named(_periodic_name(step), {}, periodic=True), "a periodic checkpoint")
+        self._periodic_step = step
+
+    def state_is_due(self, last_step_at: float, parking: bool) -> bool:
+        """The state is saved only just after a step, when the trainer would be waiting for samples anyway."""
+        record = self._journal.record
+        unsaved = record.policy_version > max(self._state_step, record.saved_step or 0)
+        return unsaved and (parking or last_step_at >= self._next_state_at)
+
+    async def save_state(self) -> None:
+        started = time.monotonic()
+        self._report(await _error_of(self._replace_state(), "for recovery"), "the state for recovery")
+        self._state_step, now = self._journal.record.policy_version, time.monotonic()
+        self._next_state_at = now + max(self._save_seconds, _WORK_PER_SAVE * (now - started))
+
+    async def _replace_state(self) -> None:
+        record = self._journal.record
+        await self._write(
+            self._folders.state(record.id, record.policy_version), self._trainer.write_checkpoint
+        )
+        self._journal.mark_state_saved(record.policy_version)
+        if record.saved_step is not None:
+            await discard(self._folders.state(record.id, record.saved_step))
+
+    async def _write(self, folder: Path, fill: Callable[[Path], Awaitable[None]]) -> None:
+        async with self._folders.writing(folder, sync=True) as staging:
+            await fill(staging)
+            write_manifest(staging, self._journal.record)
+
+    def _report(self, error: ArborError | None, what: str) -> None:
+        if error:
+            log.warning("Run %s: %s", self._journal.record.id, error)
+            self._journal.warn(f"{what} could not be saved ({error.code}); the server's log has the cause")
+
+
+def _periodic_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+async def _error_of(saving: Awaitable[None], name: str) -> ArborError | None:
+    try:
+        await saving
+    except ProcessFailed:
+        raise
+    except (ArborError, OSError) as error:
+        cause = as_arbor_error(error)
+        return type(cause)(f"saving the checkpoint {name} failed: {cause}")
+    return None

@@ -1,0 +1,70 @@
+"""What a new run begins from: a base model, and perhaps a checkpoint's weights and optimizer."""
+
+import asyncio
+import json
+import shutil
+from dataclasses import dataclass, field
+
+from arbor.config.run import LoraOptions, RunOptions
+from arbor.errors import InvalidInput
+from arbor.protocol.filenames import ADAPTER_CONFIG, TRAINING_FOLDER
+from arbor.sampling.models.catalog import Catalog
+from arbor.sampling.models.model import Folder, Model
+from arbor.store.folders import Folders, read_manifest
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    model: Model
+    options: RunOptions
+    checkpoint: Folder | None = None
+    earlier_steps: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    async def copy_for(self, run_id: str, folders: Folders, step: int = 0) -> None:
+        """Copy the checkpoint as the run's saved state at this step. It may then change or be deleted."""
+        if self.checkpoint:
+            ignore = shutil.ignore_patterns(*[] if self.options.resume else [TRAINING_FOLDER])
+            async with folders.writing(folders.state(run_id, step), sync=True) as staging:
+                await asyncio.to_thread(
+                    shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
+                )
+                if Folder.at(self.checkpoint.path) != self.checkpoint:
+                    raise InvalidInput(f"{self.checkpoint.path} was saved again while it was read; try again")
+
+
+async def find_starting_weights(
+    name: str, options: RunOptions, user: str | None, catalog: Catalog, folders: Folders
+) -> StartingWeights:
+    if run := catalog.run(name, user):
+        if run.state != "succeeded" or "final" not in run.checkpoints:
+            raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
+        name = str(folders.checkpoint(run.id, "final"))
+    weights = await catalog.find(name, user)
+    folder = weights.adapter or weights.model.folder
+    manifest = read_manifest(folder.path) if options.resume else None
+    if manifest and not manifest.resumable:
+        manifest, options = None, options.model_copy(update={"resume": False})
+    earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
+
+    if weights.adapter:
+        saved = json.loads((folder.path / ADAPTER_CONFIG).read_bytes())
+        adapter = LoraOptions.parse({key: saved.get(key) for key in ("r", "lora_alpha", "target_modules")})
+        warnings = [
+            f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)
+        ]
+        options = options.model_copy(update={"lora": True, "lora_config": adapter})
+        return StartingWeights(weights.model, options, folder, earlier_steps, warnings)
+    if manifest and not options.adapter:
+        base = await catalog.find(manifest.base_model, user, manifest.revision)
+        return StartingWeights(base.model, options, folder, earlier_steps)
+    return StartingWeights(weights.model, options)
+
+
+def _conflicts(options: RunOptions, saved: LoraOptions) -> list[str]:
+    if not (asked := options.lora_config):
+        return ["the full weights"] if options.lora is False else []
+    # Only the trainer knows which layers `all-linear`, `all-attention` and `all-mlp` stand for.
+    same_layers = "all-" in str(asked.target_modules) or {*asked.target_modules} == {*saved.target_modules}
+    same = same_layers and (asked.r, asked.lora_alpha) == (saved.r, saved.lora_alpha)
+    return [] if same else ["the one in lora_config"]

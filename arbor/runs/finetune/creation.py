@@ -1,0 +1,101 @@
+"""From what a job is asked for to its tokens, options and number of steps."""
+
+import asyncio
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from arbor.algorithms.finetuning import Example
+from arbor.config.run import RunOptions
+from arbor.errors import InvalidInput
+from arbor.runs.checkpoints.starting_weights import StartingWeights
+from arbor.runs.creation import NewRun
+from arbor.runs.finetune.record import Job, JobRecord, Method
+from arbor.sampling.models.chat import Conversation, Message
+from arbor.sampling.sampler import completion_room
+from arbor.store.datasets import Dataset, pack
+from arbor.store.folders import Folders
+
+# Each reply is stored with its whole prompt, so a long conversation counts many times.
+MAX_STORED_TOKENS = 250_000_000
+MAX_STEPS = 10_000_000
+_KEPT_CHECKPOINTS = 3
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of a training file: replies to train on, each with what came before it."""
+
+    # Its file and number, for errors.
+    place: str
+    turns: list[tuple[Conversation, Message]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewJob(NewRun):
+    record_type = JobRecord
+
+    method: Method
+    job: Job
+    training: Iterable[Line]
+    validation: Iterable[Line]
+
+    async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> JobRecord:
+        """Tokenises every line, which can take minutes."""
+        training, tokens = await asyncio.to_thread(_examples, self.training, start)
+        validation, _ = await asyncio.to_thread(_examples, self.validation, start)
+        job = replace(self.job, examples=len(training), tokens=tokens)
+        if job.steps > MAX_STEPS:
+            raise InvalidInput(f"the job would take {job.steps:,} steps, and may take {MAX_STEPS:,}")
+        options = _with_defaults(start.options, job)
+        fields = self._common_fields("ftjob", dataclasses.replace(start, options=options), ranks)
+        # Options that would deserve a warning as they were asked for can be fine with a job's defaults.
+        fields["warnings"] = self.warnings + options.warnings() + start.warnings
+        record = JobRecord(kind=self.method, job=job, step=job.steps, **fields)
+        await Dataset(training, validation).write(record.id, folders)
+        return record
+
+
+def _with_defaults(options: RunOptions, job: Job) -> RunOptions:
+    asked = options.model_dump(exclude_unset=True)
+    default_rate = job.objective.default_learning_rate * (10 if options.adapter else 1)
+    rate = asked.get("learning_rate", default_rate) * job.learning_rate_multiplier
+    defaults = {
+        "lr_scheduler_type": "linear",
+        "save_steps": job.steps_per_epoch,
+        "save_total_limit": _KEPT_CHECKPOINTS,
+    }
+    return RunOptions.parse(defaults | asked | {"learning_rate": rate, "max_steps": job.steps})
+
+
+def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[Raw], int]:
+    """Also gives the number of tokens that carry loss."""
+    examples, trained, stored = [], 0, 0
+    for line in lines:
+        try:
+            turns = [_tokens(conversation, reply, start) for conversation, reply in line.turns]
+            trained += sum(len(completion) for _, completion in turns)
+            stored += sum(len(prompt) + len(completion) for prompt, completion in turns)
+            if stored > MAX_STORED_TOKENS:
+                raise InvalidInput(
+                    f"a file's replies and their prompts may have {MAX_STORED_TOKENS:,} tokens"
+                )
+        except InvalidInput as error:
+            raise type(error)(f"{line.place}: {error}") from None
+        examples.append(pack(Example(turns)))
+    return examples, trained
+
+
+def _tokens(
+    conversation: Conversation, reply: Message, start: StartingWeights
+) -> tuple[list[int], list[int]]:
+    chat = start.model.chat
+    prompt, completion = chat.prompt(conversation), chat.turn(conversation, reply)
+    if len(completion) > (room := completion_room(prompt, start.model, start.options)):
+        raise InvalidInput(
+            f"a reply has {len(completion)} tokens, but the context leaves room for {room} after its prompt"
+        )
+    return prompt, completion

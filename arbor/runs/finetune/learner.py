@@ -1,0 +1,101 @@
+"""Taking a job through its examples, a batch for each step."""
+
+import time
+from collections.abc import Iterator
+
+from msgspec import Raw
+
+from arbor.algorithms import finetuning
+from arbor.algorithms.finetuning import Example
+from arbor.algorithms.updates import StepResult, TrainablePolicy
+from arbor.config.run import RunOptions
+from arbor.errors import InvalidInput
+from arbor.runs.context import RunContext
+from arbor.runs.finetune.record import Job
+from arbor.runs.journal import Journal
+from arbor.runs.learner import Learner
+from arbor.runs.requests import Requests
+from arbor.sampling.models.model import Model
+from arbor.store.datasets import Dataset, pack, unpack
+
+# A job has diverged when this many steps in a row have had no finite gradient.
+_SKIPS_IN_A_ROW = 3
+# A whole file is scored in batches of this many examples.
+_SCORING_BATCH = 64
+
+
+class JobLearner(Learner):
+    _dataset: Dataset
+
+    def __init__(
+        self,
+        job: Job,
+        journal: Journal,
+        requests: Requests,
+        model: Model,
+        options: RunOptions,
+        context: RunContext,
+    ) -> None:
+        super().__init__(journal, requests, model, options, context)
+        self._id, self._job, self._objective = journal.record.id, job, job.objective
+
+    def _periodic_checkpoint_is_due(self) -> bool:
+        """Not after the last step, where it would only repeat the checkpoint `final`."""
+        return self._journal.record.has_backlog and super()._periodic_checkpoint_is_due()
+
+    async def _advance(self) -> None:
+        await self._recovery.retry(self._train_and_publish)
+
+    async def _replay(self) -> None:
+        self._dataset = await Dataset.read(self._id, self._folders)
+        for step in self._journal.record.unsaved_steps:
+            await self._train(step)
+
+    async def _train_and_publish(self) -> None:
+        if self._objective.needs_reference and not unpack(self._dataset.training[:1])[0].reference_logprobs:
+            self._dataset = await self._trainer.compute(self._with_reference_logprobs)
+            await self._dataset.write(self._id, self._folders)
+        step, started = self._journal.record.policy_version + 1, time.monotonic()
+        result = await self._train(step)
+        if not result.changed_weights and self._has_diverged():
+            raise InvalidInput("its gradients are no longer finite; lower the learning rate")
+        metrics = result.metrics | {"train_seconds": time.monotonic() - started}
+        if self._dataset.validation and step % self._job.steps_per_epoch == 0:
+            batches = _batches(self._dataset.validation)
+            metrics |= await self._trainer.compute(finetuning.validate, self._objective, batches)
+        metrics["epoch"] = step / self._job.steps_per_epoch
+        await self._publisher.publish_step(metrics, step == self._journal.record.step, self._journal.add_step)
+        for warning in result.warnings:
+            self._journal.warn(warning)
+
+    def _has_diverged(self) -> bool:
+        """Asked when the step at hand was skipped."""
+        earlier = self._journal.latest_metrics(_SKIPS_IN_A_ROW - 1)
+        return sum("grad_norm" not in metrics for metrics in earlier) + 1 == _SKIPS_IN_A_ROW
+
+    async def _with_reference_logprobs(self, policy: TrainablePolicy) -> Dataset:
+        async def score(examples: list[Raw]) -> list[Raw]:
+            return [
+                pack(example)
+                for batch in _batches(examples)
+                for example in await finetuning.with_reference_logprobs(policy, self._objective, batch)
+            ]
+
+        return Dataset(await score(self._dataset.training), await score(self._dataset.validation))
+
+    async def _train(self, step: int) -> StepResult:
+        epoch, position = divmod(step - 1, self._job.steps_per_epoch)
+        size, order = (
+            self._job.batch_size,
+            finetuning.epoch_order(self._job.examples, self._options.seed, epoch),
+        )
+        batch = unpack(
+            self._dataset.training[index] for index in order[position * size : (position + 1) * size]
+        )
+        return await self._trainer.compute(finetuning.train_step, self._objective, batch, step, self._options)
+
+
+def _batches(examples: list[Raw]) -> Iterator[list[Example]]:
+    return (
+        unpack(examples[start : start + _SCORING_BATCH]) for start in range(0, len(examples), _SCORING_BATCH)
+    )

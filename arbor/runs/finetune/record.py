@@ -1,0 +1,79 @@
+"""A fine-tuning job's part of the record. It is fixed when the job is created."""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct, field
+
+from arbor.algorithms.finetuning import Dpo, Objective, Sft
+from arbor.errors import InvalidInput, ModelNotFound
+from arbor.store.records import Ending, RunRecord
+
+Method = Literal["supervised", "dpo"]
+
+
+class Job(Struct, frozen=True):
+    """What a job was asked for, beyond a run's options."""
+
+    # As the client named it, which may be a checkpoint.
+    model: str
+    training_file: str
+    validation_file: str | None
+    n_epochs: int
+    batch_size: int
+    learning_rate_multiplier: float
+    # None in a supervised job.
+    dpo_beta: float | None = field(default=None, name="beta")
+    # Arguments for `wandb.init`.
+    wandb: dict[str, Any] | None = None
+    # In one epoch: the examples, and the tokens that carry loss.
+    examples: int = 0
+    tokens: int = 0
+
+    @property
+    def objective(self) -> Objective:
+        return Sft() if self.dpo_beta is None else Dpo(self.dpo_beta)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.examples // self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.n_epochs * self.steps_per_epoch
+
+
+class JobRecord(RunRecord, frozen=True, kw_only=True):
+    """All of a job's steps are closed from the start, and only the last one's weights are published."""
+
+    queues_to_start: ClassVar[bool] = True
+    # Its optimizer has followed another loss than a later run's will.
+    resumable: ClassVar[bool] = False
+    success_wording: ClassVar[str] = "succeeded"
+
+    kind: Method
+    job: Job
+
+    @property
+    def ending(self) -> Ending:
+        return Ending("succeeded", saves_final_checkpoint=True)
+
+    @property
+    def keeps_weights(self) -> bool:
+        return self.live or self.state == "succeeded"
+
+    @property
+    def is_model(self) -> bool:
+        return self.state == "succeeded"
+
+    def require_weights(self) -> None:
+        if not self.is_model:
+            raise ModelNotFound(
+                f"the job {self.id} has not succeeded, so only its checkpoints can be sampled"
+            )
+
+    def require_client_control(self) -> None:
+        raise InvalidInput(f"run {self.id} is a fine-tuning job, which can only be watched or cancelled")
+
+    @property
+    def wandb_arguments(self) -> dict[str, Any]:
+        return self.job.wandb or {}

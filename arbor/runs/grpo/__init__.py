@@ -1,0 +1,1 @@
+"""Runs that take scored groups of rollouts, and train on them with GRPO."""

@@ -1,0 +1,83 @@
+"""A GRPO run's part of the record, and the changes to it."""
+
+import logging
+
+from msgspec import field
+from msgspec.structs import replace
+
+from arbor.algorithms.rollouts import Group
+from arbor.runs.journal import Journal, PublishedStep
+from arbor.store.database import Database
+from arbor.store.records import GroupCounts, RunRecord
+
+log = logging.getLogger(__name__)
+
+
+class GrpoRecord(RunRecord, frozen=True, kw_only=True):
+    kind: str = "grpo"
+    # Counts of groups.
+    accepted: int = 0
+    trained: int = 0
+    skipped: int = 0
+    # What the step that has not yet closed holds.
+    open_groups: int = 0
+    open_rollouts: int = field(default=0, name="open_items")
+    # What looks wrong in the latest steps. Unlike warnings, these go away again.
+    symptoms: list[str] = field(default_factory=list)
+
+    @property
+    def queued(self) -> int:
+        return self.accepted - self.trained - self.skipped
+
+    @property
+    def group_counts(self) -> GroupCounts:
+        return GroupCounts(self.accepted, self.queued, self.trained, self.skipped)
+
+    @property
+    def public_warnings(self) -> list[str]:
+        return self.warnings + self.symptoms
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"Groups": f"{self.trained} trained, {self.skipped} skipped, {self.queued} queued"}
+
+
+class GrpoJournal(Journal):
+    record: GrpoRecord
+
+    def __init__(self, record: GrpoRecord, database: Database) -> None:
+        super().__init__(record, database)
+        self._groups = database.groups
+
+    def add_group(self, group: Group, retry_keys: list[str], fills_step: bool) -> None:
+        old = self.record
+        record = replace(
+            old,
+            accepted=old.accepted + 1,
+            skipped=old.skipped + bool(group.skipped),
+            open_groups=old.open_groups + 1,
+            open_rollouts=old.open_rollouts + len(group.rollouts),
+        )
+        with self._committing(_with_step_closed(record) if fills_step else record):
+            self._groups.add(record.id, record.accepted, old.step + 1, retry_keys, group)
+
+    def close_step(self) -> None:
+        if self.record.open_groups:
+            self._commit(_with_step_closed(self.record))
+
+    def groups_of(self, step: int) -> list[Group]:
+        return self._groups.of_step(self.record.id, step)
+
+    def add_trained_step(self, step: PublishedStep, groups: int, symptoms: list[str]) -> None:
+        """`groups` counts those that were not skipped."""
+        old = self.record
+        record = replace(step.applied_to(old), trained=old.trained + groups, symptoms=symptoms)
+        with self._committing(record):
+            self._database.add_step(record)
+        for symptom in symptoms:
+            if symptom not in old.symptoms:
+                log.warning("Run %s: %s", record.id, symptom)
+
+
+def _with_step_closed(record: GrpoRecord) -> GrpoRecord:
+    return replace(record, step=record.step + 1, open_groups=0, open_rollouts=0)

@@ -1,0 +1,41 @@
+"""What answers to the `model` of a request: a live run, or fixed weights."""
+
+from contextlib import nullcontext
+
+from arbor.runs.registry import Registry
+from arbor.sampling.models.catalog import Catalog
+from arbor.sampling.models.model import Weights
+from arbor.sampling.policies import Key, Policies
+from arbor.sampling.sampler import ServedModel
+
+
+class ModelNames:
+    def __init__(self, runs: Registry, catalog: Catalog, policies: Policies) -> None:
+        self._runs, self._catalog, self._policies = runs, catalog, policies
+
+    async def resolve(self, name: str, user: str | None, frozen: bool = False) -> ServedModel:
+        """With `frozen`, no run stands in for a base model."""
+        if (run := self._runs.find(name, user)) and (served := await run.served_model()):
+            return served
+        key, weights = await self._fixed(name, user)
+        for run in reversed([] if frozen else self._runs.living(user)):
+            if served := await run.stand_in_for(key, weights):
+                return served
+        return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
+
+    async def unload(self, name: str | None, user: str | None) -> int:
+        """Unload the fixed weights of this name, or all of them, unless in use. Returns how many."""
+        keys = list(self._policies.idle())
+        if name is not None:
+            only, _ = await self._fixed(name, user)
+            keys = [only] if only in self._policies.idle() else []
+        elif user is not None:
+            keys = [key for key in keys if isinstance(key, str) and self._catalog.run(key, user)]
+        self._policies.unload(keys)
+        return len(keys)
+
+    async def _fixed(self, name: str, user: str | None) -> tuple[Key, Weights]:
+        if record := self._catalog.run(name, user):
+            return name, await self._catalog.last_weights(record)
+        weights = await self._catalog.find(name, user)
+        return weights, weights

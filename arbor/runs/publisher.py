@@ -1,0 +1,58 @@
+"""Getting a run's weights from its trainer to its workers, version by version."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from arbor.algorithms.metrics import Metrics, headline
+from arbor.runs.journal import Journal, PublishedStep
+from arbor.runs.trainer_lease import TrainerLease
+from arbor.sampling.policy import Policy
+from arbor.store.folders import Folders
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(self, journal: Journal, trainer: TrainerLease, policy: Policy, folders: Folders) -> None:
+        self._journal, self._trainer, self._policy, self._folders = journal, trainer, policy, folders
+        # Both are on the monotonic clock.
+        self.last_step_at = 0.0
+        self._step_began = time.monotonic()
+
+    async def publish_current(self) -> None:
+        """Serve the record's version, written anew since a power cut can damage an unsynced folder."""
+        record = self._journal.record
+        # A run that begins from a checkpoint has weights of its own at version 0.
+        version = 0 if record.saved_step == 0 and not record.started else record.weights_version
+        folder = None if version is None else await self._write(version)
+        await self._policy.publish(
+            record.policy_version, folder, partial(self._journal.mark_running, version)
+        )
+        self._step_began = time.monotonic()
+        log.info("Run %s is ready on %s, at step %d", record.id, record.model, record.policy_version)
+
+    async def publish_step(
+        self, metrics: Metrics, has_new_weights: bool, commit: Callable[[PublishedStep], None]
+    ) -> None:
+        """Serve the next version. `commit` must record it, and is called before any sample comes from it."""
+        step, started = self._journal.record.policy_version + 1, time.monotonic()
+
+        def commit_with_times() -> None:
+            now = time.monotonic()
+            times = {"publish_seconds": now - started, "step_seconds": now - self._step_began}
+            commit(PublishedStep(step, has_new_weights, metrics | times))
+            self._step_began = self.last_step_at = now
+
+        folder = await self._write(step) if has_new_weights else None
+        await self._policy.publish(step, folder, commit_with_times)
+        record = self._journal.record
+        log.info("Run %s: step %d, %s", record.id, step, headline(record.metrics))
+
+    async def _write(self, version: int) -> Path:
+        folder = self._folders.version(self._journal.record.id, version)
+        async with self._folders.writing(folder, sync=False) as staging:
+            await self._trainer.write_for_sampling(staging)
+        return folder

@@ -1,0 +1,78 @@
+"""What happens when a trainer dies or fails: the run loads its saved state, and replays the work after it.
+
+Starting, waking and resuming a checkpoint take the same path, so recovery is exercised by every run.
+"""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from arbor.errors import ArborError, as_arbor_error
+from arbor.runs.journal import Journal
+from arbor.runs.trainer_lease import TrainerLease
+from arbor.store.folders import Folders
+from arbor.store.records import Checkpoint
+
+log = logging.getLogger(__name__)
+
+TRIES = 3
+
+Task = Callable[[], Awaitable[None]]
+
+
+class Recovery:
+    def __init__(self, journal: Journal, trainer: TrainerLease, folders: Folders, replay: Task) -> None:
+        """`replay` brings a trainer that holds the saved state to where the record is."""
+        self._journal, self._trainer, self._folders, self._replay = journal, trainer, folders, replay
+        # Whether the trainer holds what the record says.
+        self._caught_up = False
+
+    async def catch_up(self) -> None:
+        await self._trainer.replace_if_dead()
+        await self.retry(self._replay_if_needed)
+
+    async def retry(self, task: Task) -> None:
+        """Do a task. If the trainer fails, replay on a working one and do the task again, a few times."""
+        failures = 0
+        while True:
+            try:
+                await self._replay_if_needed()
+                return await task()
+            except (ArborError, OSError) as raised:
+                error, self._caught_up = as_arbor_error(raised), False
+                # A shared trainer that died of another run's work says nothing about this task.
+                failures += not self._trainer.died_of_another_run
+                if error.status != 500 or failures == TRIES or not self._journal.record.started:
+                    raise error from None
+            log.warning(
+                "Run %s goes back to its last saved state, because %s", self._journal.record.id, error
+            )
+            self._journal.warn(
+                "the trainer failed, and was brought back by a replay; the server's log says why"
+            )
+            if failures == TRIES - 1:
+                # The cause may be the kernel's SIGKILL for a lack of memory, which no trainer can report.
+                self._trainer.use_less_memory()
+            await self._trainer.replace_if_dead()
+
+    async def _replay_if_needed(self) -> None:
+        if not self._caught_up:
+            record = self._journal.record
+            saved = None if record.saved_step is None else self._folders.state(record.id, record.saved_step)
+            await self._trainer.reset(saved)
+            await self._replay()
+            self._caught_up = True
+
+
+def give_up(journal: Journal, folders: Folders, cause: ArborError) -> None:
+    """End a run as failed. Its last saved state becomes a checkpoint, from which a new run can go on."""
+    record = journal.record
+    step, name = record.saved_step, f"saved-{record.saved_step}"
+    if not step or name in record.checkpoints:
+        journal.fail(str(cause))
+        return
+    journal.fail(str(cause), {name: Checkpoint(step, time.time())})
+    with suppress(OSError):
+        folders.checkpoint(record.id, name).parent.mkdir(exist_ok=True)
+        folders.state(record.id, step).rename(folders.checkpoint(record.id, name))

@@ -1,0 +1,1 @@
+"""Runs whose client writes the training loop, with the Tinker SDK."""

@@ -1,0 +1,145 @@
+"""Carrying out a Tinker run's stored calls in order. Each gets one result."""
+
+import logging
+import math
+import time
+from collections import Counter
+from functools import partial
+
+from arbor.algorithms.metrics import Metrics, finite
+from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy
+from arbor.config.run import RunOptions
+from arbor.errors import ArborError, InvalidInput, RunEnded, StorageFull
+from arbor.protocol.messages import Adam
+from arbor.runs.checkpoints.starting_weights import find_starting_weights
+from arbor.runs.context import RunContext
+from arbor.runs.learner import Learner
+from arbor.runs.requests import Requests
+from arbor.runs.tinker.passes import run_pass
+from arbor.runs.tinker.record import TinkerJournal
+from arbor.sampling.models.model import Model
+from arbor.store.folders import discard
+from arbor.store.tinker_calls import (
+    CallFailure,
+    ForwardBackwardCall,
+    ForwardBackwardResult,
+    LoadCall,
+    LoadResult,
+    OptimStepCall,
+    OptimStepResult,
+    SaveCall,
+    SaveResult,
+    TinkerCall,
+    closes_step,
+)
+from arbor.store.tinker_paths import TinkerPath
+
+log = logging.getLogger(__name__)
+
+
+class TinkerLearner(Learner):
+    _journal: TinkerJournal
+
+    def __init__(
+        self,
+        journal: TinkerJournal,
+        requests: Requests,
+        model: Model,
+        options: RunOptions,
+        context: RunContext,
+    ) -> None:
+        super().__init__(journal, requests, model, options, context)
+        self._id, self._model, self._catalog = journal.record.id, model, context.catalog
+        # Summed over the passes whose gradient the trainer holds. They become the next step's metrics.
+        self._accumulated = Counter[str]()
+
+    async def _advance(self) -> None:
+        pending = self._journal.call_after(self._journal.record.last_result)
+        assert pending
+        number, call = pending
+        try:
+            await self._recovery.retry(partial(self._carry_out, number, call))
+        except (RunEnded, StorageFull):
+            raise
+        except ArborError as error:
+            log.warning("Run %s: call %d failed, because %s", self._id, number, error)
+            failure = CallFailure(str(error), callers_fault=error.status < 500)
+            if closes_step(call):
+                commit = partial(self._journal.add_step_result, number, failure)
+                await self._publisher.publish_step({}, False, commit)
+            else:
+                self._journal.add_result(number, failure)
+            # The call fails alone. But if what keeps failing is the replay, this ends the run.
+            await self._recovery.catch_up()
+
+    async def _replay(self) -> None:
+        self._accumulated, number = Counter(), 0
+        while stored := self._journal.call_after(number):
+            number, call = stored
+            if number > self._journal.record.last_result:
+                break
+            if isinstance(call, ForwardBackwardCall):
+                await self._forward_backward(call)
+            elif isinstance(call, OptimStepCall):
+                await self._optim_step(call)
+
+    async def _carry_out(self, number: int, call: TinkerCall) -> None:
+        journal = self._journal
+        match call:
+            case ForwardBackwardCall():
+                journal.add_result(number, await self._forward_backward(call), added_gradient=call.backward)
+            case SaveCall():
+                journal.add_result(number, await self._save(call))
+            case OptimStepCall():
+                metrics = await self._optim_step(call)
+                commit = partial(journal.add_step_result, number, OptimStepResult(metrics))
+                await self._publisher.publish_step(metrics, "grad_norm" in metrics, commit)
+            case LoadCall():
+                old_state = journal.record.saved_step
+                await self._load(call)
+                commit = partial(
+                    journal.add_step_result, number, LoadResult(call.source), state_is_saved=True
+                )
+                await self._publisher.publish_step({}, True, commit)
+                if old_state is not None:
+                    await discard(self._folders.state(self._id, old_state))
+
+    async def _forward_backward(self, call: ForwardBackwardCall) -> ForwardBackwardResult:
+        started = time.monotonic()
+        result = await self._trainer.compute(run_pass, call)
+        if call.backward:
+            self._accumulated.update({name: result.sums[name] for name in ("loss", "tokens")})
+            self._accumulated.update({"items": len(call.data), "train_seconds": time.monotonic() - started})
+        columns = [datum.columns for datum in call.data]
+        return ForwardBackwardResult(result.sums["loss"], result.in_order(), columns)
+
+    async def _optim_step(self, call: OptimStepCall) -> Metrics:
+        """The metrics have a `grad_norm` only if the weights changed."""
+        metrics = {"learning_rate": call.learning_rate, **self._accumulated}
+        if self._accumulated:
+            adam = Adam(call.learning_rate, call.betas, call.epsilon, call.weight_decay, call.max_grad_norm)
+            metrics["grad_norm"] = await self._trainer.compute(TrainablePolicy.optimizer_step, adam)
+            if not math.isfinite(metrics["grad_norm"]):
+                self._journal.warn(NOT_FINITE)
+        self._accumulated = Counter()
+        return finite(metrics)
+
+    async def _save(self, call: SaveCall) -> SaveResult | CallFailure:
+        existing = self._journal.record.listed_checkpoints.get(call.name)
+        # A checkpoint with the call's own time was saved by this very call, just before a crash.
+        if existing and existing.created_at != call.checkpoint.created_at and not call.overwrite:
+            remedy = "overwrite=True" if call.optimizer else "delete it"
+            taken = f"{TinkerPath.of(self._id, call.name)} already exists; use another name, or {remedy}"
+            return CallFailure(taken, callers_fault=True)
+        await self._saver.save(call.name, call.checkpoint, call.optimizer)
+        return SaveResult(call.name, call.checkpoint)
+
+    async def _load(self, call: LoadCall) -> None:
+        """The checkpoint is copied as the saved state of the next step, so no replay has to load it again."""
+        record, options = self._journal.record, self._options.model_copy(update={"resume": call.optimizer})
+        start = await find_starting_weights(call.source, options, record.owner, self._catalog, self._folders)
+        if start.model != self._model or start.warnings or not start.checkpoint:
+            raise InvalidInput(f"{call.source} is of another base model or adapter than this run")
+        await start.copy_for(self._id, self._folders, step := record.policy_version + 1)
+        await self._trainer.reset(self._folders.state(self._id, step))
+        self._accumulated = Counter()

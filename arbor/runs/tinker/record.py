@@ -1,0 +1,87 @@
+"""A Tinker run's part of the record, and the changes to it."""
+
+import time
+from typing import ClassVar
+
+from msgspec import field
+from msgspec.structs import replace
+
+from arbor.runs.journal import Journal, PublishedStep
+from arbor.store.database import Database
+from arbor.store.records import Ending, RunRecord, State
+from arbor.store.tinker_calls import TinkerCall, TinkerResult, closes_step
+
+
+class TinkerRecord(RunRecord, frozen=True, kw_only=True):
+    has_tinker_paths: ClassVar[bool] = True
+
+    kind: str = "instructed"
+    # The client numbers its calls. These are the last that was accepted, and the last that has its result.
+    last_call: int = field(default=0, name="instructed")
+    last_result: int = field(default=0, name="answered")
+    last_call_at: float | None = field(default=None, name="instructed_at")
+    # Set when the client's session has finished: the state that the run takes after its last result.
+    final_state: State | None = field(default=None, name="ending")
+
+    @property
+    def work_accepted(self) -> int:
+        return self.last_call
+
+    @property
+    def work_done(self) -> int:
+        return self.last_result
+
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(self.final_state, saves_final_checkpoint=False) if self.final_state else None
+
+    @property
+    def keeps_weights(self) -> bool:
+        # The SDK starts a run for each download, and each would leave a copy of the weights behind.
+        return self.live or self.step > 0
+
+    @property
+    def public_kind(self) -> str:
+        return "tinker"
+
+    def awaits_result(self, number: int) -> bool:
+        return self.last_result < number <= self.last_call
+
+
+class TinkerJournal(Journal):
+    record: TinkerRecord
+
+    def __init__(self, record: TinkerRecord, database: Database) -> None:
+        super().__init__(record, database)
+        self._calls = database.tinker_calls
+
+    def add_call(self, number: int, call: TinkerCall) -> None:
+        old = self.record
+        record = replace(old, last_call=number, last_call_at=time.time(), step=old.step + closes_step(call))
+        with self._committing(record):
+            self._calls.add(record.id, number, old.step + 1, call)
+
+    def call_after(self, number: int) -> tuple[int, TinkerCall] | None:
+        return self._calls.after(self.record.id, number)
+
+    def add_result(self, number: int, result: TinkerResult, added_gradient: bool = False) -> None:
+        """Of a call within a step. Only one that added to the gradient is kept for a replay."""
+        with self._committing(record := replace(self.record, last_result=number)):
+            self._calls.add_result(record.id, number, result)
+            if not added_gradient:
+                self._calls.drop(record.id, number)
+
+    def add_step_result(
+        self, number: int, result: TinkerResult, step: PublishedStep, state_is_saved: bool = False
+    ) -> None:
+        """Of a call that closes a step. If the weights did not change, a replay skips the whole step."""
+        saved_step = step.number if state_is_saved else self.record.saved_step
+        record = replace(step.applied_to(self.record), last_result=number, saved_step=saved_step)
+        with self._committing(record):
+            self._calls.add_result(record.id, number, result)
+            self._database.add_step(record)
+            if not step.has_new_weights:
+                self._calls.drop_step(record.id, step.number)
+
+    def set_final_state(self, state: State) -> None:
+        self._commit(replace(self.record, final_state=state))

@@ -1,0 +1,59 @@
+"""A Tinker run: it stores its client's calls, which its learner carries out in order."""
+
+from arbor.errors import Overloaded
+from arbor.runs.checkpoints.starting_weights import StartingWeights
+from arbor.runs.context import RunContext
+from arbor.runs.creation import NewRun
+from arbor.runs.run import Run
+from arbor.runs.tinker.learner import TinkerLearner
+from arbor.runs.tinker.record import TinkerJournal, TinkerRecord
+from arbor.sampling.models.model import Model
+from arbor.store.folders import Folders
+from arbor.store.records import State
+from arbor.store.tinker_calls import TinkerCall
+
+
+class NewTinkerRun(NewRun):
+    record_type = TinkerRecord
+
+    async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> TinkerRecord:
+        return TinkerRecord(**self._common_fields("tinker", start, ranks))
+
+
+class TinkerRun(Run):
+    _journal: TinkerJournal
+
+    def __init__(self, record: TinkerRecord, context: RunContext, model: Model | None) -> None:
+        super().__init__(TinkerJournal(record, context.database), context, model)
+        self._max_queued = context.limits.queued_groups
+
+    def _new_learner(self, model: Model, context: RunContext) -> TinkerLearner:
+        return TinkerLearner(self._journal, self._requests, model, self.options, context)
+
+    async def accept(self, number: int, call: TinkerCall) -> None:
+        """Once this returns, the call is on disk. Numbers rise, perhaps with gaps. An old one is a repeat."""
+        if number > self._journal.record.last_call:
+            # A parked run that cannot have devices says so now, while the call can still be refused.
+            await self._wake_until(lambda: self.phase.holds_devices)
+        record = self._journal.record
+        if number <= record.last_call:
+            return
+        self._require_not_ending()
+        if record.last_call - record.last_result >= self._max_queued:
+            raise Overloaded(
+                f"{self._max_queued} requests are waiting for the trainer (limits.queued_groups)"
+            )
+        self._journal.add_call(number, call)
+        self._wake()
+
+    async def wait_for_result(self, number: int) -> None:
+        """Raises if the run ends first, or is blocked."""
+        if self._journal.record.awaits_result(number):
+            await self._wake_until(lambda: not self._journal.record.awaits_result(number))
+
+    def finish(self, state: State) -> None:
+        """End once every accepted call has its result. A run that has none left need not wake for this."""
+        if self.record.has_backlog:
+            self._journal.set_final_state(state)
+        else:
+            self._journal.end(state)

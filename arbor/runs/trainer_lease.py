@@ -1,0 +1,95 @@
+"""One run's use of a trainer, which other runs may share: its policy there, and what can be done with it."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+from arbor.algorithms.updates import TrainablePolicy
+from arbor.config.run import RunOptions
+from arbor.protocol.messages import (
+    Create,
+    Drop,
+    Load,
+    Lora,
+    Operation,
+    Publish,
+    Result,
+    Save,
+    TrainingSequence,
+)
+from arbor.runs.trainers import Trainers
+from arbor.sampling.workers.pool import Pool
+from arbor.sampling.workers.pool_spec import PoolSpec
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+
+class TrainerLease:
+    def __init__(
+        self,
+        run_id: str,
+        options: RunOptions,
+        spec: PoolSpec,
+        trainers: Trainers,
+        pool: Pool,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._id, self._options, self._spec = run_id, options, spec
+        self._trainers, self._pool, self._warn = trainers, pool, warn
+        self._micro_batch_tokens = options.micro_batch_tokens
+        self._trainer = trainers.acquire(spec, run_id)
+
+    async def compute(
+        self,
+        algorithm: Callable[Concatenate[TrainablePolicy, Arguments], Awaitable[T]],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> T:
+        """The only way to run passes and optimizer steps, since workers may have to lend memory for them."""
+        async with self._pool.lending_memory():
+            return await algorithm(TrainablePolicy(self._id, self._perform), *args, **kwargs)
+
+    async def reset(self, saved_state: Path | None) -> None:
+        """Create the policy anew, and load this state into it."""
+        await self._trainer.ready()
+        await self._perform(Drop(self._id))
+        await self._perform(self._creation())
+        if saved_state:
+            await self._perform(Load(self._id, str(saved_state)))
+
+    def _creation(self) -> Create:
+        options, lora = self._options, None
+        if adapter := options.adapter:
+            targets = None if adapter.target_modules == "all-linear" else adapter.target_modules
+            lora = Lora(adapter.r, adapter.lora_alpha, targets)
+        return Create(self._id, lora, options.seed, self._micro_batch_tokens, options.gradient_checkpointing)
+
+    async def write_for_sampling(self, folder: Path) -> None:
+        await self._perform(Publish(self._id, str(folder)))
+
+    async def write_checkpoint(self, folder: Path, optimizer: bool = True) -> None:
+        await self._perform(Save(self._id, str(folder), optimizer))
+
+    @property
+    def died_of_another_run(self) -> bool:
+        return self._trainer.died_working_for not in (None, self._id)
+
+    def use_less_memory(self) -> None:
+        """From the next `reset` on."""
+        self._micro_batch_tokens = max(1, self._options.micro_batch_tokens // 4)
+
+    async def replace_if_dead(self) -> None:
+        if self._trainer.failure.done():
+            dead, self._trainer = self._trainer, self._trainers.acquire(self._spec, self._id)
+            await self._trainers.release(dead)
+
+    async def release(self) -> None:
+        self._trainer.send(Drop(self._id))
+        await self._trainers.release(self._trainer)
+
+    async def _perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
+        result = await self._trainer.perform(operation, batch)
+        for warning in result.warnings:
+            self._warn(warning)
+        return result

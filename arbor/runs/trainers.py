@@ -1,0 +1,188 @@
+"""The server's side of a trainer: its processes, and operations on all its ranks."""
+
+import asyncio
+import itertools
+import logging
+import math
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from arbor.config.server import ServerConfig
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed, copy_of
+from arbor.processes.devices import Layout
+from arbor.processes.sites import python
+from arbor.processes.supervisor import Assignment, Supervisor
+from arbor.processes.waiting import Changes, Failure, raising, together, unless
+from arbor.protocol.messages import READY, Command, Continue, Operation, Result, Status, TrainingSequence
+from arbor.protocol.sockets import ENDPOINTS_VARIABLE, ServerEnd
+from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.store.folders import Folders
+
+log = logging.getLogger(__name__)
+
+# Without a file of ours, accelerate would pick up whatever default the user once saved.
+_PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
+
+
+def _commands(
+    spec: PoolSpec, config: ServerConfig, layout: Layout, machines: int, rendezvous: Path
+) -> list[list[str]]:
+    """One for each machine."""
+    local_ranks = layout.ranks // machines
+    flags = ["--rendezvous", f"file://{rendezvous}", "--timeout", str(math.ceil(config.timeouts.step) + 60)]
+    flags += ["--model-name", spec.model.name, "--model-path", str(spec.model.folder.path)]
+    flags += ["--dtype", spec.dtype, "--device", layout.device, "--ranks", str(layout.ranks)]
+    flags += ["--sharded"] if layout.sharded else []
+    command = [*_launcher(local_ranks, config.training.accelerate_config), *flags]
+    return [[*command, "--first-rank", str(first)] for first in range(0, layout.ranks, local_ranks)]
+
+
+def _launcher(local_ranks: int, accelerate_config: Path | None) -> list[str]:
+    if local_ranks == 1:
+        # For one rank, `accelerate launch` would spend seconds importing torch only to run this.
+        return python("arbor.trainer")
+    flags = ["--config_file", str(accelerate_config or _PLAIN_CONFIG), "--num_machines", "1"]
+    flags += ["--num_processes", str(local_ranks), "--gpu_ids", "all", "--mixed_precision", "no"]
+    # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since
+    # torch's TCP store would listen on every interface.
+    flags += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
+    flags += ["--main_process_port", "0"]
+    return python("accelerate.commands.launch", *flags, "--module", "arbor.trainer")
+
+
+class Trainer:
+    def __init__(
+        self, spec: PoolSpec, config: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor
+    ) -> None:
+        self.spec = spec
+        self.assignment = Assignment(spec.model.name)
+        self.users = 0
+        self.ranks = layout.ranks
+        self._sockets = ServerEnd(self.ranks, supervisor.sites.server)
+        self._ids = itertools.count(READY + 1)
+        self._answers: dict[int, list[Status]] = {READY: []}
+        self._changes = Changes()
+        self._timeouts = config.timeouts
+        # Commands go to the ranks one at a time, in the order they were asked for. So a deadline
+        # counts only a command's own work, and a death can be blamed on the run that was at work.
+        self._busy = asyncio.Lock()
+        self.died_working_for: str | None = None
+        self._listener = asyncio.create_task(self._listen())
+
+        log.info("Starting a trainer for %s", spec.model.name)
+        commands = _commands(spec, config, layout, len(supervisor.sites.trainer), folders.scratch())
+        environment = {ENDPOINTS_VARIABLE: self._sockets.endpoints, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        self._processes = [
+            supervisor.start(
+                "trainer", command, self.assignment, environment, owns=self._sockets.folder, site=site
+            )
+            for command, site in zip(commands, supervisor.sites.trainer, strict=True)
+        ]
+        self.failure: Failure = asyncio.get_running_loop().create_future()
+        for process in self._processes:
+            process.failure.add_done_callback(self._end_with)
+
+    def _end_with(self, failure: Failure) -> None:
+        """The ranks on other machines cannot go on alone."""
+        if not self.failure.done():
+            self.failure.set_result(failure.result())
+            for process in self._processes:
+                process.terminate()
+
+    async def _listen(self) -> None:
+        while True:
+            status = await self._sockets.receive()
+            # Nobody waits for the answer to a cancelled command.
+            self._answers.get(status.command_id, []).append(status)
+            self._changes.notify()
+
+    async def _answered(self, command_id: int) -> list[Status]:
+        answers = self._answers[command_id]
+        await self._changes.until(lambda: len(answers) == self.ranks)
+        return answers
+
+    async def ready(self) -> None:
+        try:
+            await together(
+                each.starting(self._answered(READY), self._timeouts.start) for each in self._processes
+            )
+        except ProcessFailed:
+            await raising(self.failure)
+
+    def send(self, operation: Operation) -> None:
+        """Queue an operation whose answer is of no interest."""
+        self._sockets.send(Command(next(self._ids), operation), None)
+
+    async def perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
+        """Have all ranks perform the operation, in as many time slices as it takes, and join the results."""
+        results = await self._run_time_slice(operation, batch)
+        while any(result.unfinished for result in results[-self.ranks :]):
+            results += await self._run_time_slice(Continue(operation.policy), None)
+        joined, sums = Result(), Counter[str]()
+        for result in results:
+            joined.logprobs |= result.logprobs
+            joined.warnings += result.warnings
+            sums.update(result.sums)
+        joined.sums = dict(sums)
+        return joined
+
+    async def _run_time_slice(
+        self, operation: Operation, batch: list[TrainingSequence] | None
+    ) -> list[Result]:
+        async with self._busy:
+            answers = await self._ask(Command(next(self._ids), operation), batch)
+        for failure in filter(None, (answer.failure for answer in answers)):
+            if failure.callers_fault:
+                raise InvalidInput(failure.message)
+            logs = ", ".join(str(process.log) for process in self._processes)
+            raise ArborError(f"the trainer failed: {failure.message} (see {logs})")
+        return [answer.result for answer in answers]
+
+    async def _ask(self, command: Command, batch: list[TrainingSequence] | None) -> list[Status]:
+        if self.failure.done():
+            await raising(self.failure)
+        self._answers[command.id] = []
+        try:
+            self._sockets.send(command, batch)
+            return await unless(self.failure, self._answered(command.id), self._timeouts.step, "its work")
+        except DeadlineExceeded as error:
+            await together(process.stop(f"{error} (timeouts.step)") for process in self._processes)
+            raise copy_of(await asyncio.shield(self.failure)) from None
+        finally:
+            del self._answers[command.id]
+            if self.failure.done():
+                self.died_working_for = command.operation.policy
+
+    async def stop(self) -> None:
+        try:
+            await together(process.stop() for process in self._processes)
+        finally:
+            self._listener.cancel()
+            self._sockets.close()
+
+
+class Trainers:
+    """LoRA policies of one model share a trainer. A full-weights policy has its own."""
+
+    def __init__(
+        self, config: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor
+    ) -> None:
+        self._start = partial(Trainer, config=config, layout=layout, folders=folders, supervisor=supervisor)
+        self._trainers: list[Trainer] = []
+
+    def acquire(self, spec: PoolSpec, run_id: str) -> Trainer:
+        alive = (trainer for trainer in self._trainers if not trainer.failure.done())
+        trainer = next((trainer for trainer in alive if trainer.spec.shares_model_with(spec)), None)
+        if trainer is None:
+            trainer = self._start(spec)
+            self._trainers.append(trainer)
+        trainer.users += 1
+        trainer.assignment.runs.add(run_id)
+        return trainer
+
+    async def release(self, trainer: Trainer) -> None:
+        trainer.users -= 1
+        if not trainer.users:
+            self._trainers.remove(trainer)
+            await trainer.stop()

@@ -1,0 +1,106 @@
+"""What a model's name stands for, and whether a user may have it.
+
+The user is None on a server without keys, and then owns everything.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from arbor.errors import Forbidden, ModelNotFound
+from arbor.sampling.models.loading import ModelLoader, local_folder
+from arbor.sampling.models.model import Model, Weights
+from arbor.store.database import Database
+from arbor.store.folders import Folders
+from arbor.store.records import Checkpoint, RunRecord
+from arbor.store.tinker_paths import SCHEME, TinkerPath
+
+
+class Catalog:
+    def __init__(self, database: Database, folders: Folders, allowed: list[str] | None) -> None:
+        self._database, self._folders = database, folders
+        self._allowed = allowed
+        self._models = ModelLoader()
+
+    def run(self, name: str, user: str | None) -> RunRecord | None:
+        record = self._database.run(name)
+        return record if record and record.visible_to(user) else None
+
+    def runs(self, user: str | None) -> Iterator[RunRecord]:
+        """Newest first."""
+        return (record for record in self._database.runs() if record.visible_to(user))
+
+    def checkpoint(self, address: TinkerPath, user: str | None) -> tuple[RunRecord, Checkpoint]:
+        """One of the user's own, or one that its owner has published."""
+        found = self._checkpoint(address.run_id, address.name, user)
+        if found and found[0].has_tinker_paths:
+            return found
+        if address.kind == "snapshots":
+            raise ModelNotFound(
+                "this sampler's weights are gone: they last while their run lives, for a day after their "
+                "last use, and while among its `limits.snapshots` latest used. Save them under a name"
+            )
+        raise ModelNotFound(f"there is no checkpoint {str(address)!r}")
+
+    def _checkpoint(self, run_id: str, name: str, user: str | None) -> tuple[RunRecord, Checkpoint] | None:
+        if (run := self._database.run(run_id)) and (saved := run.checkpoints.get(name)):
+            return (run, saved) if (run.visible_to(user) or saved.public) and not saved.expired else None
+        return None
+
+    async def find(self, name: str, user: str | None, revision: str | None = None) -> Weights:
+        """A folder, a checkpoint's address or a hub name."""
+        if name.startswith(SCHEME):
+            self.checkpoint(address := TinkerPath.parse(name), user)
+            name = str(self._folders.checkpoint(address.run_id, address.name))
+        return await self._models.find(name, partial(self._require_access, user), revision)
+
+    async def base_of(self, run: RunRecord) -> Model:
+        return (await self.find(run.model, run.owner, run.revision)).model
+
+    async def last_weights(self, run: RunRecord) -> Weights:
+        run.require_weights()
+        if run.weights_version is None:
+            return Weights(await self.base_of(run), step=run.policy_version)
+        folder = self._folders.version(run.id, run.weights_version)
+        if not folder.is_dir():
+            raise ModelNotFound(f"the weights of run {run.id} were deleted from {folder}")
+        weights = replace(await self.find(str(folder), run.owner), step=run.policy_version)
+        return replace(weights, model=await self.base_of(run)) if weights.adapter else weights
+
+    def base_names(self, user: str | None) -> list[str]:
+        """The base models of the user's runs, and those that the config allows.
+
+        A server with no such list and no keys adds the models that have been loaded.
+        """
+        names = [run.model for run in self.runs(user) if run.started] + (self._allowed or [])
+        if self._allowed is None and user is None:
+            names += [
+                name for name in self._models.base_names() if self._folders.run_holding(Path(name)) is None
+            ]
+        return list(dict.fromkeys(names))
+
+    def _require_access(self, user: str | None, name: str) -> None:
+        folder = local_folder(name)
+        run_id = self._folders.run_holding(folder or Path(os.path.realpath(name.partition("\0")[0])))
+        if folder and run_id is not None and (user is None or self.run(run_id, user)):
+            return
+        if (
+            folder
+            and run_id
+            and folder.parent.name == "checkpoints"
+            and self._checkpoint(run_id, folder.name, user)
+        ):
+            return
+        # Another user's checkpoint gets the answer that it would get if it did not exist.
+        if self._allowed is not None and (run_id is not None or not self._is_allowed(name, folder)):
+            raise Forbidden(f"the model {name!r} is not one of this server's: {', '.join(self._allowed)}")
+        if run_id is not None or (folder is None and name.startswith(("/", "~", "."))):
+            raise ModelNotFound(f"there is no model in the folder {name!r}")
+
+    def _is_allowed(self, name: str, folder: Path | None) -> bool:
+        assert self._allowed is not None
+        if folder is None:
+            return name in self._allowed
+        return any(folder.is_relative_to(root) for root in filter(None, map(local_folder, self._allowed)))

@@ -1,0 +1,151 @@
+"""Finding a model by its hub name or folder, and reading what the server needs of it."""
+
+import asyncio
+import importlib
+import json
+import logging
+import math
+import os
+import re
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.processes.memory import ModelSize
+from arbor.protocol.filenames import ADAPTER_CONFIG
+from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.model import Folder, Model, Weights
+from arbor.store.folders import read_manifest
+from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, read_shapes
+
+log = logging.getLogger(__name__)
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_MAX_REMEMBERED = 32
+
+
+# A hub name and perhaps a commit.
+_HubKey = tuple[str, str | None]
+
+
+def local_folder(name: str) -> Path | None:
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for an unknown user)
+    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (and for a long name)
+
+
+class ModelLoader:
+    def __init__(self) -> None:
+        self._known: OrderedDict[_HubKey | Folder, Weights] = OrderedDict()
+        # Importing transformers from two threads at once fails.
+        self._reading = asyncio.Lock()
+        self._downloading: dict[_HubKey, asyncio.Task[Path]] = {}
+
+    async def find(
+        self, name: str, require_access: Callable[[str], None], revision: str | None = None
+    ) -> Weights:
+        """`require_access` raises for a name that must not be read. An adapter's base model passes it too."""
+        require_access(name)
+        key = Folder.at(path) if (path := local_folder(name)) else (name, revision)
+        if key not in self._known:
+            folder = key if isinstance(key, Folder) else Folder.at(await self._download(key))
+            self._known[key] = weights = await self._read(key, str(path or name), folder, require_access)
+            if not path:  # A run asks for its model again by this commit.
+                self._known.setdefault((name, folder.path.name), weights)
+            while len(self._known) > _MAX_REMEMBERED:
+                self._known.popitem(last=False)
+        self._known.move_to_end(key)
+        if (weights := self._known[key]).adapter:
+            require_access(weights.model.name)
+        return weights
+
+    def base_names(self) -> list[str]:
+        return [weights.model.name for weights in self._known.values()]
+
+    async def _download(self, key: _HubKey) -> Path:
+        if key not in self._downloading:
+            self._downloading[key] = asyncio.create_task(asyncio.to_thread(_download, *key))
+            self._downloading[key].add_done_callback(lambda _: self._downloading.pop(key))
+        return await asyncio.shield(self._downloading[key])
+
+    async def _read(
+        self, key: _HubKey | Folder, name: str, folder: Folder, require_access: Callable[[str], None]
+    ) -> Weights:
+        try:
+            manifest = read_manifest(folder.path)
+            step = manifest.step if manifest else 0
+            if (adapter := folder.path / ADAPTER_CONFIG).is_file():
+                base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+                model = (await self.find(base, require_access, manifest.revision if manifest else None)).model
+                return Weights(model, folder, check_adapter(folder.path, model.shapes), step)
+            async with self._reading:
+                # Requests that arrived together queue here, and the first has done the work.
+                if known := self._known.get(key):
+                    return known
+                return Weights(await asyncio.to_thread(_read_model, name, folder), step=step)
+        except ArborError:
+            raise
+        except Exception as error:  # Its files are anyone's, so anything can be wrong with them.
+            raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info("Fetching %r", name)
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"]
+            )
+        )
+    except Exception as error:  # The hub, its client and the network each have their own.
+        reason = " ".join(str(error).split())
+        raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
+
+
+def import_readers() -> None:
+    """Import what reads configs and tokenizers, without the seconds and the memory that torch would take.
+
+    transformers imports torch if it can find it. It looks once, and afterwards cannot load a model here.
+    """
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    logging.disable(logging.WARNING)  # It would warn that it found no torch.
+    try:
+        importlib.import_module("transformers.models.auto.tokenization_auto")
+    finally:
+        logging.disable(logging.NOTSET)
+        del sys.modules["torch"]
+
+
+def _read_model(name: str, folder: Folder) -> Model:
+    import transformers
+
+    if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
+        raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
+    check_files_are_plain(folder.path)
+    config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+    context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
+    chat, shapes = Chat(tokenizer, context_length), read_shapes(folder.path)
+    return Model(name, folder, chat, context_length, config.vocab_size, shapes, _size(config, shapes))
+
+
+def _size(config: Any, shapes: Shapes) -> ModelSize:
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    matrices = [shape for name, shape in shapes.items() if len(shape) == 2 and re.search(r"\.\d+\.", name)]
+    return ModelSize(
+        parameters=sum(map(math.prod, shapes.values())),
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        intermediate=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+        cache_per_token=2
+        * config.num_hidden_layers
+        * (getattr(config, "num_key_value_heads", None) or heads)
+        * head_size,
+        adapter_per_rank=sum(sum(shape) for shape in matrices),
+        outer=sum(math.prod(shape) for name, shape in shapes.items() if not re.search(r"\.\d+\.", name)),
+    )

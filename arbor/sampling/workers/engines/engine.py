@@ -1,0 +1,67 @@
+"""What Arbor needs to know of an inference engine."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from arbor.config.server import InferenceConfig
+from arbor.processes.devices import Layout
+from arbor.processes.memory import WorkerMemory
+from arbor.processes.sites import HostAndPort
+from arbor.sampling.workers.engines import wire
+from arbor.sampling.workers.generation import Generation
+from arbor.sampling.workers.pool_spec import PoolSpec
+
+
+@dataclass(frozen=True)
+class WorkerCommand:
+    words: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class Engine(ABC):
+    """A subclass's constructor refuses the settings that it cannot honour."""
+
+    # Its value of `inference.engine`.
+    name: ClassVar[str]
+
+    def __init__(self, config: InferenceConfig, layout: Layout) -> None:
+        self._config, self._layout = config, layout
+
+    @classmethod
+    @abstractmethod
+    def suits(cls, config: InferenceConfig, layout: Layout) -> bool:
+        """Whether it is a good choice for a user who has not named an engine."""
+
+    @abstractmethod
+    def memory(self, adapter_rank: int) -> WorkerMemory:
+        """What a worker holds when it serves adapters of this rank, or with 0 none."""
+
+    @abstractmethod
+    def offer(self, need: PoolSpec) -> PoolSpec:
+        """The pool to start for this need. It may offer more, so that later runs can share it."""
+
+    @abstractmethod
+    def command(self, spec: PoolSpec, address: HostAndPort, key: str, scratch: Path) -> WorkerCommand:
+        """Starts a worker that demands `key` of its callers. `scratch` is an unused path in the storage."""
+
+    @property
+    def needs_router(self) -> bool:
+        return len(self._layout.workers) > 1
+
+    @property
+    def why_seeds_are_ignored(self) -> str | None:
+        return None
+
+    def request(self, generation: Generation, adapter: str | None, seed: int) -> dict[str, Any]:
+        """The body for /generate that asks for the rest of this generation."""
+        return wire.request(generation, adapter, None if self.why_seeds_are_ignored else seed)
+
+    def receive(self, generation: Generation, payload: bytes, weight_version: str) -> None:
+        """Add a whole reply, or one event of a stream, to the generation."""
+        wire.receive(generation, payload, weight_version)
+
+    def _cache_limit(self, spec: PoolSpec) -> int | None:
+        """In tokens: the lower of the user's limit and the memory plan's."""
+        return min(filter(None, (self._config.max_total_tokens, spec.cache.tokens)), default=None)

@@ -1,0 +1,73 @@
+"""The wire format of SGLang's /generate, whole or streamed. The built-in worker speaks it too."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from arbor.errors import ArborError, InvalidInput
+from arbor.sampling.workers.generation import Generation, TokenLogprob
+
+
+class _FinishReason(msgspec.Struct):
+    type: Literal["stop", "length", "abort"]
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _MetaInfo(msgspec.Struct):
+    weight_version: str
+    finish_reason: _FinishReason | None = None
+    cached_tokens: int = 0
+    output_token_logprobs: list[TokenLogprob] | None = None
+    output_top_logprobs: list[list[TokenLogprob]] | None = None
+    # Both begin with the token before the first scored one, which has nulls.
+    input_token_logprobs: list[tuple[float | None, int, str | None]] | None = None
+    input_top_logprobs: list[list[TokenLogprob] | None] | None = None
+
+
+class _Chunk(msgspec.Struct):
+    meta_info: _MetaInfo | None = None
+    error: Any = None
+
+
+def request(generation: Generation, adapter: str | None, seed: int | None) -> dict[str, Any]:
+    """The body that asks for the rest of the generation."""
+    left = generation.decoding.max_new_tokens - len(generation.tokens)
+    params = vars(replace(generation.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
+    scored = params.pop("scored_prompt_tokens")
+    return {
+        "input_ids": generation.prompt + generation.tokens,
+        "logprob_start_len": len(generation.prompt) - 1 - scored if scored else -1,
+        "top_logprobs_num": params.pop("top_logprobs"),
+        "sampling_params": {name: value for name, value in params.items() if value is not None},
+        "return_logprob": True,
+        "lora_path": adapter,
+        "stream": generation.on_progress is not None,
+    }
+
+
+def receive(generation: Generation, payload: bytes, weight_version: str) -> None:
+    """Add a whole reply, or one event of a stream."""
+    chunk = msgspec.json.decode(payload, type=_Chunk)
+    if not (meta := chunk.meta_info):
+        refused = isinstance(chunk.error, dict) and chunk.error.get("code") == 400
+        raise (InvalidInput if refused else ArborError)(f"the worker gave up on the sample: {chunk.error}")
+    finish = meta.finish_reason
+    if finish and finish.type == "abort":
+        kind = InvalidInput if finish.status_code == 400 else ArborError
+        raise kind(f"the worker aborted the sample: {finish.message}")
+    if meta.weight_version != weight_version:
+        raise ArborError(f"a worker holds the weights {meta.weight_version}, not {weight_version}")
+    if not generation.tokens:
+        generation.cached_tokens = meta.cached_tokens
+        generation.prompt_logprobs = [x for x, _, _ in meta.input_token_logprobs or [] if x is not None]
+        generation.prompt_top_logprobs = [top or [] for top in meta.input_top_logprobs or []][1:]
+    scored = meta.output_token_logprobs or []
+    generation.tokens += [token for _, token, _ in scored]
+    generation.logprobs += [logprob for logprob, _, _ in scored]
+    generation.top_logprobs += meta.output_top_logprobs or [[] for _ in scored]
+    if finish:
+        generation.finish_reason = "length" if finish.type == "length" else "stop"
+    elif generation.on_progress:
+        generation.on_progress(generation)

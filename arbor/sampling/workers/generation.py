@@ -1,0 +1,62 @@
+"""One completion that is asked of a worker: how it is to be drawn, and what has come of it so far."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+# A logprob and its token. The third part, the token's text, is never asked for.
+TokenLogprob = tuple[float, int, str | None]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = -1
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    json_schema: str | None = None
+    sampling_seed: int | None = None
+    top_logprobs: int = 0
+    # How many of the prompt's last tokens are scored. Its first never is.
+    scored_prompt_tokens: int = 0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-6 or self.top_k == 1
+
+    @property
+    def scoring_temperature(self) -> float:
+        """Workers leave the logprobs of greedy samples unscaled."""
+        return 1.0 if self.greedy else self.temperature
+
+    @property
+    def depends_on_output(self) -> bool:
+        """Whether a worker treats tokens differently for having generated them, rather than read them."""
+        penalties = self.frequency_penalty, self.presence_penalty, self.repetition_penalty
+        return self.json_schema is not None or penalties != (0, 0, 1)
+
+
+@dataclass
+class Generation:
+    """One completion, as it grows. With `on_progress` it is streamed, and that is called after each chunk."""
+
+    prompt: list[int]
+    decoding: Decoding
+    on_progress: Callable[["Generation"], None] | None = None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[TokenLogprob]] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[list[TokenLogprob]] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: Literal["stop", "length"] | None = None
+
+    @property
+    def resumable(self) -> bool:
+        return not (self.tokens and self.decoding.depends_on_output)

@@ -1,0 +1,53 @@
+"""Starting workers and routers."""
+
+import secrets
+
+import aiohttp
+
+from arbor.config.server import Timeouts
+from arbor.processes.devices import Layout
+from arbor.processes.sites import LOOPBACK, HostAndPort, Site, free_port, python
+from arbor.processes.supervisor import Assignment, Supervisor
+from arbor.sampling.workers.engines.engine import Engine
+from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.sampling.workers.router import Router
+from arbor.sampling.workers.service import REPLY_SECONDS
+from arbor.sampling.workers.worker import Worker
+from arbor.store.folders import Folders
+
+
+class Launcher:
+    def __init__(
+        self, engine: Engine, layout: Layout, timeouts: Timeouts, folders: Folders, supervisor: Supervisor
+    ) -> None:
+        self.engine, self.layout, self.timeouts = engine, layout, timeouts
+        self.worker_sites = supervisor.sites.workers
+        self._folders, self._supervisor = folders, supervisor
+        # Without a key, SGLang and its router would answer any web page that finds their ports.
+        # The router passes its caller's key on to the workers, so they all have the same.
+        self._key = secrets.token_hex(16)
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=2**24,
+        )
+
+    def worker(self, spec: PoolSpec, site: Site, assignment: Assignment, address: HostAndPort) -> Worker:
+        host, port = address
+        command = self.engine.command(spec, address, self._key, self._folders.scratch())
+        process = self._supervisor.start("worker", command.words, assignment, command.environment, site=site)
+        return Worker(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
+
+    def router(self, assignment: Assignment, address: HostAndPort) -> Router:
+        host, port = address
+        flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
+        flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
+        # The pool knows which workers are up, and retries by itself.
+        flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]
+        flags += ["--request-timeout-secs", str(REPLY_SECONDS), "--api-key", self._key]
+        command = python("sglang_router.launch_router", *flags)
+        process = self._supervisor.start("router", command, assignment, grace=0)
+        return Router(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
+
+    async def close(self) -> None:
+        await self._http.close()

@@ -1,0 +1,250 @@
+"""The workers of one model and their router, kept running and holding the same weights."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.processes.sites import HERE, HostAndPort, Site
+from arbor.processes.supervisor import Assignment
+from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
+from arbor.sampling.workers.generation import Generation
+from arbor.sampling.workers.launcher import Launcher
+from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.sampling.workers.router import Router
+from arbor.sampling.workers.service import Service
+from arbor.sampling.workers.worker import Worker
+from arbor.store.weights import check_adapter, check_full_weights
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Service)
+
+START_TRIES = 3
+# A process that has run this long has shown that it works, even with no traffic.
+_PROVEN_SECONDS = 600
+GENERATE_TRIES = 6
+_SAMPLES_PER_WORKER = 1024
+_FIRST_BACKOFF_SECONDS = 0.1
+# What a worker calls the weights that it started with.
+_BASE_VERSION = "default"
+
+
+class Pool:
+    """Sample inside `gate.passage()`: the pool closes the gate when no sample may be running."""
+
+    def __init__(self, spec: PoolSpec, launcher: Launcher, may_start: Callable[[], Awaitable[None]]) -> None:
+        """The pool starts once `may_start` returns."""
+        self.spec = spec
+        self.assignment = Assignment(spec.model.name)
+        self.users = 0
+        self.capacity = 0
+        self.engine = launcher.engine
+        self.failure: Failure = asyncio.get_running_loop().create_future()
+        self.gate = Gate()
+        self.workers: list[Worker] = []
+        self.router: Router | None = None
+        self._launcher = launcher
+        self._changes = Changes()
+        self._generated = 0
+        self._slots = asyncio.Semaphore(_SAMPLES_PER_WORKER * len(launcher.layout.workers))
+        # What every worker in `workers` holds. Changing it, and joining, take the lock.
+        self._adapters: dict[str, Path] = {}
+        self._weights: Path | None = None
+        self._version = _BASE_VERSION
+        self._lock = asyncio.Lock()
+
+        log.info("Starting %d worker(s) for %s", len(launcher.layout.workers), spec.model.name)
+        self._tasks = [
+            asyncio.create_task(
+                self._keep_running(may_start, site, partial(launcher.worker, spec, site), self._serve_worker)
+            )
+            for site in launcher.worker_sites
+        ]
+        if self.engine.needs_router:
+            self._tasks.append(
+                asyncio.create_task(self._keep_running(may_start, HERE, launcher.router, self._serve_router))
+            )
+
+    async def _keep_running(
+        self,
+        may_start: Callable[[], Awaitable[None]],
+        site: Site,
+        launch: Callable[[Assignment, HostAndPort], S],
+        serve: Callable[[S], Awaitable[None]],
+    ) -> None:
+        """Start a process again, on fresh ports, until it has failed a few times in a row without serving."""
+        await may_start()
+        failed_starts = 0
+        try:
+            while True:
+                address = await site.free_address()
+                async with self._lock:  # Not while the trainer has the memory.
+                    service = launch(self.assignment, address)
+                try:
+                    await service.wait_until_ready()
+                    generated, ready_at = self._generated, time.monotonic()
+                    try:
+                        await first(serve(service), service.watch())
+                    finally:
+                        if self._generated > generated or time.monotonic() > ready_at + _PROVEN_SECONDS:
+                            failed_starts = 0
+                except ArborError as error:
+                    failed_starts += 1
+                    if failed_starts == START_TRIES:
+                        raise
+                    log.warning("Starting again, because %s", error)
+                finally:
+                    await service.process.stop()
+                if service.process.lost and self.router:
+                    await self.router.process.stop("it would wait for a lost worker's replies")
+        except Exception as error:
+            self.fail(
+                error if isinstance(error, ArborError) else ProcessFailed(f"the workers failed: {error}")
+            )
+
+    async def _serve_worker(self, worker: Worker) -> None:
+        """Give the worker traffic from when it holds the current weights until it ends."""
+        async with self._lock:
+            if self._weights:
+                await worker.update_weights(self._weights, self._version)
+            for name, folder in self._adapters.items():
+                if folder.is_dir():  # A user may have deleted a checkpoint.
+                    await worker.load_adapter(name, folder)
+            self.capacity = min(await worker.capacity(), self.capacity or self.spec.model.context_length)
+            self.workers.append(worker)
+        try:
+            self._changes.notify()
+            await raising(worker.process.failure)
+        finally:
+            self.workers.remove(worker)
+            self._changes.notify()
+
+    async def _serve_router(self, router: Router) -> None:
+        self.router = router
+        try:
+            while True:
+                await router.follow(self._urls)
+                self._changes.notify()
+                await self._changes.until(lambda: router.urls != self._urls())
+        finally:
+            self.router = None
+
+    def _urls(self) -> set[str]:
+        return {worker.url for worker in self.workers}
+
+    def _endpoint(self, least: int = 1) -> Service | None:
+        """Where requests go, provided that they can reach this many workers."""
+        if not self.engine.needs_router:
+            return next(iter(self.workers), None)
+        return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
+
+    async def _reachable(self, workers: int) -> None:
+        up = self._changes.until(lambda: self._endpoint(workers))
+        # Each try has a deadline of its own, with a better message than this one.
+        await unless(
+            self.failure, up, (START_TRIES + 1) * self._launcher.timeouts.start + 60, "starting the workers"
+        )
+
+    async def ready(self) -> None:
+        """A new pool is ready when all its workers are, and a running one when any is."""
+        await self._reachable(1 if self._generated else len(self._launcher.layout.workers))
+
+    async def generate(self, generation: Generation, adapter: str | None) -> None:
+        """Finish a sample with the current weights. If it is lost or aborted, it is taken up again."""
+        for attempt in range(GENERATE_TRIES - 1):
+            try:
+                return await self._generate(generation, adapter)
+            except (InvalidInput, DeadlineExceeded):
+                raise
+            except ArborError as error:
+                if self.failure.done() or not generation.resumable:
+                    raise
+                log.info("Drawing a sample again, because %s", str(error).partition("\n")[0])
+                # A worker's death reaches us a moment before it reaches the router.
+                await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2**attempt)
+        return await self._generate(generation, adapter)
+
+    async def _generate(self, generation: Generation, adapter: str | None) -> None:
+        # A deterministic SGLang gives every request without a seed the same one.
+        seed = generation.decoding.sampling_seed
+        seed = random.getrandbits(31) if seed is None else seed
+        body = self.engine.request(generation, adapter, seed)
+        receive = partial(self.engine.receive, generation, weight_version=self._version)
+        async with self._slots:
+            while not (endpoint := self._endpoint()):
+                await self._reachable(1)
+            if generation.on_progress:
+                await endpoint.request("POST", "generate", body, on_event=receive)
+            else:
+                receive(await endpoint.request("POST", "generate", body))
+        if not generation.finish_reason:
+            raise ProcessFailed("the worker's stream broke off")
+        self._generated += 1
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await asyncio.to_thread(check_adapter, folder, self.spec.model.shapes)
+        async with self._lock:
+            try:
+                await self._on_every_worker(lambda worker: worker.load_adapter(name, folder))
+            except BaseException:  # Some workers may have it.
+                unloading = (worker.unload_adapter(name) for worker in self.workers)
+                await asyncio.gather(*unloading, return_exceptions=True)
+                raise
+            self._adapters[name] = folder
+
+    async def unload_adapter(self, name: str) -> None:
+        async with self._lock:
+            del self._adapters[name]
+            await self._on_every_worker(lambda worker: worker.unload_adapter(name))
+
+    async def update_weights(self, folder: Path, version: str) -> None:
+        """Full weights cannot stand beside the old ones, so running samples finish and new ones wait."""
+        await asyncio.to_thread(check_full_weights, folder, self.spec.model.shapes)
+        async with self.gate.closed(), self._lock:
+            try:
+                await self._on_every_worker(lambda worker: worker.update_weights(folder, version))
+            except BaseException as error:
+                self.fail(ArborError(f"reloading the weights stopped half way: {error!r}"))
+                raise
+            self._weights, self._version = folder, version
+
+    @contextlib.asynccontextmanager
+    async def lending_memory(self) -> AsyncIterator[None]:
+        """If the trainer needs the cache's memory, stop sampling and give it up for the block."""
+        if not self.spec.cache.released_during_steps:
+            yield
+            return
+        async with self.gate.closed(), self._lock:
+            try:
+                await self._on_every_worker(Worker.release_cache)
+                yield
+            finally:
+                await self._on_every_worker(Worker.resume_cache)
+
+    async def _on_every_worker(self, action: Callable[[Worker], Awaitable[None]]) -> None:
+        """A worker that does not answer is started again, and catches up before it gets traffic."""
+
+        async def attempt(worker: Worker) -> None:
+            try:
+                await action(worker)
+            except (ProcessFailed, DeadlineExceeded):
+                await worker.process.stop()
+
+        await together(map(attempt, self.workers))
+
+    def fail(self, error: ArborError) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+            for task in self._tasks:
+                task.cancel()
+
+    async def stop(self) -> None:
+        self.fail(ArborError("the workers were stopped"))
+        await asyncio.wait(self._tasks)

@@ -1,0 +1,44 @@
+"""Starting a pool for the first user of a model, and stopping it after the last."""
+
+import asyncio
+
+from arbor.processes.waiting import BackgroundTasks
+from arbor.sampling.workers.launcher import Launcher
+from arbor.sampling.workers.pool import Pool
+from arbor.sampling.workers.pool_spec import PoolSpec
+
+_POOLS_ON_A_CPU = 4
+
+
+class Pools:
+    def __init__(self, launcher: Launcher, limit: int | None) -> None:
+        self.limit = limit or (_POOLS_ON_A_CPU if launcher.layout.device == "cpu" else 1)
+        self._launcher = launcher
+        self._pools: list[Pool] = []
+        self._stopping = BackgroundTasks()
+
+    @property
+    def crowded(self) -> bool:
+        """Whether a pool should make way before another starts."""
+        return sum(not pool.failure.done() for pool in self._pools) >= self.limit
+
+    def suiting(self, need: PoolSpec) -> Pool | None:
+        return next((pool for pool in self._pools if pool.spec.suits(need) and not pool.failure.done()), None)
+
+    def acquire(self, need: PoolSpec) -> Pool:
+        if not (pool := self.suiting(need)):
+            # The new pool waits for those that are stopping, whose memory it may need.
+            pool = Pool(self._launcher.engine.offer(need), self._launcher, may_start=self._stopping.finish)
+            self._pools.append(pool)
+        pool.users += 1
+        return pool
+
+    def release(self, pool: Pool) -> None:
+        pool.users -= 1
+        if not pool.users:
+            self._pools.remove(pool)
+            self._stopping.start(pool.stop())
+
+    async def close(self) -> None:
+        await asyncio.gather(self._stopping.finish(), *(pool.stop() for pool in self._pools))
+        await self._launcher.close()

@@ -1,0 +1,36 @@
+"""Telling sglang-router which workers get traffic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from arbor.processes.waiting import unless
+from arbor.sampling.workers.service import Service, poll
+
+_CHANGE_SECONDS = 120
+
+
+@dataclass(eq=False)
+class Router(Service):
+    # The workers that it routes to.
+    urls: set[str] = field(default_factory=set)
+
+    async def follow(self, wanted: Callable[[], set[str]]) -> None:
+        """Return once the router has exactly the wanted workers. It makes each change in the background."""
+        added: set[str] = set()
+        removed: set[str] = set()
+
+        async def settled() -> bool:
+            workers = msgspec.json.decode(await self.request("GET", "workers"))["workers"]
+            ids = {worker["url"]: worker["id"] for worker in workers}
+            self.urls = {worker["url"] for worker in workers if worker["is_healthy"]}
+            for url in ids.keys() - wanted() - removed:
+                await self.request("DELETE", f"workers/{ids[url]}")
+                removed.add(url)
+            for url in wanted() - ids.keys() - added:
+                await self.request("POST", "workers", {"url": url, "api_key": self.key})
+                added.add(url)
+            return self.urls == wanted()
+
+        await unless(self.process.failure, poll(settled), _CHANGE_SECONDS, "changing the router's workers")

@@ -1,0 +1,47 @@
+"""Driving one worker process through SGLang's HTTP protocol."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from arbor.errors import ArborError
+from arbor.sampling.workers.service import Service
+
+
+@dataclass(eq=False)
+class Worker(Service):
+    released: bool = False
+
+    async def capacity(self) -> int:
+        """The most tokens that one sequence can have."""
+        return int(msgspec.json.decode(await self.request("GET", "server_info"))["max_req_input_len"])
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._control("load_lora_adapter", lora_name=name, lora_path=str(folder))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._control("unload_lora_adapter", lora_name=name)
+
+    async def update_weights(self, folder: Path, version: str) -> None:
+        await self._wait_until_idle()
+        await self._control("update_weights_from_disk", model_path=str(folder), weight_version=version)
+
+    async def release_cache(self) -> None:
+        await self._wait_until_idle()
+        self.released = True
+        await self.request("POST", "release_memory_occupation", {"tags": ["kv_cache"]})
+
+    async def resume_cache(self) -> None:
+        if self.released:  # SGLang dies if asked to resume what was not released.
+            self.released = False
+            await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
+
+    async def _wait_until_idle(self) -> None:
+        """SGLang is not quite idle just after its last reply. A reload then fails, and a release kills it."""
+        await self.request("POST", "flush_cache?timeout=60")
+
+    async def _control(self, route: str, **body: str) -> None:
+        reply = msgspec.json.decode(await self.request("POST", route, body))
+        if not reply["success"]:
+            raise ArborError(f"the worker refused {route}: {reply}")

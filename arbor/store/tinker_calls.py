@@ -1,0 +1,90 @@
+"""The calls of a Tinker training client, and their results, as they are stored.
+
+Tags and field names are part of the database's format, so they stay when a class or a field is renamed.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from arbor.store.records import Checkpoint
+
+TinkerLoss = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"]
+
+
+class Datum(Struct, frozen=True):
+    """The logits at each token score one target, or `columns` of them. The other lists follow the targets."""
+
+    tokens: list[int]
+    targets: list[int]
+    columns: int | None
+    # For cross entropy, these are its weights.
+    advantages: list[float]
+    logprobs: list[float] | None = None
+    ratio_mask: list[float] | None = None
+
+
+class ForwardBackwardCall(Struct, tag="Learn", frozen=True):
+    """Compute a loss and, if `backward`, add its gradient to the step's."""
+
+    data: list[Datum]
+    loss: TinkerLoss
+    backward: bool
+    clip_low_threshold: float | None = None
+    clip_high_threshold: float | None = None
+    dro_beta: float = field(default=0.0, name="beta")
+
+
+class OptimStepCall(Struct, tag="Optimize", frozen=True):
+    learning_rate: float
+    betas: tuple[float, float]
+    epsilon: float
+    weight_decay: float
+    max_grad_norm: float
+
+
+class SaveCall(Struct, tag="Keep", frozen=True):
+    name: str
+    checkpoint: Checkpoint
+    optimizer: bool = False
+    overwrite: bool = False
+
+
+class LoadCall(Struct, tag="Restore", frozen=True):
+    source: str
+    optimizer: bool
+
+
+TinkerCall = ForwardBackwardCall | OptimStepCall | SaveCall | LoadCall
+
+
+def closes_step(call: TinkerCall) -> bool:
+    return isinstance(call, OptimStepCall | LoadCall)
+
+
+class ForwardBackwardResult(Struct, tag="Scored", frozen=True):
+    loss: float
+    # These two have an entry for each datum.
+    logprobs: list[list[float]]
+    columns: list[int | None]
+
+
+class OptimStepResult(Struct, tag="Stepped", frozen=True):
+    metrics: dict[str, float]
+
+
+class SaveResult(Struct, tag="Kept", frozen=True):
+    name: str
+    checkpoint: Checkpoint
+
+
+class LoadResult(Struct, tag="Restored", frozen=True):
+    source: str
+
+
+class CallFailure(Struct, tag="Failed", frozen=True):
+    message: str
+    callers_fault: bool
+
+
+TinkerResult = ForwardBackwardResult | OptimStepResult | SaveResult | LoadResult | CallFailure

@@ -1,0 +1,43 @@
+"""The `tinker://` form of a checkpoint's name."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from arbor.errors import InvalidInput
+
+SCHEME = "tinker://"
+# A name with none of these before it is of the kind `weights`: a whole state, as GRPO runs save it too.
+_PREFIXES = ("sampler_weights-", "external_weights-", "snapshots-")
+
+
+@dataclass(frozen=True)
+class TinkerPath:
+    run_id: str
+    kind: str
+    label: str
+
+    def __post_init__(self) -> None:
+        if self.kind != "weights" and f"{self.kind}-" not in _PREFIXES:
+            raise InvalidInput(f"there is no kind of checkpoint {self.kind!r}")
+        if self.kind == "weights" and self.label.startswith(_PREFIXES):
+            raise InvalidInput(f"the name of a state cannot begin with {' or '.join(_PREFIXES)}")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        parts = text.removeprefix(SCHEME).split("/")
+        if not text.startswith(SCHEME) or len(parts) != 3:
+            raise InvalidInput(f"{text!r} is not a path such as {SCHEME}RUN/weights/NAME")
+        return cls(*parts)
+
+    @classmethod
+    def of(cls, run_id: str, name: str) -> Self:
+        kind, label = name.split("-", 1) if name.startswith(_PREFIXES) else ("weights", name)
+        return cls(run_id, kind, label)
+
+    @property
+    def name(self) -> str:
+        """The name under which the run's record lists the checkpoint."""
+        return self.label if self.kind == "weights" else f"{self.kind}-{self.label}"
+
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.run_id}/{self.kind}/{self.label}"

@@ -1,0 +1,28 @@
+"""Answering the server's commands, failures included."""
+
+import logging
+
+import torch
+
+from arbor.errors import InvalidInput
+from arbor.protocol.messages import Failure, Forward, ForwardBackward, Result, Status
+from arbor.protocol.sockets import RankEnd
+from arbor.trainer.operations import Rank
+
+
+def answer_next_command(server: RankEnd, rank: Rank) -> None:
+    """Raises only for a failure that the rank cannot live through."""
+    command = server.receive_command()
+    batch = server.receive_batch() if isinstance(command.operation, Forward | ForwardBackward) else []
+    try:
+        server.send(Status(command.id, rank.perform(command.operation, batch)))
+    except InvalidInput as error:
+        server.send(Status(command.id, Result(), Failure(str(error), callers_fault=True)))
+    except Exception as error:
+        if rank.is_collective(command.operation):
+            raise  # The other ranks would wait for this one for ever.
+        if isinstance(error, torch.AcceleratorError):
+            raise  # The device stays unusable for as long as this process lives.
+        logging.exception("%s failed", type(command.operation).__name__)
+        failure = Failure(f"{type(error).__name__}: {error}", callers_fault=False)
+        server.send(Status(command.id, Result(), failure))

@@ -1,0 +1,197 @@
+"""Continuous batching: requests join and leave between forward passes."""
+
+import itertools
+import math
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from arbor.errors import ArborError, InvalidInput
+from arbor.modeling.adapters import Adapter, read_adapter
+from arbor.modeling.model import LanguageModel
+from arbor.worker.constraints import Grammars
+from arbor.worker.decoding import Stopping, append_tokens
+from arbor.worker.prepacking import prepack
+from arbor.worker.prompt_scores import score_prompt
+from arbor.worker.runners import RowRunner, Runner, TreeRunner
+from arbor.worker.sequence import GenerateRequest, Sequence
+
+MAX_BATCH = 256
+
+Reply = Future[dict[str, Any]]
+
+
+class Scheduler:
+    """One thread keeps calling `iterate`. Any thread may call the rest, which take effect in order."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Any, capacity: int) -> None:
+        self.capacity = capacity
+        self.weight_version = "default"
+        self.adapters: dict[str, Adapter] = {}
+        self._base = Adapter()
+        self._model = model
+        configured = model.module.generation_config.eos_token_id
+        end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+        self._stopping = Stopping(tokenizer, end_tokens)
+        self._grammars = Grammars(tokenizer, model.config.vocab_size)
+        prepack(model)
+        self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
+        self._sequences: list[Sequence] = []
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    @torch.inference_mode()
+    def iterate(self) -> None:
+        """Take in what has arrived, waiting if there is nothing to do, then advance every sequence."""
+        if not self._sequences:
+            self._inbox.get()()
+        while not self._inbox.empty():
+            self._inbox.get()()
+        self._step()
+
+    def generate(
+        self, request: GenerateRequest, listen: Callable[[dict[str, Any]], object] | None = None
+    ) -> Reply:
+        def admit(reply: Reply) -> None:
+            self._check(request)
+            adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
+            schema = request.sampling_params.json_schema
+            grammar = None if schema is None else self._grammars.for_schema(schema)
+            scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
+            self._sequences.append(Sequence(request, adapter, reply, grammar, listen, scores))
+
+        return self._submit(admit)
+
+    def abort(self, reply: Reply) -> None:
+        """Stop working on a request whose client has gone."""
+
+        def drop() -> None:
+            for sequence in self._sequences:
+                if sequence.reply is reply:
+                    self._runner.release(sequence)
+                    self._sequences.remove(sequence)
+                    break
+
+        if not reply.done():
+            self._inbox.put(drop)
+
+    @property
+    def running(self) -> int:
+        return len(self._sequences)
+
+    def load_adapter(self, name: str, folder: Path) -> Reply:
+        def load(reply: Reply) -> None:
+            if name in self.adapters:
+                raise InvalidInput(f"an adapter named {name} is already loaded")
+            self.adapters[name] = read_adapter(folder, self._model.linear_layers)
+            reply.set_result({"loaded_adapters": list(self.adapters)})
+
+        return self._submit(load)
+
+    def unload_adapter(self, name: str) -> Reply:
+        """Sequences that use the adapter keep it until they finish."""
+
+        def unload(reply: Reply) -> None:
+            self._runner.forget(self._adapter(name))
+            del self.adapters[name]
+            reply.set_result({"loaded_adapters": list(self.adapters)})
+
+        return self._submit(unload)
+
+    def flush_cache(self) -> Reply:
+        """Earlier requests finish first."""
+
+        def flush(reply: Reply) -> None:
+            self._flush()
+            reply.set_result({})
+
+        return self._submit(flush)
+
+    def update_weights(self, folder: Path, version: str | None) -> Reply:
+        """Earlier requests finish on the old weights, and later ones wait for the new."""
+
+        def update(reply: Reply) -> None:
+            self._flush()
+            self._model.load_weights(folder)
+            prepack(self._model)
+            self.weight_version = version or self.weight_version
+            reply.set_result({})
+
+        return self._submit(update)
+
+    def _flush(self) -> None:
+        while self._sequences:
+            self._step()
+        for adapter in (self._base, *self.adapters.values()):
+            self._runner.forget(adapter)
+
+    def _submit(self, job: Callable[[Reply], None]) -> Reply:
+        reply: Reply = Future()
+
+        def attempt() -> None:
+            if reply.set_running_or_notify_cancel():
+                try:
+                    job(reply)
+                except Exception as error:  # Jobs change nothing until they have read their input.
+                    reply.set_exception(InvalidInput(str(error)))
+
+        self._inbox.put(attempt)
+        return reply
+
+    def _adapter(self, name: str) -> Adapter:
+        if name not in self.adapters:
+            raise InvalidInput(f"no adapter named {name} is loaded")
+        return self.adapters[name]
+
+    def _check(self, request: GenerateRequest) -> None:
+        if min(request.input_ids) < 0 or max(request.input_ids) >= self._model.config.vocab_size:
+            raise InvalidInput("input_ids holds an id that is not in the model's vocabulary")
+        length = len(request.input_ids) + request.sampling_params.max_new_tokens
+        if length > self.capacity:
+            raise InvalidInput(f"the request needs {length} tokens, but the cache holds {self.capacity}")
+
+    def _step(self) -> None:
+        """One forward pass for each adapter in use."""
+        running = self._sequences[:MAX_BATCH]
+        for adapter in dict.fromkeys(sequence.adapter for sequence in running):
+            self._model.adapter = adapter
+            states = self._runner.advance([sequence for sequence in running if sequence.adapter is adapter])
+            if states:
+                append_tokens(list(states), self._model.logits(torch.stack(list(states.values()))))
+            for sequence in states:
+                self._finish_if_done(sequence)
+        self._sequences = [sequence for sequence in self._sequences if not sequence.reply.done()]
+
+    def _finish_if_done(self, sequence: Sequence) -> None:
+        if not math.isfinite(sequence.logprobs[-1]):
+            sequence.reply.set_exception(
+                ArborError("the model's logits are not finite: its weights have diverged")
+            )
+        elif finish_reason := self._stopping.finish_reason(sequence):
+            sequence.reply.set_result(self._describe(sequence, finish_reason))
+        else:
+            if sequence.listen:
+                sequence.listen(self._describe(sequence, None))
+            return
+        self._runner.release(sequence)
+
+    def _describe(self, sequence: Sequence, finish_reason: dict[str, Any] | None) -> dict[str, Any]:
+        """The whole output, or for a stream its newest token. Arbor reads no text from a worker."""
+        new = slice(-1 if sequence.listen else -len(sequence.logprobs), None)
+        tokens = sequence.tokens[new]
+        return {
+            "output_ids": tokens,
+            "meta_info": {
+                **sequence.prompt_scores,
+                "finish_reason": finish_reason,
+                "cached_tokens": sequence.cached_tokens,
+                "weight_version": self.weight_version,
+                "output_token_logprobs": list(zip(sequence.logprobs[new], tokens, itertools.repeat(None))),
+                "output_top_logprobs": [
+                    [(*pair, None) for pair in top] for top in sequence.top_logprobs[new]
+                ],
+            },
+        }

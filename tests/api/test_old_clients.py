@@ -1,0 +1,87 @@
+"""Every generation of unmodified client, each in its own environment, against a real server."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.servers import post_group
+
+pytestmark = pytest.mark.clients
+
+HERE = Path(__file__).parent
+ENVIRONMENTS = HERE.parents[1] / ".venv-clients"
+KEY = "alices-key"
+
+
+@pytest.fixture(scope="module")
+def server(server_type, tmp_path_factory):
+    # dspy 3.0.4 has no way of its own to ask for an adapter.
+    config = {"training": {"defaults": {"lora": True}}, "api_keys": {"alice": KEY}}
+    with server_type(tmp_path_factory.mktemp("server"), config, KEY) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def model(server, dspy_model):
+    post_group(server.client.start_run(dspy_model, groups_per_step=1))
+    return dspy_model
+
+
+@pytest.mark.parametrize(
+    ("environment", "optimizer", "adapter", "slash"),
+    [
+        ("dspy-2.6.27", "GRPO", "chat", ""),
+        ("dspy-3.0.3", "GRPO", "chat", "/"),
+        ("dspy-3.0.4", "GRPO", "chat", ""),
+        ("dspy-3.0.4", "GRPO", "unset", "/"),
+        ("arbor-ai-on-dspy-3.4.1", "ArborGRPO", "chat", "/"),
+        ("arbor-ai-on-dspy-3.4.1", "GRPO", "chat", ""),
+        ("arbor-ai-on-dspy-3.5.1", "GRPO", "unset", "/"),
+    ],
+)
+def test_the_client_trains_checkpoints_terminates_and_samples(
+    server, model, environment, optimizer, adapter, slash
+):
+    python = ENVIRONMENTS / environment / "bin" / "python"
+    provider = "dspy" if environment.startswith("dspy") else "arbor-ai"
+    command = [
+        python,
+        "-P",
+        HERE / "old_client.py",
+        # Their control calls send no key, so it goes in the URL.
+        server.url.replace("//", f"//alice:{KEY}@").rstrip("/") + slash,
+        model,
+        provider,
+        optimizer,
+        adapter,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    report, run = json.loads(result.stdout.splitlines()[-1]), server.client.list_runs()[0]
+
+    assert (report["model"], run.state) == (f"openai/arbor:{run.current_model}", "succeeded")
+    assert report["reply"]
+    groups = set(report["posted"])
+    # The first predictor gives a group for each of the six examples, none of which comes twice.
+    assert {n for n in range(2, 8) for group in groups if f"Trip {n}" in group} == set(range(2, 8))
+    assert run.groups["accepted"] == len(groups) == run.groups["trained"] + run.groups["skipped"]
+    assert {"last", "final"} <= run.checkpoints.keys()
+    weights = load_file(Path(run.checkpoints["final"], "adapter_model.safetensors"))
+    assert any(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
+    mismatched = environment == "dspy-3.0.4" and adapter == "unset"
+    assert any("dspy.configure" in warning for warning in run.warnings) == mismatched
+
+
+def test_the_oldest_tinker_sdk_trains_loads_in_place_and_samples(server, model):
+    python = ENVIRONMENTS / "tinker-0.38.0" / "bin" / "python"
+    command = [python, HERE / "old_tinker.py", server.url, KEY, model]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert report["trained"] == [report["trained"][0]] * 3
+    assert report["sampled"] == pytest.approx(report["trained"][0], abs=1e-3)
+    assert (len(report["tokens"]), report["listed"]) == (6, True)
+    assert "another base model or adapter" in report["refusal"]

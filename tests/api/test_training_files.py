@@ -1,0 +1,124 @@
+"""Training files as people save them, and turning their replies into tokens."""
+
+import json
+import re
+
+import pytest
+
+from arbor.api.fine_tuning.lines import read_lines
+from arbor.errors import InvalidInput
+from arbor.sampling.models.chat import Chat
+from tests import tiny
+from tests.jobs import chat, demonstrations, jsonl, preferences
+
+# U+2028 and U+0085 end a line for str.splitlines, but not in JSONL.
+CLEAN = jsonl([*demonstrations(2), {"messages": chat("你好\u2028\x85", "مرحبا 🙂")}])
+GOOD = json.dumps(demonstrations(1)[0])
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+
+
+def turns_in(content, method=None):
+    return [line.turns for line in read_lines("data.jsonl", content, method)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.rstrip("\n").encode(),
+        ("\n \t\n" + CLEAN.replace("\n", "  \n\r\n")).encode(),
+        CLEAN.replace("\n", "\n\ufeff").encode(),
+    ],
+    ids=["bom", "utf-16", "crlf", "cr", "no-last-newline", "blank-lines", "joined-files"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(content):
+    assert turns_in(content) == turns_in(CLEAN.encode())
+    assert turns_in(content)[-1][0][0].messages == chat("你好\u2028\x85")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (GOOD[:-1], "not valid JSON"),
+        (GOOD + ",", "Extra data at column"),
+        (f"[{GOOD}]", "not a JSON object"),
+        pytest.param("[" * 100_000, "cannot be read", id="deep"),
+        ('{"prompt": "a", "completion": "b"}', 'must have the shape {"messages"'),
+        ({"messages": chat("only a question")}, "no assistant's message to train on"),
+        ({"messages": chat("", "first")[1:]}, "no prompt before it"),
+        ({"messages": chat("question", "")}, "messages.1: an assistant's message needs content"),
+        ({"messages": chat(None, "answer")}, "messages.0: it has no content"),
+        ({"messages": [{"role": "human", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 2}]}, "messages.1.weight"),
+        (
+            {"messages": [*chat("a"), {"role": "assistant", "content": "b", "wieght": 0}]},
+            "wieght: unknown key",
+        ),
+        ({"messages": chat("\ud800", "b")}, "messages.0.content"),
+        (preferences(1)[0], "for the method dpo, not for supervised"),
+    ],
+)
+def test_a_bad_line_is_refused_with_its_number_and_the_cause(line, cause):
+    with pytest.raises(InvalidInput, match=rf"data\.jsonl, line 3: .*{cause}"):
+        turns_in(f"{GOOD}\r\n\r\n{line if isinstance(line, str) else json.dumps(line)}\n{GOOD}".encode())
+
+
+def test_another_encoding_an_empty_file_and_a_bad_pair_are_refused():
+    with pytest.raises(InvalidInput, match=r"line 2: it is not utf-8 text; save it as UTF-8"):
+        turns_in(jsonl([*demonstrations(1), *demonstrations(1, "café")]).encode("cp1252"))
+    with pytest.raises(InvalidInput, match="has no examples"):
+        turns_in(b"\xef\xbb\xbf\n\n")
+    with pytest.raises(InvalidInput, match="line 1: each output must be an assistant's"):
+        turns_in(jsonl([preferences(1)[0] | {"preferred_output": chat("a user's")}]).encode())
+
+
+def trained_texts(template, line):
+    speaker = Chat(tiny.make_tokenizer(template), 4096)
+    return [speaker.tokenizer.decode(speaker.turn(*turn)) for turn in turns_in(jsonl([line]).encode())[0]]
+
+
+def test_each_reply_is_written_as_the_template_writes_a_last_turn():
+    messages = [
+        *chat("Weather?"),
+        {
+            "role": "assistant",
+            "content": None,
+            "refusal": None,
+            "reasoning_content": "Look",
+            "tool_calls": [CALL],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "Sun"},
+        {"role": "assistant", "content": "Skipped", "weight": 0},
+        *chat("Thanks", "Welcome"),
+    ]
+    assert trained_texts(tiny.trl_template("qwen3"), {"id": 7, "messages": messages, "tools": [TOOL]}) == [
+        '<think>\nLook\n</think>\n\n<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n'
+        "</tool_call><|im_end|>",
+        "<think>\n\n</think>\n\nWelcome<|im_end|>",
+    ]
+    with pytest.raises(InvalidInput, match="cannot render this reply's reasoning or tool calls"):
+        trained_texts(tiny.CHATML, {"messages": messages})
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3", "deepseekv3_v2", "glm4_7", "qwen3"])
+@pytest.mark.parametrize(
+    "reply",
+    [{"content": "<think>WHY</think>ANSWER"}, {"content": "ANSWER"}],
+    ids=["with-reasoning", "without"],
+)
+def test_reasoning_is_kept_and_its_block_opens_and_closes_once(name, reply):
+    speaker = Chat(tiny.make_tokenizer(tiny.trl_template(name)), 4096)
+    conversation, message = turns_in(
+        jsonl([{"messages": [*chat("Why?"), {"role": "assistant"} | reply]}]).encode()
+    )[0][0]
+    text = speaker.tokenizer.decode(speaker.prompt(conversation) + speaker.turn(conversation, message))
+    reasoning = "WHY" if "WHY" in reply["content"] else ""
+    if (name, reasoning) == ("deepseekv3_v2", ""):  # Its prompt opens no block.
+        assert "<｜Assistant｜>ANSWER" in text  # noqa: RUF001
+        return
+    assert re.search(rf"Why\?[^W]*<think>\s*{reasoning}\s*</think>\s*ANSWER", text)
+    assert text.count("<think>") == text.count("</think>") == 1

@@ -1,0 +1,228 @@
+"""Runs on two real SGLang workers behind the real router."""
+
+import contextlib
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import peft
+import pytest
+
+from tests import tiny
+from tests.api.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
+from tests.servers import (
+    SGLANG_RELEASES,
+    SGLANG_VERSIONS,
+    Server,
+    constant_load,
+    eventually,
+    greedy_reply,
+    ok,
+    post_group,
+    refusal,
+    sglang_command,
+    text_item,
+)
+from tests.store.test_weights import DAMAGE
+from tests.tinkering import connect
+
+pytestmark = pytest.mark.sglang
+
+LONG_PROMPT = list(range(3, 303))
+OLDER, NEWER = SGLANG_VERSIONS
+on_both_releases = pytest.mark.parametrize("sglang", SGLANG_RELEASES, indirect=True)
+on_one_release = pytest.mark.parametrize("sglang", [OLDER], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def sglang(request, tmp_path_factory, llama):
+    inference = {"engine": "sglang", "command": sglang_command(request.param), "workers": 2}
+    # One of the servers also has its workers give up their cache during each step.
+    inference["release_cache"] = request.param == NEWER
+    with Server(tmp_path_factory.mktemp("sglang"), {"inference": inference}) as server:
+        server.client.start_run(llama, lora=True)  # It keeps the trainer alive for later LoRA runs.
+        yield server
+
+
+@pytest.fixture
+def start(sglang, llama):
+    with contextlib.ExitStack() as runs:
+
+        def start(lora):
+            """The run, and the processes of the workers that it does not use."""
+            others = set(sglang.workers()) if not lora else {w for w in sglang.workers() if not has_lora(w)}
+            run = sglang.client.start_run(
+                llama, lora=lora, learning_rate=2e-3, groups_per_step=1, max_staleness=1
+            )
+            runs.callback(run.cancel)
+            return run, lambda: {
+                process: http for process, http in sglang.workers().items() if process not in others
+            }
+
+        yield start
+
+
+def has_lora(worker):
+    return "--enable-lora" in worker.parent().cmdline()
+
+
+def step(server, run):
+    ok(server.grpo("step", job_id=run.job_id, batch=[text_item("yes", 1), text_item("no", 0)]))
+    return run.update_model()
+
+
+def adapters(worker):
+    return [model["id"] for model in worker.get("/v1/models").json()["data"] if model.get("parent")]
+
+
+def assert_workers_match_the_trainer(run, workers, llama):
+    """The prompt is always the same, so a cache from before the update would show."""
+    folder = Path(run.checkpoint("now"))
+    lora = (folder / "adapter_config.json").exists()
+    model = peft.PeftModel.from_pretrained(tiny.load(llama), folder) if lora else tiny.load(folder)
+    tokens, logprobs = tiny.greedy(model, LONG_PROMPT, 3)
+    assert logprobs != pytest.approx(tiny.greedy(tiny.load(llama), LONG_PROMPT, 3)[1], abs=1e-3)
+    assert len(workers) == 2
+    for worker in workers.values():
+        body = {
+            "input_ids": LONG_PROMPT,
+            "sampling_params": {"temperature": 0, "max_new_tokens": 3, "ignore_eos": True},
+            "return_logprob": True,
+            "lora_path": adapters(worker)[-1] if lora else None,
+        }
+        reply = ok(worker.post("/generate", json=body))
+        assert reply["output_ids"] == tokens
+        assert [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(
+            logprobs, abs=1e-3
+        )
+
+
+def kill_one_and_see_it_return(server, run, workers, llama):
+    victim = next(iter(workers()))
+    with constant_load(run, clients=1):
+        victim.kill()
+        step(server, run)
+        expected = greedy_reply(server, run.model)
+        routers = server.routers().values()
+
+        def routed_to_both():
+            # Every answer meanwhile, whichever worker gives it, is of the current version.
+            assert greedy_reply(server, run.model) == (expected[0], pytest.approx(expected[1], abs=1e-3))
+            urls = {
+                str(http.base_url).rstrip("/") for process, http in workers().items() if process != victim
+            }
+            listed = [
+                {worker["url"] for worker in ok(router.get("/workers"))["workers"]} for router in routers
+            ]
+            return len(urls) == 2 and urls in listed
+
+        eventually(routed_to_both, seconds=400)
+    assert_workers_match_the_trainer(run, workers(), llama)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@on_both_releases
+def test_under_load_no_request_fails_and_every_worker_follows_the_trainer(sglang, start, llama, lora):
+    run, workers = start(lora)
+    assert sglang.listening_addresses() == {"127.0.0.1"}
+    with constant_load(run, clients=6) as seen:
+        for _ in range(4):
+            post_group(run, temperature=0.7, top_p=0.9, seed=1)
+            assert run.update_model().metrics["logprob_gap"] < 1e-3
+            assert_workers_match_the_trainer(run, workers(), llama)
+    assert len(set(seen)) >= 4
+
+
+@on_both_releases
+def test_tinkers_default_adapter_is_served_on_tied_embeddings(sglang, llama):
+    with connect(sglang.url) as service:
+        check_samplers_equal_peft_and_stay_frozen(sglang, service, llama)
+
+
+@pytest.mark.long
+@on_one_release
+def test_fifty_reloads_under_64_requests_lose_none_and_a_killed_worker_catches_up(sglang, start, llama):
+    run, workers = start(lora=False)
+    with constant_load(run, clients=64, max_tokens=2) as seen:
+        for _ in range(50):
+            step(sglang, run)
+    assert len(set(seen)) > 40
+    kill_one_and_see_it_return(sglang, run, workers, llama)
+    assert [ok(worker.get("/model_info"))["weight_version"] for worker in workers().values()] == ["51", "51"]
+
+
+@on_one_release
+def test_a_killed_worker_returns_with_the_current_adapter(sglang, start, llama):
+    run, workers = start(lora=True)
+    for _ in range(4):
+        step(sglang, run)
+    kill_one_and_see_it_return(sglang, run, workers, llama)
+
+
+@pytest.mark.long
+@on_one_release
+def test_two_hundred_publishes_leave_adapters_memory_and_disk_flat(sglang, start):
+    run, workers = start(lora=True)
+    versions = sglang.storage / "runs" / run.job_id / "versions"
+
+    def publish(count):
+        for _ in range(count):
+            step(sglang, run)
+            yield max(len(adapters(worker)) for worker in clients), len(list(versions.iterdir()))
+
+    def memory():
+        return sum(process.memory_info().rss for process in [sglang.process, *sglang.process.children(True)])
+
+    clients = list(workers().values())
+    at_rest = max(map(len, map(adapters, clients)))
+    with constant_load(run, clients=1, max_tokens=200):  # A slow request is always open.
+        list(publish(20))
+        warm = memory()
+        counts = list(publish(200))
+        growth = memory() - warm
+    print(f"grew {growth / 2**20:.0f} of {warm / 2**20:.0f} MiB; peak adapters, folders: {max(counts)}")
+    assert max(loaded for loaded, _ in counts) <= at_rest + 4
+    assert max(folders for _, folders in counts) <= 4
+    assert growth < 0.02 * warm
+    eventually(lambda: [folder.name for folder in versions.iterdir()] == ["220"])
+    assert max(map(len, map(adapters, clients))) <= at_rest + 1
+
+
+@on_one_release
+def test_an_adapter_can_be_swapped_after_serving_large_groups(sglang, start):
+    run, workers = start(lora=True)
+    step(sglang, run)
+    worker = next(iter(workers().values()))
+    served = adapters(worker)[-1]
+    assert [len(samples) for samples in run.sample_many(["a", "b", "c"], n=16, max_tokens=400)] == [16] * 3
+    step(sglang, run)
+    eventually(lambda: served not in adapters(worker))
+
+
+@on_one_release
+def test_an_aborted_sample_is_drawn_again(sglang, start):
+    run, workers = start(lora=True)
+    body = {"temperature": 0, "max_tokens": 300}
+    expected = ok(sglang.chat(run.model, **body))["choices"]
+
+    def running(worker):
+        return ok(worker.get("/v1/loads"))["loads"][0]["num_running_reqs"]
+
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(sglang.chat, run.model, **body)
+        clients = list(workers().values())
+        busy = eventually(lambda: next(filter(running, clients), None))
+        busy.post("/abort_request", json={"abort_all": True}).raise_for_status()
+    assert ok(reply.result())["choices"] == expected
+    assert "aborted the sample" in sglang.guard.log.read_text()
+
+
+@on_one_release
+def test_a_damaged_checkpoint_is_refused_and_the_run_still_serves(sglang, start, tmp_path):
+    run, workers = start(lora=True)
+    step(sglang, run)
+    before, folder = (set(workers()), greedy_reply(sglang, run.model)[0]), run.checkpoint("good")
+    for name, damage in DAMAGE.items():
+        damage(shutil.copytree(folder, tmp_path / name) / "adapter_model.safetensors")
+        assert name in refusal(sglang.chat(tmp_path / name), 400)
+    assert (set(workers()), greedy_reply(sglang, folder)[0]) == before

@@ -1,0 +1,72 @@
+"""What each released format stored still opens, whole."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from scripts.store_format_sample import ARCHIVE
+from tests.jobs import final_of, finished, jsonl, preferences
+from tests.servers import greedy_reply, ok, post_fixed, weights_in
+from tests.tinkering import folder_of
+from tests.training import relative_error
+
+ARCHIVES = sorted((Path(__file__).parents[1] / "formats").glob("*.tar.gz"))
+
+
+def test_the_current_format_has_a_stored_copy():
+    assert ARCHIVE.name in [archive.name for archive in ARCHIVES], "run python -m scripts.store_format_sample"
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.name)
+def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
+    server_type, archive, tmp_path, monkeypatch
+):
+    with tarfile.open(archive) as files:
+        files.extractall(tmp_path, filter="data")
+    text = (tmp_path / "expected.json").read_text().replace("STORAGE", str(tmp_path / "storage"))
+    expected = json.loads(text)
+    live, full, lora = expected["states"]
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    with server_type(tmp_path) as server:
+        for state in (full, lora):
+            found = ok(server.http.get(f"runs/{state['job_id']}"))
+            assert {key: found[key] for key in state} == state
+            assert (
+                ok(server.http.get(f"runs/{state['job_id']}/steps"))["data"][-1]["metrics"]
+                == state["metrics"]
+            )
+            text, logprobs = expected["replies"][state["job_id"]]
+            assert greedy_reply(server, state["checkpoints"]["final"]) == (
+                text,
+                pytest.approx(logprobs, abs=1e-4),
+            )
+        assert greedy_reply(server, lora["current_model"])[0] == text
+
+        run, heir = (
+            server.client.get_run(live["job_id"]),
+            server.client.start_run(live["checkpoints"]["named"], learning_rate=1e-2, groups_per_step=2),
+        )
+        assert ok(post_fixed(server, run, 5))["receipt"]["outcome"] == "duplicate"
+        for number in (4, 5):
+            ok(post_fixed(server, heir, number))
+        for folder in (run.checkpoint("recovered"), heir.checkpoint("resumed")):
+            assert relative_error(weights_in(folder), weights_in(lora["checkpoints"]["final"])) < 1e-3
+        item = {"sample_ids": [expected["sample"]], "reward": 1}
+        assert ok(server.grpo("step", job_id=run.job_id, batch=[item]))["receipt"]["exact"] == 1
+
+        if tinker := expected.get("tinker"):
+            folder = server.client.get_run(tinker["run"]).checkpoint("recovered")
+            assert relative_error(weights_in(folder), weights_in(folder_of(server, tinker["twin"]))) < 1e-3
+
+        if jobs := expected.get("jobs"):
+            job, twin = (
+                finished(server, server.openai.fine_tuning.jobs.retrieve(id)) for id in jobs.values()
+            )
+            assert (
+                relative_error(weights_in(final_of(server, job)), weights_in(final_of(server, twin))) < 1e-3
+            )
+            assert server.openai.files.content(job.training_file).text == jsonl(preferences(3))

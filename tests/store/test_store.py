@@ -1,0 +1,115 @@
+import sqlite3
+
+import pytest
+from msgspec.structs import replace
+
+from arbor.algorithms.rollouts import Group, Sample
+from arbor.config.server import Limits
+from arbor.errors import InvalidInput
+from arbor.runs.grpo.record import GrpoRecord
+from arbor.runs.kinds import decode_record
+from arbor.store import folders, schema
+from arbor.store.database import Database
+from arbor.store.schema import MIGRATIONS
+from arbor.store.storage import Storage
+
+SAMPLE = Sample([1, 2], [3], 1.0, "stop", [-0.5], 0)
+RUN = GrpoRecord(id="run", model="model", options={}, created_at=0, dialect="native")
+
+
+def test_samples_survive_a_restart_and_expire_by_whole_episodes(tmp_path):
+    database = Database(tmp_path / "db", Limits(stored_samples=3), decode_record)
+    database.samples.add("other", "e", [("a", b"", SAMPLE)])
+    for name, episode in [("a", "e"), ("b", None), ("c", "e"), ("d", None)]:
+        database.samples.add("run", episode, [(name, b"", SAMPLE)])
+    database.close()
+
+    database = Database(tmp_path / "db", Limits(), decode_record)
+    assert [name for name in "abcd" if database.samples.by_id("run", name) == SAMPLE] == ["b", "d"]
+    assert list(database.samples.by_episode("other", "e", limit=9)) == [SAMPLE]
+    database.save_run(replace(RUN, state="succeeded"))
+    assert database.samples.by_id("run", "d") is None
+
+
+def test_storage_is_refused_while_in_use_and_when_it_is_from_a_newer_arbor(tmp_path):
+    first = Storage(tmp_path, Limits(), decode_record)
+    with pytest.raises(InvalidInput, match="another Arbor server"):
+        Storage(tmp_path, Limits(), decode_record)
+    first.close()
+    sqlite3.connect(tmp_path / "arbor.db").execute("PRAGMA user_version = 999").connection.close()
+    with pytest.raises(InvalidInput, match="format 999, from a newer Arbor"):
+        Storage(tmp_path, Limits(), decode_record)
+
+
+def test_old_groups_go_unless_a_replay_needs_them_and_their_retry_keys_stay(tmp_path):
+    database, run = Database(tmp_path / "db", Limits(stored_groups=2), decode_record), RUN
+    for number in range(1, 7):
+        with database.saving(run := replace(run, accepted=number)):
+            database.groups.add("run", number, number, [f"key {number}"], Group([]))
+    for saved_step, kept in [(None, [1, 2, 3, 4, 5, 6]), (2, [3, 4, 5, 6]), (6, [5, 6])]:
+        database.save_run(replace(run, saved_step=saved_step))
+        assert [step for step in range(1, 7) if database.groups.of_step("run", step)] == kept
+    assert database.groups.number_for("run", "key 1") == 1
+
+
+def test_a_migration_is_applied_once_and_whole_or_not_at_all(tmp_path, monkeypatch):
+    def open_with(*later):
+        monkeypatch.setattr(schema, "MIGRATIONS", [*MIGRATIONS, *later])
+        connection = sqlite3.connect(tmp_path / "db")
+        schema.migrate(connection)
+        return connection
+
+    open_with().execute("INSERT INTO runs (id, record) VALUES ('run', '')").connection.commit()
+    with pytest.raises(sqlite3.OperationalError):
+        open_with("DELETE FROM runs; ALTER TABLE nothing ADD label;")
+    open_with(added := "ALTER TABLE runs ADD label DEFAULT 'old';")
+    assert open_with(added).execute("SELECT id, label FROM runs").fetchall() == [("run", "old")]
+
+
+def test_an_older_manifest_is_upgraded_and_a_newer_one_refused(tmp_path, monkeypatch):
+    (tmp_path / "arbor.json").write_text('{"format": 2, "something": "else"}')
+    with pytest.raises(InvalidInput, match="format 2, from a newer Arbor"):
+        folders.read_manifest(tmp_path)
+    folders.write_manifest(tmp_path, replace(RUN, policy_version=3))
+    monkeypatch.setattr(folders, "MANIFEST_UPGRADES", [lambda fields: fields | {"step": fields["step"] + 1}])
+    assert folders.read_manifest(tmp_path).step == 4
+
+
+@pytest.mark.parametrize("renames", [1, 2])
+def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_old_one_or_the_new(tmp_path, renames):
+    best = folders.Folders(tmp_path).checkpoint("run", "best.v1")
+    (best.with_name(".best.v1.replaced") / "old").mkdir(parents=True)
+    if renames == 2:
+        (best / "new").mkdir(parents=True)
+    folders.Folders(tmp_path).tidy()
+    assert list(best.parent.glob("*/*")) == [best / ("old" if renames == 1 else "new")]
+
+
+def test_a_database_kept_elsewhere_is_linked_and_never_replaced_by_an_empty_one(tmp_path):
+    root, elsewhere = tmp_path / "shared", tmp_path / "own" / "arbor.db"
+    storage = Storage(root, Limits(), decode_record)
+    storage.database.save_run(RUN)
+    storage.close()
+    (root / "runs" / "run").mkdir(parents=True)
+
+    def refusal(root, database):
+        with pytest.raises(InvalidInput) as error:
+            Storage(root, Limits(), decode_record, database)
+        return str(error.value)
+
+    assert "but database_path is" in refusal(root, elsewhere)
+    assert "outside the storage" in refusal(root, root / "other.db")
+    elsewhere.parent.mkdir()
+    (root / "arbor.db").rename(elsewhere)
+    assert "the storage has runs" in refusal(root, elsewhere.with_name("typo.db"))
+    assert "the runs of another storage" in refusal(tmp_path / "new", elsewhere)
+    (tmp_path / "copy" / "runs" / "run").mkdir(parents=True)
+    for path in (elsewhere, elsewhere, None):
+        storage = Storage(root, Limits(), decode_record, path)
+        assert storage.database.run("run")
+        assert [file.name for file in root.glob("arbor.db*")] == ["arbor.db"]
+        assert "another Arbor server" in refusal(tmp_path / "copy", elsewhere)
+        storage.close()
+    elsewhere.unlink()
+    with pytest.raises(InvalidInput, match="which is not on this machine"):
+        Storage(root, Limits(), decode_record, elsewhere)

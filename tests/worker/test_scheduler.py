@@ -1,0 +1,124 @@
+"""The built-in worker's scheduler, stepped by hand so that batches are known."""
+
+from collections import Counter
+
+import peft
+import pytest
+import torch
+
+from arbor.errors import ArborError
+from arbor.modeling.model import LanguageModel
+from arbor.protocol.messages import Lora, Publish
+from arbor.worker import runners
+from arbor.worker.scheduler import Scheduler
+from arbor.worker.sequence import GenerateRequest
+from tests import tiny
+from tests.training import NAME, make_rank
+
+PREAMBLE = list(range(10, 50))
+
+
+class Stepper:
+    def __init__(self, folder, capacity=4096, dtype=torch.float32):
+        self.model = LanguageModel(folder, dtype, torch.device("cpu"))
+        self.scheduler = Scheduler(self.model, tiny.make_tokenizer(), capacity)
+        self.passes = []
+        self.model.module.get_input_embeddings().register_forward_pre_hook(
+            lambda _, inputs: self.passes.append(inputs[0].numel())
+        )
+
+    def submit(self, prompt, adapter=None, **params):
+        params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
+        return self.scheduler.generate(
+            GenerateRequest(input_ids=prompt, sampling_params=params, lora_path=adapter)
+        )
+
+    def finish(self, *replies):
+        while not all(reply.done() for reply in replies):
+            self.scheduler.iterate()
+        return [reply.result() for reply in replies]
+
+
+def assert_greedy(reply, model, prompt):
+    tokens, logprobs = tiny.greedy(model, prompt, len(reply["output_ids"]))
+    assert reply["output_ids"] == tokens
+    assert [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(
+        logprobs, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])
+def test_every_kind_of_model_equals_transformers_with_little_memory(tiny_model, kind, monkeypatch):
+    monkeypatch.setattr(runners, "TOKENS_PER_PASS", 25)
+    stepper, model = Stepper(tiny_model(kind), capacity=100), tiny.load(tiny_model(kind))
+    prompts = [PREAMBLE, [*PREAMBLE, 3], PREAMBLE, [4], PREAMBLE[::-1], [*PREAMBLE[:20], *PREAMBLE]]
+    replies = stepper.finish(*(stepper.submit(prompt, max_new_tokens=20) for prompt in prompts))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(reply, model, prompt)
+
+
+def test_a_prefix_is_computed_once_and_a_late_request_joins_the_running_batch(tiny_model):
+    stepper = Stepper(tiny_model("llama"))
+    early = [stepper.submit([*PREAMBLE, own], max_new_tokens=4) for own in range(8)]
+    stepper.scheduler.iterate()
+    (late,) = stepper.finish(stepper.submit([*PREAMBLE, 100, 101], max_new_tokens=1))
+    assert late["meta_info"]["cached_tokens"] == len(PREAMBLE)
+    assert not any(reply.done() for reply in early)
+    stepper.finish(*early)
+    assert stepper.passes == [len(PREAMBLE) + 8, 8 + 2, 8, 8]
+
+
+def test_an_adapter_name_used_again_starts_with_a_cold_cache(tiny_model, tmp_path):
+    stepper = Stepper(tiny_model("llama"))
+    for seed in (1, 2):
+        expected = tiny.make_adapter(tmp_path, tiny_model("llama"), seed)
+        _, reply = stepper.finish(
+            stepper.scheduler.load_adapter("a", tmp_path), stepper.submit(PREAMBLE, "a")
+        )
+        assert_greedy(reply, expected, PREAMBLE)
+        stepper.finish(stepper.scheduler.unload_adapter("a"))
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(-1, 1), (3, 1), (-1, 0.6), (6, 0.9)])
+def test_tokens_are_drawn_from_the_truncated_distribution(tiny_model, top_k, top_p):
+    stepper, draws = Stepper(tiny_model("llama")), 2000
+    params = {"temperature": 0.2, "top_k": top_k, "top_p": top_p, "max_new_tokens": 1}
+    replies = stepper.finish(*(stepper.submit([7, 8], sampling_seed=seed, **params) for seed in range(draws)))
+    counts = Counter(reply["output_ids"][0] for reply in replies)
+
+    logits = tiny.load(tiny_model("llama"))(torch.tensor([[7, 8]])).logits[0, -1].detach()
+    kept = {}
+    for probability, token in zip(*(logits / 0.2).softmax(-1).sort(descending=True), strict=True):
+        if len(kept) == top_k or sum(kept.values()) > top_p:
+            break
+        kept[int(token)] = float(probability)
+    assert len(counts) > 1
+    assert counts.keys() <= kept.keys()
+    for token, probability in kept.items():
+        assert counts[token] / draws == pytest.approx(probability / sum(kept.values()), abs=0.035)
+
+
+def test_bf16_stays_close_to_fp32(tiny_model, tmp_path):
+    expected = tiny.make_adapter(tmp_path, tiny_model("qwen3"))
+    stepper = Stepper(tiny_model("qwen3"), dtype=torch.bfloat16)
+    _, reply = stepper.finish(stepper.scheduler.load_adapter("a", tmp_path), stepper.submit(PREAMBLE, "a"))
+    assert stepper.model.takes_trees
+    logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+    assert logprobs == pytest.approx(tiny.logprobs(expected, PREAMBLE, reply["output_ids"]).tolist(), abs=0.1)
+
+
+def test_diverged_weights_fail_their_request_with_the_cause(tiny_model, tmp_path):
+    stepper, diverged = Stepper(tiny_model("qwen3")), tiny.load(tiny_model("qwen3"))
+    diverged.lm_head.weight.data.fill_(torch.nan)
+    diverged.save_pretrained(tmp_path)
+    stepper.finish(stepper.scheduler.update_weights(tmp_path, "1"))
+    with pytest.raises(ArborError, match="diverged"):
+        stepper.finish(stepper.submit(PREAMBLE))
+
+
+@pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])
+def test_the_trainers_default_adapter_is_served_as_peft_loads_it(tiny_model, kind, tmp_path):
+    make_rank(tiny_model(kind), Lora(4, 8)).perform(Publish(NAME, str(tmp_path)), [])
+    stepper = Stepper(tiny_model(kind))
+    _, reply = stepper.finish(stepper.scheduler.load_adapter("a", tmp_path), stepper.submit(PREAMBLE, "a"))
+    assert_greedy(reply, peft.PeftModel.from_pretrained(tiny.load(tiny_model(kind)), tmp_path), PREAMBLE)
