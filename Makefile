@@ -8,7 +8,7 @@ WITH_WHEEL := scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
 	scripts/install-into.sh $(VENV) --no-deps --target "$$scratch/site" .
 
 .PHONY: install demo bench check-gpu lint format
-.PHONY: test test-faults test-sglang test-clients test-browser test-cluster test-wheel test-long
+.PHONY: test test-faults test-sglang test-clients test-browser test-cluster test-integration test-wheel test-long
 
 install: $(VENV)/installed
 
@@ -42,6 +42,10 @@ test-faults test-browser: test-%: install
 
 test-sglang test-clients: test-%: install .venv-%/installed
 	$(BIN)/pytest -m '$* and not long'
+
+# The four above in one process, which saves importing everything four times.
+test-integration: install .venv-sglang/installed .venv-clients/installed
+	$(BIN)/pytest -m '(faults or browser or sglang or clients) and not long'
 
 test-cluster: install
 	$(OFF_THE_NETWORK) $(BIN)/pytest -m 'cluster and not long'

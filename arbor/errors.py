@@ -91,7 +91,7 @@ class StorageFull(ArborError):
 
 
 def as_arbor_error(error: Exception) -> ArborError:
-    """A full disk is known by its text, which is all that survives Rust libraries and other processes."""
+    """A full disk is recognised by its message, since no errno survives Rust code or other processes."""
     known = error if isinstance(error, ArborError) else ArborError(f"{type(error).__name__}: {error}")
     if known.status == 500 and any(os.strerror(code) in str(known) for code in (errno.ENOSPC, errno.EDQUOT)):
         return StorageFull(f"the disk is full; free some space and try again ({known})")

@@ -12,13 +12,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import functools
 import gc
-import json
 import tempfile
 
 import pytest
 
 from arbor.processes.garbage import collect_rarely
-from arbor.sampling.models import response_template
 from tests import tiny
 from tests.light_server import LightServer
 from tests.servers import Server, post_group
@@ -40,20 +38,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker("light")
     # A light server's trainer collects garbage often, and would walk all imported modules each time.
     gc.freeze()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def trl_within_this_process():
-    """Real servers ask trl in a new process, which would take this one seconds for each template."""
-
-    def ask(chat_template):
-        from arbor.modeling.trl_templates import response_template_for
-
-        return response_template_for(json.loads(chat_template))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(response_template, "_ask_trl", ask)
-        yield
 
 
 @pytest.fixture(scope="session")

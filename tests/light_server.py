@@ -7,6 +7,7 @@ Its trainers and workers are Arbor's own code over real sockets, each in a threa
 import asyncio
 import contextlib
 import itertools
+import signal
 import socket
 import threading
 import traceback
@@ -137,7 +138,8 @@ class ThreadSite(Here):
 
 
 def _http_server(app):
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=600))
+    timeouts = {"timeout_keep_alive": 600, "timeout_graceful_shutdown": 2}
+    return uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", **timeouts))
 
 
 class LightServer(Server):
@@ -161,9 +163,9 @@ class LightServer(Server):
                 self._http = _http_server(create_app(self.services, LOOPBACK))
                 ready.set()
                 await self._http.serve([listener])
-                # As in a crash, no client gets a last answer.
-                for connection in list(self._http.server_state.connections):
-                    connection.transport.abort()
+                if self._http.force_exit:  # As in a crash, no client gets a last answer.
+                    for connection in list(self._http.server_state.connections):
+                        connection.transport.abort()
 
     def call(self, function, *arguments):
         """Call a plain function on the server's event loop."""
@@ -173,14 +175,14 @@ class LightServer(Server):
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result(60)
 
-    def kill(self, signal_number=None):
-        self.__exit__()
+    def kill(self, signal_number=signal.SIGKILL):
+        self._http.force_exit, self._http.should_exit = signal_number == signal.SIGKILL, True
+        self._thread.join(60)
+        assert not self._thread.is_alive()
         return self._children()
 
     def __exit__(self, *_):
-        self._http.should_exit = self._http.force_exit = True
-        self._thread.join(60)
-        assert not self._thread.is_alive()
+        self.kill()
 
     def _children(self):
         return [child for child in self._site.children if child.is_running()]

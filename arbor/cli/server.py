@@ -21,7 +21,7 @@ from arbor.errors import InvalidInput
 from arbor.processes.devices import Hardware, Layout, plan_layout, require_ray
 from arbor.processes.sites import Sites
 from arbor.runs.kinds import decode_record
-from arbor.sampling.models.loading import import_readers
+from arbor.sampling.models.without_torch import import_transformers
 from arbor.sampling.workers.engines import choose_engine
 from arbor.store.storage import Storage
 
@@ -40,7 +40,7 @@ def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hard
     listener = _listen(host, port, config)
     with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
         config.share_hub_cache()
-        import_readers()
+        import_transformers()  # Now, while the hardware is probed, rather than for the first request.
         layout, sites = _take_devices(config, storage, hardware)
         take_over_libraries_logs()
         uvloop.run(_serve(config, layout, sites, storage, listener, host))

@@ -42,7 +42,7 @@ def _distinct(ids: list[int]) -> list[int]:
 def absolute(path: Path) -> Path:
     try:
         return path.expanduser().resolve()
-    except RuntimeError as error:  # The home of a user who does not exist.
+    except RuntimeError as error:  # ~name, for a user who does not exist.
         raise InvalidInput(f"{path}: {error}") from None
 
 
@@ -153,7 +153,7 @@ class ServerConfig(Section):
     ray: RayConfig | None = None
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
-    # In arbor-ai's files. It has no effect.
+    # Accepted so that arbor-ai's config files load. It has no effect.
     inactivity_timeout: float | None = None
 
     def share_hub_cache(self) -> None:

@@ -26,7 +26,7 @@ ALLOCATOR_SETTINGS = {
 # OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
 # forward pass, and then leaves the cores to the other process.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
-# The first keeps a user's own arbor.py or random.py from shadowing the real ones.
+# PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
 # The end of a child whose machine has vanished. Connections to it may stay open for ever.
@@ -40,13 +40,11 @@ def python(module: str, *arguments: str) -> list[str]:
 
 
 def run_module(
-    module: str, *arguments: str, stdin: str = "", seconds: float | None = None
+    module: str, *arguments: str, seconds: float | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Run a short piece of work that needs torch, in a process of its own."""
     command, environment = python(module, *arguments), os.environ | _PYTHON_SETTINGS
-    return subprocess.run(
-        command, input=stdin, capture_output=True, errors="replace", timeout=seconds, env=environment
-    )
+    return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
 
 
 def free_port(host: str = LOOPBACK) -> int:

@@ -32,4 +32,5 @@ class Requests:
 
     def ending(self, record: RunRecord) -> Ending | None:
         """The graceful end that is under way, if any. The learner carries it out."""
-        return _TERMINATION if self.termination and not self.termination.error else record.ending
+        terminating = self.termination and not self.termination.error
+        return record.ending or (_TERMINATION if terminating else None)

@@ -129,7 +129,7 @@ class Policy:
                 await discard(loaded.folder)
 
     def freeze(self, why: str) -> None:
-        """No other version will come."""
+        """Stay at this version. Requests that wait for a later one are refused, and told why."""
         self._max_staleness, self._end = None, why
         self._changes.notify()
 

@@ -163,8 +163,6 @@ class Sampler:
         self, served: ServedModel, request: SampleRequest, listen: Callable[[ChoiceDelta], None] | None
     ) -> Response:
         model, options = served.model, served.options
-        if any(isinstance(prompt, Conversation) for prompt in request.prompts):
-            await model.chat.response_template.load()
         prompts = await asyncio.to_thread(lambda: [model.chat.prompt(prompt) for prompt in request.prompts])
         # Refuse before a worker is started or waited for.
         completion_room(max(prompts, key=len), model, options)

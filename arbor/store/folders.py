@@ -69,7 +69,7 @@ class Folders:
         self._runs, self._staging = root / "runs", root / "staging"
 
     def tidy(self) -> None:
-        """Undo what the last server left half done. Only the storage's holder may."""
+        """Undo what the last server left half done. The caller must hold the storage's lock."""
         self._staging.mkdir(exist_ok=True)
         for old in self._runs.glob("*/*/.*.replaced"):
             _settle(old.with_name(old.stem[1:]), trash=self.scratch())
@@ -118,7 +118,7 @@ class Folders:
         return self._runs / run_id / "checkpoints" / name
 
     def size(self, run_id: str, name: str) -> int:
-        """A checkpoint's, in bytes."""
+        """A checkpoint's size in bytes."""
         return sum(file.stat().st_size for file in self.checkpoint(run_id, name).rglob("*") if file.is_file())
 
     def scratch(self) -> Path:
@@ -126,7 +126,7 @@ class Folders:
         return self._staging / uuid.uuid4().hex
 
     async def remove(self, folders: Iterable[Path]) -> None:
-        """Their names are free at once, and no half of one is ever seen."""
+        """Each is renamed first, so its name is free at once and it is never seen half deleted."""
         await discard(*[folder.rename(self.scratch()) for folder in folders if folder.exists()])
 
     @asynccontextmanager

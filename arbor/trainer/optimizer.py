@@ -92,7 +92,7 @@ class ShardedOptimizer(Optimizer):
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        yield  # A failure ends all ranks.
+        yield  # Nothing needs undoing, since any failure ends all sharded ranks.
 
     def _clear(self) -> None:
         self._adamw.zero_grad(set_to_none=False)

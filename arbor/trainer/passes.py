@@ -17,7 +17,7 @@ from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import micro_batches
 from arbor.trainer.policies import Policy, set_gradient_checkpointing
 from arbor.trainer.scoring import score
-from arbor.trainer.sharding import most
+from arbor.trainer.sharding import max_over_ranks
 
 Pass = Generator[None, None, Result]
 
@@ -55,7 +55,7 @@ def _pass(
     logprobs: dict[int, Tensor] = {}
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=policy.base.device))
     if policy.base.sharded:
-        cut = cut + [[]] * (most(len(cut), policy.base.device) - len(cut))
+        cut = cut + [[]] * (max_over_ranks(len(cut), policy.base.device) - len(cut))
     for number, indices in enumerate(cut):
         if number:
             yield
@@ -81,7 +81,7 @@ def _compute(
     turns = [turn for sequence in sequences for turn in sequence.turns]
     if policy.base.sharded:
         # Each pass through the layers is a collective, and a model without trees makes one for each turn.
-        least = 1 if model.takes_trees else most(len(turns), model.device)
+        least = 1 if model.takes_trees else max_over_ranks(len(turns), model.device)
         turns += [_FILLER] * (least - len(turns))
     with torch.set_grad_enabled(backward), policy.base.autocast():
         scores = model.run(lambda: score(model, turns))

@@ -34,7 +34,8 @@ class ShardedModel(LanguageModel):
     def __init__(
         self, folder: Path, dtype: torch.dtype, device: torch.device, compute: torch.dtype, trained: bool
     ) -> None:
-        # In its files' dtype it is only mapped, so a machine's ranks share one copy, but for experts.
+        # Loaded in its files' dtype, the model is memory-mapped, so a machine's ranks share one copy.
+        # Only the weights of experts are copied.
         super().__init__(folder, None, torch.device("cpu"))
         self.dtype, self.device = dtype, device
         self._root: Any = _Root(self.module.requires_grad_(trained))
@@ -49,7 +50,7 @@ class ShardedModel(LanguageModel):
 
     def run(self, compute: Callable[[], T]) -> T:
         result: T = self._root(compute)
-        if not torch.is_grad_enabled():  # Otherwise the backward pass does it.
+        if not torch.is_grad_enabled():  # With gradients, the backward pass reshards.
             self._root.reshard()
         return result
 
@@ -78,7 +79,7 @@ def part_of(whole: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
-def most(count: int, device: torch.device) -> int:
+def max_over_ranks(count: int, device: torch.device) -> int:
     """The highest of all ranks' counts."""
     distributed.all_reduce(counts := torch.tensor(count, device=device), distributed.ReduceOp.MAX)
     return int(counts)

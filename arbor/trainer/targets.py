@@ -14,7 +14,7 @@ def names_layer(target: str, layer: str) -> bool:
 
 def target_names(model: LanguageModel, asked: list[str] | None) -> list[str]:
     """The asked-for layers as PEFT's `target_modules`. By default, all but the head."""
-    # PEFT would extend these names to fused experts, and refuses this one in a Mamba block.
+    # PEFT would apply the MLP's names to fused experts too, and refuses `out_proj` in a Mamba block.
     barred = set()
     if any(".experts." in name for name, _ in model.module.named_parameters()):
         barred |= {"gate_proj", "up_proj", "down_proj"}
@@ -26,7 +26,7 @@ def target_names(model: LanguageModel, asked: list[str] | None) -> list[str]:
     parts = {"all-attention": body - mlp, "all-mlp": mlp}
 
     chosen = set().union(*(part for name, part in parts.items() if asked is None or name in asked))
-    # GPT-2 has a c_proj in both parts.
+    # A name that also fits an unchosen layer gets its parent's too: GPT-2 has attn.c_proj and mlp.c_proj.
     ambiguous = set(map(_tail, body - chosen))
     targets = sorted({_tail(name, 2 if _tail(name) in ambiguous else 1) for name in chosen})
     targets += [target for target in asked or [] if target not in parts]

@@ -1,4 +1,4 @@
-"""Which token of which prefix each slot of the key-value cache holds."""
+"""The prefix cache: a trie that maps each token, in its context, to a slot of the key-value cache."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field

@@ -104,7 +104,7 @@ class TreeRunner:
         return cursor
 
     def _make_room(self, sequence: Sequence, slots: int) -> bool:
-        """Set younger sequences back as needed. They start over later, and the oldest always gets on."""
+        """Preempt younger sequences as needed. They start over later, and the oldest always advances."""
         while self._cache.available < slots:
             youngest = max(self._cursors, key=lambda other: other.serial)
             if youngest is sequence:
@@ -157,7 +157,7 @@ class RowRunner:
         self._pasts.pop(sequence, None)
 
     def forget(self, adapter: Adapter) -> None:
-        """Nothing outlives a sequence."""
+        """There is nothing to drop, since each cache goes with its sequence."""
 
 
 def _longest(sequence: Sequence) -> int:

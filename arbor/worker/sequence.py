@@ -1,4 +1,4 @@
-"""One completion in the making."""
+"""A request to generate, and the state of its completion while it is decoded."""
 
 import itertools
 import random

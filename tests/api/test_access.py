@@ -258,8 +258,8 @@ def test_a_full_queue_refuses_our_clients_and_holds_old_ones(keyed, run, llama):
     assert (run.terminate().groups["trained"], old.terminate().groups["trained"]) == (3, 4)
 
 
-@pytest.mark.faults
-def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama):
+@pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.long)])
+def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama, examples):
     schema = schemathesis.openapi.from_dict(
         ok(keyed.http.get(keyed.url.removesuffix("v1/") + "openapi.json"))
     )
@@ -271,7 +271,7 @@ def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama):
 
         @hypothesis.seed(0)
         @hypothesis.settings(
-            max_examples=40,
+            max_examples=examples,
             deadline=None,
             database=None,
             suppress_health_check=list(hypothesis.HealthCheck),

@@ -77,6 +77,11 @@ def test_old_prefixes_are_removed_but_publishers_stay(name, bare):
     assert bare_model_name(name) == bare
 
 
+@pytest.fixture(scope="module")
+def server(light_server):
+    return light_server
+
+
 def test_a_polling_client_has_each_group_trained_once_and_is_stopped_when_its_run_ends(server, llama):
     job = {"job_id": ok(server.grpo("initialize", model=llama, **ARBOR_AI))["job_id"]}
     used, queue, shuffle = set(), [], random.Random(0)

@@ -11,8 +11,8 @@ from tests.servers import post_group
 
 pytestmark = pytest.mark.clients
 
-HERE = Path(__file__).parent
-ENVIRONMENTS = HERE.parents[1] / ".venv-clients"
+TESTS = Path(__file__).parents[1]
+ENVIRONMENTS = TESTS.parent / ".venv-clients"
 KEY = "alices-key"
 
 
@@ -33,13 +33,13 @@ def model(server, dspy_model):
 @pytest.mark.parametrize(
     ("environment", "optimizer", "adapter", "slash"),
     [
-        ("dspy-2.6.27", "GRPO", "chat", ""),
+        pytest.param("dspy-2.6.27", "GRPO", "chat", "", marks=pytest.mark.long),
         ("dspy-3.0.3", "GRPO", "chat", "/"),
         ("dspy-3.0.4", "GRPO", "chat", ""),
         ("dspy-3.0.4", "GRPO", "unset", "/"),
         ("arbor-ai-on-dspy-3.4.1", "ArborGRPO", "chat", "/"),
-        ("arbor-ai-on-dspy-3.4.1", "GRPO", "chat", ""),
-        ("arbor-ai-on-dspy-3.5.1", "GRPO", "unset", "/"),
+        pytest.param("arbor-ai-on-dspy-3.4.1", "GRPO", "chat", "", marks=pytest.mark.long),
+        pytest.param("arbor-ai-on-dspy-3.5.1", "GRPO", "unset", "/", marks=pytest.mark.long),
     ],
 )
 def test_the_client_trains_checkpoints_terminates_and_samples(
@@ -50,7 +50,7 @@ def test_the_client_trains_checkpoints_terminates_and_samples(
     command = [
         python,
         "-P",
-        HERE / "old_client.py",
+        TESTS / "old_client.py",
         # Their control calls send no key, so it goes in the URL.
         server.url.replace("//", f"//alice:{KEY}@").rstrip("/") + slash,
         model,
@@ -77,7 +77,7 @@ def test_the_client_trains_checkpoints_terminates_and_samples(
 
 def test_the_oldest_tinker_sdk_trains_loads_in_place_and_samples(server, model):
     python = ENVIRONMENTS / "tinker-0.38.0" / "bin" / "python"
-    command = [python, HERE / "old_tinker.py", server.url, KEY, model]
+    command = [python, TESTS / "old_tinker.py", server.url, KEY, model]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-3000:]
     report = json.loads(result.stdout.splitlines()[-1])

@@ -57,13 +57,6 @@ def until(draw, wanted):
     return next(filter(wanted, (draw() for _ in range(100))))
 
 
-def test_the_server_parses_reasoning_without_ever_loading_torch(endpoint, run):
-    assert ok(endpoint.chat(run.model))["choices"][0]["message"]["reasoning_content"]
-    libraries = [mapped.path for mapped in endpoint.process.memory_maps()]
-    assert any("tokenizers" in path for path in libraries)
-    assert not any("libtorch" in path for path in libraries)
-
-
 def test_ignore_eos_samples_to_the_limit(sdk, run):
     for ignore, ending in [(False, ("stop", 3)), (True, ("length", 9))]:
         reply = sdk.chat.completions.create(

@@ -24,6 +24,12 @@ def test_importing_arbor_and_asking_for_help_load_no_torch():
     assert "serve" in subprocess.check_output([sys.executable, "-c", program], text=True)
 
 
+def test_a_server_that_has_read_a_model_and_trained_it_has_loaded_no_torch(server):
+    libraries = [mapped.path for mapped in server.process.memory_maps()]
+    assert any("tokenizers" in path for path in libraries)
+    assert not any("libtorch" in path for path in libraries)
+
+
 def test_a_wrong_config_key_is_named_before_anything_starts(tmp_path):
     (tmp_path / "arbor.yaml").write_text("training:\n  gpus: 2\n")
     result = arbor_command("serve", "--arbor-config", "arbor.yaml", "--storage", "storage", cwd=tmp_path)

@@ -69,7 +69,7 @@ def test_defaults_fill_only_what_a_client_leaves_out():
 
 
 @pytest.mark.parametrize(
-    "file", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda file: file.name
+    "file", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda file: file.name
 )
 def test_the_example_configs_load(file):
     assert load_config(file).training.defaults.lora

@@ -125,6 +125,7 @@ def test_a_flex_kernel_that_is_wrong_or_fails_is_found_out(tiny_model, monkeypat
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.long
 def test_the_compiled_flex_kernel_gives_the_dense_result_at_any_size():
     for seed, window in enumerate([None, 300, None]):
         tree = bushy_tree(seed, prompt=300 * seed)

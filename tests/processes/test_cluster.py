@@ -171,6 +171,7 @@ def serve(folder, config):
     )
 
 
+@pytest.mark.long
 def test_a_storage_that_a_node_does_not_share_is_refused_at_the_start(head, tmp_path):
     (storage := tmp_path / "storage").mkdir()
     own_disk = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {storage} && exec "$@"', "sh"]
@@ -187,6 +188,7 @@ def test_an_address_where_no_cluster_is_is_refused(tmp_path):
     assert f"ray.address: cannot join the cluster at {HEAD}:1" in result.stderr
 
 
+@pytest.mark.long
 def test_a_cluster_without_room_says_what_is_wanted_and_what_is_free(head, tmp_path):
     config = config_for(tmp_path, inference={"workers": 2}, timeouts={"start": 2})
     assert "Ray has no room for [{'CPU': 1, 'sampling': 1.0}, " in serve(tmp_path, config).stderr

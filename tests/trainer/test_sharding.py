@@ -54,15 +54,24 @@ def train_as_rank(rank, meeting, cases):
         torch.save(updates, meeting.with_name("updates.pt"))
 
 
-def test_two_ranks_give_the_single_rank_update_on_every_kind_of_model(tiny_model, tmp_path, monkeypatch):
+# A kind of model, whether it is checkpointed, and the dtype.
+COMMON = [("llama", False, torch.float32), ("gemma2", False, torch.float32)]
+OTHERS = [
+    ("qwen2_moe", True, torch.float32),
+    ("gpt2", False, torch.float32),
+    ("gemma3_text", True, torch.float32),
+]
+OTHERS += [("qwen3_5_text", True, torch.float32), ("qwen3", True, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    "models", [COMMON, pytest.param(OTHERS, marks=pytest.mark.long)], ids=["common", "others"]
+)
+def test_two_ranks_give_the_single_rank_update_on_every_kind_of_model(
+    tiny_model, tmp_path, monkeypatch, models
+):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-    kinds = ["llama", "qwen2_moe", "gpt2", "gemma3_text", "gemma2", "qwen3_5_text"]
-    cases = [
-        (tiny_model(kind), lora, bool(index % 2), torch.float32)
-        for index, kind in enumerate(kinds)
-        for lora in (Lora(4, 8), None)
-    ]
-    cases += [(tiny_model("qwen3"), lora, True, torch.bfloat16) for lora in (Lora(4, 8), None)]
+    cases = [(tiny_model(kind), lora, *settings) for kind, *settings in models for lora in (Lora(4, 8), None)]
     multiprocessing.spawn(train_as_rank, (tmp_path / "meeting", cases), nprocs=2)
     for case, update in zip(cases, torch.load(tmp_path / "updates.pt"), strict=True):
         assert relative_error(update, train(*case)) < (1e-4 if case[-1] == torch.float32 else 0.1), case
@@ -85,8 +94,8 @@ def sharded(tmp_path_factory):
         yield server
 
 
-@pytest.mark.faults
-@pytest.mark.parametrize("lora", [pytest.param(True, marks=pytest.mark.long), False], ids=["lora", "full"])
+@pytest.mark.long
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_a_run_moves_between_one_rank_and_two_survives_a_kill_and_exports_whole(
     server, sharded, llama, tmp_path, lora
 ):

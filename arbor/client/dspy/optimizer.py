@@ -181,7 +181,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         errors = [rollout.error for rollout in rollouts if rollout.error]
-        # One example may be beyond the program, but a broken metric or server must not go on for hours.
+        # The program may fail on a hard example, but a broken metric or server must not go on for hours.
         if any(not rollout.error and not rollout.unparsed for rollout in rollouts):
             self._failures = 0
         elif errors:

@@ -105,7 +105,7 @@ class ArborProvider(Provider):  # type: ignore[misc]
         super().__init__()
         self.reinforceable = self.finetunable = True
         self.ReinforceJob, self.TrainingJob = ArborReinforceJob, ArborTrainingJob
-        # DSPy tells `finetune` a model's name alone, but hands the LM to `kill` just before.
+        # Each model's LM settings. `finetune` gets only a name, but DSPy passes the LM to `kill` just before.
         self._settings: dict[str, dict[str, Any]] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -10,7 +11,7 @@ from typing import Any, Self
 import jinja2
 
 from arbor.errors import ContextOverflow, InvalidInput
-from arbor.sampling.models.response_template import ResponseTemplate
+from arbor.sampling.models.without_torch import import_trl_templates
 
 # Both are in the form that transformers' templates take.
 Message = dict[str, Any]
@@ -18,6 +19,8 @@ Tool = dict[str, Any]
 
 _THINK, _END_THINK = "<think>", "</think>"
 _THINK_TAG = re.compile(f"{_THINK}|{_END_THINK}")
+# A chat template with none of these words has no way to write anything but plain content.
+_STRUCTURE = re.compile("tool|think|reason", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,18 @@ def _digest(value: object) -> bytes:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).digest()
 
 
+def _response_template(tokenizer: Any) -> dict[str, Any] | None:
+    """The rules by which transformers parses replies: the tokenizer's own, or trl's. None for plain text."""
+    if not getattr(tokenizer, "response_template", None) and _STRUCTURE.search(str(tokenizer.chat_template)):
+        with contextlib.suppress(ValueError):  # trl does not know this template.
+            import_trl_templates().add_response_schema(tokenizer)
+    return getattr(tokenizer, "response_template", None)
+
+
 class Chat:
     def __init__(self, tokenizer: Any, context_length: int) -> None:
         self.tokenizer, self._context_length = tokenizer, context_length
-        self.response_template = ResponseTemplate(tokenizer)
+        self.response_template = _response_template(tokenizer)
 
     def prompt(self, prompt: Prompt) -> list[int]:
         match prompt:
@@ -151,9 +162,7 @@ class Chat:
             raise InvalidInput(
                 "the model has no chat template: use /v1/completions, or an instruction-tuned model"
             )
-        if conversation.tools and "tool_calls" not in (self.response_template.rules() or {}).get(
-            "fields", {}
-        ):
+        if conversation.tools and "tool_calls" not in (self.response_template or {}).get("fields", {}):
             raise InvalidInput("tools: neither transformers nor trl knows how this model writes tool calls")
         try:
             return str(

@@ -1,13 +1,11 @@
 """Finding a model by its hub name or folder, and reading what the server needs of it."""
 
 import asyncio
-import importlib
 import json
 import logging
 import math
 import os
 import re
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +16,7 @@ from arbor.processes.memory import ModelSize
 from arbor.protocol.filenames import ADAPTER_CONFIG
 from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.model import Folder, Model, Weights
+from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.folders import read_manifest
 from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, read_shapes
 
@@ -87,7 +86,7 @@ class ModelLoader:
                 return Weights(await asyncio.to_thread(_read_model, name, folder), step=step)
         except ArborError:
             raise
-        except Exception as error:  # Its files are anyone's, so anything can be wrong with them.
+        except Exception as error:  # A model's files can come from anyone, so any error is possible.
             raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
 
 
@@ -101,26 +100,13 @@ def _download(name: str, revision: str | None) -> Path:
                 name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"]
             )
         )
-    except Exception as error:  # The hub, its client and the network each have their own.
+    except Exception as error:  # The hub, its client and the network each raise their own types.
         reason = " ".join(str(error).split())
         raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
 
 
-def import_readers() -> None:
-    """Import what reads configs and tokenizers, without the seconds and the memory that torch would take.
-
-    transformers imports torch if it can find it. It looks once, and afterwards cannot load a model here.
-    """
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    logging.disable(logging.WARNING)  # It would warn that it found no torch.
-    try:
-        importlib.import_module("transformers.models.auto.tokenization_auto")
-    finally:
-        logging.disable(logging.NOTSET)
-        del sys.modules["torch"]
-
-
 def _read_model(name: str, folder: Folder) -> Model:
+    import_transformers()
     import transformers
 
     if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):

@@ -36,7 +36,7 @@ class ReplyFormat:
 
     def parser(self, with_tools: bool) -> Any:
         """transformers' incremental parser for this model, or None if the reply is plain text."""
-        if not (self.structured and (template := self.chat.response_template.rules())):
+        if not (self.structured and (template := self.chat.response_template)):
             return None
         if not (with_tools and self.tools):
             fields = {name: rule for name, rule in template["fields"].items() if name != "tool_calls"}

@@ -85,7 +85,7 @@ class Pool:
         try:
             while True:
                 address = await site.free_address()
-                async with self._lock:  # Not while the trainer has the memory.
+                async with self._lock:  # No worker starts while the trainer has borrowed its memory.
                     service = launch(self.assignment, address)
                 try:
                     await service.wait_until_ready()
@@ -193,7 +193,7 @@ class Pool:
         async with self._lock:
             try:
                 await self._on_every_worker(lambda worker: worker.load_adapter(name, folder))
-            except BaseException:  # Some workers may have it.
+            except BaseException:  # Some workers may have loaded it before the failure.
                 unloading = (worker.unload_adapter(name) for worker in self.workers)
                 await asyncio.gather(*unloading, return_exceptions=True)
                 raise

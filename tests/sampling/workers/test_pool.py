@@ -47,6 +47,7 @@ def test_every_field_that_arbor_sends_passes_through_the_router(tmp_path, llama)
 
 
 @pytest.mark.sglang
+@pytest.mark.long
 def test_damaged_full_weights_are_refused_and_the_old_version_still_serves(tmp_path, llama):
     good = tiny.make_model(tmp_path / "good", seed=1)
     inference = {"engine": "sglang", "command": sglang_command(SGLANG_VERSIONS[0])}

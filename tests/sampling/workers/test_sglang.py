@@ -152,6 +152,7 @@ def test_fifty_reloads_under_64_requests_lose_none_and_a_killed_worker_catches_u
 
 
 @on_one_release
+@pytest.mark.long
 def test_a_killed_worker_returns_with_the_current_adapter(sglang, start, llama):
     run, workers = start(lora=True)
     for _ in range(4):
@@ -189,6 +190,7 @@ def test_two_hundred_publishes_leave_adapters_memory_and_disk_flat(sglang, start
 
 
 @on_one_release
+@pytest.mark.long
 def test_an_adapter_can_be_swapped_after_serving_large_groups(sglang, start):
     run, workers = start(lora=True)
     step(sglang, run)
