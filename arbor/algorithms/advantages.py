@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from arbor.algorithms.rewards import is_masked, reward_std, shaped_reward
 from arbor.algorithms.rollouts import Group, Rollout
-from arbor.config.run import Baseline, RunOptions
+from arbor.config.run import EstimatorName, RunOptions
 
 # One for each completion token of a rollout, through its turns in order.
 TokenAdvantages = list[float]
@@ -65,7 +65,7 @@ class GroupBaseline(Estimator):
 
 
 # By the run option `baseline`.
-ESTIMATORS: dict[Baseline, type[Estimator]] = {"group": GroupBaseline}
+ESTIMATORS: dict[EstimatorName, type[Estimator]] = {"group": GroupBaseline}
 
 
 def estimator_for(options: RunOptions) -> Estimator:

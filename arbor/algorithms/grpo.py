@@ -108,18 +108,11 @@ def _rollout_metrics(groups: list[Group]) -> Metrics:
 
 
 def _training_metrics(sums: Counter[str]) -> Metrics:
-    # Each metric is one of the trainer's sums, divided by another.
-    ratios = {
-        "loss": ("loss", "updates"),
-        "grad_norm": ("grad_norm", "updates"),
-        "kl": ("kl", "tokens"),
-        "clip_fraction": ("clipped", "tokens"),
-        "entropy": ("entropy", "tokens"),
-        "logprob_gap": ("gap", "sampled_tokens"),
-    }
+    """The trainer's sums as means. Those that are not named here are means over tokens."""
+    counts = {"loss": "updates", "grad_norm": "updates", "logprob_gap": "sampled_tokens"}
     metrics = {
-        name: sums[total] / sums[count]
-        for name, (total, count) in ratios.items()
-        if total in sums and sums[count]
+        name: total / count
+        for name, total in sums.items()
+        if name not in ("updates", "tokens", "sampled_tokens") and (count := sums[counts.get(name, "tokens")])
     }
     return finite(metrics)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from arbor.algorithms import normalisers
@@ -35,8 +36,9 @@ class Tokens:
     logprobs: Tensor
     # Under the weights from before the step's first update.
     old_logprobs: Tensor
-    # These two are NaN where they are not known.
+    # NaN for text that was not sampled here.
     sampler_logprobs: Tensor
+    # NaN unless the step has computed them, which GRPO does only for a `beta` above 0.
     reference_logprobs: Tensor
     advantages: Tensor
     # The normaliser's. `compute_loss` applies them, so a loss need not.
@@ -45,7 +47,7 @@ class Tokens:
     sequence: Tensor
     ratio_mask: Tensor
 
-    @property
+    @cached_property
     def log_ratio(self) -> Tensor:
         return self.logprobs - self.old_logprobs
 
@@ -73,7 +75,7 @@ class Tokens:
 @dataclass(frozen=True)
 class TokenLosses:
     losses: Tensor
-    # Further values for each token. The trainer sums them, and the step makes metrics of the sums.
+    # Further values for each token. A GRPO step reports each one's mean as a metric of that name.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -84,7 +86,7 @@ def ppo(
     ratio, advantages = tokens.ratio(ratio_level), tokens.advantages
     objective = (ratio * advantages).minimum(ratio.clamp(clip_low, clip_high) * advantages)
     clipped = ((ratio > clip_high) & (advantages > 0)) | ((ratio < clip_low) & (advantages < 0))
-    return TokenLosses(-objective, {"clipped": clipped})
+    return TokenLosses(-objective, {"clip_fraction": clipped})
 
 
 def cispo(
@@ -93,7 +95,7 @@ def cispo(
     """The policy gradient, weighted by a clipped ratio. Unlike in PPO, a clipped token keeps its gradient."""
     ratio, advantages = tokens.ratio(ratio_level), tokens.advantages
     objective = ratio.detach().clamp(clip_low, clip_high) * advantages * tokens.logprobs
-    return TokenLosses(-objective, {"clipped": (ratio > clip_high) & (advantages > 0)})
+    return TokenLosses(-objective, {"clip_fraction": (ratio > clip_high) & (advantages > 0)})
 
 
 def cross_entropy(tokens: Tokens) -> TokenLosses:
@@ -134,7 +136,10 @@ def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]
     # Importance sampling corrects for a sampler that was stale, or that rounds differently.
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).nan_to_num(nan=0.0)
     losses = result.losses * gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)
-    statistics = result.statistics | {"gap": gap.abs(), "sampled_tokens": tokens.sampler_logprobs.isfinite()}
+    statistics = result.statistics | {
+        "logprob_gap": gap.abs(),
+        "sampled_tokens": tokens.sampler_logprobs.isfinite(),
+    }
     if loss.kl_weight:
         statistics["kl"] = _kl_from_reference(tokens)
         losses = losses + loss.kl_weight * statistics["kl"]

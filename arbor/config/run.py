@@ -22,7 +22,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 # The keys of `LOSS_TYPES` in algorithms/losses.py, and of `ESTIMATORS` in algorithms/advantages.py.
 LossTypeName = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"]
-Baseline = Literal["group"]
+EstimatorName = Literal["group"]
 
 _BATCH_OPTIONS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
@@ -64,7 +64,7 @@ class RunOptions(Section):
     beta: NonNegativeFloat = 0
 
     # Advantages
-    baseline: Baseline = "group"
+    baseline: EstimatorName = "group"
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated_completions: bool = False
     soft_completion_penalty_length: NonNegativeInt | None = None

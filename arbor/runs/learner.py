@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from functools import partial
 
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError
+from arbor.errors import ArborError, ProcessFailed
 from arbor.processes.waiting import together
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.saver import CheckpointSaver
@@ -13,9 +13,10 @@ from arbor.runs.journal import Journal, ended
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.publisher import Publisher
 from arbor.runs.recovery import Recovery, Task
-from arbor.runs.requests import CheckpointRequest, Requests
+from arbor.runs.requests import CheckpointRequest, Request, Requests
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.models.model import Model, Weights
+from arbor.store.records import Ending
 
 
 class Learner(ABC):
@@ -72,8 +73,11 @@ class Learner(ABC):
         for request in self._requests.checkpoints:
             if not request.done and request.step <= record.policy_version:
                 return partial(retry, partial(self._save_requested, request))
-        if self._requests.ending(record) and not record.has_backlog:
-            return partial(retry, self._end_gracefully)
+        if not record.has_backlog:
+            if record.ending:
+                return partial(retry, partial(self._end_gracefully, record.ending))
+            if (termination := self._requests.termination) and not termination.done:
+                return partial(retry, partial(self._terminate, termination))
         if self._saver.state_is_due(self._publisher.last_step_at, parking and not record.has_backlog):
             return partial(retry, self._saver.save_state)
         return self._advance if record.has_backlog else None
@@ -86,17 +90,21 @@ class Learner(ABC):
         request.done = True
         self._journal.changes.notify()
 
-    async def _end_gracefully(self) -> None:
+    async def _terminate(self, request: Request) -> None:
+        try:
+            await self._end_gracefully(Ending("succeeded", saves_final_checkpoint=True))
+        except ProcessFailed:
+            raise  # Recovery tries again.
+        except ArborError as error:
+            request.error = error
+        request.done = True
+        self._journal.changes.notify()
+
+    async def _end_gracefully(self, ending: Ending) -> None:
         """How a terminated run, a finished Tinker session and a completed job all end."""
-        ending, termination = self._requests.ending(self._journal.record), self._requests.termination
-        if ending and ending.saves_final_checkpoint and (error := await self._saver.save_named("final", {})):
-            if not termination:
-                raise error
-            termination.error = error
-            self._journal.changes.notify()
-        # Unless the caller gave up during the save, after which the run may have accepted more work.
-        elif ending and termination is self._requests.termination:
-            self._journal.end(ending.state)
+        if ending.saves_final_checkpoint and (error := await self._saver.save_named("final", {})):
+            raise error
+        self._journal.end(ending.state)
 
     async def release(self, was_serving: bool, cause: ArborError | None) -> None:
         """The workers of a run that has ended well go on serving its last version."""

@@ -12,7 +12,7 @@ from arbor.processes.waiting import Changes
 class Phase(Enum):
     # Holds no devices, and nobody needs it.
     PARKED = auto()
-    # Parked by an error from outside, such as a full disk or busy devices.
+    # Parked by an error, such as a full disk or busy devices. Users see it as parked, with that error.
     BLOCKED = auto()
     # Finding its model, and asking for workers and a trainer.
     WAKING = auto()

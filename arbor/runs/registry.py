@@ -78,7 +78,7 @@ class Registry:
         """Park the user's idle runs until `spec` fits, so an interrupted script cannot block its next try."""
         for run in self.living(user):
             if run.is_idle(idle_seconds) and not self._policies.make_room(spec):
-                await run.park()
+                await run.park(idle_seconds)
 
     def living(self, user: str | None) -> list[Run]:
         """Oldest first."""

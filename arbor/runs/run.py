@@ -24,7 +24,7 @@ from arbor.runs.journal import Journal, ended
 from arbor.runs.learner import Learner
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.recovery import give_up
-from arbor.runs.requests import CheckpointRequest, Requests, TerminateRequest
+from arbor.runs.requests import CheckpointRequest, Request, Requests
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.policies import Key
 from arbor.sampling.policy import Policy
@@ -105,31 +105,31 @@ class Run(ABC):
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
         self.checkpoints.folder(name)  # Refuses a bad name.
         self._requests.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
-        self._changes.notify()
         try:
-            await self._wake_until(lambda: request.done)
+            await self._wait_for(request)
         finally:
             self._requests.checkpoints.remove(request)
-        if request.error:
-            raise request.error
 
     async def terminate(self) -> None:
         """Train what was accepted, save `final`, and end. A failure leaves the run alive."""
         await self._changes.until(lambda: not self._requests.termination)
         if self.record.live:
             self._journal.close_step()
-            self._requests.termination = request = TerminateRequest()
-            self._changes.notify()
+            self._requests.termination = request = Request()
             try:
-                await self._wake_until(lambda: request.error or not self.record.live)
+                await self._wait_for(request)
             finally:
                 self._requests.termination = None
                 self._changes.notify()
-            if request.error:
-                raise request.error
         if self.record.state != "succeeded":
             raise ended(self.record)
         await asyncio.shield(self.released)
+
+    async def _wait_for(self, request: Request) -> None:
+        self._changes.notify()
+        await self._wake_until(lambda: request.done)
+        if request.error:
+            raise request.error
 
     async def cancel(self) -> None:
         self._journal.end("cancelled")
@@ -148,12 +148,13 @@ class Run(ABC):
             log.info("Parking run %s, which nobody is using", self.id)
             self._lifecycle.on(Event.IDLE)
 
-    async def park(self) -> None:
-        """Returns when the run is parked, or in use again."""
+    async def park(self, idle_seconds: float) -> None:
+        """Returns when the run has freed its devices, or is in use again."""
         await self._changes.until(lambda: self.phase not in (Phase.WAKING, Phase.LOADING))
-        if self.is_idle(0):
+        if self.is_idle(idle_seconds):
             self.start_parking()
-        await self._changes.until(lambda: self.phase not in (Phase.DRAINING, Phase.RELEASING))
+        in_use = Phase.WAKING, Phase.LOADING, Phase.SERVING
+        await self._changes.until(lambda: not self._learner or self.phase in in_use)
 
     async def close(self) -> None:
         """Free the devices at once. The run stays live on disk, for the next server."""
@@ -161,7 +162,7 @@ class Run(ABC):
         await self.released
 
     def _require_not_ending(self) -> None:
-        if self._requests.ending(self.record):
+        if self.record.ending or self._requests.termination:
             raise ended(self.record)
 
     def _wake(self) -> None:
@@ -225,12 +226,14 @@ class Run(ABC):
             await self._learner.release(was_serving, cause)
             self._learner = None
             self._lifecycle.on(Event.RELEASED)
+            self._changes.notify()  # A blocked run keeps its phase, but `park` waits for this too.
 
     def _handle_failure(self, cause: ArborError) -> None:
-        """A cause from outside the run blocks it until that has passed. Any other cause ends it."""
+        """Leave the run blocked if waiting can help, and otherwise end it."""
         is_new = str(cause) != str(self._lifecycle.last_error)
         self._lifecycle.fail(cause)
         if self.record.started:
+            # Without a learner it failed to get its model or its devices, and nothing was damaged.
             can_wait = not self._learner or isinstance(cause, StorageFull)
         else:
             can_wait = self.record.queues_to_start and isinstance(cause, DevicesBusy | StorageFull)

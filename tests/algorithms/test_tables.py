@@ -7,15 +7,15 @@ import torch
 
 from arbor.algorithms import advantages
 from arbor.algorithms.grpo import plan_batches
-from arbor.algorithms.losses import LOSS_TYPES, LOSSES, compute_loss
-from arbor.config.run import Baseline, LossTypeName, RunOptions
+from arbor.algorithms.losses import LOSS_TYPES, LOSSES, TokenLosses, compute_loss
+from arbor.config.run import EstimatorName, LossTypeName, RunOptions
 from arbor.protocol.messages import Loss
 from arbor.trainer.loss_inputs import tokens_of
-from tests.training import random_groups
+from tests.training import make_rank, random_groups, run_step
 
 
 def test_each_value_of_an_option_has_its_row_and_each_row_its_value():
-    assert set(get_args(Baseline)) == advantages.ESTIMATORS.keys()
+    assert set(get_args(EstimatorName)) == advantages.ESTIMATORS.keys()
     assert set(get_args(LossTypeName)) == LOSS_TYPES.keys()
     assert {row.loss for row in LOSS_TYPES.values()} <= LOSSES.keys()
 
@@ -25,9 +25,22 @@ def test_each_value_of_an_option_has_its_row_and_each_row_its_value():
 def test_each_loss_type_takes_its_settings_and_gives_a_gradient_with_each_estimator(loss_type, baseline):
     options, row = RunOptions(loss_type=loss_type, baseline=baseline), LOSS_TYPES[loss_type]
     (batch,) = plan_batches(random_groups([3, 4]), options, ranks=1)
+    for sequence in batch:
+        sequence.reference_logprobs = [-1.5] * sequence.length
     logprobs = torch.full([sum(sequence.length for sequence in batch)], -1.0, requires_grad=True)
     compute_loss(tokens_of(batch, logprobs), Loss(row.loss, row.settings(options)))[0].backward()
     assert 0 < logprobs.grad.norm() < torch.inf
+
+
+def test_the_statistics_of_a_loss_become_metrics(tiny_model, monkeypatch):
+    def halves(tokens, **_):
+        return TokenLosses(
+            -tokens.advantages * tokens.logprobs, {"half": torch.full_like(tokens.logprobs, 0.5)}
+        )
+
+    monkeypatch.setitem(LOSSES, "ppo", halves)
+    result, _ = run_step(make_rank(tiny_model("llama")), random_groups([3]), RunOptions(num_iterations=2))
+    assert result.metrics["half"] == 0.5
 
 
 class ByPosition(advantages.GroupBaseline):

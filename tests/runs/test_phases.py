@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from arbor import ArborError
+from arbor.errors import StorageFull
 from arbor.protocol.messages import Forward, ForwardBackward, OptimizerStep
+from arbor.runs.journal import Journal
 from arbor.runs.phases import TRANSITIONS, Lifecycle, Phase
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.runs.trainers import Trainer
@@ -210,6 +212,31 @@ def test_a_terminating_run_takes_no_group_until_its_final_checkpoint_has_failed(
     with pytest.raises(ArborError, match="saving the checkpoint final failed"):
         ending.result()
     assert (watched.train(1).policy_version, watched.history) == (2, AWAKEN)
+
+
+def test_a_full_disk_at_the_last_moment_of_terminate_fails_only_its_caller(watched, monkeypatch):
+    def full(journal, state):
+        raise StorageFull("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "end", full)
+        assert "the disk is full" in refusal(watched.server.grpo("terminate"), 507)
+    assert watched.history == AWAKEN
+    assert watched.run.terminate().state == "succeeded"
+
+
+def test_terminate_does_not_claim_a_final_checkpoint_when_a_tinker_session_ends_the_run_first(
+    server, llama, threads
+):
+    client = create(service := connect(server.url), llama)
+    inner = server.services.runs.find(client.model_id, None)
+    with frozen(*server.children("arbor.trainer")):
+        client.forward_backward(lesson(0), "cross_entropy")
+        eventually(lambda: inner.record.has_backlog)
+        terminating = threads.submit(server.grpo, "terminate", job_id=client.model_id)
+        eventually(lambda: inner._requests.termination)
+        service.close("success").result()
+    assert "was terminated" in refusal(terminating.result(), 409)
 
 
 def test_a_job_whose_final_checkpoint_cannot_be_saved_fails(server, watched, llama):

@@ -8,7 +8,7 @@ import pytest
 
 from scripts.store_format_sample import ARCHIVE
 from tests.jobs import final_of, finished, jsonl, preferences
-from tests.servers import greedy_reply, ok, post_fixed, weights_in
+from tests.servers import greedy_reply, ok, post_fixed, same_weights, weights_in
 from tests.tinkering import folder_of
 from tests.training import relative_error
 
@@ -61,6 +61,10 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
         if tinker := expected.get("tinker"):
             folder = server.client.get_run(tinker["run"]).checkpoint("recovered")
             assert relative_error(weights_in(folder), weights_in(folder_of(server, tinker["twin"]))) < 1e-3
+            api, call = server.url.replace("/v1/", "/api/v1/"), {"model_id": tinker["run"], "seq_id": 99}
+            promise = ok(server.http.post(f"{api}save_weights", json=call | {"path": "later"}))
+            saved = ok(server.http.post(f"{api}retrieve_future", json=promise))
+            assert same_weights(folder_of(server, saved["path"]), folder)
 
         if jobs := expected.get("jobs"):
             job, twin = (

@@ -24,7 +24,7 @@ folders, templates = json.load(sys.stdin)
 models = [_read_model(folder, Folder.at(pathlib.Path(folder))) for folder in folders]
 assert "trl" not in sys.modules, "a plain template needs no parser"
 parsers = [Chat(types.SimpleNamespace(chat_template=each), 1).response_template for each in templates]
-assert "torch" not in sys.modules
+assert not {"torch", "datasets", "trl.data_utils"} & sys.modules.keys(), "neither loaded nor left as a mock"
 facts = [(m.size, m.context_length, m.chat.end_of_turn) for m in models]
 print(msgspec.json.encode([facts, parsers]).decode())
 """

@@ -1,4 +1,4 @@
-"""The programs that a worker can be. Nothing outside this folder knows which one is in use."""
+"""The programs that a worker can be. The rest of the server drives them all alike."""
 
 from arbor.config.server import InferenceConfig
 from arbor.processes.devices import Layout
@@ -6,7 +6,7 @@ from arbor.sampling.workers.engines.builtin import Builtin
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.engines.sglang import SGLang
 
-# `auto` takes the first that suits the machine.
+# `auto` takes the first that suits the machine. The built-in one suits any, so it comes last.
 ENGINES: list[type[Engine]] = [SGLang, Builtin]
 
 
