@@ -39,19 +39,22 @@ from tests.servers import Server, hardware
 CPU = torch.device("cpu")
 TIME_SLICE_SECONDS = 0.05
 
-# transformers changes settings of the whole process while it loads a model.
+# transformers changes settings of the whole process while it makes a model, for a child or for a test.
 _loading = threading.RLock()
 
 
 def _one_at_a_time(load):
-    def locked(*arguments):
+    def locked(*arguments, **options):
         with _loading:
-            return load(*arguments)
+            return load(*arguments, **options)
 
     return locked
 
 
 modeling._read = _one_at_a_time(modeling._read)
+for name in ("from_pretrained", "_from_config"):
+    method = getattr(transformers.PreTrainedModel, name).__func__
+    setattr(transformers.PreTrainedModel, name, classmethod(_one_at_a_time(method)))
 
 
 class Child:
