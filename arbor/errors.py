@@ -11,6 +11,8 @@ class ArborError(Exception):
 
     status = 500
     code = "server_error"
+    # Whether it is no fault of a run's, and may pass. A run that meets it is parked instead of failing.
+    parks_run = False
 
 
 class InvalidInput(ArborError, ValueError):
@@ -37,8 +39,16 @@ class NotFound(ArborError, LookupError):
     code = "not_found"
 
 
+class EpisodeIncomplete(NotFound):
+    pass
+
+
 class ModelNotFound(NotFound):
     code = "model_not_found"
+
+
+class BaseModelChanged(ModelNotFound):
+    parks_run = True
 
 
 class RunEnded(ArborError):
@@ -75,6 +85,10 @@ class ProcessFailed(ArborError, RuntimeError):
     code = "process_failed"
 
 
+class WorkersFailed(ProcessFailed):
+    parks_run = True
+
+
 class ServerStopping(ArborError):
     status = 503
     code = "server_stopping"
@@ -88,6 +102,7 @@ class DeadlineExceeded(ArborError, TimeoutError):
 class StorageFull(ArborError):
     status = 507
     code = "storage_full"
+    parks_run = True
 
 
 def as_arbor_error(error: Exception) -> ArborError:

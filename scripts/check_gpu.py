@@ -24,6 +24,7 @@ from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.processes.process import Process
 from arbor.processes.sites import python
 from arbor.protocol.messages import Create, ForwardBackward, Lora, Loss, TrainingSequence, Turn
+from arbor.protocol.tokens import floats
 from arbor.sampling.workers.engines import choose_engine
 from arbor.trainer.flex import FlexTreeAttention
 from arbor.trainer.operations import Rank
@@ -62,7 +63,7 @@ class Checks:
         preamble = [3 + index * 7 % 300 for index in range(300)]
         samples = [rollout.samples[0] for group in random_groups([8, 8, 8]) for rollout in group.rollouts]
         batch = [
-            TrainingSequence([Turn(preamble + each.prompt, each.completion)], advantages=1.0)
+            TrainingSequence([Turn.of([*preamble, *each.turn.prompt], each.turn.completion)], floats(1))
             for each in samples
         ]
         rank = Rank(Base(str(folder), folder, DTYPES[dtype], torch.device(device)))

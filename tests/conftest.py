@@ -11,18 +11,17 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import functools
-import gc
 import tempfile
 
 import pytest
 
-from arbor.processes.garbage import collect_rarely
+from arbor.processes.garbage import begin_imports, end_imports
 from tests import tiny
 from tests.light_server import LightServer
 from tests.servers import Server, post_group
 from tests.tinkering import connect
 
-collect_rarely()
+begin_imports()
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
 os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = tempfile.mkdtemp(prefix="wandb-")
 
@@ -36,8 +35,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "server_type" in item.fixturenames:
             item.add_marker("light")
-    # A light server's trainer collects garbage often, and would walk all imported modules each time.
-    gc.freeze()
+    end_imports()
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,8 @@ SGLANG_RELEASES = [
     pytest.param(SGLANG_VERSIONS[0], marks=pytest.mark.sglang),
     pytest.param(SGLANG_VERSIONS[1], marks=[pytest.mark.sglang, pytest.mark.long]),
 ]
+# No name resolves, so a browser reaches nothing but the server's address.
+BROWSER_FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -148,6 +151,21 @@ class Server:
     def listening_addresses(self):
         processes = [self.process, *self.process.children(recursive=True)]
         return {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+def small_disk(folder):
+    """A wrapper that gives a server 16 MiB at this folder."""
+    folder.mkdir()
+    mount = f'mount -t tmpfs -o size=16m none {folder} && exec "$@"'
+    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*wrapper, "true"]).returncode:
+        pytest.skip("this machine does not let a user mount a small disk")
+    return wrapper
+
+
+def seen_from(server, path):
+    """The path among the server's own mounts."""
+    return Path(f"/proc/{server.process.pid}/root{path}")
 
 
 def command_of(process):

@@ -137,6 +137,7 @@ def make_adapter(folder, base, seed=0):
 
 
 def logprobs(model, prompt, completion, temperature=1.0):
+    prompt, completion = list(map(int, prompt)), list(map(int, completion))
     logits = model(input_ids=torch.tensor([prompt + completion]), use_cache=False).logits[
         0, len(prompt) - 1 : -1
     ]

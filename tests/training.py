@@ -8,7 +8,7 @@ import torch
 from arbor.algorithms.grpo import train_step
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.algorithms.updates import TrainablePolicy
-from arbor.protocol.messages import Create, OptimizerStep
+from arbor.protocol.messages import Create, OptimizerStep, Turn
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from tests.tiny import VOCABULARY
@@ -67,7 +67,10 @@ def random_groups(sizes, temperature=1.0, seed=0):
         prompt, opening = preamble + tokens(1, 8), tokens(2, 2)
         completions = [opening[: index % 3] + tokens(1, 10) for index in range(size)]
         rollouts = [
-            Rollout([Sample(prompt, completion, temperature, "stop" if index else "length")], source.random())
+            Rollout(
+                [Sample(Turn.of(prompt, completion, temperature), "stop" if index else "length")],
+                source.random(),
+            )
             for index, completion in enumerate(completions)
         ]
         groups.append(Group(rollouts))

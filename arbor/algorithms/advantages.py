@@ -3,12 +3,15 @@
 import statistics
 from abc import ABC, abstractmethod
 
+import numpy as np
+from numpy.typing import NDArray
+
 from arbor.algorithms.rewards import is_masked, reward_std, shaped_reward
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import EstimatorName, RunOptions
 
 # One for each completion token of a rollout, through its turns in order.
-TokenAdvantages = list[float]
+TokenAdvantages = NDArray[np.float64]
 
 # TRL's guard against dividing by a vanishing standard deviation.
 _STD_EPSILON = 1e-4
@@ -26,7 +29,10 @@ class Estimator(ABC):
 
     @abstractmethod
     def advantages(self, groups: list[Group]) -> list[list[TokenAdvantages]]:
-        """For each of a step's groups, skipped ones included, the advantages of each of its rollouts."""
+        """For each of a step's groups, skipped ones included, the advantages of each of its rollouts.
+
+        No group that it is given is empty.
+        """
 
 
 class GroupBaseline(Estimator):
@@ -49,7 +55,7 @@ class GroupBaseline(Estimator):
             # Unlike fmean, this mean is exact, so equal rewards give exactly zero.
             baseline = statistics.mean(group_rewards)
             pairs = zip(group.rollouts, group_rewards, strict=True)
-            advantages.append([[(reward - baseline) / scale] * rollout.length for rollout, reward in pairs])
+            advantages.append([np.full(each.length, (reward - baseline) / scale) for each, reward in pairs])
         return advantages
 
     def _scales(self, rewards: list[list[float]]) -> list[float]:

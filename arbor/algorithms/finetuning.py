@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import ClassVar
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -15,15 +16,16 @@ from arbor.algorithms.schedules import learning_rate
 from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Loss, TrainingSequence, Turn
+from arbor.protocol.tokens import Floats, floats
 
 
 class Example(Struct, frozen=True):
     """One line of a training file, as tokens. It is stored by field name."""
 
-    # Each is a prompt and its completion. For DPO, the preferred completion and then the other.
-    turns: list[tuple[list[int], list[int]]]
+    # For DPO, the preferred completion and then the other.
+    turns: list[Turn]
     # For DPO, under the weights that the job began with.
-    reference_logprobs: list[float] | None = None
+    reference_logprobs: Floats | None = None
 
 
 class Objective(ABC):
@@ -45,7 +47,7 @@ class Sft(Objective):
     default_learning_rate, needs_reference = 1e-5, False
 
     def sequence(self, example: Example) -> TrainingSequence:
-        return TrainingSequence([Turn(*turn) for turn in example.turns], advantages=1.0)
+        return TrainingSequence(example.turns, advantages=floats(1))
 
     def normaliser(self, sequences: list[TrainingSequence]) -> int:
         return sum(sequence.length for sequence in sequences)
@@ -58,9 +60,8 @@ class Dpo(Objective):
         self.loss = Loss("dpo", {"dpo_beta": beta})
 
     def sequence(self, example: Example) -> TrainingSequence:
-        preferred, other = turns = [Turn(*turn) for turn in example.turns]
-        signs = [1.0] * len(preferred.completion) + [-1.0] * len(other.completion)
-        return TrainingSequence(turns, signs, reference_logprobs=example.reference_logprobs)
+        signs = np.repeat(floats([1, -1]), [turn.completion_length for turn in example.turns])
+        return TrainingSequence(example.turns, signs, reference_logprobs=example.reference_logprobs)
 
     def normaliser(self, sequences: list[TrainingSequence]) -> int:
         return len(sequences)

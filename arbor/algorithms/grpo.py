@@ -4,24 +4,36 @@ import math
 from collections import Counter
 from statistics import fmean
 
+import numpy as np
+
 from arbor.algorithms.advantages import TokenAdvantages, estimator_for
 from arbor.algorithms.losses import LOSS_TYPES
 from arbor.algorithms.metrics import Metrics, finite, means
 from arbor.algorithms.normalisers import UpdateSize
 from arbor.algorithms.rewards import is_masked, reward_std
-from arbor.algorithms.rollouts import Group, Rollout
+from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.algorithms.schedules import learning_rate, rollouts_per_update
 from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
 from arbor.config.run import RunOptions
-from arbor.protocol.messages import Loss, TrainingSequence, Turn
+from arbor.protocol.messages import Loss, TrainingSequence
+from arbor.protocol.tokens import Floats, floats
 
 
 async def train_step(
-    policy: TrainablePolicy, groups: list[Group], step: int, options: RunOptions, ranks: int
+    policy: TrainablePolicy,
+    groups: list[Group],
+    step: int,
+    options: RunOptions,
+    ranks: int,
+    earlier_steps: int = 0,
 ) -> StepResult:
-    rate = learning_rate(step, options)
-    result = StepResult(_rollout_metrics(groups) | {"learning_rate": rate})
-    if options.learning_rate and not rate and step > options.warmup_steps:
+    """`earlier_steps` are those of the run that this one resumes, which count towards the schedule."""
+    rate = learning_rate(earlier_steps + step, options)
+    result = StepResult(_group_metrics(groups, step) | {"learning_rate": rate})
+    if not (groups := [group for group in groups if group.rollouts]):
+        return result
+    result.metrics |= _rollout_metrics(groups)
+    if options.learning_rate and not rate and earlier_steps + step > options.warmup_steps:
         result.warnings.append("the learning rate has decayed to zero at max_steps, so steps no longer learn")
     batches = plan_batches(groups, options, ranks)
     sequences = [sequence for batch in batches for sequence in batch]
@@ -82,27 +94,39 @@ def plan_batches(groups: list[Group], options: RunOptions, ranks: int) -> list[l
 def _sequence(rollout: Rollout, advantages: TokenAdvantages, weight: float) -> TrainingSequence:
     if len(advantages) != rollout.length:
         raise ValueError(f"the estimator gave {len(advantages)} advantages for {rollout.length} tokens")
-    turns = [Turn(sample.prompt, sample.completion, sample.temperature) for sample in rollout.samples]
-    logprobs = [
-        x for sample in rollout.samples for x in sample.logprobs or [math.nan] * len(sample.completion)
-    ]
-    return TrainingSequence(turns, advantages, weight, sampler_logprobs=logprobs)
+    logprobs = np.concatenate([_sampler_logprobs(sample) for sample in rollout.samples])
+    return TrainingSequence([sample.turn for sample in rollout.samples], floats(advantages), weight, logprobs)
+
+
+def _sampler_logprobs(sample: Sample) -> Floats:
+    if sample.logprobs is None:
+        return np.full(sample.turn.completion_length, math.nan, np.float32)
+    return sample.logprobs
+
+
+def _group_metrics(groups: list[Group], step: int) -> Metrics:
+    """Those that a step has even if every rollout was left out."""
+    ages = [rollout.age_at(step) for group in groups for rollout in group.rollouts]
+    posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
+    return posted | {
+        "groups": len(groups),
+        "skipped_groups": sum(group.skipped is not None for group in groups),
+        "items": len(ages),
+        "stale_items": sum(group.stale for group in groups),
+        "sample_age": fmean(ages or [0]),
+    }
 
 
 def _rollout_metrics(groups: list[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     lengths = [rollout.length for rollout in rollouts]
-    posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
-    return posted | {
-        "groups": len(groups),
-        "skipped_groups": sum(group.skipped is not None for group in groups),
-        "items": len(rollouts),
+    return {
         "reward": fmean(rollout.reward for rollout in rollouts),
         "reward_std": fmean(reward_std([rollout.reward for rollout in group.rollouts]) for group in groups),
         "completion_length": fmean(lengths),
         "max_completion_length": max(lengths),
         "truncated_fraction": fmean(rollout.truncated for rollout in rollouts),
-        "prompt_tokens": sum(len(sample.prompt) for rollout in rollouts for sample in rollout.samples),
+        "prompt_tokens": sum(sample.turn.prompt_length for rollout in rollouts for sample in rollout.samples),
         "completion_tokens": sum(lengths),
     }
 

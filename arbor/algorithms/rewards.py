@@ -11,7 +11,7 @@ def shaped_reward(rollout: Rollout, options: RunOptions) -> float:
     soft, hard = options.soft_completion_penalty_length, options.max_completion_length
     if soft is None or hard is None or rollout.reward <= 0:
         return rollout.reward
-    longest = max(len(sample.completion) for sample in rollout.samples)
+    longest = max(sample.turn.completion_length for sample in rollout.samples)
     return rollout.reward * min(1, max(0, (hard - longest) / (hard - soft)))
 
 

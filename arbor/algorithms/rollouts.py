@@ -7,17 +7,17 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from arbor.protocol.messages import Turn
+from arbor.protocol.tokens import Floats
+
 
 class Sample(Struct, frozen=True):
-    """One turn as it was drawn: a prompt and its completion, exactly as the trainer will see them."""
+    """One turn as it was drawn, exactly as the trainer will see it."""
 
-    prompt: list[int]
-    completion: list[int]
-    # What the logits were divided by for `logprobs`.
-    temperature: float
+    turn: Turn
     finish_reason: Literal["stop", "length"]
     # Both are None for text that was posted without having been sampled here.
-    logprobs: list[float] | None = None
+    logprobs: Floats | None = None
     policy_version: int | None = None
     greedy: bool = False
 
@@ -31,11 +31,16 @@ class Rollout(Struct, frozen=True):
     @property
     def length(self) -> int:
         """The number of completion tokens. Only those carry loss."""
-        return sum(len(sample.completion) for sample in self.samples)
+        return sum(sample.turn.completion_length for sample in self.samples)
 
     @property
     def truncated(self) -> bool:
         return any(sample.finish_reason == "length" for sample in self.samples)
+
+    def age_at(self, step: int) -> int:
+        """How many versions its oldest sample is behind the policy that this step trains. 0 is on-policy."""
+        versions = [sample.policy_version for sample in self.samples if sample.policy_version is not None]
+        return step - 1 - min(versions, default=step - 1)
 
 
 class Group(Struct, frozen=True):
@@ -46,3 +51,5 @@ class Group(Struct, frozen=True):
     skipped: str | None = None
     # What the client measured and posted with the group.
     metrics: dict[str, float] = field(default_factory=dict)
+    # How many more were posted, and left out for their age. That can leave none.
+    stale: int = 0

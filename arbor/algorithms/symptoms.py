@@ -3,9 +3,12 @@
 import math
 
 from arbor.algorithms.metrics import Metrics, means
+from arbor.config.run import RunOptions
 
 # Symptoms are judged on this many of the latest steps, and never on fewer.
 WINDOW = 8
+# A rollout that takes long, or waits for its score, is this much older than max_staleness alone makes it.
+_USUAL_DELAY = 2
 
 _NO_SIGNAL = (
     "most groups carry no signal, and are skipped. The task may be too hard or too easy, "
@@ -15,9 +18,13 @@ _TRUNCATED = (
     "most completions are truncated, so rewards judge unfinished text. "
     "Raise max_tokens or max_completion_length"
 )
+_OLD = (
+    "samples are old when they are trained (see sample_age), so they come from another policy than the one "
+    "that learns from them. Post samples sooner and only once, or set max_sample_age"
+)
 _DISAGREEMENT = (
-    "the sampler and the trainer disagree on logprobs, which distorts the gradient. Lower max_staleness "
-    "or the learning rate, post samples sooner, or sample without penalties and response_format"
+    "the sampler and the trainer disagree on logprobs, which distorts the gradient. Lower the learning rate, "
+    "train on newer samples (see sample_age), or sample without penalties and response_format"
 )
 _COLLAPSE = (
     "entropy has collapsed: the model says nearly the same every time, and no longer explores. "
@@ -25,14 +32,16 @@ _COLLAPSE = (
 )
 
 
-def symptoms(steps: list[Metrics]) -> list[str]:
+def symptoms(steps: list[Metrics], options: RunOptions) -> list[str]:
     """No text holds a figure, so a symptom that lasts keeps its text and is logged only once."""
     if len(steps) < WINDOW:
         return []
     mean = means(steps)
+    staleness = 1 if options.max_staleness is None else options.max_staleness
     found = {
-        _NO_SIGNAL: mean["skipped_groups"] >= 0.8 * mean["groups"],
-        _TRUNCATED: mean["truncated_fraction"] > 0.5,
+        _NO_SIGNAL: mean["skipped_groups"] >= 0.8 * mean["groups"] and not mean.get("stale_items"),
+        _TRUNCATED: mean.get("truncated_fraction", 0) > 0.5,
+        _OLD: mean.get("sample_age", 0) > max(staleness + _USUAL_DELAY, options.max_sample_age or 0),
         _DISAGREEMENT: mean.get("logprob_gap", 0) > 0.1,
         _COLLAPSE: mean.get("entropy", math.inf) < 0.05,
     }

@@ -16,6 +16,7 @@ from arbor.protocol.messages import (
     Result,
     TrainingSequence,
 )
+from arbor.protocol.tokens import Floats
 
 NOT_FINITE = "a gradient was not finite, so its update was skipped"
 
@@ -27,7 +28,7 @@ class TrainablePolicy:
     name: str
     perform: Callable[[Operation, list[TrainingSequence] | None], Awaitable[Result]]
 
-    async def logprobs(self, batch: list[TrainingSequence], reference: bool = False) -> list[list[float]]:
+    async def logprobs(self, batch: list[TrainingSequence], reference: bool = False) -> list[Floats]:
         """For each sequence. With `reference`, under the weights that training began from."""
         return (await self.perform(Forward(self.name, reference), batch)).in_order()
 

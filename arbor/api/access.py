@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import ipaddress
 import re
+from collections import deque
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -31,7 +32,9 @@ class AccessMiddleware:
         request, answering = Request(scope, receive), False
 
         async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
+            if len(unread) > 1:
+                await asyncio.sleep(0)  # An upload is parsed piece by piece, and must let others go on.
+            return unread.popleft() if unread else await receive()
 
         async def answer(message: Message) -> None:
             nonlocal answering
@@ -42,7 +45,7 @@ class AccessMiddleware:
             self._check_origin(request.headers)
             if not scope["path"].startswith(self._keyless):
                 scope["user"] = self._identify(request.headers)
-            unread: list[Message] = [{"type": "http.request", "body": await self._read_body(request)}]
+            unread = await self._read_body(request)
             await self._app(scope, receive_again, answer)
         except ClientDisconnect:
             pass
@@ -89,16 +92,19 @@ class AccessMiddleware:
             "as http://user:KEY@host:port/v1/"
         )
 
-    async def _read_body(self, request: Request) -> bytes:
-        limit, body = self._config.limits.body_bytes, bytearray()
+    async def _read_body(self, request: Request) -> deque[Message]:
+        limit, size, pieces = self._config.limits.body_bytes, 0, deque[Message]()
         too_large = TooLarge(f"a request's body may have {limit} bytes (limits.body_bytes)")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
+            if (size := size + len(chunk)) > limit:
                 raise too_large
-        return bytes(body)
+            if chunk:
+                pieces.append({"type": "http.request", "body": chunk, "more_body": True})
+        last = pieces.pop()["body"] if pieces else b""
+        pieces.append({"type": "http.request", "body": last})
+        return pieces
 
 
 def _digest(key: str) -> bytes:

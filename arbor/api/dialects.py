@@ -128,9 +128,9 @@ _ROUND_KEY = re.compile(r"round:(\d+):(\w+)")
 
 
 def fingerprint(rollouts: list[PostedRollout]) -> str:
-    """A group's content as text. Stored retry keys hold its digest, so the text must stay as it is."""
+    """A digest of a group's content. Stored retry keys hold it, so the text must stay as it is."""
     entries = (f"PostedItem(source={each.source!r}, reward={each.reward!r})" for each in rollouts)
-    return f"[{', '.join(entries)}]"
+    return hashlib.blake2b(f"[{', '.join(entries)}]".encode(), digest_size=16).hexdigest()
 
 
 class Rounds:
@@ -159,11 +159,10 @@ class Rounds:
             self._offered = _ids_for(self._largest) if self._largest else self._offered
             self._round, self._posted = self._round + 1, 0
 
-    def retry_key(self, batch_id: int, content: str) -> str:
-        """The key under which this content was first posted in this round or the last."""
+    def retry_key(self, batch_id: int, digest: str) -> str:
+        """The key under which this `fingerprint` was first posted in this round or the last."""
         self._posted += 1
         self._next_id = max(self._next_id, batch_id + 1)
-        digest = hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
         return self._repeats.remember(digest, f"round:{self._round}:{digest}")
 
 

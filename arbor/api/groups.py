@@ -1,16 +1,17 @@
 """Reading a run's stored groups."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
 
-from arbor.algorithms.rollouts import Group
 from arbor.api.runs import Number, quick_json
 from arbor.api.services import Server, User
 from arbor.config.run import RunOptions
 from arbor.errors import NotFound
 from arbor.runs.grpo.transcripts import transcript, with_advantages
+from arbor.store.group_table import GroupSummary
 
 router = APIRouter(prefix="/runs/{job_id}/groups")
 
@@ -18,9 +19,12 @@ router = APIRouter(prefix="/runs/{job_id}/groups")
 @router.get("")
 async def list_groups(job_id: str, step: Number, server: Server, user: User) -> Response:
     run = server.runs.record(job_id, user)
-    stored = server.groups.numbered(run.id, step)
-    summaries = await asyncio.to_thread(lambda: [_summary(number, step, group) for number, group in stored])
-    return quick_json({"data": summaries})
+    stored = await server.groups.summaries(run.id, step)
+    return await asyncio.to_thread(
+        lambda: quick_json(
+            {"data": [_described(number, step, summary) for number, summary in stored.items()]}
+        )
+    )
 
 
 @router.get("/{number}")
@@ -31,22 +35,27 @@ async def get_group(
     user: User,
     offset: Number = 0,
     limit: Annotated[int, Query(ge=1, le=256)] = 32,
+    new_only: bool = False,
 ) -> Response:
     run = server.runs.record(job_id, user)
-    if (step := server.groups.step_of(run.id, number)) is None:
-        raise NotFound(f"run {run.id} has no group {number}, or keeps it no longer (limits.stored_groups)")
-    options, stored = RunOptions.parse(run.options), server.groups.numbered(run.id, step)
-    chat = (await server.catalog.base_of(run)).chat
+    step, groups = server.groups.step_of(run.id, number), {}
+    if step is not None:
+        with suppress(FileNotFoundError):  # It was pruned meanwhile.
+            groups = await server.groups.of_step(run.id, step)
+    if step is None or number not in groups:
+        raise NotFound(
+            f"run {run.id} has no group {number}, or keeps it no longer "
+            "(limits.stored_groups, limits.group_bytes)"
+        )
+    options, chat = RunOptions.parse(run.options), await server.catalog.chat_of(run)
 
-    def read() -> dict[str, object]:
-        groups = dict(stored)
-        wanted = with_advantages(groups, options)[number][offset : offset + limit]
-        rollouts = [transcript(entry, options, chat) for entry in wanted]
-        return _summary(number, step, groups[number]) | {"items": rollouts}
+    def read() -> Response:
+        wanted = with_advantages(groups, options).get(number, [])[offset : offset + limit]
+        rollouts = [transcript(entry, options, chat, new_only) for entry in wanted]
+        return quick_json(_described(number, step, GroupSummary.of(groups[number])) | {"items": rollouts})
 
-    return quick_json(await asyncio.to_thread(read))
+    return await asyncio.to_thread(read)
 
 
-def _summary(number: int, step: int, group: Group) -> dict[str, object]:
-    rewards = [rollout.reward for rollout in group.rollouts]
-    return {"number": number, "step": step, "skipped": group.skipped, "rewards": rewards}
+def _described(number: int, step: int, summary: GroupSummary) -> dict[str, object]:
+    return {"number": number, "step": step, "skipped": summary.skipped, "rewards": summary.rewards}

@@ -1,5 +1,6 @@
 """The seven GRPO routes."""
 
+import asyncio
 from dataclasses import asdict
 from typing import Annotated, Any, Self
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from arbor.api.dialects import Dialect, bare_model_name, fingerprint, read_initialization
 from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.runs import state_of
 from arbor.api.services import RetryKey, Server, Services, User
 from arbor.config.section import Section, without_nulls
@@ -17,7 +19,7 @@ from arbor.runs.grpo.run import NewGrpoRun, PostedGroup, receipt_for_repeat
 from arbor.runs.journal import ended
 from arbor.store.records import RunRecord
 
-router = APIRouter(prefix="/fine_tuning/grpo")
+router = APIRouter(prefix="/fine_tuning/grpo", route_class=LargeBodyRoute)
 
 MAX_GROUP_SIZE = 4096
 MAX_METRICS = 64
@@ -121,18 +123,18 @@ async def initialize(body: Initialize, server: Server, user: User, key: RetryKey
 
 @router.post("/step")
 async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> RunState:
+    rollouts = await asyncio.to_thread(lambda: [rollout.posted() for rollout in body.batch])
     record = body.record(server, user)
-    rollouts = [rollout.posted() for rollout in body.batch]
     retry_keys = [f"key:{key}"] if key else []
     if record.live and (rounds := server.rounds(record)) and isinstance(body.batch_id, int):
-        retry_keys.append(rounds.retry_key(body.batch_id, fingerprint(rollouts)))
+        retry_keys.append(rounds.retry_key(body.batch_id, await asyncio.to_thread(fingerprint, rollouts)))
     elif body.batch_id is not None:
         retry_keys.append(f"batch:{body.batch_id}")
     # Old clients wait for room in the queue, since one that is refused silently loses its round.
     posted = PostedGroup(rollouts, retry_keys, record.dialect != Dialect.NATIVE, *body.usable_metrics())
     # A repeat is told that it was accepted, even after the run's end.
     receipt = receipt_for_repeat(server.groups, record.id, posted)
-    receipt = receipt or await live_grpo_run(server.runs, record).accept(posted)
+    receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
     return state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
 
 

@@ -41,7 +41,7 @@ class Services:
         if not record.live or not Dialect(record.dialect).polls_for_batch_ids:
             return None
         if record.id not in self._rounds:
-            self._rounds[record.id] = Rounds(self.groups.retry_keys(record.id))
+            self._rounds[record.id] = Rounds(self.groups.latest_retry_keys(record.id))
             self.runs.live(record).released.add_done_callback(lambda _: self._rounds.pop(record.id))
         return self._rounds[record.id]
 

@@ -12,7 +12,7 @@ from arbor.config.loading import load_config
 from arbor.config.server import DEFAULT_PORT, DType
 from arbor.errors import ArborError
 from arbor.processes.devices import detect_hardware
-from arbor.processes.garbage import collect_rarely
+from arbor.processes.garbage import begin_imports
 
 app = typer.Typer(
     help="Online reinforcement learning for language models.",
@@ -48,7 +48,7 @@ def serve(
     """Run the server."""
     with _plain_errors():
         settings = load_config(config, storage)
-        collect_rarely()
+        begin_imports()
         with ThreadPoolExecutor() as threads:
             # This takes seconds, so it begins before the server's modules are imported.
             hardware = None if settings.ray else threads.submit(detect_hardware)

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 from arbor.api.services import Services
 from arbor.config.server import ServerConfig
@@ -25,11 +27,15 @@ from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pools import Pools
 from arbor.store.storage import Storage
 
+# For work beside the event loop. There are many, so that short work does not queue behind long work.
+_THREADS = 32
+
 
 @asynccontextmanager
 async def assembled(
     config: ServerConfig, layout: Layout, engine: Engine, sites: Sites, storage: Storage
 ) -> AsyncIterator[Services]:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     database, folders, limits = storage.database, storage.folders, config.limits
     catalog = Catalog(database, folders, config.models)
     supervisor = Supervisor(folders.logs, sites)
@@ -50,7 +56,8 @@ async def assembled(
             on_wake=trackers.follow,
         )
     )
-    housekeeping = Housekeeping(runs, catalog, policies, planner, config.timeouts.idle)
+    trim_logs = partial(supervisor.trim_logs, limits.log_bytes)
+    housekeeping = Housekeeping(runs, catalog, policies, planner, config.timeouts.idle, trim_logs)
     model_names = ModelNames(runs, catalog, policies)
     try:
         yield Services(

@@ -19,6 +19,7 @@ from arbor.cli.logs import configure_logging, take_over_libraries_logs
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Hardware, Layout, plan_layout, require_ray
+from arbor.processes.garbage import end_imports
 from arbor.processes.sites import Sites
 from arbor.runs.kinds import decode_record
 from arbor.sampling.models.without_torch import import_transformers
@@ -105,4 +106,5 @@ async def _answer_requests(services: Services, listener: socket.socket, host: st
     host, port = listener.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
     log.info("Listening on %s/v1/, with the dashboard at %s/", *[f"http://{host}:{port}"] * 2)
+    end_imports()
     await server.serve([listener])

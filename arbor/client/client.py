@@ -109,7 +109,7 @@ class Client:
     ) -> Any:
         # Unlike httpx's own encoding this lets NaN through, for the server to say where it is.
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        # The key makes it safe to repeat a request that starts a run or posts a group.
+        # The key makes it safe to repeat a request that starts a run, samples or posts a group.
         response = self._send(
             method, route, content, {"Idempotency-Key": uuid.uuid4().hex, **(headers or {})}
         )

@@ -21,6 +21,8 @@ class Receipt:
     reason: str | None
     exact: int
     retokenized: int
+    # The rollouts that were left out for being older than the run's `max_sample_age`.
+    stale: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,6 +55,7 @@ class RunOptions(Section):
     num_generations: PositiveInt | None = None
     num_iterations: Annotated[int, Field(ge=1, le=100)] = 1
     max_staleness: NonNegativeInt | None = None
+    max_sample_age: NonNegativeInt | None = None
 
     # The loss
     loss_type: LossTypeName = "dapo"

@@ -134,8 +134,13 @@ class Limits(Section):
     body_bytes: PositiveInt = 64 * 2**20
     waiting_requests: PositiveInt = 16384
     queued_groups: PositiveInt = 10_000
+    queued_bytes: PositiveInt = 4 * 2**30
     stored_samples: PositiveInt = 100_000
+    sample_bytes: PositiveInt = 4 * 2**30
     stored_groups: PositiveInt = 10_000
+    group_bytes: PositiveInt = 4 * 2**30
+    file_bytes: PositiveInt = 64 * 2**30
+    log_bytes: PositiveInt = 256 * 2**20
     snapshots: PositiveInt = 32
     models: PositiveInt | None = None
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from arbor.protocol.tokens import common_prefix
+
 Indices = NDArray[np.int64]
 
 MAX_BLOCK_QUERIES = 128
@@ -41,12 +43,6 @@ class Costs:
 
     def of(self, queries: int, keys: int) -> int:
         return (queries + self.key) * keys + self.block
-
-
-def common_prefix(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 class Block:

@@ -37,8 +37,12 @@ class LanguageModel:
     """`takes_trees` says which of `tree_states` and `row_states` this model offers."""
 
     def __init__(self, folder: Path, dtype: torch.dtype | None, device: torch.device) -> None:
-        """Without a dtype, it has that of its files."""
+        """Without a dtype, it has that of its files, and its parameters stay mapped from them."""
         self.module = _read(folder, dtype).to(device).requires_grad_(False)
+        if device.type == "cpu":
+            # A mapped tensor would change along with its file, if someone copied another model over it.
+            for tensor in [*self.module.buffers(), *(self.module.parameters() if dtype else [])]:
+                tensor.data = tensor.data.clone()
         self.dtype: torch.dtype = dtype or self.module.dtype
         self.device = device
         self.config = self.module.config.get_text_config()

@@ -117,8 +117,11 @@ class Trackers:
         step, metrics = steps[-1].step, means(each.metrics for each in steps)
         if not feed.options.log_completions:
             return Entry(step, metrics, [])
-        groups = self._groups.numbered(journal.record.id, step)
-        return Entry(step, metrics, await asyncio.to_thread(lambda: _completions(step, dict(groups), feed)))
+        try:
+            groups = await self._groups.of_step(journal.record.id, step)
+        except FileNotFoundError:  # They were pruned meanwhile.
+            groups = {}
+        return Entry(step, metrics, await asyncio.to_thread(_completions, step, groups, feed))
 
     async def close(self) -> None:
         self._closing = True
@@ -135,8 +138,8 @@ def _completions(step: int, groups: dict[int, Group], feed: _Feed) -> list[list[
         [
             step,
             number,
-            decode(sample.prompt),
-            decode(sample.completion),
+            decode(sample.turn.prompt),
+            decode(sample.turn.completion),
             entry.rollout.reward,
             entry.mean_advantage,
         ]

@@ -89,7 +89,7 @@ class Here(Site):
         settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | os.environ | _PYTHON_SETTINGS
         try:
             launch.log.parent.mkdir(parents=True, exist_ok=True)
-            with launch.log.open("wb") as output:
+            with launch.log.open("ab") as output:
                 guard = subprocess.Popen(
                     python("arbor.processes.guard", str(launch.grace), launch.owns, *launch.command),
                     stdin=subprocess.PIPE,

@@ -1,9 +1,11 @@
 """All of a server's children."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from arbor.processes.logs import trim_logs
 from arbor.processes.process import Process
 from arbor.processes.sites import HERE, Site, Sites
 
@@ -40,3 +42,7 @@ class Supervisor:
         process = Process(name, command, self._logs, env, grace, owns, site)
         self.children[process] = assignment
         return process
+
+    async def trim_logs(self, limit: int) -> None:
+        in_use = {child.log for child in self.children if not child.ended.done()}
+        await asyncio.to_thread(trim_logs, self._logs, limit, in_use)

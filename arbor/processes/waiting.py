@@ -59,6 +59,15 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """A cancelled caller waits for the work to end, so that its locks cover the whole of it."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+
+
 class Changes:
     """Lets tasks wait for a condition on state that plain, synchronous code changes."""
 

@@ -1,42 +1,73 @@
 """The trainer's whole vocabulary: a few operations on a policy."""
 
+from collections.abc import Sequence
+from typing import Self
+
 from msgspec import Struct, field
 
+from arbor.protocol.tokens import Floats, Ints, TokenChain
 
-class Turn(Struct):
-    """One prompt and the completion that followed it. Only the completion's positions are scored."""
 
-    prompt: list[int]
-    completion: list[int]
+class Turn(Struct, frozen=True):
+    """One prompt and the completion that followed it. Only the completion's positions are scored.
+
+    Samples and examples store their turns by field name.
+    """
+
+    # The prompt, and then the completion.
+    tokens: TokenChain
+    prompt_length: int
+    # What the logits are divided by.
     temperature: float = 1.0
     # Tokens to score instead of the completion's own: equally many for each of its positions, in order.
-    targets: list[int] | None = None
+    targets: Ints | None = None
+
+    @classmethod
+    def of(cls, prompt: Sequence[int], completion: Sequence[int], temperature: float = 1.0) -> Self:
+        return cls(TokenChain.of([*prompt, *completion]), len(prompt), temperature)
 
     @property
-    def scored(self) -> list[int]:
-        return self.targets or self.completion
+    def prompt(self) -> Ints:
+        return self.tokens.array()[: self.prompt_length]
+
+    @property
+    def completion(self) -> Ints:
+        return self.tokens.array()[self.prompt_length :].copy()  # A view would keep the prompt alive.
+
+    @property
+    def completion_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def scored(self) -> Ints:
+        return self.completion if self.targets is None else self.targets
+
+    @property
+    def scored_length(self) -> int:
+        return self.completion_length if self.targets is None else len(self.targets)
 
 
 class TrainingSequence(Struct):
     """A rollout or an example, as the loss sees it.
 
-    Its lists run over the scored tokens of all its turns. A single number stands for every token.
+    Its arrays run over the scored tokens of all its turns. A single number stands for every token.
     """
 
     turns: list[Turn]
-    advantages: float | list[float] = 0.0
+    # None stands for 0.
+    advantages: Floats | None = None
     # Multiplies each token's loss. The normaliser is folded into it, so the trainer only ever sums.
     weight: float = 1.0
     # NaN or None stands for "the same as the trainer's".
-    sampler_logprobs: list[float] | None = None
-    old_logprobs: list[float] | None = None
-    reference_logprobs: list[float] | None = None
-    # Weighs the tokens in the sequence's importance ratio.
-    ratio_mask: float | list[float] = 1.0
+    sampler_logprobs: Floats | None = None
+    old_logprobs: Floats | None = None
+    reference_logprobs: Floats | None = None
+    # Weighs the tokens in the sequence's importance ratio. None stands for 1.
+    ratio_mask: Floats | None = None
 
     @property
     def length(self) -> int:
-        return sum(len(turn.scored) for turn in self.turns)
+        return sum(turn.scored_length for turn in self.turns)
 
 
 LossSettings = dict[str, float | str]
@@ -136,13 +167,13 @@ class Result(Struct):
     """One rank's share of an answer. Ranks score different sequences, and their sums add up."""
 
     # By the index of the sequence in its batch.
-    logprobs: dict[int, list[float]] = field(default_factory=dict)
+    logprobs: dict[int, Floats] = field(default_factory=dict)
     sums: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     # The time slice ran out, and the answer will come from a `Continue`.
     unfinished: bool = False
 
-    def in_order(self) -> list[list[float]]:
+    def in_order(self) -> list[Floats]:
         """Each sequence's logprobs, once all ranks' results are joined."""
         return [self.logprobs[index] for index in range(len(self.logprobs))]
 

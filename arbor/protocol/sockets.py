@@ -1,5 +1,6 @@
 """Both ends of the command, data and status sockets."""
 
+import asyncio
 import shutil
 import tempfile
 import uuid
@@ -9,6 +10,7 @@ import zmq
 import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
+from arbor.protocol.encoding import pack, unpack
 from arbor.protocol.messages import READY, Command, Result, Status, TrainingSequence
 
 # Not a flag, since its value holds keys, which a command line would show to the machine's other users.
@@ -64,16 +66,15 @@ class ServerEnd:
         socket.bind(f"tcp://{self._host}:*" if self._host else f"ipc://{self.folder}/{uuid.uuid4().hex[:8]}")
         return socket
 
-    def send(self, command: Command, batch: list[TrainingSequence] | None) -> None:
+    def send(self, command: Command, packed_batch: bytes | None) -> None:
         """Queue a command for every rank. Nothing is awaited, so a cancelled caller cannot send half."""
-        for sockets, message in ((self._commands, command), (self._data, batch)):
-            if message is not None:
-                payload = msgspec.msgpack.encode(message)
+        for sockets, payload in ((self._commands, pack(command)), (self._data, packed_batch)):
+            if payload is not None:
                 for socket in sockets:
-                    socket.send(payload)
+                    socket.send(payload, copy=False)
 
     async def receive(self) -> Status:
-        return msgspec.msgpack.decode(await self._status.recv(), type=Status)
+        return await asyncio.to_thread(unpack, await self._status.recv(), Status)
 
     def close(self) -> None:
         if self._host:
@@ -104,10 +105,10 @@ class RankEnd:
         self.send(Status(READY, Result()))
 
     def receive_command(self) -> Command:
-        return msgspec.msgpack.decode(self._commands.recv(), type=Command)
+        return unpack(self._commands.recv(), Command)
 
     def receive_batch(self) -> list[TrainingSequence]:
-        return msgspec.msgpack.decode(self._data.recv(), type=list[TrainingSequence])
+        return unpack(self._data.recv(), list[TrainingSequence])
 
     def send(self, status: Status) -> None:
-        self._status.send(msgspec.msgpack.encode(status))
+        self._status.send(pack(status))

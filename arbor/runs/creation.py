@@ -43,7 +43,7 @@ class NewRun(ABC):
             "metadata": self.metadata,
             "owner": self.user,
             "retry_key": self.retry_key,
-            "revision": start.model.revision(),
+            "revision": start.model.revision,
             "ranks": ranks,
             "earlier_steps": start.earlier_steps,
             "saved_step": 0 if start.checkpoint else None,

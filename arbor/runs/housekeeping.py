@@ -1,53 +1,79 @@
-"""What happens because time has passed: idle runs park, waiting ones wake, and checkpoints expire."""
+"""What happens because time has passed: idle runs park, waiting ones wake, and old files go."""
 
 import asyncio
-import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-from arbor.errors import DevicesBusy, StorageFull
+from arbor.errors import DevicesBusy
 from arbor.runs.planner import Planner
 from arbor.runs.registry import Registry
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.policies import Policies
 
+log = logging.getLogger(__name__)
+
 _CHECKS_PER_IDLE_TIMEOUT = 10
-_QUEUE_SECONDS = 1
+_QUEUE_SECONDS, _LOG_SECONDS = 1, 5
 # A run that waits for devices parks another only after this long, since a quiet script may just be scoring.
 _ABANDONED_SECONDS = 300
 
 
+@contextmanager
+def _going_on_after_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.exception("Housekeeping failed, and will be tried again")
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        with _going_on_after_errors():
+            await chore()
+
+
 class Housekeeping:
     def __init__(
-        self, runs: Registry, catalog: Catalog, policies: Policies, planner: Planner, idle_seconds: float
+        self,
+        runs: Registry,
+        catalog: Catalog,
+        policies: Policies,
+        planner: Planner,
+        idle_seconds: float,
+        trim_logs: Callable[[], Awaitable[None]],
     ) -> None:
         self._runs, self._catalog, self._policies, self._planner = runs, catalog, policies, planner
-        self._tasks = [
-            asyncio.create_task(self._free_what_is_idle(idle_seconds)),
-            asyncio.create_task(self._wake_runs_that_wait_for_devices()),
+        check_seconds = idle_seconds / _CHECKS_PER_IDLE_TIMEOUT
+        chores = [
+            _every(check_seconds, partial(self._free_what_is_idle, idle_seconds)),
+            _every(check_seconds, self._expire_checkpoints),
+            _every(_QUEUE_SECONDS, self._wake_runs_that_wait_for_devices),
+            _every(_LOG_SECONDS, trim_logs),
         ]
+        self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def _free_what_is_idle(self, seconds: float) -> None:
-        while True:
-            await asyncio.sleep(seconds / _CHECKS_PER_IDLE_TIMEOUT)
-            self._policies.unload(list(self._policies.idle(seconds)))
-            for run in self._runs.living(None):
-                if run.phase.is_parked:
-                    run.wake_if_needed()  # What blocked it may have passed.
-                elif run.is_idle(seconds):
-                    run.start_parking()
-            await self._expire_checkpoints()
+        self._policies.unload(list(self._policies.idle(seconds)))
+        for run in self._runs.living(None):
+            if run.phase.is_parked:
+                run.wake_if_needed()  # What blocked it may have passed.
+            elif run.is_idle(seconds):
+                run.start_parking()
 
     async def _expire_checkpoints(self) -> None:
         for record in self._catalog.runs(None):
             if any(saved.expired for saved in record.checkpoints.values()):
-                with contextlib.suppress(StorageFull, OSError):
+                with _going_on_after_errors():
                     await self._runs.checkpoints(self._runs.record(record.id, None)).expire()
 
     async def _wake_runs_that_wait_for_devices(self) -> None:
         """It polls, since devices mostly come free when their holder falls idle, which is not announced."""
-        while True:
-            await asyncio.sleep(_QUEUE_SECONDS)
-            for run in self._runs.living(None):
-                if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
+        for run in self._runs.living(None):
+            if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
+                with _going_on_after_errors():
                     spec = self._planner.pool_for(await run.model(), run.options)
                     await self._runs.make_room(spec, run.record.owner, _ABANDONED_SECONDS)
                     if self._policies.make_room(spec):

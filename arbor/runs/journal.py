@@ -74,8 +74,7 @@ class Journal:
 
     def set_checkpoints(self, checkpoints: dict[str, Checkpoint]) -> None:
         """The one change that is allowed after the run's end."""
-        self._database.save_run(record := replace(self.record, checkpoints=checkpoints))
-        self._announce(record)
+        self._commit_and_free_space(replace(self.record, checkpoints=checkpoints))
 
     def warn(self, warning: str, cause: Exception | None = None) -> None:
         """The cause is for the log alone."""
@@ -85,13 +84,24 @@ class Journal:
                 self._commit(replace(self.record, warnings=[*self.record.warnings, warning]))
 
     def end(self, state: State) -> None:
-        self._commit(replace(self.record, state=state, ended_at=time.time()))
+        self._require_live()
+        self._commit_and_free_space(replace(self.record, state=state, ended_at=time.time()))
 
     def fail(self, error: str, new_checkpoints: dict[str, Checkpoint] | None = None) -> None:
+        self._require_live()
         checkpoints = self.record.checkpoints | (new_checkpoints or {})
-        self._commit(
+        self._commit_and_free_space(
             replace(self.record, state="failed", ended_at=time.time(), error=error, checkpoints=checkpoints)
         )
+
+    def _require_live(self) -> None:
+        if not self.record.live:
+            raise ended(self.record)
+
+    def _commit_and_free_space(self, record: RunRecord) -> None:
+        """For a change after which files are deleted. It succeeds even on a full disk."""
+        self._database.save_run(record, frees_space=True)
+        self._announce(record)
 
     def _commit(self, record: RunRecord) -> None:
         with self._committing(record):
@@ -100,8 +110,7 @@ class Journal:
     @contextmanager
     def _committing(self, record: RunRecord) -> Iterator[None]:
         """Store the record with the rows that the block adds. Only then does it become `self.record`."""
-        if not self.record.live:
-            raise ended(self.record)
+        self._require_live()
         with self._database.saving(record):
             yield
         self._announce(record)

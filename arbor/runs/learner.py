@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from functools import partial
 
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError, ProcessFailed
+from arbor.errors import ArborError, ProcessFailed, as_arbor_error
 from arbor.processes.waiting import together
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.saver import CheckpointSaver
@@ -36,7 +36,11 @@ class Learner(ABC):
         self.policy.step_closed(record.step)
         pool = self.policy.pool
         pool.assignment.runs.add(record.id)
-        self._trainer = TrainerLease(record.id, options, spec, context.trainers, pool, journal.warn)
+        try:
+            self._trainer = TrainerLease(record.id, options, spec, context.trainers, pool, journal.warn)
+        except Exception as error:
+            self._policies.release(self.policy, as_arbor_error(error))
+            raise
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)
         self._publisher = Publisher(journal, self._trainer, self.policy, self._folders)
         index = CheckpointIndex(journal, context.database, self._folders, context.limits.snapshots)

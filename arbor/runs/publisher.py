@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from arbor.algorithms.metrics import Metrics, headline
+from arbor.errors import InvalidInput, WorkersFailed
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.policy import Policy
@@ -28,9 +29,7 @@ class Publisher:
         # A run that begins from a checkpoint has weights of its own at version 0.
         version = 0 if record.saved_step == 0 and not record.started else record.weights_version
         folder = None if version is None else await self._write(version)
-        await self._policy.publish(
-            record.policy_version, folder, partial(self._journal.mark_running, version)
-        )
+        await self._publish(record.policy_version, folder, partial(self._journal.mark_running, version))
         self._step_began = time.monotonic()
         log.info("Run %s is ready on %s, at step %d", record.id, record.model, record.policy_version)
 
@@ -47,9 +46,18 @@ class Publisher:
             self._step_began = self.last_step_at = now
 
         folder = await self._write(step) if has_new_weights else None
-        await self._policy.publish(step, folder, commit_with_times)
+        await self._publish(step, folder, commit_with_times)
         record = self._journal.record
         log.info("Run %s: step %d, %s", record.id, step, headline(record.metrics))
+
+    async def _publish(self, version: int, folder: Path | None, commit: Callable[[], None]) -> None:
+        try:
+            await self._policy.publish(version, folder, commit)
+        except InvalidInput as error:
+            if self._journal.record.weights_version is None:
+                raise
+            # Workers have taken this run's weights before, so the trouble is theirs.
+            raise WorkersFailed(str(error)) from None
 
     async def _write(self, version: int) -> Path:
         folder = self._folders.version(self._journal.record.id, version)

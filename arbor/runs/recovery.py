@@ -43,7 +43,7 @@ class Recovery:
                 error, self._caught_up = as_arbor_error(raised), False
                 # A shared trainer that died of another run's work says nothing about this task.
                 failures += not self._trainer.died_of_another_run
-                if error.status != 500 or failures == TRIES or not self._journal.record.started:
+                if error.status != 500 or error.parks_run or failures >= self._tries():
                     raise error from None
             log.warning(
                 "Run %s goes back to its last saved state, because %s", self._journal.record.id, error
@@ -55,6 +55,11 @@ class Recovery:
                 # The cause may be the kernel's SIGKILL for a lack of memory, which no trainer can report.
                 self._trainer.use_less_memory()
             await self._trainer.replace_if_dead()
+
+    def _tries(self) -> int:
+        """Someone who waits for a run to start is told of a failure at once. Nobody waits for a job."""
+        record = self._journal.record
+        return TRIES if record.started or record.queues_to_start else 1
 
     async def _replay_if_needed(self) -> None:
         if not self._caught_up:

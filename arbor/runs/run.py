@@ -47,6 +47,9 @@ class Run(ABC):
         self._journal, self._changes, self._model = journal, journal.changes, model
         self._catalog, self._folders, self._policies = context.catalog, context.folders, context.policies
         self._activity, self._requests = Activity(), Requests()
+        # Held while work is stored, which takes several steps, and to close a step between two such.
+        self._accepting = asyncio.Lock()
+        self._terminating = asyncio.Lock()
         self._lifecycle = Lifecycle(self._changes)
         self._learner: Learner | None = None
         self.wake_if_needed()
@@ -55,6 +58,9 @@ class Run(ABC):
 
     @abstractmethod
     def _new_learner(self, model: Model, context: RunContext) -> Learner: ...
+
+    def _close_files(self) -> None:  # noqa: B027 (most kinds have none)
+        """Called beside the event loop, once the run has ended or the server stops."""
 
     @property
     def record(self) -> RunRecord:
@@ -69,7 +75,10 @@ class Run(ABC):
         return self._lifecycle.blocked_by
 
     async def model(self) -> Model:
-        self._model = self._model or await self._catalog.base_of(self.record)
+        return self._model or await self._find_model()
+
+    async def _find_model(self) -> Model:
+        self._model = await self._catalog.base_of(self.record)
         return self._model
 
     async def served_model(self) -> ServedModel | None:
@@ -97,7 +106,8 @@ class Run(ABC):
 
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""
-        self._journal.close_step()
+        async with self._accepting:
+            self._journal.close_step()
         accepted = self.record.work_accepted
         await self._wake_until(lambda: self.record.work_done >= accepted)
 
@@ -112,18 +122,22 @@ class Run(ABC):
 
     async def terminate(self) -> None:
         """Train what was accepted, save `final`, and end. A failure leaves the run alive."""
-        await self._changes.until(lambda: not self._requests.termination)
-        if self.record.live:
-            self._journal.close_step()
-            self._requests.termination = request = Request()
-            try:
-                await self._wait_for(request)
-            finally:
-                self._requests.termination = None
-                self._changes.notify()
+        async with self._terminating:
+            if request := await self._request_termination():
+                try:
+                    await self._wait_for(request)
+                finally:
+                    self._requests.termination = None
         if self.record.state != "succeeded":
             raise ended(self.record)
         await asyncio.shield(self.released)
+
+    async def _request_termination(self) -> Request | None:
+        async with self._accepting:
+            if self.record.live:
+                self._journal.close_step()
+                self._requests.termination = Request()
+        return self._requests.termination
 
     async def _wait_for(self, request: Request) -> None:
         self._changes.notify()
@@ -191,12 +205,12 @@ class Run(ABC):
         return self.phase is Phase.STOPPED or not self.record.live
 
     async def _live(self, context: RunContext) -> None:
-        while True:
+        while not self._is_over():
             await discard(*self._folders.leftovers(self.record))
-            if self._is_over():
-                break
             await self._changes.until(lambda: self.phase is Phase.WAKING or self._is_over())
             await self._stay_awake(context)
+        await asyncio.to_thread(self._close_files)
+        await discard(*self._folders.leftovers(self.record))
         if not self.record.live:
             self._lifecycle.on(Event.ENDED)
             with suppress(StorageFull, OSError):
@@ -208,9 +222,10 @@ class Run(ABC):
         """Take devices, work until there is a reason to stop, and give the devices back."""
         cause = None
         try:
-            await first(self.model(), self._changes.until(self._is_over))
+            # Looked up anew, since its files may have changed while the run was parked.
+            await first(self._find_model(), self._changes.until(self._is_over))
             if not self._is_over():
-                (model := await self.model()).require_revision(self.record.revision)
+                model = await self.model()
                 self._learner = learner = self._new_learner(model, context)
                 self._lifecycle.on(Event.GOT_DEVICES)
                 context.on_wake(self._journal, self._lifecycle, self.options, model)
@@ -234,7 +249,7 @@ class Run(ABC):
         self._lifecycle.fail(cause)
         if self.record.started:
             # Without a learner it failed to get its model or its devices, and nothing was damaged.
-            can_wait = not self._learner or isinstance(cause, StorageFull)
+            can_wait = not self._learner or cause.parks_run
         else:
             can_wait = self.record.queues_to_start and isinstance(cause, DevicesBusy | StorageFull)
         if not can_wait:

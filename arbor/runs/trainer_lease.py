@@ -1,14 +1,20 @@
 """One run's use of a trainer, which other runs may share: its policy there, and what can be done with it."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from arbor.algorithms.updates import TrainablePolicy
 from arbor.config.run import RunOptions
+from arbor.errors import BaseModelChanged
+from arbor.processes.waiting import uninterrupted
 from arbor.protocol.messages import (
     Create,
     Drop,
+    Forward,
     Load,
     Lora,
     Operation,
@@ -25,6 +31,23 @@ Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 
+_Work = tuple[Operation, list[TrainingSequence] | None]
+
+
+@types.coroutine
+def _pause_for(
+    operation: Operation, batch: list[TrainingSequence] | None
+) -> Generator[_Work, Result, Result]:
+    return (yield operation, batch)
+
+
+def _resume(algorithm: Coroutine[_Work, Any, Any], result: Result | None) -> _Work | StopIteration:
+    try:
+        return algorithm.send(result)
+    except StopIteration as end:
+        return end
+
+
 class TrainerLease:
     def __init__(
         self,
@@ -38,25 +61,49 @@ class TrainerLease:
         self._id, self._options, self._spec = run_id, options, spec
         self._trainers, self._pool, self._warn = trainers, pool, warn
         self._micro_batch_tokens = options.micro_batch_tokens
+        # A trainer of full weights reads the base model a second time, when it first needs the reference.
+        self._has_reference = False
         self._trainer = trainers.acquire(spec, run_id)
 
     async def compute(
         self,
-        algorithm: Callable[Concatenate[TrainablePolicy, Arguments], Awaitable[T]],
+        algorithm: Callable[Concatenate[TrainablePolicy, Arguments], Coroutine[Any, Any, T]],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> T:
-        """The only way to run passes and optimizer steps, since workers may have to lend memory for them."""
+        """The only way to run passes and optimizer steps, since workers may have to lend memory for them.
+
+        The algorithm runs beside the event loop, and pauses for each operation that it asks of the trainer.
+        """
         async with self._pool.lending_memory():
-            return await algorithm(TrainablePolicy(self._id, self._perform), *args, **kwargs)
+            running, result = algorithm(TrainablePolicy(self._id, _pause_for), *args, **kwargs), None
+            while True:
+                work = await uninterrupted(asyncio.to_thread(_resume, running, result))
+                if isinstance(work, StopIteration):
+                    return cast(T, work.value)
+                result = await self._perform(*work)
 
     async def reset(self, saved_state: Path | None) -> None:
         """Create the policy anew, and load this state into it."""
         await self._trainer.ready()
         await self._perform(Drop(self._id))
-        await self._perform(self._creation())
+        async with self._reading_base_model():
+            await self._perform(self._creation())
+        self._has_reference = bool(self._options.adapter)
         if saved_state:
             await self._perform(Load(self._id, str(saved_state)))
+
+    @asynccontextmanager
+    async def _reading_base_model(self) -> AsyncIterator[None]:
+        await self._spec.model.require_unchanged()
+        try:
+            yield
+        finally:
+            try:
+                await self._spec.model.require_unchanged()
+            except BaseModelChanged as error:
+                await self._trainer.kill(str(error))  # It may hold either model, and other runs share it.
+                raise
 
     def _creation(self) -> Create:
         options, lora = self._options, None
@@ -89,7 +136,10 @@ class TrainerLease:
         await self._trainers.release(self._trainer)
 
     async def _perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
-        result = await self._trainer.perform(operation, batch)
+        loads_reference = isinstance(operation, Forward) and operation.reference and not self._has_reference
+        async with self._reading_base_model() if loads_reference else nullcontext():
+            result = await self._trainer.perform(operation, batch)
+        self._has_reference |= loads_reference
         for warning in result.warnings:
             self._warn(warning)
         return result

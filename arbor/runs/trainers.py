@@ -14,6 +14,7 @@ from arbor.processes.devices import Layout
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Assignment, Supervisor
 from arbor.processes.waiting import Changes, Failure, raising, together, unless
+from arbor.protocol.encoding import pack
 from arbor.protocol.messages import READY, Command, Continue, Operation, Result, Status, TrainingSequence
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, ServerEnd
 from arbor.sampling.workers.pool_spec import PoolSpec
@@ -116,7 +117,8 @@ class Trainer:
 
     async def perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
         """Have all ranks perform the operation, in as many time slices as it takes, and join the results."""
-        results = await self._run_time_slice(operation, batch)
+        packed = None if batch is None else await asyncio.to_thread(pack, batch)
+        results = await self._run_time_slice(operation, packed)
         while any(result.unfinished for result in results[-self.ranks :]):
             results += await self._run_time_slice(Continue(operation.policy), None)
         joined, sums = Result(), Counter[str]()
@@ -127,9 +129,7 @@ class Trainer:
         joined.sums = dict(sums)
         return joined
 
-    async def _run_time_slice(
-        self, operation: Operation, batch: list[TrainingSequence] | None
-    ) -> list[Result]:
+    async def _run_time_slice(self, operation: Operation, batch: bytes | None) -> list[Result]:
         async with self._busy:
             answers = await self._ask(Command(next(self._ids), operation), batch)
         for failure in filter(None, (answer.failure for answer in answers)):
@@ -139,7 +139,7 @@ class Trainer:
             raise ArborError(f"the trainer failed: {failure.message} (see {logs})")
         return [answer.result for answer in answers]
 
-    async def _ask(self, command: Command, batch: list[TrainingSequence] | None) -> list[Status]:
+    async def _ask(self, command: Command, batch: bytes | None) -> list[Status]:
         if self.failure.done():
             await raising(self.failure)
         self._answers[command.id] = []
@@ -147,12 +147,16 @@ class Trainer:
             self._sockets.send(command, batch)
             return await unless(self.failure, self._answered(command.id), self._timeouts.step, "its work")
         except DeadlineExceeded as error:
-            await together(process.stop(f"{error} (timeouts.step)") for process in self._processes)
+            await self.kill(f"{error} (timeouts.step)")
             raise copy_of(await asyncio.shield(self.failure)) from None
         finally:
             del self._answers[command.id]
             if self.failure.done():
                 self.died_working_for = command.operation.policy
+
+    async def kill(self, why: str) -> None:
+        """Its runs take this as any other death of their trainer."""
+        await together(process.stop(why) for process in self._processes)
 
     async def stop(self) -> None:
         try:

@@ -4,32 +4,30 @@ import asyncio
 from collections.abc import Iterable
 from typing import Self
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Struct, msgpack
 
 from arbor.algorithms.finetuning import Example
+from arbor.protocol.encoding import unpack
 from arbor.store.folders import Folders
 
-_FILE = "dataset.msgpack"
+DATASET_FILE = "examples.msgpack"
 
 
-def pack(example: Example) -> Raw:
-    return Raw(msgpack.encode(example))
-
-
-def unpack(examples: Iterable[Raw]) -> list[Example]:
-    return [msgpack.decode(example, type=Example) for example in examples]
+def unpack_examples(examples: Iterable[bytes]) -> list[Example]:
+    return [unpack(example, Example) for example in examples]
 
 
 class Dataset(Struct, frozen=True):
-    """Examples stay packed until they are used, which takes a tenth of the memory."""
+    """Each example stays packed until it is used, which takes less memory."""
 
-    training: list[Raw]
-    validation: list[Raw]
+    training: list[bytes]
+    validation: list[bytes]
 
     @classmethod
     async def read(cls, run_id: str, folders: Folders) -> Self:
-        return msgpack.decode(await asyncio.to_thread((folders.dataset(run_id) / _FILE).read_bytes), type=cls)
+        file = folders.dataset(run_id) / DATASET_FILE
+        return await asyncio.to_thread(lambda: msgpack.decode(file.read_bytes(), type=cls))
 
     async def write(self, run_id: str, folders: Folders) -> None:
         async with folders.writing(folders.dataset(run_id), sync=True) as staging:
-            await asyncio.to_thread((staging / _FILE).write_bytes, msgpack.encode(self))
+            await asyncio.to_thread(lambda: (staging / DATASET_FILE).write_bytes(msgpack.encode(self)))

@@ -6,7 +6,7 @@ import uuid
 
 import msgspec
 
-from arbor.errors import NotFound
+from arbor.errors import NotFound, TooLarge
 from arbor.store.folders import Folders
 
 _CONTENT, _RECORD = "content", "record.json"
@@ -25,8 +25,8 @@ class File(msgspec.Struct, frozen=True):
 
 
 class Files:
-    def __init__(self, folders: Folders) -> None:
-        self._folders, self._root = folders, folders.root / "files"
+    def __init__(self, folders: Folders, bytes_per_user: int) -> None:
+        self._folders, self._root, self._limit = folders, folders.root / "files", bytes_per_user
         stored = (
             msgspec.json.decode(path.read_bytes(), type=File) for path in self._root.glob(f"*/{_RECORD}")
         )
@@ -42,7 +42,14 @@ class Files:
         return file
 
     async def add(self, name: str, content: bytes, owner: str | None) -> File:
-        self._folders.require_room()
+        self._folders.require_room(len(content))
+        if (
+            len(content) + sum(file.size for file in self._files.values() if file.owner == owner)
+            > self._limit
+        ):
+            raise TooLarge(
+                f"your files may have {self._limit} bytes together (limits.file_bytes); delete some"
+            )
         file = File(
             f"file-{time.time_ns():016x}{uuid.uuid4().hex[:8]}", name, len(content), time.time(), owner
         )

@@ -19,7 +19,7 @@ from arbor.store.records import RunRecord
 # Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
 MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
 CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
-# Less than this, and not even logs and a few groups fit.
+# Work is refused before it takes the last of the disk, which logs and the database need.
 _MIN_FREE_BYTES = 2**20
 
 
@@ -62,6 +62,21 @@ def read_manifest(folder: Path) -> Manifest | None:
     return msgspec.convert(fields, Manifest)
 
 
+def relocated(model: str, root: Path) -> str:
+    """A stored name of a base model. If it was a run's folder, then that folder in the storage at `root`.
+
+    Records and checkpoints name such a model by the path that it had, and the storage may have moved since.
+    """
+    parts = Path(model).parts[-4:]
+    of_a_run = Path(model).is_absolute() and parts[::2] in (("runs", "checkpoints"), ("runs", "versions"))
+    return str(moved.resolve()) if of_a_run and (moved := root.joinpath(*parts)).is_dir() else model
+
+
+def base_model_of(checkpoint: Path, stored_name: str) -> str:
+    """What a checkpoint's files call its base model, relocated to the storage that the checkpoint is in."""
+    return relocated(stored_name, checkpoint.parent.parent.parent.parent)
+
+
 class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -92,22 +107,34 @@ class Folders:
     def dataset(self, run_id: str) -> Path:
         return self._runs / run_id / "data" / "examples"
 
+    def samples(self, run_id: str) -> Path:
+        return self._runs / run_id / "data" / "samples" / "samples.db"
+
+    def payloads(self, run_id: str) -> Path:
+        return self._runs / run_id / "payloads"
+
     def leftovers(self, run: RunRecord) -> list[Path]:
         """The versions, states and data that the record does not refer to."""
         # A failed run's state stays, since it may be all that is left of its optimizer.
         wanted = {
             "versions": run.weights_version if run.keeps_weights else None,
             "state": run.saved_step if run.live or (run.error and run.started) else None,
-            "data": self.dataset(run.id).name if run.live else None,
-        }
+        } | ({} if run.live else {"data": None})
         folders = (self._runs / run.id / kind for kind in wanted)
         return [
             path for folder in folders for path in folder.glob("*") if path.name != str(wanted[folder.name])
         ]
 
-    def require_room(self) -> None:
-        if shutil.disk_usage(self.root).free < _MIN_FREE_BYTES:
-            raise StorageFull(f"the disk that holds {self.root} is full; free some space and try again")
+    def require_room(self, size: int = 0) -> None:
+        if shutil.disk_usage(self.root).free < size + _MIN_FREE_BYTES:
+            raise StorageFull(f"the disk is full under {self.root}; free some space and try again")
+
+    def write_synced(self, file: Path, content: bytes) -> None:
+        """A new file that survives a power cut, along with any folders that it needs."""
+        is_first = not file.parent.exists()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+        _sync(file, *file.parents[: len(file.relative_to(self.root).parts) if is_first else 1])
 
     def checkpoint(self, run_id: str, name: str) -> Path:
         if not re.fullmatch(r"\w[\w.=+@ -]*", name) or len(name.encode()) > 200:

@@ -1,62 +1,208 @@
-"""What live runs have sampled, kept so that a posted rollout can find its exact tokens."""
+"""What one live run has sampled, kept so that a posted rollout can find its exact tokens.
+
+Each run has a SQLite file of its own, so that its end frees the disk at once. Every call blocks, and any
+thread may make one.
+"""
 
 import sqlite3
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from msgspec import msgpack
 
 from arbor.algorithms.rollouts import Sample
-from arbor.store.records import RunRecord
+from arbor.config.server import Limits
+from arbor.errors import EpisodeIncomplete, RunEnded
+from arbor.protocol.encoding import decode, encode
+from arbor.store import episode_table, token_table
+from arbor.store.episode_table import EpisodeTable, episode_key
+from arbor.store.folders import Folders
+from arbor.store.token_table import TokenTable
 from arbor.store.transactions import transaction
 
-# A sample's id, the key of its content, and the sample.
-SampleEntry = tuple[str, bytes, Sample]
+# Holding the file exclusively, SQLite needs no shared memory, and so works on a network file system too.
+_SCHEMA = f"""
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA wal_autocheckpoint = 256;
+BEGIN;
+CREATE TABLE IF NOT EXISTS samples (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL,
+    content_key BLOB NOT NULL,
+    episode BLOB,
+    by_base_name INTEGER NOT NULL,
+    posted INTEGER NOT NULL,
+    chain BLOB NOT NULL,
+    sample BLOB NOT NULL,
+    top_logprobs BLOB
+);
+CREATE INDEX IF NOT EXISTS samples_by_id ON samples (id);
+CREATE INDEX IF NOT EXISTS samples_by_content ON samples (content_key);
+CREATE INDEX IF NOT EXISTS samples_by_episode ON samples (episode) WHERE episode IS NOT NULL;
+{token_table.SCHEMA}
+{episode_table.SCHEMA}
+COMMIT;
+"""
+
+# For each token, the likeliest ones: a logprob, a token and no text.
+TopLogprobs = list[list[tuple[float, int, str | None]]]
+
+
+@dataclass(frozen=True)
+class NewSample:
+    id: str
+    content_key: bytes
+    sample: Sample
+    # Kept only to answer a repeat of the request.
+    top_logprobs: TopLogprobs | None = None
+
+
+@dataclass(frozen=True)
+class StoredSample:
+    number: int
+    # Whether it was asked of the base model's name, while the run stood in for that.
+    by_base_name: bool
+    # Whether an earlier group had it.
+    posted: bool
+    sample: Sample
 
 
 class SampleTable:
-    def __init__(self, sql: sqlite3.Connection, limit_per_run: int) -> None:
-        self._sql, self._limit = sql, limit_per_run
+    def __init__(self, run_id: str, folders: Folders, limits: Limits) -> None:
+        self._run_id, self._folders, self._limits = run_id, folders, limits
+        self._file = folders.samples(run_id)
+        self._connection: sqlite3.Connection | None = None
+        self._lock, self._closed = threading.Lock(), False
 
-    def add(self, run_id: str, episode: str | None, samples: list[SampleEntry]) -> None:
-        """Store samples, and expire the run's oldest: whole episodes at a time."""
-        with transaction(self._sql, sync=False):
-            (last,) = self._sql.execute(
-                "SELECT coalesce(max(number), 0) FROM samples WHERE run_id = ?", (run_id,)
-            ).fetchone()
-            self._sql.executemany(
-                "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)",
-                [
-                    (run_id, number, sample_id, episode, key, msgpack.encode(sample))
-                    for number, (sample_id, key, sample) in enumerate(samples, start=last + 1)
-                ],
+    @contextmanager
+    def _transaction(self, sync: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            if self._closed:
+                raise RunEnded(f"run {self._run_id} has stopped")
+            if not self._connection:
+                self._connection = self._open()
+            with transaction(self._connection, sync):
+                yield self._connection
+
+    def _open(self) -> sqlite3.Connection:
+        if not self._file.exists():
+            self._folders.require_room()
+            self._folders.write_synced(self._file, b"")
+        sql = sqlite3.connect(self._file, check_same_thread=False)
+        try:
+            with transaction(sql, sync=True):
+                sql.executescript(_SCHEMA)
+        except BaseException:
+            sql.close()
+            raise
+        return sql
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._connection:
+                self._connection.close()
+
+    def add(
+        self, samples: list[NewSample], episode: str | None, asked_at: float, by_base_name: bool = False
+    ) -> None:
+        """Store one request's samples, and expire the oldest beyond the limits."""
+        self._folders.require_room()
+        # Without a sync, a power cut could take a turn out of the middle of an episode.
+        with self._transaction(sync=episode is not None) as sql:
+            numbers = range(first := _newest(sql) + 1, first + len(samples))
+            key = (
+                episode_key(episode)
+                if episode and EpisodeTable(sql).join(episode, numbers, asked_at)
+                else None
             )
-            expired = self._sql.execute(
-                "DELETE FROM samples WHERE run_id = ? AND number <= ? RETURNING run_id, episode",
-                (run_id, last + len(samples) - self._limit),
-            ).fetchall()
-            self._sql.executemany("DELETE FROM samples WHERE run_id = ? AND episode = ?", expired)
+            for number, new in zip(numbers, samples, strict=True):
+                body = encode(new.sample, TokenTable(sql).hold)
+                top_logprobs = new.top_logprobs and msgpack.encode(new.top_logprobs)
+                chain = new.sample.turn.tokens.key
+                sql.execute(
+                    "INSERT INTO samples VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?)",
+                    (number, new.id, new.content_key, key, by_base_name, chain, body, top_logprobs),
+                )
+            self._expire(sql, numbers[-1])
 
-    def prune(self, run: RunRecord) -> None:
-        if not run.live:
-            self._sql.execute("DELETE FROM samples WHERE run_id = ?", (run.id,))
+    def _expire(self, sql: sqlite3.Connection, newest: int) -> None:
+        oldest, limits = _oldest(sql), self._limits
+        while oldest < newest and (
+            newest - oldest >= limits.stored_samples or _size(sql) > limits.sample_bytes
+        ):
+            ((chain,),) = sql.execute("DELETE FROM samples WHERE number = ? RETURNING chain", (oldest,))
+            TokenTable(sql).release(chain)
+            oldest += 1
+        EpisodeTable(sql).prune(oldest)
 
-    def by_id(self, run_id: str, sample_id: str) -> Sample | None:
-        return next(self._where("id = ? ORDER BY number LIMIT 1", run_id, sample_id), None)
+    def newest(self) -> int:
+        with self._transaction() as sql:
+            return _newest(sql)
 
-    def by_content(self, run_id: str, content_key: bytes) -> Iterator[Sample]:
+    def mark_posted(self, numbers: Iterable[int], episodes: list[str], newest: int) -> None:
+        """`newest` is what that method gave when the episodes had been read."""
+        with self._transaction(sync=bool(episodes)) as sql:
+            sql.executemany("UPDATE samples SET posted = 1 WHERE number = ?", zip(numbers))
+            for name in episodes:
+                EpisodeTable(sql).mark_posted(name, newest)
+
+    def by_id(self, sample_id: str) -> StoredSample | None:
+        with self._transaction() as sql:
+            return next(iter(_where(sql, "id = ? ORDER BY number DESC LIMIT 1", sample_id)), None)
+
+    def top_logprobs(self, number: int) -> TopLogprobs | None:
+        with self._transaction() as sql:
+            row = sql.execute("SELECT top_logprobs FROM samples WHERE number = ?", (number,)).fetchone()
+        return msgpack.decode(row[0], type=TopLogprobs) if row and row[0] else None
+
+    def by_content(self, content_key: bytes) -> list[StoredSample]:
         """The latest few, newest first."""
-        return self._where("content_key = ? ORDER BY number DESC LIMIT 256", run_id, content_key)
+        with self._transaction() as sql:
+            return _where(sql, "content_key = ? ORDER BY number DESC LIMIT 256", content_key)
 
-    def any_by_prompt(self, run_id: str, prompt_key: bytes) -> list[Sample]:
+    def any_by_prompt(self, prompt_key: bytes) -> list[StoredSample]:
         """At most one sample of this prompt. A content key begins with its prompt's key."""
-        clause = "content_key BETWEEN ? AND ? LIMIT 1"
-        return list(self._where(clause, run_id, prompt_key, prompt_key + b"\xff" * 32))
+        with self._transaction() as sql:
+            return _where(sql, "content_key BETWEEN ? AND ? LIMIT 1", prompt_key, prompt_key + b"\xff" * 32)
 
-    def by_episode(self, run_id: str, episode: str, limit: int) -> Iterator[Sample]:
-        return self._where("episode = ? ORDER BY number LIMIT ?", run_id, episode, limit)
+    def by_episode(self, name: str, limit: int) -> list[StoredSample]:
+        """Empty for an unknown episode. Raises for one that has lost a turn."""
+        with self._transaction() as sql:
+            if (first := EpisodeTable(sql).first_sample(name)) is None:
+                return []
+            if first < _oldest(sql):
+                raise EpisodeIncomplete(
+                    f"episode {name!r} of run {self._run_id} is not whole: its first calls have expired. "
+                    "Post episodes sooner, or raise limits.stored_samples or limits.sample_bytes"
+                )
+            clause = "episode = ? AND number >= ? ORDER BY number LIMIT ?"
+            return _where(sql, clause, episode_key(name), first, limit)
 
-    def _where(self, clause: str, run_id: str, *values: str | bytes | int) -> Iterator[Sample]:
-        rows = self._sql.execute(
-            f"SELECT sample FROM samples WHERE run_id = ? AND {clause}", (run_id, *values)
-        )
-        return (msgpack.decode(sample, type=Sample) for (sample,) in rows.fetchall())
+
+def _where(sql: sqlite3.Connection, clause: str, *values: str | bytes | int) -> list[StoredSample]:
+    rows = sql.execute(f"SELECT number, by_base_name, posted, sample FROM samples WHERE {clause}", values)
+    return [
+        StoredSample(number, bool(by_base_name), bool(posted), decode(body, Sample, TokenTable(sql).find))
+        for number, by_base_name, posted, body in rows.fetchall()
+    ]
+
+
+def _oldest(sql: sqlite3.Connection) -> int:
+    return int(sql.execute("SELECT min(number) FROM samples").fetchone()[0])
+
+
+def _newest(sql: sqlite3.Connection) -> int:
+    return int(sql.execute("SELECT coalesce(max(number), 0) FROM samples").fetchone()[0])
+
+
+def _size(sql: sqlite3.Connection) -> int:
+    """In bytes, without the pages that wait to be used again."""
+    pages, free, page_size = (
+        int(sql.execute(f"PRAGMA {name}").fetchone()[0])
+        for name in ("page_count", "freelist_count", "page_size")
+    )
+    return (pages - free) * page_size

@@ -1,11 +1,18 @@
 """The database's tables. Its format version is the number of migrations applied to it."""
 
+import logging
 import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
 
 from arbor.errors import InvalidInput
+from arbor.store import format_4
+from arbor.store.folders import Folders
 
-# Released entries never change; a new format appends one.
-MIGRATIONS = [
+log = logging.getLogger(__name__)
+
+# Released entries never change; a new format appends one: SQL, or a function that runs in a transaction.
+MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
     """
     CREATE TABLE runs (
         position INTEGER PRIMARY KEY,
@@ -64,6 +71,7 @@ MIGRATIONS = [
     CREATE INDEX answers_by_age ON answers (given_at);
     """,
     "ALTER TABLE steps ADD COLUMN finished_at REAL;",
+    format_4.migrate,
 ]
 
 
@@ -76,8 +84,18 @@ def check_format(connection: sqlite3.Connection) -> int:
     return int(version)
 
 
-def migrate(connection: sqlite3.Connection) -> None:
+def migrate(connection: sqlite3.Connection, folders: Folders) -> None:
     version = check_format(connection)
-    for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+    if is_old := 0 < version < len(MIGRATIONS):
+        log.info("Upgrading the storage from format %d to %d", version, len(MIGRATIONS))
+    for number, migration in enumerate(MIGRATIONS[version:], start=version + 1):
         with connection:  # A failure rolls back, and leaves the older format whole.
-            connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number};")
+            if isinstance(migration, str):
+                connection.executescript(f"BEGIN; {migration}")
+            else:
+                connection.execute("BEGIN")
+                migration(connection, folders)
+            connection.execute(f"PRAGMA user_version = {number}")
+    if is_old:
+        with suppress(sqlite3.OperationalError):  # Without room for this, the file only stays larger.
+            connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")

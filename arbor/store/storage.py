@@ -34,12 +34,13 @@ class Storage:
                     _link(root / DATABASE_FILE, database)
                 if (root / DATABASE_FILE).is_symlink():
                     opened.enter_context(_locked(Path(f"{_linked(root / DATABASE_FILE)}.lock")))
-                self.database = opened.enter_context(
-                    closing(Database(root / DATABASE_FILE, limits, decode_record))
-                )
                 self.folders = Folders(root)
                 self.folders.tidy()
-                self.files = Files(self.folders)
+                self.database = opened.enter_context(
+                    closing(Database(root / DATABASE_FILE, self.folders, limits, decode_record))
+                )
+                self.database.tidy()
+                self.files = Files(self.folders, limits.file_bytes)
                 self._opened = opened.pop_all()
         except BlockingIOError:
             raise InvalidInput(f"another Arbor server is using the storage {root}, or its database") from None

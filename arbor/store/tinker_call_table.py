@@ -1,13 +1,18 @@
 """Tinker runs' calls, in the table `instructions`, and their results, in the table `answers`.
 
-Writes happen within `Database.saving`, for the record that counts the call or the result.
+Writes happen within `Database.saving`, for the record that counts the call or the result. A call or a
+result that holds data for each token is given as a payload.
 """
 
+import asyncio
 import sqlite3
 import time
+from typing import Any
 
 from msgspec import msgpack
 
+from arbor.protocol.encoding import decode
+from arbor.store.payloads import Payload, Payloads
 from arbor.store.records import RunRecord
 from arbor.store.tinker_calls import TinkerCall, TinkerResult
 
@@ -16,42 +21,73 @@ _RESULT_SECONDS = 3600
 
 
 class TinkerCallTable:
-    def __init__(self, sql: sqlite3.Connection) -> None:
-        self._sql = sql
+    def __init__(self, sql: sqlite3.Connection, payloads: Payloads, result_bytes_per_run: int) -> None:
+        self._sql, self._payloads, self._result_bytes = sql, payloads, result_bytes_per_run
 
-    def add(self, run_id: str, number: int, step: int, call: TinkerCall) -> None:
+    def add(self, run_id: str, number: int, step: int, call: TinkerCall | Payload) -> None:
         self._sql.execute(
-            "INSERT INTO instructions VALUES (?, ?, ?, ?)", (run_id, number, step, msgpack.encode(call))
+            "INSERT INTO instructions VALUES (?, ?, ?, ?, ?, ?)", (run_id, number, step, *_columns(call))
         )
 
-    def after(self, run_id: str, number: int) -> tuple[int, TinkerCall] | None:
+    async def after(self, run_id: str, number: int) -> tuple[int, TinkerCall] | None:
         """The next call and its number. Of the finished calls, only those that a replay needs are left."""
         row = self._sql.execute(
-            "SELECT number, body FROM instructions WHERE run_id = ? AND number > ? ORDER BY number LIMIT 1",
+            "SELECT number, body, payload FROM instructions WHERE run_id = ? AND number > ? "
+            "ORDER BY number LIMIT 1",
             (run_id, number),
         ).fetchone()
-        return (row[0], msgpack.decode(row[1], type=TinkerCall)) if row else None
+        return (row[0], await self._read(run_id, row[1], row[2], TinkerCall)) if row else None
+
+    def bytes_after(self, run_id: str, step: int) -> int:
+        query = "SELECT total(size) FROM instructions WHERE run_id = ? AND step > ?"
+        return int(self._sql.execute(query, (run_id, step)).fetchone()[0])
 
     def drop(self, run_id: str, number: int) -> None:
-        self._sql.execute("DELETE FROM instructions WHERE run_id = ? AND number = ?", (run_id, number))
+        self._delete("instructions", "run_id = ? AND number = ?", run_id, number)
 
     def drop_step(self, run_id: str, step: int) -> None:
-        self._sql.execute("DELETE FROM instructions WHERE run_id = ? AND step = ?", (run_id, step))
+        self._delete("instructions", "run_id = ? AND step = ?", run_id, step)
 
     def prune(self, run: RunRecord) -> None:
         """Drop the calls that no replay will read."""
-        self._sql.execute("DELETE FROM instructions WHERE run_id = ? AND step <= ?", (run.id, run.saved_step))
-        if not run.live:
-            self._sql.execute("DELETE FROM instructions WHERE run_id = ?", (run.id,))
+        if run.live:
+            self._delete("instructions", "run_id = ? AND step <= ?", run.id, run.saved_step)
+        else:
+            self._delete("instructions", "run_id = ?", run.id)
 
-    def add_result(self, run_id: str, number: int, result: TinkerResult) -> None:
-        self._sql.execute("DELETE FROM answers WHERE given_at < ?", (time.time() - _RESULT_SECONDS,))
+    def add_result(self, run_id: str, number: int, result: TinkerResult | Payload) -> None:
+        """Older results make way for it."""
+        self._delete("answers", "given_at < ?", time.time() - _RESULT_SECONDS)
+        query = "SELECT total(size), min(number) FROM answers WHERE run_id = ? AND payload IS NOT NULL"
+        while (kept := self._sql.execute(query, (run_id,)).fetchone())[0] > self._result_bytes:
+            self._delete("answers", "run_id = ? AND number = ?", run_id, kept[1])
         self._sql.execute(
-            "INSERT INTO answers VALUES (?, ?, ?, ?)", (run_id, number, time.time(), msgpack.encode(result))
+            "INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", (run_id, number, time.time(), *_columns(result))
         )
 
-    def result(self, run_id: str, number: int) -> TinkerResult | None:
+    async def result(self, run_id: str, number: int) -> TinkerResult | None:
         row = self._sql.execute(
-            "SELECT body FROM answers WHERE run_id = ? AND number = ?", (run_id, number)
+            "SELECT body, payload FROM answers WHERE run_id = ? AND number = ?", (run_id, number)
         ).fetchone()
-        return msgpack.decode(row[0], type=TinkerResult) if row else None
+        return await self._read(run_id, row[0], row[1], TinkerResult) if row else None
+
+    def payloads(self, run_id: str) -> set[str]:
+        queries = (f"SELECT payload FROM {table} WHERE run_id = ?" for table in ("instructions", "answers"))
+        return {name for query in queries for (name,) in self._sql.execute(query, (run_id,))}
+
+    async def _read(self, run_id: str, body: bytes, payload: str | None, kind: Any) -> Any:
+        if payload:
+            return await asyncio.to_thread(self._payloads.read, run_id, payload, kind)
+        return decode(body, kind)
+
+    def _delete(self, table: str, clause: str, *values: object) -> None:
+        rows = self._sql.execute(f"DELETE FROM {table} WHERE {clause} RETURNING run_id, payload", values)
+        for run_id, payload in rows.fetchall():
+            self._payloads.drop(run_id, [payload])
+
+
+def _columns(value: TinkerCall | TinkerResult | Payload) -> tuple[bytes, str | None, int]:
+    """A row's `body`, `payload` and `size`."""
+    if isinstance(value, Payload):
+        return b"", value.name, value.size
+    return (body := msgpack.encode(value)), None, len(body)

@@ -7,21 +7,22 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from arbor.protocol.tokens import Floats, Ints
 from arbor.store.records import Checkpoint
 
 TinkerLoss = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"]
 
 
 class Datum(Struct, frozen=True):
-    """The logits at each token score one target, or `columns` of them. The other lists follow the targets."""
+    """The logits at each token score one target, or `columns` of them. Other arrays follow the targets."""
 
-    tokens: list[int]
-    targets: list[int]
+    tokens: Ints
+    targets: Ints
     columns: int | None
     # For cross entropy, these are its weights.
-    advantages: list[float]
-    logprobs: list[float] | None = None
-    ratio_mask: list[float] | None = None
+    advantages: Floats
+    logprobs: Floats | None = None
+    ratio_mask: Floats | None = None
 
 
 class ForwardBackwardCall(Struct, tag="Learn", frozen=True):
@@ -58,14 +59,14 @@ class LoadCall(Struct, tag="Restore", frozen=True):
 TinkerCall = ForwardBackwardCall | OptimStepCall | SaveCall | LoadCall
 
 
-def closes_step(call: TinkerCall) -> bool:
+def closes_step(call: object) -> bool:
     return isinstance(call, OptimStepCall | LoadCall)
 
 
 class ForwardBackwardResult(Struct, tag="Scored", frozen=True):
     loss: float
     # These two have an entry for each datum.
-    logprobs: list[list[float]]
+    logprobs: list[Floats]
     columns: list[int | None]
 
 

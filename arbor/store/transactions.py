@@ -10,8 +10,8 @@ from arbor.errors import StorageFull
 @contextmanager
 def transaction(sql: sqlite3.Connection, sync: bool) -> Iterator[None]:
     """Any transaction survives the server's death; a synced one survives the machine's."""
-    sql.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
     try:
+        sql.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
         with sql:
             yield
     except sqlite3.OperationalError as error:

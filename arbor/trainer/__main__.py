@@ -1,7 +1,6 @@
 """A rank's life: connect to the server, then answer its commands in order."""
 
 import argparse
-import gc
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +9,7 @@ from accelerate import PartialState
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from arbor.modeling.model import DTYPES
+from arbor.processes.garbage import end_imports
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, RankEnd
 from arbor.trainer.commands import answer_next_command
 from arbor.trainer.operations import Rank
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--sharded", action="store_true")
     arguments = parser.parse_args()
 
-    gc.freeze()  # Or the collection after each `Drop` walks all imported modules, while runs wait.
+    end_imports()
     state = _join_ranks(arguments)
     model = arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype]
     base = Base(*model, state.device, arguments.sharded)

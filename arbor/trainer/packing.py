@@ -1,18 +1,26 @@
 """Cutting a batch into shares and micro-batches, and laying each out with shared prefixes stored once."""
 
+from collections import deque
 from collections.abc import Iterable
 
 import numpy as np
 
-from arbor.modeling.blocks import Branch, Indices, common_prefix
+from arbor.modeling.blocks import Branch, Indices
 from arbor.protocol.messages import TrainingSequence, Turn
+from arbor.protocol.tokens import TOKEN_TYPE, Ints, common_prefix
 
 _TURNS_COMPARED = 8
 
 
-def input_tokens(turn: Turn) -> list[int]:
+def input_tokens(turn: Turn) -> Ints:
     """All but the last token, which is predicted and never read."""
-    return (turn.prompt + turn.completion)[:-1]
+    return turn.tokens.array()[:-1]
+
+
+def _sort_key(turn: Turn) -> list[bytes]:
+    """Orders turns as their input tokens would, without a copy of those."""
+    *chunks, last = turn.tokens.chunks()
+    return [*chunks, rest] if (rest := last[: -TOKEN_TYPE.itemsize]) else chunks
 
 
 class Tree:
@@ -20,20 +28,19 @@ class Tree:
 
     def __init__(self, turns: Iterable[Turn]) -> None:
         turns = list(turns)
-        rows = [input_tokens(turn) for turn in turns]
         self.tokens: list[int] = []
         self.branches: list[Branch] = []
         scored: dict[int, Indices] = {}
-        previous = path = np.arange(0)
+        previous, path = np.zeros(0, np.int32), np.arange(0)
         # In sorted order, no earlier turn shares more with a turn than the one just before it.
-        for index in sorted(range(len(rows)), key=rows.__getitem__):
-            shared = common_prefix(previous, previous := np.array(rows[index]))
-            fresh = rows[index][shared:]
+        for index in sorted(range(len(turns)), key=lambda index: _sort_key(turns[index])):
+            shared = common_prefix(previous, row := input_tokens(turns[index]))
+            previous, fresh = row, row[shared:].tolist()
             path = np.concatenate([path[:shared], len(self.tokens) + np.arange(len(fresh))])
             if fresh:
                 self.tokens += fresh
                 self.branches.append(Branch(path, len(fresh)))
-            scored[index] = path[len(turns[index].prompt) - 1 :]
+            scored[index] = path[turns[index].prompt_length - 1 :]
         # For each completion token, in order, the place in the row that predicts it.
         self.scored = np.concatenate([scored[index] for index in range(len(turns))])
 
@@ -44,7 +51,7 @@ def micro_batches(
     """Indices of the sequences that `rank` computes, in micro-batches of about `budget` distinct tokens."""
     # Sorted, the sequences that share the most are neighbours.
     order = sorted(
-        range(len(sequences)), key=lambda index: [input_tokens(turn) for turn in sequences[index].turns]
+        range(len(sequences)), key=lambda index: [_sort_key(turn) for turn in sequences[index].turns]
     )
     neighbours = [None, *(sequences[index] for index in order)]
     costs = [
@@ -73,12 +80,12 @@ def micro_batches(
 
 def _added_tokens(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
     """At most how many tokens the sequence adds to a tree that already holds its neighbour."""
-    beside = [np.array(input_tokens(turn)) for turn in neighbour.turns] if neighbour else []
-    added, earlier = 0, list[np.ndarray]()
+    beside = neighbour.turns if neighbour else []
+    # Comparing with every other turn would be quadratic, and these few share the most.
+    added, earlier = 0, deque[Ints](maxlen=_TURNS_COMPARED)
     for index, turn in enumerate(sequence.turns):
-        tokens = np.array(input_tokens(turn))
-        # Comparing with every other turn would be quadratic, and these few share the most.
-        known = beside[index : index + 1] + earlier[-_TURNS_COMPARED:]
+        tokens = input_tokens(turn)
+        known = [*map(input_tokens, beside[index : index + 1]), *earlier]
         added += len(tokens) - max((common_prefix(tokens, other) for other in known), default=0)
         earlier.append(tokens)
     return added

@@ -22,7 +22,7 @@ from arbor.trainer.sharding import max_over_ranks
 Pass = Generator[None, None, Result]
 
 # Scored by a sharded rank that has less to do than the others, so that all join every collective.
-_FILLER = Turn([0, 0, 0, 0], [0])
+_FILLER = Turn.of([0, 0, 0, 0], [0])
 
 
 def pass_within_memory(
@@ -66,7 +66,7 @@ def _pass(
             totals[name] += amount
     # Reading a result waits for the device, so all micro-batches are queued first.
     return Result(
-        {index: part.tolist() for index, part in logprobs.items()},
+        {index: part.cpu().numpy() for index, part in logprobs.items()},
         {name: float(total) for name, total in totals.items()},
     )
 

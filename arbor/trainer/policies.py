@@ -74,6 +74,8 @@ class Policy(ABC):
         self, base: Base, settings: Create, parameters: dict[str, nn.Parameter], sharded: bool = False
     ) -> None:
         self.base = base
+        # Read now, since the base model's folder may be gone by the time of a checkpoint.
+        self._tokenizer = base.tokenizer
         self.settings = settings
         self.parameters = parameters
         self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)
@@ -124,7 +126,7 @@ class FullPolicy(Policy):
         self._model.module.save_pretrained(
             folder, state_dict={name: copies.get(tensor, tensor) for name, tensor in weights.items()}
         )
-        self.base.tokenizer.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
 
     def read_weights(self, folder: Path) -> None:
         self._model.load_weights(folder)
@@ -176,7 +178,7 @@ class LoraPolicy(Policy):
         weights: dict[str, Tensor] = {name: parameter.detach() for name, parameter in self.parameters.items()}
         save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         if exact:
-            self.base.tokenizer.save_pretrained(folder)
+            self._tokenizer.save_pretrained(folder)
 
     @torch.no_grad()
     def read_weights(self, folder: Path) -> None:

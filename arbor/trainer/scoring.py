@@ -18,13 +18,14 @@ LOGITS_PER_CHUNK = 2**24
 def score(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Tensor]:
     """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient."""
     states, places = _predicting_states(model, turns)
-    lengths = [len(turn.completion) for turn in turns]
+    lengths = [turn.completion_length for turn in turns]
     temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
     # Tokens that are scored at one place and temperature share a row of logits.
     wanted = np.rec.fromarrays([places, temperatures])
     _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
-    rows = rows.repeat(np.repeat([len(turn.scored) // len(turn.completion) for turn in turns], lengths))
-    targets, order = np.concatenate([turn.scored for turn in turns]), rows.argsort(kind="stable")
+    rows = rows.repeat(np.repeat([turn.scored_length // turn.completion_length for turn in turns], lengths))
+    targets = np.concatenate([turn.scored for turn in turns], dtype=np.int64)
+    order = rows.argsort(kind="stable")
 
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
     counts = np.bincount(rows // size).tolist()
@@ -47,7 +48,8 @@ def _predicting_states(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor,
     if model.takes_trees:
         tree = Tree(turns)
         return model.tree_states(tree.tokens, model.attention(tree.branches)), tree.scored
-    states = torch.cat([model.row_states(input_tokens(turn))[len(turn.prompt) - 1 :] for turn in turns])
+    rows = (model.row_states(input_tokens(turn).tolist())[turn.prompt_length - 1 :] for turn in turns)
+    states = torch.cat(list(rows))
     return states, np.arange(len(states))
 
 

@@ -1,6 +1,6 @@
 """The built-in inference process. It serves the part of SGLang's HTTP protocol that Arbor uses."""
 
-from arbor.processes.garbage import collect_rarely
+from arbor.processes.garbage import begin_imports
 
 # This file runs before `__main__` imports torch, which is when the setting matters most.
-collect_rarely()
+begin_imports()

@@ -10,6 +10,7 @@ import transformers
 import uvicorn
 
 from arbor.modeling.model import DTYPES, LanguageModel
+from arbor.processes.garbage import end_imports
 from arbor.worker.routes import create_app
 from arbor.worker.scheduler import Scheduler
 
@@ -22,6 +23,7 @@ def main() -> None:
         parser.add_argument(flag, type=int, required=True)
     arguments = parser.parse_args()
 
+    end_imports()
     model = LanguageModel(Path(arguments.model_path), DTYPES[arguments.dtype], torch.device(arguments.device))
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens)

@@ -22,7 +22,7 @@ TOKENS_PER_PASS = 2048
 
 class Runner(Protocol):
     def advance(self, batch: list[Sequence]) -> dict[Sequence, Tensor]:
-        """Work on sequences of one adapter, given oldest first.
+        """Work on sequences of one adapter, given in the order of their places.
 
         Returns the last hidden state of those that are ready for their next token.
         """
@@ -104,12 +104,12 @@ class TreeRunner:
         return cursor
 
     def _make_room(self, sequence: Sequence, slots: int) -> bool:
-        """Preempt younger sequences as needed. They start over later, and the oldest always advances."""
+        """Preempt those behind it as needed. They start over later, and the first always advances."""
         while self._cache.available < slots:
-            youngest = max(self._cursors, key=lambda other: other.serial)
-            if youngest is sequence:
+            last = max(self._cursors, key=lambda other: other.place)
+            if last is sequence:
                 return False
-            self.release(youngest)
+            self.release(last)
         return True
 
     def _compute(self, fresh: dict[Sequence, list[Node]]) -> dict[Node, Tensor]:
@@ -148,10 +148,25 @@ class RowRunner:
         for sequence in batch:
             if sequence in self._pasts:
                 states[sequence] = self._model.row_states(sequence.tokens[-1:], self._pasts[sequence])[-1]
-            elif sum(map(_longest, [sequence, *self._pasts])) <= self._capacity:
+            elif self._make_room(sequence):
                 self._pasts[sequence] = {}
                 states[sequence] = self._model.row_states(sequence.tokens, self._pasts[sequence])[-1].clone()
         return states
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempt sequences behind this one, if that makes enough. They start over later."""
+        used = sum(map(_longest, [sequence, *self._pasts]))
+        if used > self._capacity:
+            behind = sorted(
+                (other for other in self._pasts if other.place > sequence.place),
+                key=lambda other: other.place,
+            )
+            if used - sum(map(_longest, behind)) > self._capacity:
+                return False
+            while used > self._capacity:
+                self.release(last := behind.pop())
+                used -= _longest(last)
+        return True
 
     def release(self, sequence: Sequence) -> None:
         self._pasts.pop(sequence, None)

@@ -1,5 +1,6 @@
 """Continuous batching: requests join and leave between forward passes."""
 
+import bisect
 import itertools
 import math
 import queue
@@ -23,6 +24,13 @@ from arbor.worker.sequence import GenerateRequest, Sequence
 MAX_BATCH = 256
 
 Reply = Future[dict[str, Any]]
+
+
+def _may_pass(error: Exception) -> bool:
+    """Such as a lack of memory, for which torch raises a RuntimeError, or a read error."""
+    return isinstance(error, MemoryError | OSError | RuntimeError) and not isinstance(
+        error, FileNotFoundError
+    )
 
 
 class Scheduler:
@@ -61,7 +69,8 @@ class Scheduler:
             schema = request.sampling_params.json_schema
             grammar = None if schema is None else self._grammars.for_schema(schema)
             scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
-            self._sequences.append(Sequence(request, adapter, reply, grammar, listen, scores))
+            sequence = Sequence(request, adapter, reply, grammar, listen, scores)
+            bisect.insort(self._sequences, sequence, key=lambda each: each.place)
 
         return self._submit(admit)
 
@@ -136,7 +145,9 @@ class Scheduler:
                 try:
                     job(reply)
                 except Exception as error:  # Jobs change nothing until they have read their input.
-                    reply.set_exception(InvalidInput(str(error)))
+                    reply.set_exception(
+                        (ArborError if _may_pass(error) else InvalidInput)(str(error) or repr(error))
+                    )
 
         self._inbox.put(attempt)
         return reply

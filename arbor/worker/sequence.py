@@ -42,6 +42,8 @@ class GenerateRequest(BaseModel):
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     lora_path: str | None = None
     stream: bool = False
+    # The highest goes first.
+    priority: int = 0
 
 
 @dataclass(eq=False)
@@ -63,6 +65,11 @@ class Sequence:
         self.tokens = list(self.request.input_ids)
         # A generator of its own makes a seeded sequence independent of its batch.
         self.random = random.Random(self.params.sampling_seed)
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """In the order of work: by priority, and then by age."""
+        return -self.request.priority, self.serial
 
     @property
     def output(self) -> list[int]:

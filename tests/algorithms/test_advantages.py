@@ -9,10 +9,11 @@ from arbor.algorithms.rewards import shaped_reward
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.algorithms.schedules import learning_rate
 from arbor.config.run import RunOptions
+from arbor.protocol.messages import Turn
 
 
 def rollout(reward, length=1, finish_reason="stop"):
-    return Rollout([Sample([1], [1] * length, 1.0, finish_reason)], reward)
+    return Rollout([Sample(Turn.of([1], [1] * length), finish_reason)], reward)
 
 
 def groups(*rewards):
@@ -31,7 +32,8 @@ def why_no_signal(rollouts, options):
 def test_every_token_of_every_turn_gets_its_rollouts_advantage():
     two_turns = Rollout(rollout(0, length=2).samples + rollout(0, length=1).samples, reward=3)
     estimator = GroupBaseline(RunOptions(scale_rewards="none"))
-    assert estimator.advantages([Group([two_turns, rollout(1, length=2)])]) == [[[1, 1, 1], [-1, -1]]]
+    (advantages,) = estimator.advantages([Group([two_turns, rollout(1, length=2)])])
+    assert [each.tolist() for each in advantages] == [[1, 1, 1], [-1, -1]]
 
 
 # The groups are [1, 2, 6] (mean 3, sample variance 7) and [0, 1] (mean 0.5, variance 0.5).

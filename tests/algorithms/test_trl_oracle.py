@@ -13,6 +13,7 @@ from arbor.algorithms.advantages import estimator_for
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Load, Lora, Save
+from arbor.protocol.tokens import floats
 from tests import tiny
 from tests.training import NAME, make_rank, random_groups, relative_error, run_step, weights
 
@@ -58,14 +59,18 @@ class Oracle:
 
         @torch.no_grad()
         def scored_by(model):
-            return padded(tiny.logprobs(model, s.prompt, s.completion, s.temperature) for s in samples)
+            return padded(
+                tiny.logprobs(model, s.turn.prompt, s.turn.completion, s.turn.temperature) for s in samples
+            )
 
         masked = [options.mask_truncated_completions and s.finish_reason == "length" for s in samples]
-        mask = padded([int(not hide)] * len(s.completion) for s, hide in zip(samples, masked, strict=True))
+        mask = padded(
+            [int(not hide)] * len(s.turn.completion) for s, hide in zip(samples, masked, strict=True)
+        )
         return {
-            "prompt_ids": padded((s.prompt for s in samples), "left"),
-            "prompt_mask": padded(([1] * len(s.prompt) for s in samples), "left"),
-            "completion_ids": padded(s.completion for s in samples),
+            "prompt_ids": padded((s.turn.prompt.tolist() for s in samples), "left"),
+            "prompt_mask": padded(([1] * len(s.turn.prompt) for s in samples), "left"),
+            "completion_ids": padded(s.turn.completion.tolist() for s in samples),
             "completion_mask": mask,
             "advantages": torch.tensor(
                 [a[0] for group in estimator_for(options).advantages(groups) for a in group]
@@ -74,7 +79,7 @@ class Oracle:
             "old_per_token_logps": scored_by(self.model),
             "ref_per_token_logps": scored_by(self.reference),
             "sampling_per_token_logps": padded(
-                s.logprobs or [torch.nan] * len(s.completion) for s in samples
+                [torch.nan] * len(s.turn.completion) if s.logprobs is None else s.logprobs for s in samples
             ),
         }
 
@@ -171,7 +176,7 @@ def test_masking_temperature_and_skipped_groups_match_trl(tiny_model, tmp_path, 
 def test_sampler_correction_is_trls_token_truncate(tiny_model, tmp_path):
     def with_sampler_logprobs(rollout):
         (sample,) = rollout.samples
-        logprobs = [-5.0 - (token % 30) / 10 for token in sample.completion]
+        logprobs = floats([-5.0 - (token % 30) / 10 for token in sample.turn.completion])
         return Rollout([replace(sample, logprobs=logprobs)], rollout.reward)
 
     def correct(trainer):

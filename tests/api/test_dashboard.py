@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import ok, post_group, text_item
+from tests.servers import BROWSER_FLAGS, ok, post_group, text_item
 
 pytestmark = pytest.mark.browser
 
@@ -22,9 +22,7 @@ def browser():
     program = shutil.which("chromium") or shutil.which("google-chrome")
     assert program, "install Chromium"
     with sync_playwright() as playwright:
-        # No name resolves, so the browser reaches nothing but the server's address.
-        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=program, args=[rules])
+        yield playwright.chromium.launch(executable_path=program, args=BROWSER_FLAGS)
 
 
 @pytest.fixture(scope="module")

@@ -152,9 +152,9 @@ def test_training_at_temperature_zero_is_pointed_out_but_validating_is_not(start
 
 def test_rounds_are_taken_up_after_a_restart():
     before = Rounds()
-    keys = [before.retry_key(batch_id, f"group {batch_id % 100}") for batch_id in before.offer()]
+    keys = [before.retry_key(batch_id, f"group{batch_id % 100}") for batch_id in before.offer()]
     after = Rounds([*keys, "key:another kind"])
     assert len(after.offer()) >= 2 * 100 - 1
     assert min(after.offer()) > 255
-    assert after.retry_key(after.offer()[0], "group 7") == keys[7]
-    assert after.retry_key(after.offer()[0], "a new group") not in keys
+    assert after.retry_key(after.offer()[0], "group7") == keys[7]
+    assert after.retry_key(after.offer()[0], "new") not in keys

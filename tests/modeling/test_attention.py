@@ -32,7 +32,7 @@ def bushy_tree(seed, prompt=300):
         return chance.choices(range(3), k=chance.randint(1, most))
 
     prompts = [[7] * prompt + tokens(50) for _ in range(3)] + [tokens(9)]
-    return Tree(Turn(prompt, tokens(chance.choice([3, 200]))) for prompt in prompts for _ in range(4))
+    return Tree(Turn.of(prompt, tokens(chance.choice([3, 200]))) for prompt in prompts for _ in range(4))
 
 
 def ancestors(tree, window):

@@ -1,12 +1,14 @@
-"""Children that cannot start."""
+"""Children that cannot start, and chores that fail."""
 
 import itertools
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.servers import Server, eventually, refusal
+from tests.servers import Server, eventually, ok, refusal
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +52,23 @@ def test_a_worker_that_cannot_start_is_tried_on_three_ports_and_its_last_words_a
     tries = [dict(itertools.pairwise(line.split())) for line in (tmp_path / "tries").read_text().splitlines()]
     assert len({flags["--port"] for flags in tries}) == 3
     assert {flags["--page-size"] for flags in tries} == {"4"}
+
+
+def test_a_trainer_that_cannot_be_set_up_leaves_no_workers_behind(tmp_path, llama):
+    # Its sockets lie in this folder, and a socket's path cannot be so long.
+    (folder := tmp_path / ("x" * 120)).mkdir()
+    with Server(tmp_path, wrapper=["env", f"TMPDIR={folder}"]) as server:
+        ok(server.chat(llama))
+        assert "ipc" in refusal(server.grpo("initialize", model=llama, lora=True), 500)
+        ok(server.http.post("chat/kill"))
+        eventually(lambda: not server.has_children(), seconds=30)
+
+
+def test_housekeeping_goes_on_after_an_error(tmp_path, llama):
+    with Server(tmp_path, {"timeouts": {"idle": 1}}) as server:
+        with closing(sqlite3.connect(server.storage / "arbor.db", isolation_level=None)) as sql:
+            sql.execute("INSERT INTO runs (id, record) VALUES ('damaged', x'00')")
+            eventually(lambda: "Housekeeping failed" in server.guard.log.read_text(), seconds=30)
+            sql.execute("DELETE FROM runs")
+        ok(server.chat(llama))
+        eventually(lambda: not server.has_children(), seconds=30)

@@ -202,7 +202,9 @@ def test_a_run_that_is_stopped_in_any_phase_goes_on_with_the_next_server(
 
 
 def test_a_terminating_run_takes_no_group_until_its_final_checkpoint_has_failed(server, watched, threads):
-    (obstacle := server.storage / "runs" / watched.run.job_id / "checkpoints").parent.mkdir(parents=True)
+    (obstacle := server.storage / "runs" / watched.run.job_id / "checkpoints").parent.mkdir(
+        parents=True, exist_ok=True
+    )
     obstacle.touch()
     with frozen(*server.children("arbor.trainer")):
         ok(post_fixed(server, watched.run, 0))

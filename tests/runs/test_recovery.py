@@ -1,6 +1,7 @@
 """Real damage to real processes: kills, stalls, and a lack of memory or disk."""
 
 import contextlib
+import functools
 import json
 import random
 import resource
@@ -8,7 +9,6 @@ import shutil
 import signal
 import socket
 import stat
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +29,8 @@ from tests.servers import (
     post_fixed,
     refusal,
     same_weights,
+    seen_from,
+    small_disk,
     text_item,
 )
 
@@ -277,16 +279,8 @@ def test_an_idle_run_frees_its_devices_and_wakes_when_called(server_type, tmp_pa
 
 
 def test_a_full_disk_is_a_clear_error_that_damages_nothing(tmp_path, llama, unbroken):
-    (tmp_path / "storage").mkdir()
-    mount = f'mount -t tmpfs -o size=16m none {tmp_path}/storage && exec "$@"'
-    small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if subprocess.run([*small_disk, "true"]).returncode:
-        pytest.skip("this machine does not let a user mount a small disk")
-
-    with Server(tmp_path, {"timeouts": {"idle": 100}}, wrapper=small_disk) as server:
-
-        def inside(path):
-            return Path(f"/proc/{server.process.pid}/root{path}")
+    with Server(tmp_path, {"timeouts": {"idle": 100}}, wrapper=small_disk(tmp_path / "storage")) as server:
+        inside = functools.partial(seen_from, server)
 
         def fill():
             with pytest.raises(OSError, match="No space left"):

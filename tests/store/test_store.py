@@ -1,34 +1,20 @@
+import asyncio
 import sqlite3
 
 import pytest
 from msgspec.structs import replace
 
-from arbor.algorithms.rollouts import Group, Sample
+from arbor.algorithms.rollouts import Group
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
+from arbor.protocol.encoding import pack
 from arbor.runs.grpo.record import GrpoRecord
 from arbor.runs.kinds import decode_record
 from arbor.store import folders, schema
-from arbor.store.database import Database
 from arbor.store.schema import MIGRATIONS
 from arbor.store.storage import Storage
 
-SAMPLE = Sample([1, 2], [3], 1.0, "stop", [-0.5], 0)
 RUN = GrpoRecord(id="run", model="model", options={}, created_at=0, dialect="native")
-
-
-def test_samples_survive_a_restart_and_expire_by_whole_episodes(tmp_path):
-    database = Database(tmp_path / "db", Limits(stored_samples=3), decode_record)
-    database.samples.add("other", "e", [("a", b"", SAMPLE)])
-    for name, episode in [("a", "e"), ("b", None), ("c", "e"), ("d", None)]:
-        database.samples.add("run", episode, [(name, b"", SAMPLE)])
-    database.close()
-
-    database = Database(tmp_path / "db", Limits(), decode_record)
-    assert [name for name in "abcd" if database.samples.by_id("run", name) == SAMPLE] == ["b", "d"]
-    assert list(database.samples.by_episode("other", "e", limit=9)) == [SAMPLE]
-    database.save_run(replace(RUN, state="succeeded"))
-    assert database.samples.by_id("run", "d") is None
 
 
 def test_storage_is_refused_while_in_use_and_when_it_is_from_a_newer_arbor(tmp_path):
@@ -41,22 +27,38 @@ def test_storage_is_refused_while_in_use_and_when_it_is_from_a_newer_arbor(tmp_p
         Storage(tmp_path, Limits(), decode_record)
 
 
-def test_old_groups_go_unless_a_replay_needs_them_and_their_retry_keys_stay(tmp_path):
-    database, run = Database(tmp_path / "db", Limits(stored_groups=2), decode_record), RUN
+@pytest.mark.parametrize("limit", [{"stored_groups": 2}, {"group_bytes": 2 * len(pack(Group([])))}])
+def test_old_groups_go_unless_a_replay_needs_them_and_their_retry_keys_stay(tmp_path, limit):
+    storage = Storage(tmp_path, Limits(**limit), decode_record)
+    database, run = storage.database, RUN
     for number in range(1, 7):
+        payload = database.payloads.write("run", Group([]))
         with database.saving(run := replace(run, accepted=number)):
-            database.groups.add("run", number, number, [f"key {number}"], Group([]))
+            database.groups.add("run", number, number, [f"key {number}"], Group([]), payload)
     for saved_step, kept in [(None, [1, 2, 3, 4, 5, 6]), (2, [3, 4, 5, 6]), (6, [5, 6])]:
         database.save_run(replace(run, saved_step=saved_step))
-        assert [step for step in range(1, 7) if database.groups.of_step("run", step)] == kept
+        assert [step for step in range(1, 7) if asyncio.run(database.groups.of_step("run", step))] == kept
     assert database.groups.number_for("run", "key 1") == 1
+    storage.close()
+    assert len(list(storage.folders.payloads("run").iterdir())) == 2
+
+
+def test_a_payload_that_a_crash_left_without_its_row_is_deleted(tmp_path):
+    storage = Storage(tmp_path, Limits(), decode_record)
+    database = storage.database
+    kept, _ = (database.payloads.write("run", Group([])) for _ in range(2))
+    with database.saving(replace(RUN, accepted=1)):
+        database.groups.add("run", 1, 1, [], Group([]), kept)
+    storage.close()
+    Storage(tmp_path, Limits(), decode_record).close()
+    assert [file.name for file in storage.folders.payloads("run").iterdir()] == [kept.name]
 
 
 def test_a_migration_is_applied_once_and_whole_or_not_at_all(tmp_path, monkeypatch):
     def open_with(*later):
         monkeypatch.setattr(schema, "MIGRATIONS", [*MIGRATIONS, *later])
         connection = sqlite3.connect(tmp_path / "db")
-        schema.migrate(connection)
+        schema.migrate(connection, folders.Folders(tmp_path))
         return connection
 
     open_with().execute("INSERT INTO runs (id, record) VALUES ('run', '')").connection.commit()

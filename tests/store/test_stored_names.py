@@ -1,6 +1,5 @@
 """The names in the database are those of the released formats, whatever the code calls things."""
 
-import hashlib
 from typing import get_args
 
 import msgspec
@@ -59,4 +58,4 @@ def test_each_kind_of_record_reads_and_writes_its_stored_fields():
 def test_a_groups_fingerprint_is_the_one_in_stored_retry_keys():
     text = ByText([{"role": "user", "content": "é"}], Reply("a", "b", [ToolCall("add", {"x": 1})]))
     group = [PostedRollout(source, 0.5) for source in (text, ByIds(["one:0"]), ByEpisode("e"))]
-    assert hashlib.sha256(fingerprint(group).encode()).hexdigest()[:16] == "d1f3401851da28f1"
+    assert fingerprint(group) == "5c518258b9a3605dc1f02de677a7c8c9"

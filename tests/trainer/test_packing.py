@@ -9,7 +9,7 @@ from arbor.trainer.packing import Tree, input_tokens, micro_batches
 
 # So few different tokens that prefixes are often shared.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=8)
-turns = st.builds(Turn, tokens, tokens)
+turns = st.builds(Turn.of, tokens, tokens)
 sequences = st.lists(st.builds(TrainingSequence, st.lists(turns, min_size=1, max_size=3)), max_size=20)
 
 repeatable = settings(derandomize=True, deadline=None, database=None)
@@ -29,7 +29,7 @@ def test_a_tree_holds_each_distinct_prefix_once_and_scores_the_right_ones(batch)
     ]
     assert sorted(contexts) == sorted(set(prefixes))
     assert [contexts[place] for place in tree.scored] == [
-        tuple(turn.prompt + turn.completion[:done]) for turn in batch for done in range(len(turn.completion))
+        (*turn.prompt, *turn.completion[:done]) for turn in batch for done in range(len(turn.completion))
     ]
 
 
@@ -62,5 +62,5 @@ def test_every_sequence_is_computed_once_and_micro_batches_keep_to_their_budget(
 
 
 def test_a_prompt_longer_than_the_budget_is_still_shared():
-    batch = [TrainingSequence([Turn([1] * 1000, [index, 0, 0])]) for index in range(8)]
+    batch = [TrainingSequence([Turn.of([1] * 1000, [index, 0, 0])]) for index in range(8)]
     assert len(micro_batches(batch, budget=500)) == 1

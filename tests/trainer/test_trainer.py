@@ -11,6 +11,7 @@ from arbor.algorithms.grpo import plan_batches
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
+from arbor.protocol.encoding import pack
 from arbor.protocol.messages import (
     Adam,
     Continue,
@@ -38,14 +39,14 @@ LORA = Lora(4, 8)
 def irregular_sequences():
     (sequences,) = plan_batches(random_groups([2, 3, 7]), RunOptions(), ranks=1)
     long_prompt = list(range(3, 303)) * 2  # Longer than a block of attention.
-    turn = Turn([5, 6, 7], [8, 9], 0.6)
+    turn = Turn.of([5, 6, 7], [8, 9], 0.6)
     return [
         *sequences,
         sequences[0],
-        TrainingSequence([Turn(long_prompt, [4, 5, 6])], 1.0, 0.02),
-        TrainingSequence([Turn(long_prompt, [4, 9])], -0.5, 0.02),
-        TrainingSequence([Turn([7], [2])], 1.0, 0.02),
-        TrainingSequence([turn, Turn([*turn.prompt, *turn.completion, 10], [11, 12], 1.3)], -1.0, 0.02),
+        TrainingSequence([Turn.of(long_prompt, [4, 5, 6])], 1.0, 0.02),
+        TrainingSequence([Turn.of(long_prompt, [4, 9])], -0.5, 0.02),
+        TrainingSequence([Turn.of([7], [2])], 1.0, 0.02),
+        TrainingSequence([turn, Turn.of([*turn.prompt, *turn.completion, 10], [11, 12], 1.3)], -1.0, 0.02),
     ]
 
 
@@ -91,7 +92,8 @@ def test_shared_prefixes_are_computed_once_and_logits_only_where_scored(tiny_mod
     module.get_input_embeddings().register_forward_pre_hook(lambda _, x: embedded.append(x[0].numel()))
     module.get_output_embeddings().register_forward_pre_hook(lambda _, x: projected.append(len(x[0])))
     sequences = [
-        TrainingSequence([Turn(list(range(3, 103)), [200 + index, 5, 6])], index - 3.5) for index in range(8)
+        TrainingSequence([Turn.of(list(range(3, 103)), [200 + index, 5, 6])], index - 3.5)
+        for index in range(8)
     ]
 
     rank.perform(Forward(NAME), sequences)
@@ -118,9 +120,10 @@ def test_a_rollout_of_several_turns_is_one_sequence(tiny_model):
 
     def in_two_turns(rollout):
         (sample,) = rollout.samples
-        head, tail = sample.completion[:1], sample.completion[1:]
-        second = [replace(sample, prompt=sample.prompt + head, completion=tail)] if tail else []
-        return Rollout([replace(sample, completion=head), *second], rollout.reward)
+        turn = sample.turn
+        head, tail = turn.completion[:1], turn.completion[1:]
+        second = [replace(sample, turn=Turn.of([*turn.prompt, *head], tail))] if len(tail) else []
+        return Rollout([replace(sample, turn=Turn.of(turn.prompt, head)), *second], rollout.reward)
 
     options = RunOptions(
         loss_type="grpo", importance_sampling_level="sequence", num_iterations=2, learning_rate=1e-3
@@ -234,7 +237,7 @@ def test_passes_that_take_turns_give_the_gradients_of_unbroken_ones(tiny_model):
     while turns[-1].unfinished:
         shared.perform(ForwardBackward("other", PPO), irregular_sequences())
         turns.append(shared.perform(Continue(NAME), []))
-    assert (len(turns) > 1, turns[-1]) == (True, expected)
+    assert (len(turns) > 1, pack(turns[-1])) == (True, pack(expected))
     assert relative_error(gradient(shared), gradient(unbroken)) == 0
 
 
@@ -250,7 +253,7 @@ def test_weight_decay_spares_what_transformers_spares(tiny_model):
 def test_logit_memory_is_bounded_by_the_chunk_with_a_large_vocabulary(tmp_path):
     vocabulary, length = 151_936, 512
     rank, kept = make_rank(tiny.make_model(tmp_path, vocab_size=vocabulary), LORA), []
-    sequences = [TrainingSequence([Turn([5, index], list(range(length)))], 1.0) for index in range(2)]
+    sequences = [TrainingSequence([Turn.of([5, index], list(range(length)))], 1.0) for index in range(2)]
 
     def keep(tensor):
         if tensor.shape[-1:] == (vocabulary,) and len(tensor) != tiny.SHAPE["hidden_size"]:
@@ -262,9 +265,10 @@ def test_logit_memory_is_bounded_by_the_chunk_with_a_large_vocabulary(tmp_path):
     assert 0 < sum(kept) <= scoring.LOGITS_PER_CHUNK < 2 * length * vocabulary / 8
 
 
-def test_the_default_adapter_leaves_a_router_alone(tmp_path):
+def test_the_default_adapter_leaves_a_router_alone(tmp_path, llama):
     config = transformers.AutoConfig.for_model("phimoe", **tiny.SHAPE, num_local_experts=4)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path)
     rank = make_rank(tmp_path, LORA)
     rank.perform(ForwardBackward(NAME, PPO), irregular_sequences()[:3])
     assert {name.split(".")[-3] for name in gradient(rank)} == {"q_proj", "k_proj", "v_proj", "o_proj"}

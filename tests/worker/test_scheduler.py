@@ -9,7 +9,7 @@ import torch
 from arbor.errors import ArborError
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Lora, Publish
-from arbor.worker import runners
+from arbor.worker import runners, scheduler
 from arbor.worker.scheduler import Scheduler
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
@@ -27,10 +27,10 @@ class Stepper:
             lambda _, inputs: self.passes.append(inputs[0].numel())
         )
 
-    def submit(self, prompt, adapter=None, **params):
+    def submit(self, prompt, adapter=None, priority=0, **params):
         params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True} | params
         return self.scheduler.generate(
-            GenerateRequest(input_ids=prompt, sampling_params=params, lora_path=adapter)
+            GenerateRequest(input_ids=prompt, sampling_params=params, lora_path=adapter, priority=priority)
         )
 
     def finish(self, *replies):
@@ -66,6 +66,32 @@ def test_a_prefix_is_computed_once_and_a_late_request_joins_the_running_batch(ti
     assert not any(reply.done() for reply in early)
     stepper.finish(*early)
     assert stepper.passes == [len(PREAMBLE) + 8, 8 + 2, 8, 8]
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_higher_priority_takes_the_cache_from_a_lower_which_still_ends_rightly(tiny_model, kind):
+    stepper = Stepper(tiny_model(kind), capacity=70)
+    early = stepper.submit(PREAMBLE, priority=-2, max_new_tokens=20)
+    stepper.scheduler.iterate()
+    (late,) = stepper.finish(stepper.submit(PREAMBLE[::-1], priority=-1, max_new_tokens=2))
+    assert not early.done()
+    assert_greedy(late, tiny.load(tiny_model(kind)), PREAMBLE[::-1])
+    assert_greedy(*stepper.finish(early), tiny.load(tiny_model(kind)), PREAMBLE)
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(torch.OutOfMemoryError(), 500), (OSError(5, "I/O error"), 500), (ValueError(), 400)],
+)
+def test_only_a_bad_adapter_is_blamed_on_the_caller(tiny_model, monkeypatch, tmp_path, error, status):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(scheduler, "read_adapter", fail)
+    stepper = Stepper(tiny_model("llama"))
+    with pytest.raises(ArborError) as raised:
+        stepper.finish(stepper.scheduler.load_adapter("name", tmp_path))
+    assert raised.value.status == status
 
 
 def test_an_adapter_name_used_again_starts_with_a_cold_cache(tiny_model, tmp_path):

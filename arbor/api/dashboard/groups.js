@@ -61,7 +61,8 @@ export class Groups {
     const [turn, step] = [++this.turn, this.step];
     const { data } = await read(this.route, { step });
     const { number = (data.find((group) => !group.skipped) ?? data[0])?.number, offset = 0 } = this.choice;
-    const group = number && (await read(`${this.route}/${number}`, { offset, limit: ITEMS_PER_PAGE }));
+    const query = { offset, limit: ITEMS_PER_PAGE, new_only: true };
+    const group = number && (await read(`${this.route}/${number}`, query));
     if (turn !== this.turn) return;
 
     this.drawn = step;
@@ -109,7 +110,7 @@ function pager(group, offset, go) {
 }
 
 function drawGroup({ items, skipped }) {
-  const first = items[0].calls[0].prompt;
+  const first = items[0]?.calls[0].prompt;
   const shared = items.every((item) => item.calls[0].prompt === first) ? first : "";
   return [
     skipped && html("p", { class: "notice" }, `Skipped: ${skipped}.`),
@@ -138,11 +139,8 @@ function drawItem({ reward, advantage, masked, calls }, shared) {
     masked && "masked",
     calls.some((call) => call.policy_version === null) && "retokenized",
   ];
-  // Of a prompt that carries the conversation on, only what is new.
-  const news = ({ prompt }, index) => {
-    const before = index ? calls[index - 1].prompt + calls[index - 1].completion : shared;
-    return prompt.startsWith(before) ? prompt.slice(before.length) : prompt;
-  };
+  // The server has already cut each later prompt to what is new.
+  const news = ({ prompt }, index) => (index ? prompt : prompt.slice(shared.length));
   return html(
     "article",
     { class: tone },

@@ -1,7 +1,7 @@
 """POST /v1/chat/completions."""
 
+import asyncio
 import json
-import uuid
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -9,14 +9,23 @@ from pydantic import Field, PositiveInt
 
 from arbor.api.messages import Messages, Name
 from arbor.api.openai.choices import ChoicesWriter
-from arbor.api.openai.delivery import Json, deliver, token_logprobs
-from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Function, JsonSchema, schema_text
+from arbor.api.openai.delivery import Json, deliver, part_id, token_logprobs
+from arbor.api.openai.requests import (
+    ArborHeaders,
+    ConversationBody,
+    Count,
+    Function,
+    Headers,
+    JsonSchema,
+    schema_text,
+)
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.config.section import Section
 from arbor.sampling.models.chat import Conversation
-from arbor.sampling.sampler import ChoiceDelta
+from arbor.sampling.requests import ChoiceDelta, SampleRequest
 
-router = APIRouter()
+router = APIRouter(route_class=LargeBodyRoute)
 
 
 class ChatTool(Section):
@@ -39,26 +48,29 @@ class ChatBody(ConversationBody):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Name | None = None
 
+    def sample_request(self, headers: Headers) -> SampleRequest:
+        conversation = Conversation(
+            [message.plain() for message in self.messages],
+            [tool.function.tool() for tool in self.tools],
+            self.template_options(self.reasoning_effort),
+        )
+        return self.request(
+            "chatcmpl-",
+            headers,
+            [conversation],
+            self.top_logprobs,
+            schema_text(self.response_format.type, self.response_format.json_schema),
+            n=self.n,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tool_calls=self.max_tool_calls() if self.tools else 0,
+        )
+
 
 @router.post("/chat/completions")
 async def chat_completions(
     body: ChatBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
-    conversation = Conversation(
-        [message.plain() for message in body.messages],
-        [tool.function.tool() for tool in body.tools],
-        body.template_options(body.reasoning_effort),
-    )
-    request = body.request(
-        "chatcmpl-",
-        [conversation],
-        body.top_logprobs,
-        schema_text(body.response_format.type, body.response_format.json_schema),
-        n=body.n,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        max_tool_calls=body.max_tool_calls() if body.tools else 0,
-        **headers,
-    )
+    request = await asyncio.to_thread(body.sample_request, headers)
     return await deliver(connection, server.sampler, request, _ChatWriter(request.id, body), body.stream)
 
 
@@ -67,7 +79,7 @@ class _ChatWriter(ChoicesWriter):
 
     def __init__(self, response_id: str, body: ChatBody) -> None:
         super().__init__(response_id, body)
-        self._body = body
+        self._id, self._body = response_id, body
 
     def opening(self) -> list[Json]:
         """The SDK's stream helper needs choices to open in order, and counts their first logprobs twice."""
@@ -85,7 +97,7 @@ class _ChatWriter(ChoicesWriter):
             message["tool_calls"] = [
                 {
                     **({"index": index} if streamed else {}),
-                    "id": f"call_{uuid.uuid4().hex[:24]}",
+                    "id": part_id("call", self._id, delta.index, index),
                     "type": "function",
                     "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
                 }

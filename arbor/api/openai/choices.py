@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from arbor.api.openai.delivery import Json
 from arbor.api.openai.requests import SamplingBody
-from arbor.sampling.sampler import ChoiceDelta, Response
+from arbor.sampling.requests import ChoiceDelta, Response
 
 
 class ChoicesWriter(ABC):

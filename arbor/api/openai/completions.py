@@ -1,5 +1,6 @@
 """POST /v1/completions: text or token ids in, with no chat template."""
 
+import asyncio
 from collections import Counter
 from typing import Annotated, Any
 
@@ -10,10 +11,11 @@ from arbor.api.messages import Text
 from arbor.api.openai.choices import ChoicesWriter
 from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, Count, Off, SamplingBody, TopLogprobs
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
-from arbor.sampling.sampler import ChoiceDelta
+from arbor.sampling.requests import ChoiceDelta
 
-router = APIRouter()
+router = APIRouter(route_class=LargeBodyRoute)
 
 
 def _as_several(prompt: Any) -> Any:
@@ -35,8 +37,14 @@ class CompletionBody(SamplingBody):
 async def completions(
     body: CompletionBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
-    request = body.request(
-        "cmpl-", [*body.prompt], body.logprobs or 0, n=body.n, max_tokens=body.max_tokens, **headers
+    request = await asyncio.to_thread(
+        body.request,
+        "cmpl-",
+        headers,
+        [*body.prompt],
+        body.logprobs or 0,
+        n=body.n,
+        max_tokens=body.max_tokens,
     )
     return await deliver(connection, server.sampler, request, _TextWriter(request.id, body), body.stream)
 

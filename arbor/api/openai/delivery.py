@@ -1,17 +1,20 @@
 """Sending a sampler's answer, whole or as server-sent events."""
 
 import asyncio
+import hashlib
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, Protocol
 
+import msgspec
 from fastapi import Request
 from fastapi import Response as HttpResponse
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 
 from arbor.errors import ArborError
 from arbor.protocol.disconnects import while_connected
-from arbor.sampling.sampler import ChoiceDelta, Response, Sampler, SampleRequest
+from arbor.sampling.requests import ChoiceDelta, Response, SampleRequest
+from arbor.sampling.sampler import Sampler
 
 Json = dict[str, Any]
 
@@ -21,9 +24,9 @@ class Writer(Protocol):
 
     def whole(self, response: Response) -> Json: ...
 
-    def delta(self, delta: ChoiceDelta) -> Iterable[Json]: ...
+    def delta(self, delta: ChoiceDelta) -> Iterator[Json]: ...
 
-    def end(self, response: Response) -> Iterable[Json]:
+    def end(self, response: Response) -> Iterator[Json]:
         """The events that follow the last call of `delta`."""
 
 
@@ -31,7 +34,9 @@ async def deliver(
     connection: Request, sampler: Sampler, request: SampleRequest, writer: Writer, stream: bool
 ) -> HttpResponse:
     if not stream:
-        return JSONResponse(writer.whole(await while_connected(connection, sampler.sample(request))))
+        response = await while_connected(connection, sampler.sample(request))
+        content = await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(response)))
+        return HttpResponse(content, media_type="application/json")
 
     # Sampling does not wait for the reader, so a slow one cannot hold up a change of weights.
     deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
@@ -47,13 +52,17 @@ async def deliver(
         raise
 
     async def events() -> AsyncIterator[str]:
-        delta = first
+        arrived = [first]
         try:
-            while delta:
-                if text := _encode(writer.delta(delta)):
+            while True:
+                arrived += [deltas.get_nowait() for _ in range(deltas.qsize())]
+                written = (event for delta in arrived if delta for event in writer.delta(delta))
+                if text := await asyncio.to_thread(_encode, written):
                     yield text
-                delta = await deltas.get()
-            yield _encode(writer.end(sampling.result())) + "data: [DONE]\n\n"
+                if arrived[-1] is None:
+                    break
+                arrived = [await deltas.get()]
+            yield await asyncio.to_thread(_encode, writer.end(sampling.result())) + "data: [DONE]\n\n"
         except ArborError as error:
             problem = {"message": str(error), "code": error.code, "param": None}
             yield _encode([{"type": "error", **problem, "error": problem | {"type": "server_error"}}])
@@ -68,6 +77,11 @@ def _encode(events: Iterable[Json]) -> str:
         (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
         for event in events
     )
+
+
+def part_id(prefix: str, response_id: str, *place: int) -> str:
+    """For a tool call or an output item. A repeated request gets the same."""
+    return f"{prefix}_{hashlib.blake2b(f'{response_id}{place}'.encode(), digest_size=12).hexdigest()}"
 
 
 def token_logprobs(delta: ChoiceDelta) -> list[Json]:

@@ -1,7 +1,9 @@
 """What the three sampling routes have in common."""
 
+import hashlib
 import json
 import uuid
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Header
@@ -9,11 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from arbor.api.dialects import bare_model_name
 from arbor.api.messages import Episode, JsonObject, Name, Text
-from arbor.api.services import User
+from arbor.api.services import RetryKey, User
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
 from arbor.sampling.models.chat import Prompt
-from arbor.sampling.sampler import SampleRequest
+from arbor.sampling.requests import SampleRequest
 
 MAX_CHOICES = 1024
 
@@ -45,15 +47,24 @@ def _only(*allowed: object) -> BeforeValidator:
 Off = Annotated[Any, _only(False, "", {}, [])]
 
 
+@dataclass(frozen=True)
+class Headers:
+    user: str | None
+    min_version: int
+    episode: str | None
+    retry_key: str | None
+
+
 async def _headers(
     user: User,
     x_min_policy_version: Annotated[int, Header(ge=0)] = 0,
     x_arbor_episode: Annotated[Episode | None, Header()] = None,
-) -> dict[str, Any]:
-    return {"min_version": x_min_policy_version, "episode": x_arbor_episode, "user": user}
+    retry_key: RetryKey = None,
+) -> Headers:
+    return Headers(user, x_min_policy_version, x_arbor_episode, retry_key)
 
 
-ArborHeaders = Annotated[dict[str, Any], Depends(_headers)]
+ArborHeaders = Annotated[Headers, Depends(_headers)]
 
 
 class StreamOptions(Section):
@@ -90,6 +101,7 @@ class SamplingBody(Section):
     def request(
         self,
         id_prefix: str,
+        headers: Headers,
         prompts: list[Prompt],
         top_logprobs: int,
         json_schema: str | None = None,
@@ -110,17 +122,34 @@ class SamplingBody(Section):
             decoding["top_k"] = -1
         if self.top_p == 0:
             decoding |= {"top_p": 1.0, "top_k": 1}
-        name = bare_model_name(self.model)
         request = SampleRequest(
-            id_prefix + uuid.uuid4().hex, name, prompts, seed=self.seed, decoding=decoding, **rest
+            id_prefix + self._id(headers),
+            bare_model_name(self.model),
+            prompts,
+            seed=self.seed,
+            decoding=decoding,
+            min_version=headers.min_version,
+            episode=headers.episode,
+            user=headers.user,
+            repeatable=headers.retry_key is not None,
+            **rest,
         )
-        if request.n * len(prompts) > MAX_CHOICES:
+        if request.choices > MAX_CHOICES:
             raise InvalidInput(f"a request may ask for at most {MAX_CHOICES} choices")
         if json_schema and request.max_tool_calls != 0:
             raise InvalidInput("a reply that must be JSON cannot call tools; set tool_choice to none")
         if json_schema and self.ignore_eos:
             raise InvalidInput("a reply that must be JSON has to end; leave ignore_eos out")
         return request
+
+    def _id(self, headers: Headers) -> str:
+        """A request repeats another only if its key, its other headers and its body are all the same."""
+        if headers.retry_key is None:
+            return uuid.uuid4().hex
+        asked = json.dumps(
+            [vars(headers), self.model_dump(exclude={"stream", "stream_options"})], sort_keys=True
+        )
+        return hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
 
 
 class ConversationBody(SamplingBody):

@@ -3,13 +3,12 @@
 import itertools
 import json
 import time
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from arbor.api.openai.delivery import Json, token_logprobs
+from arbor.api.openai.delivery import Json, part_id, token_logprobs
 from arbor.sampling.models.chat import ToolCall
-from arbor.sampling.sampler import ChoiceDelta, Response
+from arbor.sampling.requests import ChoiceDelta, Response
 
 
 class ResponseWriter:
@@ -20,7 +19,7 @@ class ResponseWriter:
             "created_at": int(time.time()),
             "error": None,
         }
-        self._wants_logprobs = wants_logprobs
+        self._id, self._wants_logprobs = response_id, wants_logprobs
         self._numbers = itertools.count()
         self._output: list[Json] = []
         # The text part of the last item, while that is still being written.
@@ -91,7 +90,7 @@ class ResponseWriter:
             yield self._finish(content=[part])
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
-        item = {"type": "function_call", "call_id": f"call_{uuid.uuid4().hex[:24]}", "name": call.name}
+        item = {"type": "function_call", "call_id": self._next_id("call"), "name": call.name}
         yield from self._open("fc", item | {"arguments": ""})
         arguments = json.dumps(call.arguments)
         yield self._about_item("function_call_arguments.delta", delta=arguments)
@@ -99,8 +98,11 @@ class ResponseWriter:
         yield self._finish(arguments=arguments)
 
     def _open(self, id_prefix: str, item: Json) -> Iterator[Json]:
-        self._output.append(item | {"id": f"{id_prefix}_{uuid.uuid4().hex}", "status": "in_progress"})
+        self._output.append(item | {"id": self._next_id(id_prefix), "status": "in_progress"})
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _next_id(self, prefix: str) -> str:
+        return part_id(prefix, self._id, len(self._output))
 
     def _finish(self, **fields: Any) -> Json:
         self._output[-1] |= fields | {"status": "completed"}

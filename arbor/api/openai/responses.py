@@ -1,5 +1,6 @@
 """POST /v1/responses. Nothing is kept between calls: each carries its whole conversation."""
 
+import asyncio
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -7,13 +8,23 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from arbor.api.messages import ChatMessage, Content, FunctionCall, MessageToolCall, Name, Text
 from arbor.api.openai.delivery import deliver
-from arbor.api.openai.requests import ArborHeaders, ConversationBody, Function, JsonSchema, Off, schema_text
+from arbor.api.openai.requests import (
+    ArborHeaders,
+    ConversationBody,
+    Function,
+    Headers,
+    JsonSchema,
+    Off,
+    schema_text,
+)
 from arbor.api.openai.response_events import ResponseWriter
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.config.section import Section
 from arbor.sampling.models.chat import Conversation
+from arbor.sampling.requests import SampleRequest
 
-router = APIRouter()
+router = APIRouter(route_class=LargeBodyRoute)
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -107,25 +118,28 @@ class ResponseBody(ConversationBody):
                     messages.append(ChatMessage(role="tool", content=item.output, tool_call_id=item.call_id))
         return messages
 
+    def sample_request(self, headers: Headers) -> SampleRequest:
+        conversation = Conversation(
+            [message.plain() for message in self.messages()],
+            [tool.tool() for tool in self.tools],
+            self.template_options(self.reasoning.effort),
+        )
+        return self.request(
+            "resp_",
+            headers,
+            [conversation],
+            self.top_logprobs,
+            schema_text(self.text.format.type, self.text.format),
+            max_tokens=self.max_output_tokens,
+            max_tool_calls=self.max_tool_calls() if self.tools else 0,
+        )
+
 
 @router.post("/responses")
 async def responses(
     body: ResponseBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
-    conversation = Conversation(
-        [message.plain() for message in body.messages()],
-        [tool.tool() for tool in body.tools],
-        body.template_options(body.reasoning.effort),
-    )
-    request = body.request(
-        "resp_",
-        [conversation],
-        body.top_logprobs,
-        schema_text(body.text.format.type, body.text.format),
-        max_tokens=body.max_output_tokens,
-        max_tool_calls=body.max_tool_calls() if body.tools else 0,
-        **headers,
-    )
+    request = await asyncio.to_thread(body.sample_request, headers)
     echoed = {"model", "instructions", "max_output_tokens", "temperature", "top_p", "metadata"}
     echoed |= {"tools", "tool_choice", "parallel_tool_calls"}
     writer = ResponseWriter(

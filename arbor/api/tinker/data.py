@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from arbor.api.tinker.wire import NUMPY_TYPES
 from arbor.errors import InvalidInput, TooLarge
+from arbor.protocol.tokens import floats
 from arbor.store.tinker_calls import Datum, ForwardBackwardCall, TinkerLoss
 
 # A sparse tensor can stand for far more than its bytes.
@@ -89,14 +90,14 @@ def _datum(message: Any, loss: str, vocabulary: int, context: int, room: int) ->
         if ids.dtype.kind != "i" or ids.min() < 0 or ids.max() >= vocabulary:
             raise InvalidInput(f"{name} must hold token ids from 0 to {vocabulary - 1}")
 
-    lists = {name: values.astype(float).ravel().tolist() for name, values in inputs.items()}
+    flat = {name: floats(values.ravel()) for name, values in inputs.items()}
     return Datum(
-        tokens.tolist(),
-        targets.ravel().tolist(),
+        tokens.astype(np.int32),
+        targets.ravel().astype(np.int32),
         columns,
-        advantages=lists.get("weights") or lists["advantages"],
-        logprobs=lists.get("logprobs"),
-        ratio_mask=lists.get("sequence_ratio_mask"),
+        advantages=flat["weights" if "weights" in flat else "advantages"],
+        logprobs=flat.get("logprobs"),
+        ratio_mask=flat.get("sequence_ratio_mask"),
     )
 
 

@@ -125,5 +125,8 @@ async def _result_of_call(
                 queue.update(queue_state="paused_capacity", queue_state_reason=str(cause))
                 await asyncio.sleep(_PAUSED_POLL_SECONDS)
                 raise TimeoutError from None
-    result = server.tinker_calls.result(model_id, number)
+    try:
+        result = await server.tinker_calls.result(model_id, number)
+    except FileNotFoundError:  # It has just expired.
+        return None
     return await asyncio.to_thread(result_of, result, model_id) if result else None

@@ -1,6 +1,8 @@
 """The sampling client's routes."""
 
+import asyncio
 import math
+import uuid
 from collections.abc import Awaitable
 from typing import Annotated, Any, Literal
 
@@ -10,6 +12,7 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from arbor.api.messages import Name
 from arbor.api.openai.requests import Count
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
 from arbor.api.tinker.bodies import Body, Number
@@ -17,11 +20,11 @@ from arbor.api.tinker.futures import Pending
 from arbor.api.tinker.results import Result
 from arbor.api.tinker.samplers import SamplerId
 from arbor.errors import InvalidInput, ModelNotFound
-from arbor.sampling.sampler import Response, SampleRequest
+from arbor.sampling.requests import Response, SampleRequest
 from arbor.sampling.workers.generation import TokenLogprob
 from arbor.store.tinker_paths import SCHEME, TinkerPath
 
-router = APIRouter()
+router = APIRouter(route_class=LargeBodyRoute)
 
 Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Candidates = Annotated[int, Field(ge=0, le=128)]
@@ -43,6 +46,9 @@ class Chunk(Body):
 
 class ModelInput(Body):
     chunks: list[Chunk]
+
+    def tokens(self) -> list[int]:
+        return [token for chunk in self.chunks for token in chunk.tokens]
 
 
 class SamplingParams(Body):
@@ -121,20 +127,28 @@ def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
 async def asample(body: Sample, server: Server, futures: Pending, user: User) -> dict[str, Any]:
     if body.target_prompt_logprobs or body.prompt_alt_tokens_k:
         raise InvalidInput("target_prompt_logprobs and prompt_alt_tokens_k are not supported; use forward")
-    prompt, params = [token for chunk in body.prompt.chunks for token in chunk.tokens], body.sampling_params
+    prompt, params = await asyncio.to_thread(body.prompt.tokens), body.sampling_params
     decoding = params.decoding() | {"top_logprobs": max(body.topk_prompt_logprobs, body.topk_sample_logprobs)}
     if body.prompt_logprobs or body.topk_prompt_logprobs:
         decoding["scored_prompt_tokens"] = min(body.prompt_logprobs_last_n or len(prompt), len(prompt) - 1)
     name = _use(SamplerId.parse(body.sampling_session_id), server, user)
     request = SampleRequest(
-        "", name, [prompt], body.num_samples, params.max_tokens, params.seed, decoding, user=user, frozen=True
+        uuid.uuid4().hex,
+        name,
+        [prompt],
+        body.num_samples,
+        params.max_tokens,
+        params.seed,
+        decoding,
+        user=user,
+        frozen=True,
     )
 
     async def sample() -> Result:
-        return _encode(await server.sampler.sample(request), body)
+        return await asyncio.to_thread(_encode, await server.sampler.sample(request), body)
 
     def start() -> Awaitable[Result]:
-        server.sampler.require_room(body.num_samples)  # On a 429, the SDK backs off.
+        server.sampler.require_room(body.num_samples, user)  # On a 429, the SDK backs off.
         return sample()
 
     request_id = futures.start(user, f"{body.sampling_session_id}:{body.seq_id}", start)

@@ -183,7 +183,7 @@ async def get_info(body: OfModel, server: Server, user: User) -> dict[str, Any]:
 @router.post("/forward_backward")
 async def forward_backward(request: Request, server: Server, user: User) -> Promise:
     try:
-        message = wire.ForwardBackwardRequest.pb().FromString(await request.body())
+        message = await asyncio.to_thread(wire.ForwardBackwardRequest.pb().FromString, await request.body())
     except DecodeError:
         raise InvalidInput("the body must be a protobuf message, as tinker 0.38 and later send it") from None
     body = Numbered.parse({"model_id": message.model_id, "seq_id": message.seq_id})

@@ -10,7 +10,7 @@ from arbor.errors import InvalidInput
 from arbor.protocol.filenames import ADAPTER_CONFIG, TRAINING_FOLDER
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Folder, Model
-from arbor.store.folders import Folders, read_manifest
+from arbor.store.folders import Folders, base_model_of, read_manifest
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StartingWeights:
                 await asyncio.to_thread(
                     shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
                 )
-                if Folder.at(self.checkpoint.path) != self.checkpoint:
+                if not self.checkpoint.is_current:
                     raise InvalidInput(f"{self.checkpoint.path} was saved again while it was read; try again")
 
 
@@ -56,7 +56,7 @@ async def find_starting_weights(
         options = options.model_copy(update={"lora": True, "lora_config": adapter})
         return StartingWeights(weights.model, options, folder, earlier_steps, warnings)
     if manifest and not options.adapter:
-        base = await catalog.find(manifest.base_model, user, manifest.revision)
+        base = await catalog.find(base_model_of(folder.path, manifest.base_model), user, manifest.revision)
         return StartingWeights(base.model, options, folder, earlier_steps)
     return StartingWeights(weights.model, options)
 

@@ -5,21 +5,23 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec import Raw
 from msgspec.structs import replace
 
 from arbor.algorithms.finetuning import Example
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
+from arbor.protocol.encoding import pack
+from arbor.protocol.messages import Turn
+from arbor.protocol.tokens import DistinctLinks
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.creation import NewRun
 from arbor.runs.finetune.record import Job, JobRecord, Method
+from arbor.sampling.choices import completion_room
 from arbor.sampling.models.chat import Conversation, Message
-from arbor.sampling.sampler import completion_room
-from arbor.store.datasets import Dataset, pack
+from arbor.store.datasets import Dataset
 from arbor.store.folders import Folders
 
-# Each reply is stored with its whole prompt, so a long conversation counts many times.
+# What the turns of one line have in common counts once.
 MAX_STORED_TOKENS = 250_000_000
 MAX_STEPS = 10_000_000
 _KEPT_CHECKPOINTS = 3
@@ -71,14 +73,14 @@ def _with_defaults(options: RunOptions, job: Job) -> RunOptions:
     return RunOptions.parse(defaults | asked | {"learning_rate": rate, "max_steps": job.steps})
 
 
-def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[Raw], int]:
+def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[bytes], int]:
     """Also gives the number of tokens that carry loss."""
     examples, trained, stored = [], 0, 0
     for line in lines:
         try:
-            turns = [_tokens(conversation, reply, start) for conversation, reply in line.turns]
-            trained += sum(len(completion) for _, completion in turns)
-            stored += sum(len(prompt) + len(completion) for prompt, completion in turns)
+            turns = [_turn(conversation, reply, start) for conversation, reply in line.turns]
+            trained += sum(turn.completion_length for turn in turns)
+            stored += DistinctLinks(turn.tokens for turn in turns).tokens
             if stored > MAX_STORED_TOKENS:
                 raise InvalidInput(
                     f"a file's replies and their prompts may have {MAX_STORED_TOKENS:,} tokens"
@@ -89,13 +91,11 @@ def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[Raw],
     return examples, trained
 
 
-def _tokens(
-    conversation: Conversation, reply: Message, start: StartingWeights
-) -> tuple[list[int], list[int]]:
+def _turn(conversation: Conversation, reply: Message, start: StartingWeights) -> Turn:
     chat = start.model.chat
     prompt, completion = chat.prompt(conversation), chat.turn(conversation, reply)
-    if len(completion) > (room := completion_room(prompt, start.model, start.options)):
+    if len(completion) > (room := completion_room(len(prompt), start.model, start.options)):
         raise InvalidInput(
             f"a reply has {len(completion)} tokens, but the context leaves room for {room} after its prompt"
         )
-    return prompt, completion
+    return Turn.of(prompt, completion)

@@ -1,22 +1,22 @@
 """Taking a job through its examples, a batch for each step."""
 
+import asyncio
 import time
 from collections.abc import Iterator
-
-from msgspec import Raw
 
 from arbor.algorithms import finetuning
 from arbor.algorithms.finetuning import Example
 from arbor.algorithms.updates import StepResult, TrainablePolicy
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
+from arbor.protocol.encoding import pack
 from arbor.runs.context import RunContext
 from arbor.runs.finetune.record import Job
 from arbor.runs.journal import Journal
 from arbor.runs.learner import Learner
 from arbor.runs.requests import Requests
 from arbor.sampling.models.model import Model
-from arbor.store.datasets import Dataset, pack, unpack
+from arbor.store.datasets import Dataset, unpack_examples
 
 # A job has diverged when this many steps in a row have had no finite gradient.
 _SKIPS_IN_A_ROW = 3
@@ -52,7 +52,7 @@ class JobLearner(Learner):
             await self._train(step)
 
     async def _train_and_publish(self) -> None:
-        if self._objective.needs_reference and not unpack(self._dataset.training[:1])[0].reference_logprobs:
+        if self._objective.needs_reference and await asyncio.to_thread(self._lacks_reference_logprobs):
             self._dataset = await self._trainer.compute(self._with_reference_logprobs)
             await self._dataset.write(self._id, self._folders)
         step, started = self._journal.record.policy_version + 1, time.monotonic()
@@ -68,13 +68,16 @@ class JobLearner(Learner):
         for warning in result.warnings:
             self._journal.warn(warning)
 
+    def _lacks_reference_logprobs(self) -> bool:
+        return unpack_examples(self._dataset.training[:1])[0].reference_logprobs is None
+
     def _has_diverged(self) -> bool:
         """Asked when the step at hand was skipped."""
         earlier = self._journal.latest_metrics(_SKIPS_IN_A_ROW - 1)
         return sum("grad_norm" not in metrics for metrics in earlier) + 1 == _SKIPS_IN_A_ROW
 
     async def _with_reference_logprobs(self, policy: TrainablePolicy) -> Dataset:
-        async def score(examples: list[Raw]) -> list[Raw]:
+        async def score(examples: list[bytes]) -> list[bytes]:
             return [
                 pack(example)
                 for batch in _batches(examples)
@@ -84,18 +87,20 @@ class JobLearner(Learner):
         return Dataset(await score(self._dataset.training), await score(self._dataset.validation))
 
     async def _train(self, step: int) -> StepResult:
-        epoch, position = divmod(step - 1, self._job.steps_per_epoch)
-        size, order = (
-            self._job.batch_size,
-            finetuning.epoch_order(self._job.examples, self._options.seed, epoch),
-        )
-        batch = unpack(
-            self._dataset.training[index] for index in order[position * size : (position + 1) * size]
-        )
+        batch = await asyncio.to_thread(self._batch, step)
         return await self._trainer.compute(finetuning.train_step, self._objective, batch, step, self._options)
 
+    def _batch(self, step: int) -> list[Example]:
+        epoch, position = divmod(step - 1, self._job.steps_per_epoch)
+        order, size = (
+            finetuning.epoch_order(self._job.examples, self._options.seed, epoch),
+            self._job.batch_size,
+        )
+        return unpack_examples(
+            self._dataset.training[index] for index in order[position * size : (position + 1) * size]
+        )
 
-def _batches(examples: list[Raw]) -> Iterator[list[Example]]:
-    return (
-        unpack(examples[start : start + _SCORING_BATCH]) for start in range(0, len(examples), _SCORING_BATCH)
-    )
+
+def _batches(examples: list[bytes]) -> Iterator[list[Example]]:
+    for start in range(0, len(examples), _SCORING_BATCH):
+        yield unpack_examples(examples[start : start + _SCORING_BATCH])

@@ -19,16 +19,16 @@ class GrpoLearner(Learner):
 
     async def _replay(self) -> None:
         for step in self._journal.record.unsaved_steps:
-            await self._train(step, self._journal.groups_of(step))
+            await self._train(step, await self._journal.groups_of(step))
 
     async def _train_and_publish(self) -> None:
         step, started = self._journal.record.policy_version + 1, time.monotonic()
-        result = await self._train(step, groups := self._journal.groups_of(step))
+        result = await self._train(step, groups := await self._journal.groups_of(step))
         metrics = result.metrics | {"train_seconds": time.monotonic() - started}
         commit = partial(
             self._journal.add_trained_step,
             groups=sum(not group.skipped for group in groups),
-            symptoms=symptoms([*self._journal.latest_metrics(WINDOW - 1), metrics]),
+            symptoms=symptoms([*self._journal.latest_metrics(WINDOW - 1), metrics], self._options),
         )
         await self._publisher.publish_step(metrics, result.changed_weights, commit)
         for warning in result.warnings:
@@ -36,5 +36,6 @@ class GrpoLearner(Learner):
 
     async def _train(self, step: int, groups: list[Group]) -> StepResult:
         record = self._journal.record
-        in_schedule = record.earlier_steps + step
-        return await self._trainer.compute(grpo.train_step, groups, in_schedule, self._options, record.ranks)
+        return await self._trainer.compute(
+            grpo.train_step, groups, step, self._options, record.ranks, record.earlier_steps
+        )

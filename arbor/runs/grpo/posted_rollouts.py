@@ -1,38 +1,28 @@
 """How a posted rollout finds its tokens: by sample ids, by an episode's name, or by its text."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
 
 from msgspec.structs import replace
 
 from arbor.algorithms.rollouts import Rollout, Sample
 from arbor.config.run import RunOptions
-from arbor.errors import InvalidInput, NotFound
+from arbor.errors import EpisodeIncomplete, InvalidInput, NotFound
+from arbor.protocol.messages import Turn
+from arbor.protocol.tokens import DistinctLinks, TokenChain
+from arbor.runs.grpo import mistakes
+from arbor.sampling.choices import completion_room
 from arbor.sampling.models.chat import Conversation, Message, prompt_key, reply_key
 from arbor.sampling.models.model import Model
 from arbor.sampling.models.replies import Reply
-from arbor.sampling.sampler import completion_room
 from arbor.sampling.workers.generation import Decoding
-from arbor.store.sample_table import SampleTable
+from arbor.store.sample_table import SampleTable, StoredSample
 
 MAX_TURNS_PER_ROLLOUT = 1024
+# For its distinct tokens, and for those that carry loss.
 MAX_TOKENS_PER_GROUP = 50_000_000
 
 _WHY_MISSING = "it was not sampled from this run's model, or has expired"
-# A failed turn can leave a prompt that was never sampled. So many of them, and no other, is a mistake.
-_ROLLOUTS_BEFORE_WARNING = 8
-_NOTHING_MATCHES = (
-    "no posted prompt is one that this run sampled from, so it trains on text that the model never saw or "
-    "wrote. With DSPy, sample and train through one adapter: dspy.configure(adapter=dspy.XMLAdapter()), "
-    "or ChatAdapter. Otherwise, sample from the run's current_model"
-)
-_GREEDY = (
-    "a group was sampled at temperature 0, which gives equal completions and nothing to learn from. "
-    "Set the temperature on the requests themselves, as in dspy.LM(..., temperature=1.0)"
-)
 
 
 @dataclass(frozen=True)
@@ -57,91 +47,121 @@ class PostedRollout:
     reward: float
 
 
-class RolloutResolver:
+class GroupResolver:
+    """Finds the samples of one posted group. Its methods block."""
+
     def __init__(
-        self, run_id: str, options: RunOptions, samples: SampleTable, warn: Callable[[str], None]
+        self, run_id: str, model: Model, options: RunOptions, table: SampleTable, posted: list[PostedRollout]
     ) -> None:
-        self._run_id, self._options, self._table = run_id, options, samples
-        self._warn = warn
-        self._rollouts_seen = self._sampled_prompts_seen = 0
+        self._run_id, self._model, self._options, self._table = run_id, model, options, table
+        self._posted = posted
+        self.warnings: set[str] = set()
+        # Each rollout's own samples or, if its text had to be tokenised, any sample of the same prompt.
+        self.sampled: list[Sample] = []
+        self._distinct, self._trained_tokens = DistinctLinks(), 0
+        # The numbers of each rollout's samples.
+        self._numbers: set[tuple[int, ...]] = set()
+        self._newest_sample = 0
+        self._by_ids: dict[str, StoredSample] = {}
+        self._equal_texts = Counter[bytes]()
 
-    async def resolve(self, model: Model, posted_rollouts: list[PostedRollout]) -> list[Rollout]:
-        rollouts, sampled, tokens = [], [], 0
-        taken: Counter[bytes] = Counter()
-        for posted in posted_rollouts:
-            samples: list[Sample] = []
-            for sample in await self._samples(model, posted, taken):
-                samples.append(sample)
-                tokens += len(sample.prompt) + len(sample.completion)
-                if len(samples) > MAX_TURNS_PER_ROLLOUT or tokens > MAX_TOKENS_PER_GROUP:
-                    raise InvalidInput(
-                        f"an item may have {MAX_TURNS_PER_ROLLOUT} calls, "
-                        f"and a group {MAX_TOKENS_PER_GROUP:,} tokens"
-                    )
-            if isinstance(posted.source, ByEpisode) and not samples:
-                raise NotFound(f"run {self._run_id} has no episode {posted.source.episode!r}: {_WHY_MISSING}")
-            rollouts.append(
-                Rollout([self._within_limits(model, sample) for sample in samples], posted.reward)
-            )
-            sampled += self._samples_of_prompts(posted, samples)
-        self._look_for_mistakes(len(posted_rollouts), sampled)
-        return rollouts
+    def resolve(self) -> list[Rollout]:
+        self._newest_sample = self._table.newest()
+        try:
+            return [Rollout(self._samples(each.source), each.reward) for each in self._posted]
+        except EpisodeIncomplete:
+            # No retry can mend this group, so its names must be free to begin afresh.
+            self._table.mark_posted([], self._episodes(), self._newest_sample)
+            raise
 
-    async def _samples(self, model: Model, posted: PostedRollout, taken: Counter[bytes]) -> Iterable[Sample]:
-        match posted.source:
+    def mark_posted(self) -> None:
+        self._table.mark_posted(set().union(*self._numbers), self._episodes(), self._newest_sample)
+
+    def _episodes(self) -> list[str]:
+        return [each.source.episode for each in self._posted if isinstance(each.source, ByEpisode)]
+
+    def _samples(self, source: ByIds | ByEpisode | ByText) -> list[Sample]:
+        match source:
             case ByIds(sample_ids):
-                return map(self._by_id, sample_ids)
+                stored = list(map(self._by_id, sample_ids[: MAX_TURNS_PER_ROLLOUT + 1]))
             case ByEpisode(episode):
-                return self._table.by_episode(self._run_id, episode, MAX_TURNS_PER_ROLLOUT + 1)
-            case ByText() as text:
-                found = self._by_text(model, text, taken)
-                return [found or await asyncio.to_thread(self._tokenize, model, text)]
+                stored = self._by_episode(episode)
+            case ByText():
+                if not (stored := self._by_text(source)):
+                    return self._within_limits([self._tokenize(source)])
+        self._look_for_reuse(source, stored)
+        self.sampled += (samples := [each.sample for each in stored])
+        return self._within_limits(samples)
 
-    def _by_id(self, sample_id: str) -> Sample:
-        sample = self._table.by_id(self._run_id, sample_id if ":" in sample_id else f"{sample_id}:0")
-        if not sample:
-            raise NotFound(f"run {self._run_id} has no sample {sample_id!r}: {_WHY_MISSING}")
-        return sample
+    def _by_id(self, sample_id: str) -> StoredSample:
+        if sample_id not in self._by_ids:
+            if not (stored := self._table.by_id(sample_id if ":" in sample_id else f"{sample_id}:0")):
+                raise NotFound(f"run {self._run_id} has no sample {sample_id!r}: {_WHY_MISSING}")
+            self._by_ids[sample_id] = stored
+        return self._by_ids[sample_id]
 
-    def _by_text(self, model: Model, text: ByText, taken: Counter[bytes]) -> Sample | None:
+    def _by_episode(self, name: str) -> list[StoredSample]:
+        if not (stored := self._table.by_episode(name, MAX_TURNS_PER_ROLLOUT + 1)):
+            raise NotFound(f"run {self._run_id} has no episode {name!r}: {_WHY_MISSING}")
+        _require_few_turns(len(stored))
+        # Beside calls to the run, a call to the base model is meant for that model, as a judge's is.
+        if own := [each for each in stored if not each.by_base_name]:
+            return own
+        self.warnings.add(mistakes.ONLY_BASE_NAME)
+        return stored
+
+    def _by_text(self, text: ByText) -> list[StoredSample]:
         """Equal texts can come from different tokens, so each repeat in a group takes the next newest."""
         key = prompt_key(Conversation(text.messages)) + reply_key(text.reply.content, text.reply.tool_calls)
-        reasoning, decode = text.reply.reasoning.strip(), model.chat.tokenizer.decode
-        equal = self._table.by_content(self._run_id, key)
-        equal = (sample for sample in equal if not reasoning or reasoning in decode(sample.completion))
-        key += reasoning.encode()
-        taken[key] += 1
-        found = list(islice(equal, taken[key]))
-        return next((s for s in reversed(found) if s.policy_version == found[0].policy_version), None)
+        reasoning, decode = text.reply.reasoning.strip(), self._model.chat.tokenizer.decode
+        equal = self._table.by_content(key)
+        equal = [each for each in equal if not reasoning or reasoning in decode(each.sample.turn.completion)]
+        equal = [each for each in equal if each.sample.policy_version == equal[0].sample.policy_version]
+        self._equal_texts[key := key + reasoning.encode()] += 1
+        return ([each for each in equal if not each.posted] or equal)[: self._equal_texts[key]][-1:]
 
-    def _tokenize(self, model: Model, text: ByText) -> Sample:
+    def _tokenize(self, text: ByText) -> Sample:
         if text.reply.tool_calls:
             raise InvalidInput(
                 "a completion with tool calls equals no sample of this run; post its sample_ids"
             )
-        chat = model.chat
+        chat, conversation = self._model.chat, Conversation(text.messages)
+        self.sampled += [each.sample for each in self._table.any_by_prompt(prompt_key(conversation))]
         completion = chat.completion(text.messages, text.reply.content, text.reply.reasoning)
         temperature = Decoding(len(completion), self._options.temperature).scoring_temperature
-        return Sample(chat.prompt(Conversation(text.messages)), completion, temperature, "stop")
+        return Sample(Turn.of(chat.prompt(conversation), completion, temperature), "stop")
 
-    def _within_limits(self, model: Model, sample: Sample) -> Sample:
-        """Posted text, and samples of the base model's name, have not met the run's limits yet."""
-        room = completion_room(sample.prompt, model, self._options)
-        if len(sample.completion) <= room:
-            return sample
-        logprobs = sample.logprobs and sample.logprobs[:room]
-        return replace(sample, completion=sample.completion[:room], logprobs=logprobs, finish_reason="length")
+    def _look_for_reuse(self, source: ByIds | ByEpisode | ByText, stored: list[StoredSample]) -> None:
+        """Rollouts that branch from common turns are no mistake, and nor are equal texts."""
+        numbers = tuple(each.number for each in stored)
+        if numbers in self._numbers and not isinstance(source, ByText):
+            is_bare = isinstance(source, ByIds) and any(":" not in each for each in source.sample_ids)
+            self.warnings.add(mistakes.BARE_ID if is_bare else mistakes.REPEATED)
+        if all(each.posted for each in stored):
+            self.warnings.add(mistakes.REUSED)
+        self._numbers.add(numbers)
 
-    def _samples_of_prompts(self, posted: PostedRollout, samples: list[Sample]) -> list[Sample]:
-        """The rollout's own samples or, if its text had to be tokenised, any sample of the same prompt."""
-        if isinstance(posted.source, ByText) and samples[0].logprobs is None:
-            return self._table.any_by_prompt(self._run_id, prompt_key(Conversation(posted.source.messages)))
+    def _within_limits(self, samples: list[Sample]) -> list[Sample]:
+        _require_few_turns(len(samples))
+        samples = list(map(self._truncated, samples))
+        for sample in samples:
+            self._distinct.add(sample.turn.tokens)
+            self._trained_tokens += sample.turn.completion_length
+        if max(self._distinct.tokens, self._trained_tokens) > MAX_TOKENS_PER_GROUP:
+            raise InvalidInput(f"a group may have {MAX_TOKENS_PER_GROUP:,} tokens")
         return samples
 
-    def _look_for_mistakes(self, count: int, sampled: list[Sample]) -> None:
-        self._rollouts_seen += count
-        self._sampled_prompts_seen += len(sampled)
-        if self._rollouts_seen >= _ROLLOUTS_BEFORE_WARNING and not self._sampled_prompts_seen:
-            self._warn(_NOTHING_MATCHES)
-        if len(sampled) > 1 and all(sample.greedy for sample in sampled):
-            self._warn(_GREEDY)
+    def _truncated(self, sample: Sample) -> Sample:
+        """Posted text, and samples of the base model's name, have not met the run's limits yet."""
+        turn = sample.turn
+        room = completion_room(turn.prompt_length, self._model, self._options)
+        if turn.completion_length <= room:
+            return sample
+        turn = replace(turn, tokens=TokenChain.of(turn.tokens.array()[: turn.prompt_length + room]))
+        logprobs = None if sample.logprobs is None else sample.logprobs[:room]
+        return replace(sample, turn=turn, logprobs=logprobs, finish_reason="length")
+
+
+def _require_few_turns(turns: int) -> None:
+    if turns > MAX_TURNS_PER_ROLLOUT:
+        raise InvalidInput(f"an item may have {MAX_TURNS_PER_ROLLOUT} calls")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from arbor.algorithms.rollouts import Group
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.store.database import Database
+from arbor.store.payloads import Payload
 from arbor.store.records import GroupCounts, RunRecord
 
 log = logging.getLogger(__name__)
@@ -49,24 +50,24 @@ class GrpoJournal(Journal):
         super().__init__(record, database)
         self._groups = database.groups
 
-    def add_group(self, group: Group, retry_keys: list[str], fills_step: bool) -> None:
+    def add_group(self, group: Group, payload: Payload, retry_keys: list[str], fills_step: bool) -> None:
         old = self.record
         record = replace(
             old,
             accepted=old.accepted + 1,
             skipped=old.skipped + bool(group.skipped),
             open_groups=old.open_groups + 1,
-            open_rollouts=old.open_rollouts + len(group.rollouts),
+            open_rollouts=old.open_rollouts + len(group.rollouts) + group.stale,
         )
         with self._committing(_with_step_closed(record) if fills_step else record):
-            self._groups.add(record.id, record.accepted, old.step + 1, retry_keys, group)
+            self._groups.add(record.id, record.accepted, old.step + 1, retry_keys, group, payload)
 
     def close_step(self) -> None:
         if self.record.open_groups:
             self._commit(_with_step_closed(self.record))
 
-    def groups_of(self, step: int) -> list[Group]:
-        return self._groups.of_step(self.record.id, step)
+    async def groups_of(self, step: int) -> list[Group]:
+        return list((await self._groups.of_step(self.record.id, step)).values())
 
     def add_trained_step(self, step: PublishedStep, groups: int, symptoms: list[str]) -> None:
         """`groups` counts those that were not skipped."""

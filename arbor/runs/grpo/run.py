@@ -1,26 +1,30 @@
 """A GRPO run: it records what is sampled from it, and accepts scored groups."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
 from arbor.algorithms.advantages import estimator_for
 from arbor.algorithms.metrics import Metrics
-from arbor.algorithms.rollouts import Group
+from arbor.algorithms.rollouts import Group, Rollout
 from arbor.algorithms.schedules import step_is_full
 from arbor.errors import Overloaded
+from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
 from arbor.runs.grpo.learner import GrpoLearner
-from arbor.runs.grpo.posted_rollouts import PostedRollout, RolloutResolver
+from arbor.runs.grpo.mistakes import PromptTally
+from arbor.runs.grpo.posted_rollouts import GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.run import Run
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.policies import Key
+from arbor.sampling.recording import Recorder
 from arbor.sampling.sampler import ServedModel
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
-from arbor.store.sample_table import SampleEntry
+from arbor.store.sample_table import SampleTable
 
 
 class NewGrpoRun(NewRun):
@@ -47,6 +51,7 @@ class Receipt:
     reason: str | None = None
     exact: int = 0
     retokenized: int = 0
+    stale: int = 0
 
 
 def receipt_for_repeat(groups: GroupTable, run_id: str, posted: PostedGroup) -> Receipt | None:
@@ -60,65 +65,90 @@ class GrpoRun(Run):
     def __init__(self, record: GrpoRecord, context: RunContext, model: Model | None) -> None:
         database = context.database
         super().__init__(GrpoJournal(record, database), context, model)
-        self._samples, self._groups = database.samples, database.groups
-        self._max_queued = context.limits.queued_groups
-        self._estimator = estimator_for(self.options)
-        self._resolver = RolloutResolver(self.id, self.options, self._samples, self._journal.warn)
+        self._groups, self._payloads, self._limits = database.groups, database.payloads, context.limits
+        self._samples = SampleTable(self.id, context.folders, context.limits)
+        self._estimator, self._tally = estimator_for(self.options), PromptTally()
+
+    def _close_files(self) -> None:
+        self._samples.close()
 
     def _new_learner(self, model: Model, context: RunContext) -> GrpoLearner:
         return GrpoLearner(self._journal, self._requests, model, self.options, context)
 
     async def served_model(self) -> ServedModel:
-        return ServedModel(await self.model(), self._policy, self.options, self._record_samples)
+        return ServedModel(await self.model(), self._policy, self.options, Recorder(self._samples))
 
     async def stand_in_for(self, key: Key, weights: Weights) -> ServedModel | None:
         """Until its first step, the run answers to its base model's name, which older DSPy clients use."""
         untrained = self.record.step == 0 and self.record.saved_step is None
         if untrained and not self.phase.is_parked and key == Weights(await self.model()):
-            return ServedModel(weights.model, self._policy, record_samples=self._record_samples)
+            return ServedModel(
+                weights.model, self._policy, recorder=Recorder(self._samples, by_base_name=True)
+            )
         return None
-
-    def _record_samples(self, episode: str | None, samples: list[SampleEntry]) -> None:
-        if self.record.live:
-            self._samples.add(self.id, episode, samples)
 
     async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
         with self._activity.using():
             await self._require_room_in_queue(posted.waits_for_room)
-            rollouts = await self._resolver.resolve(await self.model(), posted.rollouts)
-        # A repeat may have overtaken this call.
-        if receipt := receipt_for_repeat(self._groups, self.id, posted):
-            return receipt
+            resolver = GroupResolver(
+                self.id, await self.model(), self.options, self._samples, posted.rollouts
+            )
+            async with self._accepting:
+                # A repeat may have overtaken this call.
+                repeat = receipt_for_repeat(self._groups, self.id, posted)
+                return repeat or await uninterrupted(self._store(posted, resolver))
+
+    async def _store(self, posted: PostedGroup, resolver: GroupResolver) -> Receipt:
         self._require_not_ending()
-
-        group = Group(rollouts, self._estimator.why_no_signal(rollouts), posted.metrics)
-        record = self._journal.record
-        full = step_is_full(
-            record.open_groups + 1, record.open_rollouts + len(rollouts), self.options, record.ranks
+        record, size = self._journal.record, len(posted.rollouts)
+        group = await asyncio.to_thread(
+            lambda: self._group(resolver.resolve(), record.step + 1, posted.metrics)
         )
-        self._journal.add_group(group, posted.retry_keys, fills_step=full)
+        fills_step = step_is_full(
+            record.open_groups + 1, record.open_rollouts + size, self.options, record.ranks
+        )
+        async with self._payloads.writing(self.id, group) as payload:
+            # First, since a marked episode can still be posted, but an unmarked one would go on growing.
+            await asyncio.to_thread(resolver.mark_posted)
+            self._journal.add_group(group, payload, posted.retry_keys, fills_step)
         self._wake()
-        for warning in posted.warnings:
+        for warning in [
+            *posted.warnings,
+            *sorted(resolver.warnings),
+            *self._tally.mistakes_after(size, resolver.sampled),
+        ]:
             self._journal.warn(warning)
-        if self.options.num_generations not in (None, len(rollouts)):
+        if self.options.num_generations not in (None, size):
             self._journal.warn("a group's size differs from num_generations; groups of any size are trained")
+        return _receipt(f"{self.id}:{self._journal.record.accepted}", group)
 
-        exact = sum(rollout.samples[0].logprobs is not None for rollout in rollouts)
-        outcome: Literal["queued", "skipped"] = "skipped" if group.skipped else "queued"
-        group_id = f"{self.id}:{self._journal.record.accepted}"
-        return Receipt(group_id, outcome, group.skipped, exact, len(rollouts) - exact)
+    def _group(self, rollouts: list[Rollout], step: int, metrics: Metrics) -> Group:
+        limit = self.options.max_sample_age
+        fresh = [rollout for rollout in rollouts if limit is None or rollout.age_at(step) <= limit]
+        skipped = self._estimator.why_no_signal(fresh) if fresh else "no rollout is left"
+        return Group(fresh, skipped, metrics, stale=len(rollouts) - len(fresh))
 
     async def _require_room_in_queue(self, wait: bool) -> None:
-        def has_room() -> bool:
-            return self._journal.record.queued < self._max_queued
-
         if wait:
             # Without a backlog, the queue is all in the open step, and waiting would never shorten it.
-            await self._wake_until(lambda: has_room() or not self.record.has_backlog)
-        elif not has_room():
+            await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
+        elif why := self._why_queue_is_full():
             self._wake()
-            raise Overloaded(
-                f"{self._max_queued} groups are waiting to be trained (limits.queued_groups); "
-                "call update_model first"
-            )
+            raise Overloaded(f"{why}; call update_model first")
+
+    def _why_queue_is_full(self) -> str | None:
+        record, limits = self._journal.record, self._limits
+        if record.queued >= limits.queued_groups:
+            return f"{limits.queued_groups} groups are waiting to be trained (limits.queued_groups)"
+        if self._groups.bytes_after(self.id, record.policy_version) >= limits.queued_bytes:
+            return f"{limits.queued_bytes} bytes of groups are waiting to be trained (limits.queued_bytes)"
+        return None
+
+
+def _receipt(group_id: str, group: Group) -> Receipt:
+    left_out = f"{group.stale} rollout(s) were left out for being older than max_sample_age"
+    reason = "; ".join(filter(None, [left_out if group.stale else None, group.skipped]))
+    exact = sum(rollout.samples[0].logprobs is not None for rollout in group.rollouts)
+    outcome: Literal["queued", "skipped"] = "skipped" if group.skipped else "queued"
+    return Receipt(group_id, outcome, reason or None, exact, len(group.rollouts) - exact, group.stale)

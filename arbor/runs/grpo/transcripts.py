@@ -7,6 +7,7 @@ from arbor.algorithms.advantages import TokenAdvantages, estimator_for
 from arbor.algorithms.rewards import is_masked
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
+from arbor.protocol.tokens import common_prefix
 from arbor.sampling.models.chat import Chat
 
 
@@ -17,11 +18,15 @@ class RolloutWithAdvantages:
 
     @property
     def mean_advantage(self) -> float:
-        return statistics.mean(self.advantages)
+        return float(statistics.mean(self.advantages))
 
 
 def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, list[RolloutWithAdvantages]]:
-    """Both are by group number. It takes a whole step, since an estimator may compare across groups."""
+    """Both are by group number. It takes a whole step, since an estimator may compare across groups.
+
+    Empty groups are left out.
+    """
+    step = {number: group for number, group in step.items() if group.rollouts}
     advantages = estimator_for(options).advantages(list(step.values()))
     return {
         number: list(map(RolloutWithAdvantages, group.rollouts, of_group))
@@ -29,18 +34,26 @@ def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, li
     }
 
 
-def transcript(entry: RolloutWithAdvantages, options: RunOptions, chat: Chat) -> dict[str, object]:
-    """The texts are the very tokens that are trained on, special ones included."""
-    rollout = entry.rollout
-    turns = [
-        {
-            "prompt": chat.tokenizer.decode(sample.prompt),
-            "completion": chat.tokenizer.decode(sample.completion),
-            "completion_tokens": len(sample.completion),
-            "finish_reason": sample.finish_reason,
-            "policy_version": sample.policy_version,
-        }
-        for sample in rollout.samples
-    ]
+def transcript(
+    entry: RolloutWithAdvantages, options: RunOptions, chat: Chat, new_only: bool
+) -> dict[str, object]:
+    """The texts are the very tokens that are trained on, special ones included.
+
+    With `new_only`, a prompt begins where it departs from the turn before.
+    """
+    rollout, turns, before = entry.rollout, [], None
+    for sample in rollout.samples:
+        turn = sample.turn
+        shared = common_prefix(before.tokens.array(), turn.prompt) if before and new_only else 0
+        turns.append(
+            {
+                "prompt": chat.tokenizer.decode(turn.prompt[shared:]),
+                "completion": chat.tokenizer.decode(turn.completion),
+                "completion_tokens": turn.completion_length,
+                "finish_reason": sample.finish_reason,
+                "policy_version": sample.policy_version,
+            }
+        )
+        before = turn
     masked = is_masked(rollout, options)
     return {"reward": rollout.reward, "advantage": entry.mean_advantage, "masked": masked, "calls": turns}

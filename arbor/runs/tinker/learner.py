@@ -9,7 +9,7 @@ from functools import partial
 from arbor.algorithms.metrics import Metrics, finite
 from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError, InvalidInput, RunEnded, StorageFull
+from arbor.errors import ArborError, InvalidInput, ModelNotFound, RunEnded
 from arbor.protocol.messages import Adam
 from arbor.runs.checkpoints.starting_weights import find_starting_weights
 from arbor.runs.context import RunContext
@@ -54,27 +54,27 @@ class TinkerLearner(Learner):
         self._accumulated = Counter[str]()
 
     async def _advance(self) -> None:
-        pending = self._journal.call_after(self._journal.record.last_result)
+        pending = await self._journal.call_after(self._journal.record.last_result)
         assert pending
         number, call = pending
         try:
             await self._recovery.retry(partial(self._carry_out, number, call))
-        except (RunEnded, StorageFull):
-            raise
         except ArborError as error:
+            if error.parks_run or isinstance(error, RunEnded):
+                raise
             log.warning("Run %s: call %d failed, because %s", self._id, number, error)
             failure = CallFailure(str(error), callers_fault=error.status < 500)
             if closes_step(call):
                 commit = partial(self._journal.add_step_result, number, failure)
                 await self._publisher.publish_step({}, False, commit)
             else:
-                self._journal.add_result(number, failure)
+                await self._journal.add_result(number, failure)
             # The call fails alone. But if what keeps failing is the replay, this ends the run.
             await self._recovery.catch_up()
 
     async def _replay(self) -> None:
         self._accumulated, number = Counter(), 0
-        while stored := self._journal.call_after(number):
+        while stored := await self._journal.call_after(number):
             number, call = stored
             if number > self._journal.record.last_result:
                 break
@@ -87,9 +87,11 @@ class TinkerLearner(Learner):
         journal = self._journal
         match call:
             case ForwardBackwardCall():
-                journal.add_result(number, await self._forward_backward(call), added_gradient=call.backward)
+                await journal.add_result(
+                    number, await self._forward_backward(call), added_gradient=call.backward
+                )
             case SaveCall():
-                journal.add_result(number, await self._save(call))
+                await journal.add_result(number, await self._save(call))
             case OptimStepCall():
                 metrics = await self._optim_step(call)
                 commit = partial(journal.add_step_result, number, OptimStepResult(metrics))
@@ -137,8 +139,17 @@ class TinkerLearner(Learner):
     async def _load(self, call: LoadCall) -> None:
         """The checkpoint is copied as the saved state of the next step, so no replay has to load it again."""
         record, options = self._journal.record, self._options.model_copy(update={"resume": call.optimizer})
-        start = await find_starting_weights(call.source, options, record.owner, self._catalog, self._folders)
-        if start.model != self._model or start.warnings or not start.checkpoint:
+        try:
+            start = await find_starting_weights(
+                call.source, options, record.owner, self._catalog, self._folders
+            )
+        except ModelNotFound as error:  # Even if a base model has changed, only this call fails.
+            raise InvalidInput(str(error)) from None
+        same_base = (start.model.folder.path, start.model.revision) == (
+            self._model.folder.path,
+            self._model.revision,
+        )
+        if not same_base or start.warnings or not start.checkpoint:
             raise InvalidInput(f"{call.source} is of another base model or adapter than this run")
         await start.copy_for(self._id, self._folders, step := record.policy_version + 1)
         await self._trainer.reset(self._folders.state(self._id, step))

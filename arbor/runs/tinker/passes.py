@@ -2,8 +2,11 @@
 
 import math
 
+import numpy as np
+
 from arbor.algorithms.updates import TrainablePolicy
 from arbor.protocol.messages import Loss, LossSettings, Result, TrainingSequence, Turn
+from arbor.protocol.tokens import TokenChain
 from arbor.store.tinker_calls import Datum, ForwardBackwardCall
 
 
@@ -14,9 +17,9 @@ async def run_pass(policy: TrainablePolicy, call: ForwardBackwardCall) -> Result
 
 def _sequence(datum: Datum) -> TrainingSequence:
     # Every token of a datum is an input. A completion's last token never is, so a placeholder follows them.
-    turn = Turn(datum.tokens[:1], [*datum.tokens[1:], 0], targets=datum.targets)
+    turn = Turn(TokenChain.of(np.append(datum.tokens, 0)), prompt_length=1, targets=datum.targets)
     return TrainingSequence(
-        [turn], datum.advantages, old_logprobs=datum.logprobs, ratio_mask=datum.ratio_mask or 1.0
+        [turn], datum.advantages, old_logprobs=datum.logprobs, ratio_mask=datum.ratio_mask
     )
 
 

@@ -1,15 +1,26 @@
 """A Tinker run's part of the record, and the changes to it."""
 
 import time
-from typing import ClassVar
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import ClassVar, TypeVar
 
 from msgspec import field
 from msgspec.structs import replace
 
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.store.database import Database
+from arbor.store.payloads import Payload
 from arbor.store.records import Ending, RunRecord, State
-from arbor.store.tinker_calls import TinkerCall, TinkerResult, closes_step
+from arbor.store.tinker_calls import (
+    ForwardBackwardCall,
+    ForwardBackwardResult,
+    TinkerCall,
+    TinkerResult,
+    closes_step,
+)
+
+T = TypeVar("T")
 
 
 class TinkerRecord(RunRecord, frozen=True, kw_only=True):
@@ -53,23 +64,41 @@ class TinkerJournal(Journal):
 
     def __init__(self, record: TinkerRecord, database: Database) -> None:
         super().__init__(record, database)
-        self._calls = database.tinker_calls
+        self._calls, self._payloads = database.tinker_calls, database.payloads
 
-    def add_call(self, number: int, call: TinkerCall) -> None:
-        old = self.record
-        record = replace(old, last_call=number, last_call_at=time.time(), step=old.step + closes_step(call))
-        with self._committing(record):
-            self._calls.add(record.id, number, old.step + 1, call)
+    async def add_call(self, number: int, call: TinkerCall) -> None:
+        async with self._storable(call) as stored:
+            old = self.record
+            record = replace(
+                old, last_call=number, last_call_at=time.time(), step=old.step + closes_step(call)
+            )
+            with self._committing(record):
+                self._calls.add(record.id, number, old.step + 1, stored)
 
-    def call_after(self, number: int) -> tuple[int, TinkerCall] | None:
-        return self._calls.after(self.record.id, number)
+    async def call_after(self, number: int) -> tuple[int, TinkerCall] | None:
+        return await self._calls.after(self.record.id, number)
 
-    def add_result(self, number: int, result: TinkerResult, added_gradient: bool = False) -> None:
+    @property
+    def queued_bytes(self) -> int:
+        """Of the calls whose step is not yet published."""
+        return self._calls.bytes_after(self.record.id, self.record.policy_version)
+
+    async def add_result(self, number: int, result: TinkerResult, added_gradient: bool = False) -> None:
         """Of a call within a step. Only one that added to the gradient is kept for a replay."""
-        with self._committing(record := replace(self.record, last_result=number)):
-            self._calls.add_result(record.id, number, result)
-            if not added_gradient:
-                self._calls.drop(record.id, number)
+        async with self._storable(result) as stored:
+            with self._committing(record := replace(self.record, last_result=number)):
+                self._calls.add_result(record.id, number, stored)
+                if not added_gradient:
+                    self._calls.drop(record.id, number)
+
+    @asynccontextmanager
+    async def _storable(self, value: T) -> AsyncIterator[T | Payload]:
+        """What has data for each token goes into a file."""
+        if isinstance(value, ForwardBackwardCall | ForwardBackwardResult):
+            async with self._payloads.writing(self.record.id, value) as payload:
+                yield payload
+        else:
+            yield value
 
     def add_step_result(
         self, number: int, result: TinkerResult, step: PublishedStep, state_is_saved: bool = False

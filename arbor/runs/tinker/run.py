@@ -1,6 +1,7 @@
 """A Tinker run: it stores its client's calls, which its learner carries out in order."""
 
-from arbor.errors import Overloaded
+from arbor.errors import Overloaded, TooLarge
+from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
@@ -10,7 +11,7 @@ from arbor.runs.tinker.record import TinkerJournal, TinkerRecord
 from arbor.sampling.models.model import Model
 from arbor.store.folders import Folders
 from arbor.store.records import State
-from arbor.store.tinker_calls import TinkerCall
+from arbor.store.tinker_calls import ForwardBackwardCall, TinkerCall
 
 
 class NewTinkerRun(NewRun):
@@ -25,7 +26,7 @@ class TinkerRun(Run):
 
     def __init__(self, record: TinkerRecord, context: RunContext, model: Model | None) -> None:
         super().__init__(TinkerJournal(record, context.database), context, model)
-        self._max_queued = context.limits.queued_groups
+        self._limits = context.limits
 
     def _new_learner(self, model: Model, context: RunContext) -> TinkerLearner:
         return TinkerLearner(self._journal, self._requests, model, self.options, context)
@@ -35,16 +36,30 @@ class TinkerRun(Run):
         if number > self._journal.record.last_call:
             # A parked run that cannot have devices says so now, while the call can still be refused.
             await self._wake_until(lambda: self.phase.holds_devices)
-        record = self._journal.record
-        if number <= record.last_call:
-            return
-        self._require_not_ending()
-        if record.last_call - record.last_result >= self._max_queued:
-            raise Overloaded(
-                f"{self._max_queued} requests are waiting for the trainer (limits.queued_groups)"
-            )
-        self._journal.add_call(number, call)
+        async with self._accepting:
+            if number > self._journal.record.last_call:
+                self._require_not_ending()
+                self._require_room_in_queue(call)
+                await uninterrupted(self._store(number, call))
+
+    async def _store(self, number: int, call: TinkerCall) -> None:
+        await self._journal.add_call(number, call)
         self._wake()
+
+    def _require_room_in_queue(self, call: TinkerCall) -> None:
+        record, limits = self._journal.record, self._limits
+        if record.last_call - record.last_result >= limits.queued_groups:
+            raise Overloaded(
+                f"{limits.queued_groups} requests are waiting for the trainer (limits.queued_groups)"
+            )
+        if isinstance(call, ForwardBackwardCall) and self._journal.queued_bytes >= limits.queued_bytes:
+            full = (
+                f"{limits.queued_bytes} bytes of data are waiting for an optimizer step (limits.queued_bytes)"
+            )
+            if record.has_backlog:
+                raise Overloaded(full)
+            if call.backward:  # Waiting would not help.
+                raise TooLarge(f"{full}; call optim_step first")
 
     async def wait_for_result(self, number: int) -> None:
         """Raises if the run ends first, or is blocked."""

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from arbor.errors import Forbidden, ModelNotFound
+from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.loading import ModelLoader, local_folder
 from arbor.sampling.models.model import Model, Weights
 from arbor.store.database import Database
@@ -58,6 +59,11 @@ class Catalog:
 
     async def base_of(self, run: RunRecord) -> Model:
         return (await self.find(run.model, run.owner, run.revision)).model
+
+    async def chat_of(self, run: RunRecord) -> Chat:
+        """For reading what a run has stored, which needs no particular weights in a local folder."""
+        commit = None if Path(run.model).is_absolute() else run.revision
+        return (await self.find(run.model, run.owner, commit)).model.chat
 
     async def last_weights(self, run: RunRecord) -> Weights:
         run.require_weights()

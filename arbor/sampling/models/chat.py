@@ -70,6 +70,7 @@ def _response_template(tokenizer: Any) -> dict[str, Any] | None:
 class Chat:
     def __init__(self, tokenizer: Any, context_length: int) -> None:
         self.tokenizer, self._context_length = tokenizer, context_length
+        self._token_texts: dict[int, str] = {}
         self.response_template = _response_template(tokenizer)
 
     def prompt(self, prompt: Prompt) -> list[int]:
@@ -125,7 +126,9 @@ class Chat:
         return [*self._encode(body if end else text.rstrip()), self.end_of_turn]
 
     def token_text(self, token: int) -> str:
-        return str(self.tokenizer.decode([token]))
+        if token not in self._token_texts:
+            self._token_texts[token] = str(self.tokenizer.decode([token]))
+        return self._token_texts[token]
 
     def without_end_tokens(self, text: str) -> str:
         for end in self._end_texts:

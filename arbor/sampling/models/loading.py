@@ -11,18 +11,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokenizers.models import BPE
+
 from arbor.errors import ArborError, InvalidInput, ModelNotFound
 from arbor.processes.memory import ModelSize
 from arbor.protocol.filenames import ADAPTER_CONFIG
 from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.model import Folder, Model, Weights
+from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
 from arbor.sampling.models.without_torch import import_transformers
-from arbor.store.folders import read_manifest
-from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, read_shapes
+from arbor.store.folders import base_model_of, read_manifest
+from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, fingerprint, read_shapes
 
 log = logging.getLogger(__name__)
 
-_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_MODEL_FILES = [f"*{suffix}" for suffix in MODEL_FILE_SUFFIXES]
 _MAX_REMEMBERED = 32
 
 
@@ -37,7 +39,9 @@ def local_folder(name: str) -> Path | None:
 
 class ModelLoader:
     def __init__(self) -> None:
-        self._known: OrderedDict[_HubKey | Folder, Weights] = OrderedDict()
+        # By folder, and by a model's name or an adapter's base model.
+        self._known: OrderedDict[tuple[Folder, str | Model], Weights] = OrderedDict()
+        self._snapshots: dict[_HubKey, Folder] = {}
         # Importing transformers from two threads at once fails.
         self._reading = asyncio.Lock()
         self._downloading: dict[_HubKey, asyncio.Task[Path]] = {}
@@ -45,23 +49,31 @@ class ModelLoader:
     async def find(
         self, name: str, require_access: Callable[[str], None], revision: str | None = None
     ) -> Weights:
-        """`require_access` raises for a name that must not be read. An adapter's base model passes it too."""
+        """`require_access` raises for a name that must not be read. An adapter's base model passes it too.
+
+        With `revision`, a model whose weights are any others is refused.
+        """
         require_access(name)
-        key = Folder.at(path) if (path := local_folder(name)) else (name, revision)
-        if key not in self._known:
-            folder = key if isinstance(key, Folder) else Folder.at(await self._download(key))
-            self._known[key] = weights = await self._read(key, str(path or name), folder, require_access)
-            if not path:  # A run asks for its model again by this commit.
-                self._known.setdefault((name, folder.path.name), weights)
-            while len(self._known) > _MAX_REMEMBERED:
-                self._known.popitem(last=False)
-        self._known.move_to_end(key)
-        if (weights := self._known[key]).adapter:
-            require_access(weights.model.name)
+        folder = Folder.at(path) if (path := local_folder(name)) else await self._snapshot(name, revision)
+        try:
+            weights = await self._read(str(path or name), folder, require_access)
+        except ArborError:
+            raise
+        except Exception as error:  # A model's files can come from anyone, so any error is possible.
+            raise InvalidInput(f"the model {path or name} cannot be loaded: {error}") from None
+        if revision:
+            weights.model.require_revision(revision)
         return weights
 
     def base_names(self) -> list[str]:
         return [weights.model.name for weights in self._known.values()]
+
+    async def _snapshot(self, name: str, revision: str | None) -> Folder:
+        if not ((folder := self._snapshots.get((name, revision))) and folder.is_current):
+            folder = Folder.at(await self._download((name, revision)))
+            # A run asks for its model again by this commit.
+            self._snapshots[name, revision] = self._snapshots[name, folder.path.name] = folder
+        return folder
 
     async def _download(self, key: _HubKey) -> Path:
         if key not in self._downloading:
@@ -69,25 +81,27 @@ class ModelLoader:
             self._downloading[key].add_done_callback(lambda _: self._downloading.pop(key))
         return await asyncio.shield(self._downloading[key])
 
-    async def _read(
-        self, key: _HubKey | Folder, name: str, folder: Folder, require_access: Callable[[str], None]
-    ) -> Weights:
-        try:
-            manifest = read_manifest(folder.path)
-            step = manifest.step if manifest else 0
-            if (adapter := folder.path / ADAPTER_CONFIG).is_file():
-                base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-                model = (await self.find(base, require_access, manifest.revision if manifest else None)).model
-                return Weights(model, folder, check_adapter(folder.path, model.shapes), step)
+    async def _read(self, name: str, folder: Folder, require_access: Callable[[str], None]) -> Weights:
+        manifest = read_manifest(folder.path)
+        step = manifest.step if manifest else 0
+        if (config := folder.path / ADAPTER_CONFIG).is_file():
+            base = base_model_of(folder.path, json.loads(config.read_bytes())["base_model_name_or_path"])
+            model = (await self.find(base, require_access, manifest.revision if manifest else None)).model
+            return await self._once(
+                (folder, model),
+                lambda: Weights(model, folder, check_adapter(folder.path, model.shapes), step),
+            )
+        return await self._once((folder, name), lambda: Weights(_read_model(name, folder), step=step))
+
+    async def _once(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
+        if key not in self._known:
             async with self._reading:
                 # Requests that arrived together queue here, and the first has done the work.
-                if known := self._known.get(key):
-                    return known
-                return Weights(await asyncio.to_thread(_read_model, name, folder), step=step)
-        except ArborError:
-            raise
-        except Exception as error:  # A model's files can come from anyone, so any error is possible.
-            raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
+                self._known[key] = self._known.get(key) or await asyncio.to_thread(read)
+        self._known.move_to_end(key)
+        while len(self._known) > _MAX_REMEMBERED:
+            self._known.popitem(last=False)
+        return self._known[key]
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -114,9 +128,14 @@ def _read_model(name: str, folder: Folder) -> Model:
     check_files_are_plain(folder.path)
     config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+    if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
+        words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     chat, shapes = Chat(tokenizer, context_length), read_shapes(folder.path)
-    return Model(name, folder, chat, context_length, config.vocab_size, shapes, _size(config, shapes))
+    size = _size(config, shapes)
+    return Model(
+        name, folder, chat, context_length, config.vocab_size, shapes, size, fingerprint(folder.path)
+    )
 
 
 def _size(config: Any, shapes: Shapes) -> ModelSize:

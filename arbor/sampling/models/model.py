@@ -1,25 +1,40 @@
 """What the server knows of a model, which it never loads itself."""
 
+import asyncio
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from arbor.errors import ModelNotFound
+from arbor.errors import BaseModelChanged
 from arbor.processes.memory import ModelSize
 from arbor.sampling.models.chat import Chat
 from arbor.store.weights import Shapes, fingerprint
 
+MODEL_FILE_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
+
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder at one moment. A checkpoint saved again under the same path is another Folder."""
+    """A folder at one moment. Once a model's file in it is written or replaced, it is another Folder."""
 
     path: Path
-    stamp: tuple[int, int]
+    stamp: frozenset[tuple[int, ...]]
 
     @classmethod
     def at(cls, path: Path) -> "Folder":
-        status = path.stat()
-        return cls(path, (status.st_ino, status.st_mtime_ns))
+        with suppress(OSError), os.scandir(path) as entries:
+            files = [
+                entry.stat()
+                for entry in entries
+                if entry.name.endswith(MODEL_FILE_SUFFIXES) and entry.is_file()
+            ]
+            return cls(path, frozenset((each.st_ino, each.st_size, each.st_ctime_ns) for each in files))
+        return cls(path, frozenset())
+
+    @property
+    def is_current(self) -> bool:
+        return Folder.at(self.path) == self
 
 
 @dataclass(frozen=True)
@@ -33,14 +48,30 @@ class Model:
     vocabulary: int = field(compare=False)
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
+    # Of its weights as they were when the server read the folder.
+    fingerprint: str = field(compare=False)
 
+    @property
     def revision(self) -> str:
-        """The commit of a model from the hub, which names its folder. Otherwise its files' fingerprint."""
-        return fingerprint(self.folder.path) if Path(self.name).is_absolute() else self.folder.path.name
+        """The commit of a model from the hub, which names its folder. Otherwise its fingerprint."""
+        return self.fingerprint if Path(self.name).is_absolute() else self.folder.path.name
 
-    def require_revision(self, revision: str | None) -> None:
-        if self.revision() != revision:
-            raise ModelNotFound(f"the weights in {self.name} are not those that the run began with")
+    def require_revision(self, revision: str) -> None:
+        if self.revision != revision:
+            raise BaseModelChanged(
+                f"the weights in {self.name} are not those that the run began with; put those back"
+            )
+
+    async def require_unchanged(self) -> None:
+        """Call it before and after another process reads the folder."""
+        if self.folder.is_current:
+            return
+        with suppress(OSError):
+            if await asyncio.to_thread(fingerprint, self.folder.path) == self.fingerprint:
+                return
+        raise BaseModelChanged(
+            f"the weights in {self.name} were changed or removed, and are not those that the run began with"
+        )
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import logging
-import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, WorkersFailed
 from arbor.processes.sites import HERE, HostAndPort, Site
 from arbor.processes.supervisor import Assignment
 from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
-from arbor.sampling.workers.generation import Generation
+from arbor.sampling.workers.dispatcher import Dispatcher
+from arbor.sampling.workers.fair_queue import Caller
+from arbor.sampling.workers.generation import Decoding, Generation
 from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.router import Router
@@ -29,9 +30,6 @@ S = TypeVar("S", bound=Service)
 START_TRIES = 3
 # A process that has run this long has shown that it works, even with no traffic.
 _PROVEN_SECONDS = 600
-GENERATE_TRIES = 6
-_SAMPLES_PER_WORKER = 1024
-_FIRST_BACKOFF_SECONDS = 0.1
 # What a worker calls the weights that it started with.
 _BASE_VERSION = "default"
 
@@ -52,8 +50,9 @@ class Pool:
         self.router: Router | None = None
         self._launcher = launcher
         self._changes = Changes()
-        self._generated = 0
-        self._slots = asyncio.Semaphore(_SAMPLES_PER_WORKER * len(launcher.layout.workers))
+        self._dispatcher = Dispatcher(
+            self.engine, len(launcher.layout.workers), self.workers, self._any_endpoint
+        )
         # What every worker in `workers` holds. Changing it, and joining, take the lock.
         self._adapters: dict[str, Path] = {}
         self._weights: Path | None = None
@@ -84,16 +83,18 @@ class Pool:
         failed_starts = 0
         try:
             while True:
+                await self.spec.model.require_unchanged()
                 address = await site.free_address()
                 async with self._lock:  # No worker starts while the trainer has borrowed its memory.
                     service = launch(self.assignment, address)
                 try:
                     await service.wait_until_ready()
-                    generated, ready_at = self._generated, time.monotonic()
+                    sent, ready_at = self._dispatcher.sent, time.monotonic()
                     try:
                         await first(serve(service), service.watch())
                     finally:
-                        if self._generated > generated or time.monotonic() > ready_at + _PROVEN_SECONDS:
+                        # After a death with samples under way, the fault may be one of theirs.
+                        if self._dispatcher.sent > sent or time.monotonic() > ready_at + _PROVEN_SECONDS:
                             failed_starts = 0
                 except ArborError as error:
                     failed_starts += 1
@@ -111,12 +112,15 @@ class Pool:
 
     async def _serve_worker(self, worker: Worker) -> None:
         """Give the worker traffic from when it holds the current weights until it ends."""
+        await self.spec.model.require_unchanged()
         async with self._lock:
             if self._weights:
                 await worker.update_weights(self._weights, self._version)
             for name, folder in self._adapters.items():
                 if folder.is_dir():  # A user may have deleted a checkpoint.
                     await worker.load_adapter(name, folder)
+            if self._dispatcher.sent:  # It replaces a dead worker, and must show that it can sample at all.
+                await self._dispatcher.send(worker, Generation([0], Decoding(1, 1.0)), None, self._version)
             self.capacity = min(await worker.capacity(), self.capacity or self.spec.model.context_length)
             self.workers.append(worker)
         try:
@@ -152,41 +156,18 @@ class Pool:
             self.failure, up, (START_TRIES + 1) * self._launcher.timeouts.start + 60, "starting the workers"
         )
 
+    async def _any_endpoint(self) -> Service:
+        while not (endpoint := self._endpoint()):
+            await self._reachable(1)
+        return endpoint
+
     async def ready(self) -> None:
         """A new pool is ready when all its workers are, and a running one when any is."""
-        await self._reachable(1 if self._generated else len(self._launcher.layout.workers))
+        await self._reachable(1 if self._dispatcher.sent else len(self._launcher.layout.workers))
 
-    async def generate(self, generation: Generation, adapter: str | None) -> None:
+    async def generate(self, generation: Generation, adapter: str | None, caller: Caller) -> None:
         """Finish a sample with the current weights. If it is lost or aborted, it is taken up again."""
-        for attempt in range(GENERATE_TRIES - 1):
-            try:
-                return await self._generate(generation, adapter)
-            except (InvalidInput, DeadlineExceeded):
-                raise
-            except ArborError as error:
-                if self.failure.done() or not generation.resumable:
-                    raise
-                log.info("Drawing a sample again, because %s", str(error).partition("\n")[0])
-                # A worker's death reaches us a moment before it reaches the router.
-                await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2**attempt)
-        return await self._generate(generation, adapter)
-
-    async def _generate(self, generation: Generation, adapter: str | None) -> None:
-        # A deterministic SGLang gives every request without a seed the same one.
-        seed = generation.decoding.sampling_seed
-        seed = random.getrandbits(31) if seed is None else seed
-        body = self.engine.request(generation, adapter, seed)
-        receive = partial(self.engine.receive, generation, weight_version=self._version)
-        async with self._slots:
-            while not (endpoint := self._endpoint()):
-                await self._reachable(1)
-            if generation.on_progress:
-                await endpoint.request("POST", "generate", body, on_event=receive)
-            else:
-                receive(await endpoint.request("POST", "generate", body))
-        if not generation.finish_reason:
-            raise ProcessFailed("the worker's stream broke off")
-        self._generated += 1
+        await self._dispatcher.generate(generation, adapter, self._version, caller)
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await asyncio.to_thread(check_adapter, folder, self.spec.model.shapes)
@@ -234,14 +215,17 @@ class Pool:
         async def attempt(worker: Worker) -> None:
             try:
                 await action(worker)
+            except WorkersFailed:
+                raise  # It has answered.
             except (ProcessFailed, DeadlineExceeded):
                 await worker.process.stop()
 
         await together(map(attempt, self.workers))
 
     def fail(self, error: ArborError) -> None:
+        """Whatever the cause, the pool's runs can go on with other workers."""
         if not self.failure.done():
-            self.failure.set_result(error)
+            self.failure.set_result(error if error.parks_run else WorkersFailed(str(error)))
             for task in self._tasks:
                 task.cancel()
 

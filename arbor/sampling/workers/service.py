@@ -16,7 +16,7 @@ from arbor.processes.process import Process
 from arbor.processes.waiting import unless
 
 REPLY_SECONDS = 3600
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = _FIRST_BACKOFF_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Service:
         self,
         method: str,
         route: str,
-        body: dict[str, Any] | None = None,
+        body: dict[str, Any] | bytes | None = None,
         on_event: Callable[[bytes], None] | None = None,
     ) -> bytes:
         """With `on_event`, the reply is a stream of server-sent events, and that gets the data of each.
@@ -42,7 +42,7 @@ class Service:
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
 
         async def exchange() -> bytes:
-            data = body and msgspec.json.encode(body)
+            data = msgspec.json.encode(body) if isinstance(body, dict) else body
             try:
                 async with self.http.request(
                     method, f"{self.url}/{route}", data=data, headers=headers
@@ -72,6 +72,10 @@ class Service:
     async def wait_until_ready(self) -> None:
         await self.process.starting(poll(self._healthy), self.timeouts.start)
 
+    async def answers_or_ends(self) -> None:
+        with contextlib.suppress(ArborError):
+            await unless(self.process.failure, poll(self._healthy), self.timeouts.health, "a health check")
+
     async def watch(self) -> None:
         """Raises when the process ends, and ends it if it stops answering."""
         seconds = self.timeouts.health
@@ -90,6 +94,10 @@ def _message(reply: bytes) -> str:
             case {"error": {"message": message}} | {"error_message": message} | {"message": message}:
                 return str(message)
     return text
+
+
+async def backoff(failures: int) -> None:
+    await asyncio.sleep(_FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
 
 
 async def poll(condition: Callable[[], Awaitable[bool]]) -> None:

@@ -1,12 +1,17 @@
 """Driving one worker process through SGLang's HTTP protocol."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from arbor.errors import ArborError
-from arbor.sampling.workers.service import Service
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed, WorkersFailed
+from arbor.sampling.workers.service import Service, backoff
+
+log = logging.getLogger(__name__)
+
+LOAD_TRIES = 5
 
 
 @dataclass(eq=False)
@@ -18,14 +23,14 @@ class Worker(Service):
         return int(msgspec.json.decode(await self.request("GET", "server_info"))["max_req_input_len"])
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        await self._control("load_lora_adapter", lora_name=name, lora_path=str(folder))
+        await self._load("load_lora_adapter", lora_name=name, lora_path=str(folder))
 
     async def unload_adapter(self, name: str) -> None:
         await self._control("unload_lora_adapter", lora_name=name)
 
     async def update_weights(self, folder: Path, version: str) -> None:
         await self._wait_until_idle()
-        await self._control("update_weights_from_disk", model_path=str(folder), weight_version=version)
+        await self._load("update_weights_from_disk", model_path=str(folder), weight_version=version)
 
     async def release_cache(self) -> None:
         await self._wait_until_idle()
@@ -40,6 +45,20 @@ class Worker(Service):
     async def _wait_until_idle(self) -> None:
         """SGLang is not quite idle just after its last reply. A reload then fails, and a release kills it."""
         await self.request("POST", "flush_cache?timeout=60")
+
+    async def _load(self, route: str, **body: str) -> None:
+        """Even a refusal is tried again, since SGLang answers a lack of memory or a read error with one."""
+        for attempt in range(1, LOAD_TRIES + 1):
+            try:
+                await self._control(route, **body)
+                return
+            except (ProcessFailed, DeadlineExceeded):
+                raise
+            except ArborError as error:
+                if attempt == LOAD_TRIES:
+                    raise (InvalidInput if error.status == 400 else WorkersFailed)(str(error)) from None
+                log.info("Loading weights again, because %s", error)
+            await backoff(attempt)
 
     async def _control(self, route: str, **body: str) -> None:
         reply = msgspec.json.decode(await self.request("POST", route, body))

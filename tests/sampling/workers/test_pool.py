@@ -10,6 +10,7 @@ from arbor.errors import InvalidInput
 from arbor.processes.sites import HERE, free_port
 from arbor.processes.supervisor import Assignment
 from arbor.sampling.workers.engines import wire
+from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
 from arbor.sampling.workers.pool import Pool
 from tests import tiny
@@ -39,7 +40,7 @@ def test_every_field_that_arbor_sends_passes_through_the_router(tmp_path, llama)
             await asyncio.gather(router.process.stop(), launcher.close(), recorder.cleanup())
 
     decoding = Decoding(9, 0.5, 0.75, 7, 0.25, 0.125, 1.5, ["x"], [2], json_schema="{}", top_logprobs=3)
-    sent = wire.request(Generation([5, 6, 7], decoding), "adapter", seed=11)
+    sent = wire.request(Generation([5, 6, 7], decoding), "adapter", seed=11, priority=1 - 2**31)
     asyncio.run(send(sent))
     (arrived,) = received
     arrived["sampling_params"] = {key: arrived["sampling_params"].get(key) for key in sent["sampling_params"]}
@@ -63,7 +64,7 @@ def test_damaged_full_weights_are_refused_and_the_old_version_still_serves(tmp_p
                 damage(shutil.copytree(llama, tmp_path / name) / "model.safetensors")
                 with pytest.raises(InvalidInput, match=name):
                     await pool.update_weights(tmp_path / name, "2")
-            await pool.generate(generation := Generation([5, 6, 7], Decoding(4, 0)), None)
+            await pool.generate(generation := Generation([5, 6, 7], Decoding(4, 0)), None, Caller(None, ""))
             assert pool.workers == workers
             return generation
         finally:

@@ -11,6 +11,7 @@ import pytest
 from tests import tiny
 from tests.api.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
 from tests.servers import (
+    HELLO,
     SGLANG_RELEASES,
     SGLANG_VERSIONS,
     Server,
@@ -228,3 +229,20 @@ def test_a_damaged_checkpoint_is_refused_and_the_run_still_serves(sglang, start,
         damage(shutil.copytree(folder, tmp_path / name) / "adapter_model.safetensors")
         assert name in refusal(sglang.chat(tmp_path / name), 400)
     assert (set(workers()), greedy_reply(sglang, folder)[0]) == before
+
+
+@pytest.mark.parametrize("release", SGLANG_RELEASES)
+def test_one_token_does_not_wait_for_another_users_queue(tmp_path, llama, release):
+    inference = {"engine": "sglang", "command": sglang_command(release), "args": "--max-running-requests 8"}
+    with Server(tmp_path, {"inference": inference, "api_keys": {"alice": "a", "bob": "b"}}, "a") as server:
+        ok(server.chat(llama))
+        (worker,) = server.workers().values()
+
+        def waiting():
+            return ok(worker.get("/v1/loads"))["loads"][0]["num_waiting_reqs"]
+
+        body = {"model": llama, "messages": HELLO, "n": 256, "max_tokens": 100, "ignore_eos": True}
+        with server.http.stream("POST", "chat/completions", json=body | {"stream": True}):
+            eventually(lambda: waiting() > 200)
+            ok(server.chat(llama, {"X-API-Key": "b"}, max_tokens=1))
+            assert waiting() > 100

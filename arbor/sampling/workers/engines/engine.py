@@ -54,9 +54,11 @@ class Engine(ABC):
     def why_seeds_are_ignored(self) -> str | None:
         return None
 
-    def request(self, generation: Generation, adapter: str | None, seed: int) -> dict[str, Any]:
+    def request(
+        self, generation: Generation, adapter: str | None, seed: int, priority: int
+    ) -> dict[str, Any]:
         """The body for /generate that asks for the rest of this generation."""
-        return wire.request(generation, adapter, None if self.why_seeds_are_ignored else seed)
+        return wire.request(generation, adapter, None if self.why_seeds_are_ignored else seed, priority)
 
     def receive(self, generation: Generation, payload: bytes, weight_version: str) -> None:
         """Add a whole reply, or one event of a stream, to the generation."""

@@ -82,6 +82,10 @@ class SGLang(Engine):
     def _default_flags(self, spec: PoolSpec) -> list[str]:
         flags = ["--tp-size", str(self._config.tensor_parallel), "--log-level", "warning"]
         flags += ["--incremental-streaming-output"]
+        if not any(word.startswith("--schedule-policy") for word in [*self._arguments, *self._config.args]):
+            # For fair turns. SGLang refuses these together with most scheduling policies.
+            flags += ["--enable-priority-scheduling", "--disable-priority-preemption"]
+            flags += ["--default-priority-value", "0"]
         if self._layout.shares_devices:
             flags += ["--sleep-on-idle"]
         if spec.adapter_rank:

@@ -31,7 +31,7 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
-def request(generation: Generation, adapter: str | None, seed: int | None) -> dict[str, Any]:
+def request(generation: Generation, adapter: str | None, seed: int | None, priority: int) -> dict[str, Any]:
     """The body that asks for the rest of the generation."""
     left = generation.decoding.max_new_tokens - len(generation.tokens)
     params = vars(replace(generation.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
@@ -43,6 +43,7 @@ def request(generation: Generation, adapter: str | None, seed: int | None) -> di
         "sampling_params": {name: value for name, value in params.items() if value is not None},
         "return_logprob": True,
         "lora_path": adapter,
+        "priority": priority,
         "stream": generation.on_progress is not None,
     }
 

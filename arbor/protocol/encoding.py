@@ -1,0 +1,67 @@
+"""MessagePack for values that hold arrays and token chains, both on ZMQ and on disk."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec import Raw, msgpack
+
+from arbor.protocol.tokens import DistinctLinks, TokenChain
+
+T = TypeVar("T")
+
+# MessagePack's extension codes. They are part of the stored format.
+_INTS, _FLOATS, _CHAIN = 1, 2, 3
+_ARRAY_TYPES = {_INTS: "<i4", _FLOATS: "<f4"}
+
+# A link's parent, by its place in the list of links, and its chunk.
+_Link = tuple[int | None, bytes]
+
+
+def pack(value: object) -> bytes:
+    """The value, after a list that has each link of its chains once."""
+    distinct = DistinctLinks()
+    body = encode(value, distinct.add)
+    places = {key: place for place, key in enumerate(distinct.links)}
+    links = [
+        (places[link.parent.key] if link.parent else None, link.chunk) for link in distinct.links.values()
+    ]
+    return msgpack.encode((links, Raw(body)))
+
+
+def unpack(data: bytes | Raw, kind: type[T]) -> T:
+    links, body = msgpack.decode(data, type=tuple[list[_Link], Raw])
+    chains: list[TokenChain] = []
+    for parent, chunk in links:
+        chains.append(TokenChain.link(None if parent is None else chains[parent], chunk))
+    return decode(body, kind, {chain.key: chain for chain in chains}.__getitem__)
+
+
+def encode(value: object, keep_chain: Callable[[TokenChain], None]) -> bytes:
+    """Of a chain only the key is written. Its links are left to `keep_chain`."""
+
+    def extension(part: TokenChain | np.ndarray) -> msgpack.Ext:
+        if isinstance(part, TokenChain):
+            keep_chain(part)
+            return msgpack.Ext(_CHAIN, part.key)
+        code = _FLOATS if part.dtype.kind == "f" else _INTS
+        return msgpack.Ext(code, np.asarray(part, _ARRAY_TYPES[code]).tobytes())
+
+    return msgpack.encode(value, enc_hook=extension)
+
+
+def _no_chain(key: bytes) -> TokenChain:
+    raise ValueError("the value holds tokens, and must be read with its links")
+
+
+def decode(data: bytes | Raw, kind: type[T], find_chain: Callable[[bytes], TokenChain] = _no_chain) -> T:
+    def extension(code: int, content: memoryview) -> TokenChain | np.ndarray:
+        if code == _CHAIN:
+            return find_chain(bytes(content))
+        return np.frombuffer(content, _ARRAY_TYPES[code]).copy()
+
+    def convert(_: type, part: Any) -> TokenChain | np.ndarray:
+        # Up to database format 3, arrays were stored as lists.
+        return part if isinstance(part, TokenChain) else np.asarray(part)
+
+    return msgpack.decode(data, type=kind, ext_hook=extension, dec_hook=convert)

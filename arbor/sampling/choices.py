@@ -1,0 +1,117 @@
+"""A request's choices: how each is to be drawn, and how its tokens are read as they come."""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from arbor.config.run import RunOptions
+from arbor.errors import ContextOverflow
+from arbor.sampling.models.chat import Chat, Conversation, Prompt
+from arbor.sampling.models.model import Model
+from arbor.sampling.models.replies import Reply, ReplyFormat, ReplyStream
+from arbor.sampling.requests import ChoiceDelta, SampleRequest
+from arbor.sampling.workers.generation import Decoding, Generation
+
+Listener = Callable[[ChoiceDelta], None]
+
+
+def completion_room(
+    prompt_length: int, model: Model, options: RunOptions, capacity: int | None = None
+) -> int:
+    """How many tokens may follow a prompt of this length."""
+    context = min(filter(None, (model.context_length, options.max_context_length, capacity)))
+    if prompt_length >= context:
+        raise ContextOverflow(
+            f"This model's maximum context length is {context} tokens, but the prompt has {prompt_length}, "
+            "which leaves none to sample"
+        )
+    if options.max_prompt_length and prompt_length > options.max_prompt_length:
+        raise ContextOverflow(
+            f"This run's maximum context length for a prompt (max_prompt_length) is "
+            f"{options.max_prompt_length} tokens, but the prompt has {prompt_length}"
+        )
+    return min(context - prompt_length, options.max_completion_length or context)
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        version: int,
+        format: ReplyFormat,
+        decoding: Decoding,
+        listen: Listener | None,
+    ) -> None:
+        self._index, self._version, self._format, self._listen = index, version, format, listen
+        self.generation = Generation(format.prompt, decoding, self._stream_on if listen else None)
+        self._stream = ReplyStream(format) if listen else None
+        self._streamed = 0
+
+    def _delta(self, reply: Reply, start: int) -> ChoiceDelta:
+        span = slice(start, len(self.generation.tokens))
+        return ChoiceDelta(self._index, reply, self.generation, span, self._format.chat, self._version)
+
+    def _stream_on(self, generation: Generation) -> None:
+        assert self._listen and self._stream  # noqa: PT018
+        self._listen(self._delta(self._stream.feed(generation.tokens[self._streamed :]), self._streamed))
+        self._streamed = len(generation.tokens)
+
+    def finish(self) -> tuple[ChoiceDelta, ChoiceDelta]:
+        """The whole choice, and what a stream has not had of it."""
+        reply = self._format.read(self.generation.tokens)
+        rest = reply.after(self._stream.shown) if self._stream else reply
+        return self._delta(reply, 0), self._delta(rest, self._streamed)
+
+
+def plan_choices(
+    request: SampleRequest,
+    prompts: list[list[int]],
+    model: Model,
+    options: RunOptions,
+    version: int,
+    capacity: int | None = None,
+    listen: Listener | None = None,
+) -> list[Choice]:
+    """Each is a request of its own to the workers: it gets its own seed, and a router can spread them."""
+    choices: list[Choice] = []
+    seeds = random.Random(str(request.seed))
+    for prompt, tokens in zip(request.prompts, prompts, strict=True):
+        decoding = _decoding(
+            request, options, completion_room(len(tokens), model, options, capacity), model.chat
+        )
+        format = _format(request, prompt, tokens, decoding, model.chat)
+        for _ in range(request.n):
+            seed = None if request.seed is None else seeds.getrandbits(31)
+            choices.append(
+                Choice(len(choices), version, format, replace(decoding, sampling_seed=seed), listen)
+            )
+            # Only the first choice scores the prompt.
+            decoding = replace(decoding, scored_prompt_tokens=0)
+    return choices
+
+
+def _decoding(request: SampleRequest, options: RunOptions, room: int, chat: Chat) -> Decoding:
+    defaults = Decoding(
+        max_new_tokens=min(room, request.max_tokens or room),
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=options.top_k or -1,
+        repetition_penalty=options.repetition_penalty,
+        stop_token_ids=(chat.end_of_turn,),
+    )
+    return replace(defaults, **request.decoding)
+
+
+def _format(
+    request: SampleRequest, prompt: Prompt, tokens: list[int], decoding: Decoding, chat: Chat
+) -> ReplyFormat:
+    if not isinstance(prompt, Conversation) or decoding.json_schema:
+        return ReplyFormat(chat, tokens, decoding.stop, structured=False, tools=[])
+    return ReplyFormat(
+        chat,
+        tokens,
+        decoding.stop,
+        True,
+        [] if request.max_tool_calls == 0 else prompt.tools,
+        request.max_tool_calls,
+    )

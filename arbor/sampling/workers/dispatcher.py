@@ -1,0 +1,94 @@
+"""Getting one sample from a pool's workers: in its turn, and again if it is lost."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import msgspec
+
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
+from arbor.processes.waiting import together
+from arbor.sampling.workers.engines.engine import Engine
+from arbor.sampling.workers.fair_queue import Caller, FairQueue
+from arbor.sampling.workers.generation import Generation
+from arbor.sampling.workers.quarantine import CRASHES_OF_A_CULPRIT, Quarantine
+from arbor.sampling.workers.service import Service, backoff
+from arbor.sampling.workers.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# For failures in which no worker died.
+GENERATE_TRIES = 6
+_SAMPLES_PER_WORKER = 1024
+# Bodies are written and read here. It is one thread, so that a burst of samples leaves the others free.
+_WIRE = ThreadPoolExecutor(1, "wire")
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        engine: Engine,
+        size: int,
+        workers: list[Worker],
+        endpoint: Callable[[], Awaitable[Service]],
+    ) -> None:
+        """`workers` is the pool's own list of those that serve, out of `size`. `endpoint` waits for one."""
+        self._engine, self._workers, self._endpoint = engine, workers, endpoint
+        self._queue, self._quarantine = FairQueue(_SAMPLES_PER_WORKER * size), Quarantine()
+        self._roll_call: asyncio.Task[list[None]] | None = None
+        self.sent = 0
+
+    async def generate(
+        self, generation: Generation, adapter: str | None, version: str, caller: Caller
+    ) -> None:
+        crashes = failures = 0
+        async with self._queue.turn(caller) as priority:
+            while True:
+                async with self._quarantine.admitted(crashes):
+                    endpoint, workers = await self._endpoint(), self._workers.copy()
+                    self.sent += 1
+                    try:
+                        return await self.send(endpoint, generation, adapter, version, priority)
+                    except (InvalidInput, DeadlineExceeded):
+                        raise
+                    except ArborError as raised:
+                        error, death = raised, await self._death_among(workers)
+                crashes, failures = crashes + bool(death), failures + (not death)
+                if crashes == CRASHES_OF_A_CULPRIT:
+                    raise ProcessFailed(f"this request crashes the worker each time, even alone: {death}")
+                if failures == GENERATE_TRIES or not generation.resumable:
+                    raise error
+                log.info("Drawing a sample again, because %s", str(error).partition("\n")[0])
+                if not death:
+                    await backoff(failures)
+
+    async def send(
+        self, endpoint: Service, generation: Generation, adapter: str | None, version: str, priority: int = 0
+    ) -> None:
+        """One try, for the rest of the generation."""
+        # A deterministic SGLang gives every request without a seed the same one.
+        seed = generation.decoding.sampling_seed
+        seed = random.getrandbits(31) if seed is None else seed
+        beside_the_loop = partial(asyncio.get_running_loop().run_in_executor, _WIRE)
+        body = await beside_the_loop(
+            lambda: msgspec.json.encode(self._engine.request(generation, adapter, seed, priority))
+        )
+        receive = partial(self._engine.receive, generation, weight_version=version)
+        if generation.on_progress:
+            await endpoint.request("POST", "generate", body, on_event=receive)
+        else:
+            await beside_the_loop(receive, await endpoint.request("POST", "generate", body))
+        if not generation.finish_reason:
+            raise ProcessFailed("the worker's stream broke off")
+
+    async def _death_among(self, workers: list[Worker]) -> ArborError | None:
+        """A connection breaks a moment before its worker's end is known, so each is asked if it lives."""
+        if not self._roll_call or self._roll_call.done():
+            self._roll_call = asyncio.create_task(
+                together([each.answers_or_ends() for each in self._workers])
+            )
+        await asyncio.shield(self._roll_call)
+        return next((each.process.failure.result() for each in workers if each.process.failure.done()), None)

@@ -1,0 +1,86 @@
+"""Fair turns at the workers: among users, and among each user's runs.
+
+The server decides which samples the workers hold, and tells them by a priority which to work on first.
+A caller with few samples under way goes ahead of a caller with many.
+"""
+
+import asyncio
+import bisect
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+# A caller may have this many samples under way even when every slot is taken.
+_ALWAYS_ADMITTED = 8
+# sglang-router reads a priority as 32 bits.
+_PLACES = 2**31
+
+
+class Caller(NamedTuple):
+    user: str | None
+    # What the user's samples take turns by, such as a run's id.
+    line: str
+
+
+class FairQueue:
+    def __init__(self, slots: int) -> None:
+        self._free = slots
+        self._waiting: dict[Caller, deque[asyncio.Future[int]]] = {}
+        # The places of the samples under way, in order. The lowest is worked on first.
+        self._by_user: dict[str | None, list[int]] = {}
+        self._by_caller: dict[Caller, list[int]] = {}
+        self._last_place = 0
+
+    @asynccontextmanager
+    async def turn(self, caller: Caller) -> AsyncIterator[int]:
+        """Hold a slot for one sample. Gives its priority, of which the highest goes first."""
+        admitted: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(caller, deque()).append(admitted)
+        self._admit()
+        try:
+            yield -await admitted
+        finally:
+            if not admitted.cancel() and not admitted.cancelled():
+                self._leave(caller, admitted.result())
+
+    def _admit(self) -> None:
+        while allowed := [caller for caller in self._waiting if self._has_room_for(caller)]:
+            caller = min(allowed, key=self._under_way)
+            admitted = self._waiting[caller].popleft()
+            if not self._waiting[caller]:
+                del self._waiting[caller]
+            if not admitted.cancelled():
+                admitted.set_result(self._enter(caller))
+
+    def _has_room_for(self, caller: Caller) -> bool:
+        return self._free > 0 or len(self._by_caller.get(caller, ())) < _ALWAYS_ADMITTED
+
+    def _under_way(self, caller: Caller) -> tuple[int, int]:
+        return len(self._by_user.get(caller.user, ())), len(self._by_caller.get(caller, ()))
+
+    def _enter(self, caller: Caller) -> int:
+        """A caller's nth sample goes just before the nth of its busiest rival, or else to the end."""
+        own, of_user = self._by_caller.setdefault(caller, []), self._by_user.setdefault(caller.user, [])
+        busiest_user = max(self._by_user.values(), key=len)
+        busiest_line = max(
+            (each for other, each in self._by_caller.items() if other.user == caller.user), key=len
+        )
+        self._last_place = (self._last_place + 2) % _PLACES
+        ahead = [place - 1 for place in busiest_user[len(of_user) :][:1] + busiest_line[len(own) :][:1]]
+        # It never overtakes the caller's own earlier samples, which could otherwise wait for ever.
+        place = max([min([self._last_place, *ahead]), *own[-1:]])
+        own.append(place)
+        bisect.insort(of_user, place)
+        self._free -= 1
+        return place
+
+    def _leave(self, caller: Caller, place: int) -> None:
+        self._by_caller[caller].remove(place)
+        self._by_user[caller.user].remove(place)
+        if not self._by_caller[caller]:
+            del self._by_caller[caller]
+        if not self._by_user[caller.user]:
+            del self._by_user[caller.user]
+        self._free += 1
+        self._admit()

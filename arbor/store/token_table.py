@@ -1,0 +1,48 @@
+"""Token chains in SQLite. Each link is stored once, and stays for as long as something uses it."""
+
+import sqlite3
+
+from arbor.protocol.tokens import TokenChain
+
+# `users` counts a link's children, and the rows elsewhere that end in it.
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS links (
+    key BLOB PRIMARY KEY,
+    parent BLOB,
+    users INTEGER NOT NULL,
+    chunk BLOB NOT NULL
+);
+"""
+
+
+class TokenTable:
+    def __init__(self, sql: sqlite3.Connection) -> None:
+        self._sql = sql
+
+    def hold(self, chain: TokenChain) -> None:
+        for link in chain.links():
+            if self._sql.execute("UPDATE links SET users = users + 1 WHERE key = ?", (link.key,)).rowcount:
+                return
+            parent = link.parent.key if link.parent else None
+            self._sql.execute("INSERT INTO links VALUES (?, ?, 1, ?)", (link.key, parent, link.chunk))
+
+    def release(self, key: bytes | None) -> None:
+        """Undo one `hold`."""
+        while key and (
+            unused := self._sql.execute(
+                "DELETE FROM links WHERE key = ? AND users = 1 RETURNING parent", (key,)
+            ).fetchall()
+        ):
+            ((key,),) = unused
+        self._sql.execute("UPDATE links SET users = users - 1 WHERE key = ?", (key,))
+
+    def find(self, key: bytes) -> TokenChain:
+        """Reads only the links that are not in memory already."""
+        chunks, chain = [], None
+        while key and not (chain := TokenChain.in_memory(key)):
+            key, chunk = self._sql.execute("SELECT parent, chunk FROM links WHERE key = ?", (key,)).fetchone()
+            chunks.append(chunk)
+        for chunk in reversed(chunks):
+            chain = TokenChain.link(chain, chunk)
+        assert chain
+        return chain

@@ -1,0 +1,197 @@
+"""What is trained is the whole of what earned a reward, and nothing else."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import arbor
+from tests.servers import HELLO, ok, post_group, refusal
+
+LORA = {"lora": True, "groups_per_step": 1}
+
+
+def turns_of(server, run, receipt):
+    """Each rollout's prompts."""
+    group = ok(server.http.get(f"runs/{run.job_id}/groups/{receipt.group_id.rpartition(':')[2]}"))
+    return [
+        [call["prompt"].split("\n")[1].partition("<")[0] for call in item["calls"]] for item in group["items"]
+    ]
+
+
+def say(run, episode, *texts):
+    for text in texts:
+        run.sample(text, episode=episode, max_tokens=2)
+
+
+def warnings_about(run, words):
+    return [warning for warning in run.status().warnings if words in warning]
+
+
+def test_an_episode_that_has_lost_a_call_is_refused_and_its_name_is_then_free(server_type, tmp_path, llama):
+    with server_type(tmp_path, {"limits": {"stored_samples": 20}}) as server:
+        run = server.client.start_run(llama, **LORA)
+        say(run, "long", "1", "2", "3")
+        run.sample("other", n=18, max_tokens=1)
+        say(run, "long", "4", "5")
+        say(run, "short", "6")
+        server.kill()
+        server.start()
+        with pytest.raises(arbor.ArborError, match=r"'long' .* not whole.*limits.stored_samples"):
+            run.step(["long", "short"], [1, 0])
+        assert run.status().groups["accepted"] == 0
+
+        say(run, "long", "7")
+        say(run, "short", "8")
+        assert turns_of(server, run, run.step(["long", "short"], [1, 0])) == [["7"], ["8"]]
+
+
+def test_a_posted_name_begins_afresh_with_its_next_sample(server, start_run):
+    run = start_run()
+    say(run, "a", "1", "2")
+    say(run, "b", "3")
+    assert turns_of(server, run, run.step(["a", "b"], [1, 0])) == [["1", "2"], ["3"]]
+    say(run, "a", "4")
+    say(run, "b", "5", "6")
+    assert turns_of(server, run, run.step(["a", "b"], [1, 0])) == [["4"], ["5", "6"]]
+    assert run.status().warnings == []
+
+    assert turns_of(server, run, run.step(["a", "b"], [0, 1])) == [["4"], ["5", "6"]]
+    assert warnings_about(run, "posted again")
+
+
+def test_a_judge_on_the_base_model_is_not_trained_even_on_a_new_run(server, start_run, llama):
+    run = start_run()
+    for episode in "ab":
+        say(run, episode, "answer")
+        server.client.sample(llama, "judge", episode=episode, max_tokens=2)
+    assert turns_of(server, run, run.step(["a", "b"], [1, 0])) == [["answer"], ["answer"]]
+
+
+def test_an_episode_of_the_base_models_name_alone_trains_with_a_warning(server, start_run, llama):
+    run = start_run()
+    for episode in "ab":
+        server.client.sample(llama, "hello", episode=episode, max_tokens=2)
+    assert run.step(["a", "b"], [1, 0]).exact == 2
+    assert warnings_about(run, "named the base model")
+
+
+def test_old_and_reused_samples_are_named_as_such(server, start_run):
+    run = start_run(max_staleness=0)
+    for _ in range(2):
+        post_group(run)
+    samples = run.sample("hello", n=2, max_tokens=6)
+    assert samples[0].policy_version == 2
+    for _ in range(30):
+        assert run.step(samples, [0, 1]).outcome == "queued"
+    run.update_model()
+    steps = ok(server.http.get(f"runs/{run.job_id}/steps"))["data"]
+    assert [step["metrics"]["sample_age"] for step in steps] == [0, 0, *range(30)]
+    assert warnings_about(run, "posted again")
+    assert warnings_about(run, "samples are old")
+    assert not warnings_about(run, "max_staleness")
+
+
+def test_rollouts_beyond_max_sample_age_are_left_out_and_the_receipt_says_so(server, start_run):
+    run = start_run(max_sample_age=1, max_staleness=0)
+    old = run.sample("old", n=4, max_tokens=3)
+    say(run, "long-ago", "old")
+    post_group(run)
+    assert run.step(old[:2], [0, 1]).stale == 0
+
+    say(run, "long-ago", "new")
+    mixed = run.step([old[2], "long-ago", *run.sample("new", n=2, max_tokens=3)], [9, 9, 0, 1])
+    assert (mixed.outcome, mixed.stale, mixed.exact, "max_sample_age" in mixed.reason) == (
+        "queued",
+        2,
+        2,
+        True,
+    )
+    assert turns_of(server, run, mixed) == [["new"], ["new"]]
+    metrics = run.update_model().metrics
+    assert (metrics["reward"], metrics["stale_items"], metrics["sample_age"]) == (0.5, 2, 0)
+
+    nothing = run.step(old[2:], [0, 1])
+    assert (nothing.outcome, nothing.stale, turns_of(server, run, nothing)) == ("skipped", 2, [])
+    assert run.update_model().policy_version == 4
+
+
+def test_a_bare_response_id_for_each_choice_gets_a_warning(server, start_run):
+    run = start_run()
+    reply = ok(server.chat(run.model, n=4))
+    ok(
+        server.grpo(
+            "step", job_id=run.job_id, batch=[{"sample_ids": [reply["id"]], "reward": n} for n in range(4)]
+        )
+    )
+    assert warnings_about(run, "ID:INDEX")
+
+
+def test_rollouts_that_branch_from_one_turn_get_no_warning(start_run):
+    run = start_run()
+    (plan,) = run.sample("plan", max_tokens=2)
+    for _ in range(2):
+        run.step([[plan, each] for each in run.sample("act", n=2, max_tokens=2)], [0, 1])
+    assert run.status().warnings == []
+
+
+@pytest.mark.parametrize("route", ["chat/completions", "responses", "completions"])
+def test_a_repeated_request_gets_the_same_reply_and_adds_no_sample(server, start_run, route):
+    run = start_run()
+    body = {"model": run.model} | {
+        "chat/completions": {"messages": HELLO, "max_tokens": 20, "n": 2, "top_logprobs": 2},
+        "responses": {"input": "hello", "max_output_tokens": 20},
+        "completions": {"prompt": "hello", "n": 2, "logprobs": 2},
+    }[route]
+
+    def ask(key, episode="e", **changes):
+        headers = {"Idempotency-Key": key, "X-Arbor-Episode": episode}
+        reply = ok(server.http.post(route, json=body | changes, headers=headers))
+        return {name: reply.get(name) for name in ("id", "choices", "output", "policy_version")}
+
+    with ThreadPoolExecutor(4) as threads:
+        first, *repeats = threads.map(ask, ["key"] * 4)
+    post_group(run)
+    run.update_model()
+    assert [*repeats, ask("key")] == [first] * 4
+    assert (
+        len({first["id"], ask("other", "f")["id"], ask("key", "g")["id"], ask("key", "f", top_k=9)["id"]})
+        == 4
+    )
+
+    receipt = run.step(["e"], [1])
+    group = ok(server.http.get(f"runs/{run.job_id}/groups/{receipt.group_id.rpartition(':')[2]}"))
+    assert len(group["items"][0]["calls"]) == body.get("n", 1)
+
+
+def test_a_repeated_stream_gives_the_same_text(server, start_run):
+    run = start_run()
+
+    def ask():
+        stream = server.openai.chat.completions.create(
+            model=run.model,
+            messages=HELLO,
+            max_tokens=20,
+            stream=True,
+            extra_headers={"Idempotency-Key": "k"},
+        )
+        return "".join(chunk.choices[0].delta.content for chunk in stream)
+
+    assert ask() == ask()
+
+
+def test_a_large_body_is_checked_as_a_small_one_is(server, start_run):
+    run = start_run()
+    for size in (1, 10**5):
+        messages = [{"role": "user", "content": "x" * size}, {"role": "nobody"}]
+        assert refusal(server.chat(run.model, messages=messages), 400).startswith(
+            "messages.1.role: Input should"
+        )
+        broken = server.http.post(
+            "chat/completions", content="{" + " " * size, headers={"Content-Type": "application/json"}
+        )
+        assert "not valid JSON" in refusal(broken, 400)
+    padded = b'{"job_id": "%s"%s}' % (run.job_id.encode(), b" " * 10**5)
+    reply = server.http.post(
+        "fine_tuning/grpo/status", content=padded, headers={"Content-Type": "application/json"}
+    )
+    assert ok(reply)["job_id"] == run.job_id
