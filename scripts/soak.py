@@ -15,7 +15,7 @@ from tests.servers import Server, constant_load, post_group
 # Low, so that the run spends most of its steps at these limits.
 CONFIG = {"limits": {"stored_samples": 400, "stored_groups": 100}, "training": {"save_seconds": 2}}
 OPTIONS = {"lora": True, "learning_rate": 1e-4, "groups_per_step": 1, "save_steps": 50, "save_total_limit": 2}
-ALLOWED_GROWTH = {"memory MiB": 20, "descriptors": 8, "weights MiB": 1.5, "database MiB": 1}
+ALLOWED_GROWTH = {"memory MiB": 20, "descriptors": 8, "weights MiB": 1.5, "data MiB": 1}
 
 
 def publish_under_load(run: arbor.Run) -> None:
@@ -28,12 +28,13 @@ def publish_under_load(run: arbor.Run) -> None:
 
 def usage(server: Server) -> dict[str, float]:
     processes = [server.process, *server.process.children(recursive=True)]
-    files = [file for file in server.storage.rglob("*") if file.is_file()]
+    sizes = {file: file.stat().st_size / 2**20 for file in server.storage.rglob("*") if file.is_file()}
+    data = {file for file in sizes if ".db" in file.name or "payloads" in file.parts}
     return {
         "memory MiB": sum(process.memory_info().rss for process in processes) / 2**20,
         "descriptors": sum(process.num_fds() for process in processes),
-        "weights MiB": sum(file.stat().st_size for file in files if "runs" in file.parts) / 2**20,
-        "database MiB": sum(file.stat().st_size for file in files if "arbor.db" in file.name) / 2**20,
+        "weights MiB": sum(sizes[file] for file in sizes.keys() - data if "runs" in file.parts),
+        "data MiB": sum(sizes[file] for file in data),
     }
 
 

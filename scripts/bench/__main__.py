@@ -17,12 +17,13 @@ from arbor.cli.learning_demo import MODEL
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
 from arbor.processes.sites import ALLOCATOR_SETTINGS
-from scripts.bench import machine, server_cost, workloads
+from arbor.sampling.workers.engines import choose_engine
+from scripts.bench import agent_shape, machine, server_cost, workloads
 from scripts.bench.arbor_side import ArborSide
 from scripts.bench.trl_side import TrlSide
 from scripts.bench.workloads import DSPY, LONG, MEMORY, Shape
 
-PARTS = ["dspy", "long", "demo", "memory", "server", "scaling", "sharing"]
+PARTS = ["dspy", "long", "demo", "memory", "server", "agent", "scaling", "sharing"]
 STEPS_PER_EVALUATION = 2
 
 
@@ -123,6 +124,15 @@ class Bench:
         figures = server_cost.milliseconds_per_request(DSPY.on(self.model, "cpu", "float32"), self.rounds)
         print(f"  {spread(figures)} ms of the server's CPU time a request")
 
+    def agent(self) -> None:
+        """the server's cost of a step of 128 rollouts with 5 and with 50 turns, on a tiny model"""
+        short, long = map(agent_shape.cost_of_step, (5, 50))
+        for name in ("stored_bytes", "zmq_bytes", "added_memory"):
+            few, many = vars(short)[name] / 2**20, vars(long)[name] / 2**20
+            print(f"  {name.replace('_', ' ')}: {few:.1f} and {many:.1f} MiB, or {many / few:.1f} times")
+        holds = " and ".join(f"{1000 * each.longest_hold:.0f}" for each in (short, long))
+        print(f"  The longest hold of the event loop: {holds} ms of CPU time")
+
     def scaling(self) -> None:
         """Arbor alone on the DSPy shape, as it is and ten times the size"""
         shapes = {"as it is": DSPY, "40 groups": replace(DSPY, groups=40)}
@@ -166,8 +176,9 @@ def main() -> None:
     # Arbor gives its children these allocator settings, so TRL gets them too.
     os.environ.update(ALLOCATOR_SETTINGS, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     os.environ.update(machine.first_gpu_only())
-    layout = plan_layout(ServerConfig(), detect_hardware())
-    print(f"On {layout.device} in {layout.dtype}, with {layout.hardware.threads} threads and {layout.engine}")
+    layout = plan_layout(config := ServerConfig(), detect_hardware())
+    engine = choose_engine(config.inference, layout).name
+    print(f"On {layout.device} in {layout.dtype}, with {layout.hardware.threads} threads and {engine}")
     print("Figures are medians, with their range in brackets")
     with tempfile.TemporaryDirectory() as scratch:
         model, parts = arguments.model, arguments.parts

@@ -1,13 +1,13 @@
 """The CPU time that the server itself spends on a request."""
 
 import asyncio
-import sys
 import tempfile
 from pathlib import Path
 
 import aiohttp
 
 from scripts.bench.workloads import LORA, Workload
+from tests import instant_worker
 from tests.servers import Server
 
 CLIENTS, REQUESTS_EACH = 256, 8
@@ -15,11 +15,11 @@ CLIENTS, REQUESTS_EACH = 256, 8
 
 def milliseconds_per_request(workload: Workload, rounds: int) -> list[float]:
     """Requests go to a live run, so each sample is also stored."""
-    command = [sys.executable, str(Path(__file__).with_name("instant_worker.py"))]
-    config = {"inference": {"engine": "sglang", "command": command}}
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), config) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), instant_worker.config()) as server:
         model, figures = server.client.start_run(workload.model, lora_config=LORA).model, []
-        bodies = [{"model": model, "messages": group.messages} for group in workload.steps[0]]
+        bodies = [
+            {"model": model, "messages": group.messages, "max_tokens": 24} for group in workload.steps[0]
+        ]
         for _ in range(rounds):
             before = sum(server.process.cpu_times()[:2])
             asyncio.run(_crowd(f"{server.url}chat/completions", bodies))
