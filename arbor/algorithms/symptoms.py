@@ -22,6 +22,10 @@ _OLD = (
     "samples are old when they are trained (see sample_age), so they come from another policy than the one "
     "that learns from them. Post samples sooner and only once, or set max_sample_age"
 )
+_LEFT_OUT = (
+    "most rollouts are older than max_sample_age, and are left out (see stale_items). "
+    "Post them sooner, or raise max_sample_age"
+)
 _DISAGREEMENT = (
     "the sampler and the trainer disagree on logprobs, which distorts the gradient. Lower the learning rate, "
     "train on newer samples (see sample_age), or sample without penalties and response_format"
@@ -38,10 +42,12 @@ def symptoms(steps: list[Metrics], options: RunOptions) -> list[str]:
         return []
     mean = means(steps)
     staleness = 1 if options.max_staleness is None else options.max_staleness
+    left_out = mean.get("stale_items", 0) > mean["items"]
     found = {
-        _NO_SIGNAL: mean["skipped_groups"] >= 0.8 * mean["groups"] and not mean.get("stale_items"),
+        _LEFT_OUT: left_out,
+        _NO_SIGNAL: mean["skipped_groups"] >= 0.8 * mean["groups"] and not left_out,
         _TRUNCATED: mean.get("truncated_fraction", 0) > 0.5,
-        _OLD: mean.get("sample_age", 0) > max(staleness + _USUAL_DELAY, options.max_sample_age or 0),
+        _OLD: options.max_sample_age is None and mean.get("sample_age", 0) > staleness + _USUAL_DELAY,
         _DISAGREEMENT: mean.get("logprob_gap", 0) > 0.1,
         _COLLAPSE: mean.get("entropy", math.inf) < 0.05,
     }

@@ -1,6 +1,7 @@
 """`arbor export`."""
 
 import asyncio
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
 from arbor.processes.sites import run_module
 from arbor.protocol.filenames import ADAPTER_CONFIG, MANIFEST_FILE, TRAINING_FOLDER
 from arbor.sampling.models.loading import ModelLoader, local_folder
+from arbor.store.folders import base_model_of
 from arbor.store.tinker_paths import SCHEME, TinkerPath
 
 
@@ -46,11 +48,13 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
             staging = Path(scratch, "export")
             if as_adapter:
                 shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(TRAINING_FOLDER))
+                config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+                config["base_model_name_or_path"] = base_model_of(folder, config["base_model_name_or_path"])
+                (staging / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
             else:
                 _write_whole_model(folder, staging, dtype)
-            for file in staging.glob(
-                "*.safetensors"
-            ):  # safetensors makes them readable by their owner alone.
+            # safetensors makes them readable by their owner alone.
+            for file in staging.glob("*.safetensors"):
                 file.chmod(staging.stat().st_mode & 0o666)
             staging.rename(destination)
     except OSError as error:

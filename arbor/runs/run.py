@@ -75,7 +75,11 @@ class Run(ABC):
         return self._lifecycle.blocked_by
 
     async def model(self) -> Model:
-        return self._model or await self._find_model()
+        try:
+            return self._model or await self._find_model()
+        except ArborError:
+            self._wake()  # Which fails in the same way, and so puts the cause in the run's state.
+            raise
 
     async def _find_model(self) -> Model:
         self._model = await self._catalog.base_of(self.record)

@@ -74,6 +74,7 @@ class TrainerLease:
         """The only way to run passes and optimizer steps, since workers may have to lend memory for them.
 
         The algorithm runs beside the event loop, and pauses for each operation that it asks of the trainer.
+        It must therefore await nothing but its policy.
         """
         async with self._pool.lending_memory():
             running, result = algorithm(TrainablePolicy(self._id, _pause_for), *args, **kwargs), None

@@ -1,5 +1,6 @@
 """Keeping what a live run has sampled, so that it can be posted, or given again to a repeated request."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from arbor.store.sample_table import NewSample, SampleTable, TopLogprobs
 class Recorded:
     sample: Sample
     top_logprobs: TopLogprobs | None
+    posted: bool
 
     def fill(self, generation: Generation) -> None:
         sample = self.sample
@@ -31,6 +33,8 @@ class Recorder:
     """Its methods block. A run that has ended meanwhile is still sampled, and keeps nothing."""
 
     table: SampleTable
+    # Adds to the run's warnings. Only for the event loop.
+    warn: Callable[[str], None]
     # Whether the request named the base model, which the run stands in for.
     by_base_name: bool = False
 
@@ -57,6 +61,6 @@ class Recorder:
             for choice in range(request.choices):
                 if not (stored := self.table.by_id(request.sample_id(choice))):
                     return None
-                found.append(Recorded(stored.sample, self.table.top_logprobs(stored.number)))
+                found.append(Recorded(stored.sample, self.table.top_logprobs(stored.number), stored.posted))
             return found
         return None

@@ -15,7 +15,7 @@ from arbor.processes.waiting import together, uninterrupted
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
-from arbor.sampling.recording import Recorder
+from arbor.sampling.recording import Recorded, Recorder
 from arbor.sampling.requests import Response, SampleRequest
 from arbor.sampling.workers.fair_queue import Caller
 
@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 
 # A request for so many choices takes turns with the other requests to its model, instead of holding them up.
 _CHOICES_FOR_OWN_LINE = 64
+
+_KEY_OF_A_POSTED_CALL = (
+    "a call repeated the Idempotency-Key of one that was already posted, so it got the old reply and is "
+    "missing from its new episode. Use a new key for every call, also when an episode's name is used again"
+)
 
 
 @dataclass(frozen=True)
@@ -86,14 +91,21 @@ class Sampler:
         prompts = await asyncio.to_thread(lambda: list(map(served.model.chat.prompt, request.prompts)))
         # Refuse before a worker is started or waited for.
         completion_room(max(map(len, prompts)), served.model, served.options)
-        if request.repeatable and (repeat := await asyncio.to_thread(_repeat, request, prompts, served)):
-            return repeat
+        recorder = served.recorder
+        if (
+            recorder
+            and request.repeatable
+            and (earlier := await asyncio.to_thread(recorder.earlier_answer, request))
+        ):
+            if request.episode and earlier[0].posted:
+                recorder.warn(_KEY_OF_A_POSTED_CALL)
+            return await asyncio.to_thread(_repeat, request, prompts, served, earlier)
         choices = await self._draw(request, prompts, served, listen)
 
         def finish() -> Response:
             response = _response(request, prompts, choices)
-            if served.recorder:
-                served.recorder.record(request, response.choices, asked_at)
+            if recorder:
+                recorder.record(request, response.choices, asked_at)
             return response
 
         return await uninterrupted(asyncio.to_thread(finish))
@@ -120,9 +132,9 @@ class Sampler:
             log.warning("%s", warning)
 
 
-def _repeat(request: SampleRequest, prompts: list[list[int]], served: ServedModel) -> Response | None:
-    if not (served.recorder and (earlier := served.recorder.earlier_answer(request))):
-        return None
+def _repeat(
+    request: SampleRequest, prompts: list[list[int]], served: ServedModel, earlier: list[Recorded]
+) -> Response:
     choices = plan_choices(
         request, prompts, served.model, served.options, earlier[0].sample.policy_version or 0
     )

@@ -9,7 +9,9 @@ import sqlite3
 import time
 
 # An episode that was never posted is forgotten this many samples after its last one has expired.
-REMEMBERED_FOR_SAMPLES = 1_000_000
+_REMEMBERED_FOR_SAMPLES = 1_000_000
+# Or sooner, so that such rows take at most about a quarter of the samples' space.
+_SPACE_PER_ROW = 400
 
 # `first` and `last` are numbers of samples.
 SCHEMA = """
@@ -57,8 +59,9 @@ class EpisodeTable:
             (time.time(), episode_key(name), newest_sample),
         )
 
-    def prune(self, oldest_sample: int) -> None:
+    def prune(self, oldest_sample: int, sample_bytes: int) -> None:
+        remembered = min(_REMEMBERED_FOR_SAMPLES, sample_bytes // _SPACE_PER_ROW)
         self._sql.executemany(
             "DELETE FROM episodes WHERE posted = ? AND last < ?",
-            [(True, oldest_sample), (False, oldest_sample - REMEMBERED_FOR_SAMPLES)],
+            [(True, oldest_sample), (False, oldest_sample - remembered)],
         )

@@ -137,7 +137,7 @@ class SampleTable:
             ((chain,),) = sql.execute("DELETE FROM samples WHERE number = ? RETURNING chain", (oldest,))
             TokenTable(sql).release(chain)
             oldest += 1
-        EpisodeTable(sql).prune(oldest)
+        EpisodeTable(sql).prune(oldest, limits.sample_bytes)
 
     def newest(self) -> int:
         with self._transaction() as sql:

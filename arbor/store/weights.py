@@ -36,7 +36,14 @@ def read_shapes(folder: Path) -> Shapes:
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells one model's weights from another's, by a few small pieces of each file."""
+    """Tells one model from another: by its weights, and then by what gives those their meaning."""
+    files = (folder / name for name in ("config.json", "tokenizer.json", "tokenizer.model"))
+    settings = hashlib.blake2b(b"".join(file.read_bytes() for file in files if file.exists()), digest_size=8)
+    return f"{_fingerprint_of_weights(folder)}-{settings.hexdigest()}"
+
+
+def _fingerprint_of_weights(folder: Path) -> str:
+    """From a few small pieces of each file."""
     digest = hashlib.blake2b(digest_size=16)
     for file in sorted(folder.glob("*.safetensors")):
         with file.open("rb") as stream:

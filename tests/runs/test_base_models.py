@@ -1,9 +1,13 @@
 """A run is never trained on, or served from, other base weights than it began with."""
 
+import json
 import shutil
+from pathlib import Path
 
+import peft
 import pytest
 
+from arbor.cli.exporting import export_checkpoint
 from tests import tiny
 from tests.servers import eventually, greedy_reply, ok, post_fixed, refusal, same_weights, weights_in
 
@@ -123,3 +127,25 @@ def test_a_run_built_on_another_runs_checkpoint_goes_on_in_a_moved_storage(serve
             assert greedy_reply(server, model) == (text, pytest.approx(logprobs, abs=1e-4))
         ok(post_fixed(server, run, 1))
         assert run.terminate().policy_version == 2
+    export_checkpoint(Path(saved), tmp_path / "export", merge=False, dtype="float32")
+    assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "export")
+
+
+def test_after_a_restart_a_changed_config_is_the_runs_error(server_type, tmp_path, base):
+    config = (file := base / "config.json").read_text()
+    with server_type(tmp_path / "server") as server:
+        run = trained(server, base)
+        server.kill()
+        file.write_text(json.dumps(json.loads(config) | {"rms_norm_eps": 0.1}))
+        server.start()
+        assert "not those that the run began with" in refusal(server.chat(run.model), 404)
+        assert "config" in parked_with_error(run)
+        file.write_text(config)
+        ok(server.chat(run.model))
+
+
+def test_a_checkpoint_that_has_only_the_fingerprint_of_its_bases_weights_is_served(server, base, tmp_path):
+    old = shutil.copytree(trained(server, base).terminate().checkpoints["final"], tmp_path / "old")
+    manifest = json.loads((old / "arbor.json").read_text())
+    (old / "arbor.json").write_text(json.dumps(manifest | {"revision": manifest["revision"][:32]}))
+    ok(server.chat(old))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -27,11 +28,16 @@ def server(server_type, tmp_path_factory):
 def test_queued_groups_keep_to_their_bytes(server, start_run):
     run = start_run()
     with frozen(*server.children("arbor.trainer")):
-        replies = [post_fixed(server, run, number) for number in range(6)]
-    ok(replies[0])
-    assert "limits.queued_bytes" in refusal(replies[-1], 429)
+        with ThreadPoolExecutor(12) as threads:
+            replies = list(threads.map(lambda number: post_fixed(server, run, number), range(12)))
+        sizes = [
+            file.stat().st_size for file in (server.storage / "runs" / run.job_id / "payloads").iterdir()
+        ]
+    assert sum(sizes) - max(sizes) < 2000 <= sum(sizes)
+    for reply in sorted(replies, key=lambda reply: reply.status_code)[len(sizes) :]:
+        assert "limits.queued_bytes" in refusal(reply, 429)
     run.update_model()
-    ok(post_fixed(server, run, 5))
+    ok(post_fixed(server, run, 12))
 
 
 def test_a_tinker_step_keeps_to_its_bytes_and_can_still_be_taken(server, llama):

@@ -56,6 +56,13 @@ def test_samples_keep_to_their_bytes(tmp_path):
     assert Folders(tmp_path).samples("run").stat().st_size < 2**19
 
 
+def test_episodes_that_are_never_posted_leave_room_for_samples(tmp_path):
+    with table_in(tmp_path, sample_bytes=200_000) as table:
+        for number in range(3000):
+            add(table, str(number), episode=str(number))
+        assert table.by_id("2900")
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=30)
 @given(st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=1, max_size=12))
 def test_the_tokens_that_stay_are_exactly_those_of_the_samples_that_stay(tmp_path_factory, paths):

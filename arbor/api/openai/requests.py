@@ -143,11 +143,17 @@ class SamplingBody(Section):
         return request
 
     def _id(self, headers: Headers) -> str:
-        """A request repeats another only if its key, its other headers and its body are all the same."""
+        """A request repeats another only if its user, key, episode and body are all the same."""
         if headers.retry_key is None:
             return uuid.uuid4().hex
         asked = json.dumps(
-            [vars(headers), self.model_dump(exclude={"stream", "stream_options"})], sort_keys=True
+            [
+                headers.user,
+                headers.retry_key,
+                headers.episode,
+                self.model_dump(exclude={"stream", "stream_options"}),
+            ],
+            sort_keys=True,
         )
         return hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
 

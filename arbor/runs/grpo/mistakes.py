@@ -21,6 +21,7 @@ REUSED = (
     "group, with the client's cache off, or give a retried post the same batch_id or Idempotency-Key"
 )
 REPEATED = "a group has the same rollout more than once, so the same samples are compared with themselves"
+TURN_TWICE = "an item names the same sample more than once, so that sample is trained more than once"
 BARE_ID = (
     "a group has the same sample more than once, because a response's id alone stands for its first choice. "
     "Post each choice as ID:INDEX"

@@ -117,8 +117,11 @@ class GroupResolver:
         equal = self._table.by_content(key)
         equal = [each for each in equal if not reasoning or reasoning in decode(each.sample.turn.completion)]
         equal = [each for each in equal if each.sample.policy_version == equal[0].sample.policy_version]
-        self._equal_texts[key := key + reasoning.encode()] += 1
-        return ([each for each in equal if not each.posted] or equal)[: self._equal_texts[key]][-1:]
+        candidates = [each for each in equal if not each.posted] or equal
+        text_key = key + reasoning.encode()
+        self._equal_texts[text_key] += 1
+        # Once they run out the last is taken again, since DSPy fills a group up with copies.
+        return candidates[: self._equal_texts[text_key]][-1:]
 
     def _tokenize(self, text: ByText) -> Sample:
         if text.reply.tool_calls:
@@ -137,6 +140,8 @@ class GroupResolver:
         if numbers in self._numbers and not isinstance(source, ByText):
             is_bare = isinstance(source, ByIds) and any(":" not in each for each in source.sample_ids)
             self.warnings.add(mistakes.BARE_ID if is_bare else mistakes.REPEATED)
+        if len(set(numbers)) < len(numbers):
+            self.warnings.add(mistakes.TURN_TWICE)
         if all(each.posted for each in stored):
             self.warnings.add(mistakes.REUSED)
         self._numbers.add(numbers)

@@ -76,21 +76,27 @@ class GrpoRun(Run):
         return GrpoLearner(self._journal, self._requests, model, self.options, context)
 
     async def served_model(self) -> ServedModel:
-        return ServedModel(await self.model(), self._policy, self.options, Recorder(self._samples))
+        return ServedModel(
+            await self.model(), self._policy, self.options, Recorder(self._samples, self._journal.warn)
+        )
 
     async def stand_in_for(self, key: Key, weights: Weights) -> ServedModel | None:
         """Until its first step, the run answers to its base model's name, which older DSPy clients use."""
         untrained = self.record.step == 0 and self.record.saved_step is None
         if untrained and not self.phase.is_parked and key == Weights(await self.model()):
             return ServedModel(
-                weights.model, self._policy, recorder=Recorder(self._samples, by_base_name=True)
+                weights.model,
+                self._policy,
+                recorder=Recorder(self._samples, self._journal.warn, by_base_name=True),
             )
         return None
 
     async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
         with self._activity.using():
-            await self._require_room_in_queue(posted.waits_for_room)
+            if posted.waits_for_room:
+                # Without a backlog, the queue is all in the open step, and waiting would never shorten it.
+                await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
             resolver = GroupResolver(
                 self.id, await self.model(), self.options, self._samples, posted.rollouts
             )
@@ -101,6 +107,9 @@ class GrpoRun(Run):
 
     async def _store(self, posted: PostedGroup, resolver: GroupResolver) -> Receipt:
         self._require_not_ending()
+        if not posted.waits_for_room and (why := self._why_queue_is_full()):
+            self._wake()
+            raise Overloaded(f"{why}; call update_model first")
         record, size = self._journal.record, len(posted.rollouts)
         group = await asyncio.to_thread(
             lambda: self._group(resolver.resolve(), record.step + 1, posted.metrics)
@@ -128,14 +137,6 @@ class GrpoRun(Run):
         fresh = [rollout for rollout in rollouts if limit is None or rollout.age_at(step) <= limit]
         skipped = self._estimator.why_no_signal(fresh) if fresh else "no rollout is left"
         return Group(fresh, skipped, metrics, stale=len(rollouts) - len(fresh))
-
-    async def _require_room_in_queue(self, wait: bool) -> None:
-        if wait:
-            # Without a backlog, the queue is all in the open step, and waiting would never shorten it.
-            await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
-        elif why := self._why_queue_is_full():
-            self._wake()
-            raise Overloaded(f"{why}; call update_model first")
 
     def _why_queue_is_full(self) -> str | None:
         record, limits = self._journal.record, self._limits

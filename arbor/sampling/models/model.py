@@ -48,7 +48,7 @@ class Model:
     vocabulary: int = field(compare=False)
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
-    # Of its weights as they were when the server read the folder.
+    # Of its files as they were when the server read the folder.
     fingerprint: str = field(compare=False)
 
     @property
@@ -57,9 +57,11 @@ class Model:
         return self.fingerprint if Path(self.name).is_absolute() else self.folder.path.name
 
     def require_revision(self, revision: str) -> None:
-        if self.revision != revision:
+        # Runs and checkpoints from before database format 4 have only the weights' part of a fingerprint.
+        if revision not in (self.revision, self.revision.partition("-")[0]):
             raise BaseModelChanged(
-                f"the weights in {self.name} are not those that the run began with; put those back"
+                f"the weights, config or tokenizer in {self.name} are not those that the run began with; "
+                "put those back"
             )
 
     async def require_unchanged(self) -> None:
@@ -70,7 +72,8 @@ class Model:
             if await asyncio.to_thread(fingerprint, self.folder.path) == self.fingerprint:
                 return
         raise BaseModelChanged(
-            f"the weights in {self.name} were changed or removed, and are not those that the run began with"
+            f"the weights, config or tokenizer in {self.name} were changed or removed, "
+            "and are not those that the run began with"
         )
 
 

@@ -38,6 +38,7 @@ class Dispatcher:
         """`workers` is the pool's own list of those that serve, out of `size`. `endpoint` waits for one."""
         self._engine, self._workers, self._endpoint = engine, workers, endpoint
         self._queue, self._quarantine = FairQueue(_SAMPLES_PER_WORKER * size), Quarantine()
+        # Samples that fail together share one round of health checks.
         self._roll_call: asyncio.Task[list[None]] | None = None
         self.sent = 0
 

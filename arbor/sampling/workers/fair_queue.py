@@ -60,14 +60,18 @@ class FairQueue:
         return len(self._by_user.get(caller.user, ())), len(self._by_caller.get(caller, ()))
 
     def _enter(self, caller: Caller) -> int:
-        """A caller's nth sample goes just before the nth of its busiest rival, or else to the end."""
+        """A caller's nth sample goes just before the nth of its busiest rival, or else to the end.
+
+        If A holds the places 2, 4 and 6, then B's samples get 1, 3 and 5. Any more go behind them all.
+        """
         own, of_user = self._by_caller.setdefault(caller, []), self._by_user.setdefault(caller.user, [])
         busiest_user = max(self._by_user.values(), key=len)
         busiest_line = max(
             (each for other, each in self._by_caller.items() if other.user == caller.user), key=len
         )
         self._last_place = (self._last_place + 2) % _PLACES
-        ahead = [place - 1 for place in busiest_user[len(of_user) :][:1] + busiest_line[len(own) :][:1]]
+        rivals = (busiest_user, len(of_user)), (busiest_line, len(own))
+        ahead = [places[nth] - 1 for places, nth in rivals if nth < len(places)]
         # It never overtakes the caller's own earlier samples, which could otherwise wait for ever.
         place = max([min([self._last_place, *ahead]), *own[-1:]])
         own.append(place)

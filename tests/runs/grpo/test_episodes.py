@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import arbor
+from arbor.algorithms.symptoms import WINDOW
 from tests.servers import HELLO, ok, post_group, refusal
 
 LORA = {"lora": True, "groups_per_step": 1}
@@ -195,3 +196,30 @@ def test_a_large_body_is_checked_as_a_small_one_is(server, start_run):
         "fine_tuning/grpo/status", content=padded, headers={"Content-Type": "application/json"}
     )
     assert ok(reply)["job_id"] == run.job_id
+
+
+def test_a_run_whose_rollouts_are_mostly_left_out_says_so(start_run):
+    run = start_run(max_sample_age=0)
+    samples = run.sample("hello", n=2 * WINDOW, max_tokens=2)
+    for pair in zip(samples[::2], samples[1::2], strict=True):
+        run.step(pair, [0, 1])
+    run.update_model()
+    assert warnings_about(run, "most rollouts are older than max_sample_age")
+    assert not warnings_about(run, "no signal")
+
+
+def test_a_key_that_comes_again_after_its_episode_was_posted_gets_a_warning(server, start_run):
+    run = start_run()
+    for _ in range(2):
+        assert run.status().warnings == []
+        ok(server.chat(run.model, {"Idempotency-Key": "e-1", "X-Arbor-Episode": "e"}))
+        say(run, "e", "next")
+        run.step(["e"], [1])
+    assert warnings_about(run, "missing from its new episode")
+
+
+def test_a_sample_twice_in_one_rollout_gets_a_warning(start_run):
+    run = start_run()
+    first, second = run.sample("hello", n=2, max_tokens=2)
+    run.step([[first, first], second], [0, 1])
+    assert warnings_about(run, "an item names the same sample")
