@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -70,11 +70,7 @@ class Sampler:
         self.require_room(request.choices, request.user)
         self._waiting[request.user] += request.choices
         try:
-            async with (
-                self._answering.setdefault(request.id, asyncio.Lock())
-                if request.repeatable
-                else nullcontext()
-            ):
+            async with self._answering.setdefault(request.id, asyncio.Lock()):
                 response = await self._answer(request, listen)
         finally:
             self._waiting[request.user] -= request.choices

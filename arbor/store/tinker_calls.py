@@ -59,7 +59,7 @@ class LoadCall(Struct, tag="Restore", frozen=True):
 TinkerCall = ForwardBackwardCall | OptimStepCall | SaveCall | LoadCall
 
 
-def closes_step(call: object) -> bool:
+def closes_step(call: TinkerCall) -> bool:
     return isinstance(call, OptimStepCall | LoadCall)
 
 

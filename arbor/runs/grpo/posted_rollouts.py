@@ -87,7 +87,9 @@ class GroupResolver:
             case ByEpisode(episode):
                 stored = self._by_episode(episode)
             case ByText():
-                if not (stored := self._by_text(source)):
+                prompt = prompt_key(Conversation(source.messages))
+                if not (stored := self._by_text(prompt, source.reply)):
+                    self.sampled += [each.sample for each in self._table.any_by_prompt(prompt)]
                     return self._within_limits([self._tokenize(source)])
         self._look_for_reuse(source, stored)
         self.sampled += (samples := [each.sample for each in stored])
@@ -110,10 +112,10 @@ class GroupResolver:
         self.warnings.add(mistakes.ONLY_BASE_NAME)
         return stored
 
-    def _by_text(self, text: ByText) -> list[StoredSample]:
+    def _by_text(self, prompt: bytes, reply: Reply) -> list[StoredSample]:
         """Equal texts can come from different tokens, so each repeat in a group takes the next newest."""
-        key = prompt_key(Conversation(text.messages)) + reply_key(text.reply.content, text.reply.tool_calls)
-        reasoning, decode = text.reply.reasoning.strip(), self._model.chat.tokenizer.decode
+        key = prompt + reply_key(reply.content, reply.tool_calls)
+        reasoning, decode = reply.reasoning.strip(), self._model.chat.tokenizer.decode
         equal = self._table.by_content(key)
         equal = [each for each in equal if not reasoning or reasoning in decode(each.sample.turn.completion)]
         equal = [each for each in equal if each.sample.policy_version == equal[0].sample.policy_version]
@@ -129,7 +131,6 @@ class GroupResolver:
                 "a completion with tool calls equals no sample of this run; post its sample_ids"
             )
         chat, conversation = self._model.chat, Conversation(text.messages)
-        self.sampled += [each.sample for each in self._table.any_by_prompt(prompt_key(conversation))]
         completion = chat.completion(text.messages, text.reply.content, text.reply.reasoning)
         temperature = Decoding(len(completion), self._options.temperature).scoring_temperature
         return Sample(Turn.of(chat.prompt(conversation), completion, temperature), "stop")

@@ -43,17 +43,18 @@ def transcript(
     """
     rollout, turns, before = entry.rollout, [], None
     for sample in rollout.samples:
-        turn = sample.turn
-        shared = common_prefix(before.tokens.array(), turn.prompt) if before and new_only else 0
+        turn, tokens = sample.turn, sample.turn.tokens.array()
+        prompt, completion = tokens[: turn.prompt_length], tokens[turn.prompt_length :]
+        shared = common_prefix(before, prompt) if new_only and before is not None else 0
         turns.append(
             {
-                "prompt": chat.tokenizer.decode(turn.prompt[shared:]),
-                "completion": chat.tokenizer.decode(turn.completion),
+                "prompt": chat.tokenizer.decode(prompt[shared:]),
+                "completion": chat.tokenizer.decode(completion),
                 "completion_tokens": turn.completion_length,
                 "finish_reason": sample.finish_reason,
                 "policy_version": sample.policy_version,
             }
         )
-        before = turn
+        before = tokens
     masked = is_masked(rollout, options)
     return {"reward": rollout.reward, "advantage": entry.mean_advantage, "masked": masked, "calls": turns}

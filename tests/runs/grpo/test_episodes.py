@@ -11,12 +11,14 @@ from tests.servers import HELLO, ok, post_group, refusal
 LORA = {"lora": True, "groups_per_step": 1}
 
 
+def items_of(server, run, receipt):
+    return ok(server.http.get(f"runs/{run.job_id}/groups/{receipt.group_id.rpartition(':')[2]}"))["items"]
+
+
 def turns_of(server, run, receipt):
     """Each rollout's prompts."""
-    group = ok(server.http.get(f"runs/{run.job_id}/groups/{receipt.group_id.rpartition(':')[2]}"))
-    return [
-        [call["prompt"].split("\n")[1].partition("<")[0] for call in item["calls"]] for item in group["items"]
-    ]
+    items = items_of(server, run, receipt)
+    return [[call["prompt"].split("\n")[1].partition("<")[0] for call in item["calls"]] for item in items]
 
 
 def say(run, episode, *texts):
@@ -160,8 +162,7 @@ def test_a_repeated_request_gets_the_same_reply_and_adds_no_sample(server, start
     )
 
     receipt = run.step(["e"], [1])
-    group = ok(server.http.get(f"runs/{run.job_id}/groups/{receipt.group_id.rpartition(':')[2]}"))
-    assert len(group["items"][0]["calls"]) == body.get("n", 1)
+    assert len(items_of(server, run, receipt)[0]["calls"]) == body.get("n", 1)
 
 
 def test_a_repeated_stream_gives_the_same_text(server, start_run):
