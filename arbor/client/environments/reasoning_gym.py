@@ -1,0 +1,82 @@
+"""Reasoning Gym: generated questions, each answered in one turn."""
+
+import dataclasses
+import re
+import threading
+from typing import TYPE_CHECKING, Any
+
+from reasoning_gym.factory import DATASETS, create_dataset
+from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
+
+from arbor.client.environments import VALIDATION_TASKS, Environment, refuse_unknown, sampling_params
+from arbor.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from arbor.client.training.episodes import Episode
+
+# The library's own seed is random, which would give a resumed run another validation set.
+_DEFAULTS = {"seed": 0, "size": 100_000}
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+
+def load(name: str, settings: dict[str, Any]) -> Environment:
+    refuse_unknown("reasoning-gym task", [name], DATASETS)
+    fields = [field.name for field in dataclasses.fields(DATASETS[name][1])]
+    refuse_unknown(f"{name} setting", settings, [*fields, "system_prompt"])
+    prompt = str(settings.pop("system_prompt", ""))
+    system = [{"role": "system", "content": SYSTEM_PROMPTS.get(prompt, prompt)}] if prompt else []
+    try:
+        dataset = create_dataset(name, **_DEFAULTS | settings)
+        split = _Split(dataset)
+    except Exception as error:
+        raise InvalidInput(f"reasoning-gym cannot make {name} with settings {settings}: {error}") from error
+
+    def rollout(index: int, episode: "Episode") -> float:
+        entry = split.entry(index)
+        messages = [*system, {"role": "user", "content": entry["question"]}]
+        reply = episode.sample(messages, **sampling_params(episode)).text
+        score = max(_score(dataset, answer, entry) for answer in _answers(reply))
+        return float(score >= 1) if episode.is_validation else score
+
+    return Environment(tasks=split.training, validation=split.held_out or None, rollout=rollout)
+
+
+class _Split:
+    """A dataset's indices, for training and held out. Entries are made on demand, since some are slow."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._lock = dataset, threading.Lock()
+        self._entries = {index: dataset[index] for index in range(min(2 * VALIDATION_TASKS, len(dataset)))}
+        # Easy settings allow so few questions that they repeat, so they are told apart by their text.
+        distinct = list({entry["question"]: index for index, entry in self._entries.items()}.values())
+        half = len(distinct) // 2
+        self.held_out, self._substitutes = distinct[:half], distinct[half:]
+        self.training = sorted(set(range(len(dataset))) - set(self.held_out))
+        self._held_out_questions = {self._entries[index]["question"] for index in self.held_out}
+
+    def entry(self, index: int) -> Any:
+        # A few generators draw from a global generator, so a group must share an entry that is made once.
+        with self._lock:
+            if index not in self._entries:
+                self._entries[index] = self._dataset[index]
+        if self._entries[index]["question"] in self._held_out_questions and index not in self.held_out:
+            return self._entries[self._substitutes[index % len(self._substitutes)]]
+        return self._entries[index]
+
+
+def _score(dataset: Any, answer: str, entry: Any) -> float:
+    try:
+        return float(dataset.score_answer(answer, entry))
+    except Exception:
+        # Some scorers fail on an answer of the wrong form. Left unscored, that would never be discouraged.
+        return 0.0
+
+
+def _answers(reply: str) -> set[str]:
+    """What the reply may mean as its answer. Unmarked, that is its last line, or all of it, as for a grid."""
+    text = reply.rpartition("</think>")[2].strip()
+    if (tagged := extract_answer(text)) is not None:
+        return {tagged}
+    if boxed := _BOXED.findall(text):
+        return {boxed[-1].strip()}
+    return {text, text.rpartition("\n")[2].strip()}
