@@ -1,8 +1,10 @@
 """The errors that Arbor reports to its users. Each knows its HTTP status and OpenAI-style code."""
 
 import errno
+import importlib.util
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -111,6 +113,20 @@ def as_arbor_error(error: Exception) -> ArborError:
     if known.status == 500 and any(os.strerror(code) in str(known) for code in (errno.ENOSPC, errno.EDQUOT)):
         return StorageFull(f"the disk is full; free some space and try again ({known})")
     return known
+
+
+@contextmanager
+def needing_the_server(what: str) -> Iterator[None]:
+    """Around imports that fail where only the client's distribution is installed."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if importlib.util.find_spec("zmq"):
+            raise
+        raise ArborError(
+            f"{what} needs the whole of Arbor, and only its client is installed ({error}); "
+            "install the package arbor-rl, or use a server that runs elsewhere"
+        ) from None
 
 
 def copy_of(error: ArborError) -> ArborError:

@@ -6,7 +6,20 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from arbor.api import dashboard, fine_tuning, groups, grpo, launch, monitoring, openai, runs, tinker
+from arbor.api import (
+    anthropic,
+    dashboard,
+    episodes,
+    evaluations,
+    fine_tuning,
+    groups,
+    grpo,
+    launch,
+    monitoring,
+    openai,
+    runs,
+    tinker,
+)
 from arbor.api.access import AccessMiddleware
 from arbor.api.dialects import PathFixMiddleware
 from arbor.api.failures import report
@@ -18,8 +31,10 @@ def create_app(services: Services, host: str) -> FastAPI:
     # The interactive docs are off because they load scripts from the internet.
     app = FastAPI(title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None)
     app.state.services = services
-    for module in (openai, grpo, launch, fine_tuning, runs, groups):
+    for module in (openai, anthropic, grpo, launch, fine_tuning, runs, groups, episodes, evaluations):
         app.include_router(module.router, prefix="/v1")
+    for module in (openai, anthropic):
+        app.include_router(module.router, prefix=episodes.ADDRESS, include_in_schema=False)
     for module in (dashboard, monitoring):
         app.include_router(module.router)
     tinker.serve_on(app)

@@ -45,7 +45,10 @@ def bare_model_name(name: str) -> str:
 
 
 class PathFixMiddleware:
-    """Given a base URL without its last slash, some clients drop `/v1` and others run on from it."""
+    """Given a base URL without its last slash, some clients drop `/v1` and others run on from it.
+
+    Anthropic's SDK adds a `/v1` of its own.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -53,6 +56,7 @@ class PathFixMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             scope["path"] = re.sub(r"^/(v1)?(?=fine_tuning/grpo/|chat/(launch|kill)$)", "/v1/", scope["path"])
+            scope["path"] = re.sub(r"/v1(?=/v1/(messages|models))", "", scope["path"])
         await self._app(scope, receive, send)
 
 

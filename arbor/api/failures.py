@@ -1,4 +1,6 @@
-"""The one shape of the API's errors."""
+"""The API's errors: in OpenAI's shape, or on Anthropic's routes in theirs."""
+
+from typing import Any
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -6,6 +8,15 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from arbor.errors import as_arbor_error, describe_problems
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
 
 
 async def report(request: Request, error: Exception) -> JSONResponse:
@@ -20,12 +31,20 @@ async def report(request: Request, error: Exception) -> JSONResponse:
             status, code, message = known.status, known.code, str(known)
     kind = "invalid_request_error" if status < 500 else "server_error"
     # A message can quote a user's text, which need not be valid Unicode.
-    body = {"message": message.encode(errors="replace").decode(), "type": kind, "param": None, "code": code}
+    message = message.encode(errors="replace").decode()
+    body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    if request.scope["path"].endswith(("/v1/messages", "/v1/messages/count_tokens")):
+        body = anthropic_error(status, message)
     # The openai SDK would repeat any 409 or 5xx, and mostly get the same answer.
     headers = {"x-should-retry": "true" if status in (429, 503) else "false"}
     if status == 401:
         headers["WWW-Authenticate"] = 'Basic realm="Arbor"'
-    return JSONResponse({"error": body}, status, headers)
+    return JSONResponse(body, status, headers)
+
+
+def anthropic_error(status: int, message: str) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def _describe_request(request: Request, error: RequestValidationError) -> str:

@@ -35,6 +35,7 @@ class Initialize(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: Name
+    name: Annotated[Name, Field(max_length=200)] | None = None
 
 
 class RunRequest(Section):
@@ -50,6 +51,7 @@ class RolloutBody(Section):
     reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
     sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
     episode: Episode | None = None
+    may_be_empty: bool = False
     messages: Messages | None = None
     completion: AssistantReply | None = None
 
@@ -64,7 +66,7 @@ class RolloutBody(Section):
         if self.sample_ids:
             return PostedRollout(ByIds(self.sample_ids), self.reward)
         if self.episode:
-            return PostedRollout(ByEpisode(self.episode), self.reward)
+            return PostedRollout(ByEpisode(self.episode, self.may_be_empty), self.reward)
         if self.messages and self.completion:
             messages = [message.plain() for message in self.messages]
             return PostedRollout(ByText(messages, self.completion.reply()), self.reward)
@@ -75,6 +77,7 @@ class Step(RunRequest):
     batch: Annotated[list[RolloutBody], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     metrics: dict[str, Any] = Field(default_factory=dict)
+    run_metadata: Metadata | None = None
     # Old clients send these.
     model: str | None = None
     update_inference_model: bool | None = None
@@ -117,6 +120,7 @@ async def initialize(body: Initialize, server: Server, user: User, key: RetryKey
         warnings=asked.warnings,
         user=user,
         retry_key=key,
+        name=body.name,
     )
     return state_of((await server.runs.start(new)).record, server)
 
@@ -131,7 +135,8 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
     elif body.batch_id is not None:
         retry_keys.append(f"batch:{body.batch_id}")
     # Old clients wait for room in the queue, since one that is refused silently loses its round.
-    posted = PostedGroup(rollouts, retry_keys, record.dialect != Dialect.NATIVE, *body.usable_metrics())
+    waits_for_room = record.dialect != Dialect.NATIVE
+    posted = PostedGroup(rollouts, retry_keys, waits_for_room, *body.usable_metrics(), body.run_metadata)
     # A repeat is told that it was accepted, even after the run's end.
     receipt = receipt_for_repeat(server.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)

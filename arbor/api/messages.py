@@ -85,6 +85,8 @@ class ChatMessage(AssistantReply):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     name: Text | None = None
     tool_call_id: Text | None = None
+    # How some providers mark the last message as the beginning of the reply.
+    prefix: bool | None = None
 
     def plain(self) -> Message:
         calls = [

@@ -62,6 +62,7 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
     return {
         "status": "success",
         "job_id": run.id,
+        "name": run.name,
         "kind": run.public_kind,
         "state": run.state,
         "parked": live is not None and live.phase.is_parked,
@@ -75,6 +76,9 @@ def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
         "error": str(live.blocked_by) if live and live.blocked_by else run.error,
         "warnings": run.public_warnings,
         "groups": msgspec.structs.asdict(run.group_counts),
+        "open_groups": run.groups_in_open_step,
+        "max_staleness": server.runs.max_staleness(live) if live else None,
+        "metadata": run.metadata,
         "checkpoints": {name: _checkpoint(run, name, server) for name in run.listed_checkpoints},
         "last_checkpoint": next(reversed(run.listed_checkpoints), None),
         "pending_batch_ids": pending if run.live else [],

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from arbor.config.loading import load_config
-from arbor.config.server import DEFAULT_PORT, DType
-from arbor.errors import ArborError
-from arbor.processes.devices import detect_hardware
+from arbor.config.basics import DEFAULT_PORT, DType
+from arbor.errors import ArborError, needing_the_server
 from arbor.processes.garbage import begin_imports
+
+if TYPE_CHECKING:
+    from arbor.config.server import ServerConfig
 
 app = typer.Typer(
     help="Online reinforcement learning for language models.",
@@ -32,10 +33,17 @@ StorageFolder = Annotated[
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
-        yield
+        with needing_the_server("this command"):
+            yield
     except ArborError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+def _load_config(file: Path | None, storage: Path | None = None) -> "ServerConfig":
+    from arbor.config.loading import load_config
+
+    return load_config(file, storage)
 
 
 @app.command()
@@ -47,7 +55,9 @@ def serve(
 ) -> None:
     """Run the server."""
     with _plain_errors():
-        settings = load_config(config, storage)
+        settings = _load_config(config, storage)
+        from arbor.processes.devices import detect_hardware
+
         begin_imports()
         with ThreadPoolExecutor() as threads:
             # This takes seconds, so it begins before the server's modules are imported.
@@ -58,10 +68,50 @@ def serve(
 
 
 @app.command()
+def train(
+    model: Annotated[str, typer.Option(help="A hub name, or a model's or a checkpoint's folder.")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Tasks: JSONL, JSON, CSV or Parquet.")
+    ] = None,
+    reward: Annotated[
+        list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A reward function, as TRL takes it.")
+    ] = None,
+    rollout: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="A function of a task and an episode.")
+    ] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Reads a task as JSON, and prints a score last.")
+    ] = None,
+    env: Annotated[str | None, typer.Option(metavar="NAME", help="Such as reasoning-gym:chain_sum.")] = None,
+    validation: Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out tasks.")] = None,
+    steps: Annotated[int, typer.Option(help="Train until the run has so many.")] = 100,
+    name: Annotated[str | None, typer.Option(help="The same name goes on in the same run.")] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--option", "-o", metavar="KEY=VALUE", help="Any other argument of arbor.train, or a run option."
+        ),
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="A server to use, instead of starting one.")] = None,
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """Train a model on a dataset, an agent or an environment."""
+    from arbor.cli import training
+
+    with _plain_errors():
+        arguments = training.read_options(option or []) | training.read_scoring(
+            reward, rollout, agent, env, data
+        )
+        arguments |= {"validation": validation, "steps": steps, "name": name}
+        training.run_training(model, arguments, url, config, storage)
+
+
+@app.command()
 def doctor(config: ConfigFile = None) -> None:
     """Say what this machine has, what the server would use, and what to install."""
     with _plain_errors():
-        settings = load_config(config)
+        settings = _load_config(config)
         from arbor.cli.diagnosis import diagnose
 
         for line in diagnose(settings):
@@ -75,10 +125,10 @@ def runs(
     storage: StorageFolder = None,
 ) -> None:
     """List the runs in a storage, or show one. No server is needed."""
-    from arbor.cli.stored_runs import StoredRuns
-
     with _plain_errors():
-        stored = StoredRuns(load_config(config, storage).storage_path)
+        from arbor.cli.stored_runs import StoredRuns
+
+        stored = StoredRuns(_load_config(config, storage).storage_path)
         stored.show(job_id) if job_id else stored.show_all()
 
 
@@ -97,10 +147,10 @@ def export(
     storage: StorageFolder = None,
 ) -> None:
     """Write a checkpoint as an adapter or a whole model, with its tokenizer."""
-    from arbor.cli.exporting import export_checkpoint, find_checkpoint
-
     with _plain_errors():
-        (settings := load_config(config, storage)).share_hub_cache()
+        from arbor.cli.exporting import export_checkpoint, find_checkpoint
+
+        (settings := _load_config(config, storage)).share_hub_cache()
         folder = find_checkpoint(source, checkpoint, settings.storage_path)
         typer.echo(f"Wrote {export_checkpoint(folder, destination, merge, dtype)} to {destination}")
 
@@ -108,7 +158,7 @@ def export(
 @app.command()
 def demo(config: ConfigFile = None, storage: StorageFolder = None) -> None:
     """Train a small model on a small task, and show that it learned."""
-    from arbor.cli.learning_demo import run_demo
-
     with _plain_errors():
+        from arbor.cli.learning_demo import run_demo
+
         run_demo(config, storage)

@@ -1,6 +1,7 @@
 """The Python client. It speaks only HTTP."""
 
+from arbor.client.async_client import AsyncClient, AsyncRun
 from arbor.client.client import Client, Run
-from arbor.client.types import Receipt, RunState, Sample
+from arbor.client.types import Receipt, RunState, Sample, ToolCall
 
-__all__ = ["Client", "Receipt", "Run", "RunState", "Sample"]
+__all__ = ["AsyncClient", "AsyncRun", "Client", "Receipt", "Run", "RunState", "Sample", "ToolCall"]

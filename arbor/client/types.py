@@ -1,7 +1,14 @@
 """What the client returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,6 +17,14 @@ class Sample:
     text: str
     finish_reason: str
     policy_version: int
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list, hash=False)
+    # One for each token. None if the request turned them off.
+    logprobs: list[float] | None = field(default=None, hash=False, repr=False)
+    # None unless the request had `return_token_ids`.
+    token_ids: list[int] | None = field(default=None, hash=False, repr=False)
+    # The reply as an entry for the next prompt's messages.
+    message: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +38,8 @@ class Receipt:
     retokenized: int
     # The rollouts that were left out for being older than the run's `max_sample_age`.
     stale: int = 0
+    # The episodes that were left out for having no calls.
+    empty: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +57,7 @@ class RunState:
     checkpoints: dict[str, str]
     warnings: list[str]
     error: str | None
+    name: str | None = None
+    open_groups: int = 0
+    max_staleness: int | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)

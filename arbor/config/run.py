@@ -41,6 +41,7 @@ class RunOptions(Section):
     bf16: bool | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     suffix: Annotated[str, Field(max_length=64)] = ""
+    chat_template: Annotated[str, Field(min_length=1, max_length=2**16)] | None = None
 
     # Checkpoints
     resume: bool = True
@@ -49,6 +50,7 @@ class RunOptions(Section):
 
     # When a step closes
     groups_per_step: PositiveInt | None = None
+    max_replaced_groups: NonNegativeInt = 0
     per_device_train_batch_size: PositiveInt = 8
     gradient_accumulation_steps: PositiveInt = 1
     generation_batch_size: PositiveInt | None = None

@@ -18,13 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from arbor.config.basics import DType
 from arbor.config.run import RunOptions
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
-
-DEFAULT_PORT = 7453
-
-DType = Literal["float32", "bfloat16"]
 
 
 def _as_list(value: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Literal
 
 import msgspec
 
-from arbor.config.server import DType, ServerConfig
+from arbor.config.basics import DType
+from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput, ProcessFailed
 from arbor.processes.sites import LOOPBACK_INTERFACE, Here, Sites, collectives_on, run_module
 

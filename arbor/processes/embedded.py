@@ -50,7 +50,7 @@ def init(
         "arbor.cli", "serve", "--host", host, "--port", str(port or 0), "--storage", str(storage)
     )
     command += ["--arbor-config", str(config_file)] if config_file else []
-    if _running and not _running[1].ended.done():
+    if _running and running():
         if _running[0] != command:
             raise InvalidInput("a server with other settings is running; call arbor.shutdown() first")
         return _running[2]
@@ -79,6 +79,10 @@ def init(
     return info
 
 
+def running() -> ServerInfo | None:
+    return _running[2] if _running and not _running[1].ended.done() else None
+
+
 def _wait_until_listening(server: Process) -> tuple[str, int]:
     """The server picks the port and says so, which leaves no moment for another program to take it."""
     deadline = time.monotonic() + _START_SECONDS
@@ -95,8 +99,14 @@ def _wait_until_listening(server: Process) -> tuple[str, int]:
 @atexit.register
 def shutdown() -> None:
     """Stop the server that `init` started, and everything that it started."""
-    global _running
-    if _running:
-        server, _running = _running[1], None
-        server.terminate()
+    if server := begin_shutdown():
         server.ended.result()
+
+
+def begin_shutdown() -> Process | None:
+    """The server goes on stopping even if this process ends meanwhile."""
+    global _running
+    server, _running = _running[1] if _running else None, None
+    if server:
+        server.terminate()
+    return server

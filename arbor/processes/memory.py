@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from arbor.config.basics import DType
 from arbor.config.run import RunOptions
-from arbor.config.server import DType
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 

@@ -21,10 +21,19 @@ class Turn(Struct, frozen=True):
     temperature: float = 1.0
     # Tokens to score instead of the completion's own: equally many for each of its positions, in order.
     targets: Ints | None = None
+    # What restricted the draw, and so restricts the softmax. As a chain, a schema is held once for all turns.
+    grammar: TokenChain | None = None
 
     @classmethod
-    def of(cls, prompt: Sequence[int], completion: Sequence[int], temperature: float = 1.0) -> Self:
-        return cls(TokenChain.of([*prompt, *completion]), len(prompt), temperature)
+    def of(
+        cls,
+        prompt: Sequence[int],
+        completion: Sequence[int],
+        temperature: float = 1.0,
+        grammar: str | None = None,
+    ) -> Self:
+        chain = TokenChain.of_text(grammar) if grammar else None
+        return cls(TokenChain.of([*prompt, *completion]), len(prompt), temperature, grammar=chain)
 
     @property
     def prompt(self) -> Ints:

@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 Ints = np.ndarray[Any, np.dtype[np.int32]]
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 
-# Both are part of the stored format. In big-endian, chunks sort as their tokens do.
+# These are part of the stored format. In big-endian, chunks sort as their tokens do.
 CHUNK_TOKENS = 128
 TOKEN_TYPE = np.dtype(">i4")
+KEY_BYTES = 16
 
 
 def floats(values: ArrayLike) -> Floats:
@@ -47,9 +48,18 @@ class TokenChain:
         return chain
 
     @staticmethod
+    def of_text(text: str) -> "TokenChain":
+        """Four bytes stand for a token, so spaces are added at the end."""
+        data = text.encode()
+        return TokenChain.of(np.frombuffer(data + b" " * (-len(data) % TOKEN_TYPE.itemsize), TOKEN_TYPE))
+
+    def text(self) -> str:
+        return b"".join(self.chunks()).decode()
+
+    @staticmethod
     def link(parent: "TokenChain | None", chunk: bytes) -> "TokenChain":
         # The key stands for the whole sequence, since it includes the parent's.
-        key = hashlib.blake2b(chunk, digest_size=16, key=parent.key if parent else b"").digest()
+        key = hashlib.blake2b(chunk, digest_size=KEY_BYTES, key=parent.key if parent else b"").digest()
         return _in_memory.get(key) or _in_memory.setdefault(key, TokenChain(parent, chunk, key))
 
     @staticmethod

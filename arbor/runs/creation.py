@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from arbor.config.run import RunOptions
+from arbor.errors import InvalidInput
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.store.folders import Folders
 from arbor.store.records import RunRecord
@@ -25,6 +26,7 @@ class NewRun(ABC):
     retry_key: str | None
     # For a client that chooses the id itself.
     id: str | None = None
+    name: str | None = None
     warnings: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
 
@@ -32,12 +34,33 @@ class NewRun(ABC):
     async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> RunRecord:
         """Write any files of the run's own, and return its record for the caller to store."""
 
+    def require_same_as(self, record: RunRecord) -> None:
+        """A run keeps its model and options, so asking for others under its name is a mistake."""
+        stored = RunOptions.parse(record.options | record.asked_instead).model_dump() | {
+            "model": record.started_from
+        }
+        for key, value in (
+            self.options.model_dump(include=self.options.model_fields_set) | {"model": self.model}
+        ).items():
+            if value != stored[key]:
+                raise InvalidInput(
+                    f"the run named {self.name!r} has {key} {stored[key]!r}, not {value!r}; "
+                    "choose another name, or ask for the same"
+                )
+
     def _common_fields(self, id_prefix: str, start: StartingWeights, ranks: int) -> dict[str, Any]:
-        prefix = re.sub(r"[^A-Za-z0-9]+", "-", f"{id_prefix}-{start.options.suffix}-")
+        prefix = re.sub(
+            r"[^A-Za-z0-9]+", "-", f"{id_prefix}-{start.options.suffix or (self.name or '')[:64]}-"
+        )
+        asked, options = self.options.model_dump(), start.options.model_dump()
         return {
             "id": self.id or prefix + uuid.uuid4().hex[:12],
             "model": start.model.name,
-            "options": start.options.model_dump(),
+            "name": self.name,
+            "started_from": self.model,
+            "chat_template": start.model.other_template,
+            "options": options,
+            "asked_instead": {key: value for key, value in asked.items() if value != options[key]},
             "created_at": time.time(),
             "dialect": self.dialect,
             "metadata": self.metadata,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from arbor.config.basics import DType
 from arbor.config.run import RunOptions
-from arbor.config.server import DType
 from arbor.processes.devices import Layout
 from arbor.processes.memory import plan_memory
 from arbor.sampling.models.model import Model

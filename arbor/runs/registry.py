@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput, NotFound
 from arbor.runs.checkpoints.index import CheckpointIndex
-from arbor.runs.checkpoints.starting_weights import find_starting_weights
+from arbor.runs.checkpoints.starting_weights import StartingWeights, find_starting_weights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
 from arbor.runs.journal import Journal, ended
 from arbor.runs.kinds import KINDS
 from arbor.runs.run import Run
-from arbor.sampling.models.model import Model
+from arbor.sampling.models.model import Folder, Model
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
 from arbor.store.records import RunRecord
@@ -29,6 +31,7 @@ class Registry:
         self._max_snapshots = context.limits.snapshots
         # Oldest first. A run stays until it has released its devices, which is just after its end.
         self._runs: dict[str, Run] = {}
+        self._naming: WeakValueDictionary[tuple[str | None, str | None], asyncio.Lock] = WeakValueDictionary()
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting" and not record.queues_to_start:
                 (journal := Journal(record, self._database)).fail("the server stopped while it was starting")
@@ -44,7 +47,7 @@ class Registry:
 
     async def start(self, new: NewRun) -> Run:
         """Returns once the run can sample and train or, if it queues to start, once it is on disk."""
-        run = self._repeat_of(new) or await self._create(new)
+        run = self._repeat_of(new) or await (self._by_name(new) if new.name else self._create(new))
         if not new.record_type.queues_to_start:
             await run.started()
         return run
@@ -52,6 +55,33 @@ class Registry:
     def _repeat_of(self, new: NewRun) -> Run | None:
         same = (run for run in self.living(new.user) if run.record.retry_key == new.retry_key)
         return next(same, None) if new.retry_key else None
+
+    async def _by_name(self, new: NewRun) -> Run:
+        """The user's run of this name, which goes on even if it was terminated, or else a new one."""
+        async with self._naming.setdefault((new.user, new.name), asyncio.Lock()):
+            if not (record := self._catalog.named_run(new.name, new.user)):
+                return await self._create(new)
+            new.require_same_as(record)
+            if record.live:
+                return self._runs[record.id]
+            if ending := self._runs.get(record.id):
+                await asyncio.shield(ending.released)
+            return await self._reopen(self.record(record.id, new.user))
+
+    async def _reopen(self, record: RunRecord) -> Run:
+        """Its checkpoint `final` becomes the state that it recovers from, as after a restart."""
+        if record.state != "succeeded" or "final" not in record.checkpoints:
+            raise InvalidInput(f"the name {record.name!r} is taken, and {ended(record)}; choose another name")
+        model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
+        final = Folder.at(self._folders.checkpoint(record.id, "final"))
+        start = StartingWeights(model, options.model_copy(update={"resume": True}), final)
+        await start.copy_for(record.id, self._folders, record.policy_version)
+        self._policies.unload([record.id])
+        await self.make_room(self._planner.pool_for(model, options), record.owner)
+        record = replace(record, state="running", ended_at=None, saved_step=record.policy_version)
+        self._database.save_run(record)
+        log.info("Run %s goes on from step %d", record.id, record.policy_version)
+        return self._add(record, model)
 
     async def _create(self, new: NewRun) -> Run:
         if new.id and self._catalog.run(new.id, None):
@@ -79,6 +109,9 @@ class Registry:
         for run in self.living(user):
             if run.is_idle(idle_seconds) and not self._policies.make_room(spec):
                 await run.park(idle_seconds)
+
+    def max_staleness(self, run: Run) -> int:
+        return self._planner.max_staleness(run.options)
 
     def living(self, user: str | None) -> list[Run]:
         """Oldest first."""

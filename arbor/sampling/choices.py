@@ -7,6 +7,7 @@ from dataclasses import replace
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow
 from arbor.sampling.models.chat import Chat, Conversation, Prompt
+from arbor.sampling.models.grammar import reply_grammar
 from arbor.sampling.models.model import Model
 from arbor.sampling.models.replies import Reply, ReplyFormat, ReplyStream
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
@@ -79,6 +80,9 @@ def plan_choices(
         decoding = _decoding(
             request, options, completion_room(len(tokens), model, options, capacity), model.chat
         )
+        # A grammar ends with the turn, so a sample that must go on past that has none.
+        if isinstance(prompt, Conversation) and not decoding.ignore_eos:
+            decoding = replace(decoding, grammar=reply_grammar(request.rules, prompt, tokens, model.chat))
         format = _format(request, prompt, tokens, decoding, model.chat)
         for _ in range(request.n):
             seed = None if request.seed is None else seeds.getrandbits(31)
@@ -105,13 +109,8 @@ def _decoding(request: SampleRequest, options: RunOptions, room: int, chat: Chat
 def _format(
     request: SampleRequest, prompt: Prompt, tokens: list[int], decoding: Decoding, chat: Chat
 ) -> ReplyFormat:
-    if not isinstance(prompt, Conversation) or decoding.json_schema:
+    rules = request.rules
+    if not isinstance(prompt, Conversation) or rules.is_bare_json(prompt):
         return ReplyFormat(chat, tokens, decoding.stop, structured=False, tools=[])
-    return ReplyFormat(
-        chat,
-        tokens,
-        decoding.stop,
-        True,
-        [] if request.max_tool_calls == 0 else prompt.tools,
-        request.max_tool_calls,
-    )
+    max_tool_calls = None if rules.parallel_calls else 1
+    return ReplyFormat(chat, tokens, decoding.stop, True, rules.callable_tools(prompt), max_tool_calls)

@@ -79,7 +79,7 @@ class Policies:
         return {key: policy for key, policy in self._fixed.items() if policy.activity.idle(seconds)}
 
     def unload(self, keys: list[Key]) -> None:
-        for key in keys:
+        for key in self._fixed.keys() & keys:
             self._drop(key)
 
     def _drop_oldest_idle(self) -> bool:

@@ -43,7 +43,7 @@ class Recorder:
         for choice in choices:
             generation, decoding = choice.generation, choice.generation.decoding
             sample = Sample(
-                Turn.of(generation.prompt, generation.tokens, decoding.scoring_temperature),
+                Turn.of(generation.prompt, generation.tokens, decoding.scoring_temperature, decoding.grammar),
                 generation.finish_reason or "stop",
                 floats(generation.logprobs),
                 choice.policy_version,

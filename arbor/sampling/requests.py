@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from arbor.sampling.models.chat import Chat, Prompt
+from arbor.sampling.models.grammar import ReplyRules
 from arbor.sampling.models.replies import Reply
 from arbor.sampling.workers.generation import Generation
 
@@ -19,8 +20,7 @@ class SampleRequest:
     seed: int | None = None
     # The fields of `Decoding` that the request sets.
     decoding: dict[str, Any] = field(default_factory=dict)
-    # How many tool calls a reply may have; None for any number.
-    max_tool_calls: int | None = 0
+    rules: ReplyRules = field(default_factory=ReplyRules)
     min_version: int = 0
     episode: str | None = None
     user: str | None = None

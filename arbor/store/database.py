@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput, StorageFull
+from arbor.store.evaluation_table import EvaluationTable
 from arbor.store.folders import Folders, relocated
 from arbor.store.group_table import GroupTable
 from arbor.store.payloads import Payloads
@@ -50,6 +51,7 @@ class Database:
         migrate(self._sql, folders)
         self.payloads = Payloads(folders)
         self.groups = GroupTable(self._sql, self.payloads, limits)
+        self.evaluations = EvaluationTable(self._sql)
         self.tinker_calls = TinkerCallTable(self._sql, self.payloads, limits.group_bytes)
         # Space that is held back, so that a deletion can be recorded on a full disk.
         self._reserve = file.resolve().with_name(f".{file.resolve().name}.reserve")

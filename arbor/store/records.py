@@ -37,6 +37,14 @@ class StepRecord(Struct, frozen=True):
     metrics: dict[str, float]
 
 
+class Evaluation(Struct, frozen=True):
+    """What a client measured of one policy version."""
+
+    policy_version: int
+    created_at: float
+    metrics: dict[str, float]
+
+
 class GroupCounts(Struct, frozen=True):
     accepted: int = 0
     queued: int = 0
@@ -73,6 +81,14 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     dialect: str
     # What that client wants kept with the run.
     metadata: dict[str, Any] = field(default_factory=dict)
+    # The client's name for the run, under which it can go on with it. Unique among its owner's runs.
+    name: str | None = None
+    # The model as the client named it, which may be a checkpoint.
+    started_from: str | None = None
+    # What the client had asked of the options that such a checkpoint decided.
+    asked_instead: dict[str, Any] = field(default_factory=dict)
+    # The text of a template that takes the place of the base model's own.
+    chat_template: str | None = None
     # None on a server without keys.
     owner: str | None = None
     # The Idempotency-Key of the request that started the run.
@@ -159,6 +175,11 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     @property
     def group_counts(self) -> GroupCounts:
         return GroupCounts()
+
+    @property
+    def groups_in_open_step(self) -> int:
+        """Those that count towards its size."""
+        return 0
 
     @property
     def facts(self) -> dict[str, str]:

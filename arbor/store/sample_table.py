@@ -16,6 +16,7 @@ from arbor.algorithms.rollouts import Sample
 from arbor.config.server import Limits
 from arbor.errors import EpisodeIncomplete, RunEnded
 from arbor.protocol.encoding import decode, encode
+from arbor.protocol.tokens import KEY_BYTES
 from arbor.store import episode_table, token_table
 from arbor.store.episode_table import EpisodeTable, episode_key
 from arbor.store.folders import Folders
@@ -35,7 +36,7 @@ CREATE TABLE IF NOT EXISTS samples (
     episode BLOB,
     by_base_name INTEGER NOT NULL,
     posted INTEGER NOT NULL,
-    chain BLOB NOT NULL,
+    chain BLOB NOT NULL, -- The keys of the chains that the sample holds, one after another.
     sample BLOB NOT NULL,
     top_logprobs BLOB
 );
@@ -63,6 +64,7 @@ class NewSample:
 @dataclass(frozen=True)
 class StoredSample:
     number: int
+    id: str
     # Whether it was asked of the base model's name, while the run stood in for that.
     by_base_name: bool
     # Whether an earlier group had it.
@@ -122,10 +124,11 @@ class SampleTable:
             for number, new in zip(numbers, samples, strict=True):
                 body = encode(new.sample, TokenTable(sql).hold)
                 top_logprobs = new.top_logprobs and msgpack.encode(new.top_logprobs)
-                chain = new.sample.turn.tokens.key
+                turn = new.sample.turn
+                chains = turn.tokens.key + (turn.grammar.key if turn.grammar else b"")
                 sql.execute(
                     "INSERT INTO samples VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?)",
-                    (number, new.id, new.content_key, key, by_base_name, chain, body, top_logprobs),
+                    (number, new.id, new.content_key, key, by_base_name, chains, body, top_logprobs),
                 )
             self._expire(sql, numbers[-1])
 
@@ -134,8 +137,9 @@ class SampleTable:
         while oldest < newest and (
             newest - oldest >= limits.stored_samples or _size(sql) > limits.sample_bytes
         ):
-            ((chain,),) = sql.execute("DELETE FROM samples WHERE number = ? RETURNING chain", (oldest,))
-            TokenTable(sql).release(chain)
+            ((chains,),) = sql.execute("DELETE FROM samples WHERE number = ? RETURNING chain", (oldest,))
+            for start in range(0, len(chains), KEY_BYTES):
+                TokenTable(sql).release(chains[start : start + KEY_BYTES])
             oldest += 1
         EpisodeTable(sql).prune(oldest, limits.sample_bytes)
 
@@ -184,10 +188,12 @@ class SampleTable:
 
 
 def _where(sql: sqlite3.Connection, clause: str, *values: str | bytes | int) -> list[StoredSample]:
-    rows = sql.execute(f"SELECT number, by_base_name, posted, sample FROM samples WHERE {clause}", values)
+    rows = sql.execute(f"SELECT number, id, by_base_name, posted, sample FROM samples WHERE {clause}", values)
     return [
-        StoredSample(number, bool(by_base_name), bool(posted), decode(body, Sample, TokenTable(sql).find))
-        for number, by_base_name, posted, body in rows.fetchall()
+        StoredSample(
+            number, sample_id, bool(by_base_name), bool(posted), decode(body, Sample, TokenTable(sql).find)
+        )
+        for number, sample_id, by_base_name, posted, body in rows.fetchall()
     ]
 
 

@@ -72,6 +72,15 @@ MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
     """,
     "ALTER TABLE steps ADD COLUMN finished_at REAL;",
     format_4.migrate,
+    """
+    CREATE TABLE evaluations (
+        run_id TEXT NOT NULL,
+        policy_version INTEGER NOT NULL,
+        created_at REAL NOT NULL,
+        metrics BLOB NOT NULL,
+        PRIMARY KEY (run_id, policy_version)
+    );
+    """,
 ]
 
 

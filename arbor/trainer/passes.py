@@ -84,7 +84,7 @@ def _compute(
         least = 1 if model.takes_trees else max_over_ranks(len(turns), model.device)
         turns += [_FILLER] * (least - len(turns))
     with torch.set_grad_enabled(backward), policy.base.autocast():
-        scores = model.run(lambda: score(model, turns))
+        scores = model.run(lambda: score(model, turns, policy.grammars))
     logprobs, entropies = (each[: sum(sequence.length for sequence in sequences)] for each in scores)
     if backward and not sequences:
         logprobs.sum().backward()

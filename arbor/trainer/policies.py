@@ -18,6 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter, matrix_shapes, paired, tensor_names
+from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
 from arbor.protocol.messages import Create, Lora
@@ -68,14 +69,19 @@ class Base:
     def tokenizer(self) -> Any:
         return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
+    @cached_property
+    def grammars(self) -> Grammars:
+        config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        return Grammars(self.tokenizer, config.get_text_config().vocab_size)
+
 
 class Policy(ABC):
     def __init__(
         self, base: Base, settings: Create, parameters: dict[str, nn.Parameter], sharded: bool = False
     ) -> None:
         self.base = base
-        # Read now, since the base model's folder may be gone by the time of a checkpoint.
-        self._tokenizer = base.tokenizer
+        # Read now, since the base model's folder may be gone by the time that they are needed.
+        self._tokenizer, self.grammars = base.tokenizer, base.grammars
         self.settings = settings
         self.parameters = parameters
         self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from arbor.modeling.blocks import Indices
+from arbor.modeling.grammars import Grammars, Mask, restricted
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 from arbor.protocol.messages import Turn
@@ -15,13 +16,14 @@ from arbor.trainer.packing import Tree, input_tokens
 LOGITS_PER_CHUNK = 2**24
 
 
-def score(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Tensor]:
+def score(model: LanguageModel, turns: list[Turn], grammars: Grammars) -> tuple[Tensor, Tensor]:
     """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient."""
     states, places = _predicting_states(model, turns)
     lengths = [turn.completion_length for turn in turns]
     temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
-    # Tokens that are scored at one place and temperature share a row of logits.
-    wanted = np.rec.fromarrays([places, temperatures])
+    masks, mask_numbers = _masks(turns, grammars)
+    # Tokens that are scored at one place, temperature and mask share a row of logits.
+    wanted = np.rec.fromarrays([places, temperatures, mask_numbers])
     _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
     rows = rows.repeat(np.repeat([turn.scored_length // turn.completion_length for turn in turns], lengths))
     targets = np.concatenate([turn.scored for turn in turns], dtype=np.int64)
@@ -32,6 +34,7 @@ def score(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Tensor]:
     *chunks, last = zip(
         states[send(places[firsts], model.device)].split(size),
         send(temperatures[firsts], model.device, torch.float32).split(size),
+        ([masks[n] for n in mask_numbers[firsts[at : at + size]]] for at in range(0, len(firsts), size)),
         send(rows[order] % size, model.device).split(counts),
         send(targets[order], model.device).split(counts),
         strict=True,
@@ -41,6 +44,19 @@ def score(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Tensor]:
     logprobs, entropies = zip(*scored, _score_chunk(model, *last), strict=True)
     unsort = send(order.argsort(), model.device)
     return torch.cat(logprobs)[unsort], torch.cat(entropies)[unsort]
+
+
+def _masks(turns: list[Turn], grammars: Grammars) -> tuple[list[Mask | None], Indices]:
+    """The distinct masks, which are few, and for each completion token the number of its own."""
+    distinct: dict[Mask | None, int] = {None: 0}
+    numbers = []
+    for turn in turns:
+        if turn.grammar:
+            masks = grammars.matcher(turn.grammar.text()).masks_of(turn.completion.tolist())
+            numbers.append(np.array([distinct.setdefault(mask, len(distinct)) for mask in masks], int))
+        else:
+            numbers.append(np.zeros(turn.completion_length, int))
+    return list(distinct), np.concatenate(numbers)
 
 
 def _predicting_states(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Indices]:
@@ -54,10 +70,16 @@ def _predicting_states(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor,
 
 
 def _score_chunk(
-    model: LanguageModel, states: Tensor, temperatures: Tensor, rows: Tensor, targets: Tensor
+    model: LanguageModel,
+    states: Tensor,
+    temperatures: Tensor,
+    masks: list[Mask | None],
+    rows: Tensor,
+    targets: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    logprobs = (model.logits(states) / temperatures[:, None]).log_softmax(-1)
+    logprobs = restricted(model.logits(states) / temperatures[:, None], masks).log_softmax(-1)
     chosen = logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
     # Last, since a recomputation stops once it has what the gradient needs.
     with torch.no_grad():
-        return chosen, -logprobs.exp().mul_(logprobs).sum(-1)[rows]
+        # A token that is ruled out gives 0 times infinity.
+        return chosen, -logprobs.exp().mul_(logprobs).nansum(-1)[rows]

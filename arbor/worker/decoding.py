@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from arbor.modeling.grammars import restricted
 from arbor.worker.sequence import SamplingParams, Sequence
 
 _STRETCH = 256
@@ -15,8 +16,9 @@ def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
     """Draw one token per sequence. As in SGLang, logprobs come after temperature, before top-p and top-k."""
     for row, sequence in zip(logits, sequences, strict=True):
         _penalize(row, sequence)
-        if sequence.grammar:
-            sequence.grammar.restrict(row)
+    logits = restricted(
+        logits, [sequence.matcher.mask() if sequence.matcher else None for sequence in sequences]
+    )
     temperatures = [1.0 if sequence.params.greedy else sequence.params.temperature for sequence in sequences]
     probabilities = logits.div_(logits.new_tensor(temperatures)[:, None]).softmax(-1)
     for row, sequence in zip(probabilities, sequences, strict=True):
@@ -28,8 +30,8 @@ def append_tokens(sequences: list[Sequence], logits: Tensor) -> None:
     for sequence, row, (token, logprob) in zip(sequences, logits, chosen, strict=True):
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
-        if sequence.grammar:
-            sequence.grammar.advance(token)
+        if sequence.matcher:
+            sequence.matcher.advance(token)
         if count := min(sequence.request.top_logprobs_num, len(row)):
             top = row.log_softmax(-1).topk(count)
             pairs = zip(top.values.tolist(), top.indices.tolist(), strict=True)
@@ -65,7 +67,9 @@ def _penalize(logits: Tensor, sequence: Sequence) -> None:
 
 
 def _truncate(probabilities: Tensor, params: SamplingParams) -> None:
-    """Zero what top-k and top-p rule out. As in SGLang, top-p counts the mass before top-k."""
+    """Zero what min-p, top-k and top-p rule out. As in SGLang, top-p counts the mass before top-k."""
+    if params.min_p:
+        probabilities.masked_fill_(probabilities < params.min_p * probabilities.max(), 0)
     count = 1 if params.greedy else params.top_k
     if not 0 < count < len(probabilities):
         if params.top_p == 1:
@@ -83,6 +87,12 @@ class Stopping:
 
     def finish_reason(self, sequence: Sequence) -> dict[str, Any] | None:
         params, last = sequence.params, sequence.tokens[-1]
+        if sequence.matcher and (error := sequence.matcher.error):
+            return {
+                "type": "abort",
+                "message": f"the grammar cannot be followed: {error}",
+                "status_code": 400,
+            }
         if not params.ignore_eos and (last in self._end_tokens or last in params.stop_token_ids):
             return {"type": "stop", "matched": last}
         if params.stop:

@@ -13,8 +13,8 @@ import torch
 
 from arbor.errors import ArborError, InvalidInput
 from arbor.modeling.adapters import Adapter, read_adapter
+from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
-from arbor.worker.constraints import Grammars
 from arbor.worker.decoding import Stopping, append_tokens
 from arbor.worker.prepacking import prepack
 from arbor.worker.prompt_scores import score_prompt
@@ -66,10 +66,10 @@ class Scheduler:
         def admit(reply: Reply) -> None:
             self._check(request)
             adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
-            schema = request.sampling_params.json_schema
-            grammar = None if schema is None else self._grammars.for_schema(schema)
+            grammar = request.sampling_params.ebnf
+            matcher = None if grammar is None else self._grammars.matcher(grammar)
             scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
-            sequence = Sequence(request, adapter, reply, grammar, listen, scores)
+            sequence = Sequence(request, adapter, reply, matcher, listen, scores)
             bisect.insort(self._sequences, sequence, key=lambda each: each.place)
 
         return self._submit(admit)

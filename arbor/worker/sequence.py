@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from arbor.modeling.adapters import Adapter
-from arbor.worker.constraints import Grammar
+from arbor.modeling.grammars import Matcher
 
 
 class SamplingParams(BaseModel):
@@ -20,10 +20,12 @@ class SamplingParams(BaseModel):
     temperature: Annotated[float, Field(ge=0)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = -1
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    json_schema: str | None = None
+    # As in SGLang with llguidance, this takes Lark too.
+    ebnf: str | None = None
     stop: list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
@@ -51,7 +53,7 @@ class Sequence:
     request: GenerateRequest
     adapter: Adapter
     reply: Future[dict[str, Any]]
-    grammar: Grammar | None = None
+    matcher: Matcher | None = None
     # For a stream: gets each token but the last, which is in the reply.
     listen: Callable[[dict[str, Any]], object] | None = None
     prompt_scores: dict[str, Any] = field(default_factory=dict)

@@ -141,7 +141,7 @@ def test_a_micro_batch_never_reads_from_its_device(tiny_model):
     )
     model.device = torch.device("meta")
     model.module.to(model.device).requires_grad_()
-    logprobs, _ = score(model, [turn for sequence in sequences for turn in sequence.turns])
+    logprobs, _ = score(model, [turn for sequence in sequences for turn in sequence.turns], grammars=None)
     loss = Loss("ppo", {"clip_low": 0.8, "clip_high": 1.2, "ratio_level": "sequence"}, kl_weight=0.1)
     compute_loss(tokens_of(sequences, logprobs), loss)[0].backward()
     assert all(parameter.grad.is_meta for parameter in model.module.parameters())

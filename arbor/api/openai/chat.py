@@ -10,18 +10,12 @@ from pydantic import Field, PositiveInt
 from arbor.api.messages import Messages, Name
 from arbor.api.openai.choices import ChoicesWriter
 from arbor.api.openai.delivery import Json, deliver, part_id, token_logprobs
-from arbor.api.openai.requests import (
-    ArborHeaders,
-    ConversationBody,
-    Count,
-    Function,
-    Headers,
-    JsonSchema,
-    schema_text,
-)
+from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Headers, Ignored
+from arbor.api.openai.tools import Function, JsonSchema, reply_rules, response_schema
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.config.section import Section
+from arbor.errors import InvalidInput
 from arbor.sampling.models.chat import Conversation
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 
@@ -31,6 +25,7 @@ router = APIRouter(route_class=LargeBodyRoute)
 class ChatTool(Section):
     type: Literal["function"]
     function: Function
+    cache_control: Ignored = None
 
 
 class ResponseFormat(Section):
@@ -47,22 +42,38 @@ class ChatBody(ConversationBody):
     tools: list[ChatTool] = Field(default_factory=list)
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Name | None = None
+    verbosity: Name | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    return_token_ids: bool = False
+    prediction: Ignored = None
 
-    def sample_request(self, headers: Headers) -> SampleRequest:
+    def _is_prefilled(self) -> bool:
+        last = self.messages[-1]
+        prefilled = self.continue_final_message or bool(last.prefix)
+        if prefilled and (last.role != "assistant" or last.tool_calls):
+            raise InvalidInput("continue_final_message: the last message must be the assistant's text")
+        if self.add_generation_prompt is prefilled:
+            raise InvalidInput("add_generation_prompt must be the opposite of continue_final_message")
+        return prefilled
+
+    def sample_request(self, headers: Headers, id_prefix: str = "chatcmpl-") -> SampleRequest:
+        functions = [tool.function for tool in self.tools]
+        schema = response_schema(self.response_format.type, self.response_format.json_schema)
         conversation = Conversation(
             [message.plain() for message in self.messages],
-            [tool.function.tool() for tool in self.tools],
-            self.template_options(self.reasoning_effort),
+            [function.tool() for function in functions],
+            self.template_options(self.reasoning_effort, self.verbosity),
+            self._is_prefilled(),
         )
         return self.request(
-            "chatcmpl-",
+            id_prefix,
             headers,
             [conversation],
             self.top_logprobs,
-            schema_text(self.response_format.type, self.response_format.json_schema),
+            reply_rules(functions, self.tool_choice, self.parallel_tool_calls, schema),
             n=self.n,
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            max_tool_calls=self.max_tool_calls() if self.tools else 0,
         )
 
 
@@ -78,13 +89,16 @@ class _ChatWriter(ChoicesWriter):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, response_id: str, body: ChatBody) -> None:
-        super().__init__(response_id, body)
+        super().__init__(response_id, body, body.return_token_ids)
         self._id, self._body = response_id, body
 
     def opening(self) -> list[Json]:
         """The SDK's stream helper needs choices to open in order, and counts their first logprobs twice."""
         delta = {"role": "assistant", "content": ""}
         return [{"index": index, "delta": delta, "finish_reason": None} for index in range(self._body.n)]
+
+    def _envelope(self, kind: str, delta: ChoiceDelta, choices: list[Json]) -> Json:
+        return super()._envelope(kind, delta, choices) | (self._prompt_ids(delta) if choices else {})
 
     def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json:
         reply = delta.reply

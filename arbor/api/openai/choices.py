@@ -1,28 +1,28 @@
 """The envelope that chat completions and plain completions share."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 
-from arbor.api.openai.delivery import Json
+from arbor.api.openai.delivery import Json, Writer
 from arbor.api.openai.requests import SamplingBody
 from arbor.sampling.requests import ChoiceDelta, Response
 
 
-class ChoicesWriter(ABC):
+class ChoicesWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, response_id: str, body: SamplingBody) -> None:
+    def __init__(self, response_id: str, body: SamplingBody, return_token_ids: bool) -> None:
         self._head = {"id": response_id, "created": int(time.time()), "model": body.model}
         self._include_usage = body.stream_options.include_usage
-        self._opened = False
+        self._opened, self._return_token_ids = False, return_token_ids
 
     @abstractmethod
     def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json: ...
 
     def whole(self, response: Response) -> Json:
-        choices = [self.choice(delta, streamed=False, last=True) for delta in response.choices]
+        choices = [self._choice(delta, streamed=False, last=True) for delta in response.choices]
         return self._envelope(self.whole_object, response.choices[0], choices) | {"usage": _usage(response)}
 
     def opening(self) -> list[Json]:
@@ -31,7 +31,7 @@ class ChoicesWriter(ABC):
 
     def delta(self, delta: ChoiceDelta, last: bool = False) -> Iterator[Json]:
         opening, self._opened = [] if self._opened else self.opening(), True
-        for choice in [*opening, self.choice(delta, streamed=True, last=last)]:
+        for choice in [*opening, self._choice(delta, streamed=True, last=last)]:
             yield self._envelope(self.chunk_object, delta, [choice])
 
     def end(self, response: Response) -> Iterator[Json]:
@@ -40,8 +40,17 @@ class ChoicesWriter(ABC):
         if self._include_usage:
             yield self._envelope(self.chunk_object, response.choices[0], []) | {"usage": _usage(response)}
 
+    def _choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json:
+        tokens = {"token_ids": delta.generation.tokens[delta.span]} if self._return_token_ids else {}
+        return self.choice(delta, streamed, last) | tokens
+
     def _envelope(self, kind: str, delta: ChoiceDelta, choices: list[Json]) -> Json:
         return self._head | {"object": kind, "policy_version": delta.policy_version, "choices": choices}
+
+    def _prompt_ids(self, delta: ChoiceDelta) -> Json:
+        """As in vLLM, a stream has them only at its beginning."""
+        wanted = self._return_token_ids and delta.span.start == 0
+        return {"prompt_token_ids": delta.generation.prompt} if wanted else {}
 
 
 def _usage(response: Response) -> Json:

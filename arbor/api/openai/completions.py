@@ -13,6 +13,7 @@ from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, Count, Off, SamplingBody, TopLogprobs
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
+from arbor.errors import InvalidInput
 from arbor.sampling.requests import ChoiceDelta
 
 router = APIRouter(route_class=LargeBodyRoute)
@@ -28,7 +29,8 @@ class CompletionBody(SamplingBody):
     n: Count = 1
     max_tokens: PositiveInt = 16
     logprobs: TopLogprobs | None = None
-    echo: Off = False
+    echo: bool = False
+    return_token_ids: bool = False
     suffix: Off = False
     best_of: Annotated[int, Field(ge=1, le=1)] = 1
 
@@ -37,6 +39,8 @@ class CompletionBody(SamplingBody):
 async def completions(
     body: CompletionBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
+    if body.echo and body.logprobs is not None:
+        raise InvalidInput("echo cannot be combined with logprobs: the prompt's are not computed here")
     request = await asyncio.to_thread(
         body.request,
         "cmpl-",
@@ -53,17 +57,23 @@ class _TextWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, response_id: str, body: CompletionBody) -> None:
-        super().__init__(response_id, body)
-        self._wants_logprobs = body.logprobs is not None
+        super().__init__(response_id, body, body.return_token_ids)
+        self._wants_logprobs, self._body = body.logprobs is not None, body
         self._characters: Counter[int] = Counter()
 
     def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json:
-        return {
+        return self._prompt_ids(delta) | {
             "index": delta.index,
-            "text": delta.reply.content,
+            "text": self._echo(delta) + delta.reply.content,
             "finish_reason": delta.generation.finish_reason if last else None,
             "logprobs": self._logprobs(delta) if self._wants_logprobs else None,
         }
+
+    def _echo(self, delta: ChoiceDelta) -> str:
+        if not self._body.echo or delta.span.start:
+            return ""
+        prompt = self._body.prompt[delta.index // self._body.n]
+        return prompt if isinstance(prompt, str) else str(delta.chat.tokenizer.decode(prompt))
 
     def _logprobs(self, delta: ChoiceDelta) -> Json:
         entries, offsets = token_logprobs(delta), []

@@ -3,8 +3,9 @@
 import asyncio
 import hashlib
 import json
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from fastapi import Request
@@ -19,15 +20,25 @@ from arbor.sampling.sampler import Sampler
 Json = dict[str, Any]
 
 
-class Writer(Protocol):
+class Writer(ABC):
     """One route's way of writing an answer."""
 
+    last_line = "data: [DONE]\n\n"
+
+    @abstractmethod
     def whole(self, response: Response) -> Json: ...
 
+    @abstractmethod
     def delta(self, delta: ChoiceDelta) -> Iterator[Json]: ...
 
+    @abstractmethod
     def end(self, response: Response) -> Iterator[Json]:
         """The events that follow the last call of `delta`."""
+
+    def failure(self, error: ArborError) -> Json:
+        """The event that breaks a stream off."""
+        problem = {"message": str(error), "code": error.code, "param": None}
+        return {"type": "error", **problem, "error": problem | {"type": "server_error"}}
 
 
 async def deliver(
@@ -62,10 +73,9 @@ async def deliver(
                 if arrived[-1] is None:
                     break
                 arrived = [await deltas.get()]
-            yield await asyncio.to_thread(_encode, writer.end(sampling.result())) + "data: [DONE]\n\n"
+            yield await asyncio.to_thread(_encode, writer.end(sampling.result())) + writer.last_line
         except ArborError as error:
-            problem = {"message": str(error), "code": error.code, "param": None}
-            yield _encode([{"type": "error", **problem, "error": problem | {"type": "server_error"}}])
+            yield _encode([writer.failure(error)])
         finally:
             sampling.cancel()
 

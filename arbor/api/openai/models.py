@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from arbor.api.episodes import EpisodeAddress
 from arbor.api.services import Server, User
 from arbor.errors import ModelNotFound
 
@@ -11,12 +12,11 @@ router = APIRouter()
 
 
 @router.get("/models")
-async def models(server: Server, user: User) -> dict[str, Any]:
-    """The models of the user's runs, newest first, then base models."""
-    runs = [run for run in server.catalog.runs(user) if run.is_model]
-    created = {run.id: int(run.created_at) for run in runs} | dict.fromkeys(
-        server.catalog.base_names(user), 0
-    )
+async def models(server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
+    """The models of the user's runs, newest first, then base models. An episode has only its run's."""
+    runs = [server.runs.record(address.run_id, user)] if address else server.catalog.runs(user)
+    created = {run.id: int(run.created_at) for run in runs if run.is_model}
+    created |= dict.fromkeys([] if address else server.catalog.base_names(user), 0)
     data = [
         {"id": name, "object": "model", "created": when, "owned_by": "arbor"}
         for name, when in created.items()
@@ -25,8 +25,8 @@ async def models(server: Server, user: User) -> dict[str, Any]:
 
 
 @router.get("/models/{name:path}")
-async def model(name: str, server: Server, user: User) -> dict[str, Any]:
-    for entry in (await models(server, user))["data"]:
-        if entry["id"] == name:
-            return dict(entry)
+async def model(name: str, server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
+    for entry in (await models(server, user, address))["data"]:
+        if address or entry["id"] == name:
+            return dict(entry, id=name)
     raise ModelNotFound(f"the model {name!r} is not in use here")

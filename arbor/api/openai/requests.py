@@ -1,20 +1,25 @@
-"""What the three sampling routes have in common."""
+"""What the sampling routes have in common."""
 
 import hashlib
 import json
+import string
 import uuid
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import Depends, Header
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from arbor.api.dialects import bare_model_name
+from arbor.api.episodes import Address, EpisodeAddress
 from arbor.api.messages import Episode, JsonObject, Name, Text
+from arbor.api.openai.tools import ToolChoice
 from arbor.api.services import RetryKey, User
-from arbor.config.section import Section
+from arbor.config.section import Section, without_nulls
 from arbor.errors import InvalidInput
 from arbor.sampling.models.chat import Prompt
+from arbor.sampling.models.grammar import ReplyRules
 from arbor.sampling.requests import SampleRequest
 
 MAX_CHOICES = 1024
@@ -22,6 +27,8 @@ MAX_CHOICES = 1024
 Count = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+_FREE_TEXT = ReplyRules()
 
 # transformers would take these as its own arguments. One of them replaces the template with the caller's.
 _NOT_FOR_TEMPLATES = {"chat_template", "return_dict", "return_tensors", "continue_final_message"}
@@ -45,23 +52,32 @@ def _only(*allowed: object) -> BeforeValidator:
 
 
 Off = Annotated[Any, _only(False, "", {}, [])]
+# For a field that cannot change the result: a label, or a wish about a hosted service's cache or speed.
+Ignored = Annotated[Any, Field(exclude=True)]
+Stops = Annotated[
+    list[Name], Field(max_length=32), BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+]
 
 
 @dataclass(frozen=True)
 class Headers:
     user: str | None
     min_version: int
-    episode: str | None
     retry_key: str | None
+    address: Address | None
+    episode: str | None
+    session: str | None
 
 
 async def _headers(
     user: User,
+    address: EpisodeAddress,
     x_min_policy_version: Annotated[int, Header(ge=0)] = 0,
     x_arbor_episode: Annotated[Episode | None, Header()] = None,
+    x_session_id: Annotated[str | None, Header()] = None,
     retry_key: RetryKey = None,
 ) -> Headers:
-    return Headers(user, x_min_policy_version, x_arbor_episode, retry_key)
+    return Headers(user, x_min_policy_version, retry_key, address, x_arbor_episode, x_session_id)
 
 
 ArborHeaders = Annotated[Headers, Depends(_headers)]
@@ -69,7 +85,7 @@ ArborHeaders = Annotated[Headers, Depends(_headers)]
 
 class StreamOptions(Section):
     include_usage: bool = False
-    include_obfuscation: Off = False
+    include_obfuscation: Ignored = None
 
 
 class SamplingBody(Section):
@@ -77,19 +93,17 @@ class SamplingBody(Section):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**30)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=2)] | None = None
-    stop: Annotated[
-        list[Name],
-        Field(max_length=32),
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = Field(default_factory=list)
+    stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
     seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logit_bias: Off = False
+    session_id: Text | None = None
     # These only label a request, or ask a hosted service to keep it.
     user: Text | None = None
     metadata: JsonObject | None = None
@@ -97,6 +111,13 @@ class SamplingBody(Section):
     safety_identifier: Text | None = None
     service_tier: Text | None = None
     store: bool | None = None
+    prompt_cache_retention: Ignored = None
+    prompt_cache_options: Ignored = None
+    cache_control: Ignored = None
+    cache_salt: Ignored = None
+    priority: Ignored = None
+    request_id: Ignored = None
+    usage: Ignored = None
 
     def request(
         self,
@@ -104,43 +125,50 @@ class SamplingBody(Section):
         headers: Headers,
         prompts: list[Prompt],
         top_logprobs: int,
-        json_schema: str | None = None,
+        rules: ReplyRules = _FREE_TEXT,
         **rest: Any,
     ) -> SampleRequest:
         passed = {
             "temperature",
             "top_p",
             "top_k",
+            "min_p",
             "frequency_penalty",
             "presence_penalty",
             "repetition_penalty",
             "ignore_eos",
         }
         decoding = self.model_dump(include=passed, exclude_none=True)
-        decoding |= {"stop": tuple(self.stop), "top_logprobs": top_logprobs, "json_schema": json_schema}
+        decoding |= {"stop": tuple(self.stop), "top_logprobs": top_logprobs}
         if self.top_k == 0:
             decoding["top_k"] = -1
         if self.top_p == 0:
             decoding |= {"top_p": 1.0, "top_k": 1}
         request = SampleRequest(
             id_prefix + self._id(headers),
-            bare_model_name(self.model),
+            headers.address.run_id if headers.address else bare_model_name(self.model),
             prompts,
             seed=self.seed,
             decoding=decoding,
+            rules=rules,
             min_version=headers.min_version,
-            episode=headers.episode,
+            episode=self._episode(headers),
             user=headers.user,
             repeatable=headers.retry_key is not None,
             **rest,
         )
         if request.choices > MAX_CHOICES:
             raise InvalidInput(f"a request may ask for at most {MAX_CHOICES} choices")
-        if json_schema and request.max_tool_calls != 0:
-            raise InvalidInput("a reply that must be JSON cannot call tools; set tool_choice to none")
-        if json_schema and self.ignore_eos:
-            raise InvalidInput("a reply that must be JSON has to end; leave ignore_eos out")
+        if self.ignore_eos and not rules.allows_free_text:
+            raise InvalidInput("a reply that must be JSON or a tool call has to end; leave ignore_eos out")
         return request
+
+    def _episode(self, headers: Headers) -> str | None:
+        if headers.address:
+            return headers.address.episode
+        # A framework's session may have any name. It is escaped as the Python client escapes an episode's.
+        session = quote(headers.session or self.session_id or "", safe=string.punctuation)
+        return headers.episode or session or None
 
     def _id(self, headers: Headers) -> str:
         """A request repeats another only if its user, key, episode and body are all the same."""
@@ -150,7 +178,7 @@ class SamplingBody(Section):
             [
                 headers.user,
                 headers.retry_key,
-                headers.episode,
+                self._episode(headers),
                 self.model_dump(exclude={"stream", "stream_options"}),
             ],
             sort_keys=True,
@@ -159,7 +187,7 @@ class SamplingBody(Section):
 
 
 class ConversationBody(SamplingBody):
-    tool_choice: Annotated[Any, _only("auto", "none")] = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     modalities: Annotated[Any, _only(["text"])] = None
     chat_template_kwargs: Annotated[JsonObject, AfterValidator(_for_the_template)] = Field(
@@ -167,41 +195,8 @@ class ConversationBody(SamplingBody):
     )
     top_logprobs: TopLogprobs = 0
 
-    def max_tool_calls(self) -> int | None:
-        if self.tool_choice == "none":
-            return 0
-        return None if self.parallel_tool_calls else 1
-
-    def template_options(self, reasoning_effort: str | None) -> dict[str, Any]:
+    def template_options(self, reasoning_effort: str | None, verbosity: str | None) -> dict[str, Any]:
         """Templates know reasoning effort by one of two names."""
         effort = {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
-        return (effort if reasoning_effort else {}) | self.chat_template_kwargs
-
-
-class Function(Section):
-    name: Name
-    description: Text | None = None
-    parameters: JsonObject | None = None
-    # Asks for arguments that are sure to fit. Most SDK helpers set it unasked, so it is let through.
-    strict: bool | None = None
-
-    def tool(self) -> dict[str, Any]:
-        return {
-            "type": "function",
-            "function": self.model_dump(include={"name", "description", "parameters"}, exclude_none=True),
-        }
-
-
-class JsonSchema(Section):
-    name: Text | None = None
-    description: Text | None = None
-    definition: JsonObject | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-
-def schema_text(kind: Literal["text", "json_object", "json_schema"], schema: JsonSchema | None) -> str | None:
-    if kind == "json_schema":
-        if not schema or schema.definition is None:
-            raise InvalidInput("a format of type json_schema needs a schema")
-        return json.dumps(schema.definition)
-    return '{"type": "object", "additionalProperties": true}' if kind == "json_object" else None
+        options = (effort if reasoning_effort else {}) | without_nulls({"verbosity": verbosity})
+        return options | self.chat_template_kwargs

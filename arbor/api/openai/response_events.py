@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from arbor.api.openai.delivery import Json, part_id, token_logprobs
+from arbor.api.openai.delivery import Json, Writer, part_id, token_logprobs
 from arbor.sampling.models.chat import ToolCall
 from arbor.sampling.requests import ChoiceDelta, Response
 
 
-class ResponseWriter:
+class ResponseWriter(Writer):
     def __init__(self, response_id: str, echoed: Json, wants_logprobs: bool) -> None:
         self._head = echoed | {
             "id": response_id,

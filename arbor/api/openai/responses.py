@@ -8,16 +8,9 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from arbor.api.messages import ChatMessage, Content, FunctionCall, MessageToolCall, Name, Text
 from arbor.api.openai.delivery import deliver
-from arbor.api.openai.requests import (
-    ArborHeaders,
-    ConversationBody,
-    Function,
-    Headers,
-    JsonSchema,
-    Off,
-    schema_text,
-)
+from arbor.api.openai.requests import ArborHeaders, ConversationBody, Headers, Ignored, Off
 from arbor.api.openai.response_events import ResponseWriter
+from arbor.api.openai.tools import Function, JsonSchema, reply_rules, response_schema
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.config.section import Section
@@ -60,6 +53,8 @@ InputItem = Annotated[
 
 class FunctionTool(Function):
     type: Literal["function"]
+    defer_loading: Off = False
+    output_schema: Ignored = None
 
 
 class TextFormat(JsonSchema):
@@ -68,12 +63,14 @@ class TextFormat(JsonSchema):
 
 class TextOptions(Section):
     format: TextFormat = TextFormat()
+    verbosity: Name | None = None
 
 
 class Reasoning(Section):
     effort: Name | None = None
     # The reasoning itself is returned, in place of a summary.
-    summary: Name | None = None
+    summary: Ignored = None
+    generate_summary: Ignored = None
 
 
 def _as_items(value: Any) -> Any:
@@ -87,10 +84,12 @@ class ResponseBody(ConversationBody):
     tools: list[FunctionTool] = Field(default_factory=list)
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
-        default_factory=list
-    )
-    truncation: Literal["disabled"] = "disabled"
+    # But for the logprobs, these name parts that no reply has here.
+    include: list[Name] = Field(default_factory=list)
+    # A prompt that is too long is refused either way, never cut.
+    truncation: Literal["disabled", "auto"] = "disabled"
+    # It counts only the tools that OpenAI runs itself.
+    max_tool_calls: Ignored = None
     previous_response_id: Off = False
     background: Off = False
 
@@ -122,16 +121,16 @@ class ResponseBody(ConversationBody):
         conversation = Conversation(
             [message.plain() for message in self.messages()],
             [tool.tool() for tool in self.tools],
-            self.template_options(self.reasoning.effort),
+            self.template_options(self.reasoning.effort, self.text.verbosity),
         )
+        schema = response_schema(self.text.format.type, self.text.format)
         return self.request(
             "resp_",
             headers,
             [conversation],
             self.top_logprobs,
-            schema_text(self.text.format.type, self.text.format),
+            reply_rules([*self.tools], self.tool_choice, self.parallel_tool_calls, schema),
             max_tokens=self.max_output_tokens,
-            max_tool_calls=self.max_tool_calls() if self.tools else 0,
         )
 
 

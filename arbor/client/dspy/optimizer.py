@@ -1,24 +1,21 @@
 """GRPO for DSPy programs, on exactly the tokens that they sampled."""
 
-import contextvars
-import itertools
-import logging
 import math
-import random
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
+from collections.abc import Callable
 from typing import Any, Literal
 
 import dspy
 from dspy.teleprompt.teleprompt import Teleprompter
 from tqdm.auto import tqdm
 
-from arbor.client.dspy.provider import WHOLE_ROUNDS, ArborProvider, ArborReinforceJob, point_at
-from arbor.client.dspy.rollouts import Rollout, RolloutRunner, without_json_fallback
+from arbor.client.async_client import AsyncClient
+from arbor.client.dspy.provider import ArborProvider, ArborReinforceJob, point_at
+from arbor.client.dspy.rollouts import ProgramRollouts, Scoring, without_json_fallback
+from arbor.client.threads import Foreground, in_new_thread
+from arbor.client.training.loop import Loop, Plan, Schedule
+from arbor.client.training.runner import Runner
+from arbor.client.training.validation import evaluate
 from arbor.errors import InvalidInput
-
-log = logging.getLogger(__name__)
 
 _FAILED_ROUNDS_TO_STOP = 3
 
@@ -60,7 +57,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
                 "num_rollouts_per_grpo_step must be at least 2, "
                 "and num_dspy_examples_per_grpo_step and num_steps_for_val at least 1"
             )
-        self._runner = RolloutRunner(metric, failure_score, format_failure_score)
+        self._scoring = Scoring(metric, failure_score, format_failure_score)
         self._train_kwargs, self._adapter = train_kwargs or {}, adapter
         self._threads, self._rounds, self._seed = num_threads, num_train_steps, seed
         self._examples, self._rollouts = num_dspy_examples_per_grpo_step, num_rollouts_per_grpo_step
@@ -68,7 +65,6 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         self._validate_every, self._checkpoint = num_steps_for_val, checkpoint
         # The validation score of each policy version that was validated.
         self.validation_scores: dict[int, float] = {}
-        self._failures = 0
 
     def compile(
         self,
@@ -90,11 +86,16 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
 
         before = lm.model, lm.kwargs.copy()
         cached, lm.cache = lm.cache, False
-        self.validation_scores, self._failures = {}, 0
+        self.validation_scores = {}
         try:
-            job: ArborReinforceJob = lm.reinforce({"seed": self._seed, **options, **WHOLE_ROUNDS})
+            options = {"seed": self._seed, "max_staleness": 0, **options, "groups_per_step": self._examples}
+            job: ArborReinforceJob = lm.reinforce(options)
+            patience = min(_FAILED_ROUNDS_TO_STOP, self._rounds) * self._examples * self._rollouts
+            rollouts = ProgramRollouts(
+                student, programs, job, self._scoring, patience, self.validation_scores
+            )
             with job.run, dspy.context(adapter=without_json_fallback(adapter)):
-                self._train(job, student, programs, trainset, valset)
+                Foreground().run(self._train(job, rollouts, trainset, valset))
         except BaseException:
             lm.model, lm.kwargs = before  # So that the script can be mended and compiled again.
             raise
@@ -105,57 +106,31 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         student._compiled = True
         return student
 
-    def _train(
+    async def _train(
         self,
         job: ArborReinforceJob,
-        student: dspy.Module,
-        programs: list[dspy.Module],
+        rollouts: ProgramRollouts,
         trainset: list[dspy.Example],
         valset: list[dspy.Example] | None,
     ) -> None:
-        batches = _batches(trainset, self._examples, random.Random(self._seed))
-        self._validate(job, student, trainset, valset)
-        with tqdm(range(1, self._rounds + 1), desc="GRPO", unit="step") as rounds:
-            for done in rounds:
-                rounds.set_postfix(self._train_round(job, programs, next(batches)), refresh=False)
-                if done % self._validate_every == 0 or done == self._rounds:
-                    self._validate(job, student, trainset, valset)
+        runner = Runner(rollouts, self._threads, timeout=None)
 
-    def _train_round(
-        self, job: ArborReinforceJob, programs: list[dspy.Module], examples: list[dspy.Example]
-    ) -> dict[str, str]:
-        turns = list(itertools.islice(itertools.cycle(programs), self._rollouts))
-        rollouts = self._roll_out([(program, example) for example in examples for program in turns], job.lm)
-        if not any(rollout.sample_ids or rollout.error for rollout in rollouts):
-            raise InvalidInput("the program never called the LM that is being trained")
-        metrics = {"unparsed": fmean(rollout.unparsed for rollout in rollouts)}
-        if (score := self.validation_scores.get(job.status().policy_version)) is not None:
-            metrics["validation_score"] = score
-        for start in range(0, len(rollouts), self._rollouts):
-            group = [rollout for rollout in rollouts[start : start + self._rollouts] if rollout.sample_ids]
-            if group:
-                batch = [{"sample_ids": rollout.sample_ids, "reward": rollout.reward} for rollout in group]
-                job.run._post("step", {"batch": batch, "metrics": metrics})
-        job.finish_round()
-        return {
-            "reward": f"{fmean(rollout.reward for rollout in rollouts):.3f}",
-            "unparsed": f"{metrics['unparsed']:.0%}",
-        }
+        async def validate(version: int) -> None:
+            if self._report_train and valset is not trainset:
+                score = (await evaluate(runner, trainset))["score"]
+                await run.add_evaluation(version, {"training_score": score})
+                tqdm.write(f"Version {version}: training score {score:.3f}")
+            if valset:
+                await run.add_evaluation(version, metrics := await evaluate(runner, valset))
+                await in_new_thread(lambda: self._keep_if_best(job, version, metrics["score"]))
 
-    def _validate(
-        self,
-        job: ArborReinforceJob,
-        student: dspy.Module,
-        trainset: list[dspy.Example],
-        valset: list[dspy.Example] | None,
-    ) -> None:
-        """No step is in flight between rounds, so scores and checkpoint are of one version."""
-        version = job.status().policy_version
-        if self._report_train and valset is not trainset:
-            tqdm.write(f"Version {version}: training score {self._score(student, trainset, job.lm):.3f}")
-        if not valset:
-            return
-        score = self._score(student, valset, job.lm)
+        schedule = Schedule(self._validate_every, validate, self.validation_scores)
+        plan = Plan(self._rounds, self._rollouts, self._examples, self._seed, replaces_slow_groups=False)
+        async with AsyncClient._over(job.run._client._connection) as client:
+            run = await client.get_run(job.run.job_id)
+            await Loop(run, await run.status(), trainset, runner, plan, schedule).train()
+
+    def _keep_if_best(self, job: ArborReinforceJob, version: int, score: float) -> None:
         improved = score > max(self.validation_scores.values(), default=-math.inf)
         self.validation_scores[version] = score
         tqdm.write(
@@ -164,33 +139,6 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         if improved and self._checkpoint != "none":
             name = "best" if self._checkpoint == "single-best" else f"step_{version}"
             job.save_checkpoint(f"model_checkpoint_{name}", score)
-
-    def _score(self, program: dspy.Module, examples: list[dspy.Example], lm: dspy.LM) -> float:
-        rollouts = self._roll_out([(program, example) for example in examples], lm)
-        return fmean(
-            self._runner.failure_score if rollout.unparsed else rollout.reward for rollout in rollouts
-        )
-
-    def _roll_out(self, jobs: list[tuple[dspy.Module, dspy.Example]], lm: dspy.LM) -> list[Rollout]:
-        context = contextvars.copy_context()  # It holds DSPy's settings.
-        threads = ThreadPoolExecutor(self._threads)
-        try:
-            rollouts = list(
-                threads.map(lambda job: context.copy().run(self._runner.roll_out, job[0], job[1], lm), jobs)
-            )
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-        errors = [rollout.error for rollout in rollouts if rollout.error]
-        # The program may fail on a hard example, but a broken metric or server must not go on for hours.
-        if any(not rollout.error and not rollout.unparsed for rollout in rollouts):
-            self._failures = 0
-        elif errors:
-            self._failures += 1
-            if self._failures >= min(_FAILED_ROUNDS_TO_STOP, self._rounds):
-                raise errors[0]
-        if errors:
-            log.warning("%d of %d rollouts failed, the first with %r", len(errors), len(rollouts), errors[0])
-        return rollouts
 
 
 def _only_lm(programs: list[dspy.Module]) -> dspy.LM:
@@ -204,9 +152,3 @@ def _only_lm(programs: list[dspy.Module]) -> dspy.LM:
             f"the program has {len(ours)} LMs with an ArborProvider, and needs one: call set_lm(lm) on it"
         )
     return ours[0]
-
-
-def _batches(examples: list[dspy.Example], size: int, source: random.Random) -> Iterator[list[dspy.Example]]:
-    endless = itertools.chain.from_iterable(source.sample(examples, len(examples)) for _ in itertools.count())
-    while True:
-        yield list(itertools.islice(endless, size))

@@ -24,7 +24,7 @@ _STEP_SIZE_OPTIONS = {
     "generation_batch_size",
 }
 # A step size so large that only `update_model` closes a step.
-WHOLE_ROUNDS = {"groups_per_step": 2**30}
+_WHOLE_ROUNDS = {"groups_per_step": 2**30}
 _IDS_PER_ROUND = 2047
 _PREFIX = "openai/arbor:"
 
@@ -52,7 +52,7 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
         options = {key: value for key, value in self.train_kwargs.items() if value is not None}
         options |= {key: self.lm.kwargs.pop(key) for key in _SERVER_SIDE_SAMPLING if key in self.lm.kwargs}
         if not options.keys() & _STEP_SIZE_OPTIONS:
-            options |= WHOLE_ROUNDS
+            options |= _WHOLE_ROUNDS
         self.run = _client(self.lm.kwargs).start_run(self.lm.model, **options)
         point_at(self.lm, self.run.model)
         self._next_id = 0
@@ -68,22 +68,18 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
         for group in (entry["group"] for entry in train_data):
             # A repeat is the very same list. The filter keeps the list alive, so its id is not reused.
             if id(group) not in self._repeats:
-                self.run._post("step", {"batch": self._repeats.remember(id(group), group)})
+                body = {"job_id": self.run.job_id, "batch": self._repeats.remember(id(group), group)}
+                self.run._client._request("POST", "fine_tuning/grpo/step", body)
         self._repeats.end_round()
-        self.finish_round()
-
-    def finish_round(self) -> RunState:
         state = self.run.update_model()
         for warning in itertools.filterfalse(self._warnings.__contains__, state.warnings):
             self._warnings.add(warning)
             log.warning("Arbor: %s", warning)
-        return state
 
     def save_checkpoint(
         self, checkpoint_name: str, score: float | None = None, metadata: dict[str, Any] | None = None
     ) -> str:
-        body = {"checkpoint_name": checkpoint_name, "metadata": {"score": score, **(metadata or {})}}
-        folder: str = self.run._post("checkpoint", body)["checkpoints"][checkpoint_name]
+        folder = self.run.checkpoint(checkpoint_name, {"score": score, **(metadata or {})})
         self.checkpoints[checkpoint_name] = {"model_path": folder, "checkpoint_dir": folder, "score": score}
         self.last_checkpoint = checkpoint_name
         return folder

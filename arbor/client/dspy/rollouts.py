@@ -1,14 +1,23 @@
 """Running a DSPy program once, and noting which samples it drew."""
 
 import copy
+import itertools
+import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dspy
 from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import AdapterParseError, LMError
+
+from arbor.client.dspy.provider import ArborReinforceJob
+from arbor.client.threads import in_new_thread
+from arbor.client.training.outcomes import Attempt, Failed, Outcome, Scored
+from arbor.errors import InvalidInput
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ def without_json_fallback(adapter: dspy.Adapter) -> dspy.Adapter:
 
 
 @dataclass(frozen=True)
-class RolloutRunner:
+class Scoring:
     metric: Callable[..., Any]
     failure_score: float
     format_failure_score: float
@@ -75,3 +84,52 @@ class RolloutRunner:
             return Rollout(recorder.ids, reward)
         except Exception as error:
             return Rollout(recorder.ids, self.failure_score, error=error)
+
+
+@dataclass
+class ProgramRollouts:
+    """A rollout that fails is trained with a score for failure, where `arbor.train` would leave it out."""
+
+    student: dspy.Module
+    # They take the training rollouts in turn.
+    programs: list[dspy.Module]
+    job: ArborReinforceJob
+    scoring: Scoring
+    # So many rollouts in a row without a good one end the training, if any of them raised.
+    patience: int
+    validation_scores: dict[int, float]
+    _since_a_good_one: list[Exception | None] = field(default_factory=list)
+    _logged: set[type] = field(default_factory=set)
+
+    def attempts(self, task: dspy.Example, count: int, is_validation: bool) -> list[Attempt]:
+        programs = itertools.cycle([self.student] if is_validation else self.programs)
+        return [self._attempt(next(programs), task, is_validation) for _ in range(count)]
+
+    async def _attempt(
+        self, program: dspy.Module, example: dspy.Example, is_validation: bool
+    ) -> list[Outcome]:
+        rollout = await in_new_thread(lambda: self.scoring.roll_out(program, example, self.job.lm))
+        self._note(rollout)
+        metrics = {"unparsed": float(rollout.unparsed)}
+        if is_validation:
+            return [Scored([], self.scoring.failure_score if rollout.unparsed else rollout.reward, metrics)]
+        if not rollout.sample_ids:
+            never_called = InvalidInput("the program never called the LM that is being trained")
+            return [
+                Failed("raised", rollout.error) if rollout.error else Failed("made_no_call", never_called)
+            ]
+        if self.validation_scores:
+            version = (await in_new_thread(self.job.status)).policy_version
+            if version in self.validation_scores:
+                metrics["validation_score"] = self.validation_scores[version]
+        return [Scored(rollout.sample_ids, rollout.reward, metrics)]
+
+    def _note(self, rollout: Rollout) -> None:
+        """The program may fail on a hard example, but a broken metric must not go on for hours."""
+        if rollout.error and type(rollout.error) not in self._logged:
+            self._logged.add(type(rollout.error))
+            log.warning("A rollout failed with %r, and others like it are not reported", rollout.error)
+        is_good = not rollout.error and not rollout.unparsed
+        self._since_a_good_one = [] if is_good else [*self._since_a_good_one, rollout.error][-self.patience :]
+        if len(self._since_a_good_one) == self.patience and any(self._since_a_good_one):
+            raise next(filter(None, self._since_a_good_one))

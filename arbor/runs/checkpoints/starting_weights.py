@@ -3,13 +3,13 @@
 import asyncio
 import json
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from arbor.config.run import LoraOptions, RunOptions
 from arbor.errors import InvalidInput
 from arbor.protocol.filenames import ADAPTER_CONFIG, TRAINING_FOLDER
 from arbor.sampling.models.catalog import Catalog
-from arbor.sampling.models.model import Folder, Model
+from arbor.sampling.models.model import Folder, Model, Weights
 from arbor.store.folders import Folders, base_model_of, read_manifest
 
 
@@ -41,6 +41,17 @@ async def find_starting_weights(
             raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
         name = str(folders.checkpoint(run.id, "final"))
     weights = await catalog.find(name, user)
+    start = await _starting_from(weights, options, user, catalog)
+    # Without the option, a checkpoint keeps the template that it was trained with.
+    template = weights.model.chat.tokenizer.chat_template
+    if options.chat_template:
+        template = await catalog.template_for(start.model, options.chat_template)
+    return replace(start, model=await catalog.with_template(start.model, template))
+
+
+async def _starting_from(
+    weights: Weights, options: RunOptions, user: str | None, catalog: Catalog
+) -> StartingWeights:
     folder = weights.adapter or weights.model.folder
     manifest = read_manifest(folder.path) if options.resume else None
     if manifest and not manifest.resumable:

@@ -26,6 +26,7 @@ BARE_ID = (
     "a group has the same sample more than once, because a response's id alone stands for its first choice. "
     "Post each choice as ID:INDEX"
 )
+EMPTY_EPISODE = "a posted episode had no calls, and was left out of its group"
 ONLY_BASE_NAME = (
     "an episode's calls all named the base model, which the run stands in for only until its first step. "
     "Sample from the run's current_model"

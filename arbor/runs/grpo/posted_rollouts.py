@@ -1,7 +1,7 @@
 """How a posted rollout finds its tokens: by sample ids, by an episode's name, or by its text."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -33,6 +33,8 @@ class ByIds:
 @dataclass(frozen=True)
 class ByEpisode:
     episode: str
+    # Whether it is left out if it has no samples, rather than refused. Retry keys hold this class's repr.
+    may_be_empty: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,10 @@ class GroupResolver:
     def resolve(self) -> list[Rollout]:
         self._newest_sample = self._table.newest()
         try:
-            return [Rollout(self._samples(each.source), each.reward) for each in self._posted]
+            posted = [each for each in self._posted if not self._is_empty(each.source)] or self._posted
+            if len(posted) < len(self._posted):
+                self.warnings.add(mistakes.EMPTY_EPISODE)
+            return [Rollout(self._samples(each.source), each.reward) for each in posted]
         except EpisodeIncomplete:
             # No retry can mend this group, so its names must be free to begin afresh.
             self._table.mark_posted([], self._episodes(), self._newest_sample)
@@ -76,6 +81,10 @@ class GroupResolver:
 
     def mark_posted(self) -> None:
         self._table.mark_posted(set().union(*self._numbers), self._episodes(), self._newest_sample)
+
+    def _is_empty(self, source: ByIds | ByEpisode | ByText) -> bool:
+        optional = isinstance(source, ByEpisode) and source.may_be_empty and source.episode
+        return bool(optional and not self._table.by_episode(optional, limit=1))
 
     def _episodes(self) -> list[str]:
         return [each.source.episode for each in self._posted if isinstance(each.source, ByEpisode)]

@@ -1,11 +1,14 @@
 """A GRPO run's part of the record, and the changes to it."""
 
 import logging
+from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
 
 from arbor.algorithms.rollouts import Group
+from arbor.algorithms.schedules import step_is_full
+from arbor.config.run import RunOptions
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.store.database import Database
 from arbor.store.payloads import Payload
@@ -23,6 +26,8 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     # What the step that has not yet closed holds.
     open_groups: int = 0
     open_rollouts: int = field(default=0, name="open_items")
+    # Its skipped groups that the two above leave out, so that others take their place.
+    open_replaced: int = 0
     # What looks wrong in the latest steps. Unlike warnings, these go away again.
     symptoms: list[str] = field(default_factory=list)
 
@@ -33,6 +38,10 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     @property
     def group_counts(self) -> GroupCounts:
         return GroupCounts(self.accepted, self.queued, self.trained, self.skipped)
+
+    @property
+    def groups_in_open_step(self) -> int:
+        return self.open_groups
 
     @property
     def public_warnings(self) -> list[str]:
@@ -50,20 +59,31 @@ class GrpoJournal(Journal):
         super().__init__(record, database)
         self._groups = database.groups
 
-    def add_group(self, group: Group, payload: Payload, retry_keys: list[str], fills_step: bool) -> None:
+    def add_group(
+        self,
+        group: Group,
+        payload: Payload,
+        retry_keys: list[str],
+        options: RunOptions,
+        metadata: dict[str, Any] | None,
+    ) -> None:
         old = self.record
+        counts = not group.skipped or old.open_replaced >= options.max_replaced_groups
         record = replace(
             old,
             accepted=old.accepted + 1,
             skipped=old.skipped + bool(group.skipped),
-            open_groups=old.open_groups + 1,
-            open_rollouts=old.open_rollouts + len(group.rollouts) + group.stale,
+            open_groups=old.open_groups + counts,
+            open_rollouts=old.open_rollouts + counts * (len(group.rollouts) + group.stale),
+            open_replaced=old.open_replaced + (not counts),
+            metadata=old.metadata if metadata is None else metadata,
         )
+        fills_step = step_is_full(record.open_groups, record.open_rollouts, options, record.ranks)
         with self._committing(_with_step_closed(record) if fills_step else record):
             self._groups.add(record.id, record.accepted, old.step + 1, retry_keys, group, payload)
 
     def close_step(self) -> None:
-        if self.record.open_groups:
+        if self.record.open_groups or self.record.open_replaced:
             self._commit(_with_step_closed(self.record))
 
     async def groups_of(self, step: int) -> list[Group]:
@@ -81,4 +101,4 @@ class GrpoJournal(Journal):
 
 
 def _with_step_closed(record: GrpoRecord) -> GrpoRecord:
-    return replace(record, step=record.step + 1, open_groups=0, open_rollouts=0)
+    return replace(record, step=record.step + 1, open_groups=0, open_rollouts=0, open_replaced=0)

@@ -2,12 +2,11 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from arbor.algorithms.advantages import estimator_for
 from arbor.algorithms.metrics import Metrics
 from arbor.algorithms.rollouts import Group, Rollout
-from arbor.algorithms.schedules import step_is_full
 from arbor.errors import Overloaded
 from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.starting_weights import StartingWeights
@@ -15,7 +14,7 @@ from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
 from arbor.runs.grpo.learner import GrpoLearner
 from arbor.runs.grpo.mistakes import PromptTally
-from arbor.runs.grpo.posted_rollouts import GroupResolver, PostedRollout
+from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.run import Run
 from arbor.sampling.models.model import Model, Weights
@@ -24,7 +23,7 @@ from arbor.sampling.recording import Recorder
 from arbor.sampling.sampler import ServedModel
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
-from arbor.store.sample_table import SampleTable
+from arbor.store.sample_table import SampleTable, StoredSample
 
 
 class NewGrpoRun(NewRun):
@@ -42,6 +41,8 @@ class PostedGroup:
     waits_for_room: bool
     metrics: Metrics
     warnings: list[str]
+    # Replaces the run's metadata, in the transaction that stores the group.
+    run_metadata: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Receipt:
     exact: int = 0
     retokenized: int = 0
     stale: int = 0
+    empty: int = 0
 
 
 def receipt_for_repeat(groups: GroupTable, run_id: str, posted: PostedGroup) -> Receipt | None:
@@ -91,6 +93,10 @@ class GrpoRun(Run):
             )
         return None
 
+    def episode(self, name: str) -> list[StoredSample]:
+        """Its samples so far. It blocks."""
+        return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
+
     async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
         with self._activity.using():
@@ -110,17 +116,12 @@ class GrpoRun(Run):
         if not posted.waits_for_room and (why := self._why_queue_is_full()):
             self._wake()
             raise Overloaded(f"{why}; call update_model first")
-        record, size = self._journal.record, len(posted.rollouts)
-        group = await asyncio.to_thread(
-            lambda: self._group(resolver.resolve(), record.step + 1, posted.metrics)
-        )
-        fills_step = step_is_full(
-            record.open_groups + 1, record.open_rollouts + size, self.options, record.ranks
-        )
+        step, size = self.record.step + 1, len(posted.rollouts)
+        group = await asyncio.to_thread(lambda: self._group(resolver.resolve(), step, posted.metrics))
         async with self._payloads.writing(self.id, group) as payload:
             # First, since a marked episode can still be posted, but an unmarked one would go on growing.
             await asyncio.to_thread(resolver.mark_posted)
-            self._journal.add_group(group, payload, posted.retry_keys, fills_step)
+            self._journal.add_group(group, payload, posted.retry_keys, self.options, posted.run_metadata)
         self._wake()
         for warning in [
             *posted.warnings,
@@ -130,7 +131,7 @@ class GrpoRun(Run):
             self._journal.warn(warning)
         if self.options.num_generations not in (None, size):
             self._journal.warn("a group's size differs from num_generations; groups of any size are trained")
-        return _receipt(f"{self.id}:{self._journal.record.accepted}", group)
+        return _receipt(f"{self.id}:{self._journal.record.accepted}", group, size)
 
     def _group(self, rollouts: list[Rollout], step: int, metrics: Metrics) -> Group:
         limit = self.options.max_sample_age
@@ -147,9 +148,10 @@ class GrpoRun(Run):
         return None
 
 
-def _receipt(group_id: str, group: Group) -> Receipt:
+def _receipt(group_id: str, group: Group, posted: int) -> Receipt:
     left_out = f"{group.stale} rollout(s) were left out for being older than max_sample_age"
     reason = "; ".join(filter(None, [left_out if group.stale else None, group.skipped]))
     exact = sum(rollout.samples[0].logprobs is not None for rollout in group.rollouts)
     outcome: Literal["queued", "skipped"] = "skipped" if group.skipped else "queued"
-    return Receipt(group_id, outcome, reason or None, exact, len(group.rollouts) - exact, group.stale)
+    empty = posted - len(group.rollouts) - group.stale
+    return Receipt(group_id, outcome, reason or None, exact, len(group.rollouts) - exact, group.stale, empty)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from arbor.algorithms.advantages import TokenAdvantages, estimator_for
 from arbor.algorithms.rewards import is_masked
-from arbor.algorithms.rollouts import Group, Rollout
+from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.config.run import RunOptions
 from arbor.protocol.tokens import common_prefix
 from arbor.sampling.models.chat import Chat
@@ -37,12 +37,22 @@ def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, li
 def transcript(
     entry: RolloutWithAdvantages, options: RunOptions, chat: Chat, new_only: bool
 ) -> dict[str, object]:
+    rollout = entry.rollout
+    return {
+        "reward": rollout.reward,
+        "advantage": entry.mean_advantage,
+        "masked": is_masked(rollout, options),
+        "calls": described_turns(rollout.samples, chat, new_only),
+    }
+
+
+def described_turns(samples: list[Sample], chat: Chat, new_only: bool) -> list[dict[str, object]]:
     """The texts are the very tokens that are trained on, special ones included.
 
     With `new_only`, a prompt begins where it departs from the turn before.
     """
-    rollout, turns, before = entry.rollout, [], None
-    for sample in rollout.samples:
+    turns, before = list[dict[str, object]](), None
+    for sample in samples:
         turn, tokens = sample.turn, sample.turn.tokens.array()
         prompt, completion = tokens[: turn.prompt_length], tokens[turn.prompt_length :]
         shared = common_prefix(before, prompt) if new_only and before is not None else 0
@@ -56,5 +66,4 @@ def transcript(
             }
         )
         before = tokens
-    masked = is_masked(rollout, options)
-    return {"reward": rollout.reward, "advantage": entry.mean_advantage, "masked": masked, "calls": turns}
+    return turns

@@ -3,6 +3,7 @@
 The user is None on a server without keys, and then owns everything.
 """
 
+import asyncio
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from arbor.errors import Forbidden, ModelNotFound
 from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.loading import ModelLoader, local_folder
 from arbor.sampling.models.model import Model, Weights
+from arbor.sampling.models.templates import require_usable_template, template_text
 from arbor.store.database import Database
 from arbor.store.folders import Folders
 from arbor.store.records import Checkpoint, RunRecord
@@ -32,6 +34,11 @@ class Catalog:
     def runs(self, user: str | None) -> Iterator[RunRecord]:
         """Newest first."""
         return (record for record in self._database.runs() if record.visible_to(user))
+
+    def named_run(self, name: str | None, user: str | None) -> RunRecord | None:
+        """A run that ended before its first step leaves its name free."""
+        named = (run for run in self.runs(user) if run.name == name and (run.live or run.step))
+        return next(named, None)
 
     def checkpoint(self, address: TinkerPath, user: str | None) -> tuple[RunRecord, Checkpoint]:
         """One of the user's own, or one that its owner has published."""
@@ -58,7 +65,18 @@ class Catalog:
         return await self._models.find(name, partial(self._require_access, user), revision)
 
     async def base_of(self, run: RunRecord) -> Model:
-        return (await self.find(run.model, run.owner, run.revision)).model
+        model = (await self.find(run.model, run.owner, run.revision)).model
+        return await self._models.with_template(model, run.chat_template)
+
+    async def with_template(self, model: Model, template: str | None) -> Model:
+        return await self._models.with_template(model, template)
+
+    async def template_for(self, model: Model, option: str) -> str:
+        """The text that the run option `chat_template` stands for, unless it does not suit the model."""
+        # Whoever limits the models limits whose templates the server runs, since a model brings its own.
+        text = await asyncio.to_thread(template_text, option, only_by_name=self._allowed is not None)
+        await asyncio.to_thread(require_usable_template, (await self.with_template(model, text)).chat)
+        return text
 
     async def chat_of(self, run: RunRecord) -> Chat:
         """For reading what a run has stored, which needs no particular weights in a local folder."""
@@ -73,7 +91,10 @@ class Catalog:
         if not folder.is_dir():
             raise ModelNotFound(f"the weights of run {run.id} were deleted from {folder}")
         weights = replace(await self.find(str(folder), run.owner), step=run.policy_version)
-        return replace(weights, model=await self.base_of(run)) if weights.adapter else weights
+        model = await (
+            self.base_of(run) if weights.adapter else self.with_template(weights.model, run.chat_template)
+        )
+        return replace(weights, model=model)
 
     def base_names(self, user: str | None) -> list[str]:
         """The base models of the user's runs, and those that the config allows.

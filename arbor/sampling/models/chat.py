@@ -1,9 +1,11 @@
 """A model's tokenizer and chat template."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -17,8 +19,10 @@ from arbor.sampling.models.without_torch import import_trl_templates
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
-_THINK, _END_THINK = "<think>", "</think>"
-_THINK_TAG = re.compile(f"{_THINK}|{_END_THINK}")
+_THINK, END_THINK = "<think>", "</think>"
+_THINK_TAG = re.compile(f"{_THINK}|{END_THINK}")
+# What response templates call a reply's reasoning.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # A chat template with none of these words has no way to write anything but plain content.
 _STRUCTURE = re.compile("tool|think|reason", re.IGNORECASE)
 
@@ -41,6 +45,8 @@ class Conversation:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
     template_options: dict[str, Any] = field(default_factory=dict)
+    # Whether the last message is the beginning of the reply, which the model goes on with.
+    prefilled: bool = False
 
 
 Prompt = Conversation | str | list[int]
@@ -68,15 +74,31 @@ def _response_template(tokenizer: Any) -> dict[str, Any] | None:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, context_length: int) -> None:
+    def __init__(self, tokenizer: Any, context_length: int, configured_ends: Iterable[int] = ()) -> None:
+        """`configured_ends` are the tokens at which the model's own files tell an engine to stop."""
         self.tokenizer, self._context_length = tokenizer, context_length
+        self._configured_ends = frozenset(configured_ends)
         self._token_texts: dict[int, str] = {}
         self.response_template = _response_template(tokenizer)
+
+    def with_template(self, template: str) -> "Chat":
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template, tokenizer.response_template = template, None
+        return Chat(tokenizer, self._context_length, self._configured_ends)
+
+    @property
+    def writes_tool_calls(self) -> bool:
+        return "tool_calls" in (self.response_template or {}).get("fields", {})
+
+    def opens_reasoning(self, prompt_text: str) -> bool:
+        fields = (self.response_template or {}).get("fields", {})
+        marker = next((fields[name].get("open") for name in REASONING_FIELDS if name in fields), None)
+        return prompt_text.rstrip().endswith((marker or _THINK).rstrip())
 
     def prompt(self, prompt: Prompt) -> list[int]:
         match prompt:
             case Conversation():
-                tokens = self._encode(self._render(prompt, add_generation_prompt=True))
+                tokens = self._encode(self.render(prompt, add_generation_prompt=not prompt.prefilled))
             case str():
                 tokens = self._encode(prompt, add_special_tokens=True)
             case list():
@@ -102,15 +124,15 @@ class Chat:
         """The tokens that the template puts after this prompt for this reply, up to the end of the turn."""
         reasoning, calls = reply.get("reasoning_content", ""), reply.get("tool_calls", [])
         messages = [*conversation.messages, reply | ({"thinking": reasoning} if reasoning else {})]
-        before = self._render(conversation, add_generation_prompt=True)
-        whole = self._render(replace(conversation, messages=messages), add_generation_prompt=False)
+        before = self.render(conversation, add_generation_prompt=True)
+        whole = self.render(replace(conversation, messages=messages), add_generation_prompt=False)
         text, opened = whole.removeprefix(before), before.rstrip().endswith(_THINK)
         parts = [
             reasoning,
             *_THINK_TAG.split(reply["content"]),
             *(call["function"]["name"] for call in calls),
         ]
-        parts += [_END_THINK] if opened else []
+        parts += [END_THINK] if opened else []
         if not (whole.startswith(before) and all(part.strip() in text for part in parts)):
             # Many templates drop a finished turn's reasoning, though their prompt opens a block for it.
             if calls or (reasoning and not opened):
@@ -118,10 +140,10 @@ class Chat:
                     "the model's chat template cannot render this reply's reasoning or tool calls"
                 )
             text = reply["content"]
-            if opened and _END_THINK in text:
+            if opened and END_THINK in text:
                 text = text.lstrip().removeprefix(_THINK).lstrip()
             elif opened:
-                text = f"{reasoning}\n{_END_THINK}\n\n{text}"
+                text = f"{reasoning}\n{END_THINK}\n\n{text}"
         body, end, _ = text.rpartition(self.token_text(self.end_of_turn))
         return [*self._encode(body if end else text.rstrip()), self.end_of_turn]
 
@@ -134,6 +156,27 @@ class Chat:
         for end in self._end_texts:
             text = text.replace(end, "")
         return text
+
+    def split_at_special_tokens(self, text: str) -> list[str | int]:
+        """Stretches of text, and the ids of the special tokens between them."""
+        special = self._special_tokens
+        pattern = "|".join(map(re.escape, sorted(filter(text.__contains__, special), key=len, reverse=True)))
+        pieces = re.split(f"({pattern})", text) if pattern else [text]
+        return [special.get(piece, piece) for piece in pieces if piece]
+
+    @cached_property
+    def _special_tokens(self) -> dict[str, int]:
+        """As llguidance has it, which counts added tags such as <think> too."""
+        return {
+            token.content: number
+            for number, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special or re.fullmatch("<.*>", token.content)
+        }
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Every token that ends a sample."""
+        return self._configured_ends | {self.end_of_turn, self.tokenizer.eos_token_id} - {None}
 
     @cached_property
     def _end_texts(self) -> set[str]:
@@ -153,20 +196,24 @@ class Chat:
                 {"role": "user", "content": "Question"},
                 {"role": "assistant", "content": "The reply"},
             ]
-            rendered = self._render(Conversation(exchange), add_generation_prompt=False)
+            rendered = self.render(Conversation(exchange), add_generation_prompt=False)
             added = self.tokenizer.added_tokens_decoder
             for token in self._encode(rendered.rpartition("The reply")[2]):
                 if token in added and added[token].special:
                     return token
         return int(self.tokenizer.eos_token_id)
 
-    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
         if not self.tokenizer.chat_template:
             raise InvalidInput(
-                "the model has no chat template: use /v1/completions, or an instruction-tuned model"
+                "the model has no chat template: use /v1/completions, an instruction-tuned model, "
+                "or a run with the option chat_template"
             )
-        if conversation.tools and "tool_calls" not in (self.response_template or {}).get("fields", {}):
-            raise InvalidInput("tools: neither transformers nor trl knows how this model writes tool calls")
+        if conversation.tools and not self.writes_tool_calls:
+            raise InvalidInput(
+                "tools: neither transformers nor trl knows how this model writes tool calls; "
+                'give its run the option chat_template, such as "qwen3_instruct_2507"'
+            )
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -174,6 +221,7 @@ class Chat:
                     tools=conversation.tools or None,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
+                    continue_final_message=conversation.prefilled,
                     **conversation.template_options,
                 )
             )

@@ -8,6 +8,8 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from tokenizers.models import BPE
 
 from arbor.errors import ArborError, InvalidInput, ModelNotFound
 from arbor.processes.memory import ModelSize
-from arbor.protocol.filenames import ADAPTER_CONFIG
+from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE
 from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
 from arbor.sampling.models.without_torch import import_transformers
@@ -30,6 +32,8 @@ _MAX_REMEMBERED = 32
 
 # A hub name and perhaps a commit.
 _HubKey = tuple[str, str | None]
+
+_chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
 
 
 def local_folder(name: str) -> Path | None:
@@ -65,6 +69,14 @@ class ModelLoader:
             weights.model.require_revision(revision)
         return weights
 
+    async def with_template(self, model: Model, template: str | None) -> Model:
+        if template in (None, model.chat.tokenizer.chat_template):
+            return model
+        async with self._reading:
+            return replace(
+                model, chat=await asyncio.to_thread(_chat_with, model.chat, template), other_template=template
+            )
+
     def base_names(self) -> list[str]:
         return [weights.model.name for weights in self._known.values()]
 
@@ -87,6 +99,8 @@ class ModelLoader:
         if (config := folder.path / ADAPTER_CONFIG).is_file():
             base = base_model_of(folder.path, json.loads(config.read_bytes())["base_model_name_or_path"])
             model = (await self.find(base, require_access, manifest.revision if manifest else None)).model
+            if (template := folder.path / CHAT_TEMPLATE_FILE).is_file():
+                model = await self.with_template(model, template.read_text("utf-8"))
             return await self._once(
                 (folder, model),
                 lambda: Weights(model, folder, check_adapter(folder.path, model.shapes), step),
@@ -131,11 +145,17 @@ def _read_model(name: str, folder: Folder) -> Model:
     if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
         words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    chat, shapes = Chat(tokenizer, context_length), read_shapes(folder.path)
+    chat, shapes = Chat(tokenizer, context_length, _end_tokens(folder.path, config)), read_shapes(folder.path)
     size = _size(config, shapes)
     return Model(
         name, folder, chat, context_length, config.vocab_size, shapes, size, fingerprint(folder.path)
     )
+
+
+def _end_tokens(folder: Path, config: Any) -> list[int]:
+    file = folder / "generation_config.json"
+    ends = (json.loads(file.read_bytes()) if file.is_file() else vars(config)).get("eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or [])
 
 
 def _size(config: Any, shapes: Shapes) -> ModelSize:

@@ -50,6 +50,8 @@ class Model:
     size: ModelSize = field(compare=False)
     # Of its files as they were when the server read the folder.
     fingerprint: str = field(compare=False)
+    # The text of a template that `chat` has in place of the folder's own.
+    other_template: str | None = field(default=None, compare=False)
 
     @property
     def revision(self) -> str:

@@ -5,9 +5,8 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from arbor.sampling.models.chat import Chat, Tool, ToolCall
-
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+from arbor.sampling.models.chat import REASONING_FIELDS, Chat, Tool, ToolCall
+from arbor.sampling.models.schemas import with_plain_types
 
 
 @dataclass
@@ -41,7 +40,8 @@ class ReplyFormat:
         if not (with_tools and self.tools):
             fields = {name: rule for name, rule in template["fields"].items() if name != "tool_calls"}
             template = template | {"fields": fields}
-        return self.chat.tokenizer.get_response_parser(template, prefix=self.prompt, tools=self.tools or None)
+        tools = list(map(with_plain_types, self.tools))
+        return self.chat.tokenizer.get_response_parser(template, prefix=self.prompt, tools=tools or None)
 
     def before_stop(self, text: str) -> str:
         return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
@@ -108,5 +108,5 @@ def _add_text(reply: Reply, events: list[dict[str, Any]], chat: Chat) -> None:
     for event in events:
         if event["type"] == "region_chunk" and event["field"] == "content":
             reply.content += chat.without_end_tokens(event["text"])
-        elif event["type"] == "region_chunk" and event["field"] in _REASONING_FIELDS:
+        elif event["type"] == "region_chunk" and event["field"] in REASONING_FIELDS:
             reply.reasoning += chat.without_end_tokens(event["text"])

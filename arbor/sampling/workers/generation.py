@@ -14,13 +14,15 @@ class Decoding:
     temperature: float
     top_p: float = 1.0
     top_k: int = -1
+    min_p: float = 0.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
-    json_schema: str | None = None
+    # In llguidance's dialect of Lark.
+    grammar: str | None = None
     sampling_seed: int | None = None
     top_logprobs: int = 0
     # How many of the prompt's last tokens are scored. Its first never is.
@@ -39,7 +41,7 @@ class Decoding:
     def depends_on_output(self) -> bool:
         """Whether a worker treats tokens differently for having generated them, rather than read them."""
         penalties = self.frequency_penalty, self.presence_penalty, self.repetition_penalty
-        return self.json_schema is not None or penalties != (0, 0, 1)
+        return self.grammar is not None or penalties != (0, 0, 1)
 
 
 @dataclass

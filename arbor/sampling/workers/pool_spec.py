@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from arbor.config.server import DType
+from arbor.config.basics import DType
 from arbor.processes.memory import CacheBudget
 from arbor.sampling.models.model import Model
 

@@ -39,7 +39,9 @@ def test_every_field_that_arbor_sends_passes_through_the_router(tmp_path, llama)
         finally:
             await asyncio.gather(router.process.stop(), launcher.close(), recorder.cleanup())
 
-    decoding = Decoding(9, 0.5, 0.75, 7, 0.25, 0.125, 1.5, ["x"], [2], json_schema="{}", top_logprobs=3)
+    decoding = Decoding(
+        9, 0.5, 0.75, 7, 0.0625, 0.25, 0.125, 1.5, ["x"], [2], grammar="start:", top_logprobs=3
+    )
     sent = wire.request(Generation([5, 6, 7], decoding), "adapter", seed=11, priority=1 - 2**31)
     asyncio.run(send(sent))
     (arrived,) = received

@@ -73,6 +73,8 @@ class SGLang(Engine):
         host, port = address
         fixed = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
         fixed += ["--host", host, "--port", str(port), "--api-key", key, "--admin-api-key", key]
+        # The trainer must find the same tokens allowed, so both use one library.
+        fixed += ["--grammar-backend", "llguidance"]
         if limit := self._cache_limit(spec):
             fixed += ["--max-total-tokens", str(limit)]
         # The last of a repeated flag wins, so the user's can override the defaults and not the fixed ones.

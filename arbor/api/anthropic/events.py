@@ -1,0 +1,107 @@
+"""Writing a reply as Anthropic's content blocks, whole or as a stream's events."""
+
+import json
+from collections.abc import Iterator
+
+from arbor.api.failures import anthropic_error
+from arbor.api.openai.delivery import Json, Writer, part_id
+from arbor.errors import ArborError
+from arbor.sampling.requests import ChoiceDelta, Response
+
+# Clients send a thinking block back only if it is signed. Nothing here checks the signature.
+_SIGNATURE = "arbor"
+
+
+class MessageWriter(Writer):
+    last_line = ""
+
+    def __init__(self, message_id: str, model: str) -> None:
+        self._id = message_id
+        self._head: Json = {"id": message_id, "type": "message", "role": "assistant", "model": model}
+        self._started = False
+        self._blocks = 0
+        # The type of the block that is being written.
+        self._open: str | None = None
+
+    def whole(self, response: Response) -> Json:
+        (choice,) = response.choices
+        reply, content = choice.reply, list[Json]()
+        if reply.reasoning:
+            content.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
+        if reply.content or not reply.tool_calls:
+            content.append({"type": "text", "text": reply.content})
+        content += self._tool_uses(choice)
+        return self._message(choice) | _stop(choice) | {"content": content, "usage": _usage(response)}
+
+    def delta(self, delta: ChoiceDelta) -> Iterator[Json]:
+        if not self._started:
+            self._started = True
+            usage = {"input_tokens": len(delta.generation.prompt), "output_tokens": 0}
+            unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            yield {"type": "message_start", "message": self._message(delta) | unfinished}
+        for kind, text in (("thinking", delta.reply.reasoning), ("text", delta.reply.content)):
+            if text:
+                yield from self._write(kind, text)
+
+    def end(self, response: Response) -> Iterator[Json]:
+        (last,), (choice,) = response.last_deltas, response.choices
+        yield from self.delta(last)
+        if not choice.reply.content and not choice.reply.tool_calls:
+            yield from self._write("text", "")
+        for use in self._tool_uses(choice):
+            yield from self._start(use | {"input": {}})
+            yield self._add({"type": "input_json_delta", "partial_json": json.dumps(use["input"])})
+        yield from self._close()
+        yield {"type": "message_delta", "delta": _stop(choice), "usage": _usage(response)}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: ArborError) -> Json:
+        return anthropic_error(error.status, str(error))
+
+    def _message(self, choice: ChoiceDelta) -> Json:
+        return self._head | {"policy_version": choice.policy_version}
+
+    def _tool_uses(self, choice: ChoiceDelta) -> list[Json]:
+        return [
+            {"type": "tool_use", "id": part_id("toolu", self._id, index), "name": call.name}
+            | {"input": call.arguments}
+            for index, call in enumerate(choice.reply.tool_calls)
+        ]
+
+    def _write(self, kind: str, text: str) -> Iterator[Json]:
+        if self._open != kind:
+            yield from self._start(
+                {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
+            )
+        yield self._add({"type": f"{kind}_delta", kind: text})
+
+    def _start(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._open = block["type"]
+        yield {"type": "content_block_start", "index": self._blocks, "content_block": block}
+
+    def _add(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._blocks, "delta": delta}
+
+    def _close(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            yield self._add({"type": "signature_delta", "signature": _SIGNATURE})
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._blocks}
+            self._open, self._blocks = None, self._blocks + 1
+
+
+def _stop(choice: ChoiceDelta) -> Json:
+    generation = choice.generation
+    text = choice.chat.tokenizer.decode(generation.tokens)
+    sequence = min(filter(text.__contains__, generation.decoding.stop), key=text.index, default=None)
+    if generation.finish_reason == "length":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if choice.reply.tool_calls:
+        return {"stop_reason": "tool_use", "stop_sequence": None}
+    return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
+
+
+def _usage(response: Response) -> Json:
+    """Cached tokens are not counted apart, since no request has to ask for caching here."""
+    return {"input_tokens": response.prompt_tokens, "output_tokens": response.completion_tokens}

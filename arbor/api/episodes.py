@@ -1,0 +1,55 @@
+"""An episode's own address, under which the sampling routes need no header and ignore `model`."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from arbor.api.messages import Episode
+from arbor.api.runs import quick_json
+from arbor.api.services import Server, User
+from arbor.config.section import Section
+from arbor.runs.grpo.lookup import live_grpo_run
+from arbor.runs.grpo.transcripts import described_turns
+
+ADDRESS = "/runs/{job_id}/episodes/{episode:path}/v1"
+
+router = APIRouter()
+
+
+class _EpisodeName(Section):
+    episode: Episode
+
+
+@dataclass(frozen=True)
+class Address:
+    run_id: str
+    episode: str
+
+
+async def _address(request: Request, server: Server, user: User) -> Address | None:
+    if "episode" not in request.path_params:
+        return None
+    # An unknown run must not be taken for a model's name on the hub.
+    run = server.runs.record(request.path_params["job_id"], user)
+    return Address(run.id, _EpisodeName.parse({"episode": request.path_params["episode"]}).episode)
+
+
+# None for a request to a plain route.
+EpisodeAddress = Annotated[Address | None, Depends(_address)]
+
+
+@router.get("/runs/{job_id}/episodes/{name:path}")
+async def get_episode(job_id: str, name: str, server: Server, user: User, new_only: bool = False) -> Response:
+    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
+    chat = (await run.model()).chat
+
+    def read() -> Response:
+        stored = run.episode(name)
+        turns = described_turns([each.sample for each in stored], chat, new_only)
+        return quick_json(
+            {"data": [{"id": each.id} | turn for each, turn in zip(stored, turns, strict=True)]}
+        )
+
+    return await asyncio.to_thread(read)

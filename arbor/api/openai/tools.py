@@ -1,0 +1,85 @@
+"""Tools, the choice among them, and response formats, as both Chat Completions and Responses send them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from arbor.api.messages import JsonObject, Name, Text
+from arbor.config.section import Section
+from arbor.errors import InvalidInput
+from arbor.sampling.models.grammar import ReplyRules
+from arbor.sampling.models.schemas import Schema
+
+
+class Function(Section):
+    name: Name
+    description: Text | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+    def tool(self) -> dict[str, Any]:
+        return {
+            "type": "function",
+            "function": self.model_dump(include={"name", "description", "parameters"}, exclude_none=True),
+        }
+
+
+def _flattened(choice: Any) -> Any:
+    """Chat Completions nests under a key named by the type what Responses gives beside the type."""
+    if isinstance(choice, dict) and isinstance(kind := choice.get("type"), str):
+        nested = choice.get(kind)
+        return {"type": kind, **nested} if isinstance(nested, dict) else choice
+    return choice
+
+
+class NamedTool(Section):
+    type: Literal["function"]
+    name: Name
+
+
+class AllowedTools(Section):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[Annotated[NamedTool, BeforeValidator(_flattened)]]
+
+
+ToolChoice = Annotated[
+    Literal["auto", "none", "required"] | NamedTool | AllowedTools, BeforeValidator(_flattened)
+]
+
+
+class JsonSchema(Section):
+    name: Text | None = None
+    description: Text | None = None
+    definition: JsonObject | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+def response_schema(
+    kind: Literal["text", "json_object", "json_schema"], schema: JsonSchema | None
+) -> Schema | None:
+    if kind == "json_schema":
+        if not schema or schema.definition is None:
+            raise InvalidInput("a format of type json_schema needs a schema")
+        return schema.definition
+    return {"type": "object"} if kind == "json_object" else None
+
+
+def reply_rules(
+    functions: list[Function], choice: ToolChoice, parallel_calls: bool, schema: Schema | None
+) -> ReplyRules:
+    names, only = {function.name for function in functions}, None
+    mode: Literal["auto", "none", "required"]
+    match choice:
+        case NamedTool():
+            mode, only, parallel_calls = "required", frozenset([choice.name]), False
+        case AllowedTools():
+            mode, only = choice.mode, frozenset(tool.name for tool in choice.tools)
+        case _:
+            mode = choice
+    if unknown := sorted((only or set()) - names):
+        raise InvalidInput(f"tool_choice names {unknown[0]}, which is not one of the tools")
+    if mode == "required" and not (names if only is None else only):
+        raise InvalidInput("tool_choice requires a call, but there are no tools")
+    strict = frozenset(function.name for function in functions if function.strict)
+    return ReplyRules(mode, only, strict, parallel_calls, schema)

@@ -1,0 +1,92 @@
+"""`arbor train`."""
+
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import typer
+
+from arbor.client import Client
+from arbor.client.training.train import train
+from arbor.errors import InvalidInput
+
+_HAVE_FLAGS = {
+    "model",
+    "tasks",
+    "rollout",
+    "reward",
+    "env",
+    "validation",
+    "steps",
+    "name",
+    "client",
+    "storage_path",
+    "config_path",
+}
+
+
+def read_options(pairs: list[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or (key := key.strip().replace("-", "_")) in _HAVE_FLAGS:
+            raise InvalidInput(
+                f"--option takes KEY=VALUE, for a key that has no flag of its own, not {pair!r}"
+            )
+        options[key] = value
+        with suppress(ValueError):
+            options[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    return options
+
+
+def read_scoring(
+    rewards: list[str] | None, rollout: str | None, agent: str | None, env: str | None, data: Path | None
+) -> dict[str, Any]:
+    if sum(map(bool, (rewards, rollout, agent, env))) != 1 or bool(data) == bool(env):
+        raise InvalidInput("give --data with one of --reward, --rollout and --agent, or give only --env")
+    return {
+        "tasks": data,
+        "reward": list(map(_function, rewards)) if rewards else None,
+        "rollout": _function(rollout) if rollout else agent,
+        "env": env,
+    }
+
+
+def run_training(
+    model: str, arguments: dict[str, Any], url: str | None, config: Path | None, storage: Path | None
+) -> None:
+    if url and (config or storage):
+        raise InvalidInput("--storage and --arbor-config are for the command's own server, not for --url")
+    result = train(
+        model, client=Client(url) if url else None, storage_path=storage, config_path=config, **arguments
+    )
+    typer.echo(f"Run: {result.job_id}\nModel: {result.model}")
+
+
+def _function(address: str) -> Callable[..., Any]:
+    file, _, name = address.rpartition(":")
+    if not file or not (path := Path(file).expanduser().resolve()).is_file():
+        raise InvalidInput(f"{address!r} must be FILE.py:NAME, of a file that exists")
+    if not callable(function := getattr(_module(path), name, None)):
+        raise InvalidInput(f"{file} has no function named {name!r}")
+    return function  # type: ignore[no-any-return]
+
+
+@cache
+def _module(path: Path) -> ModuleType:
+    """As when Python runs the file, the modules beside it can be imported."""
+    if (
+        not (spec := importlib.util.spec_from_file_location(f"arbor_user_{path.stem}", path))
+        or not spec.loader
+    ):
+        raise InvalidInput(f"{path} is not a Python file")
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,133 @@
+"""What the clients ask of a server, and how they read its answers."""
+
+import json
+import re
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from arbor.client.connection import Call
+from arbor.client.types import Receipt, RunState, Sample, ToolCall
+
+Prompt = str | Sequence[Mapping[str, Any]]
+# A sample, its id or its response's, several of those, or an episode's name.
+Rollout = Sample | str | Sequence[Sample | str]
+Metrics = Mapping[str, float | None]
+
+_RESPONSE_ID = re.compile(r"(chatcmpl-|cmpl-|resp_|msg_)[0-9a-f]{32}(:\d+)?")
+
+
+def sample(model: str, prompt: Prompt, episode: str | None, params: dict[str, Any]) -> Call[list[Sample]]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    body = {"model": model, "messages": messages, "logprobs": True, **params}
+    headers = {} if episode is None else {"X-Arbor-Episode": _episode(episode)}
+    return Call("POST", "chat/completions", _samples, body, headers)
+
+
+def start_run(model: str, options: dict[str, Any]) -> Call[RunState]:
+    return Call("POST", "fine_tuning/grpo/initialize", _state, {"model": model, **options})
+
+
+def get_run(job_id: str) -> Call[RunState]:
+    return Call("GET", f"runs/{quote(job_id, safe='')}", _state)
+
+
+def list_runs() -> Call[list[RunState]]:
+    return Call("GET", "runs", lambda reply: list(map(_state, reply["data"])))
+
+
+def command(job_id: str, name: str) -> Call[RunState]:
+    return Call("POST", f"fine_tuning/grpo/{name}", _state, {"job_id": job_id})
+
+
+def step(
+    job_id: str,
+    rollouts: Sequence[Rollout],
+    rewards: Sequence[float | None],
+    metrics: Metrics | None,
+    **more: Any,
+) -> Call[Receipt]:
+    if len(rollouts) != len(rewards):
+        raise ValueError(f"there are {len(rollouts)} rollouts but {len(rewards)} rewards")
+    pairs = zip(rollouts, rewards, strict=True)
+    batch = [_source(rollout) | {"reward": float(reward)} for rollout, reward in pairs if reward is not None]
+    if rewards and not batch:
+        raise ValueError("every reward is None, which leaves nothing to post")
+    body = {"job_id": job_id, "batch": batch, "metrics": _numbers(metrics), **more}
+    return Call(
+        "POST", "fine_tuning/grpo/step", lambda reply: msgspec.convert(reply["receipt"], Receipt), body
+    )
+
+
+def checkpoint(job_id: str, name: str, metadata: Mapping[str, Any] | None) -> Call[str]:
+    body = {"job_id": job_id, "checkpoint_name": name, "metadata": dict(metadata or {})}
+    return Call("POST", "fine_tuning/grpo/checkpoint", lambda reply: _state(reply).checkpoints[name], body)
+
+
+def checkpoint_metadata(job_id: str) -> Call[dict[str, dict[str, Any]]]:
+    route = f"runs/{job_id}/checkpoints"
+    return Call("GET", route, lambda reply: {each["name"]: each["metadata"] for each in reply["data"]})
+
+
+def episode(job_id: str, name: str) -> Call[list[dict[str, Any]]]:
+    route = f"runs/{job_id}/episodes/{quote(_episode(name), safe='')}"
+    return Call("GET", route, lambda reply: list(reply["data"]))
+
+
+def add_evaluation(job_id: str, policy_version: int, metrics: Metrics) -> Call[None]:
+    body = {"policy_version": policy_version, "metrics": _numbers(metrics)}
+    return Call("POST", f"runs/{job_id}/evaluations", lambda _: None, body)
+
+
+def evaluations(job_id: str) -> Call[dict[int, dict[str, float]]]:
+    route = f"runs/{job_id}/evaluations"
+    return Call(
+        "GET", route, lambda reply: {each["policy_version"]: each["metrics"] for each in reply["data"]}
+    )
+
+
+def _numbers(metrics: Metrics | None) -> dict[str, float]:
+    return {name: float(value) for name, value in (metrics or {}).items() if value is not None}
+
+
+def _episode(name: str) -> str:
+    return quote(name, safe=string.punctuation)
+
+
+def _source(rollout: Rollout) -> dict[str, Any]:
+    if isinstance(rollout, str) and not _RESPONSE_ID.fullmatch(rollout):
+        return {"episode": _episode(rollout), "may_be_empty": True}
+    samples = [rollout] if isinstance(rollout, Sample | str) else rollout
+    return {"sample_ids": [each if isinstance(each, str) else each.id for each in samples]}
+
+
+def _samples(reply: dict[str, Any]) -> list[Sample]:
+    return [
+        Sample(
+            id=f"{reply['id']}:{choice['index']}",
+            text=choice["message"]["content"] or "",
+            finish_reason=choice["finish_reason"],
+            policy_version=reply["policy_version"],
+            reasoning=choice["message"].get("reasoning_content", ""),
+            tool_calls=[
+                ToolCall(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
+                for call in choice["message"].get("tool_calls", [])
+            ],
+            logprobs=choice["logprobs"] and [token["logprob"] for token in choice["logprobs"]["content"]],
+            token_ids=choice.get("token_ids"),
+            message=choice["message"],
+        )
+        for choice in reply["choices"]
+    ]
+
+
+def _state(reply: dict[str, Any]) -> RunState:
+    # A run that arbor-ai's client started describes each checkpoint with an object.
+    folders = {
+        name: entry if isinstance(entry, str) else entry["checkpoint_dir"]
+        for name, entry in reply["checkpoints"].items()
+    }
+    return msgspec.convert(reply | {"checkpoints": folders}, RunState)

@@ -1,0 +1,125 @@
+"""One request to a server, and the retries that carry it over a restart."""
+
+import asyncio
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import httpx
+
+from arbor.errors import ArborError
+
+T = TypeVar("T")
+
+CONCURRENT_REQUESTS = 128
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
+# From a proxy in front of the server, and from the server as it stops.
+_RESTARTING = (502, 503)
+# Making one takes longer than most requests.
+_tls_settings = cache(httpx.create_ssl_context)
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """A request and the way to read its answer, so that both clients can make it."""
+
+    method: str
+    route: str
+    read: Callable[[Any], T]
+    body: object = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def arguments(self) -> dict[str, Any]:
+        # Unlike httpx's own encoding this lets NaN through, for the server to say where it is.
+        as_is = self.body is None or isinstance(self.body, bytes)
+        return {
+            "method": self.method,
+            "url": self.route,
+            "content": self.body if as_is else json.dumps(self.body).encode(),
+            # The key makes it safe to repeat a request that starts a run, samples or posts a group.
+            "headers": {"Idempotency-Key": uuid.uuid4().hex, **self.headers},
+        }
+
+    def answer(self, response: httpx.Response) -> T:
+        if response.is_success:
+            return self.read(response.json())
+        try:
+            problem = response.json()["error"]
+        except (ValueError, KeyError):
+            problem = {"message": response.text, "code": ArborError.code}
+        refusal = ArborError(problem["message"])
+        refusal.status, refusal.code = response.status_code, problem["code"]
+        raise refusal
+
+
+class Connection:
+    """Where a server is, and how to be let in. A `Client` and an `AsyncClient` can share one."""
+
+    def __init__(self, base_url: str, api_key: str | None, retry_seconds: float) -> None:
+        url = httpx.URL(base_url.rstrip("/").removesuffix("/v1") + "/v1/")
+        # httpx logs the URL of each request, so the key must not stay in it.
+        self.url = url.copy_with(userinfo=b"")
+        self._auth = (url.username, url.password) if url.userinfo else None
+        self._key = (api_key or os.getenv("ARBOR_API_KEY", "")).strip()
+        self._retry_seconds, self._has_answered = retry_seconds, False
+
+    @property
+    def key(self) -> str:
+        """For another SDK, which insists on having one."""
+        user, password = self._auth or ("", "")
+        return password or user or self._key or "none"
+
+    def http_settings(self) -> dict[str, Any]:
+        return {
+            "base_url": self.url,
+            "auth": self._auth,
+            "headers": {"Content-Type": "application/json"} | ({"X-API-Key": self._key} if self._key else {}),
+            "verify": _tls_settings(),
+            # The server puts a deadline on all that it waits for.
+            "timeout": httpx.Timeout(None, connect=30),
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=CONCURRENT_REQUESTS),
+        }
+
+    def make(self, http: httpx.Client, call: Call[T]) -> T:
+        arguments, waited = call.arguments(), 0.0
+        while True:
+            try:
+                if self._is_final(response := http.request(**arguments), waited):
+                    return call.answer(response)
+            except httpx.TransportError as error:
+                self._raise_if_final(error, waited)
+            time.sleep(pause := _pause_after(waited))
+            waited += pause
+
+    async def make_async(self, http: httpx.AsyncClient, call: Call[T]) -> T:
+        arguments, waited = call.arguments(), 0.0
+        while True:
+            try:
+                if self._is_final(response := await http.request(**arguments), waited):
+                    return call.answer(response)
+            except httpx.TransportError as error:
+                self._raise_if_final(error, waited)
+            await asyncio.sleep(pause := _pause_after(waited))
+            waited += pause
+
+    def _may_retry(self, waited: float) -> bool:
+        """A server that has never answered is more likely a wrong address than a restart."""
+        return self._has_answered and waited < self._retry_seconds
+
+    def _is_final(self, response: httpx.Response, waited: float) -> bool:
+        final = response.status_code not in _RESTARTING or not self._may_retry(waited)
+        self._has_answered = True
+        return final
+
+    def _raise_if_final(self, error: httpx.TransportError, waited: float) -> None:
+        if not self._may_retry(waited):
+            raise ArborError(f"no answer from an Arbor server at {self.url}: {error}") from error
+
+
+def _pause_after(waited: float) -> float:
+    return min(_FIRST_PAUSE_SECONDS + waited, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,89 @@
+"""Mixing coroutines and blocking code so that Ctrl-C stops both at once."""
+
+import asyncio
+import contextvars
+import queue
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_CLEAN_UP_SECONDS = 1
+
+
+async def in_new_thread(function: Callable[[], T]) -> T:
+    """Unlike a pool's thread, this one holds up neither other work nor Python's exit if it never returns."""
+    future = Future[T]()
+    _start_daemon(partial(_settle, future, function))
+    return await asyncio.wrap_future(future)
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Unlike asyncio's, it cancels the others when one raises."""
+    tasks = list(map(asyncio.create_task, coroutines))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Foreground:
+    """Runs a coroutine in a thread of its own, which works in a notebook too, where a loop runs already."""
+
+    def __init__(self) -> None:
+        self._jobs = queue.SimpleQueue[Callable[[], object]]()
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Have the thread that waits in `run` call this function."""
+        future = Future[T]()
+        self._jobs.put(partial(_settle, future, function, caught=Exception))
+        return await asyncio.wrap_future(future)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """An interrupt cancels the coroutine, and gives it a moment to clean up."""
+        interrupted, result = Future[None](), Future[T]()
+
+        async def until_interrupted() -> T:
+            task = asyncio.create_task(coroutine)
+            asyncio.wrap_future(interrupted).add_done_callback(lambda _: task.cancel())
+            return await task
+
+        result.add_done_callback(lambda _: self._jobs.put(lambda: None))
+        thread = _start_daemon(partial(_settle, result, lambda: asyncio.run(until_interrupted())))
+        try:
+            while not result.done():
+                self._jobs.get()()
+        except BaseException:
+            interrupted.set_result(None)
+            thread.join(_CLEAN_UP_SECONDS)
+            raise
+        return result.result()
+
+
+def _start_daemon(function: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[function], daemon=True)
+    thread.start()
+    return thread
+
+
+def _settle(
+    future: Future[T], function: Callable[[], T], caught: type[BaseException] = BaseException
+) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except StopIteration as error:  # asyncio cannot carry this one, and would wait for ever.
+        future.set_exception(RuntimeError(f"StopIteration: {error}").with_traceback(error.__traceback__))
+    except caught as error:
+        future.set_exception(error)

@@ -1,0 +1,75 @@
+"""Rolling a task out with the user's own function, which calls the model at an episode's address."""
+
+import inspect
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from arbor.client.calls import Prompt
+from arbor.client.client import Client
+from arbor.client.threads import in_new_thread
+from arbor.client.training.outcomes import Attempt, Failed, Outcome, Weights, outcome_of
+from arbor.client.types import Sample
+
+
+class Episode:
+    """One rollout's way to the model. Every call to `base_url` is a part of the rollout."""
+
+    def __init__(self, client: Client, job_id: str, is_validation: bool) -> None:
+        self._client = client
+        self.name = uuid.uuid4().hex
+        self.base_url = str(client._connection.url.join(f"../runs/{job_id}/episodes/{self.name}/v1"))
+        self.api_key = client._connection.key
+        self.model = job_id
+        self.is_validation = is_validation
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that point OpenAI's and Anthropic's SDKs at the episode."""
+        return {
+            "OPENAI_BASE_URL": self.base_url,
+            "OPENAI_API_BASE": self.base_url,
+            "OPENAI_API_KEY": self.api_key,
+            "OPENAI_MODEL": self.model,
+            "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": self.api_key,
+            "ANTHROPIC_MODEL": self.model,
+            # The Agents SDK would send each rollout to OpenAI, along with the key above.
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
+        }
+
+    def sample(self, prompt: Prompt, **params: Any) -> Sample:
+        """One reply, for a rollout that needs no SDK. It blocks."""
+        return self._client.sample(self.model, prompt, episode=self.name, n=1, **params)[0]
+
+
+RolloutFunction = Callable[[Any, Episode], Any]
+
+
+@dataclass(frozen=True)
+class EpisodeRollouts:
+    function: RolloutFunction
+    weights: Weights
+    client: Client
+    job_id: str
+
+    def attempts(self, task: Any, count: int, is_validation: bool) -> list[Attempt]:
+        return [self._attempt(task, Episode(self.client, self.job_id, is_validation)) for _ in range(count)]
+
+    async def _attempt(self, task: Any, episode: Episode) -> list[Outcome]:
+        try:
+            call = partial(self.function, _own_copy(task), episode)
+            score = call() if inspect.iscoroutinefunction(self.function) else await in_new_thread(call)
+            score = await score if inspect.isawaitable(score) else score
+            return [outcome_of(episode.name, score, self.weights)]
+        except Exception as error:
+            return [Failed("raised", error)]
+
+
+def _own_copy(task: Any) -> Any:
+    """Of its dicts and lists, since an agent that appends to a task's messages would mix rollouts up."""
+    if type(task) is dict:
+        return {key: _own_copy(value) for key, value in task.items()}
+    return list(map(_own_copy, task)) if type(task) is list else task

@@ -1,0 +1,198 @@
+"""The loop: keep groups under way, post each as it finishes, and validate between steps."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from arbor.client import calls
+from arbor.client.async_client import AsyncRun
+from arbor.client.threads import cancel_all
+from arbor.client.training.order import TaskOrder
+from arbor.client.training.outcomes import Failed, Outcome, Scored, mean_metrics, scored
+from arbor.client.training.runner import Runner
+from arbor.client.types import RunState
+from arbor.errors import ArborError, InvalidInput
+
+log = logging.getLogger("arbor")
+
+_POLL_SECONDS = 0.05
+_FEWEST_FAILED_GROUPS_TO_STOP = 8
+# The key of the loop's progress in the run's metadata.
+_PROGRESS = "task_order"
+_NO_CALL = Failed(
+    "made_no_call",
+    InvalidInput("the rollout made no call to the model; point its client at episode.base_url"),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    group_size: int
+    groups_per_step: int
+    seed: int
+    # Whether another group is begun in the place of a slow one, which then joins a later step.
+    replaces_slow_groups: bool = True
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Validation is at the start, after every so many steps, and at the end."""
+
+    every: int
+    validate: Callable[[int], Awaitable[None]]
+    # The score of each version that has been validated, which `validate` adds to.
+    scores: dict[int, float]
+
+
+@dataclass(frozen=True, eq=False)
+class _Group:
+    position: int
+    outcomes: asyncio.Task[list[Outcome]]
+    starts: list[float]
+
+
+class Loop:
+    def __init__(
+        self,
+        run: AsyncRun,
+        state: RunState,
+        tasks: Sequence[Any],
+        runner: Runner,
+        plan: Plan,
+        schedule: Schedule | None,
+    ) -> None:
+        self._run, self._state, self._tasks = run, state, tasks
+        self._runner, self._plan, self._schedule = runner, plan, schedule
+        self._order = TaskOrder(len(tasks), plan.seed, state.metadata.get(_PROGRESS, {}))
+        self._validated = set(schedule.scores if schedule else [])
+        self._groups: list[_Group] = []
+        # One failure of each group that has failed as a whole since the last one that did not.
+        self._failures: list[Failed] = []
+        self._warned, self._left_out_posted = set(state.warnings), 0
+        self._bar = tqdm(total=plan.steps, initial=state.policy_version, desc="Training", unit="step")
+
+    async def train(self) -> None:
+        """Returns when the last step is served and validated."""
+        try:
+            await self._validate_if_due()
+            while self._state.step < self._plan.steps:
+                self._begin_groups()
+                if group := await self._finished_group():
+                    await self._post(group)
+                    await self._validate_if_due()
+                elif self._state.policy_version < self._state.step:
+                    await self._refresh()
+            await cancel_all(group.outcomes for group in self._groups)
+            await self._wait_for_trainer()
+        finally:
+            await cancel_all(group.outcomes for group in self._groups)
+            self._bar.close()
+
+    def _begin_groups(self) -> None:
+        """As many as can be trained within `max_staleness` versions of the one that they begin with."""
+        state, plan = self._state, self._plan
+        steps_ahead = (state.max_staleness or 0) + 1
+        last_step = min(state.policy_version + steps_ahead, plan.steps)
+        wanted = (last_step - state.step) * plan.groups_per_step - state.open_groups
+        slow_before = self._runner.slow_if_begun_before() if plan.replaces_slow_groups else 0
+        timely = [group for group in self._groups if all(start > slow_before for start in group.starts)]
+        # More than can be under way at once, since a restart of the server fails all of those.
+        if len(self._failures) >= max(
+            _FEWEST_FAILED_GROUPS_TO_STOP, (steps_ahead + 1) * plan.groups_per_step
+        ):
+            if not timely:
+                raise self._failures[0].error
+            return
+        for _ in range(wanted - len(timely)):
+            position, starts = self._order.take(), list[float]()
+            task = self._tasks[self._order.task_at(position)]
+            outcomes = asyncio.create_task(self._runner.roll_out(task, plan.group_size, starts=starts))
+            self._groups.append(_Group(position, outcomes, starts))
+
+    async def _finished_group(self) -> _Group | None:
+        waiting = [
+            asyncio.create_task(asyncio.sleep(_POLL_SECONDS)),
+            *(each.outcomes for each in self._groups),
+        ]
+        await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        return next((group for group in self._groups if group.outcomes.done()), None)
+
+    async def _post(self, group: _Group) -> None:
+        self._groups.remove(group)
+        outcomes = group.outcomes.result()
+        good = scored(outcomes)
+        self._order.finish(group.position, [each.reward for each in good])
+        without_calls = await self._send(group.position, good) if good else 0
+        for _ in range(without_calls):
+            self._runner.count(_NO_CALL)
+        if without_calls < len(good):
+            self._failures.clear()
+        else:
+            self._failures.append(next((each for each in outcomes if isinstance(each, Failed)), _NO_CALL))
+        await self._refresh()
+
+    async def _send(self, position: int, good: list[Scored]) -> int:
+        """Returns how many of the rollouts turned out to have made no call."""
+        left_out = self._runner.left_out.total()
+        metrics = mean_metrics(good) | {"left_out": left_out - self._left_out_posted}
+        # The server stores the progress with the group, and knows a repeat by its position.
+        bookkeeping = {"batch_id": position, "run_metadata": {_PROGRESS: self._order.progress()}}
+        rollouts, rewards = [each.rollout for each in good], [each.reward for each in good]
+        try:
+            receipt = await self._run._make(
+                calls.step(self._run.job_id, rollouts, rewards, metrics, **bookkeeping)
+            )
+        except ArborError as error:
+            if error.status == 404 and not await self._has_calls(good[0]):
+                return len(good)
+            raise
+        self._left_out_posted = left_out
+        return receipt.empty
+
+    async def _has_calls(self, outcome: Scored) -> bool:
+        return not isinstance(outcome.rollout, str) or bool(await self._run.episode(outcome.rollout))
+
+    async def _validate_if_due(self) -> None:
+        """No group is posted meanwhile, so the version stays the same."""
+        step, schedule = self._state.step, self._schedule
+        if not schedule or step in self._validated:
+            return
+        if not self._validated or step % schedule.every == 0 or step >= self._plan.steps:
+            self._validated.add(step)
+            await self._wait_for_trainer()
+            await schedule.validate(step)
+            self._show()
+
+    async def _wait_for_trainer(self) -> None:
+        while self._state.policy_version < self._state.step:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._refresh()
+
+    async def _refresh(self) -> None:
+        self._state = state = await self._run.status()
+        if state.error or state.state != "running":
+            raise ArborError(f"run {state.job_id} cannot go on: {state.error or f'it is {state.state}'}")
+        for warning in state.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("Arbor: %s", warning)
+        if state.policy_version > self._bar.n:
+            self._show()
+
+    def _show(self) -> None:
+        scores = self._schedule.scores if self._schedule else {}
+        shown = {
+            "reward": self._state.metrics.get("reward"),
+            "validation": scores[max(scores)] if scores else None,
+            "left_out": self._runner.left_out.total() or None,
+        }
+        self._bar.set_postfix(
+            {name: value for name, value in shown.items() if value is not None}, refresh=False
+        )
+        if not self._bar.update(self._state.policy_version - self._bar.n):
+            self._bar.refresh()

@@ -1,0 +1,55 @@
+"""The order in which tasks come up."""
+
+import random
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+# A task that keeps being solved comes up in every second pass, then every fourth, then every eighth.
+_LONGEST_STREAK = 3
+# So many fit into a run's metadata. Any others are not taken up again after an interruption.
+_UNFINISHED_KEPT = 1000
+
+
+class TaskOrder:
+    """Endless shuffled passes over the tasks. A *position* is a place in those, and yields one group."""
+
+    def __init__(self, tasks: int, seed: int, progress: dict[str, Any]) -> None:
+        """`progress` is what that method last gave, or empty."""
+        self._tasks, self._seed = tasks, seed
+        self._next: int = progress.get("next", 0)
+        self._unfinished = set[int](progress.get("unfinished", []))
+        self._interrupted = sorted(self._unfinished, reverse=True)
+        self._solved_in_a_row, self._due_in_pass = Counter[int](), Counter[int]()
+        self._lowest, self._highest = float("inf"), float("-inf")
+
+    def take(self) -> int:
+        if self._interrupted:
+            return self._interrupted.pop()
+        while self._due_in_pass[self.task_at(self._next)] > self._next // self._tasks:
+            self._next += 1
+        self._unfinished.add(self._next)
+        self._next += 1
+        return self._next - 1
+
+    def task_at(self, position: int) -> int:
+        which_pass, place = divmod(position, self._tasks)
+        return _shuffled(self._tasks, self._seed, which_pass)[place]
+
+    def finish(self, position: int, rewards: list[float]) -> None:
+        """A task is solved if every rollout got the highest reward that any task has given."""
+        self._unfinished.discard(position)
+        if not rewards:
+            return
+        self._lowest, self._highest = min(self._lowest, *rewards), max(self._highest, *rewards)
+        task, solved = self.task_at(position), self._lowest < self._highest == min(rewards)
+        self._solved_in_a_row[task] = min(self._solved_in_a_row[task] + 1, _LONGEST_STREAK) if solved else 0
+        self._due_in_pass[task] = position // self._tasks + 2 ** self._solved_in_a_row[task] if solved else 0
+
+    def progress(self) -> dict[str, Any]:
+        return {"next": self._next, "unfinished": sorted(self._unfinished)[-_UNFINISHED_KEPT:]}
+
+
+@lru_cache(maxsize=4)
+def _shuffled(tasks: int, seed: int, which_pass: int) -> list[int]:
+    return random.Random(f"{seed} {which_pass}").sample(range(tasks), tasks)

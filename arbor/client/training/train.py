@@ -1,0 +1,187 @@
+"""`arbor.train`."""
+
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from arbor.client.async_client import AsyncClient, AsyncRun
+from arbor.client.client import Client
+from arbor.client.environments import load_environment
+from arbor.client.threads import Foreground
+from arbor.client.training.commands import command_rollout
+from arbor.client.training.episodes import EpisodeRollouts, RolloutFunction
+from arbor.client.training.loop import Loop, Plan
+from arbor.client.training.outcomes import Rollouts, Weights
+from arbor.client.training.reward_functions import (
+    RewardedRollouts,
+    RewardFunction,
+    named_functions,
+    require_prompts,
+)
+from arbor.client.training.runner import Runner
+from arbor.client.training.tasks import read_tasks
+from arbor.client.training.validation import BEST, keeping_the_best
+from arbor.errors import ArborError, InvalidInput, needing_the_server
+
+Tasks = Iterable[Any] | str | os.PathLike[str]
+
+ADAPTER_LEARNING_RATE = 1e-4
+# For each group that a step needs, so many without signal are replaced.
+_REPLACEMENTS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResult:
+    job_id: str
+    name: str
+    # The folder of the best validated checkpoint or, without validation, of the last weights.
+    model: str
+    # The mean validation score of each policy version that was validated.
+    scores: dict[int, float]
+    # How many rollouts this call left out, by cause.
+    left_out: dict[str, int]
+
+
+def train(
+    model: str | os.PathLike[str],
+    tasks: Tasks | None = None,
+    rollout: RolloutFunction | str | None = None,
+    *,
+    reward: RewardFunction | Sequence[RewardFunction] | None = None,
+    env: str | None = None,
+    validation: Tasks | None = None,
+    steps: int = 100,
+    group_size: int = 8,
+    groups_per_step: int = 4,
+    validate_every: int = 10,
+    rollout_timeout: float | None = 1800,
+    concurrency: int = 256,
+    reward_weights: Weights | Sequence[float] | None = None,
+    name: str | None = None,
+    client: Client | None = None,
+    storage_path: str | os.PathLike[str] | None = None,
+    config_path: str | os.PathLike[str] | None = None,
+    **run_options: Any,
+) -> TrainingResult:
+    """Train a model with GRPO until its run has `steps` steps. docs/agents.md describes the arguments.
+
+    `rollout(task, episode)` runs an agent against `episode.base_url`, and returns its score.
+    """
+    _require_at_least(0, steps=steps)
+    _require_at_least(
+        1, groups_per_step=groups_per_step, validate_every=validate_every, concurrency=concurrency
+    )
+    _require_at_least(2, group_size=group_size)
+    if sum(each is not None for each in (rollout, reward, env)) != 1 or (tasks is None) == (env is None):
+        raise InvalidInput("give tasks with either a rollout or a reward, or give only env")
+    if env:
+        environment = load_environment(env)
+        tasks, rollout = environment.tasks, environment.rollout
+        validation = environment.validation if validation is None else validation
+    training, held_out = read_tasks(tasks), None if validation is None else read_tasks(validation)
+    if reward is not None:
+        for rows in filter(None, (training, held_out)):
+            require_prompts(rows)
+    foreground, name = Foreground(), name or f"train-{uuid.uuid4().hex[:6]}"
+    rollouts = _rollouts(rollout, reward, reward_weights, steps, foreground)
+    options = _options(run_options, groups_per_step) | {"name": name}
+    plan = Plan(steps, group_size, groups_per_step, run_options.get("seed") or 0)
+
+    async def in_a_run(client: Client) -> TrainingResult:
+        async with AsyncClient._over(client._connection) as server:
+            run = await server.start_run(os.fspath(model), **options)
+            runner = Runner(rollouts(client, run), concurrency, rollout_timeout)
+            schedule = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
+            try:
+                await Loop(run, await run.status(), training, runner, plan, schedule).train()
+            except Exception:
+                await _cancel_if_empty(run)
+                raise
+            folders = (await run.terminate()).checkpoints
+        return TrainingResult(
+            job_id=run.job_id,
+            name=name,
+            model=folders[BEST if schedule and BEST in folders else "final"],
+            scores=dict(sorted(schedule.scores.items())) if schedule else {},
+            left_out=dict(runner.left_out),
+        )
+
+    own_server = {"storage_path": storage_path, "config_path": config_path}
+    with _connected(client, {key: path for key, path in own_server.items() if path}) as connected:
+        try:
+            return foreground.run(in_a_run(connected))
+        except KeyboardInterrupt:
+            print(f"\nInterrupted. To go on, train again with the name {name!r}.", file=sys.stderr)
+            raise
+
+
+def _require_at_least(least: int, **arguments: int) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, int) or value < least:
+            raise InvalidInput(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _rollouts(
+    rollout: RolloutFunction | str | None,
+    reward: RewardFunction | Sequence[RewardFunction] | None,
+    weights: Weights | Sequence[float] | None,
+    steps: int,
+    foreground: Foreground,
+) -> Callable[[Client, AsyncRun], Rollouts]:
+    """Refuses mistakes now, before a server is started."""
+    functions = {} if reward is None else named_functions(reward)
+    if not isinstance(weights, Mapping):
+        if weights and len(weights) != len(functions):
+            raise InvalidInput(
+                "reward_weights is a dict by name, or a list with one weight for each function"
+            )
+        weights = dict(zip(functions, weights or [], strict=False))
+    if functions:
+        return lambda client, run: RewardedRollouts(functions, weights, run, steps, foreground)
+    function = command_rollout(rollout) if isinstance(rollout, str) else rollout
+    if not callable(function):
+        raise InvalidInput(f"rollout is a function or a shell command, not {rollout!r:.100}")
+    return lambda client, run: EpisodeRollouts(function, weights, client, run.job_id)
+
+
+def _options(asked: dict[str, Any], groups_per_step: int) -> dict[str, Any]:
+    asked = {key: value for key, value in asked.items() if value is not None}
+    defaults: dict[str, Any] = {"max_replaced_groups": _REPLACEMENTS * groups_per_step}
+    if asked.get("lora", True):
+        defaults |= {"lora": True, "learning_rate": ADAPTER_LEARNING_RATE}
+    if isinstance(template := asked.get("chat_template"), Path) or str(template).endswith(".jinja"):
+        asked["chat_template"] = Path(str(template)).expanduser().read_text("utf-8-sig")
+    return defaults | asked | {"groups_per_step": groups_per_step}
+
+
+async def _cancel_if_empty(run: AsyncRun) -> None:
+    """That frees its name, so the script can be mended and run again, with other options too."""
+    with suppress(ArborError):
+        if not (await run.status()).groups["accepted"]:
+            await run.cancel()
+
+
+@contextmanager
+def _connected(client: Client | None, server_settings: dict[str, Any]) -> Iterator[Client]:
+    """A server that is started here stays for the rest of the script, unless that is interrupted."""
+    if client and server_settings:
+        raise InvalidInput("storage_path and config_path are for a server of train's own, not for a client")
+    if client:
+        yield client
+        return
+    with needing_the_server("training without a client"):
+        from arbor.processes import embedded
+    earlier = embedded.running()
+    try:
+        server = earlier if earlier and not server_settings else embedded.init(**server_settings)
+        with Client(server["base_url"]) as own:
+            yield own
+    except KeyboardInterrupt:
+        if not earlier:
+            embedded.begin_shutdown()
+        raise

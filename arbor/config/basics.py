@@ -1,0 +1,7 @@
+"""The few settings that the client and the command line share with the server. They need no pydantic."""
+
+from typing import Literal
+
+DEFAULT_PORT = 7453
+DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/v1/"
+DType = Literal["float32", "bfloat16"]

@@ -1,0 +1,105 @@
+"""Writing a grammar in llguidance's dialect of Lark, which both engines and the trainer read."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher
+
+from arbor.errors import InvalidInput
+from arbor.sampling.models.chat import Chat
+
+_ANY = "(?s:.*)"
+# With free whitespace, a weak model can fill its whole budget with it.
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance reads the longest literal that it can, and never goes back. A call that begins like a JSON
+# answer must therefore be cut where that answer's own literals are.
+_JSON_KEY = re.compile(r'(\{)("\w+")')
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return f"({' | '.join(alternatives)})"
+
+
+def regex(pattern: str) -> str:
+    """Within slashes, so each slash and line break that is not yet escaped must be."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
+
+
+class Lark:
+    """Its methods return expressions, and keep the definitions that those need."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._names: dict[str, str] = {}
+
+    def grammar(self, start: str) -> str:
+        """Refuses what llguidance cannot enforce."""
+        lines = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
+        if problem := _problem_with(grammar := "\n".join(lines)):
+            raise InvalidInput(f"the JSON schema cannot be enforced: {problem}")
+        return grammar
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"rule{len(self._names)}")
+
+    def literal(self, text: str) -> str:
+        """Text does not match a special token that is spelled the same, so those go by id."""
+        parts: list[str] = []
+        for piece in self._chat.split_at_special_tokens(text):
+            if isinstance(piece, int):
+                parts.append(f"<[{piece}]>")
+            else:
+                parts += map(_quoted, filter(None, _JSON_KEY.split(piece)))
+        return " ".join(parts) or '""'
+
+    def ending(self, text: str) -> str:
+        """This text up to its end token or, if it has none, followed by any of the model's."""
+        for piece in self._chat.split_at_special_tokens(text):
+            if isinstance(piece, int) and piece in self._chat.end_tokens:
+                before = text.partition(self._chat.token_text(piece))[0]
+                return f"{self.literal(before)} <[{piece}]>"
+        return f"{self.literal(text.rstrip())} <[{','.join(map(str, sorted(self._chat.end_tokens)))}]>"
+
+    def text(self, without: str, patterns: Iterable[str] = ()) -> str:
+        """Any text in which `without` does not begin, and that matches these regular expressions."""
+        return self._terminal(self._text(without, patterns))
+
+    def text_until(self, closing: str, patterns: Iterable[str] = ()) -> str:
+        """Such text and then `closing`, as one terminal, or the text would run on into it."""
+        head = self._head(closing)
+        terminal = self._terminal(f"({self._text(closing, patterns)}) {_quoted(head)}")
+        return f"{terminal} {self.literal(closing.removeprefix(head))}"
+
+    def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
+        """With `lenient`, keywords that cannot be enforced are passed over instead of refused."""
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': _COMPACT | {'lenient': lenient}})}")
+
+    def _text(self, without: str, patterns: Iterable[str]) -> str:
+        # No text holds a special token, so only a marker that is plain text needs to be ruled out.
+        barred = [
+            f"~({regex(_ANY)} {_quoted(marker)} {regex(_ANY)})" for marker in self._head(without).split()[:1]
+        ]
+        return " & ".join([*map(regex, [_ANY, *patterns]), *barred])
+
+    def _head(self, text: str) -> str:
+        """What comes before the first special token."""
+        first = next(iter(self._chat.split_at_special_tokens(text)), "")
+        return first if isinstance(first, str) else ""
+
+    def _terminal(self, body: str) -> str:
+        return self._names.setdefault(body, f"TEXT{len(self._names)}")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+@lru_cache(maxsize=64)
+def _problem_with(grammar: str) -> str:
+    """The first line of llguidance's error, whose others quote the grammar."""
+    error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar))
+    return re.sub(r"^at \d+\(\d+\): ", "", error.partition("\n")[0])

@@ -1,0 +1,41 @@
+"""The run option `chat_template`: a template in place of the model's own."""
+
+import difflib
+import importlib.util
+import re
+from pathlib import Path
+
+from arbor.errors import Forbidden, InvalidInput
+from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.layout import reply_layout
+
+
+def template_text(option: str, only_by_name: bool) -> str:
+    """The option is Jinja, or the name of a template that trl ships."""
+    if "{{" in option:
+        if only_by_name:
+            raise Forbidden(
+                "chat_template: a server whose config lists its models takes a template only by name"
+            )
+        return option
+    trl = importlib.util.find_spec("trl")
+    assert trl and trl.origin  # noqa: PT018
+    files = {file.stem: file for file in Path(trl.origin).parent.glob("chat_templates/*.jinja")}
+    if option not in files:
+        similar = difflib.get_close_matches(option[:100], files) or ["qwen3_instruct_2507"]
+        raise InvalidInput(
+            f"chat_template: {option[:100]!r} is neither Jinja nor the name of one of trl's templates, "
+            f"such as {', '.join(similar)}"
+        )
+    return files[option].read_text("utf-8")
+
+
+def require_usable_template(chat: Chat) -> None:
+    """A model that has to spell the end of its turn out as text would never be stopped there."""
+    ending = reply_layout(chat, {}).content_ending
+    pieces = chat.split_at_special_tokens(ending)
+    if re.search(r"<\S+>", ending) and not any(isinstance(piece, int) for piece in pieces):
+        raise InvalidInput(
+            f"chat_template: it ends a reply with {ending.strip()!r}, which is not a token of this model; "
+            f"choose one that ends with {chat.tokenizer.eos_token} or another of its special tokens"
+        )

@@ -1,0 +1,216 @@
+"""Random walks through each template's grammar must read back as what the request demanded."""
+
+import datetime
+import enum
+import functools
+import importlib.resources
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+from arbor.errors import InvalidInput
+from arbor.modeling.grammars import Grammars
+from arbor.sampling.models.chat import Chat, Conversation
+from arbor.sampling.models.grammar import ReplyRules, reply_grammar
+from arbor.sampling.models.replies import ReplyFormat
+from tests import tiny
+from tests.servers import HELLO
+
+
+class Unit(enum.Enum):
+    CELSIUS = "c"
+    KELVIN = "kelvin scale"
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    floor: int = pydantic.Field(ge=0, le=9)
+    indoors: bool
+
+
+class Weather(pydantic.BaseModel, extra="forbid"):
+    note: str | None = None
+    city: str
+    unit: Unit
+    code: str = pydantic.Field(pattern="^[A-Z]{2}/[0-9]$")
+    day: datetime.date | None = None
+    days: list[bool] = pydantic.Field(max_length=2)
+    place: Place
+
+
+SCHEMAS = {"weather": Weather.model_json_schema(), "weather_now": {"type": "object", "properties": {}}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": schema}}
+    for name, schema in SCHEMAS.items()
+]
+ANSWER = Place.model_json_schema()
+# One for each way of writing calls and reasoning.
+FAMILIES = [
+    *(
+        "qwen2_5",
+        "qwen3",
+        "qwen3_thinking_2507",
+        "qwen3_5_think",
+        "qwen3_5_nothink",
+        "qwen3_coder",
+        "llama3_1",
+    ),
+    *("gptoss", "glm4moe", "glm4_7", "nemotron_3_nano", "gemma4", "lfm2_2_5", "laguna_v4"),
+]
+# What real tokenizers have as single tokens. A borrowed template's tags are plain text instead.
+TAGS = r"<\|[^<>\s]*>|<[^<>\s]*\|>|</?(?:think|tool_call|arg_key|arg_value|assistant)>"
+ENDS = [
+    "<|eot_id|>",
+    "<|call|>",
+    "<|return|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|observation|>",
+    "</assistant>",
+]
+
+
+@functools.cache
+def chat_for(template, tags_are_tokens=True):
+    tokenizer = tiny.make_tokenizer(text := tiny.trl_template(template))
+    tokenizer.bos_token = "<|im_start|>"
+    tags = sorted(set(re.findall(TAGS, text)))
+    tokenizer.add_tokens(tags if tags_are_tokens else [tag for tag in tags if "|" in tag or tag in ENDS])
+    chat = Chat(tokenizer, 2**16, [tokenizer.vocab[end] for end in ENDS if end in tokenizer.vocab])
+    return chat, Grammars(tokenizer, len(tokenizer))
+
+
+class Grammar:
+    def __init__(self, template, rules, tags_are_tokens=True, tools=TOOLS, **options):
+        self.chat, self._grammars = chat_for(template, tags_are_tokens)
+        self.conversation = Conversation(HELLO, tools, options)
+        self.prompt = self.chat.prompt(self.conversation)
+        self.text = reply_grammar(rules, self.conversation, self.prompt, self.chat)
+        self._format = ReplyFormat(self.chat, self.prompt, (), True, tools)
+
+    def walk(self, seed):
+        """Free text is kept to a few letters, and now and then tries to spell out what would close it."""
+        matcher, tokens, chance = self._grammars.matcher(self.text), [], random.Random(seed)
+        texts = [self.chat.token_text(token) for token in range(len(self.chat.tokenizer))]
+        wish = ""
+        while not tokens or tokens[-1] not in self.chat.end_tokens:
+            bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
+            allowed = np.flatnonzero(bits).tolist()
+            if len(allowed) > 100:
+                closers = [
+                    "\n</think>\n\n",
+                    "</think>\n",
+                    "\n</parameter>\n",
+                    "</arg_value>",
+                    "'",
+                    '"',
+                    "\n",
+                    "ab",
+                ]
+                wish = wish or chance.choice([*closers, "<tool_call>\n", ""])
+                tags = [token for token in allowed if token < 3 or token >= tiny.VOCABULARY]
+                spelled = [token for token in allowed if wish and texts[token] == wish[0]]
+                allowed, wish = spelled or tags or [texts.index("a")], wish[1:] if spelled else ""
+            tokens.append(chance.choice(allowed))
+            matcher.advance(tokens[-1])
+            assert not matcher.error
+            assert len(tokens) < 5000
+        return self._format.read(tokens)
+
+    def allows(self, tokens):
+        return None not in list(self._grammars.matcher(self.text).masks_of(tokens))
+
+    def as_the_template_writes(self, **reply):
+        """The tokens of a reply, with its reasoning if the template keeps that."""
+        reply = {"role": "assistant", "content": "", "reasoning_content": "hmm", "thinking": "hmm"} | reply
+        before = self.chat.render(self.conversation, add_generation_prompt=True)
+        whole = Conversation([*HELLO, reply], self.conversation.tools, self.conversation.template_options)
+        text = self.chat.render(whole, add_generation_prompt=False)
+        assert text.startswith(before)
+        return self.chat.tokenizer.encode(text.removeprefix(before).rstrip(), add_special_tokens=False)
+
+
+def check(calls):
+    for call in calls:
+        jsonschema.validate(call.arguments, SCHEMAS[call.name])
+
+
+@pytest.mark.parametrize("tags_are_tokens", [True, False])
+@pytest.mark.parametrize("template", FAMILIES)
+def test_a_required_call_is_read_back_and_fits_its_schema(template, tags_are_tokens):
+    grammar = Grammar(template, ReplyRules("required", strict=frozenset(SCHEMAS)), tags_are_tokens)
+    replies = [grammar.walk(seed) for seed in range(12)]
+    assert all(reply.tool_calls and not reply.content.strip() for reply in replies)
+    check(calls := [call for reply in replies for call in reply.tool_calls])
+    assert {call.name for call in calls} == set(SCHEMAS)
+
+
+@pytest.mark.parametrize("template", FAMILIES)
+def test_with_tools_and_a_schema_a_reply_is_a_call_or_the_answer(template):
+    grammar = Grammar(template, ReplyRules("auto", schema=ANSWER, parallel_calls=False))
+    replies = [grammar.walk(seed) for seed in range(12)]
+    assert {len(reply.tool_calls) for reply in replies} == {0, 1}
+    for reply in replies:
+        check(reply.tool_calls) if reply.tool_calls else jsonschema.validate(
+            json.loads(reply.content), ANSWER
+        )
+
+
+@pytest.mark.parametrize("tags_are_tokens", [True, False])
+@pytest.mark.parametrize("template", [name for name in FAMILIES if name != "qwen3_5_nothink"])
+def test_the_grammar_allows_the_templates_own_tokens_and_no_wrong_argument(template, tags_are_tokens):
+    def call(**arguments):
+        return [{"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}]
+
+    schema = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}]
+    for rules in (ReplyRules("required"), ReplyRules("auto", strict=frozenset("f"))):
+        grammar = Grammar(template, rules, tags_are_tokens, tools, enable_thinking=True)
+        assert grammar.allows(grammar.as_the_template_writes(tool_calls=call(city="São <b> Paulo", days=3)))
+        assert not grammar.allows(grammar.as_the_template_writes(tool_calls=call(city="Rome", days="some")))
+        assert not grammar.allows(grammar.as_the_template_writes(tool_calls=call(town="Rome")))
+        if template != "gemma4":  # It drops the reasoning before content.
+            assert grammar.allows(grammar.as_the_template_writes(content="Hi")) == rules.allows_free_text
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "reasons"),
+    [
+        ("qwen3", {}, True),
+        ("qwen3", {"enable_thinking": False}, False),
+        ("qwen3_5_think", {}, True),
+        ("qwen3_5_think", {"enable_thinking": False}, False),
+        ("gptoss", {}, True),
+        ("qwen2_5", {}, False),
+    ],
+)
+def test_reasoning_may_come_first_unless_the_template_has_none_or_it_is_off(template, options, reasons):
+    grammar = Grammar(template, ReplyRules("required", only=frozenset(["weather_now"])), **options)
+    assert any(grammar.walk(seed).reasoning.strip() for seed in range(16)) == reasons
+
+
+def test_every_template_with_calls_gets_a_grammar_or_a_refusal_by_name():
+    refused = set()
+    for file in (importlib.resources.files("trl") / "chat_templates").glob("*.jinja"):
+        if "training" in file.stem or not chat_for(file.stem)[0].writes_tool_calls:
+            continue
+        try:
+            check(calls := Grammar(file.stem, ReplyRules("required")).walk(0).tool_calls)
+            assert calls, file.stem
+        except InvalidInput as error:
+            refused.add((file.stem.partition("_")[0], str(error).partition(":")[0]))
+    assert refused == {("deepseekv3", "tool_choice")}
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_coder"])
+def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool_that_is_forced(template):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}]
+    assert Grammar(template, ReplyRules("required"), tools=tools).text
+    assert Grammar(template, ReplyRules("auto", strict=frozenset("f")), tools=tools).text
+    with pytest.raises(InvalidInput, match="uniqueItems"):
+        Grammar(template, ReplyRules("required", strict=frozenset("f")), tools=tools)
