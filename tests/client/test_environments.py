@@ -23,10 +23,13 @@ EVERY_ANSWER = ",".join(map(str, range(-9, 19)))
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny.make_scripted_model(
-        tmp_path_factory.mktemp("player"), [[EVERY_ANSWER, "[5]", "[17]", "Rome"]]
-    )
+def model(server, tmp_path_factory):
+    replies = [EVERY_ANSWER, "[5]", "[17]", "Rome"]
+    model = tiny.make_scripted_model(tmp_path_factory.mktemp("player"), [replies])
+    # While this run lives, so do the model's trainer and worker.
+    run = server.client.start_run(model, lora=True)
+    yield model
+    run.cancel()
 
 
 @pytest.fixture
