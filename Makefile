@@ -21,8 +21,14 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
 	touch $@
 
-.venv-clients/installed: scripts/install-old-clients.sh
+.venv-clients/libraries: scripts/install-old-clients.sh scripts/install-environments.sh
 	PYTHON=$(PYTHON) scripts/install-old-clients.sh .venv-clients
+	PYTHON=$(PYTHON) scripts/install-environments.sh .venv-clients
+	touch $@
+
+# One of these holds a copy of the package.
+.venv-clients/installed: .venv-clients/libraries scripts/install-agents.sh client/pyproject.toml $(shell find arbor -name '*.py')
+	PYTHON=$(PYTHON) scripts/install-agents.sh .venv-clients
 	touch $@
 
 demo: install

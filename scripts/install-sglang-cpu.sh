@@ -23,7 +23,9 @@ add_release() {
     cp "$here"/sglang_cpu/*.py "$target/releases/$version"
     cat > "$target/sglang-$version" <<LAUNCHER
 #!/usr/bin/env bash
-export PYTHONPATH="$target/releases/$version" SGLANG_USE_CPU_ENGINE=1
+export PYTHONPATH="$target/releases/$version\${PYTHONPATH:+:\$PYTHONPATH}" SGLANG_USE_CPU_ENGINE=1
+# llguidance would compile its masking for half a minute.
+export TORCHDYNAMO_DISABLE=1
 exec "$target/bin/python" -m sglang.launch_server --device cpu --attention-backend torch_native \\
     --lora-backend torch_native --disable-overlap-schedule --max-total-tokens 8192 "\$@"
 LAUNCHER

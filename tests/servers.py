@@ -291,3 +291,9 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def groups_of(server, job_id):
+    """Every stored group of a run, with its rollouts."""
+    count = server.client.get_run(job_id).status().groups["accepted"]
+    return [ok(server.http.get(f"runs/{job_id}/groups/{number}")) for number in range(1, count + 1)]

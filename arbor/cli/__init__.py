@@ -6,7 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+try:
+    import typer
+except ModuleNotFoundError:
+    raise SystemExit(
+        "Error: with only Arbor's client installed, this command needs its extra `cli`"
+    ) from None
 
 from arbor.config.basics import DEFAULT_PORT, DType
 from arbor.errors import ArborError, needing_the_server

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterable
@@ -12,6 +13,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _CLEAN_UP_SECONDS = 1
+# Kept open, since an agent's HTTP clients outlive a call of `train` and stay bound to their loop.
+_idle_loops: list[asyncio.Runner] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle_loops.clear)
 
 
 async def in_new_thread(function: Callable[[], T]) -> T:
@@ -59,7 +64,7 @@ class Foreground:
             return await task
 
         result.add_done_callback(lambda _: self._jobs.put(lambda: None))
-        thread = _start_daemon(partial(_settle, result, lambda: asyncio.run(until_interrupted())))
+        thread = _start_daemon(partial(_settle, result, lambda: _on_an_idle_loop(until_interrupted())))
         try:
             while not result.done():
                 self._jobs.get()()
@@ -68,6 +73,20 @@ class Foreground:
             thread.join(_CLEAN_UP_SECONDS)
             raise
         return result.result()
+
+
+def _on_an_idle_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        runner = _idle_loops.pop()
+    except IndexError:
+        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    try:
+        result = runner.run(coroutine, context=contextvars.copy_context())
+    except BaseException:
+        runner.close()
+        raise
+    _idle_loops.append(runner)
+    return result
 
 
 def _start_daemon(function: Callable[[], None]) -> threading.Thread:

@@ -46,7 +46,7 @@ class Matcher:
     def masks_of(self, completion: Iterable[int]) -> Iterator[Mask | None]:
         """The mask that each token was drawn under.
 
-        A worker with another release of llguidance may have allowed a token that this one does not.
+        A sample from before an upgrade of llguidance may have a token that this release does not allow.
         That token is scored without a mask, which `logprob_gap` then shows.
         """
         for token in completion:

@@ -124,7 +124,10 @@ def test_completions_take_text_or_ids_with_no_template(sdk, llama):
     assert [each.text == choice.text for each in several] == [False, False, True, True]
     stream = sdk.completions.create(model=llama, prompt="the quick", temperature=0, stream=True)
     assert "".join(chunk.choices[0].text for chunk in stream) == choice.text
-    for bad, cause in [({"prompt": [10**6]}, "token id"), ({"prompt": "a", "echo": True}, "echo")]:
+    for bad, cause in [
+        ({"prompt": [10**6]}, "token id"),
+        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+    ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             sdk.completions.create(model=llama, **bad)
 
@@ -273,3 +276,78 @@ def test_responses_carry_reasoning_and_tool_calls_both_ways_and_can_be_trained(e
     assert second.usage.input_tokens == as_chat.usage.prompt_tokens
     batch = [{"sample_ids": [first.id], "reward": 1}, {"episode": "e1", "reward": 0}]
     assert ok(endpoint.grpo("step", job_id=run.job_id, batch=batch))["receipt"]["exact"] == 2
+
+
+class Lookup(pydantic.BaseModel):
+    city: Literal["Rome", "Oslo"]
+    days: Literal[1, 2]
+
+
+@pytest.fixture(scope="module")
+def random_run(endpoint, tmp_path_factory):
+    """Only a grammar can get a well-formed call out of it."""
+    model = str(tiny.make_model(tmp_path_factory.mktemp("random"), max_position_embeddings=4096))
+    run = endpoint.client.start_run(model, lora=True, groups_per_step=1, chat_template="qwen2_5")
+    yield run
+    run.cancel()
+
+
+def test_forced_calls_and_schemas_are_enforced_and_scored_under_their_grammar(sdk, random_run):
+    tools = [openai.pydantic_function_tool(Lookup), openai.pydantic_function_tool(Verdict)]
+    request = {"model": random_run.model, "messages": HELLO, "tools": tools, "temperature": 1.3}
+    by_name = {"type": "function", "function": {"name": "Lookup"}}
+    required, named, either, bare, strict = replies = [
+        sdk.chat.completions.parse(**request, tool_choice="required", parallel_tool_calls=False, n=2),
+        sdk.chat.completions.parse(**request, tool_choice=by_name, n=2),
+        sdk.chat.completions.parse(**request, response_format=Verdict, parallel_tool_calls=False, n=2),
+        sdk.chat.completions.parse(**request | {"tools": openai.omit}, response_format=Verdict, n=2),
+        sdk.chat.completions.create(**request, max_tokens=20, n=2),
+    ]
+
+    def parsed(reply):
+        messages = [choice.message for choice in reply.choices]
+        return {
+            type(m.tool_calls[0].function.parsed_arguments if m.tool_calls else m.parsed) for m in messages
+        }
+
+    assert {choice.finish_reason for choice in required.choices + named.choices} == {"tool_calls"}
+    assert (parsed(named), parsed(bare)) == ({Lookup}, {Verdict})
+    assert parsed(required) | parsed(either) <= {Lookup, Verdict}
+    assert not strict.choices[0].message.tool_calls
+    flat = [{"type": "function", **tool["function"]} for tool in tools]
+    response = sdk.responses.create(
+        model=random_run.model, input="hello", tools=flat, tool_choice={"type": "function", "name": "Verdict"}
+    )
+    Verdict.model_validate_json(response.output[0].arguments)
+
+    ids = [f"{reply.id}:{index}" for reply in replies for index in range(2)] + [response.id]
+    assert random_run.step(ids, range(len(ids))).exact == len(ids)
+    metrics = random_run.update_model().metrics
+    assert metrics["logprob_gap"] < 1e-4
+    assert metrics["grad_norm"] > 0
+    assert 0 < metrics["entropy"] < 2
+
+
+def test_min_p_and_token_ids(sdk, run, random_run):
+    def tokens(**body):
+        reply = sdk.chat.completions.create(
+            model=random_run.model,
+            messages=HELLO,
+            max_tokens=4,
+            n=4,
+            extra_body={"return_token_ids": True, **body},
+        )
+        assert len(reply.prompt_token_ids) == reply.usage.prompt_tokens
+        return {tuple(choice.token_ids) for choice in reply.choices}
+
+    assert len(tokens()) == 4
+    assert tokens(min_p=1.0) == tokens(temperature=0)
+
+
+def test_a_prefilled_reply_is_continued(sdk, run):
+    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    body = {"continue_final_message": True, "add_generation_prompt": False, "return_token_ids": True}
+    reply = sdk.chat.completions.create(model=run.model, messages=messages, extra_body=body)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.status().base_model)
+    assert tokenizer.decode(reply.prompt_token_ids).endswith("</think>\n\nWell,")
+    assert "Well," not in (reply.choices[0].message.content or "")

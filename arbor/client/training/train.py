@@ -1,5 +1,6 @@
 """`arbor.train`."""
 
+import inspect
 import os
 import sys
 import uuid
@@ -143,9 +144,11 @@ def _rollouts(
         weights = dict(zip(functions, weights or [], strict=False))
     if functions:
         return lambda client, run: RewardedRollouts(functions, weights, run, steps, foreground)
-    function = command_rollout(rollout) if isinstance(rollout, str) else rollout
-    if not callable(function):
-        raise InvalidInput(f"rollout is a function or a shell command, not {rollout!r:.100}")
+    function: Any = command_rollout(rollout) if isinstance(rollout, str) else rollout
+    try:
+        inspect.signature(function).bind("task", "episode")
+    except TypeError as error:
+        raise InvalidInput(f"rollout is a function of a task and an episode, or a command: {error}") from None
     return lambda client, run: EpisodeRollouts(function, weights, client, run.job_id)
 
 
@@ -155,7 +158,10 @@ def _options(asked: dict[str, Any], groups_per_step: int) -> dict[str, Any]:
     if asked.get("lora", True):
         defaults |= {"lora": True, "learning_rate": ADAPTER_LEARNING_RATE}
     if isinstance(template := asked.get("chat_template"), Path) or str(template).endswith(".jinja"):
-        asked["chat_template"] = Path(str(template)).expanduser().read_text("utf-8-sig")
+        try:
+            asked["chat_template"] = Path(str(template)).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InvalidInput(f"chat_template: {template} cannot be read: {error}") from None
     return defaults | asked | {"groups_per_step": groups_per_step}
 
 

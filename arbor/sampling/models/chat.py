@@ -68,9 +68,32 @@ def _digest(value: object) -> bytes:
 def _response_template(tokenizer: Any) -> dict[str, Any] | None:
     """The rules by which transformers parses replies: the tokenizer's own, or trl's. None for plain text."""
     if not getattr(tokenizer, "response_template", None) and _STRUCTURE.search(str(tokenizer.chat_template)):
-        with contextlib.suppress(ValueError):  # trl does not know this template.
-            import_trl_templates().add_response_schema(tokenizer)
+        trl = import_trl_templates()
+        try:
+            trl.add_response_schema(tokenizer)
+        except ValueError:  # trl knows templates by their exact text.
+            known = [rules for name, rules in vars(trl).items() if name.endswith("_template")]
+            fitting = (
+                rules for rules in known if isinstance(rules, dict) and _reads_a_call(tokenizer, rules)
+            )
+            tokenizer.response_template = next(fitting, None)
     return getattr(tokenizer, "response_template", None)
+
+
+def _reads_a_call(tokenizer: Any, rules: dict[str, Any]) -> bool:
+    """Whether these rules read a call that the tokenizer's template has written, and nothing else."""
+    function = {"name": "probe", "arguments": {"city": "New York"}}
+    question = {"role": "user", "content": "Question"}
+    reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError, KeyError):
+        prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
+        whole = tokenizer.apply_chat_template([question, reply], tokenize=False)
+        parser = tokenizer.get_response_parser(rules, prefix=prompt)
+        parser.feed(whole.removeprefix(prompt))
+        message, _ = parser.finalize()
+        calls = [call["function"] for call in message["tool_calls"]]
+        return calls == [function] and not message.get("content", "").strip()
+    return False
 
 
 class Chat:

@@ -6,12 +6,13 @@ from typing import Literal
 from arbor.errors import InvalidInput
 from arbor.sampling.models.arguments import arguments_grammar
 from arbor.sampling.models.chat import Chat, Conversation, Tool
-from arbor.sampling.models.lark import Lark, either
+from arbor.sampling.models.lark import Lark, either, regex
 from arbor.sampling.models.layout import CallLayout, ReplyLayout, reply_layout
 from arbor.sampling.models.schemas import Schema, parameters_of
 
 # Enough of a prompt to hold the marker that opens reasoning.
 _PROMPT_END_TOKENS = 32
+_LINE_BREAKS = r"\n{1,2}"
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,11 @@ class _ReplyGrammar:
 
     def _reasoning(self, layout: ReplyLayout, prompt: list[int]) -> str:
         lark = self._lark
+        rest = f"{lark.text_until(layout.reasoning_ending)} {regex(_LINE_BREAKS)}?"
         if self._chat.opens_reasoning(self._chat.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:])):
-            return lark.text_until(layout.reasoning_ending)
+            return rest
         if layout.reasoning_opening.strip():
-            return f"({lark.literal(layout.reasoning_opening)} {lark.text_until(layout.reasoning_ending)})?"
+            return f"({lark.literal(layout.reasoning_opening)} {rest})?"
         return ""
 
     def _answers(self, layout: ReplyLayout) -> list[str]:

@@ -79,10 +79,9 @@ class Lark:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _COMPACT | {'lenient': lenient}})}")
 
     def _text(self, without: str, patterns: Iterable[str]) -> str:
-        # No text holds a special token, so only a marker that is plain text needs to be ruled out.
-        barred = [
-            f"~({regex(_ANY)} {_quoted(marker)} {regex(_ANY)})" for marker in self._head(without).split()[:1]
-        ]
+        # Replies are parsed as text, so a special token must not be spelled out either.
+        markers = re.findall(r"<[^<>\s]*>|[^<\s]+|<", without)[:1]
+        barred = [f"~({regex(_ANY)} {_quoted(marker)} {regex(_ANY)})" for marker in markers]
         return " & ".join([*map(regex, [_ANY, *patterns]), *barred])
 
     def _head(self, text: str) -> str:

@@ -66,7 +66,7 @@ def _reply_layout(chat: Chat, template_options: str) -> ReplyLayout:
     with suppress(InvalidInput, ValueError):
         before_call, _ = probe.reply(calls=[{}]).split(_NAME)
         header = _common(_atoms(before_content), _atoms(before_call))
-        calls = _call_layout(probe, before_call.removeprefix(header))
+        calls = _call_layout(probe, before_call.removeprefix(header).lstrip("\n"))
         content_opening = before_content.removeprefix(header)
 
     # Some templates keep reasoning only beside a call.
@@ -75,8 +75,8 @@ def _reply_layout(chat: Chat, template_options: str) -> ReplyLayout:
         thoughtful, answer = probe.reply("", _REASONING, [{}]), calls.opening + _NAME
     before, kept, after = thoughtful.partition(_REASONING)
     prompt = probe.prompt()
-    opening = before.removeprefix(prompt).rstrip() if kept and before.startswith(prompt) else ""
-    ending = after.partition(answer.lstrip())[0] if kept else END_THINK
+    opening = before.removeprefix(prompt) if kept and before.startswith(prompt) else ""
+    ending = after.partition(answer.lstrip())[0].rstrip() if kept else END_THINK
     return ReplyLayout(opening, ending, content_opening, content_ending, calls)
 
 

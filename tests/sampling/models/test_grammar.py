@@ -35,6 +35,7 @@ class Place(pydantic.BaseModel, extra="forbid"):
 class Weather(pydantic.BaseModel, extra="forbid"):
     note: str | None = None
     city: str
+    initials: str = pydantic.Field(max_length=2)
     unit: Unit
     code: str = pydantic.Field(pattern="^[A-Z]{2}/[0-9]$")
     day: datetime.date | None = None

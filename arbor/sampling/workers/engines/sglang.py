@@ -3,8 +3,11 @@
 import importlib.util
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+import llguidance
 
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
@@ -22,6 +25,15 @@ _MIN_SLOT_RANK = 64
 
 def _slot_rank(adapter_rank: int) -> int:
     return adapter_rank and max(adapter_rank, _MIN_SLOT_RANK)
+
+
+def _own_llguidance(scratch: Path) -> str:
+    """A folder for SGLang's import path. Another release than the trainer's may allow other tokens."""
+    folder = scratch.with_name("sglang-imports")
+    folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / "llguidance").symlink_to(Path(llguidance.__file__).parent)
+    return str(folder)
 
 
 class SGLang(Engine):
@@ -73,7 +85,7 @@ class SGLang(Engine):
         host, port = address
         fixed = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
         fixed += ["--host", host, "--port", str(port), "--api-key", key, "--admin-api-key", key]
-        # The trainer must find the same tokens allowed, so both use one library.
+        # The trainer scores a sample under its grammar, with this library.
         fixed += ["--grammar-backend", "llguidance"]
         if limit := self._cache_limit(spec):
             fixed += ["--max-total-tokens", str(limit)]
@@ -102,6 +114,7 @@ class SGLang(Engine):
         return {
             # SGLang compiles kernels with the ninja of its environment, which may not be activated.
             "PATH": f"{programs}{os.pathsep}{os.getenv('PATH', os.defpath)}",
+            "PYTHONPATH": os.pathsep.join(filter(None, [_own_llguidance(scratch), os.getenv("PYTHONPATH")])),
             "SGLANG_HOST_IP": LOOPBACK,
             # Its ranks meet through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}",
