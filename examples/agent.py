@@ -53,6 +53,7 @@ async def rollout(order, episode):
         result = await agent.run(
             f"Where is order {order}?",
             model=OpenAIChatModel(episode.model, provider=provider),
+            model_settings={"temperature": 0 if episode.is_validation else 1},
             usage_limits=UsageLimits(request_limit=3),
         )
     except AgentRunError:

@@ -125,7 +125,9 @@ def doctor(config: ConfigFile = None) -> None:
 
 @app.command()
 def runs(
-    job_id: Annotated[str | None, typer.Argument(help="A run to show, by its id or a part of it.")] = None,
+    job_id: Annotated[
+        str | None, typer.Argument(help="A run to show, by its name, its id or a part of that.")
+    ] = None,
     config: ConfigFile = None,
     storage: StorageFolder = None,
 ) -> None:

@@ -107,7 +107,7 @@ REFUSALS = {
         "reasoning-gym:sums": ["'sums'", "chain_sum, "],
         "reasoning-gym:chain_sum?terms=2": ["'terms'", "max_terms"],
         "reasoning-gym:chain_sum?max_terms=1": ["max_terms must be >= min_terms"],
-        "textarena:GuessTheNumber-v0": ["pip install 'arbor-rl[textarena]'"],
+        "textarena:GuessTheNumber-v0": ["extra `textarena`"],
     },
     "textarena": {
         "textarena:GuessTheNumber": ["'GuessTheNumber'", "GuessTheNumber-v0"],

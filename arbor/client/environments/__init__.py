@@ -40,7 +40,7 @@ def load_environment(name: str) -> Environment:
         raise InvalidInput(f"{name!r} names no environment; write {prefix}:NAME")
     settings = _settings(query)
     if importlib.util.find_spec(_MODULES[prefix]) is None:
-        raise InvalidInput(f"{address} needs a library that is missing: pip install 'arbor-rl[{prefix}]'")
+        raise InvalidInput(f"{address} needs a library that is missing: install Arbor's extra `{prefix}`")
     environment: Environment = importlib.import_module(f"{__name__}.{_MODULES[prefix]}").load(task, settings)
     return environment
 

@@ -1,0 +1,44 @@
+"""The code in the README and the tutorial runs as it is written, but for a tiny model and fewer steps."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import arbor
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def blocks_of(page):
+    return re.findall(r"```(?:python|sh)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readme_opens_with_an_agent_that_trains(server, llama, monkeypatch):
+    monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
+    exec(blocks_of("README.md")[0].replace(MODEL, llama).replace("steps=10", "steps=2"), names := {})
+    result = names["result"]
+    assert isinstance(result, arbor.TrainingResult)
+    assert (Path(result.model, "adapter_config.json").is_file(), result.left_out) == (True, {})
+    assert server.client.get_run(result.job_id).status().metrics["grad_norm"] > 0
+
+
+@pytest.mark.faults
+def test_the_tutorial_goes_from_a_file_to_an_exported_model(tmp_path, monkeypatch, capsys):
+    model = tiny.make_scripted_model(tmp_path / "model", [["Rome", "Paris", "Berlin"]])
+    tasks, reward, train, export, use = blocks_of("docs/tutorial.md")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    exec(tasks, {})
+    Path("reward.py").write_text(reward)
+    for command in (train.replace(MODEL, model).replace("--steps 10", "--steps 2"), export):
+        done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr[-3000:]
+    exec(use, {})
+    assert capsys.readouterr().out.strip() in ("Rome", "Paris", "Berlin")
+    assert Path("my-model", "model.safetensors").is_file()
