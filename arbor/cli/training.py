@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,6 +64,10 @@ def run_training(
 ) -> None:
     if url and (config or storage):
         raise InvalidInput("--storage and --arbor-config are for the command's own server, not for --url")
+    # Like Ctrl-C, these must end the agents' commands too. Under nohup, SIGHUP stays ignored.
+    for name in ("SIGTERM", "SIGHUP"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     result = train(
         model, client=Client(url) if url else None, storage_path=storage, config_path=config, **arguments
     )

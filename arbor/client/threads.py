@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,11 +19,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle_loops.clear)
 
 
-async def in_new_thread(function: Callable[[], T]) -> T:
-    """Unlike a pool's thread, this one holds up neither other work nor Python's exit if it never returns."""
-    future = Future[T]()
-    _start_daemon(partial(_settle, future, function))
-    return await asyncio.wrap_future(future)
+class _DaemonThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A call that never returns holds up neither other calls nor Python's exit."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = Future[T]()
+        _start_daemon(partial(_settle, future, partial(function, *args, **kwargs)))
+        return future
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -80,6 +82,7 @@ def _on_an_idle_loop(coroutine: Coroutine[Any, Any, T]) -> T:
         runner = _idle_loops.pop()
     except IndexError:
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        runner.get_loop().set_default_executor(_DaemonThreads())
     try:
         result = runner.run(coroutine, context=contextvars.copy_context())
     except BaseException:

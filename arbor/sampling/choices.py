@@ -110,7 +110,7 @@ def _format(
     request: SampleRequest, prompt: Prompt, tokens: list[int], decoding: Decoding, chat: Chat
 ) -> ReplyFormat:
     rules = request.rules
-    if not isinstance(prompt, Conversation) or rules.is_bare_json(prompt):
+    if not isinstance(prompt, Conversation) or rules.is_bare_json(prompt, chat):
         return ReplyFormat(chat, tokens, decoding.stop, structured=False, tools=[])
     max_tool_calls = None if rules.parallel_calls else 1
     return ReplyFormat(chat, tokens, decoding.stop, True, rules.callable_tools(prompt), max_tool_calls)

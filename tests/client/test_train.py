@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import json
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 
 import datasets
@@ -87,6 +89,49 @@ def test_the_best_checkpoint_is_the_result_even_after_going_on(server, train):
     assert server.client.sample(second.model, "hi", max_tokens=1)[0].policy_version == 1
 
 
+def test_failing_at_validation_does_not_make_a_version_the_best(server, train):
+    def rollout(task, episode):
+        sample = episode.sample("hi")
+        if not episode.is_validation:
+            return sample.logprobs[0]
+        return task < 3 if sample.policy_version else [1][task]
+
+    result = train([0], rollout, validation=range(4), steps=1, name="survivor")
+    assert result.scores == {0: 1, 1: 0.75}
+    assert server.client.sample(result.model, "hi", max_tokens=1)[0].policy_version == 1
+    # Scores on other tasks say nothing of these.
+    result = train([0], rollout, validation=[3], steps=2, name="survivor")
+    assert result.scores == {1: 0, 2: 0}
+    assert server.client.sample(result.model, "hi", max_tokens=1)[0].policy_version == 2
+
+
+def test_waiting_for_a_reward_function_is_no_timeout_and_requests_take_generation_kwargs(train):
+    def slow(completion_ids, **kwargs):
+        time.sleep(0.05)
+        return list(map(len, completion_ids))
+
+    rows, sampling = [{"prompt": "hi"}] * 4, {"max_tokens": 2, "ignore_eos": True}
+    result = train(
+        rows, reward=slow, validation=rows, steps=0, rollout_timeout=0.01, generation_kwargs=sampling
+    )
+    assert (result.scores, result.left_out) == ({0: 2}, {})
+
+
+def test_ctrl_c_does_not_wait_for_an_agents_threads(server, llama):
+    script = f"""
+import asyncio, os, signal, threading, arbor
+def stuck():
+    os.kill(os.getpid(), signal.SIGINT)
+    threading.Event().wait()
+async def rollout(task, episode):
+    await asyncio.to_thread(stuck)
+arbor.train({llama!r}, [0], rollout, concurrency=1, client=arbor.Client({server.url!r}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert done.stderr.endswith("KeyboardInterrupt\n")
+    assert server.client.get_run(server.client.list_runs()[0].job_id).cancel().step == 0
+
+
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_rollouts_go_on_while_the_trainer_works_within_max_staleness(server, llama, staleness):
     finished, result = [], []
@@ -142,12 +187,14 @@ def test_failed_rollouts_are_left_out_and_counted_and_their_group_trains(server,
                 return 1  # Without a call.
             case 4:
                 return "1"
+            case 5:
+                raise asyncio.CancelledError
         return await asyncio.to_thread(noise, task, episode)
 
-    result = train([0], rollout, steps=1, groups_per_step=1, group_size=8, rollout_timeout=1.9)
-    assert result.left_out == {"raised": 2, "unscored": 1, "timed_out": 1, "made_no_call": 1}
+    result = train([0], rollout, steps=1, groups_per_step=1, group_size=9, rollout_timeout=1.9)
+    assert result.left_out == {"raised": 3, "unscored": 1, "timed_out": 1, "made_no_call": 1}
     (step,) = steps_of(server, result.job_id)
-    assert (step["items"], step["client/left_out"], step["grad_norm"] > 0) == (3, 4, True)
+    assert (step["items"], step["client/left_out"], step["grad_norm"] > 0) == (3, 5, True)
     assert 'raise KeyError("the agent\'s own bug")' in caplog.text
 
 
@@ -181,6 +228,16 @@ def test_groups_without_signal_are_replaced_up_to_a_cap(server, train):
     assert [step["groups"] - step["skipped_groups"] for step in steps_of(server, result.job_id)] == [2, 2, 2]
     result = train(range(12), lambda task, episode: noise(task, episode) * 0)
     assert [step["skipped_groups"] for step in steps_of(server, result.job_id)] == [6, 6]
+
+
+def test_an_order_goes_on_with_what_was_under_way():
+    order = TaskOrder(10, seed=3, progress={})
+    positions = [order.take() for _ in range(4)]
+    for position in positions[::2]:
+        order.finish(position, [0, 1])
+    again = TaskOrder(10, seed=3, progress=json.loads(json.dumps(order.progress())))
+    tasks = [order.task_at(position) for position in positions[::2]]
+    assert sorted(tasks + [again.task_at(again.take()) for _ in range(8)]) == list(range(10))
 
 
 def test_tasks_that_are_always_solved_come_up_less_often():
@@ -229,6 +286,8 @@ def test_reward_functions_are_called_as_trl_calls_them(server, train, conversati
         ([[], noise], {}, "no tasks|empty"),
         ([[{"question": "x"}]], {"reward": len}, "\"prompt\".*Row 1 has 'question'"),
         ([[0], noise], {"group_size": 1}, "group_size"),
+        ([[0], noise], {"rollout_timeout": "60"}, "rollout_timeout"),
+        ([[0], noise], {"generation_kwargs": {"n": 1}}, "generation_kwargs"),
         ([[0], noise], {"lerning_rate": 1}, "lerning_rate"),
         ([[0], noise], {"chat_template": "missing.jinja"}, "missing.jinja"),
         ([[0], lambda task: 1], {}, "a task and an episode"),
@@ -260,7 +319,7 @@ print(reply["choices"][0]["logprobs"]["content"][0]["logprob"])
 def command(llama, tmp_path):
     """`arbor train` with an agent that waits in the second step for as long as the file `hold` exists."""
     (tmp_path / "agent.py").write_text(AGENT)
-    (tmp_path / "tasks.csv").write_text("n;note\r\n" + "".join(f"{n};$(exit 1)\r\n" for n in range(6)))
+    (tmp_path / "tasks.csv").write_text("n;note\r\n" + "".join(f"{n};$(exit 1)\r\n" for n in range(99)))
     (tmp_path / "hold").touch()
     words = [
         sys.executable,
@@ -275,7 +334,11 @@ def command(llama, tmp_path):
         "3",
     ]
     words += ["--agent", f"{sys.executable} -S agent.py", "--name", tmp_path.name]
-    words += [f"-o{key}={value}" for key, value in (SMALL | {"group_size": 2}).items() if key != "steps"]
+    words += [
+        f"-o{key}={value}"
+        for key, value in (SMALL | {"group_size": 2, "max_replaced_groups": 0}).items()
+        if key != "steps"
+    ]
     started = []
 
     def start(*more):
@@ -300,19 +363,19 @@ def finish(process):
     return output.partition("Run: ")[2].split()[0]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_script_goes_on_in_the_same_run_with_each_task_once(server, command, tmp_path, how):
     process = command("--url", server.url)
     agents, job_id = waiting_agents(tmp_path), server.client.list_runs()[0].job_id
     process.send_signal(how)
     output = process.communicate(timeout=30)[0]
-    if how == signal.SIGINT:
+    if how != signal.SIGKILL:
         assert f"again with the name {tmp_path.name!r}" in output
         assert "Traceback" not in output
         eventually(lambda: all(map(is_gone, agents)))
     (tmp_path / "hold").unlink()
     assert finish(command("--url", server.url)) == job_id
-    assert sorted(tasks_trained(server, job_id)) == list(range(6))
+    assert len(trained := tasks_trained(server, job_id)) == len(set(trained)) == 6
 
 
 @pytest.mark.faults
@@ -324,7 +387,7 @@ def test_the_loop_outlives_a_restart_of_the_server(server_type, command, tmp_pat
         (tmp_path / "hold").unlink()
         server.start()
         trained = tasks_trained(server, finish(process))
-        assert sorted(trained) == list(range(6))
+        assert len(trained) == len(set(trained)) == 6
 
 
 @pytest.mark.faults

@@ -1,5 +1,6 @@
 """GRPO for DSPy programs, on exactly the tokens that they sampled."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 from arbor.client.async_client import AsyncClient
 from arbor.client.dspy.provider import ArborProvider, ArborReinforceJob, point_at
 from arbor.client.dspy.rollouts import ProgramRollouts, Scoring, without_json_fallback
-from arbor.client.threads import Foreground, in_new_thread
+from arbor.client.threads import Foreground
 from arbor.client.training.loop import Loop, Plan, Schedule
 from arbor.client.training.runner import Runner
 from arbor.client.training.validation import evaluate
@@ -117,12 +118,13 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
 
         async def validate(version: int) -> None:
             if self._report_train and valset is not trainset:
-                score = (await evaluate(runner, trainset))["score"]
+                score = (await evaluate(runner, trainset))[0]["score"]
                 await run.add_evaluation(version, {"training_score": score})
                 tqdm.write(f"Version {version}: training score {score:.3f}")
             if valset:
-                await run.add_evaluation(version, metrics := await evaluate(runner, valset))
-                await in_new_thread(lambda: self._keep_if_best(job, version, metrics["score"]))
+                metrics, _ = await evaluate(runner, valset)
+                await run.add_evaluation(version, metrics)
+                await asyncio.to_thread(lambda: self._keep_if_best(job, version, metrics["score"]))
 
         schedule = Schedule(self._validate_every, validate, self.validation_scores)
         plan = Plan(self._rounds, self._rollouts, self._examples, self._seed, replaces_slow_groups=False)

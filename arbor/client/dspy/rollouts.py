@@ -1,5 +1,6 @@
 """Running a DSPy program once, and noting which samples it drew."""
 
+import asyncio
 import copy
 import itertools
 import logging
@@ -13,7 +14,6 @@ from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import AdapterParseError, LMError
 
 from arbor.client.dspy.provider import ArborReinforceJob
-from arbor.client.threads import in_new_thread
 from arbor.client.training.outcomes import Attempt, Failed, Outcome, Scored
 from arbor.errors import InvalidInput
 
@@ -108,7 +108,7 @@ class ProgramRollouts:
     async def _attempt(
         self, program: dspy.Module, example: dspy.Example, is_validation: bool
     ) -> list[Outcome]:
-        rollout = await in_new_thread(lambda: self.scoring.roll_out(program, example, self.job.lm))
+        rollout = await asyncio.to_thread(lambda: self.scoring.roll_out(program, example, self.job.lm))
         self._note(rollout)
         metrics = {"unparsed": float(rollout.unparsed)}
         if is_validation:
@@ -119,7 +119,7 @@ class ProgramRollouts:
                 Failed("raised", rollout.error) if rollout.error else Failed("made_no_call", never_called)
             ]
         if self.validation_scores:
-            version = (await in_new_thread(self.job.status)).policy_version
+            version = (await asyncio.to_thread(self.job.status)).policy_version
             if version in self.validation_scores:
                 metrics["validation_score"] = self.validation_scores[version]
         return [Scored(rollout.sample_ids, rollout.reward, metrics)]

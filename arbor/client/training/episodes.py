@@ -1,5 +1,6 @@
 """Rolling a task out with the user's own function, which calls the model at an episode's address."""
 
+import asyncio
 import inspect
 import uuid
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from typing import Any
 
 from arbor.client.calls import Prompt
 from arbor.client.client import Client
-from arbor.client.threads import in_new_thread
 from arbor.client.training.outcomes import Attempt, Failed, Outcome, Weights, outcome_of
 from arbor.client.types import Sample
 
@@ -61,10 +61,14 @@ class EpisodeRollouts:
     async def _attempt(self, task: Any, episode: Episode) -> list[Outcome]:
         try:
             call = partial(self.function, _own_copy(task), episode)
-            score = call() if inspect.iscoroutinefunction(self.function) else await in_new_thread(call)
+            score = call() if inspect.iscoroutinefunction(self.function) else await asyncio.to_thread(call)
             score = await score if inspect.isawaitable(score) else score
             return [outcome_of(episode.name, score, self.weights)]
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (own_task := asyncio.current_task()) and own_task.cancelling():
+                raise asyncio.CancelledError from None
+            if not isinstance(error, Exception):  # It is the agent's own, and must not end the training.
+                error = RuntimeError(f"the rollout raised {error!r}").with_traceback(error.__traceback__)
             return [Failed("raised", error)]
 
 

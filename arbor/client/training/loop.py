@@ -87,6 +87,8 @@ class Loop:
                     await self._validate_if_due()
                 elif self._state.policy_version < self._state.step:
                     await self._refresh()
+            if self._groups:
+                log.warning("Arbor: %d slow group(s) had not finished by the last step", len(self._groups))
             await cancel_all(group.outcomes for group in self._groups)
             await self._wait_for_trainer()
         finally:

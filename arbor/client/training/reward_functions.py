@@ -1,5 +1,6 @@
 """Rolling out rows that have a prompt, and scoring them with reward functions as TRL's GRPOTrainer does."""
 
+import asyncio
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -47,20 +48,24 @@ class RewardedRollouts:
     run: AsyncRun
     steps: int
     foreground: Foreground
+    # For an async function alone. A plain one waits for its turn, and then cannot be stopped.
+    timeout: float | None
+    sampling: dict[str, Any]
 
     def attempts(self, task: Any, count: int, is_validation: bool) -> list[Attempt]:
         return [self._attempt(task, count)]
 
     async def _attempt(self, row: Mapping[str, Any], count: int) -> list[Outcome]:
         logged: dict[str, float] = {}
+        params: dict[str, Any] = self.sampling | {"n": count, "return_token_ids": True, "logprobs": False}
         try:
-            samples = await self.run.sample(row["prompt"], n=count, return_token_ids=True, logprobs=False)
+            samples = await self.run.sample(row["prompt"], **params)
             arguments = self._arguments(row, samples, logged)
             columns = await gather(self._scores(name, arguments, count) for name in self.functions)
             scores = [dict(zip(self.functions, each, strict=True)) for each in zip(*columns, strict=True)]
             outcomes = [outcome_of(*pair, self.weights) for pair in zip(samples, scores, strict=True)]
         except Exception as error:
-            return [Failed("raised", error)] * count
+            return [Failed("timed_out" if isinstance(error, TimeoutError) else "raised", error)] * count
         return [
             replace(each, metrics=each.metrics | logged) if isinstance(each, Scored) else each
             for each in outcomes
@@ -86,7 +91,7 @@ class RewardedRollouts:
     async def _scores(self, name: str, arguments: dict[str, Any], count: int) -> list[Any]:
         # As in TRL, it is called in the user's own thread, so it may use signals and needs no locks.
         scores = await self.foreground.call(partial(self.functions[name], **arguments))
-        scores = await scores if inspect.isawaitable(scores) else scores
+        scores = await asyncio.wait_for(scores, self.timeout) if inspect.isawaitable(scores) else scores
         if not hasattr(scores, "__len__") or len(scores) != count:
             raise ValueError(
                 f"{name} must return a reward for each of {count} completions, not {scores!r:.100}"

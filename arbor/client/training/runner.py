@@ -32,7 +32,9 @@ class Runner:
         attempts = self._rollouts.attempts(task, count, is_validation)
         starts = [] if starts is None else starts
         try:
-            parts = await gather(self._run(attempt, count // len(attempts), starts) for attempt in attempts)
+            parts = await gather(
+                self._run(attempt, count // len(attempts), starts, is_validation) for attempt in attempts
+            )
         finally:
             for attempt in attempts:
                 attempt.close()  # Python warns of one that was cancelled before it began.
@@ -42,7 +44,9 @@ class Runner:
                 self.count(outcome)
         return outcomes
 
-    async def _run(self, attempt: Attempt, rollouts: int, starts: list[float]) -> list[Outcome]:
+    async def _run(
+        self, attempt: Attempt, rollouts: int, starts: list[float], is_validation: bool
+    ) -> list[Outcome]:
         async with self._room:
             starts.append(began := time.monotonic())
             try:
@@ -53,8 +57,8 @@ class Runner:
                 return [Failed("timed_out", error)] * rollouts
             finally:
                 starts.remove(began)
-        # A failure may be instant, and says nothing of how long the task takes.
-        if not all(isinstance(outcome, Failed) for outcome in outcomes):
+        # Failures and validation say little of how long a training rollout takes.
+        if not is_validation and not all(isinstance(outcome, Failed) for outcome in outcomes):
             self._durations.append(time.monotonic() - began)
         return outcomes
 

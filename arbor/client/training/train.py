@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from arbor.client.threads import Foreground
 from arbor.client.training.commands import command_rollout
 from arbor.client.training.episodes import EpisodeRollouts, RolloutFunction
 from arbor.client.training.loop import Loop, Plan
-from arbor.client.training.outcomes import Rollouts, Weights
+from arbor.client.training.outcomes import Weights
 from arbor.client.training.reward_functions import (
     RewardedRollouts,
     RewardFunction,
@@ -34,6 +34,7 @@ Tasks = Iterable[Any] | str | os.PathLike[str]
 ADAPTER_LEARNING_RATE = 1e-4
 # For each group that a step needs, so many without signal are replaced.
 _REPLACEMENTS = 2
+_FILES_PER_ROLLOUT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,7 @@ def train(
     rollout_timeout: float | None = 1800,
     concurrency: int = 256,
     reward_weights: Weights | Sequence[float] | None = None,
+    generation_kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
     client: Client | None = None,
     storage_path: str | os.PathLike[str] | None = None,
@@ -80,6 +82,12 @@ def train(
     _require_at_least(2, group_size=group_size)
     if sum(each is not None for each in (rollout, reward, env)) != 1 or (tasks is None) == (env is None):
         raise InvalidInput("give tasks with either a rollout or a reward, or give only env")
+    if not isinstance(client, Client | None):
+        raise InvalidInput(f"client must be an arbor.Client, not {type(client).__name__}")
+    if not (rollout_timeout is None or (isinstance(rollout_timeout, int | float) and rollout_timeout > 0)):
+        raise InvalidInput(f"rollout_timeout must be a number of seconds or None, not {rollout_timeout!r}")
+    if generation_kwargs and reward is None:
+        raise InvalidInput("generation_kwargs goes with a reward; an agent sets those in its own calls")
     if env:
         environment = load_environment(env)
         tasks, rollout = environment.tasks, environment.rollout
@@ -89,14 +97,25 @@ def train(
         for rows in filter(None, (training, held_out)):
             require_prompts(rows)
     foreground, name = Foreground(), name or f"train-{uuid.uuid4().hex[:6]}"
-    rollouts = _rollouts(rollout, reward, reward_weights, steps, foreground)
+    functions = {} if reward is None else named_functions(reward)
+    weights = _weights(reward_weights, list(functions))
+    function = None if functions else _rollout_function(rollout)
     options = _options(run_options, groups_per_step) | {"name": name}
     plan = Plan(steps, group_size, groups_per_step, run_options.get("seed") or 0)
 
     async def in_a_run(client: Client) -> TrainingResult:
         async with AsyncClient._over(client._connection) as server:
             run = await server.start_run(os.fspath(model), **options)
-            runner = Runner(rollouts(client, run), concurrency, rollout_timeout)
+            if function:
+                runner = Runner(
+                    EpisodeRollouts(function, weights, client, run.job_id), concurrency, rollout_timeout
+                )
+            else:
+                sampling = dict(generation_kwargs or {})
+                rewarded = RewardedRollouts(
+                    functions, weights, run, steps, foreground, rollout_timeout, sampling
+                )
+                runner = Runner(rewarded, concurrency, timeout=None)
             schedule = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
             try:
                 await Loop(run, await run.status(), training, runner, plan, schedule).train()
@@ -112,6 +131,7 @@ def train(
             left_out=dict(runner.left_out),
         )
 
+    _allow_open_files(_FILES_PER_ROLLOUT * concurrency)
     own_server = {"storage_path": storage_path, "config_path": config_path}
     with _connected(client, {key: path for key, path in own_server.items() if path}) as connected:
         try:
@@ -127,29 +147,31 @@ def _require_at_least(least: int, **arguments: int) -> None:
             raise InvalidInput(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
-def _rollouts(
-    rollout: RolloutFunction | str | None,
-    reward: RewardFunction | Sequence[RewardFunction] | None,
-    weights: Weights | Sequence[float] | None,
-    steps: int,
-    foreground: Foreground,
-) -> Callable[[Client, AsyncRun], Rollouts]:
-    """Refuses mistakes now, before a server is started."""
-    functions = {} if reward is None else named_functions(reward)
-    if not isinstance(weights, Mapping):
-        if weights and len(weights) != len(functions):
-            raise InvalidInput(
-                "reward_weights is a dict by name, or a list with one weight for each function"
-            )
-        weights = dict(zip(functions, weights or [], strict=False))
-    if functions:
-        return lambda client, run: RewardedRollouts(functions, weights, run, steps, foreground)
-    function: Any = command_rollout(rollout) if isinstance(rollout, str) else rollout
+def _weights(weights: Weights | Sequence[float] | None, functions: list[str]) -> Weights:
+    if isinstance(weights, Mapping):
+        return weights
+    if weights and len(weights) != len(functions):
+        raise InvalidInput("reward_weights is a dict by name, or a list with one weight for each function")
+    return dict(zip(functions, weights or [], strict=False))
+
+
+def _rollout_function(rollout: Any) -> RolloutFunction:
+    function = command_rollout(rollout) if isinstance(rollout, str) else rollout
     try:
         inspect.signature(function).bind("task", "episode")
     except TypeError as error:
         raise InvalidInput(f"rollout is a function of a task and an episode, or a command: {error}") from None
-    return lambda client, run: EpisodeRollouts(function, weights, client, run.job_id)
+    return function
+
+
+def _allow_open_files(count: int) -> None:
+    """Each rollout holds sockets or files, and macOS allows only 256 unless asked."""
+    with suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _options(asked: dict[str, Any], groups_per_step: int) -> dict[str, Any]:

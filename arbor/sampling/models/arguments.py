@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from arbor.errors import InvalidInput
-from arbor.sampling.models.lark import Lark, either
+from arbor.sampling.models.lark import Lark, can_enforce, either
 from arbor.sampling.models.layout import KeyedArguments
-from arbor.sampling.models.schemas import Schema, alternatives, definitions
+from arbor.sampling.models.schemas import Schema, alternatives, choices_of, standing_alone, with_changed
 
 _DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
 _ZONE = r"(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
@@ -22,11 +22,16 @@ _FORMATS = {
 
 
 def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | None, lenient: bool) -> str:
+    if lenient:
+        parameters = with_changed(parameters, "pattern", lambda text: text if can_enforce(text) else None)
     if keyed:
         return _KeyedGrammar(lark, parameters, keyed, lenient).arguments()
     # A function takes no arguments but its own, though its schema may not say so.
     closed = {"additionalProperties": False} if "properties" in parameters or not parameters else {}
-    return lark.json({"type": "object"} | closed | parameters, lenient)
+    # llguidance refuses any keyword beside a recursive reference.
+    return lark.json(
+        parameters if "$ref" in parameters else {"type": "object"} | closed | parameters, lenient
+    )
 
 
 class _KeyedGrammar:
@@ -60,8 +65,7 @@ class _KeyedGrammar:
     def _ways(self, schema: Schema) -> Iterator[str]:
         lark, (opening, closing) = self._lark, self._layout.quotes
         closing += self._layout.after_value
-        choices = [schema["const"]] if "const" in schema else schema.get("enum")
-        if choices is not None:
+        if (choices := choices_of(schema)) is not None:
             yield from (lark.literal(opening + each + closing) for each in choices if isinstance(each, str))
             if others := [each for each in choices if not isinstance(each, str)]:
                 yield self._json({"enum": others})
@@ -72,7 +76,7 @@ class _KeyedGrammar:
             yield self._json(schema)
 
     def _json(self, schema: Schema) -> str:
-        value = self._lark.json(definitions(self._parameters) | schema, self._lenient)
+        value = self._lark.json(standing_alone(schema, self._parameters), self._lenient)
         return f"{value} {self._lark.literal(self._layout.after_value)}"
 
     def _patterns(self, schema: Schema) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template."""
 
-import contextlib
 import copy
 import hashlib
 import json
@@ -13,7 +12,7 @@ from typing import Any, Self
 import jinja2
 
 from arbor.errors import ContextOverflow, InvalidInput
-from arbor.sampling.models.without_torch import import_trl_templates
+from arbor.sampling.models.response_templates import fitting_rules, known_rules
 
 # Both are in the form that transformers' templates take.
 Message = dict[str, Any]
@@ -23,8 +22,6 @@ _THINK, END_THINK = "<think>", "</think>"
 _THINK_TAG = re.compile(f"{_THINK}|{END_THINK}")
 # What response templates call a reply's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# A chat template with none of these words has no way to write anything but plain content.
-_STRUCTURE = re.compile("tool|think|reason", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,7 @@ class ToolCall:
         function = call["function"]
         if not isinstance(function["name"], str):
             raise TypeError("a tool's name is a string")
+        json.dumps(function, allow_nan=False)  # A number such as 1e999 is read as one that JSON cannot carry.
         return cls(function["name"], function.get("arguments") or {})
 
 
@@ -65,44 +63,16 @@ def _digest(value: object) -> bytes:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).digest()
 
 
-def _response_template(tokenizer: Any) -> dict[str, Any] | None:
-    """The rules by which transformers parses replies: the tokenizer's own, or trl's. None for plain text."""
-    if not getattr(tokenizer, "response_template", None) and _STRUCTURE.search(str(tokenizer.chat_template)):
-        trl = import_trl_templates()
-        try:
-            trl.add_response_schema(tokenizer)
-        except ValueError:  # trl knows templates by their exact text.
-            known = [rules for name, rules in vars(trl).items() if name.endswith("_template")]
-            fitting = (
-                rules for rules in known if isinstance(rules, dict) and _reads_a_call(tokenizer, rules)
-            )
-            tokenizer.response_template = next(fitting, None)
-    return getattr(tokenizer, "response_template", None)
-
-
-def _reads_a_call(tokenizer: Any, rules: dict[str, Any]) -> bool:
-    """Whether these rules read a call that the tokenizer's template has written, and nothing else."""
-    function = {"name": "probe", "arguments": {"city": "New York"}}
-    question = {"role": "user", "content": "Question"}
-    reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
-    with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError, KeyError):
-        prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
-        whole = tokenizer.apply_chat_template([question, reply], tokenize=False)
-        parser = tokenizer.get_response_parser(rules, prefix=prompt)
-        parser.feed(whole.removeprefix(prompt))
-        message, _ = parser.finalize()
-        calls = [call["function"] for call in message["tool_calls"]]
-        return calls == [function] and not message.get("content", "").strip()
-    return False
-
-
 class Chat:
     def __init__(self, tokenizer: Any, context_length: int, configured_ends: Iterable[int] = ()) -> None:
         """`configured_ends` are the tokens at which the model's own files tell an engine to stop."""
         self.tokenizer, self._context_length = tokenizer, context_length
         self._configured_ends = frozenset(configured_ends)
         self._token_texts: dict[int, str] = {}
-        self.response_template = _response_template(tokenizer)
+        known = known_rules(tokenizer)
+        self.response_template = known or fitting_rules(tokenizer)
+        # Rules that merely fit are proven for calls alone, so other replies stay plain text.
+        self.parses_all_replies = known is not None
 
     def with_template(self, template: str) -> "Chat":
         tokenizer = copy.copy(self.tokenizer)

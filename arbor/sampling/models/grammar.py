@@ -34,9 +34,9 @@ class ReplyRules:
     def allows_free_text(self) -> bool:
         return self.tool_choice != "required" and self.schema is None
 
-    def is_bare_json(self, conversation: Conversation) -> bool:
+    def is_bare_json(self, conversation: Conversation, chat: Chat) -> bool:
         """Whether the reply is JSON from its first token. Unasked reasoning could use up its `max_tokens`."""
-        reasons = conversation.template_options.get("enable_thinking")
+        reasons = conversation.template_options.get("enable_thinking") and chat.parses_all_replies
         return self.schema is not None and not self.callable_tools(conversation) and not reasons
 
 
@@ -65,7 +65,7 @@ class _ReplyGrammar:
         lark, rules = self._lark, self._rules
         if self._conversation.prefilled:
             raise InvalidInput("a prefilled reply cannot be held to a schema or to tool_choice")
-        if rules.is_bare_json(self._conversation):
+        if rules.is_bare_json(self._conversation, self._chat):
             return lark.grammar(f"{lark.json(rules.schema or {})} {lark.ending('')}")
         layout = reply_layout(self._chat, self._conversation.template_options)
         return lark.grammar(f"{self._reasoning(layout, prompt)} {either(self._answers(layout))}")

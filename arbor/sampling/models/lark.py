@@ -29,6 +29,11 @@ def regex(pattern: str) -> str:
     return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
 
 
+def can_enforce(pattern: str) -> bool:
+    """Not one that looks ahead or behind, for example."""
+    return not _problem_with(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}")
+
+
 class Lark:
     """Its methods return expressions, and keep the definitions that those need."""
 
@@ -97,8 +102,8 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _problem_with(grammar: str) -> str:
-    """The first line of llguidance's error, whose others quote the grammar."""
+    """llguidance's error, without the lines that quote the grammar."""
     error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar))
-    return re.sub(r"^at \d+\(\d+\): ", "", error.partition("\n")[0])
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(re.split(r"\n\s*\d+ \|", error)[0].split()))

@@ -1,5 +1,6 @@
 """Reading sampled tokens as text, reasoning and tool calls, whole or as they arrive."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +36,8 @@ class ReplyFormat:
 
     def parser(self, with_tools: bool) -> Any:
         """transformers' incremental parser for this model, or None if the reply is plain text."""
-        if not (self.structured and (template := self.chat.response_template)):
+        template = self.chat.response_template if self.tools or self.chat.parses_all_replies else None
+        if not (self.structured and template):
             return None
         if not (with_tools and self.tools):
             fields = {name: rule for name, rule in template["fields"].items() if name != "tool_calls"}
@@ -45,6 +47,11 @@ class ReplyFormat:
 
     def before_stop(self, text: str) -> str:
         return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
+
+    def _closed_calls(self, text: str) -> int:
+        """The parser closes a call that was cut off, and gives the arguments that it has so far."""
+        rule = (self.chat.response_template or {})["fields"]["tool_calls"]
+        return len(re.findall(rule.get("close_pattern") or re.escape(rule.get("close", "")), text))
 
     def read(self, tokens: list[int]) -> Reply:
         # A tool call that is malformed or cut off stays in the content, for the program to judge.
@@ -58,6 +65,12 @@ class ReplyFormat:
                         tool_calls=[ToolCall.parsed(call) for call in message.get("tool_calls", [])]
                     )
                 except (ValueError, TypeError, KeyError):
+                    continue
+                if (
+                    reply.tool_calls
+                    and tokens[-1] not in self.chat.end_tokens
+                    and self._closed_calls(text) < len(reply.tool_calls)
+                ):
                     continue
                 reply.tool_calls = reply.tool_calls[: self.max_tool_calls]
                 _add_text(reply, events + last_events, self.chat)

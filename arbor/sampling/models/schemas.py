@@ -1,5 +1,7 @@
-"""Reading the JSON schemas of tools."""
+"""Reading and reshaping the JSON schemas of tools."""
 
+import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
@@ -9,13 +11,11 @@ from arbor.sampling.models.chat import Tool
 
 Schema = dict[str, Any]
 
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
 
 def parameters_of(tool: Tool) -> Schema:
     return dict(tool["function"].get("parameters") or {})
-
-
-def definitions(root: Schema) -> Schema:
-    return {key: root[key] for key in ("$defs", "definitions") if key in root}
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
@@ -37,13 +37,42 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     return [schema]
 
 
+def choices_of(schema: Schema) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def standing_alone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with the whole inside it for its references to point into."""
+    if '"$ref"' not in json.dumps(part):
+        return part
+    whole = part | {"$defs": {"root": root}}
+    return dict(with_changed(whole, "$ref", lambda path: path.replace("#", "#/$defs/root", 1)))
+
+
+def with_changed(schema: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
+    """Changes a keyword's text wherever it occurs. None removes the keyword."""
+    if isinstance(schema, list):
+        return [with_changed(each, keyword, change) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    changed = {key: with_changed(value, keyword, change) for key, value in schema.items()}
+    if isinstance(changed.get(keyword), str) and (text := change(changed.pop(keyword))) is not None:
+        changed[keyword] = text
+    return changed
+
+
 def with_plain_types(tool: Tool) -> Tool:
-    """For transformers' parser, which casts an argument by its type and does not follow references."""
-    parameters = parameters_of(tool)
+    """For transformers' parser, which casts an argument by its `type` and looks no further."""
+    root = parameters_of(tool)
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
         properties = {
-            key: {"anyOf": alternatives(schema, parameters)}
-            for key, schema in parameters["properties"].items()
+            key: {"anyOf": list(map(_typed, alternatives(schema, root)))}
+            for branch in alternatives(root, root)
+            for key, schema in branch["properties"].items()
         }
         return tool | {"function": tool["function"] | {"parameters": {"properties": properties}}}
     return tool
+
+
+def _typed(schema: Schema) -> Schema:
+    return {"type": [_TYPES.get(type(each), "null") for each in choices_of(schema) or []]} | schema

@@ -91,7 +91,7 @@ class Grammar:
         self.conversation = Conversation(HELLO, tools, options)
         self.prompt = self.chat.prompt(self.conversation)
         self.text = reply_grammar(rules, self.conversation, self.prompt, self.chat)
-        self._format = ReplyFormat(self.chat, self.prompt, (), True, tools)
+        self.format = ReplyFormat(self.chat, self.prompt, (), True, tools)
 
     def walk(self, seed):
         """Free text is kept to a few letters, and now and then tries to spell out what would close it."""
@@ -120,7 +120,7 @@ class Grammar:
             matcher.advance(tokens[-1])
             assert not matcher.error
             assert len(tokens) < 5000
-        return self._format.read(tokens)
+        return self.format.read(tokens)
 
     def allows(self, tokens):
         return None not in list(self._grammars.matcher(self.text).masks_of(tokens))
@@ -215,3 +215,56 @@ def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool_that_is_forced
     assert Grammar(template, ReplyRules("auto", strict=frozenset("f")), tools=tools).text
     with pytest.raises(InvalidInput, match="uniqueItems"):
         Grammar(template, ReplyRules("required", strict=frozenset("f")), tools=tools)
+
+
+def tool_with(schema):
+    return [{"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}]
+
+
+NODE = {
+    "type": "object",
+    "properties": {
+        "ok": {"type": "boolean"},
+        "same": {"$ref": "#/$defs/Node/properties/ok"},
+        "five": {"const": 5},
+        "kids": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+    },
+    "required": ["ok", "same", "five", "kids"],
+    "additionalProperties": False,
+}
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_coder", "glm4_7", "gemma4"])
+def test_a_recursive_schema_keeps_its_types(template):
+    schema = {"$defs": {"Node": NODE}, "$ref": "#/$defs/Node"}
+    grammar = Grammar(template, ReplyRules("required", parallel_calls=False), tools=tool_with(schema))
+    values = [grammar.walk(seed).tool_calls[0].arguments for seed in range(12)]
+    for value in values:
+        jsonschema.validate(value, schema)
+    assert any(value["kids"] for value in values)
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_coder"])
+def test_a_pattern_that_looks_ahead_is_passed_over_or_refused_with_its_cause(template):
+    tools = tool_with(
+        {"type": "object", "properties": {"pattern": {"type": "string", "pattern": "^(?!x).*$"}}}
+    )
+    assert Grammar(template, ReplyRules("required"), tools=tools).walk(0).tool_calls
+    with pytest.raises(InvalidInput, match="look-around"):
+        Grammar(template, ReplyRules("required", strict=frozenset("f")), tools=tools)
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_coder", "glm4_7"])
+def test_an_argument_keeps_its_whitespace_and_a_call_that_is_cut_off_is_none(template):
+    tools = tool_with(
+        {"type": "object", "properties": {"code": {"type": "string"}, "n": {"type": "integer"}}}
+    )
+    grammar, arguments = (
+        Grammar(template, ReplyRules("required"), tools=tools),
+        {"code": "    x = 1\n", "n": 2},
+    )
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    tokens = grammar.as_the_template_writes(tool_calls=[call])
+    read = [grammar.format.read(tokens[:end]).tool_calls for end in range(1, len(tokens) + 1)]
+    assert read[-1]
+    assert all(each.arguments == arguments for calls in read for each in calls)

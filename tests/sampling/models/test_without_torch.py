@@ -11,19 +11,20 @@ from trl.chat_template_utils import add_response_schema
 
 from arbor.sampling.models.loading import _read_model
 from arbor.sampling.models.model import Folder
+from arbor.sampling.models.response_templates import _keeping_whitespace
 from tests import tiny
 
 AS_IN_THE_SERVER = """
 import json, pathlib, sys, types
 import msgspec
-from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.loading import _read_model
 from arbor.sampling.models.model import Folder
+from arbor.sampling.models.response_templates import known_rules
 
 folders, templates = json.load(sys.stdin)
 models = [_read_model(folder, Folder.at(pathlib.Path(folder))) for folder in folders]
 assert "trl" not in sys.modules, "a plain template needs no parser"
-parsers = [Chat(types.SimpleNamespace(chat_template=each), 1).response_template for each in templates]
+parsers = [known_rules(types.SimpleNamespace(chat_template=each)) for each in templates]
 assert not {"torch", "datasets", "trl.data_utils"} & sys.modules.keys(), "neither loaded nor left as a mock"
 facts = [(m.size, m.context_length, m.chat.end_of_turn) for m in models]
 print(msgspec.json.encode([facts, parsers]).decode())
@@ -32,7 +33,9 @@ print(msgspec.json.encode([facts, parsers]).decode())
 
 def trls_parser(template):
     try:
-        return add_response_schema(SimpleNamespace(chat_template=template)).response_template
+        return _keeping_whitespace(
+            add_response_schema(SimpleNamespace(chat_template=template)).response_template
+        )
     except ValueError:
         return None
 

@@ -31,8 +31,10 @@ def _own_llguidance(scratch: Path) -> str:
     """A folder for SGLang's import path. Another release than the trainer's may allow other tokens."""
     folder = scratch.with_name("sglang-imports")
     folder.mkdir(exist_ok=True)
-    with suppress(FileExistsError):
-        (folder / "llguidance").symlink_to(Path(llguidance.__file__).parent)
+    package = Path(llguidance.__file__).parent
+    for part in [package, *package.parent.glob("llguidance-*.dist-info")]:
+        with suppress(FileExistsError):
+            (folder / part.name).symlink_to(part)
     return str(folder)
 
 
