@@ -11,6 +11,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import functools
+import signal
 import tempfile
 
 import pytest
@@ -22,6 +23,8 @@ from tests.servers import Server, post_group
 from tests.tinkering import connect
 
 begin_imports()
+# A shell's background job ignores Ctrl-C, and the scripts that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", DSPY_CACHEDIR=tempfile.mkdtemp(prefix="dspy-cache-"))
 os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = tempfile.mkdtemp(prefix="wandb-")
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_CLEAN_UP_SECONDS = 1
+_CLEAN_UP_SECONDS, _SIGNAL_SECONDS = 1, 0.2
 # Kept open, since an agent's HTTP clients outlive a call of `train` and stay bound to their loop.
 _idle_loops: list[asyncio.Runner] = []
 if hasattr(os, "register_at_fork"):
@@ -56,6 +56,13 @@ class Foreground:
         self._jobs.put(partial(_settle, future, function, caught=Exception))
         return await asyncio.wrap_future(future)
 
+    def _next_job(self) -> Callable[[], object]:
+        """A signal that reaches another thread does not end a wait, so each wait is short."""
+        try:
+            return self._jobs.get(timeout=_SIGNAL_SECONDS)
+        except queue.Empty:
+            return lambda: None
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """An interrupt cancels the coroutine, and gives it a moment to clean up."""
         interrupted, result = Future[None](), Future[T]()
@@ -69,7 +76,7 @@ class Foreground:
         thread = _start_daemon(partial(_settle, result, lambda: _on_an_idle_loop(until_interrupted())))
         try:
             while not result.done():
-                self._jobs.get()()
+                self._next_job()()
         except BaseException:
             interrupted.set_result(None)
             thread.join(_CLEAN_UP_SECONDS)
