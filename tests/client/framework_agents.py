@@ -15,6 +15,7 @@ from pydantic import BaseModel
 import arbor
 
 QUESTION = "How is the weather?"
+HAVE_USED_THE_TOOL = set()
 
 
 class Report(BaseModel):
@@ -105,8 +106,14 @@ AGENTS = {"anthropic": anthropic_sdk} | {
 
 
 async def rollout(name, episode):
-    report, tokens = await AGENTS[name](episode)
-    assert isinstance(report, Report)
+    """Where the model is free to answer at once, the agent runs again until one rollout has used its tool."""
+    run, tokens = await arbor.AsyncClient(url).get_run(episode.model), 0
+    while not tokens or name not in HAVE_USED_THE_TOOL:
+        report, sampled = await AGENTS[name](episode)
+        assert isinstance(report, Report)
+        tokens += sampled
+        if "It is sunny" in (await run.episode(episode.name))[-1]["prompt"]:
+            HAVE_USED_THE_TOOL.add(name)
     return tokens
 
 
