@@ -1,6 +1,7 @@
 """Tiny random models, made on the spot, and their plain transformers logprobs."""
 
 import importlib.resources
+import re
 
 import torch
 import transformers
@@ -14,6 +15,11 @@ CHATML = (
 )
 VOCABULARY = 320
 CONTEXT = 1024
+# The tags that end a turn somewhere, and then the rest.
+END_TAGS = r"<\|[^<>\s]*>|<[^<>\s]*\|>|<\uff5c[^<>\s]*\uff5c>|</assistant>|<end_of_\w+>"
+TAGS = rf"{END_TAGS}|</?(?:think|tool_call|arg_key|arg_value|assistant|start_of_turn)>|\[/?[A-Z_]{{4,}}\]"
+# Where a template spells its model's EOS out.
+EOS_TOKENS = ("<|END_OF_TURN_TOKEN|>", "<|return|>")
 
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -80,6 +86,22 @@ def make_tokenizer(template=CHATML):
     )
 
 
+def make_multimodal_model(folder, kind):
+    """Saved as the class with a vision tower, as Gemma 3 and Qwen 3.5 are."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 8} | {
+        "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16},
+        "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16},
+    }[kind]
+    text = SHAPE | (TREE_MODELS | ROW_MODELS)[f"{kind}_text"]
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    config.mm_tokens_per_image = 4
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
+    return folder
+
+
 def make_model(folder, kind="llama", seed=0, **changes):
     config = transformers.AutoConfig.for_model(kind, **(SHAPE | (TREE_MODELS | ROW_MODELS)[kind] | changes))
     torch.manual_seed(seed)
@@ -88,15 +110,17 @@ def make_model(folder, kind="llama", seed=0, **changes):
     return folder
 
 
-def make_scripted_model(folder, stages, template=CHATML):
+def make_scripted_model(folder, stages, template=CHATML, tokenizer=None, spare_embeddings=0):
     """A model that says one phrase of each stage, chosen at random, and then ends its turn.
 
-    Each phrase is a token. The layers add nothing until they are trained, so each token decides the next.
+    A phrase is a token or an id. The layers add nothing until trained, so each token decides the next.
     """
-    tokenizer = make_tokenizer(template)
-    tokenizer.add_tokens([phrase for stage in stages for phrase in stage])
+    tokenizer = tokenizer or make_tokenizer(template)
+    phrases = [phrase for stage in stages for phrase in stage if isinstance(phrase, str)]
+    tokenizer.add_tokens([phrase for phrase in phrases if phrase not in tokenizer.vocab])
     shape = SHAPE | {
-        "vocab_size": len(tokenizer),
+        "vocab_size": len(tokenizer) + spare_embeddings,
+        "eos_token_id": tokenizer.eos_token_id,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": False,
     }
@@ -109,7 +133,7 @@ def make_scripted_model(folder, stages, template=CHATML):
     embeddings, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight
     embeddings[:, 0], head[:, : len(stages) + 1] = 1, 0
     for depth, stage in enumerate([*stages, [tokenizer.eos_token]]):
-        for token in tokenizer.convert_tokens_to_ids(stage):
+        for token in (tokenizer.vocab.get(phrase, phrase) for phrase in stage):
             head[token, depth] = 4
             embeddings[token, 0], embeddings[token, depth + 1] = 0, 1
     model.save_pretrained(folder)
@@ -119,6 +143,29 @@ def make_scripted_model(folder, stages, template=CHATML):
 
 def trl_template(name):
     return (importlib.resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def trl_template_names():
+    return sorted(file.stem for file in (importlib.resources.files("trl") / "chat_templates").glob("*.jinja"))
+
+
+def tokenizer_for(template, tags=TAGS):
+    """With one of trl's templates, whose tags are single tokens, as they are for the real model."""
+    tokenizer = make_tokenizer(text := trl_template(template))
+    found = sorted(set(re.findall(tags, text)))
+    tokenizer.add_tokens(found, special_tokens=True)
+    eos = next((end for end in found if end in EOS_TOKENS), "</s>")
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": eos})
+    return tokenizer
+
+
+def sentencepiece_tokenizer(words=(), template="mistral"):
+    """As Llama 2's and Mistral's are: a space is part of the next token, and bytes are the fallback."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *words]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[], add_bos_token=True)
+    tokenizer.chat_template = template and trl_template(template)
+    return tokenizer
 
 
 def load(folder):
@@ -134,6 +181,15 @@ def make_adapter(folder, base, seed=0):
     model = get_peft_model(load(base), config).eval()
     model.save_pretrained(folder)
     return model
+
+
+def save_trained(model, folder, **options):
+    """A new PEFT model, saved with its weights moved as if by training."""
+    with torch.no_grad():
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **options)
+    return str(folder)
 
 
 def logprobs(model, prompt, completion, temperature=1.0):

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
-from arbor.sampling.models.chat import Message, ToolCall
-from arbor.sampling.models.replies import Reply
+from arbor.sampling.models.conversation import Message, ToolCall
+from arbor.sampling.models.parsing import Reply
 
 # The constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
 Text = Annotated[str, Field(min_length=0)]
@@ -34,23 +35,28 @@ def _small(metadata: dict[str, Any]) -> dict[str, Any]:
 
 Metadata = Annotated[JsonObject, AfterValidator(_small)]
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise ValueError(f"only text parts are supported, not {kind}")
-    return "".join(part["text"] for part in content)
+    return "".join(map(_text_of, content))
+
+
+def _text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    text = part.get("refusal" if kind == "refusal" else "text") if kind in _TEXT_PARTS else None
+    if not isinstance(text, str):
+        raise ValueError(f"only text parts are supported, not {kind}")
+    return text
 
 
 Content = Annotated[Text, BeforeValidator(_join_parts)]
 
 
-# These models ignore what they do not know: clients echo whole replies, with `refusal` and the like.
+# These models ignore what they do not know: clients echo whole replies, with `annotations` and the like.
 class FunctionCall(BaseModel):
     name: Name
     arguments: Text | JsonObject = ""
@@ -70,10 +76,29 @@ class MessageToolCall(BaseModel):
 
 class AssistantReply(BaseModel):
     content: Content = ""
-    reasoning_content: Content = Field(
-        default="", validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
+    reasoning_content: Content = ""
     tool_calls: list[MessageToolCall] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_parts(cls, values: Any) -> Any:
+        """Older and other clients have their own keys for the same three parts."""
+        if not isinstance(values, Mapping):
+            return values
+        fields = dict(values)
+        if reasoning := next(filter(None, [fields.pop(key, None) for key in _REASONING_KEYS]), None):
+            fields["reasoning_content"] = reasoning
+        if refusal := fields.pop("refusal", None):
+            fields["content"] = "\n\n".join(
+                map(str, filter(None, [_join_parts(fields.get("content")), refusal]))
+            )
+        if call := fields.pop("function_call", None):
+            fields["tool_calls"] = fields.get("tool_calls") or [{"function": call}]
+        if fields.get("role") == "function":
+            fields["role"] = "tool"
+        if fields.pop("audio", None):
+            raise ValueError("audio is not supported")
+        return fields
 
     def reply(self) -> Reply:
         return Reply(
@@ -87,6 +112,12 @@ class ChatMessage(AssistantReply):
     tool_call_id: Text | None = None
     # How some providers mark the last message as the beginning of the reply.
     prefix: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("only an assistant's message can have tool calls or reasoning")
+        return self
 
     def plain(self) -> Message:
         calls = [

@@ -10,8 +10,9 @@ from arbor.cli.stored_runs import StoredRuns
 from arbor.config.basics import DType
 from arbor.errors import InvalidInput, NotFound, ProcessFailed, as_arbor_error
 from arbor.processes.sites import run_module
-from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, MANIFEST_FILE, TRAINING_FOLDER
+from arbor.protocol.filenames import ADAPTER_CONFIG, MANIFEST_FILE, TRAINING_FOLDER
 from arbor.sampling.models.loading import ModelLoader, local_folder
+from arbor.sampling.models.standalone import make_standalone
 from arbor.store.folders import base_model_of
 from arbor.store.tinker_paths import SCHEME, TinkerPath
 
@@ -68,5 +69,4 @@ def _write_whole_model(folder: Path, destination: Path, dtype: DType) -> None:
     done = run_module("arbor.modeling.merging", dtype, *map(str, paths))
     if done.returncode:
         raise ProcessFailed(f"the model could not be written: {done.stderr.strip()[-1000:]}")
-    if template := weights.model.other_template:
-        (destination / CHAT_TEMPLATE_FILE).write_text(template, "utf-8")
+    make_standalone(destination, weights.model)

@@ -5,3 +5,6 @@ from typing import Literal
 DEFAULT_PORT = 7453
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/v1/"
 DType = Literal["float32", "bfloat16"]
+
+# The quantisation methods that transformers can undo as it loads a model, so that gradients pass through.
+DEQUANTISED_FOR_TRAINING = ("fp8", "mxfp4")

@@ -31,6 +31,7 @@ class LoraOptions(Section):
     r: Annotated[int, Field(ge=1, le=1024)] = 16
     lora_alpha: PositiveFloat = 64
     lora_dropout: Fraction = 0
+    use_rslora: bool = False
     target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = "all-linear"
 
 

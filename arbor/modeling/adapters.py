@@ -1,6 +1,7 @@
 """LoRA adapters, applied unmerged on top of a model's linear layers, and their files in PEFT's format."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from arbor.errors import InvalidInput
+from arbor.protocol.adapter_files import (
+    NOT_FOR_TEXT,
+    bare_name,
+    layer_of,
+    matrix_names,
+    rank_and_alpha,
+    scale_of,
+)
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
@@ -27,10 +36,6 @@ class Adapter:
         return torch.addmm(output.flatten(0, -2), narrow, up.T, alpha=self.scale).view_as(output)
 
 
-def tensor_names(layer_name: str) -> tuple[str, str]:
-    return f"base_model.model.{layer_name}.lora_A.weight", f"base_model.model.{layer_name}.lora_B.weight"
-
-
 def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
     weight = layer.get_parameter("weight")
     outputs, inputs = weight.shape if isinstance(layer, nn.Linear) else weight.T.shape
@@ -38,23 +43,26 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
 
 
 def paired(
-    weights: dict[str, Tensor], layers: dict[str, nn.Module]
+    weights: Mapping[str, Tensor], layers: dict[str, nn.Module], rank: int
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
-    names = {layer: tensor_names(name) for name, layer in layers.items()}
-    return {layer: (weights[down], weights[up]) for layer, (down, up) in names.items() if down in weights}
+    """The matrices of the layers that text passes through, whichever class of the model named them."""
+    by_bare_name, matrices = {bare_name(name): layer for name, layer in layers.items()}, {}
+    for tensor_name in weights:
+        if NOT_FOR_TEXT.search(name := layer_of(tensor_name) or tensor_name):
+            continue
+        if (layer := by_bare_name.get(bare_name(name))) is None:
+            raise InvalidInput(f"the adapter's {tensor_name} belongs to no linear layer of this model")
+        down, up = (weights.get(key) for key in matrix_names(name))
+        if down is None or up is None or (down.shape, up.shape) != matrix_shapes(layer, rank):
+            raise InvalidInput(f"the adapter of {name} does not fit that layer")
+        matrices[layer] = down, up
+    return matrices
 
 
 def read_adapter(folder: Path, layers: dict[str, nn.Module]) -> Adapter:
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    weights, matrices = load_file(folder / ADAPTER_WEIGHTS), {}
-    for name, layer in layers.items():
-        if tensor_names(name)[0] in weights:
-            down, up = (
-                weights.pop(key).to(layer.get_parameter("weight"), copy=True) for key in tensor_names(name)
-            )
-            if (down.shape, up.shape) != matrix_shapes(layer, config["r"]):
-                raise InvalidInput(f"{folder}: the adapter of {name} does not fit that layer")
-            matrices[layer] = down, up
-    if weights:
-        raise InvalidInput(f"{folder}: {min(weights)} belongs to no linear layer of this model")
-    return Adapter(matrices, config["lora_alpha"] / config["r"])
+    matrices = paired(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
+    for layer, (down, up) in matrices.items():
+        weight = layer.get_parameter("weight")
+        matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True)
+    return Adapter(matrices, scale_of(config))

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from arbor.config.basics import DEQUANTISED_FOR_TRAINING
 from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.attention import Attention, TreeAttention, tree_attention_forward
@@ -153,12 +154,33 @@ class LanguageModel:
 
 def _read(folder: Path, dtype: torch.dtype | None) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    quantised = getattr(config, "quantization_config", None) or {}
+    if quantised.get("quant_method") in DEQUANTISED_FOR_TRAINING:
+        quantised["dequantize"] = True
     module, report = loader.from_pretrained(
-        folder, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        folder,
+        config=config,
+        dtype=dtype or "auto",
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
-    # transformers would fill these with random numbers.
+    # transformers has filled both kinds with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise InvalidInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, found, expected = mismatched[0]
+        raise InvalidInput(
+            f"{folder}: its config.json does not describe its weights. "
+            f"{name} has the shape {tuple(found)}, where the config makes it {tuple(expected)}"
+        )
+    # transformers refuses to save settings that it only warns of when loading, such as a temperature
+    # without do_sample. A checkpoint gets the base model's file from the server.
+    module.generation_config = transformers.GenerationConfig(
+        eos_token_id=module.generation_config.eos_token_id
+    )
     return module
 
 

@@ -133,7 +133,7 @@ class Trackers:
 
 def _completions(step: int, groups: dict[int, Group], feed: _Feed) -> list[list[object]]:
     """A row for each turn."""
-    decode = feed.model.chat.tokenizer.decode
+    decode = feed.model.chat.vocabulary.text
     rows: Iterator[list[object]] = (
         [
             step,

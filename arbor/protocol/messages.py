@@ -105,6 +105,9 @@ class Lora(Struct):
     alpha: float
     # Layers' names, `all-attention` or `all-mlp`. None means every linear layer but the output head.
     targets: list[str] | None = None
+    rank_stabilised: bool = False
+    # The folder of a saved adapter, whose layers and settings stand in for those above.
+    like: str | None = None
 
 
 class _Operation(Struct, tag=True):

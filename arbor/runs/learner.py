@@ -45,7 +45,7 @@ class Learner(ABC):
         self._publisher = Publisher(journal, self._trainer, self.policy, self._folders)
         index = CheckpointIndex(journal, context.database, self._folders, context.limits.snapshots)
         self._saver = CheckpointSaver(
-            journal, index, self._trainer, self._folders, options, context.save_seconds
+            journal, index, self._trainer, self._folders, model, options, context.save_seconds
         )
 
     @abstractmethod

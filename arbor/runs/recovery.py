@@ -65,7 +65,7 @@ class Recovery:
         if not self._caught_up:
             record = self._journal.record
             saved = None if record.saved_step is None else self._folders.state(record.id, record.saved_step)
-            await self._trainer.reset(saved)
+            await self._trainer.reset(saved, like=saved)
             await self._replay()
             self._caught_up = True
 

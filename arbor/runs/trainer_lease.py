@@ -84,12 +84,12 @@ class TrainerLease:
                     return cast(T, work.value)
                 result = await self._perform(*work)
 
-    async def reset(self, saved_state: Path | None) -> None:
-        """Create the policy anew, and load this state into it."""
+    async def reset(self, saved_state: Path | None, like: Path | None) -> None:
+        """Create the policy anew, in the form of any adapter in `like`, and load this state into it."""
         await self._trainer.ready()
         await self._perform(Drop(self._id))
         async with self._reading_base_model():
-            await self._perform(self._creation())
+            await self._perform(self._creation(like))
         self._has_reference = bool(self._options.adapter)
         if saved_state:
             await self._perform(Load(self._id, str(saved_state)))
@@ -106,11 +106,13 @@ class TrainerLease:
                 await self._trainer.kill(str(error))  # It may hold either model, and other runs share it.
                 raise
 
-    def _creation(self) -> Create:
+    def _creation(self, like: Path | None) -> Create:
         options, lora = self._options, None
         if adapter := options.adapter:
             targets = None if adapter.target_modules == "all-linear" else adapter.target_modules
-            lora = Lora(adapter.r, adapter.lora_alpha, targets)
+            lora = Lora(
+                adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
+            )
         return Create(self._id, lora, options.seed, self._micro_batch_tokens, options.gradient_checkpointing)
 
     async def write_for_sampling(self, folder: Path) -> None:

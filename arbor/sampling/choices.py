@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow
-from arbor.sampling.models.chat import Chat, Conversation, Prompt
+from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.conversation import Conversation, Prompt
 from arbor.sampling.models.grammar import reply_grammar
 from arbor.sampling.models.model import Model
-from arbor.sampling.models.replies import Reply, ReplyFormat, ReplyStream
+from arbor.sampling.models.parsing import Reply
+from arbor.sampling.models.replies import ReplyFormat, ReplyStream
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Decoding, Generation
 
@@ -101,7 +103,7 @@ def _decoding(request: SampleRequest, options: RunOptions, room: int, chat: Chat
         top_p=options.top_p,
         top_k=options.top_k or -1,
         repetition_penalty=options.repetition_penalty,
-        stop_token_ids=(chat.end_of_turn,),
+        stop_token_ids=chat.end_tokens,
     )
     return replace(defaults, **request.decoding)
 
@@ -110,7 +112,7 @@ def _format(
     request: SampleRequest, prompt: Prompt, tokens: list[int], decoding: Decoding, chat: Chat
 ) -> ReplyFormat:
     rules = request.rules
-    if not isinstance(prompt, Conversation) or rules.is_bare_json(prompt, chat):
-        return ReplyFormat(chat, tokens, decoding.stop, structured=False, tools=[])
+    if not isinstance(prompt, Conversation):
+        return ReplyFormat(chat, tokens, decoding.stop)
     max_tool_calls = None if rules.parallel_calls else 1
-    return ReplyFormat(chat, tokens, decoding.stop, True, rules.callable_tools(prompt), max_tool_calls)
+    return ReplyFormat(chat, tokens, decoding.stop, prompt, rules.callable_tools(prompt), max_tool_calls)

@@ -8,7 +8,7 @@ from arbor.algorithms.rollouts import Sample
 from arbor.errors import RunEnded
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import floats
-from arbor.sampling.models.chat import prompt_key, reply_key
+from arbor.sampling.models.conversation import prompt_key, reply_key
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Generation
 from arbor.store.sample_table import NewSample, SampleTable, TopLogprobs

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from arbor.sampling.models.chat import Chat, Prompt
+from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.conversation import Prompt
 from arbor.sampling.models.grammar import ReplyRules
-from arbor.sampling.models.replies import Reply
+from arbor.sampling.models.parsing import Reply
 from arbor.sampling.workers.generation import Generation
 
 

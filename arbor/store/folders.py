@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from arbor.errors import InvalidInput, StorageFull
-from arbor.protocol.filenames import CHAT_TEMPLATE_FILE, MANIFEST_FILE
+from arbor.protocol.filenames import MANIFEST_FILE
 from arbor.store.records import RunRecord
 
 # Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
@@ -50,8 +50,6 @@ def write_manifest(folder: Path, run: RunRecord) -> None:
         run.resumable,
     )
     (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
-    if run.chat_template:
-        (folder / CHAT_TEMPLATE_FILE).write_text(run.chat_template, "utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest | None:

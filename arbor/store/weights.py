@@ -11,28 +11,27 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from arbor.errors import InvalidInput
-from arbor.protocol.filenames import ADAPTER_CONFIG
+from arbor.protocol.adapter_files import NOT_FOR_TEXT, bare_name
 
 Shapes = dict[str, tuple[int, ...]]
 
-# transformers adds and drops these prefixes between a model's files and its modules.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 # What a base model's files may hold beyond the weights of its language model.
-_NOT_TRAINED = re.compile(r"lm_head|inv_freq|attn\.(masked_)?bias|mtp|visual|vision|audio|multi_modal")
-_ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_NOT_TRAINED = re.compile(rf"lm_head|inv_freq|attn\.(masked_)?bias|{NOT_FOR_TEXT.pattern}")
 
 
 def read_shapes(folder: Path) -> Shapes:
+    files = sorted(folder.glob("*.safetensors"))
+    return {bare_name(name): shape for file in files for name, shape in shapes_in(file).items()}
+
+
+def shapes_in(file: Path) -> Shapes:
     """Opening a file also checks that it is as long as its header says."""
-    shapes = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        try:
-            with safe_open(file, "numpy") as tensors:
-                for name in tensors.keys():  # noqa: SIM118 (not a dict)
-                    shapes[_WRAPPERS.sub("", name)] = tuple(tensors.get_slice(name).get_shape())
-        except SafetensorError as error:
-            raise InvalidInput(f"{file} is damaged: {error}") from None
-    return shapes
+    try:
+        with safe_open(file, "numpy") as tensors:
+            names = tensors.keys()
+            return {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
+    except SafetensorError as error:
+        raise InvalidInput(f"{file} is damaged: {error}") from None
 
 
 def fingerprint(folder: Path) -> str:
@@ -73,26 +72,3 @@ def check_full_weights(folder: Path, base: Shapes) -> None:
             raise InvalidInput(f"{folder}: the model has no tensor {name} of shape {shape}")
     if missing := [name for name in base if name not in shapes and not _NOT_TRAINED.search(name)]:
         raise InvalidInput(f"{folder} lacks the tensor {missing[0]}")
-
-
-def check_adapter(folder: Path, base: Shapes) -> int:
-    """Returns the adapter's rank."""
-    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    for variant in ("use_dora", "use_rslora", "alpha_pattern", "rank_pattern"):
-        if config.get(variant):
-            raise InvalidInput(f"{folder}: adapters with {variant} are not supported")
-    rank, shapes = int(config["r"]), read_shapes(folder)
-    if not shapes:
-        raise InvalidInput(f"{folder} has no adapter weights in a safetensors file")
-    for name in shapes:
-        if not (match := _ADAPTER_TENSOR.fullmatch(name)):
-            raise InvalidInput(f"{folder}: {name} is not a LoRA matrix of a linear layer")
-        layer = _WRAPPERS.sub("", match[1])
-        # A head that is tied to the embeddings has no tensor of its own.
-        weight = base.get(f"{layer}.weight") or (
-            base.get("embed_tokens.weight") if layer == "lm_head" else None
-        )
-        down, up = (shapes.get(f"base_model.model.{match[1]}.lora_{half}.weight") for half in "AB")
-        if not weight or (down, up) not in [((rank, i), (o, rank)) for o, i in (weight, weight[::-1])]:
-            raise InvalidInput(f"{folder}: {name} does not fit a layer of the model at rank {rank}")
-    return rank

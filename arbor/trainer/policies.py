@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,9 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
-from arbor.modeling.adapters import Adapter, matrix_shapes, paired, tensor_names
+from arbor.modeling.adapters import Adapter, matrix_shapes, paired
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
+from arbor.protocol.adapter_files import matrix_names, rank_and_alpha, scale_of
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
@@ -142,30 +144,22 @@ class LoraPolicy(Policy):
     """Every rank has the whole adapter, even of a sharded model."""
 
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:
-        targets = target_names(base.frozen, lora.targets)
-        self._config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base.name,
-            "r": lora.rank,
-            "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
-            "target_modules": targets,
-            "fan_in_fan_out": not all(isinstance(x, nn.Linear) for x in base.frozen.linear_layers.values()),
+        self._config, tensors = (
+            _saved_adapter(Path(lora.like)) if lora.like else _new_adapter(base, lora, settings.seed)
+        )
+        self._config["base_model_name_or_path"] = base.name
+        parameters = {
+            name: nn.Parameter(tensor.to(base.device, torch.float32, copy=True))
+            for name, tensor in tensors.items()
         }
-        self._adapter, parameters = Adapter({}, lora.alpha / lora.rank), dict[str, nn.Parameter]()
-        chance = torch.Generator().manual_seed(settings.seed)
-        for name, layer in base.frozen.linear_layers.items():
-            if any(names_layer(target, name) for target in targets):
-                down, up = map(torch.zeros, matrix_shapes(layer, lora.rank))
-                nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=chance)  # As in PEFT.
-                pair = self._adapter.matrices[layer] = (
-                    nn.Parameter(down.to(base.device)),
-                    nn.Parameter(up.to(base.device)),
-                )
-                parameters.update(zip(tensor_names(name), pair, strict=True))
+        self._adapter = self._adapter_of(parameters, base.frozen)
         # The adapter that training began from, if any. It stays in main memory until a loss needs it.
         self._reference: dict[str, Tensor] = {}
         super().__init__(base, settings, parameters)
+
+    def _adapter_of(self, tensors: Mapping[str, Tensor], model: LanguageModel) -> Adapter:
+        rank, _ = rank_and_alpha(self._config)
+        return Adapter(paired(tensors, model.linear_layers, rank), scale_of(self._config))
 
     def current(self) -> LanguageModel:
         self.base.frozen.adapter = self._adapter
@@ -174,7 +168,7 @@ class LoraPolicy(Policy):
     def reference(self) -> LanguageModel:
         model = self.base.frozen
         self._reference = {name: tensor.to(model.device) for name, tensor in self._reference.items()}
-        model.adapter = Adapter(paired(self._reference, model.linear_layers), self._adapter.scale)
+        model.adapter = self._adapter_of(self._reference, model)
         return model
 
     def write_weights(self, folder: Path, exact: bool) -> None:
@@ -208,6 +202,31 @@ class LoraPolicy(Policy):
         mapped = load_file(file) if file.exists() else {}
         # Copies, since the folder may be deleted.
         self._reference = {name: tensor.to(torch.float32, copy=True) for name, tensor in mapped.items()}
+
+
+def _saved_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Its config and its tensors' names are kept, so that checkpoints load wherever the folder did."""
+    return json.loads((folder / ADAPTER_CONFIG).read_bytes()), load_file(folder / ADAPTER_WEIGHTS)
+
+
+def _new_adapter(base: Base, lora: Lora, seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    layers, targets = base.frozen.linear_layers, target_names(base.frozen, lora.targets)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "use_rslora": lora.rank_stabilised,
+        "target_modules": targets,
+        "fan_in_fan_out": not all(isinstance(layer, nn.Linear) for layer in layers.values()),
+    }
+    tensors, chance = dict[str, Tensor](), torch.Generator().manual_seed(seed)
+    for name, layer in layers.items():
+        if any(names_layer(target, name) for target in targets):
+            down, up = map(torch.zeros, matrix_shapes(layer, lora.rank))
+            nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=chance)  # As in PEFT.
+            tensors.update(zip(matrix_names(name), (down, up), strict=True))
+    return config, tensors
 
 
 def set_gradient_checkpointing(model: LanguageModel, enabled: bool) -> None:

@@ -1,6 +1,7 @@
 """Choosing each sequence's next token, and knowing when it is finished."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,7 +83,8 @@ def _truncate(probabilities: Tensor, params: SamplingParams) -> None:
 
 class Stopping:
     def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
-        self._tokenizer = tokenizer
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._letter = tokenizer.encode("a", add_special_tokens=False)[-1]
         self._end_tokens = end_tokens
 
     def finish_reason(self, sequence: Sequence) -> dict[str, Any] | None:
@@ -98,7 +100,9 @@ class Stopping:
         if params.stop:
             # A token holds at least one byte, so this many cover any stop string.
             reach = min(len(sequence.logprobs), 1 + max(len(stop.encode()) for stop in params.stop))
-            tail = self._tokenizer.decode(sequence.tokens[-reach:])
+            # After a letter, since SentencePiece drops the space at the beginning of a text.
+            tokens = [self._letter, *sequence.tokens[-reach:]]
+            tail = self._decode(tokens).removeprefix(self._decode([self._letter]))
             if found := [stop for stop in params.stop if stop in tail]:
                 return {"type": "stop", "matched": min(found, key=tail.find)}
         if len(sequence.logprobs) >= params.max_new_tokens:

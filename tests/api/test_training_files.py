@@ -8,6 +8,7 @@ import pytest
 from arbor.api.fine_tuning.lines import read_lines
 from arbor.errors import InvalidInput
 from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.writing import reply_tokens
 from tests import tiny
 from tests.jobs import chat, demonstrations, jsonl, preferences
 
@@ -47,7 +48,7 @@ def test_a_file_reads_the_same_however_it_was_saved(content):
         (GOOD + ",", "Extra data at column"),
         (f"[{GOOD}]", "not a JSON object"),
         pytest.param("[" * 100_000, "cannot be read", id="deep"),
-        ('{"prompt": "a", "completion": "b"}', 'must have the shape {"messages"'),
+        ('{"prompt": "a", "response": "b"}', 'must have "messages", .*its keys are prompt, response'),
         ({"messages": chat("only a question")}, "no assistant's message to train on"),
         ({"messages": chat("", "first")[1:]}, "no prompt before it"),
         ({"messages": chat("question", "")}, "messages.1: an assistant's message needs content"),
@@ -78,7 +79,9 @@ def test_another_encoding_an_empty_file_and_a_bad_pair_are_refused():
 
 def trained_texts(template, line):
     speaker = Chat(tiny.make_tokenizer(template), 4096)
-    return [speaker.tokenizer.decode(speaker.turn(*turn)) for turn in turns_in(jsonl([line]).encode())[0]]
+    return [
+        speaker.tokenizer.decode(reply_tokens(speaker, *turn)) for turn in turns_in(jsonl([line]).encode())[0]
+    ]
 
 
 def test_each_reply_is_written_as_the_template_writes_a_last_turn():
@@ -100,7 +103,7 @@ def test_each_reply_is_written_as_the_template_writes_a_last_turn():
         "</tool_call><|im_end|>",
         "<think>\n\n</think>\n\nWelcome<|im_end|>",
     ]
-    with pytest.raises(InvalidInput, match="cannot render this reply's reasoning or tool calls"):
+    with pytest.raises(InvalidInput, match="cannot write tool calls"):
         trained_texts(tiny.CHATML, {"messages": messages})
 
 
@@ -115,10 +118,133 @@ def test_reasoning_is_kept_and_its_block_opens_and_closes_once(name, reply):
     conversation, message = turns_in(
         jsonl([{"messages": [*chat("Why?"), {"role": "assistant"} | reply]}]).encode()
     )[0][0]
-    text = speaker.tokenizer.decode(speaker.prompt(conversation) + speaker.turn(conversation, message))
+    text = speaker.tokenizer.decode(
+        speaker.prompt(conversation) + reply_tokens(speaker, conversation, message)
+    )
     reasoning = "WHY" if "WHY" in reply["content"] else ""
     if (name, reasoning) == ("deepseekv3_v2", ""):  # Its prompt opens no block.
         assert "<｜Assistant｜>ANSWER" in text  # noqa: RUF001
         return
     assert re.search(rf"Why\?[^W]*<think>\s*{reasoning}\s*</think>\s*ANSWER", text)
     assert text.count("<think>") == text.count("</think>") == 1
+
+
+QUESTION, ANSWER, OTHER = *chat("Why?", "So."), {"role": "assistant", "content": "No."}
+SYSTEM = {"role": "system", "content": "Be brief."}
+SHAREGPT = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]
+CALLING = [
+    QUESTION,
+    {"role": "assistant", "tool_calls": [CALL | {"id": ""}]},
+    {"role": "tool", "content": "Sun"},
+]
+
+
+def turns_of(line, method=None):
+    return turns_in(jsonl([line]).encode(), method)[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "same"),
+    [
+        ({"prompt": [QUESTION], "completion": [ANSWER]}, {}),
+        ({"prompt": [QUESTION], "completion": "So."}, {}),
+        ({"prompt": "Why?", "completion": [QUESTION, ANSWER]}, {}),
+        ({"prompt": "Why?", "messages": [QUESTION, ANSWER], "text": "..."}, {}),
+        ({"conversations": SHAREGPT, "id": 1, "system": "", "tools": ""}, {}),
+        ({"conversation": [QUESTION, ANSWER]}, {}),
+        ({"instruction": "Why?", "input": "", "output": "So.", "text": "### Instruction: ..."}, {}),
+        ({"conversations": SHAREGPT, "system": "Be brief."}, {"messages": [SYSTEM, QUESTION, ANSWER]}),
+        (
+            {"instruction": "A", "input": "B", "output": "C", "history": [["x", "y"]]},
+            {"messages": chat("x", "y", "A\n\nB", "C")},
+        ),
+        (
+            {"prompt": [QUESTION, OTHER, QUESTION], "completion": [ANSWER]},
+            {"messages": [QUESTION, OTHER | {"weight": 0}, QUESTION, ANSWER]},
+        ),
+        (
+            {
+                "conversations": [
+                    SHAREGPT[0],
+                    {"from": "function_call", "value": '{"name": "weather", "arguments": {"city": "Rome"}}'},
+                    {"from": "observation", "value": "Sun"},
+                    SHAREGPT[1],
+                ],
+                "tools": json.dumps([TOOL["function"]]),
+            },
+            {"messages": [*CALLING, ANSWER], "tools": [TOOL]},
+        ),
+    ],
+)
+def test_a_demonstration_in_another_shape_trains_the_same(line, same):
+    assert turns_of(line) == turns_of(same or {"messages": [QUESTION, ANSWER]})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"prompt": [QUESTION], "chosen": [ANSWER], "rejected": [OTHER]},
+        {"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, OTHER]},
+        {
+            "prompt": "Why?",
+            "chosen": [QUESTION, ANSWER],
+            "rejected": [QUESTION, OTHER],
+            "messages": [QUESTION, ANSWER],
+        },
+        {"prompt": [QUESTION], "chosen": "So.", "rejected": "No."},
+        {"instruction": "Why?", "chosen": "So.", "rejected": "No."},
+        {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "No."}},
+    ],
+)
+def test_a_preference_in_another_shape_trains_the_same(line):
+    same = {"input": {"messages": [QUESTION]}, "preferred_output": [ANSWER], "non_preferred_output": [OTHER]}
+    assert turns_of(line) == turns_of(line, "dpo") == turns_of(same)
+
+
+def test_text_stays_text():
+    assert turns_of({"text": "All of it"}) == [("", "All of it")]
+    assert turns_of({"prompt": "The sky is", "completion": " blue."}) == [("The sky is", " blue.")]
+    pair = [("The sky is", " green."), ("The sky is", " grey.")]
+    assert turns_of({"prompt": "The sky is", "chosen": " green.", "rejected": " grey."}) == pair
+    assert turns_of({"chosen": "The sky is green.", "rejected": "The sky is grey."}) == pair
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ({"prompt": "a", "completion": "b", "label": False}, "unpaired preferences"),
+        ({"prompt": "a", "completions": ["b"], "labels": [True]}, "its keys are prompt, completions"),
+        ({"prompt": "a", "completion": 5}, "content"),
+        ({"prompt": "a", "completion": ""}, "completions.0"),
+        ({"messages": [QUESTION, ANSWER], "images": ["a.png"]}, "only text"),
+        ({"conversations": [{"from": "narrator", "value": "a"}, *SHAREGPT]}, "messages.0.role"),
+        ({"conversations": SHAREGPT, "tools": "[{"}, "tools: it is not valid JSON"),
+        ({"question": "Why?", "chosen": "It is so.", "rejected": "It is not."}, 'if "question" is that'),
+        ({"chosen": "So.", "rejected": "No."}, "do not begin alike"),
+        (
+            {"prompt": [QUESTION], "chosen": [ANSWER, QUESTION, ANSWER], "rejected": [OTHER]},
+            "last message alone",
+        ),
+    ],
+)
+def test_a_shape_that_would_train_the_wrong_thing_is_refused(line, cause):
+    with pytest.raises(InvalidInput, match=f"line 1: .*{cause}"):
+        turns_of(line)
+
+
+def test_one_array_reads_as_its_lines_do():
+    text = "\r\n" + json.dumps(demonstrations(3), indent=2).replace("\n", "\r\n")
+    assert turns_in(text.encode("utf-8-sig")) == turns_in(jsonl(demonstrations(3)).encode())
+    with pytest.raises(InvalidInput, match="item 2: it is not a JSON object"):
+        turns_in(f"[{GOOD}, 5]".encode())
+    with pytest.raises(InvalidInput, match="line 3: it is not valid JSON"):
+        turns_in(f"[\n{GOOD}\n{GOOD}]".encode())
+
+
+def test_a_line_can_turn_reasoning_on():
+    line = {"messages": [QUESTION, ANSWER | {"reasoning_content": "Hm"}]}
+    template = tiny.trl_template("qwen3_5_nothink")
+    with pytest.raises(InvalidInput, match="chat_template_kwargs"):
+        trained_texts(template, line)
+    line |= {"chat_template_kwargs": {"enable_thinking": True}}
+    assert trained_texts(template, line) == ["Hm\n</think>\n\nSo.<|im_end|>"]

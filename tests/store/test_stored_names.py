@@ -7,8 +7,8 @@ import msgspec
 from arbor.api.dialects import fingerprint
 from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
 from arbor.runs.kinds import KINDS, decode_record
-from arbor.sampling.models.chat import ToolCall
-from arbor.sampling.models.replies import Reply
+from arbor.sampling.models.conversation import ToolCall
+from arbor.sampling.models.parsing import Reply
 from arbor.store.tinker_calls import TinkerCall, TinkerResult
 
 COMMON = {"id": "run", "model": "model", "options": {}, "created_at": 0.0, "dialect": "native"}

@@ -5,7 +5,8 @@ from safetensors.torch import load_file, save_file
 
 from arbor.errors import InvalidInput
 from arbor.protocol.messages import Lora, Publish
-from arbor.store.weights import check_adapter, check_full_weights, read_shapes
+from arbor.store.adapters import check_adapter
+from arbor.store.weights import check_full_weights, read_shapes
 from tests import tiny
 from tests.training import NAME, make_rank
 

@@ -93,7 +93,7 @@ class MessageWriter(Writer):
 
 def _stop(choice: ChoiceDelta) -> Json:
     generation = choice.generation
-    text = choice.chat.tokenizer.decode(generation.tokens)
+    text = choice.chat.vocabulary.text(generation.tokens)
     sequence = min(filter(text.__contains__, generation.decoding.stop), key=text.index, default=None)
     if generation.finish_reason == "length":
         return {"stop_reason": "max_tokens", "stop_sequence": None}

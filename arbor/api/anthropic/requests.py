@@ -65,7 +65,7 @@ class Message(BaseModel):
                     content = f"Error: {block.content}" if block.is_error else block.content
                     results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         yield from results
-        if texts or not results:
+        if texts or thoughts or calls or not results:
             parts = {"content": "".join(texts), "reasoning_content": "".join(thoughts), "tool_calls": calls}
             yield {"role": self.role, **parts}
 

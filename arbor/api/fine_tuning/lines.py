@@ -1,22 +1,26 @@
-"""Training files: one JSON object a line, in OpenAI's two formats."""
+"""Training files: one JSON object a line, or one array of them."""
 
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from arbor.api.messages import ChatMessage
+from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of
+from arbor.api.messages import ChatMessage, Text
 from arbor.api.openai.chat import ChatTool
+from arbor.api.openai.requests import TemplateOptions
 from arbor.config.section import Section
 from arbor.errors import InvalidInput, describe_problems
-from arbor.runs.finetune.creation import Line
+from arbor.runs.finetune.creation import Line, Turns
 from arbor.runs.finetune.record import Method
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
-from arbor.sampling.models.chat import Conversation, Message
+from arbor.sampling.models.conversation import Conversation
 
-Turns = list[tuple[Conversation, Message]]
+_ONE_OBJECT_EACH = "Each line must be one whole object, or the file one array of objects"
 
 
 class _Message(ChatMessage):
@@ -53,10 +57,13 @@ class _Chat(BaseModel):
 
     messages: Annotated[list[_Message], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
     tools: list[ChatTool] | None = None
+    chat_template_kwargs: TemplateOptions | None = None
 
     def conversation(self) -> Conversation:
         tools = [tool.function.tool() for tool in self.tools or []]
-        return Conversation([message.plain() for message in self.messages], tools)
+        return Conversation(
+            [message.plain() for message in self.messages], tools, self.chat_template_kwargs or {}
+        )
 
 
 class _Demonstration(_Chat):
@@ -73,7 +80,7 @@ class _Demonstration(_Chat):
     def turns(self) -> Turns:
         whole = self.conversation()
         return [
-            (Conversation(whole.messages[:index], whole.tools), whole.messages[index])
+            (replace(whole, messages=whole.messages[:index]), whole.messages[index])
             for index, message in enumerate(self.messages)
             if message.trained
         ]
@@ -97,40 +104,59 @@ class _Preference(Section):
         return [(conversation, reply.plain()) for reply in self.preferred_output + self.non_preferred_output]
 
 
+class _Texts(BaseModel):
+    prompt: Text
+    completions: list[Annotated[str, Field(min_length=1)]]
+
+    def turns(self) -> Turns:
+        return [(self.prompt, completion) for completion in self.completions]
+
+
 _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
     "supervised": _Demonstration,
     "dpo": _Preference,
 }
-_SHAPES = {
-    "supervised": '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}',
-    "dpo": '{"input": {"messages": [...]}, "preferred_output": [...], "non_preferred_output": [...]}',
-}
-_DPO_KEYS = {"preferred_output", "non_preferred_output"}
 
 
 def read_lines(name: str, content: bytes, method: Method | None = None) -> Iterator[Line]:
-    """Without a method, the first line says which format the file has."""
+    """Without a method, the first example says which the file is for."""
     found = False
-    for number, text in enumerate(io.StringIO(_decode(name, content), newline=None), start=1):
-        # Files that were joined have a byte order mark within them.
-        if not (text := text.removeprefix("\ufeff")).strip():
-            continue
-        place, found = f"{name}, line {number}", True
-        fields = _parse(place, text)
-        shown: Method = "dpo" if fields.keys() & _DPO_KEYS else "supervised"
-        method = method or shown
-        if shown != method and (shown == "dpo" or "messages" in fields):
-            raise InvalidInput(f"{place}: it is an example for the method {shown}, not for {method}")
-        if shown == "supervised" and "messages" not in fields:
-            raise InvalidInput(
-                f"{place}: it must have the shape {_SHAPES['dpo' if 'chosen' in fields else method]}"
-            )
+    for place, fields in _objects(name, _decode(name, content)):
+        method, found = method or next(iter(methods_of(fields)), "supervised"), True
         try:
-            yield Line(place, _FORMATS[method].model_validate(fields).turns())
+            shaped = in_openai_shape(fields, method)
+            example = (
+                _Texts.model_validate(vars(shaped))
+                if isinstance(shaped, PlainText)
+                else _FORMATS[method].model_validate(shaped)
+            )
         except ValidationError as error:
             raise InvalidInput(f"{place}: {describe_problems(error.errors())}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"{place}: {error}") from None
+        yield Line(place, example.turns())
     if not found:
         raise InvalidInput(f"{name} has no examples")
+
+
+def _objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with its place in the file."""
+    for place, value in _array_items(name, text) if re.match(r"\s*\[", text) else _line_values(name, text):
+        if not isinstance(value, dict):
+            raise InvalidInput(f"{place}: it is not a JSON object. {_ONE_OBJECT_EACH}")
+        yield place, value
+
+
+def _array_items(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    items = _parse(name, 1, io.StringIO(text, newline=None).read())
+    return ((f"{name}, item {number}", item) for number, item in enumerate(items, start=1))
+
+
+def _line_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        # Files that were joined have a byte order mark within them.
+        if (line := line.removeprefix("\ufeff")).strip():
+            yield f"{name}, line {number}", _parse(name, number, line)
 
 
 def _decode(name: str, content: bytes) -> str:
@@ -143,15 +169,13 @@ def _decode(name: str, content: bytes) -> str:
         ) from None
 
 
-def _parse(place: str, text: str) -> dict[str, Any]:
+def _parse(name: str, line: int, text: str) -> Any:
+    """`text` begins on this line of the file."""
     try:
-        fields = json.loads(text.rstrip())
+        return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
+        line += error.lineno - 1
         cause = f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     except (ValueError, RecursionError) as error:
         cause = f"it cannot be read ({error})"
-    else:
-        if isinstance(fields, dict):
-            return fields
-        cause = "it is not a JSON object"
-    raise InvalidInput(f"{place}: {cause}. Each line must be one whole object")
+    raise InvalidInput(f"{name}, line {line}: {cause}. {_ONE_OBJECT_EACH}")

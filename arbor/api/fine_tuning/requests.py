@@ -19,7 +19,7 @@ _SHARED_OPTIONS = {
 }
 _OPTIONS = _SHARED_OPTIONS | {
     *("suffix", "save_steps", "save_total_limit", "learning_rate", "lr_scheduler_type", "warmup_steps"),
-    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "chat_template"),
 }
 
 

@@ -16,7 +16,7 @@ from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
-from arbor.sampling.models.chat import Conversation
+from arbor.sampling.models.conversation import Conversation
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 
 router = APIRouter(route_class=LargeBodyRoute)

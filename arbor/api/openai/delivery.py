@@ -96,9 +96,8 @@ def part_id(prefix: str, response_id: str, *place: int) -> str:
 
 def token_logprobs(delta: ChoiceDelta) -> list[Json]:
     def entry(logprob: float, token: int) -> Json:
-        text = delta.chat.token_text(token)
-        # A token that holds part of a character decodes to U+FFFD, whose bytes are not the token's.
-        return {"token": text, "logprob": logprob, "bytes": [] if "\ufffd" in text else list(text.encode())}
+        data = delta.chat.vocabulary.bytes_of(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     generation, span = delta.generation, delta.span
     scored = zip(

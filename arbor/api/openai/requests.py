@@ -18,7 +18,7 @@ from arbor.api.openai.tools import ToolChoice
 from arbor.api.services import RetryKey, User
 from arbor.config.section import Section, without_nulls
 from arbor.errors import InvalidInput
-from arbor.sampling.models.chat import Prompt
+from arbor.sampling.models.conversation import Prompt
 from arbor.sampling.models.grammar import ReplyRules
 from arbor.sampling.requests import SampleRequest
 
@@ -38,6 +38,9 @@ def _for_the_template(options: dict[str, Any]) -> dict[str, Any]:
     if barred := sorted(options.keys() & _NOT_FOR_TEMPLATES):
         raise ValueError(f"{barred[0]} cannot be set")
     return options
+
+
+TemplateOptions = Annotated[JsonObject, AfterValidator(_for_the_template)]
 
 
 def _only(*allowed: object) -> BeforeValidator:
@@ -190,9 +193,7 @@ class ConversationBody(SamplingBody):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     modalities: Annotated[Any, _only(["text"])] = None
-    chat_template_kwargs: Annotated[JsonObject, AfterValidator(_for_the_template)] = Field(
-        default_factory=dict
-    )
+    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
     top_logprobs: TopLogprobs = 0
 
     def template_options(self, reasoning_effort: str | None, verbosity: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from arbor.api.openai.delivery import Json, Writer, part_id, token_logprobs
-from arbor.sampling.models.chat import ToolCall
+from arbor.sampling.models.conversation import ToolCall
 from arbor.sampling.requests import ChoiceDelta, Response
 
 
@@ -56,7 +56,7 @@ class ResponseWriter(Writer):
         reasoning = delta.chat.tokenizer.encode(response.choices[0].reply.reasoning, add_special_tokens=False)
         usage = {
             "input_tokens": response.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": response.cached_tokens},
+            "input_tokens_details": {"cached_tokens": response.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": response.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": min(len(reasoning), response.completion_tokens)},
             "total_tokens": response.prompt_tokens + response.completion_tokens,

@@ -14,7 +14,7 @@ from arbor.api.openai.tools import Function, JsonSchema, reply_rules, response_s
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.config.section import Section
-from arbor.sampling.models.chat import Conversation
+from arbor.sampling.models.conversation import Conversation
 from arbor.sampling.requests import SampleRequest
 
 router = APIRouter(route_class=LargeBodyRoute)
@@ -31,6 +31,7 @@ class MessageItem(BaseModel):
 class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
     content: Content = ""
+    summary: Content = Field(default="", exclude=True)
 
 
 class CallItem(FunctionCall):
@@ -109,7 +110,7 @@ class ResponseBody(ConversationBody):
                 case MessageItem():
                     messages.append(ChatMessage(role=item.role, content=item.content))
                 case ReasoningItem():
-                    assistant().reasoning_content += item.content
+                    assistant().reasoning_content += item.content or item.summary
                 case CallItem():
                     call = MessageToolCall(id=item.call_id, function=item)
                     assistant().tool_calls = [*(assistant().tool_calls or []), call]

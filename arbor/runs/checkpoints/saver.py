@@ -1,5 +1,6 @@
 """Saving a run: named and periodic checkpoints for its user, and the state that recovery starts from."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,8 @@ from arbor.errors import ArborError, ProcessFailed, as_arbor_error
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.journal import Journal
 from arbor.runs.trainer_lease import TrainerLease
+from arbor.sampling.models.model import Model
+from arbor.sampling.models.standalone import make_standalone
 from arbor.store.folders import Folders, discard, write_manifest
 from arbor.store.records import Checkpoint
 
@@ -35,11 +38,12 @@ class CheckpointSaver:
         index: CheckpointIndex,
         trainer: TrainerLease,
         folders: Folders,
+        model: Model,
         options: RunOptions,
         save_seconds: float,
     ) -> None:
         self._journal, self._index, self._trainer, self._folders = journal, index, trainer, folders
-        self._options, self._save_seconds = options, save_seconds
+        self._model, self._options, self._save_seconds = model, options, save_seconds
         self._next_state_at = time.monotonic() + save_seconds
         # The last steps for which each was tried, with or without success.
         self._state_step = self._periodic_step = 0
@@ -99,6 +103,7 @@ class CheckpointSaver:
     async def _write(self, folder: Path, fill: Callable[[Path], Awaitable[None]]) -> None:
         async with self._folders.writing(folder, sync=True) as staging:
             await fill(staging)
+            await asyncio.to_thread(make_standalone, staging, self._model)
             write_manifest(staging, self._journal.record)
 
     def _report(self, error: ArborError | None, what: str) -> None:

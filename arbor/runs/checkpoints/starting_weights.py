@@ -1,15 +1,17 @@
 """What a new run begins from: a base model, and perhaps a checkpoint's weights and optimizer."""
 
 import asyncio
-import json
 import shutil
 from dataclasses import dataclass, field, replace
 
+from arbor.config.basics import DEQUANTISED_FOR_TRAINING
 from arbor.config.run import LoraOptions, RunOptions
 from arbor.errors import InvalidInput
-from arbor.protocol.filenames import ADAPTER_CONFIG, TRAINING_FOLDER
+from arbor.protocol.adapter_files import rank_and_alpha
+from arbor.protocol.filenames import TRAINING_FOLDER
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Folder, Model, Weights
+from arbor.store.adapters import SavedAdapter, check_adapter
 from arbor.store.folders import Folders, base_model_of, read_manifest
 
 
@@ -42,6 +44,7 @@ async def find_starting_weights(
         name = str(folders.checkpoint(run.id, "final"))
     weights = await catalog.find(name, user)
     start = await _starting_from(weights, options, user, catalog)
+    _require_trainable(start.model, start.options)
     # Without the option, a checkpoint keeps the template that it was trained with.
     template = weights.model.chat.tokenizer.chat_template
     if options.chat_template:
@@ -59,8 +62,7 @@ async def _starting_from(
     earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
 
     if weights.adapter:
-        saved = json.loads((folder.path / ADAPTER_CONFIG).read_bytes())
-        adapter = LoraOptions.parse({key: saved.get(key) for key in ("r", "lora_alpha", "target_modules")})
+        adapter = _options_of(await asyncio.to_thread(check_adapter, folder.path, weights.model.shapes))
         warnings = [
             f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)
         ]
@@ -72,10 +74,33 @@ async def _starting_from(
     return StartingWeights(weights.model, options)
 
 
+def _options_of(saved: SavedAdapter) -> LoraOptions:
+    """For people and for planning. The trainer goes by the folder itself."""
+    (rank, alpha), targets = rank_and_alpha(saved.config), saved.config.get("target_modules")
+    return LoraOptions.parse(
+        {"r": rank, "lora_alpha": alpha, "use_rslora": saved.config.get("use_rslora")}
+        | {"target_modules": targets if isinstance(targets, list) else saved.target_modules}
+    )
+
+
+def _require_trainable(model: Model, options: RunOptions) -> None:
+    if model.quantisation and model.quantisation not in DEQUANTISED_FOR_TRAINING:
+        raise InvalidInput(
+            f"{model.name} is quantised with {model.quantisation}, which Arbor cannot train; "
+            "use the model that it was made from"
+        )
+    if model.quantisation and not options.adapter:
+        raise InvalidInput(
+            f"{model.name} is quantised with {model.quantisation}, so its own weights cannot be trained; "
+            "set lora, or use the model that it was made from"
+        )
+
+
 def _conflicts(options: RunOptions, saved: LoraOptions) -> list[str]:
     if not (asked := options.lora_config):
         return ["the full weights"] if options.lora is False else []
     # Only the trainer knows which layers `all-linear`, `all-attention` and `all-mlp` stand for.
     same_layers = "all-" in str(asked.target_modules) or {*asked.target_modules} == {*saved.target_modules}
-    same = same_layers and (asked.r, asked.lora_alpha) == (saved.r, saved.lora_alpha)
+    scale = {"r", "lora_alpha", "use_rslora"}
+    same = same_layers and asked.model_dump(include=scale) == saved.model_dump(include=scale)
     return [] if same else ["the one in lora_config"]

@@ -17,7 +17,8 @@ from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.creation import NewRun
 from arbor.runs.finetune.record import Job, JobRecord, Method
 from arbor.sampling.choices import completion_room
-from arbor.sampling.models.chat import Conversation, Message
+from arbor.sampling.models.conversation import Conversation, Message
+from arbor.sampling.models.writing import reply_tokens, text_tokens
 from arbor.store.datasets import Dataset
 from arbor.store.folders import Folders
 
@@ -26,6 +27,9 @@ MAX_STORED_TOKENS = 250_000_000
 MAX_STEPS = 10_000_000
 _KEPT_CHECKPOINTS = 3
 
+# Prompts and their replies: as messages, or as text that no chat template touches.
+Turns = list[tuple[Conversation, Message] | tuple[str, str]]
+
 
 @dataclass(frozen=True)
 class Line:
@@ -33,7 +37,7 @@ class Line:
 
     # Its file and number, for errors.
     place: str
-    turns: list[tuple[Conversation, Message]]
+    turns: Turns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +82,7 @@ def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[bytes
     examples, trained, stored = [], 0, 0
     for line in lines:
         try:
-            turns = [_turn(conversation, reply, start) for conversation, reply in line.turns]
+            turns = [_turn(asked, reply, start) for asked, reply in line.turns]
             trained += sum(turn.completion_length for turn in turns)
             stored += DistinctLinks(turn.tokens for turn in turns).tokens
             if stored > MAX_STORED_TOKENS:
@@ -91,9 +95,12 @@ def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[bytes
     return examples, trained
 
 
-def _turn(conversation: Conversation, reply: Message, start: StartingWeights) -> Turn:
+def _turn(asked: Conversation | str, reply: Message | str, start: StartingWeights) -> Turn:
     chat = start.model.chat
-    prompt, completion = chat.prompt(conversation), chat.turn(conversation, reply)
+    if isinstance(asked, Conversation) and isinstance(reply, dict):
+        prompt, completion = chat.prompt(asked), reply_tokens(chat, asked, reply)
+    else:
+        prompt, completion = text_tokens(chat, str(asked), str(reply))
     if len(completion) > (room := completion_room(len(prompt), start.model, start.options)):
         raise InvalidInput(
             f"a reply has {len(completion)} tokens, but the context leaves room for {room} after its prompt"

@@ -12,9 +12,10 @@ from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import DistinctLinks, TokenChain
 from arbor.runs.grpo import mistakes
 from arbor.sampling.choices import completion_room
-from arbor.sampling.models.chat import Conversation, Message, prompt_key, reply_key
+from arbor.sampling.models.conversation import Conversation, Message, prompt_key, reply_key, said
 from arbor.sampling.models.model import Model
-from arbor.sampling.models.replies import Reply
+from arbor.sampling.models.parsing import Reply
+from arbor.sampling.models.writing import reply_tokens
 from arbor.sampling.workers.generation import Decoding
 from arbor.store.sample_table import SampleTable, StoredSample
 
@@ -124,7 +125,7 @@ class GroupResolver:
     def _by_text(self, prompt: bytes, reply: Reply) -> list[StoredSample]:
         """Equal texts can come from different tokens, so each repeat in a group takes the next newest."""
         key = prompt + reply_key(reply.content, reply.tool_calls)
-        reasoning, decode = reply.reasoning.strip(), self._model.chat.tokenizer.decode
+        reasoning, decode = reply.reasoning.strip(), self._model.chat.vocabulary.text
         equal = self._table.by_content(key)
         equal = [each for each in equal if not reasoning or reasoning in decode(each.sample.turn.completion)]
         equal = [each for each in equal if each.sample.policy_version == equal[0].sample.policy_version]
@@ -140,7 +141,8 @@ class GroupResolver:
                 "a completion with tool calls equals no sample of this run; post its sample_ids"
             )
         chat, conversation = self._model.chat, Conversation(text.messages)
-        completion = chat.completion(text.messages, text.reply.content, text.reply.reasoning)
+        reply = said("assistant", text.reply.content, reasoning_content=text.reply.reasoning)
+        completion = reply_tokens(chat, conversation, reply)
         temperature = Decoding(len(completion), self._options.temperature).scoring_temperature
         return Sample(Turn.of(chat.prompt(conversation), completion, temperature), "stop")
 

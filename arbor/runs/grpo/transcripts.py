@@ -58,8 +58,8 @@ def described_turns(samples: list[Sample], chat: Chat, new_only: bool) -> list[d
         shared = common_prefix(before, prompt) if new_only and before is not None else 0
         turns.append(
             {
-                "prompt": chat.tokenizer.decode(prompt[shared:]),
-                "completion": chat.tokenizer.decode(completion),
+                "prompt": chat.vocabulary.text(prompt[shared:]),
+                "completion": chat.vocabulary.text(completion),
                 "completion_tokens": turn.completion_length,
                 "finish_reason": sample.finish_reason,
                 "policy_version": sample.policy_version,

@@ -5,7 +5,7 @@ from typing import Any
 
 from arbor.errors import InvalidInput
 from arbor.sampling.models.lark import Lark, can_enforce, either
-from arbor.sampling.models.layout import KeyedArguments
+from arbor.sampling.models.layout import KeyedArguments, common_part
 from arbor.sampling.models.schemas import Schema, alternatives, choices_of, standing_alone, with_changed
 
 _DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
@@ -49,7 +49,7 @@ class _KeyedGrammar:
         # From the argument at hand to the last: if none has been written yet, and if some have.
         as_first = as_later = '""'
         for key, value in reversed(schema.get("properties", {}).items()):
-            argument = lark.rule(f"{lark.literal(key + layout.after_key)} {self._value(value)}")
+            argument = lark.rule(self._argument(key, value))
             first = f"{lark.literal(layout.before_first)} {argument} {as_later}"
             later = f"{lark.literal(layout.between)} {argument}"
             if key not in schema.get("required", []):
@@ -57,29 +57,33 @@ class _KeyedGrammar:
             as_first, as_later = lark.rule(first), lark.rule(f"{later} {as_later}")
         return as_first
 
-    def _value(self, schema: Any) -> str:
-        return either(
-            written for each in alternatives(schema, self._parameters) for written in self._ways(each)
-        )
+    def _argument(self, key: str, schema: Any) -> str:
+        # Literals that begin alike must be cut alike, since llguidance takes the longest and never goes back.
+        shared = common_part(self._layout.around_string[0], self._layout.around_other[0])
+        ways = (way for each in alternatives(schema, self._parameters) for way in self._ways(each, shared))
+        return f"{self._lark.literal(key + shared)} {either(ways)}"
 
-    def _ways(self, schema: Schema) -> Iterator[str]:
-        lark, (opening, closing) = self._lark, self._layout.quotes
-        closing += self._layout.after_value
+    def _ways(self, schema: Schema, written: str) -> Iterator[str]:
+        lark, (opening, closing) = self._lark, self._layout.around_string
+        opening = opening.removeprefix(written)
         if (choices := choices_of(schema)) is not None:
             yield from (lark.literal(opening + each + closing) for each in choices if isinstance(each, str))
             if others := [each for each in choices if not isinstance(each, str)]:
-                yield self._json({"enum": others})
+                yield self._json({"enum": others}, written)
             return
         if schema.get("type", "string") == "string":
             yield f"{lark.literal(opening)} {lark.text_until(closing, self._patterns(schema))}"
         if schema.get("type") != "string":
-            yield self._json(schema)
+            yield self._json(schema, written)
 
-    def _json(self, schema: Schema) -> str:
-        value = self._lark.json(standing_alone(schema, self._parameters), self._lenient)
-        return f"{value} {self._lark.literal(self._layout.after_value)}"
+    def _json(self, schema: Schema, written: str) -> str:
+        lark, (opening, closing) = self._lark, self._layout.around_other
+        value = lark.json(standing_alone(schema, self._parameters), self._lenient)
+        return f"{lark.literal(opening.removeprefix(written))} {value} {lark.literal(closing)}"
 
     def _patterns(self, schema: Schema) -> Iterator[str]:
+        if self._layout.escapes:
+            yield r"([^\\]|\\[\\nrt])*"
         if "minLength" in schema or "maxLength" in schema:
             yield f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"
         if pattern := schema.get("pattern"):

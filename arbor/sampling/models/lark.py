@@ -9,7 +9,8 @@ from typing import Any
 from llguidance import LLMatcher
 
 from arbor.errors import InvalidInput
-from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.features import CALL_ID
+from arbor.sampling.models.vocabulary import Vocabulary
 
 _ANY = "(?s:.*)"
 # With free whitespace, a weak model can fill its whole budget with it.
@@ -37,8 +38,8 @@ def can_enforce(pattern: str) -> bool:
 class Lark:
     """Its methods return expressions, and keep the definitions that those need."""
 
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._names: dict[str, str] = {}
 
     def grammar(self, start: str) -> str:
@@ -54,20 +55,16 @@ class Lark:
     def literal(self, text: str) -> str:
         """Text does not match a special token that is spelled the same, so those go by id."""
         parts: list[str] = []
-        for piece in self._chat.split_at_special_tokens(text):
+        for piece in self._vocabulary.split_at_tags(text):
             if isinstance(piece, int):
                 parts.append(f"<[{piece}]>")
             else:
                 parts += map(_quoted, filter(None, _JSON_KEY.split(piece)))
         return " ".join(parts) or '""'
 
-    def ending(self, text: str) -> str:
-        """This text up to its end token or, if it has none, followed by any of the model's."""
-        for piece in self._chat.split_at_special_tokens(text):
-            if isinstance(piece, int) and piece in self._chat.end_tokens:
-                before = text.partition(self._chat.token_text(piece))[0]
-                return f"{self.literal(before)} <[{piece}]>"
-        return f"{self.literal(text.rstrip())} <[{','.join(map(str, sorted(self._chat.end_tokens)))}]>"
+    def with_any_id(self, text: str) -> str:
+        """A literal in which the model makes up any call's id."""
+        return f" {regex(f'[a-zA-Z0-9]{{{len(CALL_ID)}}}')} ".join(map(self.literal, text.split(CALL_ID)))
 
     def text(self, without: str, patterns: Iterable[str] = ()) -> str:
         """Any text in which `without` does not begin, and that matches these regular expressions."""
@@ -85,13 +82,13 @@ class Lark:
 
     def _text(self, without: str, patterns: Iterable[str]) -> str:
         # Replies are parsed as text, so a special token must not be spelled out either.
-        markers = re.findall(r"<[^<>\s]*>|[^<\s]+|<", without)[:1]
+        markers = re.findall(r"<[^<>\n]*>|[^<\s]+|<", without)[:1]
         barred = [f"~({regex(_ANY)} {_quoted(marker)} {regex(_ANY)})" for marker in markers]
         return " & ".join([*map(regex, [_ANY, *patterns]), *barred])
 
     def _head(self, text: str) -> str:
         """What comes before the first special token."""
-        first = next(iter(self._chat.split_at_special_tokens(text)), "")
+        first = next(iter(self._vocabulary.split_at_tags(text)), "")
         return first if isinstance(first, str) else ""
 
     def _terminal(self, body: str) -> str:

@@ -17,12 +17,14 @@ from tokenizers.models import BPE
 
 from arbor.errors import ArborError, InvalidInput, ModelNotFound
 from arbor.processes.memory import ModelSize
-from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE
+from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, GENERATION_CONFIG
 from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
+from arbor.sampling.models.standalone import read_side_files
 from arbor.sampling.models.without_torch import import_transformers
+from arbor.store.adapters import check_adapter
 from arbor.store.folders import base_model_of, read_manifest
-from arbor.store.weights import Shapes, check_adapter, check_files_are_plain, fingerprint, read_shapes
+from arbor.store.weights import Shapes, check_files_are_plain, fingerprint, read_shapes
 
 log = logging.getLogger(__name__)
 
@@ -97,13 +99,19 @@ class ModelLoader:
         manifest = read_manifest(folder.path)
         step = manifest.step if manifest else 0
         if (config := folder.path / ADAPTER_CONFIG).is_file():
-            base = base_model_of(folder.path, json.loads(config.read_bytes())["base_model_name_or_path"])
-            model = (await self.find(base, require_access, manifest.revision if manifest else None)).model
-            if (template := folder.path / CHAT_TEMPLATE_FILE).is_file():
-                model = await self.with_template(model, template.read_text("utf-8"))
+            settings = json.loads(config.read_bytes())
+            if not settings.get("base_model_name_or_path"):
+                raise InvalidInput(f"{config} must name its model in base_model_name_or_path")
+            base = base_model_of(folder.path, settings["base_model_name_or_path"])
+            revision = manifest.revision if manifest else None
+            if not manifest and settings.get("revision") and not local_folder(base):
+                require_access(base)
+                revision = (await self._snapshot(base, settings["revision"])).path.name
+            model = (await self.find(base, require_access, revision)).model
+            model = await self.with_template(model, await asyncio.to_thread(_template_in, folder.path))
             return await self._once(
                 (folder, model),
-                lambda: Weights(model, folder, check_adapter(folder.path, model.shapes), step),
+                lambda: Weights(model, folder, check_adapter(folder.path, model.shapes).rank, step),
             )
         return await self._once((folder, name), lambda: Weights(_read_model(name, folder), step=step))
 
@@ -133,6 +141,15 @@ def _download(name: str, revision: str | None) -> Path:
         raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
 
 
+def _template_in(adapter: Path) -> str | None:
+    """Older releases of transformers saved it in the tokenizer's config."""
+    if (file := adapter / CHAT_TEMPLATE_FILE).is_file():
+        return file.read_text("utf-8")
+    file = adapter / "tokenizer_config.json"
+    template = json.loads(file.read_bytes()).get("chat_template") if file.is_file() else None
+    return template if isinstance(template, str) else None
+
+
 def _read_model(name: str, folder: Folder) -> Model:
     import_transformers()
     import transformers
@@ -140,20 +157,32 @@ def _read_model(name: str, folder: Folder) -> Model:
     if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
         raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
     check_files_are_plain(folder.path)
-    config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).get_text_config()
+    whole = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
+    config = whole.get_text_config()
+    quantised = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
         words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    chat, shapes = Chat(tokenizer, context_length, _end_tokens(folder.path, config)), read_shapes(folder.path)
+    chat = Chat(tokenizer, context_length, _end_tokens(folder.path, config), config.vocab_size)
+    shapes = read_shapes(folder.path)
     size = _size(config, shapes)
     return Model(
-        name, folder, chat, context_length, config.vocab_size, shapes, size, fingerprint(folder.path)
+        name,
+        folder,
+        chat,
+        context_length,
+        config.vocab_size,
+        shapes,
+        size,
+        fingerprint(folder.path),
+        quantised.get("quant_method", "an unnamed method") if quantised else None,
+        read_side_files(folder.path),
     )
 
 
 def _end_tokens(folder: Path, config: Any) -> list[int]:
-    file = folder / "generation_config.json"
+    file = folder / GENERATION_CONFIG
     ends = (json.loads(file.read_bytes()) if file.is_file() else vars(config)).get("eos_token_id")
     return [ends] if isinstance(ends, int) else list(ends or [])
 
@@ -163,7 +192,8 @@ def _size(config: Any, shapes: Shapes) -> ModelSize:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     matrices = [shape for name, shape in shapes.items() if len(shape) == 2 and re.search(r"\.\d+\.", name)]
     return ModelSize(
-        parameters=sum(map(math.prod, shapes.values())),
+        # MXFP4 packs two weights into each number of its blocks.
+        parameters=sum(math.prod(shape) * (1 + name.endswith("_blocks")) for name, shape in shapes.items()),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
         intermediate=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,

@@ -50,6 +50,10 @@ class Model:
     size: ModelSize = field(compare=False)
     # Of its files as they were when the server read the folder.
     fingerprint: str = field(compare=False)
+    # Its `quant_method`, if any.
+    quantisation: str | None = field(default=None, compare=False)
+    # What its checkpoints need of its folder, which may be gone by then.
+    side_files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     # The text of a template that `chat` has in place of the folder's own.
     other_template: str | None = field(default=None, compare=False)
 

@@ -7,11 +7,10 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from arbor.sampling.models.chat import Tool
+from arbor.sampling.models.conversation import Tool
+from arbor.sampling.models.values import JSON_TYPES
 
 Schema = dict[str, Any]
-
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 def parameters_of(tool: Tool) -> Schema:
@@ -61,18 +60,19 @@ def with_changed(schema: Any, keyword: str, change: Callable[[str], str | None])
     return changed
 
 
-def with_plain_types(tool: Tool) -> Tool:
-    """For transformers' parser, which casts an argument by its `type` and looks no further."""
-    root = parameters_of(tool)
-    with suppress(LookupError, TypeError, AttributeError, RecursionError):
-        properties = {
-            key: {"anyOf": list(map(_typed, alternatives(schema, root)))}
+def argument_types(name: str, tools: list[Tool]) -> dict[str, set[str]]:
+    """The JSON types that each argument of this tool may have. An integer counts as a number."""
+    with suppress(LookupError, TypeError, AttributeError, RecursionError, StopIteration):
+        root = parameters_of(next(tool for tool in tools if tool["function"]["name"] == name))
+        return {
+            key: {kind for each in alternatives(schema, root) for kind in _types(each)}
             for branch in alternatives(root, root)
             for key, schema in branch["properties"].items()
         }
-        return tool | {"function": tool["function"] | {"parameters": {"properties": properties}}}
-    return tool
+    return {}
 
 
-def _typed(schema: Schema) -> Schema:
-    return {"type": [_TYPES.get(type(each), "null") for each in choices_of(schema) or []]} | schema
+def _types(schema: Schema) -> list[str]:
+    if "type" not in schema:
+        return [JSON_TYPES[type(each)] for each in choices_of(schema) or []]
+    return [schema["type"].replace("integer", "number"), *["null"] * bool(schema.get("nullable"))]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from arbor.errors import Forbidden, InvalidInput
 from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.layout import reply_layout
+from arbor.sampling.models.conversation import Conversation
+from arbor.sampling.models.features import ASKED
 
 
 def template_text(option: str, only_by_name: bool) -> str:
@@ -32,9 +33,9 @@ def template_text(option: str, only_by_name: bool) -> str:
 
 def require_usable_template(chat: Chat) -> None:
     """A model that has to spell the end of its turn out as text would never be stopped there."""
-    ending = reply_layout(chat, {}).content_ending
-    pieces = chat.split_at_special_tokens(ending)
-    if re.search(r"<\S+>", ending) and not any(isinstance(piece, int) for piece in pieces):
+    chat.prompt_text(Conversation([ASKED]))
+    ending = chat.probe.ending_of_content()
+    if re.search(r"<\S+>", ending) and not chat.vocabulary.tags_in(ending):
         raise InvalidInput(
             f"chat_template: it ends a reply with {ending.strip()!r}, which is not a token of this model; "
             f"choose one that ends with {chat.tokenizer.eos_token} or another of its special tokens"

@@ -1,6 +1,8 @@
 """Starting workers and routers."""
 
+import asyncio
 import secrets
+from pathlib import Path
 
 import aiohttp
 
@@ -13,7 +15,8 @@ from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.router import Router
 from arbor.sampling.workers.service import REPLY_SECONDS
 from arbor.sampling.workers.worker import Worker
-from arbor.store.folders import Folders
+from arbor.store.adapters import check_adapter
+from arbor.store.folders import Folders, discard
 
 
 class Launcher:
@@ -23,6 +26,8 @@ class Launcher:
         self.engine, self.layout, self.timeouts = engine, layout, timeouts
         self.worker_sites = supervisor.sites.workers
         self._folders, self._supervisor = folders, supervisor
+        # By an adapter's name, where the engine may have put a copy of it.
+        self._copies: dict[str, Path] = {}
         # Without a key, SGLang and its router would answer any web page that finds their ports.
         # The router passes its caller's key on to the workers, so they all have the same.
         self._key = secrets.token_hex(16)
@@ -37,6 +42,16 @@ class Launcher:
         command = self.engine.command(spec, address, self._key, self._folders.scratch())
         process = self._supervisor.start("worker", command.words, assignment, command.environment, site=site)
         return Worker(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
+
+    async def adapter_folder(self, name: str, folder: Path, spec: PoolSpec) -> Path:
+        """Checks an adapter, and gives the folder that workers load it from until `forget_adapter`."""
+        adapter = await asyncio.to_thread(check_adapter, folder, spec.model.shapes)
+        copy = self._copies[name] = self._folders.scratch()
+        return await asyncio.to_thread(self.engine.readable_folder, adapter, spec.model.shapes, copy)
+
+    async def forget_adapter(self, name: str) -> None:
+        if copy := self._copies.pop(name, None):
+            await discard(copy)
 
     def router(self, assignment: Assignment, address: HostAndPort) -> Router:
         host, port = address

@@ -21,7 +21,7 @@ from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.router import Router
 from arbor.sampling.workers.service import Service
 from arbor.sampling.workers.worker import Worker
-from arbor.store.weights import check_adapter, check_full_weights
+from arbor.store.weights import check_full_weights
 
 log = logging.getLogger(__name__)
 
@@ -170,19 +170,20 @@ class Pool:
         await self._dispatcher.generate(generation, adapter, self._version, caller)
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        await asyncio.to_thread(check_adapter, folder, self.spec.model.shapes)
+        folder = await self._launcher.adapter_folder(name, folder, self.spec)
         async with self._lock:
             try:
                 await self._on_every_worker(lambda worker: worker.load_adapter(name, folder))
             except BaseException:  # Some workers may have loaded it before the failure.
                 unloading = (worker.unload_adapter(name) for worker in self.workers)
-                await asyncio.gather(*unloading, return_exceptions=True)
+                await asyncio.gather(*unloading, self._launcher.forget_adapter(name), return_exceptions=True)
                 raise
             self._adapters[name] = folder
 
     async def unload_adapter(self, name: str) -> None:
         async with self._lock:
             del self._adapters[name]
+            await self._launcher.forget_adapter(name)
             await self._on_every_worker(lambda worker: worker.unload_adapter(name))
 
     async def update_weights(self, folder: Path, version: str) -> None:

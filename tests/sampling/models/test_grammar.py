@@ -3,10 +3,8 @@
 import datetime
 import enum
 import functools
-import importlib.resources
 import json
 import random
-import re
 
 import jsonschema
 import numpy as np
@@ -15,9 +13,11 @@ import pytest
 
 from arbor.errors import InvalidInput
 from arbor.modeling.grammars import Grammars
-from arbor.sampling.models.chat import Chat, Conversation
+from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.conversation import Conversation, said
 from arbor.sampling.models.grammar import ReplyRules, reply_grammar
 from arbor.sampling.models.replies import ReplyFormat
+from arbor.sampling.models.writing import reply_tokens
 from tests import tiny
 from tests.servers import HELLO
 
@@ -61,28 +61,27 @@ FAMILIES = [
         "llama3_1",
     ),
     *("gptoss", "glm4moe", "glm4_7", "nemotron_3_nano", "gemma4", "lfm2_2_5", "laguna_v4"),
+    *(
+        "deepseekv3",
+        "deepseekv3_v5",
+        "deepseekv4_1_flash",
+        "mistral_large_4",
+        "olmo3_instruct",
+        "lfm2_2_5_v4",
+    ),
 ]
-# What real tokenizers have as single tokens. A borrowed template's tags are plain text instead.
-TAGS = r"<\|[^<>\s]*>|<[^<>\s]*\|>|</?(?:think|tool_call|arg_key|arg_value|assistant)>"
-ENDS = [
-    "<|eot_id|>",
-    "<|call|>",
-    "<|return|>",
-    "<turn|>",
-    "<|tool_response>",
-    "<|observation|>",
-    "</assistant>",
+
+WISHES = [
+    *("\n</think>\n\n", "</think>\n", "[/THINK]", "\n</parameter>\n", "</arg_value>", "</atem:parameter>"),
+    *("</\uff5cDSML\uff5c parameter>", "'", '"', "\n", "ab", "<tool_call>\n", ""),
 ]
 
 
 @functools.cache
 def chat_for(template, tags_are_tokens=True):
-    tokenizer = tiny.make_tokenizer(text := tiny.trl_template(template))
-    tokenizer.bos_token = "<|im_start|>"
-    tags = sorted(set(re.findall(TAGS, text)))
-    tokenizer.add_tokens(tags if tags_are_tokens else [tag for tag in tags if "|" in tag or tag in ENDS])
-    chat = Chat(tokenizer, 2**16, [tokenizer.vocab[end] for end in ENDS if end in tokenizer.vocab])
-    return chat, Grammars(tokenizer, len(tokenizer))
+    """A borrowed template's tags are plain text, but for those that end a turn."""
+    tokenizer = tiny.tokenizer_for(template, tiny.TAGS if tags_are_tokens else tiny.END_TAGS)
+    return Chat(tokenizer, 2**16), Grammars(tokenizer, len(tokenizer))
 
 
 class Grammar:
@@ -91,31 +90,24 @@ class Grammar:
         self.conversation = Conversation(HELLO, tools, options)
         self.prompt = self.chat.prompt(self.conversation)
         self.text = reply_grammar(rules, self.conversation, self.prompt, self.chat)
-        self.format = ReplyFormat(self.chat, self.prompt, (), True, tools)
+        self.format = ReplyFormat(self.chat, self.prompt, (), self.conversation, tools)
 
     def walk(self, seed):
         """Free text is kept to a few letters, and now and then tries to spell out what would close it."""
         matcher, tokens, chance = self._grammars.matcher(self.text), [], random.Random(seed)
-        texts = [self.chat.token_text(token) for token in range(len(self.chat.tokenizer))]
-        wish = ""
+        texts = list(map(self.chat.vocabulary.bytes_of, range(len(self.chat.tokenizer))))
+        wish = b""
         while not tokens or tokens[-1] not in self.chat.end_tokens:
             bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits).tolist()
-            if len(allowed) > 100:
-                closers = [
-                    "\n</think>\n\n",
-                    "</think>\n",
-                    "\n</parameter>\n",
-                    "</arg_value>",
-                    "'",
-                    '"',
-                    "\n",
-                    "ab",
-                ]
-                wish = wish or chance.choice([*closers, "<tool_call>\n", ""])
+            if len(allowed) > 100 or wish[:1] >= b"\x80":
+                wish = wish or chance.choice(WISHES).encode()
                 tags = [token for token in allowed if token < 3 or token >= tiny.VOCABULARY]
-                spelled = [token for token in allowed if wish and texts[token] == wish[0]]
-                allowed, wish = spelled or tags or [texts.index("a")], wish[1:] if spelled else ""
+                spelled = [token for token in allowed if wish and texts[token] == wish[:1]]
+                allowed, wish = (
+                    spelled or tags or [token for token in allowed if texts[token] == b"a"] or allowed,
+                    wish[1:] if spelled else b"",
+                )
             tokens.append(chance.choice(allowed))
             matcher.advance(tokens[-1])
             assert not matcher.error
@@ -125,14 +117,11 @@ class Grammar:
     def allows(self, tokens):
         return None not in list(self._grammars.matcher(self.text).masks_of(tokens))
 
-    def as_the_template_writes(self, **reply):
-        """The tokens of a reply, with its reasoning if the template keeps that."""
-        reply = {"role": "assistant", "content": "", "reasoning_content": "hmm", "thinking": "hmm"} | reply
-        before = self.chat.render(self.conversation, add_generation_prompt=True)
-        whole = Conversation([*HELLO, reply], self.conversation.tools, self.conversation.template_options)
-        text = self.chat.render(whole, add_generation_prompt=False)
-        assert text.startswith(before)
-        return self.chat.tokenizer.encode(text.removeprefix(before).rstrip(), add_special_tokens=False)
+    def as_the_template_writes(self, content="", **parts):
+        layout = self.chat.layout.reasoning
+        thinks = layout and not layout.is_closed_by(self.chat.end_of(self.prompt))
+        reply = said("assistant", content, reasoning_content=thinks and "hmm", **parts)
+        return reply_tokens(self.chat, self.conversation, reply)
 
 
 def check(calls):
@@ -162,7 +151,7 @@ def test_with_tools_and_a_schema_a_reply_is_a_call_or_the_answer(template):
 
 
 @pytest.mark.parametrize("tags_are_tokens", [True, False])
-@pytest.mark.parametrize("template", [name for name in FAMILIES if name != "qwen3_5_nothink"])
+@pytest.mark.parametrize("template", FAMILIES)
 def test_the_grammar_allows_the_templates_own_tokens_and_no_wrong_argument(template, tags_are_tokens):
     def call(**arguments):
         return [{"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}]
@@ -174,8 +163,7 @@ def test_the_grammar_allows_the_templates_own_tokens_and_no_wrong_argument(templ
         assert grammar.allows(grammar.as_the_template_writes(tool_calls=call(city="São <b> Paulo", days=3)))
         assert not grammar.allows(grammar.as_the_template_writes(tool_calls=call(city="Rome", days="some")))
         assert not grammar.allows(grammar.as_the_template_writes(tool_calls=call(town="Rome")))
-        if template != "gemma4":  # It drops the reasoning before content.
-            assert grammar.allows(grammar.as_the_template_writes(content="Hi")) == rules.allows_free_text
+        assert grammar.allows(grammar.as_the_template_writes(content="Hi")) == rules.allows_free_text
 
 
 @pytest.mark.parametrize(
@@ -194,17 +182,19 @@ def test_reasoning_may_come_first_unless_the_template_has_none_or_it_is_off(temp
     assert any(grammar.walk(seed).reasoning.strip() for seed in range(16)) == reasons
 
 
-def test_every_template_with_calls_gets_a_grammar_or_a_refusal_by_name():
-    refused = set()
-    for file in (importlib.resources.files("trl") / "chat_templates").glob("*.jinja"):
-        if "training" in file.stem or not chat_for(file.stem)[0].writes_tool_calls:
-            continue
-        try:
-            check(calls := Grammar(file.stem, ReplyRules("required")).walk(0).tool_calls)
-            assert calls, file.stem
-        except InvalidInput as error:
-            refused.add((file.stem.partition("_")[0], str(error).partition(":")[0]))
-    assert refused == {("deepseekv3", "tool_choice")}
+def test_every_template_with_calls_gets_a_grammar():
+    layouts = {chat_for(name)[0].layout: name for name in tiny.trl_template_names() if "training" not in name}
+    for name in (name for layout, name in layouts.items() if layout.calls):
+        check(calls := Grammar(name, ReplyRules("required")).walk(0).tool_calls)
+        assert calls, name
+
+
+@pytest.mark.parametrize("template", [*FAMILIES, "mistral", "cohere2", "deepseek_r1_distill"])
+def test_a_schema_alone_gives_json_where_the_template_puts_content(template):
+    grammar = Grammar(template, ReplyRules(schema=ANSWER), tools=[])
+    reply = grammar.walk(0)
+    jsonschema.validate(json.loads(reply.content), ANSWER)
+    assert not reply.reasoning
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_coder"])

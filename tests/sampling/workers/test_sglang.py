@@ -10,6 +10,7 @@ import pytest
 
 from tests import tiny
 from tests.api.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
+from tests.runs.checkpoints.test_foreign_adapters import check_trains_further, make
 from tests.servers import (
     HELLO,
     SGLANG_RELEASES,
@@ -96,6 +97,20 @@ def assert_workers_match_the_trainer(run, workers, llama):
         assert [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(
             logprobs, abs=1e-3
         )
+
+
+@on_both_releases
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True, "target_modules": "all-linear"},
+        {"target_modules": r".*\.0\.self_attn\.q_proj|.*\.1\.(self_attn\.v|mlp\.up)_proj"},
+        {"target_modules": ["k_proj", "o_proj"], "layers_to_transform": [1]},
+    ],
+    ids=["rslora", "parts-of-fused-layers", "one-layer"],
+)
+def test_an_adapter_that_sglang_would_misread_gives_pefts_logprobs(sglang, llama, tmp_path, settings):
+    check_trains_further(sglang, make(tmp_path, llama, **settings), lambda: tiny.load(llama))
 
 
 def kill_one_and_see_it_return(server, run, workers, llama):

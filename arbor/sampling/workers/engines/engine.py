@@ -12,6 +12,8 @@ from arbor.processes.sites import HostAndPort
 from arbor.sampling.workers.engines import wire
 from arbor.sampling.workers.generation import Generation
 from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.store.adapters import SavedAdapter
+from arbor.store.weights import Shapes
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Engine(ABC):
     @property
     def why_seeds_are_ignored(self) -> str | None:
         return None
+
+    def readable_folder(self, adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
+        """The folder to load this adapter from: its own, or the unused path `scratch` with a copy in it."""
+        return adapter.folder
 
     def request(
         self, generation: Generation, adapter: str | None, seed: int, priority: int

@@ -14,8 +14,11 @@ from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.memory import GIB, WorkerMemory
 from arbor.processes.sites import LOOPBACK, HostAndPort, python
+from arbor.sampling.workers.engines import sglang_adapters
 from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
 from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.store.adapters import SavedAdapter
+from arbor.store.weights import Shapes
 
 # SGLang sets aside memory for this many adapters when it starts.
 _ADAPTER_SLOTS = 4
@@ -82,6 +85,9 @@ class SGLang(Engine):
 
     def offer(self, need: PoolSpec) -> PoolSpec:
         return replace(need, adapter_rank=_slot_rank(need.adapter_rank))
+
+    def readable_folder(self, adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
+        return sglang_adapters.readable_folder(adapter, base, scratch)
 
     def command(self, spec: PoolSpec, address: HostAndPort, key: str, scratch: Path) -> WorkerCommand:
         host, port = address

@@ -1,0 +1,182 @@
+"""The shapes that people keep training data in, each turned into OpenAI's.
+
+Text that no chat template is to touch becomes a `PlainText`. A line that fits no shape raises ValueError.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from arbor.runs.finetune.record import Method
+from arbor.sampling.models.layout import common_part
+
+Json = dict[str, Any]
+
+_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function_response"], "tool"),
+    "human": "user",
+}
+_EXPECTED = {
+    "supervised": '"messages", "conversations", "text", "prompt" and "completion", '
+    'or "instruction" and "output"',
+    "dpo": '"chosen" and "rejected", or "input", "preferred_output" and "non_preferred_output"',
+}
+
+
+@dataclass(frozen=True)
+class PlainText:
+    prompt: Any
+    completions: list[Any]
+
+
+def methods_of(line: Json) -> list[Method]:
+    """Those that it is an example for. Some data sets serve both."""
+    keys = {key for key, value in line.items() if value is not None}
+    pair = bool(keys & {"chosen", "rejected", "preferred_output", "non_preferred_output"})
+    conversation = next(filter(None, map(line.get, _CONVERSATION_KEYS)), None)
+    # Beside a pair, a conversation may be only its prompt.
+    single = keys & {"completion", "output", "text"} or (not pair and keys & {*_CONVERSATION_KEYS})
+    answered = pair and isinstance(conversation, list) and _role(_message(conversation[-1])) == "assistant"
+    methods: dict[Method, object] = {"dpo": pair, "supervised": single or answered}
+    return [method for method, fits in methods.items() if fits]
+
+
+def in_openai_shape(line: Json, method: Method) -> Json | PlainText:
+    line = {key: value for key, value in line.items() if value is not None}
+    if method not in (methods := methods_of(line)):
+        if methods:
+            raise ValueError(f"it is an example for the method {methods[0]}, not for {method}")
+        raise ValueError(f"it must have {_EXPECTED[method]}; its keys are {', '.join(line)[:200] or 'none'}")
+    if media := [key for key in ("image", "images", "audios", "videos") if line.get(key)]:
+        raise ValueError(f"{media[0]}: only text can be trained")
+    return _demonstration(line) if method == "supervised" else _preference(line)
+
+
+def _demonstration(line: Json) -> Json | PlainText:
+    if isinstance(line.get("label"), bool) and "text" not in line:
+        raise ValueError(
+            "label: unpaired preferences are not supported; keep the good lines, without a label"
+        )
+    if key := next(filter(line.__contains__, _CONVERSATION_KEYS), None):
+        return _chat(line, _messages(line[key]))
+    if {"instruction", "output"} <= line.keys():
+        return _chat(line, [*_alpaca_prompt(line), *_messages(line["output"], "assistant")])
+    if {"prompt", "completion"} <= line.keys():
+        if isinstance(line["prompt"], str) and isinstance(line["completion"], str):
+            return PlainText(line["prompt"], [line["completion"]])
+        prompt = _messages(line["prompt"], "user")
+        return _chat(line, [*_untrained(prompt), *_after(prompt, _messages(line["completion"], "assistant"))])
+    if "text" in line:
+        return PlainText("", [line["text"]])
+    raise ValueError(f"it must have {_EXPECTED['supervised']}; its keys are {', '.join(line)[:200]}")
+
+
+def _preference(line: Json) -> Json | PlainText:
+    if "preferred_output" in line or "non_preferred_output" in line:
+        return line
+    if not {"chosen", "rejected"} <= line.keys():
+        raise ValueError('it must have both "chosen" and "rejected"')
+    pair, prompt = [line["chosen"], line["rejected"]], line.get("prompt")
+    if "instruction" in line:
+        prompt = _alpaca_prompt(line)
+    elif prompt is None:
+        prompt = next(filter(None, map(line.get, _CONVERSATION_KEYS)), None)
+    if all(isinstance(each, str) for each in pair) and not isinstance(prompt, list):
+        return _plain_pair(line) if prompt is None else PlainText(prompt, pair)
+    chosen, rejected = (_messages(each, "assistant") for each in pair)
+    # As in TRL, two whole conversations have their prompt in common, whatever stands beside them.
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    if not shared and prompt is None:
+        raise ValueError('it has no "prompt", and "chosen" and "rejected" do not begin alike')
+    messages = chosen[:shared] or _messages(prompt, "user")
+    if shared and isinstance(prompt, list) and _role(chosen[0]) == "assistant":
+        messages = [*_messages(prompt), *messages]
+    if len(chosen) > shared + 1 or len(rejected) > shared + 1:
+        raise ValueError('"chosen" and "rejected" must differ in their last message alone')
+    outputs = {"preferred_output": chosen[shared:], "non_preferred_output": rejected[shared:]}
+    return {"input": _chat(line, messages)} | outputs
+
+
+def _plain_pair(line: Json) -> PlainText:
+    """Two whole texts. A word, and the space before it, belong to the part in which they end."""
+    if other := sorted(line.keys() & {"question", "query", "input", "context"}):
+        raise ValueError(f'it has no "prompt"; if "{other[0]}" is that, rename it')
+    pair = [line["chosen"], line["rejected"]]
+    if not (prompt := common_part(*pair).rpartition(" ")[0]):
+        raise ValueError('it has no "prompt", and "chosen" and "rejected" do not begin alike')
+    return PlainText(prompt, [each.removeprefix(prompt) for each in pair])
+
+
+def _alpaca_prompt(line: Json) -> list[Any]:
+    parts, history = [line["instruction"], line.get("input", "")], line.get("history", [])
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError('"instruction" and "input" must be text')
+    if not (isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history)):
+        raise ValueError('"history" must be a list of pairs')
+    earlier = [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _chat(line: Json, messages: Any) -> Json:
+    if (system := line.get("system")) and isinstance(messages, list):
+        first = {"role": "system", "content": system}
+        messages = [first, *_after([first], messages)]
+    tools = _parsed("tools", line.get("tools") or line.get("functions"))
+    if isinstance(tools, list):
+        tools = [_as_function(tool) if isinstance(tool, dict) and "name" in tool else tool for tool in tools]
+    return {"messages": messages, "tools": tools, "chat_template_kwargs": line.get("chat_template_kwargs")}
+
+
+def _as_function(fields: Json) -> Json:
+    return {"type": "function", "function": {key: value for key, value in fields.items() if key != "type"}}
+
+
+def _messages(value: Any, role: str | None = None) -> list[Any]:
+    """With a role, a text or a single message may stand for the list."""
+    if role and not isinstance(value, list):
+        value = [value if isinstance(value, dict) else {"role": role, "content": value}]
+    if not isinstance(value, list):
+        raise ValueError("a conversation must be a list of messages")
+    return list(map(_message, value))
+
+
+def _message(message: Any) -> Any:
+    if not (isinstance(message, dict) and isinstance(speaker := message.get("from"), str)):
+        return message
+    rest = {key: value for key, value in message.items() if key not in ("from", "value")}
+    parts = {"content": message.get("value")}
+    if speaker == "function_call":
+        calls = _parsed("function_call", message.get("value"))
+        parts = {
+            "tool_calls": [{"function": call} for call in (calls if isinstance(calls, list) else [calls])]
+        }
+    return {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())} | parts | rest
+
+
+def _role(message: Any) -> Any:
+    return message.get("role") if isinstance(message, dict) else None
+
+
+def _untrained(messages: list[Any]) -> list[Any]:
+    return [each | {"weight": 0} if _role(each) == "assistant" else each for each in messages]
+
+
+def _after(prompt: list[Any], messages: list[Any]) -> list[Any]:
+    """Some data sets say the prompt again."""
+    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+
+
+def _parsed(key: str, value: Any) -> Any:
+    """Parquet and Arrow cannot hold objects of varying shape, so data sets keep these as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{key}: it is not valid JSON ({error})") from None

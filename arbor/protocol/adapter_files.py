@@ -1,0 +1,37 @@
+"""What PEFT's files say of a LoRA adapter, for every process that reads them."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# transformers adds and drops these prefixes between a model's files and each class that loads them.
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|gpt_neox|backbone)\.)+")
+_MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+# The parts of a model that text never passes through.
+NOT_FOR_TEXT = re.compile(r"mtp|visual|vision|audio|multi_modal")
+_PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8}
+
+
+def bare_name(name: str) -> str:
+    """A layer's or a tensor's name, the same whichever class the model is loaded as."""
+    return _WRAPPERS.sub("", name)
+
+
+def matrix_names(layer: str) -> tuple[str, str]:
+    return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
+
+
+def layer_of(tensor_name: str) -> str | None:
+    """None unless the tensor is one of a linear layer's two matrices."""
+    return found[1] if (found := _MATRIX.fullmatch(tensor_name)) else None
+
+
+def rank_and_alpha(config: Mapping[str, Any]) -> tuple[int, float]:
+    settings = _PEFT_DEFAULTS | dict(config)
+    return int(settings["r"]), float(settings["lora_alpha"])
+
+
+def scale_of(config: Mapping[str, Any]) -> float:
+    rank, alpha = rank_and_alpha(config)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -1,0 +1,163 @@
+"""Reading tool calls out of a reply's text, in the layout of a chat template."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+import regex
+
+from arbor.sampling.models.conversation import Tool, ToolCall
+from arbor.sampling.models.features import CALL_ID, NAME
+from arbor.sampling.models.layout import TAG, CallLayout, KeyedArguments
+from arbor.sampling.models.schemas import argument_types
+from arbor.sampling.models.values import read_json, read_value, typed
+
+_WORD = r"""[^\s<>"'(){}\[\]]{1,256}"""
+_PLACEHOLDERS = {NAME: f"(?P<name>{_WORD})", CALL_ID: _WORD}
+_KEY = r"""(?P<key>[^\n<>"'(){}\[\]]{1,256}?)"""
+# Where a call that is one JSON object has its name.
+_OBJECT_OPENING = re.compile(r'\{\s*"(\w+)":\s*"$')
+
+# gpt-oss's template has one way to begin a call, and the model's format, Harmony, allows several.
+HARMONY_OPENING = " to=functions."
+_CHANNEL, _RECIPIENT = r"<\|channel\|>\w+\s*", rf"to=functions\.{_PLACEHOLDERS[NAME]}\s*"
+_HARMONY_HEAD = (
+    rf"(?:{_CHANNEL}{_RECIPIENT}|{_RECIPIENT}{_CHANNEL})(?:<\|constrain\|>\s*)?\w*\s*<\|message\|>"
+)
+# Llama 3 may put this before a call.
+_PYTHON_TAG = r"(?:<\|python_tag\|>)?"
+
+
+def loosely(text: str) -> str:
+    """A pattern for this text with any spacing inside it, and none around it."""
+    atoms = re.findall(rf"{TAG}|{NAME}|\w+|\S", text)
+    return r"\s*".join(_PLACEHOLDERS.get(atom) or regex.escape(atom) for atom in atoms)
+
+
+def call_reader(layout: CallLayout) -> "CallReader":
+    is_object = _OBJECT_OPENING.search(layout.opening) and not layout.keyed and "}" in layout.ending
+    return _ObjectCalls(layout) if is_object else _NamedCalls(layout)
+
+
+class CallReader(ABC):
+    def __init__(self, head: str, next_head: str | None, ending: str) -> None:
+        """Patterns for what comes before the first call's body, before a later one's, and after the last."""
+        self.head = head
+        self._head, self._ending = regex.compile(head), regex.compile(rf"\s*{ending}")
+        self._next_head = regex.compile(rf"\s*{next_head}" if next_head else "(?!)")
+
+    def read(self, text: str, tools: list[Tool], has_ended: bool) -> tuple[list[ToolCall], str]:
+        """The calls, and the text around them. Raises ValueError if one is malformed or cut off."""
+        calls, around, place = [], "", 0
+        while head := self._head.search(text, place):
+            around += text[place : head.start()]
+            while head:
+                call, place = self._body(text, head, tools)
+                calls.append(call)
+                head = self._next_head.match(text, place)
+            # A model that ends its turn before the last closing tag has still made its call.
+            if not (ending := self._ending.match(text, place, partial=has_ended)):
+                raise ValueError("the call does not end")
+            place = ending.end()
+        return calls, around + text[place:]
+
+    @abstractmethod
+    def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ToolCall, int]:
+        """The call that follows this head, and where its arguments end."""
+
+
+class _ObjectCalls(CallReader):
+    """Each call is one JSON object, whose keys may come in any order."""
+
+    def __init__(self, layout: CallLayout) -> None:
+        inner = _OBJECT_OPENING.search(layout.opening)
+        assert inner
+        self._name_key, self._arguments_key = inner[1], re.findall(r"\w+", layout.after_name)[-1]
+        opening = loosely(layout.opening[: inner.start()])
+        # With no tag before it, only its keys tell a call from an answer in JSON.
+        self._is_bare = not opening
+        keys = rf'\s*"(?:{self._name_key}|{self._arguments_key}|type)"'
+        head = rf"{opening}\s*(?P<body>\{{)" if opening else rf"{_PYTHON_TAG}(?P<body>\{{){keys}"
+        between = layout.between and loosely(layout.between.partition("}")[2].removesuffix(inner[0]))
+        next_head = None if between is None else rf"{between}\s*(?P<body>\{{)"
+        super().__init__(head, next_head, loosely(layout.ending.partition("}")[2]))
+
+    def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ToolCall, int]:
+        fields, end = read_json(text, head.start("body"))
+        name = fields.pop(self._name_key, None)
+        arguments = fields.pop(self._arguments_key, None if self._is_bare else {})
+        if isinstance(arguments, str):
+            arguments = typed(arguments, {"object"}, quoted=True)
+        if not isinstance(name, str) or fields.keys() - {"type", "id"}:
+            raise ValueError("the object is no call")
+        return _json_call(name, arguments, tools), end
+
+
+class _NamedCalls(CallReader):
+    """Each call is its name between tags, and then its arguments."""
+
+    def __init__(self, layout: CallLayout) -> None:
+        self._keyed = layout.keyed
+        head, ending = loosely(f"{layout.opening} {NAME} {layout.after_name}"), loosely(layout.ending)
+        next_head = layout.between and loosely(f"{layout.between} {NAME} {layout.after_name}")
+        super().__init__(_HARMONY_HEAD if layout.opening == HARMONY_OPENING else head, next_head, ending)
+        first_line = loosely(layout.ending.strip().partition("\n")[0])
+        self._after_call = "|".join(filter(None, [next_head, first_line, r"\Z"]))
+
+    def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ToolCall, int]:
+        name, start = head["name"], head.end()
+        if self._keyed:
+            arguments, end = self._keyed_arguments(text, start, self._keyed, argument_types(name, tools))
+            return ToolCall(name, arguments), end
+        arguments, end = read_json(text, len(text) - len(text[start:].lstrip()))
+        return _json_call(name, arguments, tools), end
+
+    def _keyed_arguments(
+        self, text: str, place: int, layout: KeyedArguments, types: dict[str, set[str]]
+    ) -> tuple[dict[str, Any], int]:
+        (before_string, after_string), (before_other, after_other) = layout.around_string, layout.around_other
+        quoted = before_string != before_other
+        # A string with escapes shows its own end, as a number or a list does.
+        opens_string = "(?!)" if layout.escapes else _up_to_value(before_string)
+        key = rf"\s*{_KEY}\s*(?:(?P<string>{opens_string})|{_up_to_value(before_other)})"
+        first, later = (rf"\s*{loosely(before)}{key}" for before in (layout.before_first, layout.between))
+        # A string may hold its own closing, so that counts only before the next argument or the call's end.
+        string_end = regex.compile(rf"{_from_value(after_string)}(?={later}|\s*(?:{self._after_call}))")
+        quote = after_string if re.fullmatch(TAG, after_string) and not after_other else ""
+        arguments: dict[str, Any] = {}
+        while found := regex.compile(later if arguments else first).match(text, place):
+            if found["string"] is not None:
+                end = string_end.search(text, found.end())
+                value = text[found.end() : end.start() if end else None]
+            else:
+                value, place = read_value(text, found.end(), quote)
+                end = regex.compile(rf"\s*{loosely(after_other)}").match(text, place)
+            if not end or found["key"] in arguments:
+                raise ValueError("an argument does not end, or is given twice")
+            name, place = found["key"], end.end()
+            arguments[name] = (
+                typed(value, types.get(name, set()), quoted) if isinstance(value, str) else value
+            )
+        return arguments, place
+
+
+def _json_call(name: str, arguments: Any, tools: list[Tool]) -> ToolCall:
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are no object")
+    types = argument_types(name, tools)
+    return ToolCall(
+        name,
+        {
+            key: typed(value, types.get(key, set()), quoted=True) if isinstance(value, str) else value
+            for key, value in arguments.items()
+        },
+    )
+
+
+def _up_to_value(text: str) -> str:
+    """Beside a value, only the template's own line break is no part of it."""
+    return loosely(text) + r"\n?" * text.endswith("\n")
+
+
+def _from_value(text: str) -> str:
+    return r"\n?" * text.startswith("\n") + loosely(text)

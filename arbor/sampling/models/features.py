@@ -1,0 +1,170 @@
+"""What a conversation can hold that a chat template may leave out, or want in a form of its own.
+
+Each feature has an example made of probe words, which a template that has the feature writes out.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from arbor.sampling.models.conversation import Conversation, Message, Tool, said
+
+Rewrite = Callable[[Conversation], Conversation]
+
+QUESTION, REASONING, CONTENT, NAME = "probe_question", "probe_reasoning", "probe_content", "probe_name"
+FOLLOW_UP, RESULT, _SYSTEM, _LATER = "probe_follow_up", "probe_result", "probe_system", "probe_later"
+# As long as Mistral's templates demand.
+CALL_ID = "probeid00"
+
+
+def probe_call(arguments: dict[str, Any], call_id: str = CALL_ID) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": NAME, "arguments": arguments}}
+
+
+def _complete(tool: Tool) -> Tool:
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {"function": tool["function"] | empty | tool["function"]}
+
+
+_BARE_TOOL = {"type": "function", "function": {"name": NAME}}
+TOOLS = [_complete(_BARE_TOOL)]
+ASKED, ANSWERED = said("user", QUESTION), said("tool", RESULT, tool_call_id=CALL_ID, name=NAME)
+
+
+@dataclass(frozen=True)
+class Feature:
+    # For a refusal.
+    name: str
+    example: Conversation
+    words: tuple[str, ...]
+    # For a template that does not write the example as it stands. The first that helps is used.
+    rewrites: tuple[Rewrite, ...] = ()
+    # Whether a message, at its place, has the feature. If so, a template that lacks it is refused.
+    needed_by: Callable[[Message, int], object] = lambda message, place: False
+
+
+def _each(change: Callable[[Message], Message]) -> Rewrite:
+    return lambda conversation: replace(conversation, messages=list(map(change, conversation.messages)))
+
+
+def _each_call(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    calls = [call | change(call) for call in message.get("tool_calls", [])]
+    return message | {"tool_calls": calls} if calls else message
+
+
+@_each
+def _content_as_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _reasoning_as(key: str) -> Rewrite:
+    return _each(
+        lambda each: each | {key: each["reasoning_content"]} if "reasoning_content" in each else each
+    )
+
+
+@_each
+def _arguments_as_text(message: Message) -> Message:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return {"function": call["function"] | {"arguments": text}}
+
+    return _each_call(message, as_text)
+
+
+@_each
+def _short_ids(message: Message) -> Message:
+    def short(call_id: str) -> str:
+        fits = len(call_id) == len(CALL_ID) and call_id.isalnum()
+        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[: len(CALL_ID)]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+    return _each_call(message, lambda call: {"id": short(call["id"])})
+
+
+def _complete_tools(conversation: Conversation) -> Conversation:
+    return replace(conversation, tools=list(map(_complete, conversation.tools)))
+
+
+def _having(*keys: str) -> Callable[[Message, int], bool]:
+    return lambda message, place: all(message.get(key) for key in keys)
+
+
+def _content_apart(*keys: str) -> Rewrite:
+    """An earlier message with all these parts becomes two: its content, and then the rest."""
+
+    def rewrite(conversation: Conversation) -> Conversation:
+        *earlier, last = conversation.messages
+        messages = []
+        for message in earlier:
+            apart = all(message.get(key) for key in keys)
+            messages += (
+                [said("assistant", message["content"]), message | {"content": ""}] if apart else [message]
+            )
+        return replace(conversation, messages=[*messages, last])
+
+    return rewrite
+
+
+def _calling(*calls: dict[str, Any], content: str = "", reasoning: str = "") -> Conversation:
+    reply = said("assistant", content, reasoning_content=reasoning, tool_calls=list(calls))
+    results = [ANSWERED | {"tool_call_id": call["id"]} for call in calls]
+    return Conversation([ASKED, reply, *results], TOOLS, {"enable_thinking": True})
+
+
+def _beside_calls(name: str, example: Conversation, *keys: str) -> Feature:
+    keys = ("content", "tool_calls", *keys)
+    return Feature(name, example, (CONTENT,), (_content_apart(*keys),), _having(*keys))
+
+
+_FIRST, _SECOND = probe_call({"key": "probe_first"}), probe_call({"key": "probe_second"}, "probeid01")
+_THINKING = (_reasoning_as("thinking"), _reasoning_as("reasoning"))
+
+TOOL_CALLS = Feature(
+    "tool calls", _calling(_FIRST), ("probe_first",), (_arguments_as_text,), _having("tool_calls")
+)
+# Each is tried with the rewrites that those before it needed.
+FEATURES = (
+    Feature("text", Conversation([ASKED]), (QUESTION,), (_content_as_parts,)),
+    Feature(
+        "a system message",
+        Conversation([said("system", _SYSTEM), ASKED]),
+        (_SYSTEM,),
+        needed_by=lambda message, place: message["role"] == "system" and message["content"],
+    ),
+    Feature(
+        "a system message that is not the first message",
+        Conversation([said("system", _SYSTEM), said("system", _LATER), ASKED]),
+        (_SYSTEM, _LATER),
+        needed_by=lambda message, place: message["role"] == "system" and message["content"] and place,
+    ),
+    TOOL_CALLS,
+    Feature("long ids", _calling(_FIRST | {"id": "call_of_any_length"}), ("probe_first",), (_short_ids,)),
+    Feature("bare tools", Conversation([ASKED], [_BARE_TOOL]), (NAME,), (_complete_tools,)),
+    Feature(
+        "tool results", _calling(_FIRST), (RESULT,), (), lambda message, place: message["role"] == "tool"
+    ),
+    Feature(
+        "several tool calls in one message",
+        _calling(_FIRST, _SECOND),
+        ("probe_first", "probe_second"),
+        needed_by=lambda message, place: len(message.get("tool_calls", [])) > 1,
+    ),
+    # Templates leave earlier turns' reasoning out on purpose, so it is never a reason to refuse.
+    Feature(
+        "reasoning",
+        Conversation([ASKED, said("assistant", CONTENT, reasoning_content=REASONING)]),
+        (REASONING,),
+        _THINKING,
+    ),
+    _beside_calls("content beside tool calls", _calling(_FIRST, content=CONTENT)),
+    _beside_calls(
+        "content and reasoning beside tool calls",
+        _calling(_FIRST, content=CONTENT, reasoning=REASONING),
+        "reasoning_content",
+    ),
+)

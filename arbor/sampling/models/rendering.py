@@ -1,0 +1,62 @@
+"""Having a chat template write a conversation, with nothing left out in silence."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from arbor.errors import InvalidInput
+from arbor.sampling.models.conversation import Conversation
+from arbor.sampling.models.features import FEATURES, Feature, Rewrite
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.source = str(tokenizer.chat_template or "")
+
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        if not self.source:
+            raise InvalidInput(
+                "the model has no chat template: use /v1/completions, an instruction-tuned model, "
+                "or a run with the option chat_template"
+            )
+        rewrites, lacking = self._abilities
+        for feature in lacking:
+            if any(feature.needed_by(message, place) for place, message in enumerate(conversation.messages)):
+                raise InvalidInput(f"the model's chat template cannot write {feature.name}")
+        return self._apply(conversation, rewrites, add_generation_prompt)
+
+    @cached_property
+    def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
+        """The rewrites that this template needs, and the features that it lacks even so."""
+        rewrites, lacking = list[Rewrite](), list[Feature]()
+        for feature in FEATURES:
+            ways = [rewrites, *([rewrite, *rewrites] for rewrite in feature.rewrites)]
+            if (working := next((way for way in ways if self._writes(feature, way)), None)) is None:
+                lacking.append(feature)
+            else:
+                rewrites = working
+        return rewrites, lacking
+
+    def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
+        with suppress(InvalidInput):
+            text = self._apply(feature.example, rewrites, add_generation_prompt=False)
+            return all(word in text for word in feature.words)
+        return False
+
+    def _apply(self, conversation: Conversation, rewrites: list[Rewrite], add_generation_prompt: bool) -> str:
+        for rewrite in rewrites:
+            conversation = rewrite(conversation)
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    conversation.messages,
+                    tools=conversation.tools or None,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=conversation.prefilled,
+                    **conversation.template_options,
+                )
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None

@@ -1,0 +1,81 @@
+"""Reading the values of a tool call's arguments."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_DEPTH = {"[": 1, "{": 1, "]": -1, "}": -1}
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
+    """The value that begins here, and where it ends. Raises ValueError.
+
+    Templates write JSON, Python, or a mixture. Some leave keys bare, and have a tag as their `quote`.
+    """
+    tagged = "{0}(?P<tagged>.*?){0}|".format(re.escape(quote)) if quote else ""
+    lexeme = re.compile(
+        rf"""\s*(?:{tagged}(?P<json>"(?:[^"\\]|\\.)*+")|(?P<python>'(?:[^'\\]|\\.)*+')"""
+        r"|(?P<key>[^\s:,{}\[\]]++(?=\s*:))|(?P<other>[\w.+-]+|[:,{}\[\]]))",
+        re.DOTALL,
+    )
+    parts, depth = list[str](), 0
+    while not parts or depth > 0:
+        if not (found := lexeme.match(text, start)):
+            raise ValueError("no value")
+        start, kind = found.end(), found.lastgroup
+        assert kind
+        if kind == "python":
+            parts.append(json.dumps(_python_string(found[kind])))
+        elif kind in ("tagged", "key"):
+            parts.append(json.dumps(found[kind]))
+        else:
+            parts.append(_WORDS.get(found[kind], found[kind]))
+            depth += _DEPTH.get(found[kind], 0)
+    return _loads(" ".join(parts)), start
+
+
+def read_json(text: str, start: int) -> tuple[Any, int]:
+    """As `read_value`, for a template that writes JSON alone."""
+    value, end = json.JSONDecoder().raw_decode(text, start)
+    return _sendable(value), end
+
+
+def typed(text: str, types: set[str], quoted: bool) -> Any:
+    """What an argument that was read as text stands for. Without `types`, its schema allows any."""
+    if types == {"string"} or (quoted and (not types or "string" in types)):
+        return text
+    with suppress(ValueError, RecursionError):
+        value, end = read_value(text)
+        fits = "string" not in types or JSON_TYPES[type(value)] in types
+        if fits and not isinstance(value, str) and not text[end:].strip():
+            return value
+    return text
+
+
+def _python_string(literal: str) -> str:
+    try:
+        return str(ast.literal_eval(literal.replace("\n", "\\n")))
+    except SyntaxError as error:
+        raise ValueError(error) from None
+
+
+def _loads(text: str) -> Any:
+    return _sendable(json.loads(text, strict=False))
+
+
+def _sendable(value: Any) -> Any:
+    """Python reads what a reply cannot carry, such as 1e999 or half of a surrogate pair."""
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    return value

@@ -1,0 +1,97 @@
+"""Between text and token ids."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import Any
+
+from arbor.errors import InvalidInput
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+# Enough of a text to decide how what follows it is tokenised.
+_CONTEXT_CHARACTERS = 64
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int, context_length: int) -> None:
+        """`size` is the model's number of embeddings, which may be more or fewer than the tokens."""
+        self._tokenizer, self.size, self.context_length = tokenizer, size, context_length
+        self.bytes_of = cache(self._bytes_of)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Tokenising megabytes takes a minute, so stop once there are twice as many tokens as fit."""
+        size = 16 * self.context_length
+        while True:
+            tokens = self._tokenizer.encode(text[:size], add_special_tokens=add_special_tokens, verbose=False)
+            if size >= len(text) or len(tokens) > 2 * self.context_length:
+                return list(tokens)
+            size *= 2
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """By itself, a text would get a space in front from a SentencePiece-style tokenizer."""
+        # If a token would span the two texts, a character that joins no other stands in for the first.
+        for context in (before[-_CONTEXT_CHARACTERS:], "\0"):
+            known, tokens = self.encode(context), self.encode(context + text)
+            if tokens[: len(known)] == known:
+                return tokens[len(known) :]
+        return self.encode(text)
+
+    def require_known(self, tokens: list[int]) -> list[int]:
+        if tokens and (min(tokens) < 0 or max(tokens) >= self.size):
+            unknown = next(token for token in tokens if not 0 <= token < self.size)
+            raise InvalidInput(f"the token id {unknown} is one that the model does not have")
+        return tokens
+
+    def text(self, tokens: Iterable[int]) -> str:
+        """Just what these tokens add to a text, with special tokens and any space in front."""
+        return b"".join(map(self.bytes_of, map(int, tokens))).decode(errors="replace")
+
+    def has_prefix_space(self, token: int) -> bool:
+        """Whether its space is no part of a text that begins with it, as in SentencePiece."""
+        return self.bytes_of(token).startswith(b" ") and not self._decode([token]).startswith(" ")
+
+    def _bytes_of(self, token: int) -> bytes:
+        text = self._decode([self._letter, token]).removeprefix(self._decode([self._letter]))
+        if "\ufffd" not in text:
+            return text.encode()
+        # Part of a character, as SentencePiece or byte-level BPE spells it.
+        piece = self._tokenizer.convert_ids_to_tokens(token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def _letter(self) -> int:
+        return self.encode("a")[-1]
+
+    def split_at_tags(self, text: str) -> list[str | int]:
+        """Stretches of text, and the ids of the tags between them that are tokens of their own."""
+        pattern = "|".join(
+            map(re.escape, sorted(filter(text.__contains__, self._tags), key=len, reverse=True))
+        )
+        pieces = re.split(f"({pattern})", text) if pattern else [text]
+        return [self._tags.get(piece, piece) for piece in pieces if piece]
+
+    def tags_in(self, text: str) -> list[int]:
+        return [piece for piece in self.split_at_tags(text) if isinstance(piece, int)]
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        added = self._tokenizer.added_tokens_decoder
+        return frozenset(number for number, token in added.items() if token.special)
+
+    @cached_property
+    def _tags(self) -> dict[str, int]:
+        """What llguidance takes as special tokens, which includes added tags such as <think>."""
+        return {
+            token.content: number
+            for number, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special or re.fullmatch("<.*>", token.content)
+        }

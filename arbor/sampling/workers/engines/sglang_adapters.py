@@ -1,0 +1,79 @@
+"""Putting an adapter in the narrow form that SGLang reads rightly.
+
+It ignores `use_rslora`, takes no pattern in `target_modules`, reads every safetensors file in the folder,
+and takes a vision tower's layers for the language model's. It also fuses some layers, and needs
+matrices for all of those or none.
+"""
+
+import json
+import math
+import struct
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from arbor.protocol.adapter_files import bare_name, matrix_names, rank_and_alpha, scale_of
+from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from arbor.store.adapters import SavedAdapter
+from arbor.store.weights import Shapes
+
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+# As safetensors describes one: `dtype`, `shape` and `data`.
+_Tensor = dict[str, Any]
+
+
+def readable_folder(adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
+    """The adapter's own folder, or `scratch` with an adapter that computes the same."""
+    missing, targets = _missing_partners(adapter, base), adapter.config.get("target_modules")
+    if (
+        not (missing or adapter.config.get("use_rslora"))
+        and {"peft_type", "r", "lora_alpha"} <= adapter.config.keys()
+        and isinstance(targets, list)
+        and sorted(targets) == adapter.target_modules
+        and len(adapter.shapes) == 2 * len(adapter.layers)
+        and len(list(adapter.folder.glob("*.safetensors"))) == 1
+        and not (adapter.folder / "added_tokens.json").exists()
+    ):
+        return adapter.folder
+    saved = dict(safetensors.deserialize((adapter.folder / ADAPTER_WEIGHTS).read_bytes()))
+    tensors = {name: saved[name] for layer in adapter.layers for name in matrix_names(layer)}
+    rank, like = rank_and_alpha(adapter.config)[0], next(iter(tensors.values()))
+    for layer, (outputs, inputs) in missing.items():
+        down, up = matrix_names(layer)
+        tensors |= {down: _zeros((rank, inputs), like), up: _zeros((outputs, rank), like)}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale_of(adapter.config) * rank}
+    scratch.mkdir()
+    (scratch / ADAPTER_CONFIG).write_text(json.dumps(config | {"target_modules": adapter.target_modules}))
+    _write(tensors, scratch / ADAPTER_WEIGHTS)
+    return scratch
+
+
+def _missing_partners(adapter: SavedAdapter, base: Shapes) -> Shapes:
+    partners = {
+        f"{parent}.{partner}"
+        for parent, _, name in (layer.rpartition(".") for layer in adapter.layers)
+        for fused in _FUSED
+        if name in fused
+        for partner in fused
+    }
+    shapes = {layer: base.get(f"{bare_name(layer)}.weight") for layer in partners - set(adapter.layers)}
+    return {layer: shape for layer, shape in shapes.items() if shape}
+
+
+def _zeros(shape: tuple[int, int], like: _Tensor) -> _Tensor:
+    width = len(like["data"]) // math.prod(like["shape"])
+    return {"dtype": like["dtype"], "shape": shape, "data": bytes(width * math.prod(shape))}
+
+
+def _write(tensors: dict[str, _Tensor], file: Path) -> None:
+    """safetensors writes bf16 only through torch, which the server does not load."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + len(tensor["data"])
+        header[name] = {"dtype": tensor["dtype"], "shape": tensor["shape"], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.writelines([struct.pack("<Q", len(text)), text, *(each["data"] for each in tensors.values())])

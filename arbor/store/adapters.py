@@ -1,0 +1,117 @@
+"""Checking that an adapter's folder means to Arbor just what it means to PEFT."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from arbor.errors import InvalidInput
+from arbor.protocol.adapter_files import NOT_FOR_TEXT, bare_name, layer_of, matrix_names, rank_and_alpha
+from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from arbor.store.weights import Shapes, shapes_in
+
+# Any setting that is in none of the three tables below must be off.
+_SAFE_AT_ANY_VALUE = {
+    *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"),
+    # Which layers are adapted.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    # Labels, and what matters only while PEFT trains or loads.
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
+    *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "use_qalora", "qalora_group_size"),
+    # These take effect through `init_lora_weights`.
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_SAFE_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    # Most others change the base model's weights too.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora"),
+}
+# These do nothing but add tensors, so they are safe where the file has none of those.
+_ADDING_TENSORS = ("modules_to_save", "trainable_token_indices", "lora_bias", "bias")
+_PATTERN_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    folder: Path
+    config: dict[str, Any]
+    # Those that text passes through, as the file names them.
+    layers: list[str]
+    shapes: Shapes
+
+    @property
+    def rank(self) -> int:
+        return rank_and_alpha(self.config)[0]
+
+    @property
+    def target_modules(self) -> list[str]:
+        return sorted({layer.rpartition(".")[2] for layer in self.layers})
+
+
+def check_adapter(folder: Path, base: Shapes) -> SavedAdapter:
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    if unsafe := [name for name, value in config.items() if not _is_safe(name, value)]:
+        settings = ", ".join(f"{name}={json.dumps(config[name])[:60]}" for name in unsafe)
+        raise InvalidInput(f"{folder}: adapters with {settings} are not supported; merge it with PEFT first")
+    if not (folder / ADAPTER_WEIGHTS).is_file() or not (shapes := shapes_in(folder / ADAPTER_WEIGHTS)):
+        raise InvalidInput(f"{folder} has no adapter weights in {ADAPTER_WEIGHTS}")
+    if other := next((name for name in shapes if not layer_of(name)), None):
+        raise InvalidInput(
+            f"{folder}: {other} is not a LoRA matrix of a linear layer; {_cause(other, config)}"
+        )
+    layers = sorted({layer for layer in map(layer_of, shapes) if layer and not NOT_FOR_TEXT.search(layer)})
+    if not layers:
+        raise InvalidInput(f"{folder}: its target_modules has no layer that text passes through")
+    adapter = SavedAdapter(folder, config, layers, shapes)
+    for layer in layers:
+        _check_layer(adapter, layer, base)
+    return adapter
+
+
+def _is_safe(name: str, value: object) -> bool:
+    if name in _SAFE_VALUES:
+        return value in _SAFE_VALUES[name]
+    return name in _SAFE_AT_ANY_VALUE or name in _ADDING_TENSORS or not value
+
+
+def _cause(tensor: str, config: dict[str, Any]) -> str:
+    if settings := [name for name in _ADDING_TENSORS if config.get(name) not in (None, False, "none", [])]:
+        return f"adapters with {' or '.join(settings)} are not supported"
+    if tensor.endswith(".base_layer.weight"):
+        return "with the head or the embeddings in target_modules, save it with save_embedding_layers=False"
+    return "neither embeddings in target_modules nor a resized vocabulary are supported"
+
+
+def _check_layer(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
+    name, rank = bare_name(layer), adapter.rank
+    # A head that is tied to the embeddings has no tensor of its own.
+    tied = base.get("embed_tokens.weight") or base.get("wte.weight") if name == "lm_head" else None
+    weight, found = (
+        base.get(f"{name}.weight", tied) or (),
+        tuple(map(adapter.shapes.get, matrix_names(layer))),
+    )
+    if len(weight) != 2 or found not in [((rank, i), (o, rank)) for o, i in (weight, weight[::-1])]:
+        raise InvalidInput(f"{adapter.folder}: {layer} does not fit a layer of the model at rank {rank}")
+    if setting := _setting_against(layer, adapter.config):
+        raise InvalidInput(f"{adapter.folder} has matrices for {layer}, which its {setting} leaves out")
+
+
+def _setting_against(layer: str, config: dict[str, Any]) -> str | None:
+    """PEFT would pass over this layer's matrices."""
+    targets, numbers = config.get("target_modules"), config.get("layers_to_transform")
+    if _names(config.get("exclude_modules") or [], layer):
+        return "exclude_modules"
+    if targets not in (None, "all-linear") and not _names(targets, layer):
+        return "target_modules"
+    if numbers in (None, []) or not isinstance(targets, list) or layer in targets:
+        return None
+    wanted = map(str, numbers if isinstance(numbers, list) else [numbers])
+    return None if set(wanted) & set(layer.split(".")) else "layers_to_transform"
+
+
+def _names(modules: str | list[str], layer: str) -> bool:
+    if isinstance(modules, str):
+        return bool(regex.fullmatch(modules, layer, timeout=_PATTERN_SECONDS))
+    return any(f".{layer}".endswith(f".{module}") for module in modules)
