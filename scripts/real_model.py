@@ -27,6 +27,7 @@ def step_and_sample(model: str, storage: str) -> tuple[Path, list[int], list[int
     url = arbor.init(storage_path=storage)["base_url"]
     has_template = transformers.AutoTokenizer.from_pretrained(model).chat_template
     options = {"lora": True, "bf16": False, "learning_rate": 1e-4, "groups_per_step": 1}
+    options |= {"gradient_checkpointing": True, "micro_batch_tokens": 256}  # So that 1.7B fits in 24 GiB.
     with arbor.Client(url).start_run(
         model, **options, chat_template=None if has_template else TEMPLATE
     ) as run:

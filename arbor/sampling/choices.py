@@ -114,5 +114,7 @@ def _format(
     rules = request.rules
     if not isinstance(prompt, Conversation):
         return ReplyFormat(chat, tokens, decoding.stop)
-    max_tool_calls = None if rules.parallel_calls else 1
+    # A reply must be fit to be sent back, and some templates write only one call.
+    several = rules.parallel_calls and chat.layout.calls and chat.layout.calls.between is not None
+    max_tool_calls = None if several else 1
     return ReplyFormat(chat, tokens, decoding.stop, prompt, rules.callable_tools(prompt), max_tool_calls)

@@ -21,7 +21,7 @@ from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter, matrix_shapes, paired
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
-from arbor.protocol.adapter_files import matrix_names, rank_and_alpha, scale_of
+from arbor.protocol.adapter_files import bare_name, layer_of, matrix_names, rank_and_alpha, scale_of
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
@@ -145,7 +145,7 @@ class LoraPolicy(Policy):
 
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:
         self._config, tensors = (
-            _saved_adapter(Path(lora.like)) if lora.like else _new_adapter(base, lora, settings.seed)
+            _saved_adapter(base, Path(lora.like)) if lora.like else _new_adapter(base, lora, settings.seed)
         )
         self._config["base_model_name_or_path"] = base.name
         parameters = {
@@ -204,9 +204,13 @@ class LoraPolicy(Policy):
         self._reference = {name: tensor.to(torch.float32, copy=True) for name, tensor in mapped.items()}
 
 
-def _saved_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _saved_adapter(base: Base, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Its config and its tensors' names are kept, so that checkpoints load wherever the folder did."""
-    return json.loads((folder / ADAPTER_CONFIG).read_bytes()), load_file(folder / ADAPTER_WEIGHTS)
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    # In the order of a new adapter's, which decides how the gradient's norm is rounded.
+    places = {bare_name(name): place for place, name in enumerate(base.frozen.linear_layers)}
+    names = sorted(tensors, key=lambda name: (places.get(bare_name(layer_of(name) or ""), -1), name))
+    return json.loads((folder / ADAPTER_CONFIG).read_bytes()), {name: tensors[name] for name in names}
 
 
 def _new_adapter(base: Base, lora: Lora, seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -59,9 +59,11 @@ def test_a_reply_has_the_tokens_that_it_has_within_the_whole_conversation(templa
     assert tokens == tokenizer.apply_chat_template([*HELLO, reply])["input_ids"][: len(tokens)]
 
 
-def test_plain_text_gets_one_bos_and_one_eos():
+@pytest.mark.parametrize("add_eos_token", [False, True])
+def test_plain_text_gets_one_bos_and_one_eos(add_eos_token):
     chat = Chat(tokenizer := tiny.sentencepiece_tokenizer(), 1000)
     whole = [*tokenizer.encode("a b"), tokenizer.eos_token_id]
+    tokenizer.add_eos_token = add_eos_token
     assert text_tokens(chat, "", "a b</s>") == (whole[:1], whole[1:])
     assert text_tokens(chat, "a", " b") == (whole[:3], whole[3:])
 

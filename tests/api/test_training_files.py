@@ -152,6 +152,15 @@ def turns_of(line, method=None):
         ({"prompt": "Why?", "messages": [QUESTION, ANSWER], "text": "..."}, {}),
         ({"conversations": SHAREGPT, "id": 1, "system": "", "tools": ""}, {}),
         ({"conversation": [QUESTION, ANSWER]}, {}),
+        (
+            {"system": "Be brief.", "prompt": "Why?", "completion": "So."},
+            {"messages": [SYSTEM, QUESTION, ANSWER]},
+        ),
+        (
+            {"prompt": [SYSTEM, QUESTION], "completion": [QUESTION, ANSWER]},
+            {"messages": [SYSTEM, QUESTION, ANSWER]},
+        ),
+        ({"instruction": "A", "context": "B", "output": "C"}, {"messages": chat("A\n\nB", "C")}),
         ({"instruction": "Why?", "input": "", "output": "So.", "text": "### Instruction: ..."}, {}),
         ({"conversations": SHAREGPT, "system": "Be brief."}, {"messages": [SYSTEM, QUESTION, ANSWER]}),
         (
@@ -201,7 +210,15 @@ def test_a_preference_in_another_shape_trains_the_same(line):
     assert turns_of(line) == turns_of(line, "dpo") == turns_of(same)
 
 
+def test_a_pairs_system_message_is_kept():
+    whole = {"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, OTHER]}
+    texts = {"system": "Be brief.", "prompt": "Why?", "chosen": "So.", "rejected": "No."}
+    for line in (whole | {"prompt": [SYSTEM, QUESTION]}, texts):
+        assert [asked.messages for asked, _ in turns_of(line)] == [[SYSTEM, QUESTION]] * 2
+
+
 def test_text_stays_text():
+    assert turns_of({"chosen": "天是蓝的", "rejected": "天是绿的"}) == [("天是", "蓝的"), ("天是", "绿的")]
     assert turns_of({"text": "All of it"}) == [("", "All of it")]
     assert turns_of({"prompt": "The sky is", "completion": " blue."}) == [("The sky is", " blue.")]
     pair = [("The sky is", " green."), ("The sky is", " grey.")]
@@ -213,7 +230,11 @@ def test_text_stays_text():
     ("line", "cause"),
     [
         ({"prompt": "a", "completion": "b", "label": False}, "unpaired preferences"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "unpaired preferences"),
+        ({"instruction": "a", "output": "b", "kto_tag": False}, "unpaired preferences"),
+        ({"instruction": "Summarise", "text": "A document", "output": "b"}, 'rename that to "input"'),
         ({"prompt": "a", "completions": ["b"], "labels": [True]}, "its keys are prompt, completions"),
+        ({"prompt": "Why?", "text": "So."}, "its keys are prompt, text"),
         ({"prompt": "a", "completion": 5}, "content"),
         ({"prompt": "a", "completion": ""}, "completions.0"),
         ({"messages": [QUESTION, ANSWER], "images": ["a.png"]}, "only text"),

@@ -55,20 +55,29 @@ def in_openai_shape(line: Json, method: Method) -> Json | PlainText:
 
 
 def _demonstration(line: Json) -> Json | PlainText:
-    if isinstance(line.get("label"), bool) and "text" not in line:
-        raise ValueError(
-            "label: unpaired preferences are not supported; keep the good lines, without a label"
-        )
+    if (
+        line.get("kto_tag") is False
+        or ("completion" in line and line.get("label") == 0)
+        or (line.get("label") is False and "text" not in line)
+    ):
+        raise ValueError("it is labelled as a bad reply, and unpaired preferences are not supported")
     if key := next(filter(line.__contains__, _CONVERSATION_KEYS), None):
         return _chat(line, _messages(line[key]))
     if {"instruction", "output"} <= line.keys():
         return _chat(line, [*_alpaca_prompt(line), *_messages(line["output"], "assistant")])
     if {"prompt", "completion"} <= line.keys():
-        if isinstance(line["prompt"], str) and isinstance(line["completion"], str):
+        if _is_plain(line, line["prompt"], line["completion"]):
             return PlainText(line["prompt"], [line["completion"]])
         prompt = _messages(line["prompt"], "user")
-        return _chat(line, [*_untrained(prompt), *_after(prompt, _messages(line["completion"], "assistant"))])
-    if "text" in line:
+        return _chat(
+            line,
+            [
+                *_untrained(prompt),
+                *_joined(prompt, _messages(line["completion"], "assistant"))[len(prompt) :],
+            ],
+        )
+    # Beside a prompt that it does not hold, a text is only half of an example.
+    if "text" in line and str(line.get("prompt", line.get("instruction", ""))) in str(line["text"]):
         return PlainText("", [line["text"]])
     raise ValueError(f"it must have {_EXPECTED['supervised']}; its keys are {', '.join(line)[:200]}")
 
@@ -83,7 +92,7 @@ def _preference(line: Json) -> Json | PlainText:
         prompt = _alpaca_prompt(line)
     elif prompt is None:
         prompt = next(filter(None, map(line.get, _CONVERSATION_KEYS)), None)
-    if all(isinstance(each, str) for each in pair) and not isinstance(prompt, list):
+    if _is_plain(line, "" if prompt is None else prompt, *pair):
         return _plain_pair(line) if prompt is None else PlainText(prompt, pair)
     chosen, rejected = (_messages(each, "assistant") for each in pair)
     # As in TRL, two whole conversations have their prompt in common, whatever stands beside them.
@@ -93,12 +102,17 @@ def _preference(line: Json) -> Json | PlainText:
     if not shared and prompt is None:
         raise ValueError('it has no "prompt", and "chosen" and "rejected" do not begin alike')
     messages = chosen[:shared] or _messages(prompt, "user")
-    if shared and isinstance(prompt, list) and _role(chosen[0]) == "assistant":
-        messages = [*_messages(prompt), *messages]
+    if shared and isinstance(prompt, list):
+        messages = _joined(_messages(prompt), messages)
     if len(chosen) > shared + 1 or len(rejected) > shared + 1:
         raise ValueError('"chosen" and "rejected" must differ in their last message alone')
     outputs = {"preferred_output": chosen[shared:], "non_preferred_output": rejected[shared:]}
     return {"input": _chat(line, messages)} | outputs
+
+
+def _is_plain(line: Json, *parts: Any) -> bool:
+    """Only a chat template has a place for a system message."""
+    return all(isinstance(part, str) for part in parts) and not line.get("system")
 
 
 def _plain_pair(line: Json) -> PlainText:
@@ -106,15 +120,22 @@ def _plain_pair(line: Json) -> PlainText:
     if other := sorted(line.keys() & {"question", "query", "input", "context"}):
         raise ValueError(f'it has no "prompt"; if "{other[0]}" is that, rename it')
     pair = [line["chosen"], line["rejected"]]
-    if not (prompt := common_part(*pair).rpartition(" ")[0]):
+    shared = common_part(*pair)
+    if not (prompt := shared.rpartition(" ")[0] or shared):
         raise ValueError('it has no "prompt", and "chosen" and "rejected" do not begin alike')
     return PlainText(prompt, [each.removeprefix(prompt) for each in pair])
 
 
 def _alpaca_prompt(line: Json) -> list[Any]:
-    parts, history = [line["instruction"], line.get("input", "")], line.get("history", [])
+    parts, history = (
+        [line["instruction"], line.get("input", ""), line.get("context", "")],
+        line.get("history", []),
+    )
     if not all(isinstance(part, str) for part in parts):
         raise ValueError('"instruction" and "input" must be text')
+    # Alpaca's own "text" is the whole example, written out.
+    if "input" not in line and parts[0] not in str(line.get("text", parts[0])):
+        raise ValueError('if its "text" belongs to the prompt, rename that to "input"')
     if not (isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history)):
         raise ValueError('"history" must be a list of pairs')
     earlier = [
@@ -128,7 +149,7 @@ def _alpaca_prompt(line: Json) -> list[Any]:
 def _chat(line: Json, messages: Any) -> Json:
     if (system := line.get("system")) and isinstance(messages, list):
         first = {"role": "system", "content": system}
-        messages = [first, *_after([first], messages)]
+        messages = _joined([first], messages)
     tools = _parsed("tools", line.get("tools") or line.get("functions"))
     if isinstance(tools, list):
         tools = [_as_function(tool) if isinstance(tool, dict) and "name" in tool else tool for tool in tools]
@@ -169,9 +190,12 @@ def _untrained(messages: list[Any]) -> list[Any]:
     return [each | {"weight": 0} if _role(each) == "assistant" else each for each in messages]
 
 
-def _after(prompt: list[Any], messages: list[Any]) -> list[Any]:
-    """Some data sets say the prompt again."""
-    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+def _joined(prompt: list[Any], messages: list[Any]) -> list[Any]:
+    """Some data sets say the prompt, or the end of it, again."""
+    again = max(
+        count for count in range(len(prompt) + 1) if prompt[len(prompt) - count :] == messages[:count]
+    )
+    return [*prompt, *messages[again:]]
 
 
 def _parsed(key: str, value: Any) -> Any:

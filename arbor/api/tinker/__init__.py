@@ -1,5 +1,6 @@
 """The Tinker API. Its training clients are runs, and its sampling clients name fixed weights."""
 
+from collections import deque
 from collections.abc import AsyncIterator
 
 from fastapi import Depends, FastAPI
@@ -21,5 +22,6 @@ async def _without_conflicts() -> AsyncIterator[None]:
 
 def serve_on(app: FastAPI) -> None:
     app.state.futures, app.state.links = futures.Futures(), downloads.Links()
+    app.state.finished_sessions = deque(maxlen=sessions.REMEMBERED_AS_FINISHED)
     for module in (sessions, training, sampling, futures, checkpoints, downloads):
         app.include_router(module.router, prefix=PREFIX, dependencies=[Depends(_without_conflicts)])

@@ -4,20 +4,25 @@ import hashlib
 import secrets
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from arbor.api.services import Server, User
 from arbor.api.tinker.bodies import Body
-from arbor.errors import NotFound
+from arbor.errors import NotFound, ResultGone
 from arbor.runs.tinker.lookup import live_runs_of_session
 
 router = APIRouter()
 
+REMEMBERED_AS_FINISHED = 1024
 _NONCE = slice(len("tinker-"), len("tinker-") + 16)
 
 
 class Reason(Body):
     type: str = "success"
+
+
+class Heartbeat(Body):
+    session_id: str = ""
 
 
 class Finish(Body):
@@ -48,9 +53,16 @@ async def client_config(server: Server) -> dict[str, Any]:
 
 
 @router.post("/client/dynamic_config")
-@router.post("/session_heartbeat")
 async def acknowledge() -> dict[str, Any]:
+    return {}
+
+
+@router.post("/session_heartbeat")
+async def heartbeat(request: Request, body: Heartbeat | None = None) -> dict[str, Any]:
     """A run that is left alone parks, whether or not its client is alive."""
+    # The SDK's `close` waits for its heartbeats to stop. If cancelling them fails, only a 410 does that.
+    if body and body.session_id in request.app.state.finished_sessions:
+        raise ResultGone("the session has finished")
     return {}
 
 
@@ -78,7 +90,8 @@ async def create_session(user: User) -> dict[str, str]:
 
 
 @router.post("/sessions/{session}/finish")
-async def finish(session: str, body: Finish, server: Server, user: User) -> dict[str, Any]:
+async def finish(session: str, body: Finish, server: Server, user: User, request: Request) -> dict[str, Any]:
     for run in live_runs_of_session(server.runs, model_id(session, "", user), user):
         run.finish("succeeded" if body.reason.type == "success" else "cancelled")
+    request.app.state.finished_sessions.append(session)
     return {}

@@ -191,7 +191,10 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
     model = await run.model()
     context = min(model.context_length, run.options.max_context_length or model.context_length)
     return await _submit(
-        body, await asyncio.to_thread(read_forward_backward, message, model.vocabulary, context), server, user
+        body,
+        await asyncio.to_thread(read_forward_backward, message, model.vocabulary_size, context),
+        server,
+        user,
     )
 
 

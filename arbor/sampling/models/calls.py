@@ -7,31 +7,24 @@ from typing import Any
 import regex
 
 from arbor.sampling.models.conversation import Tool, ToolCall
-from arbor.sampling.models.features import CALL_ID, NAME
+from arbor.sampling.models.features import NAME
 from arbor.sampling.models.layout import TAG, CallLayout, KeyedArguments
+from arbor.sampling.models.marks import (
+    GAP,
+    HARMONY_CALL,
+    NEVER,
+    PYTHON_TAG,
+    after_text,
+    before_text,
+    is_harmony,
+    loosely,
+)
 from arbor.sampling.models.schemas import argument_types
 from arbor.sampling.models.values import read_json, read_value, typed
 
-_WORD = r"""[^\s<>"'(){}\[\]]{1,256}"""
-_PLACEHOLDERS = {NAME: f"(?P<name>{_WORD})", CALL_ID: _WORD}
-_KEY = r"""(?P<key>[^\n<>"'(){}\[\]]{1,256}?)"""
+_KEY = r"""(?=\S)(?P<key>[^\n<>"'(){}\[\]]{1,256}?)"""
 # Where a call that is one JSON object has its name.
 _OBJECT_OPENING = re.compile(r'\{\s*"(\w+)":\s*"$')
-
-# gpt-oss's template has one way to begin a call, and the model's format, Harmony, allows several.
-HARMONY_OPENING = " to=functions."
-_CHANNEL, _RECIPIENT = r"<\|channel\|>\w+\s*", rf"to=functions\.{_PLACEHOLDERS[NAME]}\s*"
-_HARMONY_HEAD = (
-    rf"(?:{_CHANNEL}{_RECIPIENT}|{_RECIPIENT}{_CHANNEL})(?:<\|constrain\|>\s*)?\w*\s*<\|message\|>"
-)
-# Llama 3 may put this before a call.
-_PYTHON_TAG = r"(?:<\|python_tag\|>)?"
-
-
-def loosely(text: str) -> str:
-    """A pattern for this text with any spacing inside it, and none around it."""
-    atoms = re.findall(rf"{TAG}|{NAME}|\w+|\S", text)
-    return r"\s*".join(_PLACEHOLDERS.get(atom) or regex.escape(atom) for atom in atoms)
 
 
 def call_reader(layout: CallLayout) -> "CallReader":
@@ -43,8 +36,8 @@ class CallReader(ABC):
     def __init__(self, head: str, next_head: str | None, ending: str) -> None:
         """Patterns for what comes before the first call's body, before a later one's, and after the last."""
         self.head = head
-        self._head, self._ending = regex.compile(head), regex.compile(rf"\s*{ending}")
-        self._next_head = regex.compile(rf"\s*{next_head}" if next_head else "(?!)")
+        self._head, self._ending = regex.compile(head), regex.compile(ending and GAP + ending)
+        self._next_head = regex.compile(rf"{GAP}{next_head}" if next_head else NEVER)
 
     def read(self, text: str, tools: list[Tool], has_ended: bool) -> tuple[list[ToolCall], str]:
         """The calls, and the text around them. Raises ValueError if one is malformed or cut off."""
@@ -74,21 +67,23 @@ class _ObjectCalls(CallReader):
         assert inner
         self._name_key, self._arguments_key = inner[1], re.findall(r"\w+", layout.after_name)[-1]
         opening = loosely(layout.opening[: inner.start()])
-        # With no tag before it, only its keys tell a call from an answer in JSON.
+        # With no tag before it, only its keys and its name tell a call from other JSON.
         self._is_bare = not opening
-        keys = rf'\s*"(?:{self._name_key}|{self._arguments_key}|type)"'
-        head = rf"{opening}\s*(?P<body>\{{)" if opening else rf"{_PYTHON_TAG}(?P<body>\{{){keys}"
+        keys = rf'{GAP}"(?:{self._name_key}|{self._arguments_key}|type)"'
+        head = rf"{opening}{GAP}(?P<body>\{{)" if opening else rf"{PYTHON_TAG}(?P<body>\{{){keys}"
         between = layout.between and loosely(layout.between.partition("}")[2].removesuffix(inner[0]))
-        next_head = None if between is None else rf"{between}\s*(?P<body>\{{)"
+        next_head = None if between is None else rf"{between}{GAP}(?P<body>\{{)"
         super().__init__(head, next_head, loosely(layout.ending.partition("}")[2]))
 
     def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ToolCall, int]:
         fields, end = read_json(text, head.start("body"))
         name = fields.pop(self._name_key, None)
-        arguments = fields.pop(self._arguments_key, None if self._is_bare else {})
+        is_declared = self._arguments_key in fields and name in [tool["function"]["name"] for tool in tools]
+        if (arguments := fields.pop(self._arguments_key, None)) is None:
+            arguments = {}
         if isinstance(arguments, str):
             arguments = typed(arguments, {"object"}, quoted=True)
-        if not isinstance(name, str) or fields.keys() - {"type", "id"}:
+        if not isinstance(name, str) or fields.keys() - {"type", "id"} or (self._is_bare and not is_declared):
             raise ValueError("the object is no call")
         return _json_call(name, arguments, tools), end
 
@@ -100,7 +95,7 @@ class _NamedCalls(CallReader):
         self._keyed = layout.keyed
         head, ending = loosely(f"{layout.opening} {NAME} {layout.after_name}"), loosely(layout.ending)
         next_head = layout.between and loosely(f"{layout.between} {NAME} {layout.after_name}")
-        super().__init__(_HARMONY_HEAD if layout.opening == HARMONY_OPENING else head, next_head, ending)
+        super().__init__(HARMONY_CALL if is_harmony(layout) else head, next_head, ending)
         first_line = loosely(layout.ending.strip().partition("\n")[0])
         self._after_call = "|".join(filter(None, [next_head, first_line, r"\Z"]))
 
@@ -118,20 +113,22 @@ class _NamedCalls(CallReader):
         (before_string, after_string), (before_other, after_other) = layout.around_string, layout.around_other
         quoted = before_string != before_other
         # A string with escapes shows its own end, as a number or a list does.
-        opens_string = "(?!)" if layout.escapes else _up_to_value(before_string)
-        key = rf"\s*{_KEY}\s*(?:(?P<string>{opens_string})|{_up_to_value(before_other)})"
-        first, later = (rf"\s*{loosely(before)}{key}" for before in (layout.before_first, layout.between))
+        opens_string = NEVER if layout.escapes else before_text(before_string)
+        key = rf"{GAP}{_KEY}{GAP}(?:(?P<string>{opens_string})|{before_text(before_other)})"
+        first, later = (rf"{GAP}{loosely(before)}{key}" for before in (layout.before_first, layout.between))
         # A string may hold its own closing, so that counts only before the next argument or the call's end.
-        string_end = regex.compile(rf"{_from_value(after_string)}(?={later}|\s*(?:{self._after_call}))")
+        string_end = regex.compile(rf"{after_text(after_string)}(?={later}|{GAP}(?:{self._after_call}))")
         quote = after_string if re.fullmatch(TAG, after_string) and not after_other else ""
         arguments: dict[str, Any] = {}
         while found := regex.compile(later if arguments else first).match(text, place):
             if found["string"] is not None:
                 end = string_end.search(text, found.end())
                 value = text[found.end() : end.start() if end else None]
+                if not quoted and self._next_head.search(value):
+                    raise ValueError("an argument runs on into the next call")
             else:
                 value, place = read_value(text, found.end(), quote)
-                end = regex.compile(rf"\s*{loosely(after_other)}").match(text, place)
+                end = regex.compile(rf"{GAP}{loosely(after_other)}").match(text, place)
             if not end or found["key"] in arguments:
                 raise ValueError("an argument does not end, or is given twice")
             name, place = found["key"], end.end()
@@ -152,12 +149,3 @@ def _json_call(name: str, arguments: Any, tools: list[Tool]) -> ToolCall:
             for key, value in arguments.items()
         },
     )
-
-
-def _up_to_value(text: str) -> str:
-    """Beside a value, only the template's own line break is no part of it."""
-    return loosely(text) + r"\n?" * text.endswith("\n")
-
-
-def _from_value(text: str) -> str:
-    return r"\n?" * text.startswith("\n") + loosely(text)

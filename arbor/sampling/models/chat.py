@@ -8,7 +8,7 @@ from typing import Any
 from arbor.errors import ContextOverflow, InvalidInput
 from arbor.sampling.models.conversation import Conversation, Prompt
 from arbor.sampling.models.layout import ReplyLayout
-from arbor.sampling.models.parsing import Marks, Part
+from arbor.sampling.models.parsing import Part, PartEndings
 from arbor.sampling.models.probing import Probe
 from arbor.sampling.models.rendering import Template
 from arbor.sampling.models.vocabulary import Vocabulary
@@ -44,8 +44,8 @@ class Chat:
         return self.probe.layout()
 
     @cached_property
-    def marks(self) -> Marks:
-        return Marks(self.layout)
+    def marks(self) -> PartEndings:
+        return PartEndings(self.layout)
 
     @property
     def end_of_text(self) -> int:

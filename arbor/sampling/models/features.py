@@ -17,6 +17,7 @@ QUESTION, REASONING, CONTENT, NAME = "probe_question", "probe_reasoning", "probe
 FOLLOW_UP, RESULT, _SYSTEM, _LATER = "probe_follow_up", "probe_result", "probe_system", "probe_later"
 # As long as Mistral's templates demand.
 CALL_ID = "probeid00"
+_ALL_PARTS = ("content", "reasoning_content", "tool_calls")
 
 
 def probe_call(arguments: dict[str, Any], call_id: str = CALL_ID) -> dict[str, Any]:
@@ -35,7 +36,6 @@ ASKED, ANSWERED = said("user", QUESTION), said("tool", RESULT, tool_call_id=CALL
 
 @dataclass(frozen=True)
 class Feature:
-    # For a refusal.
     name: str
     example: Conversation
     words: tuple[str, ...]
@@ -94,20 +94,39 @@ def _having(*keys: str) -> Callable[[Message, int], bool]:
     return lambda message, place: all(message.get(key) for key in keys)
 
 
-def _content_apart(*keys: str) -> Rewrite:
-    """An earlier message with all these parts becomes two: its content, and then the rest."""
+def _content_apart(conversation: Conversation) -> Conversation:
+    """An earlier message with content and calls becomes two."""
+    *earlier, last = conversation.messages
+    messages = []
+    for message in earlier:
+        apart = message["content"] and "tool_calls" in message
+        messages += [said("assistant", message["content"]), message | {"content": ""}] if apart else [message]
+    return replace(conversation, messages=[*messages, last])
 
-    def rewrite(conversation: Conversation) -> Conversation:
-        *earlier, last = conversation.messages
-        messages = []
-        for message in earlier:
-            apart = all(message.get(key) for key in keys)
-            messages += (
-                [said("assistant", message["content"]), message | {"content": ""}] if apart else [message]
-            )
-        return replace(conversation, messages=[*messages, last])
 
-    return rewrite
+@_each
+def _content_into_reasoning(message: Message) -> Message:
+    if not all(map(message.get, _ALL_PARTS)):
+        return message
+    return message | {
+        "content": "",
+        "reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}",
+    }
+
+
+def with_results_paired(conversation: Conversation) -> Conversation:
+    """Data sets often have no ids, by which templates find a result's call. Results then go by order."""
+    messages, unanswered = [], list[dict[str, Any]]()
+    for place, message in enumerate(conversation.messages):
+        if message["role"] == "assistant":
+            calls = enumerate(message.get("tool_calls", []))
+            unanswered = [call | {"id": call.get("id") or f"{place:06}{number:03}"} for number, call in calls]
+            message = message | ({"tool_calls": [*unanswered]} if unanswered else {})
+        elif message["role"] == "tool" and unanswered and not message.get("tool_call_id"):
+            call = unanswered.pop(0)
+            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
+        messages.append(message)
+    return replace(conversation, messages=messages)
 
 
 def _calling(*calls: dict[str, Any], content: str = "", reasoning: str = "") -> Conversation:
@@ -116,17 +135,9 @@ def _calling(*calls: dict[str, Any], content: str = "", reasoning: str = "") -> 
     return Conversation([ASKED, reply, *results], TOOLS, {"enable_thinking": True})
 
 
-def _beside_calls(name: str, example: Conversation, *keys: str) -> Feature:
-    keys = ("content", "tool_calls", *keys)
-    return Feature(name, example, (CONTENT,), (_content_apart(*keys),), _having(*keys))
-
-
 _FIRST, _SECOND = probe_call({"key": "probe_first"}), probe_call({"key": "probe_second"}, "probeid01")
 _THINKING = (_reasoning_as("thinking"), _reasoning_as("reasoning"))
 
-TOOL_CALLS = Feature(
-    "tool calls", _calling(_FIRST), ("probe_first",), (_arguments_as_text,), _having("tool_calls")
-)
 # Each is tried with the rewrites that those before it needed.
 FEATURES = (
     Feature("text", Conversation([ASKED]), (QUESTION,), (_content_as_parts,)),
@@ -142,7 +153,7 @@ FEATURES = (
         (_SYSTEM, _LATER),
         needed_by=lambda message, place: message["role"] == "system" and message["content"] and place,
     ),
-    TOOL_CALLS,
+    Feature("tool calls", _calling(_FIRST), ("probe_first",), (_arguments_as_text,), _having("tool_calls")),
     Feature("long ids", _calling(_FIRST | {"id": "call_of_any_length"}), ("probe_first",), (_short_ids,)),
     Feature("bare tools", Conversation([ASKED], [_BARE_TOOL]), (NAME,), (_complete_tools,)),
     Feature(
@@ -161,10 +172,18 @@ FEATURES = (
         (REASONING,),
         _THINKING,
     ),
-    _beside_calls("content beside tool calls", _calling(_FIRST, content=CONTENT)),
-    _beside_calls(
+    Feature(
+        "content beside tool calls",
+        _calling(_FIRST, content=CONTENT),
+        (CONTENT,),
+        (_content_apart,),
+        _having("content", "tool_calls"),
+    ),
+    Feature(
         "content and reasoning beside tool calls",
         _calling(_FIRST, content=CONTENT, reasoning=REASONING),
-        "reasoning_content",
+        (CONTENT,),
+        (_content_into_reasoning,),
+        _having(*_ALL_PARTS),
     ),
 )

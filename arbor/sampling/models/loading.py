@@ -111,7 +111,7 @@ class ModelLoader:
             model = await self.with_template(model, await asyncio.to_thread(_template_in, folder.path))
             return await self._once(
                 (folder, model),
-                lambda: Weights(model, folder, check_adapter(folder.path, model.shapes).rank, step),
+                lambda: Weights(model, folder, _adapter_rank(folder.path, model), step),
             )
         return await self._once((folder, name), lambda: Weights(_read_model(name, folder), step=step))
 
@@ -139,6 +139,20 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:  # The hub, its client and the network each raise their own types.
         reason = " ".join(str(error).split())
         raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
+
+
+def _adapter_rank(folder: Path, model: Model) -> int:
+    """Refuses an adapter that would not work here as it did where it was made."""
+    rank, file = check_adapter(folder, model.shapes).rank, folder / "tokenizer.json"
+    own = json.loads(file.read_bytes())["added_tokens"] if model.other_template and file.is_file() else []
+    for token in own:
+        in_base = model.chat.tokenizer.convert_tokens_to_ids(token["content"])
+        if token["content"] in str(model.other_template) and token["id"] != in_base:
+            raise InvalidInput(
+                f"{folder}: its chat template uses {token['content']}, which only its own tokenizer has; "
+                "merge it with PEFT, and save that tokenizer beside the result"
+            )
+    return rank
 
 
 def _template_in(adapter: Path) -> str | None:

@@ -8,17 +8,15 @@ from typing import Literal
 
 import regex
 
-from arbor.sampling.models.calls import HARMONY_OPENING, call_reader, loosely
+from arbor.sampling.models.calls import call_reader
 from arbor.sampling.models.conversation import Tool, ToolCall
 from arbor.sampling.models.layout import ReplyLayout
+from arbor.sampling.models.marks import GAP, HARMONY_CONTENT, NEVER, after_text, is_harmony, loosely
 
 # "start" is where reasoning or content may open, and "opened" is just after reasoning has.
 Part = Literal["start", "opened", "reasoning", "content"]
 # These parts have no text of their own, and give way to another where none of their marks stands.
 _GIVES_WAY_TO: dict[Part, Part] = {"start": "content", "opened": "reasoning"}
-
-# How gpt-oss opens content that leads up to a call. Its template never writes this.
-_HARMONY_PREAMBLE = "<|channel|>commentary<|message|>"
 
 
 @dataclass
@@ -35,26 +33,26 @@ class Reply:
         )
 
 
-class Marks:
+class PartEndings:
     """For each part of a reply, a pattern for what ends it. A group's name says what comes next."""
 
     def __init__(self, layout: ReplyLayout) -> None:
         reasoning, calls = layout.reasoning, layout.calls
         self.calls = call_reader(calls) if calls else None
         lead_opening, lead_ending = calls.around_content if calls else ("", "")
-        if calls and calls.opening == HARMONY_OPENING:
-            lead_opening = _HARMONY_PREAMBLE
         openings = "|".join(filter(None, map(_opening, [layout.content_opening, lead_opening])))
-        ending = layout.content_ending and rf"{_ending(layout.content_ending)}\Z"
+        if calls and is_harmony(calls):
+            openings = HARMONY_CONTENT
+        ending = after_text(layout.content_ending) if layout.content_ending.strip() else layout.content_ending
         marks: dict[Part, dict[str, str]] = {
             "start": {"content": openings},
             "opened": {"reasoning": r"\n"},
             "reasoning": {},
-            "content": {"start": loosely(lead_ending), "content": ending},
+            "content": {"start": loosely(lead_ending), "content": ending and rf"{ending}\Z"},
         }
         if reasoning:
-            marks["start"] |= {"opened": rf"\s*{loosely(reasoning.opening)}", "start": r"\n+"}
-            marks["reasoning"] = {"start": _ending(reasoning.ending)}
+            marks["start"] |= {"opened": GAP + loosely(reasoning.opening), "start": r"\n+"}
+            marks["reasoning"] = {"start": after_text(reasoning.ending)}
         self.without_calls = {part: _any_of(named) for part, named in marks.items()}
         head = {"calls": rf"\s{{0,4}}(?:{self.calls.head})"} if self.calls else {}
         self.with_calls = self.without_calls | {
@@ -63,7 +61,7 @@ class Marks:
 
 
 class ReplyParser:
-    def __init__(self, marks: Marks, part: Part, tools: list[Tool]) -> None:
+    def __init__(self, marks: PartEndings, part: Part, tools: list[Tool]) -> None:
         """`part` is where the prompt has left off. Without tools, a call is content."""
         self._marks, self._part, self._tools = marks, part, tools
         self._patterns = marks.with_calls if tools else marks.without_calls
@@ -119,7 +117,8 @@ class ReplyParser:
             calls, around = self._marks.calls.read(self._held.lstrip(), self._tools, has_ended)
         except (ValueError, RecursionError):
             return []
-        self._part, self._held = "content", around.lstrip("\n") if around.strip() else ""
+        # Models put commas or semicolons between calls even where their template has none.
+        self._part, self._held = "content", around.lstrip("\n") if around.strip(" \t\n,;") else ""
         return calls
 
 
@@ -130,9 +129,5 @@ def _opening(text: str) -> str:
     return r"\s?" * text[0].isspace() + loosely(text)
 
 
-def _ending(text: str) -> str:
-    return r"\n?" * text.startswith("\n") + loosely(text) if text.strip() else regex.escape(text)
-
-
 def _any_of(named: dict[str, str]) -> regex.Pattern[str]:
-    return regex.compile("|".join(f"(?P<{name}>{each})" for name, each in named.items() if each) or "(?!)")
+    return regex.compile("|".join(f"(?P<{name}>{each})" for name, each in named.items() if each) or NEVER)

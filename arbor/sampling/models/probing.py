@@ -69,15 +69,16 @@ class Probe:
         earlier = self._until_next(said("assistant", CONTENT), said("user", FOLLOW_UP)).partition(CONTENT)[2]
         # A tag that also ends reasoning ends a part of the reply, and not the turn.
         inner = self._vocabulary.tags_in(reasoning.ending) if reasoning else []
-        ends = [
+        in_both, when_last, when_earlier = (
             [tag for tag in self._vocabulary.tags_in(text) if tag not in inner]
             for text in (common_part(last, earlier), last, earlier)
-        ]
-        candidates = next(filter(None, ends), self._configured_ends)
+        )
+        candidates = in_both or when_last or when_earlier or self._configured_ends
         end = next(filter(self._configured_ends.__contains__, candidates), candidates[0])
-        ends_earlier = not ends[0] and ends[2] and not set(inner) & set(self._vocabulary.tags_in(earlier))
-        ending = self._before(end, last)
-        return ReplyLayout(end, opening, ending, reasoning, None, ends[2][0] if ends_earlier else None)
+        layout = ReplyLayout(end, opening, self._before(end, last), reasoning)
+        if when_earlier and not in_both and when_earlier == self._vocabulary.tags_in(earlier):
+            return replace(layout, earlier_end_token=when_earlier[0])
+        return layout
 
     def _reasoning_layout(self, before_content: str) -> tuple[ReasoningLayout | None, str]:
         """Also gives what opens content: the text before it, but for any empty block of reasoning."""

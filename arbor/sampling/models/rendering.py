@@ -1,12 +1,13 @@
 """Having a chat template write a conversation, with nothing left out in silence."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from arbor.errors import InvalidInput
-from arbor.sampling.models.conversation import Conversation
-from arbor.sampling.models.features import FEATURES, Feature, Rewrite
+from arbor.sampling.models.conversation import Conversation, said
+from arbor.sampling.models.features import FEATURES, FOLLOW_UP, Feature, Rewrite, with_results_paired
 
 
 class Template:
@@ -24,7 +25,7 @@ class Template:
         for feature in lacking:
             if any(feature.needed_by(message, place) for place, message in enumerate(conversation.messages)):
                 raise InvalidInput(f"the model's chat template cannot write {feature.name}")
-        return self._apply(conversation, rewrites, add_generation_prompt)
+        return self._apply(with_results_paired(conversation), rewrites, add_generation_prompt)
 
     @cached_property
     def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
@@ -40,7 +41,10 @@ class Template:
 
     def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
         with suppress(InvalidInput):
-            text = self._apply(feature.example, rewrites, add_generation_prompt=False)
+            text = self._apply(example := feature.example, rewrites, add_generation_prompt=False)
+            if example.messages[-1]["role"] == "tool":  # The conversation must be able to go on from there.
+                messages = [*example.messages, said("assistant", FOLLOW_UP), said("user", FOLLOW_UP)]
+                self._apply(replace(example, messages=messages), rewrites, add_generation_prompt=True)
             return all(word in text for word in feature.words)
         return False
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from arbor.errors import InvalidInput
 from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.conversation import Conversation, Message
-from arbor.sampling.models.features import TOOLS
 from arbor.sampling.models.parsing import ReplyParser
 
 
@@ -15,6 +14,8 @@ def text_tokens(chat: Chat, prompt: str, completion: str) -> tuple[list[int], li
     vocabulary = chat.vocabulary
     completion = completion.removesuffix(vocabulary.text([chat.end_of_text]))
     before = vocabulary.encode(prompt, add_special_tokens=True)
+    if len(before) > 1 and before[-1] == chat.end_of_text:  # Some tokenizers are set to add it.
+        before.pop()
     tokens = [*before, *vocabulary.encode_after(prompt, completion), chat.end_of_text]
     # Nothing predicts a text's first token, unless the tokenizer puts a BOS before it.
     start = len(before) or 1
@@ -92,8 +93,8 @@ class _ReplyWriter:
 
     def _reads_back(self, text: str) -> bool:
         """But for spacing, which templates trim, and the arguments' types, which some do not write."""
-        tools = TOOLS if self._calls else []
-        parser = ReplyParser(self._chat.marks, "opened" if self._is_opened else "start", tools)
+        # A call has what the parser needs of its tool, which the line need not declare.
+        parser = ReplyParser(self._chat.marks, "opened" if self._is_opened else "start", self._calls)
         read = parser.finish(text, has_ended=True)
         wanted, found = [self._reasoning, self._reply["content"]], [read.reasoning, read.content]
         if self._calls:  # gpt-oss writes the content before a call as reasoning.

@@ -199,6 +199,13 @@ def test_an_adapter_prompts_with_the_template_in_its_tokenizers_config(server, l
     assert tiny.make_tokenizer().decode(reply["prompt_token_ids"]) == "!hello"
 
 
+def test_a_template_that_needs_the_adapters_own_tokenizer_is_refused(server, llama, tmp_path):
+    tokenizer = tiny.make_tokenizer(tiny.CHATML.replace("<|im_end|>", "<END>"))
+    tokenizer.add_tokens(["<END>"], special_tokens=True)
+    tokenizer.save_pretrained(folder := make(tmp_path, llama))
+    assert "<END>" in refusal(sample(server, folder), 400)
+
+
 def test_a_new_run_can_be_rank_stabilised(server, llama):
     options = {"lora_config": {"r": 4, "use_rslora": True}, "learning_rate": 1e-2}
     final = final_of(server, finished(server, submit(server, llama, demonstrations(1), options=options)))

@@ -58,7 +58,7 @@ def test_a_tuned_base_model_prompts_answers_and_stops_as_in_arbor(server, tmp_pa
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
-def test_a_model_with_a_vision_tower_exports_as_the_class_that_it_was(server, tmp_path, kind, lora):
+def test_a_model_with_a_vision_tower_exports_with_all_that_its_class_needs(server, tmp_path, kind, lora):
     base = tiny.make_multimodal_model(tmp_path / "base", kind)
     job = submit(server, base, demonstrations(1), options={"lora": lora, "learning_rate": 1e-3}, n_epochs=1)
     final = final_of(server, finished(server, job))
@@ -70,6 +70,7 @@ def test_a_model_with_a_vision_tower_exports_as_the_class_that_it_was(server, tm
     for folder in [export] if lora else [export, Path(final)]:
         assert (folder / "preprocessor_config.json").read_text() == '{"do_resize": true}'
         (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+        assert name == {"gemma3": "Gemma3ForConditionalGeneration", "qwen3_5": "Qwen3_5ForCausalLM"}[kind]
         model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
         assert not any(report.values())
         assert tiny.greedy(model, prompt, len(logprobs))[1] == pytest.approx(logprobs, abs=1e-4)

@@ -264,3 +264,13 @@ def test_a_cancelled_run_refuses_at_once(server, service, llama):
     server.client.get_run(client.model_id).cancel()
     with pytest.raises(tinker.BadRequestError, match="was cancelled"):
         train(client, 0)
+
+
+def test_a_finished_sessions_heartbeat_is_told_to_stop(server):
+    def post(route, **body):
+        return server.http.post(f"{server.url.removesuffix('/v1/')}/api/v1/{route}", json=body)
+
+    session = post("create_session").json()["session_id"]
+    assert post("session_heartbeat", session_id=session).status_code == 200
+    post(f"sessions/{session}/finish")
+    assert post("session_heartbeat", session_id=session).status_code == 410

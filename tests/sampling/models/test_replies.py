@@ -20,6 +20,7 @@ from tests.servers import HELLO
 TYPES = {"a": {"type": "integer"}, "text": {"type": "string"}, "either": {"type": ["string", "integer"]}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": TYPES}}}]
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+LLAMA_CALL = '{"name": "add", "parameters": {"a": 1}}'
 ADD = ToolCall("add", {"a": 1})
 END = "<|im_end|>"
 XML = "<tool_call>\n<function=add>\n{}</function>\n</tool_call>"
@@ -71,6 +72,7 @@ def read_both_ways(template, tools, stop, text):
         ("nemotron_3_nano", (), "still thinking", Reply("", "still thinking")),
         ("glm4_7", (), "a long thought</think>Yes.<|user|>", Reply("Yes.", "a long thought")),
         ("gemma4_v2", (), "<|channel>thought\nhm\n<channel|>Yes.<turn|>", Reply("Yes.", "hm")),
+        ("gptoss", (), "<|channel|>final <|constrain|>json<|message|>{}<|return|>", Reply("{}")),
         ("gptoss", (), "No channel at all<|return|>", Reply("No channel at all")),
         ("gptoss", (), "<|channel|>odd<|message|>a<|return|>", Reply("<|channel|>odd<|message|>a")),
         ("gptoss", (), f"{HARMONY_CALL}<|call|>", Reply(HARMONY_CALL)),
@@ -96,6 +98,9 @@ def parameters(**texts):
         ("qwen3", f"<think>a</think>Ok.\n{CALL}\n{CALL}{END}", Reply("Ok.", "a", [ADD, ADD])),
         ("qwen3", f"{CALL} and {CALL} Done.{END}", Reply(" and  Done.", "", [ADD, ADD])),
         ("qwen3", f"<think>Try {CALL}?</think>No.{END}", Reply("No.", f"Try {CALL}?")),
+        ("qwen2_5", CALL.replace('{"a": 1}', "null"), with_arguments()),
+        ("llama3_1", f"So {LLAMA_CALL} it is", Reply("So it is", "", [ADD])),
+        ("llama3_1", f"{LLAMA_CALL}; {LLAMA_CALL}", Reply("", "", [ADD, ADD])),
         ("qwen3", f"<think>Never closed\n{CALL}{END}", Reply("", "Never closed", [ADD])),
         ("qwen3", '<tool_call>{"arguments":{"a":"1"},"name":"add"}' + END, with_arguments(a=1)),
         ("qwen3", '<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>', with_arguments(a=1)),
@@ -142,6 +147,8 @@ def test_calls_are_read_in_the_spellings_that_models_use(template, text, expecte
         ("qwen3_coder", XML.format("<parameter=a>\n1\n</parameter>\n" * 2)),
         ("glm4moe", "<tool_call>add\n<arg_key>a</arg_key>\n1\n</tool_call>"),
         ("llama3_1", '{"name": "Bob", "age": 7}'),
+        ("llama3_1", 'The config is {"name": "resnet", "parameters": {"lr": 1}} as you asked'),
+        ("qwen3_coder", XML.format("<parameter=text>\nx\n") + parameters(text="y")),
         ("lfm2_2_5", "First, add(a=1) by hand."),
         ("gptoss", '<|channel|>analysis to=browser.search code<|message|>{"q": 1}'),
         ("mistral_large_4", "[TOOL_CALLS]add[ARGS]{oops"),
@@ -230,6 +237,7 @@ def test_whatever_a_model_can_reply_can_be_sent_back(template):
     ("template", "messages", "lacking"),
     [
         ("smollm2", history(), "tool calls"),
+        ("gemma3", history(), "tool calls"),
         ("phi3", history()[::2], "tool results"),
         ("gptoss", history(tool_calls=history()[1]["tool_calls"] * 2), "several tool calls"),
         ("gptoss", [*HELLO, said("system", "Later")], "a system message that is not the first"),
@@ -238,3 +246,24 @@ def test_whatever_a_model_can_reply_can_be_sent_back(template):
 def test_a_message_that_the_template_would_drop_is_refused(template, messages, lacking):
     with pytest.raises(InvalidInput, match=f"cannot write {lacking}"):
         chat_for(template).prompt(Conversation(messages))
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"),
+    [
+        ("gemma4", "<|tool_call>call:add{"),
+        ("gptoss", "<|channel|>commentary to=functions.add"),
+        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter="),
+    ],
+)
+def test_a_call_that_dissolves_into_spaces_is_content(template, opening):
+    """With patterns that backtrack, this takes hours."""
+    assert read_both_ways(template, TOOLS, (), text := opening + " " * 20_000 + "}")[0] == Reply(text)
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10"])
+def test_results_without_ids_belong_to_the_calls_in_order(template):
+    calls = [{"id": "", "type": "function", "function": {"name": name, "arguments": {}}} for name in "fg"]
+    messages = [*HELLO, said("assistant", tool_calls=calls), said("tool", "1"), said("tool", "2")]
+    text = chat_for(template).prompt_text(Conversation(messages))
+    assert re.findall(r"response:(\w+)\D*(\d)", text) == [("f", "1"), ("g", "2")]

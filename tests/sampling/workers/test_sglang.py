@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 
+from arbor.cli.exporting import export_checkpoint
 from tests import tiny
 from tests.api.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
 from tests.runs.checkpoints.test_foreign_adapters import check_trains_further, make
@@ -111,6 +112,21 @@ def assert_workers_match_the_trainer(run, workers, llama):
 )
 def test_an_adapter_that_sglang_would_misread_gives_pefts_logprobs(sglang, llama, tmp_path, settings):
     check_trains_further(sglang, make(tmp_path, llama, **settings), lambda: tiny.load(llama))
+
+
+@on_one_release
+def test_an_export_stops_at_the_end_of_its_turn_unasked(sglang, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"
+    base = tiny.make_scripted_model(tmp_path / "base", [["ok"], ["<|im_end|>"]], tokenizer=tokenizer)
+    export_checkpoint(Path(base), export := tmp_path / "export", merge=True, dtype="float32")
+    ok(sglang.chat(str(export)))
+    worker = next(
+        http for process, http in sglang.workers().items() if str(export) in process.parent().cmdline()
+    )
+    reply = ok(worker.post("/generate", json={"text": "hello", "sampling_params": {"temperature": 0}}))
+    assert tokenizer.decode(reply["output_ids"]) == "ok<|im_end|>"
+    ok(sglang.http.post("chat/kill", json={}))
 
 
 def kill_one_and_see_it_return(server, run, workers, llama):
