@@ -1,7 +1,10 @@
 """Where a child runs: on this machine, or on one that Ray has chosen."""
 
 import contextlib
+import errno
+import itertools
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -47,9 +50,21 @@ def run_module(
     return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
 
 
+# A child binds its port long after it is chosen. So these are below the ports that the kernel hands to any
+# connection meanwhile, and above Ray's. Taken in turn, none goes to two children that start together.
+_PORTS = range(20_000, 32_768)
+_port_numbers = itertools.count(secrets.randbelow(len(_PORTS)))
+
+
 def free_port(host: str = LOOPBACK) -> int:
-    with socket.create_server((host, 0)) as probe:
-        return int(probe.getsockname()[1])
+    while True:
+        port = _PORTS[next(_port_numbers) % len(_PORTS)]
+        try:
+            with socket.create_server((host, port)):
+                return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 def collectives_on(interface: str) -> dict[str, str]:

@@ -1,9 +1,11 @@
+import socket
 import sys
 
 import psutil
 import pytest
 
 from arbor.processes.process import Process
+from arbor.processes.sites import LOOPBACK, free_port
 from tests.servers import eventually, is_gone
 
 LEAVE_AN_ORPHAN = """
@@ -34,3 +36,11 @@ def test_a_child_that_ignores_sigterm_is_killed_with_its_descendants(tmp_path):
 
 def test_a_command_that_does_not_exist_is_named(tmp_path):
     assert "no-such-program" in str(Process("child", ["no-such-program"], tmp_path).ended.result(timeout=60))
+
+
+def test_a_childs_port_is_free_and_one_that_no_connection_or_other_child_is_given():
+    with socket.create_server((LOOPBACK, first := free_port())):
+        ports = [free_port() for _ in range(13_000)]
+    assert first not in ports
+    assert len(set(ports[:1000])) == 1000
+    assert max(ports) < 32_768  # Where Linux's ephemeral ports begin.
