@@ -241,6 +241,7 @@ def test_text_stays_text():
         ({"conversations": [{"from": "narrator", "value": "a"}, *SHAREGPT]}, "messages.0.role"),
         ({"conversations": SHAREGPT, "tools": "[{"}, "tools: it is not valid JSON"),
         ({"question": "Why?", "chosen": "It is so.", "rejected": "It is not."}, 'if "question" is that'),
+        ({"conversations": [{"from": "function_call", "value": "{"}], "chosen": "a"}, "not valid JSON"),
         ({"chosen": "So.", "rejected": "No."}, "do not begin alike"),
         (
             {"prompt": [QUESTION], "chosen": [ANSWER, QUESTION, ANSWER], "rejected": [OTHER]},

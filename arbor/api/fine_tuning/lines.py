@@ -122,8 +122,8 @@ def read_lines(name: str, content: bytes, method: Method | None = None) -> Itera
     """Without a method, the first example says which the file is for."""
     found = False
     for place, fields in _objects(name, _decode(name, content)):
-        method, found = method or next(iter(methods_of(fields)), "supervised"), True
         try:
+            method, found = method or next(iter(methods_of(fields)), "supervised"), True
             shaped = in_openai_shape(fields, method)
             example = (
                 _Texts.model_validate(vars(shaped))
