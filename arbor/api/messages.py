@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
-from arbor.sampling.models.conversation import Message, ToolCall
+from arbor.sampling.models.conversation import Message, ToolCall, said
 from arbor.sampling.models.parsing import Reply
 
 # The constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
@@ -124,16 +124,15 @@ class ChatMessage(AssistantReply):
             {"id": call.id, "type": "function", "function": vars(call.function.plain())}
             for call in self.tool_calls or []
         ]
-        extras = {
-            "reasoning_content": self.reasoning_content,
-            "tool_calls": calls,
-            "name": self.name,
-            "tool_call_id": self.tool_call_id,
-        }
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content} | {
-            key: value for key, value in extras.items() if value
-        }
+        return said(
+            role,
+            self.content,
+            reasoning_content=self.reasoning_content,
+            tool_calls=calls,
+            name=self.name,
+            tool_call_id=self.tool_call_id,
+        )
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1)]

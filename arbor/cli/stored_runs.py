@@ -24,8 +24,7 @@ class StoredRuns:
         self._console = Console(markup=False, emoji=False, highlight=False, width=100_000)
 
     def find(self, text: str) -> RunRecord:
-        # A run that ended before its first step may have left its name to a later one.
-        exact = [run for run in self._runs if run.id == text or (run.name == text and (run.live or run.step))]
+        exact = [run for run in self._runs if run.id == text or run.holds_name(text)]
         found = exact or [run for run in self._runs if text in run.id]
         if not found:
             raise NotFound(f"there is no run {text!r} in {self.folders.root}")

@@ -18,6 +18,11 @@ def bare_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+def names_layer(target: str, layer: str) -> bool:
+    """Whether this entry of `target_modules` stands for the layer."""
+    return f".{layer}".endswith(f".{target}")
+
+
 def matrix_names(layer: str) -> tuple[str, str]:
     return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
 

@@ -63,8 +63,7 @@ class Recovery:
 
     async def _replay_if_needed(self) -> None:
         if not self._caught_up:
-            record = self._journal.record
-            saved = None if record.saved_step is None else self._folders.state(record.id, record.saved_step)
+            saved = self._folders.saved_state(self._journal.record)
             await self._trainer.reset(saved, like=saved)
             await self._replay()
             self._caught_up = True

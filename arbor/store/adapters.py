@@ -8,7 +8,14 @@ from typing import Any
 import regex
 
 from arbor.errors import InvalidInput
-from arbor.protocol.adapter_files import NOT_FOR_TEXT, bare_name, layer_of, matrix_names, rank_and_alpha
+from arbor.protocol.adapter_files import (
+    NOT_FOR_TEXT,
+    bare_name,
+    layer_of,
+    matrix_names,
+    names_layer,
+    rank_and_alpha,
+)
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from arbor.store.weights import Shapes, shapes_in
 
@@ -114,4 +121,4 @@ def _setting_against(layer: str, config: dict[str, Any]) -> str | None:
 def _names(modules: str | list[str], layer: str) -> bool:
     if isinstance(modules, str):
         return bool(regex.fullmatch(modules, layer, timeout=_PATTERN_SECONDS))
-    return any(f".{layer}".endswith(f".{module}") for module in modules)
+    return any(names_layer(module, layer) for module in modules)

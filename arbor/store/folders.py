@@ -105,6 +105,9 @@ class Folders:
         """A checkpoint that only recovery reads."""
         return self._runs / run_id / "state" / str(step)
 
+    def saved_state(self, run: RunRecord) -> Path | None:
+        return None if run.saved_step is None else self.state(run.id, run.saved_step)
+
     def dataset(self, run_id: str) -> Path:
         return self._runs / run_id / "data" / "examples"
 

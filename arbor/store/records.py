@@ -121,6 +121,10 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     def live(self) -> bool:
         return self.state in ("starting", "running")
 
+    def holds_name(self, name: str | None) -> bool:
+        """A run that ended before its first step leaves its name free."""
+        return self.name == name and (self.live or self.step > 0)
+
     @property
     def work_accepted(self) -> int:
         """A count that rises as the run accepts work, and that `work_done` catches up with."""

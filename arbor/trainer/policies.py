@@ -21,13 +21,20 @@ from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter, matrix_shapes, paired
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
-from arbor.protocol.adapter_files import bare_name, layer_of, matrix_names, rank_and_alpha, scale_of
+from arbor.protocol.adapter_files import (
+    bare_name,
+    layer_of,
+    matrix_names,
+    names_layer,
+    rank_and_alpha,
+    scale_of,
+)
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
 from arbor.protocol.messages import Create, Lora
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
 from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank
-from arbor.trainer.targets import names_layer, target_names
+from arbor.trainer.targets import target_names
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,9 @@ import re
 
 from arbor.errors import InvalidInput
 from arbor.modeling.model import LanguageModel
+from arbor.protocol.adapter_files import names_layer
 
 _IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|\.fc\d")
-
-
-def names_layer(target: str, layer: str) -> bool:
-    return f".{layer}".endswith(f".{target}")
 
 
 def target_names(model: LanguageModel, asked: list[str] | None) -> list[str]:

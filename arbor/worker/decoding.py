@@ -85,6 +85,7 @@ class Stopping:
     def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
         self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._letter = tokenizer.encode("a", add_special_tokens=False)[-1]
+        self._letter_text = self._decode([self._letter])
         self._end_tokens = end_tokens
 
     def finish_reason(self, sequence: Sequence) -> dict[str, Any] | None:
@@ -102,7 +103,7 @@ class Stopping:
             reach = min(len(sequence.logprobs), 1 + max(len(stop.encode()) for stop in params.stop))
             # After a letter, since SentencePiece drops the space at the beginning of a text.
             tokens = [self._letter, *sequence.tokens[-reach:]]
-            tail = self._decode(tokens).removeprefix(self._decode([self._letter]))
+            tail = self._decode(tokens).removeprefix(self._letter_text)
             if found := [stop for stop in params.stop if stop in tail]:
                 return {"type": "stop", "matched": min(found, key=tail.find)}
         if len(sequence.logprobs) >= params.max_new_tokens:

@@ -146,10 +146,9 @@ def _alpaca_prompt(line: Json) -> list[Any]:
     return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
 
-def _chat(line: Json, messages: Any) -> Json:
-    if (system := line.get("system")) and isinstance(messages, list):
-        first = {"role": "system", "content": system}
-        messages = _joined([first], messages)
+def _chat(line: Json, messages: list[Any]) -> Json:
+    if system := line.get("system"):
+        messages = _joined([{"role": "system", "content": system}], messages)
     tools = _parsed("tools", line.get("tools") or line.get("functions"))
     if isinstance(tools, list):
         tools = [_as_function(tool) if isinstance(tool, dict) and "name" in tool else tool for tool in tools]

@@ -192,7 +192,7 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
     context = min(model.context_length, run.options.max_context_length or model.context_length)
     return await _submit(
         body,
-        await asyncio.to_thread(read_forward_backward, message, model.vocabulary_size, context),
+        await asyncio.to_thread(read_forward_backward, message, model.chat.vocabulary.size, context),
         server,
         user,
     )

@@ -152,6 +152,5 @@ class TinkerLearner(Learner):
         if not same_base or start.warnings or not start.checkpoint:
             raise InvalidInput(f"{call.source} is of another base model or adapter than this run")
         await start.copy_for(self._id, self._folders, step := record.policy_version + 1)
-        own = None if record.saved_step is None else self._folders.state(self._id, record.saved_step)
-        await self._trainer.reset(self._folders.state(self._id, step), like=own)
+        await self._trainer.reset(self._folders.state(self._id, step), like=self._folders.saved_state(record))
         self._accumulated = Counter()

@@ -81,8 +81,7 @@ class _ObjectCalls(CallReader):
         is_declared = self._arguments_key in fields and name in [tool["function"]["name"] for tool in tools]
         if (arguments := fields.pop(self._arguments_key, None)) is None:
             arguments = {}
-        if isinstance(arguments, str):
-            arguments = typed(arguments, {"object"}, quoted=True)
+        arguments = typed(arguments, {"object"}, quoted=True)
         if not isinstance(name, str) or fields.keys() - {"type", "id"} or (self._is_bare and not is_declared):
             raise ValueError("the object is no call")
         return _json_call(name, arguments, tools), end
@@ -132,9 +131,7 @@ class _NamedCalls(CallReader):
             if not end or found["key"] in arguments:
                 raise ValueError("an argument does not end, or is given twice")
             name, place = found["key"], end.end()
-            arguments[name] = (
-                typed(value, types.get(name, set()), quoted) if isinstance(value, str) else value
-            )
+            arguments[name] = typed(value, types.get(name, set()), quoted)
         return arguments, place
 
 
@@ -143,9 +140,5 @@ def _json_call(name: str, arguments: Any, tools: list[Tool]) -> ToolCall:
         raise ValueError("the arguments are no object")
     types = argument_types(name, tools)
     return ToolCall(
-        name,
-        {
-            key: typed(value, types.get(key, set()), quoted=True) if isinstance(value, str) else value
-            for key, value in arguments.items()
-        },
+        name, {key: typed(value, types.get(key, set()), quoted=True) for key, value in arguments.items()}
     )

@@ -36,9 +36,7 @@ class Catalog:
         return (record for record in self._database.runs() if record.visible_to(user))
 
     def named_run(self, name: str | None, user: str | None) -> RunRecord | None:
-        """A run that ended before its first step leaves its name free."""
-        named = (run for run in self.runs(user) if run.name == name and (run.live or run.step))
-        return next(named, None)
+        return next((run for run in self.runs(user) if run.holds_name(name)), None)
 
     def checkpoint(self, address: TinkerPath, user: str | None) -> tuple[RunRecord, Checkpoint]:
         """One of the user's own, or one that its owner has published."""

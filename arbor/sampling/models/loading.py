@@ -108,7 +108,7 @@ class ModelLoader:
                 require_access(base)
                 revision = (await self._snapshot(base, settings["revision"])).path.name
             model = (await self.find(base, require_access, revision)).model
-            model = await self.with_template(model, await asyncio.to_thread(_template_in, folder.path))
+            model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
             return await self._once(
                 (folder, model),
                 lambda: Weights(model, folder, _adapter_rank(folder.path, model), step),
@@ -155,11 +155,12 @@ def _adapter_rank(folder: Path, model: Model) -> int:
     return rank
 
 
-def _template_in(adapter: Path) -> str | None:
+@lru_cache(_MAX_REMEMBERED)
+def _template_in(adapter: Folder) -> str | None:
     """Older releases of transformers saved it in the tokenizer's config."""
-    if (file := adapter / CHAT_TEMPLATE_FILE).is_file():
+    if (file := adapter.path / CHAT_TEMPLATE_FILE).is_file():
         return file.read_text("utf-8")
-    file = adapter / "tokenizer_config.json"
+    file = adapter.path / "tokenizer_config.json"
     template = json.loads(file.read_bytes()).get("chat_template") if file.is_file() else None
     return template if isinstance(template, str) else None
 
@@ -186,7 +187,6 @@ def _read_model(name: str, folder: Folder) -> Model:
         folder,
         chat,
         context_length,
-        config.vocab_size,
         shapes,
         size,
         fingerprint(folder.path),

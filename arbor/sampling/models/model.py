@@ -45,7 +45,6 @@ class Model:
     folder: Folder
     chat: Chat = field(compare=False)
     context_length: int = field(compare=False)
-    vocabulary_size: int = field(compare=False)
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
     # Of its files as they were when the server read the folder.

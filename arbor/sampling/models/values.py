@@ -43,7 +43,7 @@ def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
         else:
             parts.append(_WORDS.get(found[kind], found[kind]))
             depth += _DEPTH.get(found[kind], 0)
-    return _loads(" ".join(parts)), start
+    return _sendable(json.loads(" ".join(parts), strict=False)), start
 
 
 def read_json(text: str, start: int) -> tuple[Any, int]:
@@ -52,9 +52,9 @@ def read_json(text: str, start: int) -> tuple[Any, int]:
     return _sendable(value), end
 
 
-def typed(text: str, types: set[str], quoted: bool) -> Any:
-    """What an argument that was read as text stands for. Without `types`, its schema allows any."""
-    if types == {"string"} or (quoted and (not types or "string" in types)):
+def typed(text: Any, types: set[str], quoted: bool) -> Any:
+    """What an argument stands for, if it was read as text. Without `types`, its schema allows any."""
+    if not isinstance(text, str) or types == {"string"} or (quoted and (not types or "string" in types)):
         return text
     with suppress(ValueError, RecursionError):
         value, end = read_value(text)
@@ -69,10 +69,6 @@ def _python_string(literal: str) -> str:
         return str(ast.literal_eval(literal.replace("\n", "\\n")))
     except SyntaxError as error:
         raise ValueError(error) from None
-
-
-def _loads(text: str) -> Any:
-    return _sendable(json.loads(text, strict=False))
 
 
 def _sendable(value: Any) -> Any:
