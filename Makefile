@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTHON_3_12 ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Ray listens on every interface, so it gets a network that has only loopback.
@@ -7,8 +8,9 @@ OFF_THE_NETWORK := unshare --net --map-root-user sh -c 'ip link set lo up && exe
 WITH_WHEEL := scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
 	scripts/install-into.sh $(VENV) --no-deps --target "$$scratch/site" .
 
-.PHONY: install demo bench check-gpu lint format
+.PHONY: install demo bench bundle check-gpu lint format
 .PHONY: test test-faults test-sglang test-clients test-browser test-cluster test-integration test-wheel test-long
+.PHONY: test-versions test-bundle
 
 install: $(VENV)/installed
 
@@ -37,8 +39,12 @@ demo: install
 bench: install
 	$(BIN)/python -m scripts.bench
 
-check-gpu: install
-	$(BIN)/python -m scripts.check_gpu
+bundle:
+	PYTHON=$(PYTHON) scripts/make-bundle.sh bundle
+
+# With BUNDLE=DIR it installs nothing, and takes torch, transformers and accelerate from $(PYTHON).
+check-gpu: $(if $(BUNDLE),,install)
+	$(if $(BUNDLE),scripts/with-bundle.sh $(BUNDLE) $(PYTHON),$(BIN)/python) -m scripts.check_gpu $(ARGS)
 
 test: install
 	$(BIN)/pytest
@@ -61,7 +67,19 @@ test-wheel: install
 	$(WITH_WHEEL) && cd "$$scratch" && \
 	OMP_NUM_THREADS=1 PYTHONPATH=$$scratch/site $(abspath $(BIN))/python -m arbor.cli demo --storage storage
 
-test-long: test-wheel .venv-sglang/installed .venv-clients/installed
+# Each of these environments takes some 7 GB, for a CUDA build of torch.
+test-versions: .venv-sglang/installed
+	set -e; for versions in oldest 0.5.23 1.0.1; do \
+		PYTHON=$(PYTHON) scripts/install-versions.sh .venv-$$versions $$versions; \
+		.venv-$$versions/bin/pytest; \
+	done
+
+test-bundle: bundle
+	$(PYTHON_3_12) -m venv .venv-bare
+	scripts/install-into.sh .venv-bare torch==2.11.0 transformers==5.17.0 accelerate==1.12.0
+	$(OFF_THE_NETWORK) $(MAKE) check-gpu BUNDLE=bundle PYTHON=.venv-bare/bin/python ARGS='--patience 2'
+
+test-long: test-wheel test-versions test-bundle .venv-sglang/installed .venv-clients/installed
 	$(OFF_THE_NETWORK) $(BIN)/pytest -m 'cluster and long'
 	$(BIN)/pytest -m '(long or light) and not cluster' --real-processes
 

@@ -16,5 +16,3 @@ training:
   defaults:
     lora: true
     learning_rate: 5e-5
-    gradient_checkpointing: true
-    micro_batch_tokens: 8192

@@ -5,12 +5,10 @@ inference:
   # 2 would make two workers of two GPUs each, for a model that needs them.
   tensor_parallel: 1
   # Any of SGLang's flags.
-  args: [--max-running-requests, 512]
+  # args: [--max-running-requests, 512]
 training:
   # Each rank holds the whole model.
   gpu_ids: [4, 5, 6, 7]
   defaults:
     lora: true
     learning_rate: 5e-5
-    gradient_checkpointing: true
-    micro_batch_tokens: 16384

@@ -6,5 +6,3 @@ training:
     # An adapter needs a fraction of the memory of full weights, and a higher rate.
     lora: true
     learning_rate: 1e-4
-    # Lower this if training runs out of memory. It does not change the result.
-    micro_batch_tokens: 1024

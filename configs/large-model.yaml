@@ -10,6 +10,3 @@ training:
   defaults:
     lora: true
     learning_rate: 5e-5
-    gradient_checkpointing: true
-    # Every micro-batch gathers the whole model, so make them large.
-    micro_batch_tokens: 8192

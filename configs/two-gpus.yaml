@@ -6,7 +6,5 @@ training:
   defaults:
     lora: true
     learning_rate: 5e-5
-    gradient_checkpointing: true
-    micro_batch_tokens: 16384
     # 0 makes sampling wait for every step.
     max_staleness: 1

@@ -2,40 +2,53 @@
 
 python -m scripts.check_gpu
 
-Each check is a process with a deadline, and those add up to under ten minutes. Without a GPU it uses the CPU.
+Each check is a process with a deadline. Without a GPU it uses the CPU.
 """
 
 import argparse
+import importlib.util
 import os
 import sys
 import tempfile
 import time
 from concurrent.futures import wait
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
+from arbor.cli.forecast import plan_for
+from arbor.config.basics import GIB
 from arbor.config.loading import load_config
+from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
+from arbor.errors import InvalidInput
 from arbor.modeling.model import DTYPES
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.processes.process import Process
 from arbor.processes.sites import python
-from arbor.protocol.messages import Create, ForwardBackward, Lora, Loss, TrainingSequence, Turn
+from arbor.protocol.messages import Create, Forward, ForwardBackward, Lora, Loss, TrainingSequence, Turn
 from arbor.protocol.tokens import floats
-from arbor.sampling.workers.engines import choose_engine
+from arbor.runs.planning.planner import RunPlan
+from arbor.sampling.models.outline import Outline, outline_of
+from arbor.sampling.workers.engines import engines_for
 from arbor.trainer.flex import FlexTreeAttention
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
+from scripts import plans, published
 from scripts.bench import machine
-from scripts.bench.__main__ import Bench
+from scripts.bench.__main__ import Bench, report_split
+from scripts.bench.arbor_side import ArborSide
+from scripts.bench.workloads import DSPY
 from tests import tiny
-from tests.servers import Server
+from tests.jobs import finished, preferences, submit
+from tests.servers import Server, greedy_reply, ok
 from tests.training import NAME, gradient, random_groups, relative_error
 
-SECONDS = {"precision": 60, "tree": 60, "learning": 130, "sharding": 130, "speed": 190}
+SECONDS = {"precision": 60, "tree": 60, "memory": 120, "learning": 130, "sharding": 130}
+SECONDS |= {"large": 480, "hybrid": 300, "experts": 300, "speed": 190}
 # Small, but with the head size that GPU kernels are built for.
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 
@@ -80,7 +93,9 @@ class Checks:
     def precision(self) -> None:
         """the gradient in the server's precision, against fp32 on the CPU"""
         folder, layout = self._model(), self.layout
-        for name, lora in {"an adapter": Lora(8, 16), "full weights": None}.items():
+        # Full weights are never trained in float16.
+        kinds = {"an adapter": Lora(8, 16)} | ({} if layout.dtype == "float16" else {"full weights": None})
+        for name, lora in kinds.items():
             ours, exact = (
                 self._gradient(folder, layout.device, layout.dtype, lora),
                 self._gradient(folder, "cpu", "float32", lora, rows=True),
@@ -94,6 +109,92 @@ class Checks:
                 self._gradient(folder, self.layout.device, "float32", rows=rows) for rows in (False, True)
             )
             require(f"Relative error on {folder.name}", relative_error(tree, rows), high=2e-3)
+
+    def memory(self) -> None:
+        """a pass keeps to the planner's estimate, and the trainer then gives the memory back"""
+        if self.layout.device != "cuda":
+            print("  Left out, since it needs an NVIDIA GPU")
+            return
+        folder = self._published("Qwen3-0.6B")
+        plan = self._plan(outline_of(str(folder)))
+        trainer, batches = plan.trainer, plan.micro_batches_beside(plan.workers)
+        rank = Rank(Base(str(folder), folder, DTYPES[trainer.dtype], torch.device("cuda")))
+        rank.perform(Create(NAME, Lora(16, 64), 0, batches.tokens, batches.checkpointing), [])
+        batch = [
+            TrainingSequence([Turn.of([own] * 256, [5] * 256)], floats(1))
+            for own in range(batches.tokens // 512)
+        ]
+        for operation in (ForwardBackward(NAME, Loss("cross_entropy")), Forward(NAME)):
+            rank.perform(operation, batch)
+            kept = (torch.cuda.memory_reserved() - trainer.resident_bytes) / GIB
+            require(f"GiB beyond the plan after {type(operation).__name__}", kept, low=-2, high=0)
+        planned = trainer.resident_bytes + trainer.step_bytes(batches)
+        require(
+            f"The peak in {batches}, as a share of the plan",
+            torch.cuda.max_memory_reserved() / planned,
+            0.4,
+            1.2,
+        )
+
+    def large(self) -> None:
+        """the largest Qwen3 of up to 8B that the planner accepts on one GPU, with no option set"""
+        for name in (
+            ("Qwen3-8B", "Qwen3-4B", "Qwen3-1.7B", "Qwen3-0.6B") if self.layout.device == "cuda" else ()
+        ):
+            try:
+                self._plan(plans.outline(name))
+            except InvalidInput:
+                continue
+            print(f"  {name}")
+            return self._share_one_device(self._published(name))
+        return self._share_one_device(self._model("qwen3"))
+
+    def hybrid(self) -> None:
+        """the same with the language model of Qwen3.5-0.8B, which has recurrent layers"""
+        on_a_gpu = self.layout.device == "cuda"
+        self._share_one_device(self._published("Qwen3.5-0.8B") if on_a_gpu else self._model("qwen3_5_text"))
+
+    def experts(self) -> None:
+        """the same with two layers of Qwen3-30B-A3B, a mixture of experts"""
+        on_a_gpu = self.layout.device == "cuda"
+        self._share_one_device(
+            self._published("Qwen3-30B-A3B", num_hidden_layers=2) if on_a_gpu else self._model("qwen2_moe")
+        )
+
+    def _published(self, name: str, **changes: object) -> Path:
+        return published.write_random_model(name, self.scratch / name, self.layout.device, **changes)
+
+    def _on_one_device(self) -> dict:
+        gpus = {"gpu_ids": 0} if self.layout.device == "cuda" else {}
+        inference = self.engine | gpus | {"release_cache": True}
+        return {"device": "auto", "dtype": "auto", "inference": inference, "training": gpus}
+
+    def _plan(self, model: Outline) -> RunPlan:
+        config = ServerConfig.parse(self._on_one_device())
+        return plan_for(config, model, self.layout.hardware, RunOptions(lora=True))
+
+    def _share_one_device(self, folder: Path) -> None:
+        """The trainer takes the cache's memory for steps, and for a DPO job's passes that have no step."""
+        plan = self._plan(outline_of(str(folder)))
+        print(f"  With {plan.workers.setup.engine.name}, in {plan.micro_batches_beside(plan.workers)}")
+        with Server(self.scratch / "server", self._on_one_device()) as server:
+            run = server.client.start_run(str(folder), lora=True, groups_per_step=1, learning_rate=1e-3)
+            ((worker, http),) = server.workers().items()
+            if plan.workers.leaves_room_for_a_trainer:
+                limits = ok(http.get("/server_info"))
+                cache = limits.get("max_total_num_tokens") or limits["max_req_input_len"]
+                require("Its cache, as a share of the plan", cache / plan.workers.cache_tokens, 0.98, 1.02)
+            before, gaps = greedy_reply(server, run.model)[1], []
+            for _ in range(3):
+                samples = run.sample("the quick brown fox " * 100, n=16, max_tokens=32, ignore_eos=True)
+                run.step(samples, list(range(16)))
+                gaps.append(run.update_model().metrics["logprob_gap"])
+            pairs = preferences(8)
+            finished(server, submit(server, folder, pairs, "dpo", pairs, n_epochs=1, batch_size=8))
+            moved = max(abs(a - b) for a, b in zip(before, greedy_reply(server, run.model)[1], strict=False))
+            require("What the adapter changes in a logprob", moved, low=1e-3, high=100)
+            require("The largest sampler-trainer gap", max(gaps), high=0.1)
+            require("Workers that died", worker not in server.workers(), high=0)
 
     def learning(self) -> None:
         """an adapter learns through a whole server"""
@@ -130,7 +231,11 @@ class Checks:
         """the benchmark's DSPy shape against TRL, on a random model: of 1.5B parameters, or tiny on a CPU"""
         shape = machine.LARGE if self.layout.device == "cuda" else {}
         model = machine.random_model(self.scratch / "model", **shape)
-        Bench(model, self.layout.device, self.layout.dtype, rounds=2, scratch=self.scratch).dspy()
+        if all(map(importlib.util.find_spec, ("datasets", "pyarrow", "pandas"))):
+            return Bench(model, self.layout.device, self.layout.dtype, rounds=2, scratch=self.scratch).dspy()
+        print("  TRL is left out, since it needs datasets, pyarrow and pandas")
+        with closing(ArborSide(DSPY.on(model, self.layout.device, self.layout.dtype))) as arbor:
+            return report_split("Arbor", [arbor.step() for _ in range(3)][1:])
 
 
 def run_apart(name: str, seconds: float, scratch: Path) -> bool:
@@ -176,9 +281,8 @@ def main() -> None:
         if arguments.within:
             return getattr(Checks(layout, Path(scratch), engine), arguments.within)()
         devices = ", ".join(gpu.name for gpu in layout.hardware.gpus) or f"{layout.device}, with no GPU"
-        print(
-            f"On {devices}, in {layout.dtype}, with the {choose_engine(config.inference, layout).name} engine"
-        )
+        preferred = engines_for(config.inference, layout)[0]
+        print(f"On {devices}, in {layout.dtype}, with the {preferred.name} engine")
         os.environ["TMPDIR"] = scratch  # What a check that is stopped leaves behind goes too.
         passed = [
             run_apart(name, SECONDS[name] * arguments.patience, Path(scratch)) for name in arguments.only

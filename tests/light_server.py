@@ -27,7 +27,7 @@ from arbor.processes.devices import plan_layout
 from arbor.processes.sites import LOOPBACK, Here, Sites
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, RankEnd
 from arbor.runs.kinds import decode_record
-from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines import engines_for
 from arbor.store.storage import Storage
 from arbor.trainer.commands import answer_next_command
 from arbor.trainer.operations import Rank
@@ -160,9 +160,9 @@ class LightServer(Server):
 
     async def _serving(self, config, listener, ready):
         layout, self._loop = plan_layout(config, hardware()), asyncio.get_running_loop()
-        engine, sites = choose_engine(config.inference, layout), Sites([self._site], [self._site])
+        engines, sites = engines_for(config.inference, layout), Sites([self._site], [self._site])
         with contextlib.closing(Storage(config.storage_path, config.limits, decode_record)) as storage:
-            async with assembled(config, layout, engine, sites, storage) as self.services:
+            async with assembled(config, layout, engines, sites, storage) as self.services:
                 self._http = _http_server(create_app(self.services, LOOPBACK))
                 ready.set()
                 await self._http.serve([listener])

@@ -18,16 +18,17 @@ import yaml
 from safetensors.torch import load_file
 
 import arbor
+from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import Gpu, Hardware, plan_layout
 from arbor.processes.embedded import _wait_until_listening
 from arbor.processes.process import Process
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Supervisor
+from arbor.runs.planning.planner import Planner
 from arbor.sampling.models.loading import ModelLoader
-from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines import engines_for
 from arbor.sampling.workers.launcher import Launcher
-from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import Folders
 
 # Comparisons with transformers need fp32, whatever this machine is fastest at.
@@ -46,23 +47,20 @@ def sglang_command(version):
     return [str(Path(__file__).parents[1] / ".venv-sglang" / f"sglang-{version}")]
 
 
-async def launcher_and_spec(folder, model, inference, **needs):
-    """For tests of workers and pools, which need no server around them."""
+async def launcher_and_spec(folder, model, inference, **options):
+    """For tests of workers and pools, which need no server around them. The options are a run's."""
     config = ServerConfig.parse(EXACT | {"inference": inference})
     (folders := Folders(folder)).tidy()
     layout = plan_layout(config, hardware())
-    engine, supervisor = (
-        choose_engine(config.inference, layout),
-        Supervisor(folders.logs, layout.local_sites()),
-    )
-    return Launcher(engine, layout, config.timeouts, folders, supervisor), engine.offer(
-        PoolSpec((await ModelLoader().find(str(model), lambda _: None)).model, "float32", **needs)
-    )
+    planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
+    found = await ModelLoader().find(str(model), lambda _: None)
+    launcher = Launcher(layout, config.timeouts, folders, Supervisor(folders.logs, layout.local_sites()))
+    return launcher, planner.pool_for(found.model, RunOptions.parse(options))
 
 
 def hardware(gpus=0, gib=80, cpu_has_bf16=False):
     """A machine to plan for."""
-    cards = [Gpu("GPU", gib * 2**30)] * gpus
+    cards = [Gpu("GPU", int(gib * 2**30))] * gpus
     return Hardware("cuda" if gpus else "cpu", cards, bool(gpus), cpu_has_bf16, threads=1, memory=16 * 2**30)
 
 

@@ -1,6 +1,7 @@
 """The `arbor` command. Each command imports what it needs, so that help and mistakes come back at once."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ except ModuleNotFoundError:
     ) from None
 
 from arbor.config.basics import DEFAULT_PORT, DType
-from arbor.errors import ArborError, needing_the_server
+from arbor.errors import ArborError, InvalidInput, needing_the_server
 from arbor.processes.garbage import begin_imports
 
 if TYPE_CHECKING:
@@ -113,13 +114,37 @@ def train(
 
 
 @app.command()
-def doctor(config: ConfigFile = None) -> None:
-    """Say what this machine has, what the server would use, and what to install."""
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Option(help="Say whether this hub name or folder would train. It needs only config.json."),
+    ] = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COUNTxGIB", help="On recent NVIDIA GPUs, such as 2x24.", show_default="this machine"
+        ),
+    ] = None,
+    lora: Annotated[bool, typer.Option("--lora", help="An adapter, instead of the full weights.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Give the answer for --model as JSON.")] = False,
+    config: ConfigFile = None,
+) -> None:
+    """Say what this machine has and what to install, or whether a model would fit."""
     with _plain_errors():
         settings = _load_config(config)
-        from arbor.cli.diagnosis import diagnose
+        if model is not None:
+            from arbor.cli.forecast import forecast_for
 
-        for line in diagnose(settings):
+            settings.share_hub_cache()
+            answer = forecast_for(settings, model, gpus, lora)
+            lines: Iterable[str] = [json.dumps(vars(answer), indent=2)] if as_json else answer.lines()
+        elif gpus is not None or lora or as_json:
+            raise InvalidInput("--gpus, --lora and --json need --model")
+        else:
+            from arbor.cli.diagnosis import diagnose
+
+            lines = diagnose(settings)
+        for line in lines:
             typer.echo(line)
 
 

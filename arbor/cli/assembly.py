@@ -16,7 +16,7 @@ from arbor.processes.supervisor import Supervisor
 from arbor.runs.context import RunContext
 from arbor.runs.housekeeping import Housekeeping
 from arbor.runs.model_names import ModelNames
-from arbor.runs.planner import Planner
+from arbor.runs.planning.planner import Planner
 from arbor.runs.registry import Registry
 from arbor.runs.trainers import Trainers
 from arbor.sampling.models.catalog import Catalog
@@ -33,15 +33,15 @@ _THREADS = 32
 
 @asynccontextmanager
 async def assembled(
-    config: ServerConfig, layout: Layout, engine: Engine, sites: Sites, storage: Storage
+    config: ServerConfig, layout: Layout, engines: list[Engine], sites: Sites, storage: Storage
 ) -> AsyncIterator[Services]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     database, folders, limits = storage.database, storage.folders, config.limits
     catalog = Catalog(database, folders, config.models)
     supervisor = Supervisor(folders.logs, sites)
-    launcher = Launcher(engine, layout, config.timeouts, folders, supervisor)
-    policies = Policies(Pools(launcher, limits.models), layout, engine)
-    planner = Planner(layout, engine, config.inference.release_cache)
+    launcher = Launcher(layout, config.timeouts, folders, supervisor)
+    planner = Planner(layout, engines, config.inference.release_cache)
+    policies = Policies(Pools(launcher, limits.models), planner.pool_to_sample)
     trackers = Trackers(database, folders.root, supervisor, config.timeouts)
     runs = Registry(
         RunContext(

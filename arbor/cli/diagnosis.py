@@ -2,11 +2,15 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 
+from arbor.config.basics import GIB
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import (
     Hardware,
@@ -15,11 +19,12 @@ from arbor.processes.devices import (
     plan_layout,
     require_ray,
 )
-from arbor.processes.memory import GIB
-from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines import engines_for
 from arbor.sampling.workers.engines.sglang import SGLang
 
 _PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router", "ray")
+# SGLang's wheels are built for CUDA 13. Its release 1.0 brings an nvcc of its own.
+_FOR_SGLANG = {"NVIDIA driver": "580", "glibc": "2.34", "nvcc": "13"}
 
 
 def diagnose(config: ServerConfig) -> Iterator[str]:
@@ -33,6 +38,9 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     )
     if not hardware.gpus:
         yield "  Apple GPU (MPS)" if hardware.device == "mps" else "  No GPU that torch can use"
+    system = {"NVIDIA driver": _driver(), "glibc": platform.libc_ver()[1], "nvcc": _nvcc()}
+    if sys.platform == "linux":
+        yield from (f"  {name} {version or 'is not installed'}" for name, version in system.items())
     yield "\nPackages"
     yield from (f"  {name} {_version(name) or 'is not installed'}" for name in _PACKAGES)
 
@@ -40,7 +48,7 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
         yield from _cluster(config)
         return
     layout = plan_layout(config, hardware)
-    engine = choose_engine(config.inference, layout)
+    engine = engines_for(config.inference, layout)[0]
     yield "\nThe server would use"
     yield f"  Engine: {engine.name}" + (
         f" ({shlex.join(command)})" if (command := config.inference.command) else ""
@@ -52,7 +60,7 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     )
     yield f"  Storage: {config.storage_path}"
     yield "\nTo install"
-    yield from (f"  {line}" for line in list(_missing(config, hardware)) or ["Nothing"])
+    yield from (f"  {line}" for line in list(_missing(config, hardware, system)) or ["Nothing"])
 
 
 def _cluster(config: ServerConfig) -> Iterator[str]:
@@ -73,14 +81,43 @@ def _version(package: str) -> str | None:
         return None
 
 
+def _driver() -> str:
+    return _version_from(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], r"^([\d.]+)")
+
+
+def _nvcc() -> str:
+    toolkit = os.getenv("CUDA_HOME", "/usr/local/cuda")
+    return _version_from([shutil.which("nvcc") or f"{toolkit}/bin/nvcc", "--version"], r"release ([\d.]+)")
+
+
+def _version_from(command: list[str], pattern: str) -> str:
+    """Empty if the program is missing or does not work."""
+    try:
+        found = re.search(pattern, subprocess.run(command, capture_output=True, text=True, timeout=30).stdout)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return found[1] if found else ""
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
 def _place(gpus: list[int], layout: Layout) -> str:
     return "GPU " + ", ".join(map(str, gpus)) if gpus else layout.device.upper()
 
 
-def _missing(config: ServerConfig, hardware: Hardware) -> Iterator[str]:
+def _missing(config: ServerConfig, hardware: Hardware, system: dict[str, str]) -> Iterator[str]:
     if shutil.which("nvidia-smi") and not hardware.gpus:
         yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
     elif not hardware.gpus and (config.inference.gpu_ids or config.training.gpu_ids):
         yield "The config names GPUs, but there is no NVIDIA driver here"
-    if hardware.gpus and not SGLang.is_installed(config.inference):
+    # Too old a driver may be why torch sees no GPU.
+    if not (hardware.device_has_bf16 if hardware.gpus else system["NVIDIA driver"]):
+        return
+    if not SGLang.is_installed(config.inference):
         yield "SGLang, for fast sampling: pip install '.[sglang]' in a checkout, or set inference.command"
+    has_own_nvcc = _numbers(_version("sglang") or "") >= [1]
+    for name, least in _FOR_SGLANG.items():
+        if _numbers(system[name]) < _numbers(least) and not (name == "nvcc" and has_own_nvcc):
+            yield f"{name} {least} or later, for SGLang; this machine has {system[name] or 'none'}"

@@ -23,7 +23,7 @@ from arbor.processes.garbage import end_imports
 from arbor.processes.sites import Sites
 from arbor.runs.kinds import decode_record
 from arbor.sampling.models.without_torch import import_transformers
-from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines import engines_for
 from arbor.store.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -77,15 +77,15 @@ def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:
 async def _serve(
     config: ServerConfig, layout: Layout, sites: Sites, storage: Storage, listener: socket.socket, host: str
 ) -> None:
-    engine = choose_engine(config.inference, layout)
+    engines = engines_for(config.inference, layout)
     log.info(
         "Computing on %s in %s with the %s engine, storing in %s",
         layout.device,
         layout.dtype,
-        engine.name,
+        engines[0].name,
         config.storage_path,
     )
-    async with assembled(config, layout, engine, sites, storage) as services:
+    async with assembled(config, layout, engines, sites, storage) as services:
         try:
             await _answer_requests(services, listener, host)
         finally:

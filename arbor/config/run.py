@@ -98,8 +98,9 @@ class RunOptions(Section):
     )
     max_prompt_length: PositiveInt | None = None
     max_completion_length: PositiveInt | None = None
-    gradient_checkpointing: bool = False
-    micro_batch_tokens: PositiveInt = 2048
+    # The planner chooses these two where they are unset.
+    gradient_checkpointing: bool | None = None
+    micro_batch_tokens: PositiveInt | None = None
 
     # Trackers
     report_to: Annotated[

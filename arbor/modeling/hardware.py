@@ -22,6 +22,7 @@ def describe() -> dict[str, object]:
         "cpu_has_bf16": bool(torch.cpu.get_capabilities().get("avx512_bf16")),
         "threads": torch.get_num_threads(),
         "memory": psutil.virtual_memory().total,
+        "mps_memory": torch.mps.recommended_max_memory() if device == "mps" else 0,
     }
 
 

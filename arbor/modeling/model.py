@@ -20,7 +20,7 @@ from arbor.modeling.tensors import send
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 AttentionKind = Callable[[list[Branch]], Attention[Any]]
 
 T = TypeVar("T")
@@ -120,6 +120,10 @@ class LanguageModel:
     def _switch_to_trees(self) -> bool:
         """Use tree attention only if it reproduces the model's own forward pass."""
         expected = self.module(input_ids=send([_PROBE], self.device), use_cache=False).logits[0]
+        if self.dtype == torch.float16 and not expected.isfinite().all():
+            raise InvalidInput(
+                "this model overflows in float16; set dtype: float32, or for one run bf16: false"
+            )
         if not self._agree(self.logits(self.row_states(_PROBE)), expected):
             raise InvalidInput(
                 f"{self.config.model_type} models compute their logits in a way that Arbor cannot"
@@ -176,6 +180,9 @@ def _read(folder: Path, dtype: torch.dtype | None) -> Any:
             f"{folder}: its config.json does not describe its weights. "
             f"{name} has the shape {tuple(found)}, where the config makes it {tuple(expected)}"
         )
+    if quantised.get("dequantize"):
+        # Otherwise older releases of transformers would quantise the weights again when they are saved.
+        vars(module).pop("_weight_conversions", None)
     # transformers refuses to save settings that it only warns of when loading, such as a temperature
     # without do_sample. A checkpoint gets the base model's file from the server.
     module.generation_config = transformers.GenerationConfig(

@@ -1,12 +1,28 @@
-"""Getting numbers onto a device."""
+"""Getting numbers onto a device, and what its kind asks of a program."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+FEW_SHAPES = {"mps"}
+
 
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Unlike `torch.tensor(..., device=...)`, this does not wait for CUDA to finish its queue."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def empty_cache(device: torch.device) -> None:
+    """Hand back the memory that torch keeps for later. On MPS that includes a graph for each shape seen."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.synchronize()
+        module.empty_cache()
+
+
+def padded(size: int, device: torch.device) -> int:
+    """MPS compiles an operation anew for each shape, so there sizes are 1, 2, 3, 4, 6, 8, 12 and so on."""
+    step = 2 ** max(0, size.bit_length() - 2) if device.type in FEW_SHAPES else 1
+    return -(-size // step) * step

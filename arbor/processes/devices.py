@@ -30,6 +30,8 @@ class Hardware(msgspec.Struct):
     cpu_has_bf16: bool
     threads: int
     memory: int
+    # What Apple recommends that its GPU take of that memory.
+    mps_memory: int = 0
 
 
 def detect_hardware() -> Hardware:
@@ -58,8 +60,13 @@ class Layout:
         )
 
     def device_memory(self, gpus: list[int]) -> int:
-        """The bytes of the smallest of these GPUs or, without any, of main memory."""
-        return min((self.hardware.gpus[gpu].memory for gpu in gpus), default=self.hardware.memory)
+        """The bytes of the smallest of these GPUs or, without any, what the device has of main memory."""
+        main = self.hardware.mps_memory if self.device == "mps" else self.hardware.memory
+        return min((self.hardware.gpus[gpu].memory for gpu in gpus), default=main)
+
+    @property
+    def worker_memory(self) -> int:
+        return self.device_memory([gpu for gpus in self.workers for gpu in gpus])
 
     def local_sites(self) -> Sites:
         workers = [self._site(gpus, len(self.workers)) for gpus in self.workers]
@@ -82,7 +89,7 @@ def require_ray() -> None:
 def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
     device = "cpu" if config.device == "cpu" else hardware.device
     has_bf16 = hardware.cpu_has_bf16 if device == "cpu" else hardware.device_has_bf16
-    fastest: DType = "bfloat16" if has_bf16 else "float32"
+    fastest: DType = "bfloat16" if has_bf16 else "float16" if device == "cuda" else "float32"
     dtype = fastest if config.dtype == "auto" else config.dtype
     if config.inactivity_timeout is not None:
         log.warning("inactivity_timeout has no effect; see timeouts.idle")

@@ -29,6 +29,8 @@ ALLOCATOR_SETTINGS = {
 # OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
 # forward pass, and then leaves the cores to the other process.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
+# By default MPS lets a process take 1.7 times the recommended memory, and the machine then swaps.
+_MPS_LIMITS = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "1.0", "PYTORCH_MPS_LOW_WATERMARK_RATIO": "0.8"}
 # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
@@ -101,7 +103,7 @@ class Here(Site):
         return LOOPBACK, free_port()
 
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
-        settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | os.environ | _PYTHON_SETTINGS
+        settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | _MPS_LIMITS | os.environ | _PYTHON_SETTINGS
         try:
             launch.log.parent.mkdir(parents=True, exist_ok=True)
             with launch.log.open("ab") as output:

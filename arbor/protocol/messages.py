@@ -163,11 +163,17 @@ class Load(_Operation):
     folder: str
 
 
+class Vacate(_Operation):
+    """Give up any unfinished pass, and answer once its memory is back with the device."""
+
+
 class Drop(_Operation):
     pass
 
 
-Operation = Create | Forward | ForwardBackward | Continue | OptimizerStep | Publish | Save | Load | Drop
+Operation = (
+    Create | Forward | ForwardBackward | Continue | OptimizerStep | Publish | Save | Load | Vacate | Drop
+)
 
 
 class Command(Struct):

@@ -7,7 +7,7 @@ from arbor.config.run import RunOptions
 from arbor.config.server import Limits
 from arbor.runs.journal import Journal
 from arbor.runs.phases import Lifecycle
-from arbor.runs.planner import Planner
+from arbor.runs.planning.planner import Planner
 from arbor.runs.trainers import Trainers
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Model

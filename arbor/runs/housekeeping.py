@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from arbor.errors import DevicesBusy
-from arbor.runs.planner import Planner
+from arbor.runs.planning.planner import Planner
 from arbor.runs.registry import Registry
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.policies import Policies

@@ -29,18 +29,22 @@ class Learner(ABC):
         self._journal, self._requests, self._options = journal, requests, options
         self._folders, self._policies = context.folders, context.policies
         record, planner = journal.record, context.planner
-        self._folders.require_room()
-        spec = planner.pool_for(model, options)
+        plan = planner.plan(model.size, options)
+        # A run that has started has some of this on the disk already.
+        self._folders.require_room(0 if record.started else plan.disk_bytes)
+        spec = plan.pool_for(model)
         holder = f"a run of {record.owner}" if record.owner else f"run {record.id}"
         self.policy = self._policies.open(Weights(model), spec, holder, planner.max_staleness(options))
         self.policy.step_closed(record.step)
         pool = self.policy.pool
         pool.assignment.runs.add(record.id)
         try:
-            self._trainer = TrainerLease(record.id, options, spec, context.trainers, pool, journal.warn)
+            self._trainer = TrainerLease(record.id, plan, spec, context.trainers, pool, journal.warn)
         except Exception as error:
             self._policies.release(self.policy, as_arbor_error(error))
             raise
+        for warning in plan.warnings:
+            journal.warn(warning)
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)
         self._publisher = Publisher(journal, self._trainer, self.policy, self._folders)
         index = CheckpointIndex(journal, context.database, self._folders, context.limits.snapshots)

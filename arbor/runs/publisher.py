@@ -11,7 +11,7 @@ from arbor.errors import InvalidInput, WorkersFailed
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.policy import Policy
-from arbor.store.folders import Folders
+from arbor.store.folders import Folders, discard
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,24 @@ class Publisher:
     async def publish_current(self) -> None:
         """Serve the record's version, written anew since a power cut can damage an unsynced folder."""
         record = self._journal.record
+        if not (record.started or self._policy.pool.spec.exclusive):
+            await self._try_adapter()
         # A run that begins from a checkpoint has weights of its own at version 0.
         version = 0 if record.saved_step == 0 and not record.started else record.weights_version
         folder = None if version is None else await self._write(version)
         await self._publish(record.policy_version, folder, partial(self._journal.mark_running, version))
         self._step_began = time.monotonic()
         log.info("Run %s is ready on %s, at step %d", record.id, record.model, record.policy_version)
+
+    async def _try_adapter(self) -> None:
+        """Version 0 is the base model, so without this the workers would first fail after a step."""
+        folder = self._folders.scratch()
+        folder.mkdir()
+        try:
+            await self._trainer.write_for_sampling(folder)
+            await self._policy.try_adapter(folder)
+        finally:
+            await discard(folder)
 
     async def publish_step(
         self, metrics: Metrics, has_new_weights: bool, commit: Callable[[PublishedStep], None]

@@ -1,6 +1,7 @@
 """All of a server's runs: starting them, finding them, and stopping them. A user reaches only their own."""
 
 import asyncio
+import dataclasses
 import logging
 from weakref import WeakValueDictionary
 
@@ -87,11 +88,14 @@ class Registry:
         if new.id and self._catalog.run(new.id, None):
             raise InvalidInput(f"the run {new.id} exists already")
         start = await find_starting_weights(new.model, new.options, new.user, self._catalog, self._folders)
+        if not start.checkpoint:
+            options = self._planner.with_served_targets(start.model.size, start.options)
+            start = dataclasses.replace(start, options=options)
         spec = self._planner.pool_for(start.model, start.options)
         if not new.record_type.queues_to_start:
             await self.make_room(spec, new.user)
             self._policies.require_room(spec)
-        record = await new.prepare(start, self._planner.ranks, self._folders)
+        record = await new.prepare(start, self._planner.layout.ranks, self._folders)
         await start.copy_for(record.id, self._folders)
         # A repeat of the request may have overtaken this one.
         if repeated := self._repeat_of(new):

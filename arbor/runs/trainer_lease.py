@@ -1,15 +1,16 @@
 """One run's use of a trainer, which other runs may share: its policy there, and what can be done with it."""
 
 import asyncio
+import logging
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from arbor.algorithms.updates import TrainablePolicy
-from arbor.config.run import RunOptions
-from arbor.errors import BaseModelChanged
+from arbor.errors import ArborError, BaseModelChanged
 from arbor.processes.waiting import uninterrupted
 from arbor.protocol.messages import (
     Create,
@@ -22,10 +23,14 @@ from arbor.protocol.messages import (
     Result,
     Save,
     TrainingSequence,
+    Vacate,
 )
+from arbor.runs.planning.planner import RunPlan
 from arbor.runs.trainers import Trainers
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
+
+log = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -52,18 +57,20 @@ class TrainerLease:
     def __init__(
         self,
         run_id: str,
-        options: RunOptions,
+        plan: RunPlan,
         spec: PoolSpec,
         trainers: Trainers,
         pool: Pool,
         warn: Callable[[str], None],
     ) -> None:
-        self._id, self._options, self._spec = run_id, options, spec
+        self._id, self._options, self._spec = run_id, plan.trainer.options, spec
         self._trainers, self._pool, self._warn = trainers, pool, warn
-        self._micro_batch_tokens = options.micro_batch_tokens
+        self._planned = self._batches = plan.micro_batches_beside(pool.spec.plan)
+        log.info("Run %s trains in %s", run_id, self._planned)
         # A trainer of full weights reads the base model a second time, when it first needs the reference.
         self._has_reference = False
         self._trainer = trainers.acquire(spec, run_id)
+        pool.adapter_bytes[run_id] = plan.trainer.adapter_bytes
 
     async def compute(
         self,
@@ -76,13 +83,20 @@ class TrainerLease:
         The algorithm runs beside the event loop, and pauses for each operation that it asks of the trainer.
         It must therefore await nothing but its policy.
         """
-        async with self._pool.lending_memory():
+        async with self._pool.lending_memory(take_back=self._vacate):
             running, result = algorithm(TrainablePolicy(self._id, _pause_for), *args, **kwargs), None
             while True:
                 work = await uninterrupted(asyncio.to_thread(_resume, running, result))
                 if isinstance(work, StopIteration):
                     return cast(T, work.value)
                 result = await self._perform(*work)
+
+    async def _vacate(self) -> None:
+        """Also after a failure or a cancellation, when ranks may still be at work or on their way out."""
+        try:
+            await self._trainer.perform(Vacate(self._id))
+        except ArborError as error:
+            await self._trainer.kill(str(error))
 
     async def reset(self, saved_state: Path | None, like: Path | None) -> None:
         """Create the policy anew, in the form of any adapter in `like`, and load this state into it."""
@@ -113,7 +127,7 @@ class TrainerLease:
             lora = Lora(
                 adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
             )
-        return Create(self._id, lora, options.seed, self._micro_batch_tokens, options.gradient_checkpointing)
+        return Create(self._id, lora, options.seed, self._batches.tokens, self._batches.checkpointing)
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))
@@ -127,7 +141,7 @@ class TrainerLease:
 
     def use_less_memory(self) -> None:
         """From the next `reset` on."""
-        self._micro_batch_tokens = max(1, self._options.micro_batch_tokens // 4)
+        self._batches = replace(self._planned, tokens=max(1, self._planned.tokens // 4))
 
     async def replace_if_dead(self) -> None:
         if self._trainer.failure.done():
@@ -135,6 +149,7 @@ class TrainerLease:
             await self._trainers.release(dead)
 
     async def release(self) -> None:
+        del self._pool.adapter_bytes[self._id]
         self._trainer.send(Drop(self._id))
         await self._trainers.release(self._trainer)
 

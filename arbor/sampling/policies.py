@@ -1,14 +1,12 @@
 """Sharing the devices out among policies, and keeping a few recently used fixed ones loaded."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 
 from arbor.errors import ArborError, DevicesBusy
-from arbor.processes.devices import Layout
-from arbor.processes.memory import check_workers_fit
 from arbor.sampling.models.model import Weights
 from arbor.sampling.policy import Policy
-from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.pools import Pools
 
@@ -20,8 +18,8 @@ Key = str | Weights
 
 
 class Policies:
-    def __init__(self, pools: Pools, layout: Layout, engine: Engine) -> None:
-        self._pools, self._layout, self._engine = pools, layout, engine
+    def __init__(self, pools: Pools, pool_to_sample: Callable[[Weights], PoolSpec]) -> None:
+        self._pools, self._pool_to_sample = pools, pool_to_sample
         # Least recently used first.
         self._fixed: OrderedDict[Key, Policy] = OrderedDict()
         # Who uses each open policy, in words that any user may read.
@@ -62,9 +60,7 @@ class Policies:
         if key in self._fixed and self._fixed[key].broken:
             self._drop(key)
         if key not in self._fixed:
-            check_workers_fit(weights.model.size, self._layout.dtype, self._layout, self._engine.memory(0))
-            spec = PoolSpec(weights.model, self._layout.dtype, weights.rank)
-            self.keep(key, self.open(weights, spec, _SAMPLING))
+            self.keep(key, self.open(weights, self._pool_to_sample(weights), _SAMPLING))
         self._fixed.move_to_end(key)
         return self._fixed[key]
 

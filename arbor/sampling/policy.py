@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arbor.errors import ArborError, InvalidInput, copy_of
-from arbor.processes.waiting import Activity, BackgroundTasks, Changes, unless
+from arbor.processes.waiting import Activity, BackgroundTasks, Changes, uninterrupted, unless
 from arbor.sampling.models.model import Weights
+from arbor.sampling.workers.fair_queue import Caller
+from arbor.sampling.workers.generation import Decoding, Generation
 from arbor.sampling.workers.pool import Pool
 from arbor.store.folders import discard
 
@@ -52,6 +54,15 @@ class Policy:
         name = uuid.uuid4().hex
         await self.pool.load_adapter(name, folder)
         return name
+
+    async def try_adapter(self, folder: Path) -> None:
+        """Draw a token with it, since SGLang loads some adapters that it then dies of."""
+        name = await self._load_adapter(folder)
+        try:
+            async with self.pool.gate.passage():
+                await self.pool.generate(Generation([0], Decoding(1, 1.0)), name, Caller(None, name))
+        finally:
+            await uninterrupted(self.pool.unload_adapter(name))
 
     async def ready(self) -> None:
         await asyncio.shield(self._opening)

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from arbor.config.basics import GIB
 from arbor.errors import InvalidInput, StorageFull
 from arbor.protocol.filenames import MANIFEST_FILE
 from arbor.store.records import RunRecord
@@ -78,6 +79,16 @@ def base_model_of(checkpoint: Path, stored_name: str) -> str:
     return relocated(stored_name, checkpoint.parent.parent.parent.parent)
 
 
+def require_disk_space(folder: Path, size: int) -> None:
+    """The folder need not exist yet."""
+    free = shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
+    if free < (needed := size + _MIN_FREE_BYTES):
+        raise StorageFull(
+            f"the disk is full under {folder}: this needs {needed / GIB:.1f} GiB, and "
+            f"{free / GIB:.1f} GiB is free; free some space and try again"
+        )
+
+
 class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -130,8 +141,7 @@ class Folders:
         ]
 
     def require_room(self, size: int = 0) -> None:
-        if shutil.disk_usage(self.root).free < size + _MIN_FREE_BYTES:
-            raise StorageFull(f"the disk is full under {self.root}; free some space and try again")
+        require_disk_space(self.root, size)
 
     def write_synced(self, file: Path, content: bytes) -> None:
         """A new file that survives a power cut, along with any folders that it needs."""

@@ -5,8 +5,7 @@ import math
 import time
 from pathlib import Path
 
-import torch
-
+from arbor.modeling.tensors import empty_cache
 from arbor.protocol.messages import (
     Continue,
     Create,
@@ -20,6 +19,7 @@ from arbor.protocol.messages import (
     Result,
     Save,
     TrainingSequence,
+    Vacate,
 )
 from arbor.trainer.passes import Pass, pass_within_memory
 from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy
@@ -41,6 +41,12 @@ class Rank:
         return self._base.sharded or (self._ranks > 1 and isinstance(operation, OptimizerStep))
 
     def perform(self, operation: Operation, batch: list[TrainingSequence]) -> Result:
+        result = self._perform(operation, batch)
+        if not result.unfinished:
+            empty_cache(self._base.device)  # A worker on the same device may want this memory.
+        return result
+
+    def _perform(self, operation: Operation, batch: list[TrainingSequence]) -> Result:
         name = operation.policy
         match operation:
             case Create(lora=None):
@@ -54,7 +60,6 @@ class Rank:
                 return self._run_time_slice(name, self._unfinished.pop(name))
             case OptimizerStep():
                 norm = self.policies[name].optimizer.step(operation.adam)
-                torch.cuda.empty_cache()  # A worker on the same GPU may want this memory back.
                 return Result(sums={"grad_norm": norm} if self._rank == 0 else {})
             case Publish():
                 self.policies[name].write_weights(Path(operation.folder), exact=False)
@@ -65,6 +70,9 @@ class Rank:
             case Load():
                 self.policies[name].read_weights(Path(operation.folder))
                 self.policies[name].read_training(Path(operation.folder))
+            case Vacate():
+                self._unfinished.pop(name, None)
+                gc.collect()  # The traceback of a failed pass holds its tensors.
             case Drop():
                 self._unfinished.pop(name, None)
                 self.policies.pop(name, None)

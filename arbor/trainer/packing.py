@@ -46,17 +46,20 @@ class Tree:
 
 
 def micro_batches(
-    sequences: list[TrainingSequence], budget: int, rank: int = 0, ranks: int = 1
+    sequences: list[TrainingSequence],
+    budget: int,
+    rank: int = 0,
+    ranks: int = 1,
+    shares_prefixes: bool = True,
 ) -> list[list[int]]:
-    """Indices of the sequences that `rank` computes, in micro-batches of about `budget` distinct tokens."""
+    """Indices of the sequences that `rank` computes, in micro-batches of about `budget` computed tokens."""
+    added_tokens = _added_to_a_tree if shares_prefixes else _added_as_rows
     # Sorted, the sequences that share the most are neighbours.
     order = sorted(
         range(len(sequences)), key=lambda index: [_sort_key(turn) for turn in sequences[index].turns]
     )
     neighbours = [None, *(sequences[index] for index in order)]
-    costs = [
-        _added_tokens(sequences[index], before) for index, before in zip(order, neighbours, strict=False)
-    ]
+    costs = [added_tokens(sequences[index], before) for index, before in zip(order, neighbours, strict=False)]
     total = sum(costs)
 
     batches: list[list[int]] = []
@@ -71,14 +74,18 @@ def micro_batches(
             room -= cost
         else:
             batches.append([index])
-            size = _added_tokens(sequences[index], None)
+            size = added_tokens(sequences[index], None)
             # A sequence is never split. One that fills the budget still takes in a few close
             # neighbours, or a long prompt would be computed again for each of its completions.
-            room = max(budget - size, size // 4)
+            room = max(budget - size, size // 4 if shares_prefixes else 0)
     return batches
 
 
-def _added_tokens(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
+def _added_as_rows(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
+    return sum(turn.prompt_length + turn.completion_length - 1 for turn in sequence.turns)
+
+
+def _added_to_a_tree(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
     """At most how many tokens the sequence adds to a tree that already holds its neighbour."""
     beside = neighbour.turns if neighbour else []
     # Comparing with every other turn would be quadratic, and these few share the most.

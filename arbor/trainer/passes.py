@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from arbor.algorithms.losses import compute_loss
+from arbor.modeling.tensors import empty_cache
 from arbor.protocol.messages import Forward, ForwardBackward, Result, TrainingSequence, Turn
+from arbor.trainer.float16 import scaled_backward
 from arbor.trainer.loss_inputs import tokens_of
 from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import micro_batches
@@ -33,7 +35,8 @@ def pass_within_memory(
     Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
     cannot do so, since the others would be left waiting in a collective.
     """
-    cut, warnings = partial(micro_batches, batch, rank=rank, ranks=ranks), list[str]()
+    shared, warnings = policy.current().takes_trees, list[str]()
+    cut = partial(micro_batches, batch, rank=rank, ranks=ranks, shares_prefixes=shared)
     while True:
         try:
             with policy.optimizer.accumulating() if isinstance(operation, ForwardBackward) else nullcontext():
@@ -46,7 +49,7 @@ def pass_within_memory(
             warnings = [warning]
         # Not in the `except` block, where the exception's traceback still holds the tensors.
         gc.collect()
-        torch.cuda.empty_cache()
+        empty_cache(policy.base.device)
 
 
 def _pass(
@@ -91,7 +94,9 @@ def _compute(
     if not (operation.loss and sequences):
         return logprobs.detach(), {}
     loss, sums = compute_loss(tokens_of(sequences, logprobs), operation.loss)
-    if backward:
+    if backward and policy.base.dtype == torch.float16:
+        scaled_backward(loss, logprobs, list(policy.parameters.values()))
+    elif backward:
         loss.backward()
     sums |= {"loss": loss.detach(), "entropy": entropies.sum()}
     return logprobs.detach(), {**sums, "tokens": len(logprobs)}

@@ -51,7 +51,7 @@ class Base:
     sharded: bool = False
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def load(self, trained: bool) -> LanguageModel:
         """Trained weights are kept in fp32, since bf16 would round most updates away."""

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from arbor.modeling.attention import Attention, additive_mask
 from arbor.modeling.blocks import Block, Branch, Costs, cut_into_blocks
-from arbor.modeling.tensors import send
+from arbor.modeling.tensors import padded, send
 
 # Takes one layer's keys and values for the row, and gives those of every slot: [slots, heads, dim].
 KeyValueStore = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -45,26 +45,28 @@ class CachedAttention(Attention[_Plan]):
     def plan(self, window: int | None, like: Tensor) -> _Plan:
         blocks = cut_into_blocks(self.branches, _COSTS)
         starts = dict(zip(blocks, np.cumsum([0, *(block.queries for block in blocks)]), strict=False))
-        stacks, places, filled = [], np.empty(len(self.positions), np.int64), 0
+        stacks, places, filled = [], np.empty(sum(block.queries for block in blocks), np.int64), 0
         for members in _stack(blocks):
             reads = [block.visibility(window) for block in members]
             queries, keys = max(block.queries for block in members), max(len(slots) for slots, _ in reads)
-            rows, slots = (
-                np.empty((len(members), queries), np.int64),
-                np.empty((len(members), keys), np.int64),
-            )
-            visible = np.ones((len(members), queries, keys), np.bool_)
+            shape = count, queries, keys = [
+                padded(size, like.device) for size in (len(members), queries, keys)
+            ]
+            # Whole blocks of padding read what the first does, and their outputs are dropped.
+            rows, slots = np.zeros((count, queries), np.int64), np.full((count, keys), reads[0][0][0])
+            visible = np.ones(shape, np.bool_)
             for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
                 own = starts[block] + np.arange(block.queries)
-                places[own] = filled + np.arange(block.queries)
-                filled += queries
+                places[own] = filled + index * queries + np.arange(block.queries)
                 # Padding repeats the block's own slots, since an unwritten one may hold NaN.
                 rows[index], slots[index] = np.resize(own, queries), np.resize(read, keys)
                 visible[index, :, len(read) :] = False
                 visible[index, : block.queries, len(read) - last.shape[1] : len(read)] = last
+            filled += count * queries
             mask = additive_mask(visible[:, None, :, None], like)
             stacks.append(_Stack(send(rows, like.device), send(slots, like.device), mask))
-        return _Plan(stacks, send(places, like.device))
+        # The row may be padded with copies of its last token.
+        return _Plan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: _Plan) -> Tensor:
         key, value = self._store(key, value)

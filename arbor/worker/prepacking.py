@@ -13,7 +13,10 @@ _USUAL_BATCH = 32
 def prepack(model: LanguageModel) -> None:
     """It makes a copy, so call it again when the weights change. torch.compile uses the same operators."""
     on_cpu = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    if on_cpu and (model.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+    if on_cpu and (
+        model.dtype == torch.float32
+        or (model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    ):
         for layer in model.linear_layers.values():
             if type(layer) is nn.Linear:
                 packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_BATCH)

@@ -12,12 +12,14 @@ from torch import Tensor
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.blocks import Branch
 from arbor.modeling.model import LanguageModel
+from arbor.modeling.tensors import padded
 from arbor.worker.attention import CachedAttention
 from arbor.worker.prefix_cache import Node, PrefixCache
 from arbor.worker.sequence import Sequence
 
 # Longer prompts are read over several passes, which bounds activations and lets decoding go on.
 TOKENS_PER_PASS = 2048
+_TOKENS_RESERVED_AHEAD = 256
 
 
 class Runner(Protocol):
@@ -116,6 +118,8 @@ class TreeRunner:
         """Run the fresh tokens as one row, and give the state at the end of each sequence's part."""
         order = sorted(fresh, key=lambda sequence: sequence.tokens)
         row = [node for sequence in order for node in fresh[sequence]]
+        padding = padded(len(row), self._model.device) - len(row)
+        row += row[-1:] * padding
         slots = torch.tensor([node.slot for node in row], device=self._model.device)
         layers = iter(self._layers.copy())
 
@@ -126,7 +130,9 @@ class TreeRunner:
         branches = [
             Branch(np.array(self._cursors[sequence].slots), len(fresh[sequence])) for sequence in order
         ]
-        states = self._model.tree_states([node.token for node in row], CachedAttention(branches, store))
+        attention = CachedAttention(branches, store)
+        attention.positions = np.pad(attention.positions, (0, padding), "edge")
+        states = self._model.tree_states([node.token for node in row], attention)
         return dict(zip(row, states, strict=True))
 
     def _add_layer(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,26 +152,28 @@ class RowRunner:
     def advance(self, batch: list[Sequence]) -> dict[Sequence, Tensor]:
         states = {}
         for sequence in batch:
-            if sequence in self._pasts:
+            if not self._make_room(sequence):
+                self.release(sequence)
+            elif sequence in self._pasts:
                 states[sequence] = self._model.row_states(sequence.tokens[-1:], self._pasts[sequence])[-1]
-            elif self._make_room(sequence):
+            else:
                 self._pasts[sequence] = {}
                 states[sequence] = self._model.row_states(sequence.tokens, self._pasts[sequence])[-1].clone()
         return states
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt sequences behind this one, if that makes enough. They start over later."""
-        used = sum(map(_longest, [sequence, *self._pasts]))
+        used = sum(map(_reserved, {sequence, *self._pasts}))
         if used > self._capacity:
             behind = sorted(
                 (other for other in self._pasts if other.place > sequence.place),
                 key=lambda other: other.place,
             )
-            if used - sum(map(_longest, behind)) > self._capacity:
+            if used - sum(map(_reserved, behind)) > self._capacity:
                 return False
             while used > self._capacity:
                 self.release(last := behind.pop())
-                used -= _longest(last)
+                used -= _reserved(last)
         return True
 
     def release(self, sequence: Sequence) -> None:
@@ -175,5 +183,7 @@ class RowRunner:
         """There is nothing to drop, since each cache goes with its sequence."""
 
 
-def _longest(sequence: Sequence) -> int:
-    return len(sequence.request.input_ids) + sequence.params.max_new_tokens
+def _reserved(sequence: Sequence) -> int:
+    """A request without `max_tokens` asks for the whole context, and would keep all others out."""
+    longest = len(sequence.request.input_ids) + sequence.params.max_new_tokens
+    return min(longest, len(sequence.tokens) + _TOKENS_RESERVED_AHEAD)

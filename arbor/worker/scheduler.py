@@ -15,6 +15,7 @@ from arbor.errors import ArborError, InvalidInput
 from arbor.modeling.adapters import Adapter, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
+from arbor.modeling.tensors import empty_cache
 from arbor.worker.decoding import Stopping, append_tokens
 from arbor.worker.prepacking import prepack
 from arbor.worker.prompt_scores import score_prompt
@@ -22,6 +23,8 @@ from arbor.worker.runners import RowRunner, Runner, TreeRunner
 from arbor.worker.sequence import GenerateRequest, Sequence
 
 MAX_BATCH = 256
+# Padding leaves some shapes that vary, such as those of a model's own cache, and MPS keeps a graph for each.
+_STEPS_PER_EMPTYING = 512
 
 Reply = Future[dict[str, Any]]
 
@@ -49,6 +52,7 @@ class Scheduler:
         prepack(model)
         self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
         self._sequences: list[Sequence] = []
+        self._steps = itertools.count(1)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     @torch.inference_mode()
@@ -59,6 +63,8 @@ class Scheduler:
         while not self._inbox.empty():
             self._inbox.get()()
         self._step()
+        if next(self._steps) % _STEPS_PER_EMPTYING == 0:
+            empty_cache(self._model.device)
 
     def generate(
         self, request: GenerateRequest, listen: Callable[[dict[str, Any]], object] | None = None

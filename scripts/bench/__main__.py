@@ -17,7 +17,7 @@ from arbor.cli.learning_demo import MODEL
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
 from arbor.processes.sites import ALLOCATOR_SETTINGS
-from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines import engines_for
 from scripts.bench import agent_shape, machine, server_cost, workloads
 from scripts.bench.arbor_side import ArborSide
 from scripts.bench.trl_side import TrlSide
@@ -177,7 +177,7 @@ def main() -> None:
     os.environ.update(ALLOCATOR_SETTINGS, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     os.environ.update(machine.first_gpu_only())
     layout = plan_layout(config := ServerConfig(), detect_hardware())
-    engine = choose_engine(config.inference, layout).name
+    engine = engines_for(config.inference, layout)[0].name
     print(f"On {layout.device} in {layout.dtype}, with {layout.hardware.threads} threads and {engine}")
     print("Figures are medians, with their range in brackets")
     with tempfile.TemporaryDirectory() as scratch:

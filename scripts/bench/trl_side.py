@@ -45,6 +45,17 @@ class TrlSide:
         self._child.join()
 
 
+def checkpointing_option() -> str:
+    """transformers has renamed it."""
+    import trl
+
+    return (
+        "activation_checkpointing"
+        if hasattr(trl.GRPOConfig, "activation_checkpointing")
+        else "gradient_checkpointing"
+    )
+
+
 def _train(workload: Workload, thrifty: bool, pipe: Connection) -> None:
     import datasets
     import peft
@@ -118,7 +129,7 @@ def _train(workload: Workload, thrifty: bool, pipe: Connection) -> None:
         output_dir=tempfile.gettempdir(),
         use_cpu=workload.device == "cpu",
         bf16=workload.dtype == "bfloat16",
-        activation_checkpointing=thrifty,
+        **{checkpointing_option(): thrifty},
         pad_to_multiple_of=None,
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=GROUP_SIZE * len(first) // rows,

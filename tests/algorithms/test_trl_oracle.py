@@ -14,6 +14,7 @@ from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Load, Lora, Save
 from arbor.protocol.tokens import floats
+from scripts.bench.trl_side import checkpointing_option
 from tests import tiny
 from tests.training import NAME, make_rank, random_groups, relative_error, run_step, weights
 
@@ -31,8 +32,7 @@ class Oracle:
                 use_cpu=True,
                 bf16=False,
                 report_to="none",
-                activation_checkpointing=False,
-                **settings,
+                **{checkpointing_option(): False} | settings,
             ),
             train_dataset=datasets.Dataset.from_dict({"prompt": ["unused"] * 8}),
             processing_class=tiny.make_tokenizer(),

@@ -1,17 +1,14 @@
-"""Which devices each process gets, and whether a run fits on them."""
+"""Which devices each process gets."""
 
 import pytest
 
-from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import plan_layout
-from arbor.processes.memory import GIB, CacheBudget, ModelSize, plan_memory, trainer_bytes
-from arbor.sampling.workers.engines import choose_engine
+from arbor.sampling.workers.engines import engines_for
 from tests.servers import hardware
 
 SGLANG = {"command": ["sh"]}
-QWEN3_8B = ModelSize(8_190_735_360, 36, 4096, 12288, cache_per_token=73728, adapter_per_rank=2_727_936)
 
 
 def layout(machine, **config):
@@ -19,7 +16,7 @@ def layout(machine, **config):
 
 
 def engine(machine, **config):
-    return choose_engine(ServerConfig.parse(config).inference, layout(machine, **config))
+    return engines_for(ServerConfig.parse(config).inference, layout(machine, **config))[0]
 
 
 @pytest.mark.parametrize(
@@ -73,58 +70,3 @@ def test_bf16_is_chosen_only_where_the_hardware_has_it():
     assert layout(hardware()).dtype == layout(hardware(1), device="cpu").dtype == "float32"
     assert layout(hardware(1)).dtype == layout(hardware(cpu_has_bf16=True)).dtype == "bfloat16"
     assert layout(hardware(1), dtype="float32").dtype == "float32"
-
-
-def cache_budget(machine, release=None, inference=SGLANG, training=None, **options):
-    config, options = {"inference": inference, "training": training}, RunOptions(**options)
-    worker = engine(machine, **config).memory(options.adapter.r if options.adapter else 0)
-    return plan_memory(QWEN3_8B, options, "bfloat16", layout(machine, **config), worker, release)
-
-
-def test_one_gpu_is_split_and_the_cache_is_released_only_when_needed():
-    roomy, tight = cache_budget(hardware(1, gib=80), lora=True), cache_budget(hardware(1, gib=54), lora=True)
-    assert (roomy.released_during_steps, tight.released_during_steps) == (False, True)
-    resident, activations = trainer_bytes(QWEN3_8B, RunOptions(lora=True), "bfloat16")
-    worker, token = 2 * QWEN3_8B.parameters, 2 * QWEN3_8B.cache_per_token
-    assert 40 * GIB < resident + activations + worker + roomy.tokens * token < 80 * GIB
-    assert resident + worker + tight.tokens * token < 54 * GIB
-    assert tight.tokens > cache_budget(hardware(1, gib=54), release=False, lora=True).tokens
-    assert not cache_budget(
-        hardware(1, gib=54), inference={"engine": "builtin"}, lora=True
-    ).released_during_steps
-    assert cache_budget(hardware(2), lora=True) == CacheBudget()
-
-
-@pytest.mark.parametrize(
-    ("machine", "options", "advice"),
-    [
-        (hardware(8), {}, "lora: true"),
-        (hardware(1, gib=24), {"lora": True}, "separate GPUs"),
-        (hardware(2, gib=24), {"lora": True}, "gradient_checkpointing"),
-        (hardware(2, gib=16), {"lora": True}, "tensor_parallel"),
-        (hardware(), {"lora": True}, "smaller model"),
-    ],
-)
-def test_a_run_that_cannot_fit_is_refused_with_figures_and_advice(machine, options, advice):
-    with pytest.raises(InvalidInput, match=rf"needs about \d+\.\d GiB .* GiB is usable.*{advice}"):
-        cache_budget(machine, **options)
-
-
-def test_fsdp_lets_full_weights_fit_that_one_gpu_cannot_hold():
-    def planned(ranks):
-        return cache_budget(hardware(8), training={"fsdp": True, "processes": ranks})
-
-    assert planned(4) == CacheBudget()
-    for ranks, advice in {1: "more GPUs with training.fsdp", 2: "more GPUs, or"}.items():
-        with pytest.raises(InvalidInput, match=advice):
-            planned(ranks)
-
-
-def test_workers_planned_for_one_run_suit_another_only_if_its_steps_fit_beside_them():
-    def planned(tokens):
-        return cache_budget(hardware(1), release=False, lora=True, micro_batch_tokens=tokens)
-
-    assert planned(1024).suits(planned(2048))
-    assert planned(1024).suits(CacheBudget())
-    assert not planned(1024).suits(planned(5000))
-    assert not CacheBudget().suits(planned(1024))

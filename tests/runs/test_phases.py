@@ -10,17 +10,13 @@ import pytest
 
 from arbor import ArborError
 from arbor.errors import StorageFull
-from arbor.protocol.messages import Forward, ForwardBackward, OptimizerStep
 from arbor.runs.journal import Journal
 from arbor.runs.phases import TRANSITIONS, Lifecycle, Phase
 from arbor.runs.trainer_lease import TrainerLease
-from arbor.runs.trainers import Trainer
-from arbor.sampling.workers.engines.builtin import Builtin
-from arbor.sampling.workers.worker import Worker
 from tests.jobs import finished, preferences, submit
 from tests.light_server import LightServer
 from tests.servers import eventually, frozen, ok, post_fixed, refusal
-from tests.tinkering import ADAM, connect, create, lesson, train
+from tests.tinkering import ADAM, connect, create, lesson
 
 LORA = {"lora": True, "groups_per_step": 1}
 AWAKEN = [Phase.WAKING, Phase.LOADING, Phase.SERVING]
@@ -260,39 +256,3 @@ def test_a_tinker_session_that_has_finished_ends_its_run_even_after_a_restart(se
     server.start()
     state = eventually(lambda: (state := run.status()).state != "running" and state)
     assert (state.state, state.policy_version, state.checkpoints) == ("succeeded", 1, {})
-
-
-def test_every_kind_of_run_computes_only_while_the_workers_have_released_their_cache(
-    tmp_path, llama, monkeypatch
-):
-    """Only SGLang can release its cache, so here the built-in worker merely says that it has."""
-    memory, perform, released, computed = Builtin.memory, Trainer.perform, [], []
-
-    async def release(worker):
-        worker.released = True
-        released.append(worker)
-
-    async def resume(worker):
-        worker.released = False
-
-    async def noting(trainer, operation, batch=None):
-        if isinstance(operation, Forward | ForwardBackward | OptimizerStep):
-            computed.append(bool(released) and released[-1].released)
-        return await perform(trainer, operation, batch)
-
-    def releasing(engine, rank):
-        return type(plain := memory(engine, rank))(**vars(plain) | {"can_release_cache": True})
-
-    monkeypatch.setattr(Builtin, "memory", releasing)
-    monkeypatch.setattr(Worker, "release_cache", release)
-    monkeypatch.setattr(Worker, "resume_cache", resume)
-    monkeypatch.setattr(Trainer, "perform", noting)
-    with (
-        LightServer(tmp_path, {"inference": {"release_cache": True}}) as server,
-        connect(server.url) as service,
-    ):
-        Watched(server, server.client.start_run(llama, **LORA, beta=0.1, num_iterations=2)).train(0)
-        assert (len(released), len(computed)) == (1, 6)  # Once for the whole step.
-        train(create(service, llama), 0)
-        finished(server, submit(server, llama, preferences(1), "dpo", preferences(1), n_epochs=1))
-    assert computed == [True] * (6 + 2 + 5)

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arbor.modeling.attention import TreeAttention
-from arbor.protocol.messages import TrainingSequence, Turn
+from arbor.protocol.messages import Forward, TrainingSequence, Turn
 from arbor.trainer.packing import Tree, input_tokens, micro_batches
+from tests.training import NAME, make_rank
 
 # So few different tokens that prefixes are often shared.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=8)
@@ -64,3 +65,15 @@ def test_every_sequence_is_computed_once_and_micro_batches_keep_to_their_budget(
 def test_a_prompt_longer_than_the_budget_is_still_shared():
     batch = [TrainingSequence([Turn.of([1] * 1000, [index, 0, 0])]) for index in range(8)]
     assert len(micro_batches(batch, budget=500)) == 1
+
+
+def test_a_model_that_takes_plain_rows_is_budgeted_by_them(tiny_model):
+    rank, rows = make_rank(tiny_model("lfm2"), budget=500), []
+    model = rank.policies[NAME].current()
+    model.module.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: rows.append(inputs[0].numel())
+    )
+    run, held = model.run, []
+    model.run = lambda compute: (rows.clear(), run(compute), held.append(sum(rows)))[1]
+    rank.perform(Forward(NAME), [TrainingSequence([Turn.of([1] * 200, [own, 0, 0])]) for own in range(7)])
+    assert held == [404, 404, 404, 202]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from arbor.errors import ArborError
+from arbor.modeling import tensors
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Lora, Publish
 from arbor.worker import runners, scheduler
@@ -14,6 +15,7 @@ from arbor.worker.scheduler import Scheduler
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
 from tests.training import NAME, make_rank
+from tests.watch import Watch
 
 PREAMBLE = list(range(10, 50))
 
@@ -148,3 +150,36 @@ def test_the_trainers_default_adapter_is_served_as_peft_loads_it(tiny_model, kin
     stepper = Stepper(tiny_model(kind))
     _, reply = stepper.finish(stepper.scheduler.load_adapter("a", tmp_path), stepper.submit(PREAMBLE, "a"))
     assert_greedy(reply, peft.PeftModel.from_pretrained(tiny.load(tiny_model(kind)), tmp_path), PREAMBLE)
+
+
+def test_requests_that_may_fill_the_context_still_run_side_by_side_as_rows(tiny_model):
+    stepper = Stepper(tiny_model("lfm2"), capacity=1000)
+    for own in range(3):
+        stepper.submit([own], max_new_tokens=999)
+    stepper.scheduler.iterate()
+    assert len(stepper.passes) == 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_for_mps_the_shapes_are_few_and_the_results_the_same(tiny_model, kind, monkeypatch):
+    def shapes_of_decoding():
+        stepper = Stepper(tiny_model(kind))
+        prompts = [PREAMBLE[own:] for own in range(5)]
+        replies = [stepper.submit(prompt, max_new_tokens=150) for prompt in prompts]
+        with Watch() as watch:
+            stepper.finish(*replies)
+        assert_greedy(replies[-1].result(), tiny.load(tiny_model(kind)), prompts[-1])
+        return len({shape for shape in watch.shapes if "attention" in str(shape[0])})
+
+    plain = shapes_of_decoding()
+    monkeypatch.setattr(tensors, "FEW_SHAPES", {"cpu"})
+    assert shapes_of_decoding() <= min(plain, 12)
+    assert plain > 140 or kind == "mistral"  # A window keeps them few by itself.
+
+
+def test_the_devices_cache_is_emptied_every_so_often(tiny_model, monkeypatch):
+    monkeypatch.setattr(scheduler, "empty_cache", (emptied := []).append)
+    monkeypatch.setattr(scheduler, "_STEPS_PER_EMPTYING", 4)
+    stepper = Stepper(tiny_model("llama"))
+    stepper.finish(stepper.submit([5], max_new_tokens=9))
+    assert len(emptied) == 2

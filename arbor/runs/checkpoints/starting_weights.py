@@ -44,7 +44,7 @@ async def find_starting_weights(
         name = str(folders.checkpoint(run.id, "final"))
     weights = await catalog.find(name, user)
     start = await _starting_from(weights, options, user, catalog)
-    _require_trainable(start.model, start.options)
+    require_trainable(start.model.name, start.model.quantisation, start.options)
     # Without the option, a checkpoint keeps the template that it was trained with.
     template = weights.model.chat.tokenizer.chat_template
     if options.chat_template:
@@ -83,15 +83,15 @@ def _options_of(saved: SavedAdapter) -> LoraOptions:
     )
 
 
-def _require_trainable(model: Model, options: RunOptions) -> None:
-    if model.quantisation and model.quantisation not in DEQUANTISED_FOR_TRAINING:
+def require_trainable(name: str, quantisation: str | None, options: RunOptions) -> None:
+    if quantisation and quantisation not in DEQUANTISED_FOR_TRAINING:
         raise InvalidInput(
-            f"{model.name} is quantised with {model.quantisation}, which Arbor cannot train; "
+            f"{name} is quantised with {quantisation}, which Arbor cannot train; "
             "use the model that it was made from"
         )
-    if model.quantisation and not options.adapter:
+    if quantisation and not options.adapter:
         raise InvalidInput(
-            f"{model.name} is quantised with {model.quantisation}, so its own weights cannot be trained; "
+            f"{name} is quantised with {quantisation}, so its own weights cannot be trained; "
             "set lora, or use the model that it was made from"
         )
 

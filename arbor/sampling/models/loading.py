@@ -3,9 +3,7 @@
 import asyncio
 import json
 import logging
-import math
 import os
-import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,16 +13,16 @@ from typing import Any
 
 from tokenizers.models import BPE
 
-from arbor.errors import ArborError, InvalidInput, ModelNotFound
-from arbor.processes.memory import ModelSize
+from arbor.errors import ArborError, InvalidInput, ModelNotFound, StorageFull, as_arbor_error
 from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, GENERATION_CONFIG
 from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
+from arbor.sampling.models.size import size_of
 from arbor.sampling.models.standalone import read_side_files
 from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.adapters import check_adapter
 from arbor.store.folders import base_model_of, read_manifest
-from arbor.store.weights import Shapes, check_files_are_plain, fingerprint, read_shapes
+from arbor.store.weights import check_files_are_plain, fingerprint, read_shapes
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +89,7 @@ class ModelLoader:
 
     async def _download(self, key: _HubKey) -> Path:
         if key not in self._downloading:
-            self._downloading[key] = asyncio.create_task(asyncio.to_thread(_download, *key))
+            self._downloading[key] = asyncio.create_task(asyncio.to_thread(download, *key))
             self._downloading[key].add_done_callback(lambda _: self._downloading.pop(key))
         return await asyncio.shield(self._downloading[key])
 
@@ -111,7 +109,7 @@ class ModelLoader:
             model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
             return await self._once(
                 (folder, model),
-                lambda: Weights(model, folder, _adapter_rank(folder.path, model), step),
+                lambda: _with_adapter(model, folder, step),
             )
         return await self._once((folder, name), lambda: Weights(_read_model(name, folder), step=step))
 
@@ -126,24 +124,32 @@ class ModelLoader:
         return self._known[key]
 
 
-def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+def download(name: str, revision: str | None = None, files: list[str] = _MODEL_FILES) -> Path:
+    from huggingface_hub import is_offline_mode, snapshot_download
 
     log.info("Fetching %r", name)
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"]
+                name,
+                revision=revision,
+                allow_patterns=files,
+                ignore_patterns=["*/*", "consolidated*"],
+                # Even offline, some releases would ask the hub what files a commit has.
+                local_files_only=is_offline_mode(),
             )
         )
     except Exception as error:  # The hub, its client and the network each raise their own types.
+        if isinstance(cause := as_arbor_error(error), StorageFull):
+            raise StorageFull(f"the disk has no room for the model {name!r}: {cause}") from None
         reason = " ".join(str(error).split())
         raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
 
 
-def _adapter_rank(folder: Path, model: Model) -> int:
+def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
     """Refuses an adapter that would not work here as it did where it was made."""
-    rank, file = check_adapter(folder, model.shapes).rank, folder / "tokenizer.json"
+    folder = saved.path
+    adapter, file = check_adapter(folder, model.shapes), folder / "tokenizer.json"
     own = json.loads(file.read_bytes())["added_tokens"] if model.other_template and file.is_file() else []
     for token in own:
         in_base = model.chat.tokenizer.convert_tokens_to_ids(token["content"])
@@ -152,7 +158,7 @@ def _adapter_rank(folder: Path, model: Model) -> int:
                 f"{folder}: its chat template uses {token['content']}, which only its own tokenizer has; "
                 "merge it with PEFT, and save that tokenizer beside the result"
             )
-    return rank
+    return Weights(model, saved, adapter.rank, frozenset(adapter.target_modules), step)
 
 
 @lru_cache(_MAX_REMEMBERED)
@@ -165,23 +171,31 @@ def _template_in(adapter: Folder) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def _read_model(name: str, folder: Folder) -> Model:
+def read_config(folder: Path) -> tuple[Any, str | None]:
+    """The language model's config, and the method that it is quantised with."""
     import_transformers()
     import transformers
 
-    if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
-        raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
-    check_files_are_plain(folder.path)
-    whole = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
+    check_files_are_plain(folder)
+    whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = whole.get_text_config()
     quantised = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
+    return config, quantised.get("quant_method", "an unnamed method") if quantised else None
+
+
+def _read_model(name: str, folder: Folder) -> Model:
+    if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
+        raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
+    config, quantisation = read_config(folder.path)
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
         words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     chat = Chat(tokenizer, context_length, _end_tokens(folder.path, config), config.vocab_size)
     shapes = read_shapes(folder.path)
-    size = _size(config, shapes)
+    size = size_of(config, shapes)
     return Model(
         name,
         folder,
@@ -190,7 +204,7 @@ def _read_model(name: str, folder: Folder) -> Model:
         shapes,
         size,
         fingerprint(folder.path),
-        quantised.get("quant_method", "an unnamed method") if quantised else None,
+        quantisation,
         read_side_files(folder.path),
     )
 
@@ -199,22 +213,3 @@ def _end_tokens(folder: Path, config: Any) -> list[int]:
     file = folder / GENERATION_CONFIG
     ends = (json.loads(file.read_bytes()) if file.is_file() else vars(config)).get("eos_token_id")
     return [ends] if isinstance(ends, int) else list(ends or [])
-
-
-def _size(config: Any, shapes: Shapes) -> ModelSize:
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    matrices = [shape for name, shape in shapes.items() if len(shape) == 2 and re.search(r"\.\d+\.", name)]
-    return ModelSize(
-        # MXFP4 packs two weights into each number of its blocks.
-        parameters=sum(math.prod(shape) * (1 + name.endswith("_blocks")) for name, shape in shapes.items()),
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        intermediate=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
-        cache_per_token=2
-        * config.num_hidden_layers
-        * (getattr(config, "num_key_value_heads", None) or heads)
-        * head_size,
-        adapter_per_rank=sum(sum(shape) for shape in matrices),
-        outer=sum(math.prod(shape) for name, shape in shapes.items() if not re.search(r"\.\d+\.", name)),
-    )

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from arbor.errors import BaseModelChanged
-from arbor.processes.memory import ModelSize
 from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.size import ModelSize
 from arbor.store.weights import Shapes, fingerprint
 
 MODEL_FILE_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".tiktoken")
@@ -89,5 +89,7 @@ class Weights:
     model: Model
     adapter: Folder | None = None
     rank: int = field(default=0, compare=False)
+    # The adapter's, such as `q_proj`.
+    layers: frozenset[str] = field(default=frozenset(), compare=False)
     # The training step that produced it.
     step: int = field(default=0, compare=False)

@@ -10,7 +10,6 @@ from arbor.config.server import Timeouts
 from arbor.processes.devices import Layout
 from arbor.processes.sites import LOOPBACK, HostAndPort, Site, free_port, python
 from arbor.processes.supervisor import Assignment, Supervisor
-from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.router import Router
 from arbor.sampling.workers.service import REPLY_SECONDS
@@ -20,10 +19,8 @@ from arbor.store.folders import Folders, discard
 
 
 class Launcher:
-    def __init__(
-        self, engine: Engine, layout: Layout, timeouts: Timeouts, folders: Folders, supervisor: Supervisor
-    ) -> None:
-        self.engine, self.layout, self.timeouts = engine, layout, timeouts
+    def __init__(self, layout: Layout, timeouts: Timeouts, folders: Folders, supervisor: Supervisor) -> None:
+        self.layout, self.timeouts = layout, timeouts
         self.worker_sites = supervisor.sites.workers
         self._folders, self._supervisor = folders, supervisor
         # By an adapter's name, where the engine may have put a copy of it.
@@ -39,7 +36,9 @@ class Launcher:
 
     def worker(self, spec: PoolSpec, site: Site, assignment: Assignment, address: HostAndPort) -> Worker:
         host, port = address
-        command = self.engine.command(spec, address, self._key, self._folders.scratch())
+        command = spec.engine.command(
+            spec.model.folder.path, spec.plan, address, self._key, self._folders.scratch()
+        )
         process = self._supervisor.start("worker", command.words, assignment, command.environment, site=site)
         return Worker(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
 
@@ -47,7 +46,7 @@ class Launcher:
         """Checks an adapter, and gives the folder that workers load it from until `forget_adapter`."""
         adapter = await asyncio.to_thread(check_adapter, folder, spec.model.shapes)
         copy = self._copies[name] = self._folders.scratch()
-        return await asyncio.to_thread(self.engine.readable_folder, adapter, spec.model.shapes, copy)
+        return await asyncio.to_thread(spec.engine.readable_folder, adapter, spec.model.shapes, copy)
 
     async def forget_adapter(self, name: str) -> None:
         if copy := self._copies.pop(name, None):

@@ -12,7 +12,7 @@ from typing import TypeVar
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, WorkersFailed
 from arbor.processes.sites import HERE, HostAndPort, Site
 from arbor.processes.supervisor import Assignment
-from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, unless
+from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, uninterrupted, unless
 from arbor.sampling.workers.dispatcher import Dispatcher
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -42,8 +42,10 @@ class Pool:
         self.spec = spec
         self.assignment = Assignment(spec.model.name)
         self.users = 0
+        # By run: what the trainer holds for it, on devices that these workers may share.
+        self.adapter_bytes: dict[str, int] = {}
         self.capacity = 0
-        self.engine = launcher.engine
+        self.engine = spec.engine
         self.failure: Failure = asyncio.get_running_loop().create_future()
         self.gate = Gate()
         self.workers: list[Worker] = []
@@ -198,17 +200,27 @@ class Pool:
             self._weights, self._version = folder, version
 
     @contextlib.asynccontextmanager
-    async def lending_memory(self) -> AsyncIterator[None]:
-        """If the trainer needs the cache's memory, stop sampling and give it up for the block."""
-        if not self.spec.cache.released_during_steps:
+    async def lending_memory(self, take_back: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """If the trainer needs the cache's memory, stop sampling and give it up for the block.
+
+        `take_back` returns once the memory is free again. SGLang exits if it cannot have its cache back.
+        """
+        if not self.spec.plan.releases_cache:
             yield
             return
-        async with self.gate.closed(), self._lock:
-            try:
-                await self._on_every_worker(Worker.release_cache)
-                yield
-            finally:
-                await self._on_every_worker(Worker.resume_cache)
+        size = len(self._launcher.layout.workers)
+        while True:
+            await self._reachable(size)
+            async with self.gate.closed(), self._lock:
+                if len(self.workers) < size:
+                    continue  # One that is starting would take its cache in the middle of the step.
+                try:
+                    await self._on_every_worker(Worker.release_cache)
+                    yield
+                finally:
+                    await uninterrupted(take_back())
+                    await self._on_every_worker(Worker.resume_cache)
+                return
 
     async def _on_every_worker(self, action: Callable[[Worker], Awaitable[None]]) -> None:
         """A worker that does not answer is started again, and catches up before it gets traffic."""

@@ -23,12 +23,13 @@ class Pools:
         return sum(not pool.failure.done() for pool in self._pools) >= self.limit
 
     def suiting(self, need: PoolSpec) -> Pool | None:
-        return next((pool for pool in self._pools if pool.spec.suits(need) and not pool.failure.done()), None)
+        alive = (pool for pool in self._pools if not pool.failure.done())
+        return next((pool for pool in alive if pool.spec.suits(need, sum(pool.adapter_bytes.values()))), None)
 
     def acquire(self, need: PoolSpec) -> Pool:
         if not (pool := self.suiting(need)):
             # The new pool waits for those that are stopping, whose memory it may need.
-            pool = Pool(self._launcher.engine.offer(need), self._launcher, may_start=self._stopping.finish)
+            pool = Pool(need, self._launcher, may_start=self._stopping.finish)
             self._pools.append(pool)
         pool.users += 1
         return pool

@@ -56,7 +56,7 @@ def test_damaged_full_weights_are_refused_and_the_old_version_still_serves(tmp_p
     inference = {"engine": "sglang", "command": sglang_command(SGLANG_VERSIONS[0])}
 
     async def offer_damage():
-        launcher, spec = await launcher_and_spec(tmp_path, llama, inference, exclusive=True)
+        launcher, spec = await launcher_and_spec(tmp_path, llama, inference)
         pool = Pool(spec, launcher, may_start=lambda: asyncio.sleep(0))
         try:
             await pool.ready()

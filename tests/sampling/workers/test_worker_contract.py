@@ -31,7 +31,7 @@ class Worker:
             inference |= {"engine": "sglang", "command": sglang_command(engine)}
 
         async def start():
-            launcher, spec = await launcher_and_spec(folder, model, inference, adapter_rank=4)
+            launcher, spec = await launcher_and_spec(folder, model, inference, lora_config={"r": 4})
             worker = launcher.worker(
                 spec, *launcher.worker_sites, Assignment("tiny"), await HERE.free_address()
             )

@@ -6,13 +6,16 @@ from arbor.sampling.workers.engines.builtin import Builtin
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.engines.sglang import SGLang
 
-# `auto` takes the first that suits the machine. The built-in one suits any, so it comes last.
+# The fastest first. The built-in one serves anything, so it comes last.
 ENGINES: list[type[Engine]] = [SGLang, Builtin]
 
 
-def choose_engine(config: InferenceConfig, layout: Layout) -> Engine:
+def engines_for(config: InferenceConfig, layout: Layout) -> list[Engine]:
+    """Those that the config allows here. A pool gets the first that has no objection to its workload."""
     if config.engine == "auto":
-        chosen = next(engine for engine in ENGINES if engine.suits(config, layout))
+        kinds = [kind for kind in ENGINES if kind.suits(config, layout)] or [Builtin]
     else:
-        chosen = next(engine for engine in ENGINES if engine.name == config.engine)
-    return chosen(config, layout)
+        kinds = [kind for kind in ENGINES if kind.name == config.engine]
+    engines = [kind(config, layout) for kind in kinds]
+    engines[0].warn_of_unused_settings()
+    return engines

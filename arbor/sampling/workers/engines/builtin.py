@@ -4,17 +4,17 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from arbor.config.basics import BYTES, GIB
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
-from arbor.processes.memory import GIB, WorkerMemory
 from arbor.processes.sites import HostAndPort, python
 from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
-from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Setup, WorkerPlan, Workload
 
 log = logging.getLogger(__name__)
 
-# Where nothing else limits the cache, it gets this share of the device's memory, up to so many tokens.
+# Unless the config says otherwise, the cache gets at most this share of the memory, and so many tokens.
 _CACHE_SHARE_OF_MEMORY, _MAX_CACHE_TOKENS = 0.125, 2**18
 _ANY_RANK = 2**31
 
@@ -26,34 +26,42 @@ class Builtin(Engine):
         super().__init__(config, layout)
         if config.tensor_parallel > 1:
             raise InvalidInput("inference.tensor_parallel needs SGLang; `arbor doctor` says what to install")
-        if unused := [key for key in ("command", "args", "release_cache") if getattr(config, key)]:
-            log.warning("The built-in worker is in use, so inference.%s has no effect", ", ".join(unused))
 
     @classmethod
     def suits(cls, config: InferenceConfig, layout: Layout) -> bool:
-        return True
+        return config.tensor_parallel == 1
 
-    def memory(self, adapter_rank: int) -> WorkerMemory:
-        return WorkerMemory(
-            # On a CPU it keeps a second copy, laid out for its kernels.
-            weight_copies=2 if self._layout.device == "cpu" else 1,
-            # A new version is loaded before the old one goes.
-            total_adapter_rank=2 * adapter_rank,
-            overhead_bytes=(2.5 if self._layout.device == "cuda" else 0.5) * GIB,
-            can_release_cache=False,
+    def warn_of_unused_settings(self) -> None:
+        if unused := [key for key in ("command", "args", "release_cache") if getattr(self._config, key)]:
+            log.warning("The built-in worker is in use, so inference.%s has no effect", ", ".join(unused))
+
+    def setups(self, workload: Workload) -> list[Setup]:
+        size, width, device = workload.size, BYTES[workload.dtype], self._layout.device
+        # On a CPU it keeps a second copy of the weights, laid out for its kernels.
+        weights = size.parameters * (2 if device == "cpu" else 1)
+        # A new version is loaded before the old one goes.
+        adapters = 2 * workload.adapter_rank * sum(size.linear_layers.values())
+        fixed = (weights + adapters) * width + (2.5 if device == "cuda" else 0.5) * GIB
+        # Recurrent layers are counted as if they kept keys and values, which stands in for their states.
+        token = 2 * size.layers * size.key_heads * size.head_size * width
+        default = min(self._layout.worker_memory * _CACHE_SHARE_OF_MEMORY / token, _MAX_CACHE_TOKENS)
+        most = self._config.max_total_tokens or max(default, MIN_CACHE_TOKENS)
+        serves = replace(
+            workload, adapter_rank=_ANY_RANK, adapter_layers=size.layer_names | workload.adapter_layers
         )
+        return [Setup(self, serves, fixed, token, most_cache_tokens=most)]
 
-    def offer(self, need: PoolSpec) -> PoolSpec:
-        return replace(need, adapter_rank=_ANY_RANK)
-
-    def command(self, spec: PoolSpec, address: HostAndPort, key: str, scratch: Path) -> WorkerCommand:
+    def command(
+        self, model: Path, plan: WorkerPlan, address: HostAndPort, key: str, scratch: Path
+    ) -> WorkerCommand:
         host, port = address
-        flags = ["--device", self._layout.device, "--model-path", str(spec.model.folder.path)]
-        flags += ["--dtype", spec.dtype, "--host", host, "--port", str(port), "--api-key", key]
-        flags += ["--max-total-tokens", str(self._cache_limit(spec) or self._default_cache_tokens(spec))]
-        return WorkerCommand(python("arbor.worker", *flags))
-
-    def _default_cache_tokens(self, spec: PoolSpec) -> int:
-        memory = self._layout.device_memory([gpu for gpus in self._layout.workers for gpu in gpus])
-        tokens = memory * _CACHE_SHARE_OF_MEMORY / spec.model.size.cache_bytes_per_token(spec.dtype)
-        return min(int(tokens), _MAX_CACHE_TOKENS)
+        flags = [
+            "--device",
+            self._layout.device,
+            "--model-path",
+            str(model),
+            "--dtype",
+            plan.setup.serves.dtype,
+        ]
+        flags += ["--host", host, "--port", str(port), "--api-key", key]
+        return WorkerCommand(python("arbor.worker", *flags, "--max-total-tokens", str(plan.cache_tokens)))

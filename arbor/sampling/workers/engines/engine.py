@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from arbor.config.server import InferenceConfig
 from arbor.processes.devices import Layout
-from arbor.processes.memory import WorkerMemory
 from arbor.processes.sites import HostAndPort
+from arbor.sampling.models.size import ModelSize
 from arbor.sampling.workers.engines import wire
 from arbor.sampling.workers.generation import Generation
-from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.sampling.workers.pool_spec import Setup, WorkerPlan, Workload
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
 
@@ -27,6 +27,8 @@ class Engine(ABC):
 
     # Its value of `inference.engine`.
     name: ClassVar[str]
+    # Whether a worker can give its cache's memory up for a while.
+    can_release_cache: ClassVar[bool] = False
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         self._config, self._layout = config, layout
@@ -37,16 +39,24 @@ class Engine(ABC):
         """Whether it is a good choice for a user who has not named an engine."""
 
     @abstractmethod
-    def memory(self, adapter_rank: int) -> WorkerMemory:
-        """What a worker holds when it serves adapters of this rank, or with 0 none."""
+    def setups(self, workload: Workload) -> list[Setup]:
+        """The ways to run a worker for it, from the fastest to the one that takes the least memory."""
 
     @abstractmethod
-    def offer(self, need: PoolSpec) -> PoolSpec:
-        """The pool to start for this need. It may offer more, so that later runs can share it."""
-
-    @abstractmethod
-    def command(self, spec: PoolSpec, address: HostAndPort, key: str, scratch: Path) -> WorkerCommand:
+    def command(
+        self, model: Path, plan: WorkerPlan, address: HostAndPort, key: str, scratch: Path
+    ) -> WorkerCommand:
         """Starts a worker that demands `key` of its callers. `scratch` is an unused path in the storage."""
+
+    def objection(self, workload: Workload) -> str | None:
+        """Why it cannot serve this here, if so."""
+        return None
+
+    def adaptable_layers(self, size: ModelSize) -> frozenset[str]:
+        return size.layer_names
+
+    def warn_of_unused_settings(self) -> None:  # noqa: B027 (an engine may use them all)
+        """Called on the engine that the server prefers."""
 
     @property
     def needs_router(self) -> bool:
@@ -69,7 +79,3 @@ class Engine(ABC):
     def receive(self, generation: Generation, payload: bytes, weight_version: str) -> None:
         """Add a whole reply, or one event of a stream, to the generation."""
         wire.receive(generation, payload, weight_version)
-
-    def _cache_limit(self, spec: PoolSpec) -> int | None:
-        """In tokens: the lower of the user's limit and the memory plan's."""
-        return min(filter(None, (self._config.max_total_tokens, spec.cache.tokens)), default=None)

@@ -1,7 +1,9 @@
 """SGLang, for NVIDIA GPUs."""
 
 import importlib.util
+import math
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -12,22 +14,14 @@ import llguidance
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
-from arbor.processes.memory import GIB, WorkerMemory
 from arbor.processes.sites import LOOPBACK, HostAndPort, python
-from arbor.sampling.workers.engines import sglang_adapters
+from arbor.sampling.models.size import ModelSize
+from arbor.sampling.workers.engines import sglang_adapters, sglang_memory
 from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
-from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.sampling.workers.engines.sglang_memory import LIMITS, Limits
+from arbor.sampling.workers.pool_spec import Setup, WorkerPlan, Workload
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
-
-# SGLang sets aside memory for this many adapters when it starts.
-_ADAPTER_SLOTS = 4
-# The slots' rank cannot change later, so it gets some slack for runs that come after the first.
-_MIN_SLOT_RANK = 64
-
-
-def _slot_rank(adapter_rank: int) -> int:
-    return adapter_rank and max(adapter_rank, _MIN_SLOT_RANK)
 
 
 def _own_llguidance(scratch: Path) -> str:
@@ -43,6 +37,7 @@ def _own_llguidance(scratch: Path) -> str:
 
 class SGLang(Engine):
     name = "sglang"
+    can_release_cache = True
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         super().__init__(config, layout)
@@ -52,6 +47,7 @@ class SGLang(Engine):
                 "or point inference.command at another environment"
             )
         program, *self._arguments = config.command or python("sglang.launch_server")
+        self._own_words = [*self._arguments, *config.args]
         self._program = os.path.expanduser(program)  # noqa: PTH111 (pathlib raises for an unknown user)
         if not shutil.which(self._program):
             raise InvalidInput(f"inference.command: {program} is not a program")
@@ -62,7 +58,7 @@ class SGLang(Engine):
 
     @classmethod
     def suits(cls, config: InferenceConfig, layout: Layout) -> bool:
-        return layout.device == "cuda" and cls.is_installed(config)
+        return layout.device == "cuda" and layout.hardware.device_has_bf16 and cls.is_installed(config)
 
     @property
     def needs_router(self) -> bool:
@@ -71,51 +67,115 @@ class SGLang(Engine):
     @property
     def why_seeds_are_ignored(self) -> str | None:
         # Outside that mode SGLang ignores a seed, or dies of it, so none is sent.
-        if "--enable-deterministic-inference" in [*self._arguments, *self._config.args]:
+        if self._is_set("--enable-deterministic-inference"):
             return None
         return "seed has no effect on SGLang unless inference.args has --enable-deterministic-inference"
 
-    def memory(self, adapter_rank: int) -> WorkerMemory:
-        return WorkerMemory(
-            weight_copies=1,
-            total_adapter_rank=_ADAPTER_SLOTS * _slot_rank(adapter_rank),
-            overhead_bytes=(2.5 if self._layout.device == "cuda" else 0.5) * GIB,
-            can_release_cache=True,
+    def objection(self, workload: Workload) -> str | None:
+        size, on_gpus = workload.size, self._layout.device == "cuda"
+        if on_gpus and not self._layout.hardware.device_has_bf16:
+            return "SGLang has no kernels for GPUs older than Ampere"
+        if on_gpus and workload.dtype == "float32" and not self._is_set("--attention-backend"):
+            return "SGLang's attention kernels lack float32"
+        devices = self._config.tensor_parallel
+        if size.heads % devices or (size.key_heads % devices and devices % size.key_heads):
+            return f"SGLang cannot divide this model's attention heads among {devices} GPUs"
+        if unserved := workload.adapter_layers - self.adaptable_layers(size):
+            return f"SGLang cannot serve an adapter on {', '.join(sorted(unserved))} of this model"
+        return None
+
+    def adaptable_layers(self, size: ModelSize) -> frozenset[str]:
+        # Whoever sets the flag has taken the choice over. The trial at a run's start still holds.
+        return (
+            size.layer_names if self._is_set("--lora-target-modules") else sglang_adapters.served_layers(size)
         )
 
-    def offer(self, need: PoolSpec) -> PoolSpec:
-        return replace(need, adapter_rank=_slot_rank(need.adapter_rank))
+    def setups(self, workload: Workload) -> list[Setup]:
+        return [
+            self._setup(workload, limits)
+            for limits in (LIMITS if self._layout.device == "cuda" else LIMITS[:1])
+        ]
+
+    def _setup(self, workload: Workload, limits: Limits) -> Setup:
+        devices, memory, flags = self._config.tensor_parallel, self._layout.worker_memory, list[str]()
+        if workload.adapter_rank:
+            rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
+            workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
+            flags += [
+                "--enable-lora",
+                "--max-lora-rank",
+                str(rank),
+                "--max-loras-per-batch",
+                str(limits.adapter_slots),
+            ]
+            if not self._is_set("--lora-target-modules"):
+                # With `all`, a mixture would get slots for each of its experts.
+                flags += ["--lora-target-modules", *sorted(layers)]
+        reserve = 0.0
+        if self._layout.device == "cuda":
+            limits = replace(
+                limits,
+                prefill_tokens=self._number("--chunked-prefill-size") or limits.prefill_tokens,
+                requests=self._number("--max-running-requests") or limits.requests,
+            )
+            reserve = sglang_memory.reserve_bytes(limits, workload.size, devices, memory)
+            # SGLang leaves the rest of what it finds free to its reserve. As a share of the whole GPU, that
+            # is never more than was planned, whether a trainer starts before it, after it or meanwhile.
+            flags += ["--mem-fraction-static", f"{math.ceil(1000 * (1 - reserve / memory)) / 1000:g}"]
+            flags += ["--chunked-prefill-size", str(limits.prefill_tokens)]
+            flags += ["--max-running-requests", str(limits.requests)]
+        most = self._config.max_total_tokens or math.inf
+        return Setup(
+            self,
+            workload,
+            fixed_bytes=reserve + sglang_memory.held_bytes(workload, limits.adapter_slots, devices),
+            token_bytes=sglang_memory.token_bytes(workload, devices),
+            good_cache_tokens=int(min(limits.good_cache_tokens, most)),
+            most_cache_tokens=most,
+            flags=tuple(flags),
+        )
 
     def readable_folder(self, adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
         return sglang_adapters.readable_folder(adapter, base, scratch)
 
-    def command(self, spec: PoolSpec, address: HostAndPort, key: str, scratch: Path) -> WorkerCommand:
+    def command(
+        self, model: Path, plan: WorkerPlan, address: HostAndPort, key: str, scratch: Path
+    ) -> WorkerCommand:
         host, port = address
-        fixed = ["--model-path", str(spec.model.folder.path), "--dtype", spec.dtype]
+        fixed = ["--model-path", str(model), "--dtype", plan.setup.serves.dtype]
         fixed += ["--host", host, "--port", str(port), "--api-key", key, "--admin-api-key", key]
         # The trainer scores a sample under its grammar, with this library.
         fixed += ["--grammar-backend", "llguidance"]
-        if limit := self._cache_limit(spec):
-            fixed += ["--max-total-tokens", str(limit)]
+        if plan.leaves_room_for_a_trainer or self._config.max_total_tokens:
+            fixed += ["--max-total-tokens", str(plan.cache_tokens)]
         # The last of a repeated flag wins, so the user's can override the defaults and not the fixed ones.
-        words = [self._program, *self._arguments, *self._default_flags(spec), *self._config.args, *fixed]
+        words = [self._program, *self._arguments, *self._default_flags(plan), *self._config.args, *fixed]
         return WorkerCommand(words, self._environment(scratch))
 
-    def _default_flags(self, spec: PoolSpec) -> list[str]:
-        flags = ["--tp-size", str(self._config.tensor_parallel), "--log-level", "warning"]
+    def _default_flags(self, plan: WorkerPlan) -> list[str]:
+        devices, workload = self._config.tensor_parallel, plan.setup.serves
+        flags = [*plan.setup.flags, "--tp-size", str(devices), "--log-level", "warning"]
         flags += ["--incremental-streaming-output"]
-        if not any(word.startswith("--schedule-policy") for word in [*self._arguments, *self._config.args]):
+        if not self._is_set("--schedule-policy"):
             # For fair turns. SGLang refuses these together with most scheduling policies.
             flags += ["--enable-priority-scheduling", "--disable-priority-preemption"]
             flags += ["--default-priority-value", "0"]
         if self._layout.shares_devices:
             flags += ["--sleep-on-idle"]
-        if spec.adapter_rank:
-            flags += ["--enable-lora", "--max-lora-rank", str(spec.adapter_rank)]
-            flags += ["--lora-target-modules", "all", "--max-loras-per-batch", str(_ADAPTER_SLOTS)]
-        if spec.cache.released_during_steps and self._layout.device == "cuda":
+        if plan.leaves_room_for_a_trainer and workload.size.recurrent_state:
+            # Otherwise the states take half of whatever is free, the trainer's room included.
+            states = sglang_memory.recurrent_states(workload, plan.cache_tokens, devices)
+            flags += ["--max-mamba-cache-size", str(states)]
+        if plan.releases_cache and self._layout.device == "cuda":
             flags += ["--enable-memory-saver"]
         return flags
+
+    def _is_set(self, flag: str) -> bool:
+        return any(word.partition("=")[0] == flag for word in self._own_words)
+
+    def _number(self, flag: str) -> int | None:
+        found = re.findall(rf"{flag}[= ](\d+)", " ".join(self._own_words))
+        return int(found[-1]) if found else None
 
     def _environment(self, scratch: Path) -> dict[str, str]:
         programs = Path(shutil.which(self._program) or self._program).parent
@@ -128,6 +188,11 @@ class SGLang(Engine):
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}",
             # Otherwise /health generates a token, which a worker that has released its cache cannot.
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+            # It admits a request only with room for this much of its `max_tokens`, by default 4096. Most
+            # replies are far shorter, and when the cache does fill up it makes some wait.
+            "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": os.getenv(
+                "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", "256"
+            ),
             # Longer than its clients', so that it never closes a connection that one is about to use.
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }

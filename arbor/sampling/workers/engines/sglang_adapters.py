@@ -1,4 +1,4 @@
-"""Putting an adapter in the narrow form that SGLang reads rightly.
+"""The layers that SGLang can adapt, and putting an adapter in the narrow form that it reads rightly.
 
 It ignores `use_rslora`, takes no pattern in `target_modules`, reads every safetensors file in the folder,
 and takes a vision tower's layers for the language model's. It also fuses some layers, and needs
@@ -14,14 +14,30 @@ from typing import Any
 import safetensors
 
 from arbor.protocol.adapter_files import bare_name, matrix_names, rank_and_alpha, scale_of
+from arbor.protocol.adapter_targets import tail
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
+_UNFUSED = {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "q_b_proj", "kv_b_proj"}
+# Its models of these families compute their logits from the embeddings, and have no head to adapt.
+_HEADLESS = ("gemma", "cohere")
 
 # As safetensors describes one: `dtype`, `shape` and `data`.
 _Tensor = dict[str, Any]
+
+
+def served_layers(size: ModelSize) -> frozenset[str]:
+    """With any other it refuses the adapter, or dies of the first request for it."""
+    served = _UNFUSED | (set() if size.model_type.startswith(_HEADLESS) else {HEAD})
+    for fused in _FUSED:
+        for name in fused:
+            parents = {layer.removesuffix(name) for layer in size.linear_layers if tail(layer) == name}
+            if all(parent + partner in size.linear_layers for parent in parents for partner in fused):
+                served.add(name)
+    return size.layer_names & served
 
 
 def readable_folder(adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:

@@ -1,0 +1,173 @@
+"""`arbor doctor --model`: whether a model would train, and how."""
+
+import itertools
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from arbor.config.basics import GIB
+from arbor.config.run import RunOptions
+from arbor.config.section import without_nulls
+from arbor.config.server import ServerConfig
+from arbor.errors import InvalidInput, StorageFull
+from arbor.processes.devices import Gpu, Hardware, detect_hardware, plan_layout
+from arbor.processes.sites import LOOPBACK, python
+from arbor.runs.checkpoints.starting_weights import require_trainable
+from arbor.runs.planning.planner import Planner, RunPlan
+from arbor.sampling.models.outline import Outline, outline_of
+from arbor.sampling.workers.engines import engines_for
+from arbor.store.folders import require_disk_space
+
+# The driver keeps the rest of what a card is sold with.
+_USABLE_OF_A_CARD = 0.98
+_LAYOUT_KEYS = {"gpu_ids", "workers", "tensor_parallel", "processes", "fsdp"}
+
+# Sections of the config file, and the keys to set in them.
+Changes = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Its fields are those of `--json`."""
+
+    fits: bool
+    reason: str
+    config: Changes = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    engine: str | None = None
+    dtype: str | None = None
+    cache_tokens: int | None = None
+    releases_cache: bool | None = None
+    disk_bytes: int | None = None
+    worker_command: list[str] = field(default_factory=list)
+
+    def lines(self) -> Iterator[str]:
+        yield self.reason
+        if not self.fits:
+            return
+        for title, values in {
+            "Put in the config file": self.config,
+            "The run's options": self.options,
+        }.items():
+            if values:
+                yield f"\n{title}"
+                yield from (f"  {line}" for line in yaml.safe_dump(values, sort_keys=False).splitlines())
+        yield f"\nEach worker\n  Engine: {self.engine}, in {self.dtype}"
+        yield f"  Cache: {self.cache_tokens:,} tokens" + (
+            ", released during steps" if self.releases_cache else ""
+        )
+        yield f"  Command: {shlex.join(self.worker_command)}"
+        yield f"\nDisk space\n  {(self.disk_bytes or 0) / GIB:.1f} GiB, besides the model and checkpoints"
+
+
+def forecast_for(config: ServerConfig, model: str, gpus: str | None, lora: bool) -> Forecast:
+    options = config.training.defaults.overridden_by({"lora": lora or None})
+    if gpus is not None:
+        hardware = recent_gpus(gpus)
+        return forecast(with_sglang(config), outline_of(model), hardware, options)
+    if config.ray:
+        raise InvalidInput("for a Ray cluster, describe its GPUs with --gpus")
+    outline = outline_of(model)
+    result = forecast(config, outline, detect_hardware(), options)
+    try:
+        require_disk_space(config.storage_path, result.disk_bytes or 0)
+    except StorageFull as error:
+        return Forecast(False, f"{model} would not train: {error}")
+    return result
+
+
+def recent_gpus(description: str) -> Hardware:
+    found = re.fullmatch(
+        r"\s*(?:([1-9]\d{0,3})\s*[x*\u00d7]\s*)?([1-9]\d{0,3}(?:\.\d+)?)\s*(?:gi?b?)?\s*", description.lower()
+    )
+    if not found:
+        raise InvalidInput(f"--gpus is a count and the GiB of each, such as 2x24, not {description!r}")
+    cards = [Gpu("GPU", int(_USABLE_OF_A_CARD * float(found[2]) * GIB))] * int(found[1] or 1)
+    return Hardware("cuda", cards, device_has_bf16=True, cpu_has_bf16=False, threads=1, memory=0)
+
+
+def with_sglang(config: ServerConfig) -> ServerConfig:
+    """As on a machine with GPUs, which this one need not be."""
+    command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
+    return _changed(config, {"inference": {"command": config.inference.command or command}}).model_copy(
+        update={"device": "auto"}
+    )
+
+
+def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> Forecast:
+    what = f"{'An adapter on' if options.adapter else 'The full weights of'} {model.name}"
+    engines_for(config.inference, plan_layout(config, hardware))  # A mistake in the config is no answer.
+    try:
+        plan, changes = fitting_plan(config, model, hardware, options)
+    except InvalidInput as error:
+        return Forecast(False, f"{what} would not train: {error}")
+    how = ", once the config file divides the GPUs as shown" if changes else ""
+    return _described(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
+
+
+def fitting_plan(
+    config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions
+) -> tuple[RunPlan, Changes]:
+    """Where the config leaves the division of the GPUs open, it tries several. Raises the first refusal."""
+    refusals = []
+    for changes in _layouts(config, len(hardware.gpus)):
+        try:
+            return plan_for(_changed(config, changes), model, hardware, options), changes
+        except InvalidInput as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> RunPlan:
+    """What a server would make of a new run."""
+    require_trainable(model.name, model.quantisation, options)
+    layout = plan_layout(config, hardware)
+    planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
+    return planner.plan(model.size, planner.with_served_targets(model.size, options))
+
+
+def _layouts(config: ServerConfig, gpus: int) -> Iterator[Changes]:
+    """The simplest first."""
+    yield {}
+    chosen = config.inference.model_fields_set | config.training.model_fields_set
+    if gpus < 2 or config.device == "cpu" or chosen & _LAYOUT_KEYS:
+        return
+    widths = [width for width in (1, 2, 4, 8) if width <= gpus]
+    for workers, fsdp, width in itertools.product((None, 1), (None, True), widths):
+        inference = {"tensor_parallel": width if width > 1 else None, "workers": workers}
+        sections = {"inference": without_nulls(inference), "training": without_nulls({"fsdp": fsdp})}
+        # One rank has nobody to share the model with.
+        if not (fsdp and gpus - width == 1):
+            yield {name: keys for name, keys in sections.items() if keys}
+
+
+def _changed(config: ServerConfig, changes: Changes) -> ServerConfig:
+    sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in changes.items()}
+    return config.model_copy(update=sections)
+
+
+def _described(plan: RunPlan, model: Outline, changes: Changes, reason: str) -> Forecast:
+    workers, batches = plan.workers, plan.micro_batches_beside(plan.workers)
+    options = plan.trainer.options.model_dump(include={"lora", "lora_config", "bf16"}, exclude_none=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        command = workers.setup.engine.command(
+            Path(model.name), workers, (LOOPBACK, 30000), "KEY", Path(scratch, "x")
+        )
+    return Forecast(
+        True,
+        reason,
+        changes,
+        options | {"micro_batch_tokens": batches.tokens, "gradient_checkpointing": batches.checkpointing},
+        workers.setup.engine.name,
+        plan.workload.dtype,
+        workers.cache_tokens,
+        workers.releases_cache,
+        plan.disk_bytes,
+        command.words,
+    )

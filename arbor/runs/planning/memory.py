@@ -1,0 +1,139 @@
+"""How a device's memory is divided among a worker, its cache and a trainer, or why it cannot be."""
+
+from dataclasses import dataclass
+
+from arbor.config.basics import GIB
+from arbor.errors import InvalidInput
+from arbor.processes.devices import Layout
+from arbor.runs.planning.trainer_memory import TrainerMemory
+from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Room, Setup, WorkerPlan
+
+# Main memory has other programs in it. What a GPU's processes need beyond their tensors is counted.
+_USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
+# With less, it is worth giving the cache up during steps to have a larger one between them.
+_GOOD_CACHE_TOKENS = 32768
+
+
+@dataclass(frozen=True)
+class Memory:
+    layout: Layout
+    # The config's `inference.release_cache`.
+    release_cache: bool | None
+
+    def plan_workers(self, setups: list[Setup], trainer: TrainerMemory | None) -> WorkerPlan:
+        """The first of an engine's setups whose cache is good for it. Refuses what fits in none."""
+        self._require_fit(setups[-1], trainer)
+        if trainer and self._shares_a_gpu:
+            return self._beside(setups, trainer)
+        plans = [self._alone(setup) for setup in setups]
+        return next((plan for plan in plans if plan.cache_tokens >= plan.setup.good_cache_tokens), plans[-1])
+
+    def room_beside(self, trainer: TrainerMemory) -> Room:
+        if not self._shares_a_gpu:
+            return Room()
+        room = self._trainers_capacity - trainer.resident_bytes
+        return Room(room, room - trainer.least_step_bytes)
+
+    def room_for_a_step(self, trainer: TrainerMemory, workers: WorkerPlan) -> float:
+        """In bytes, for each rank."""
+        ranks, beside = self._processes_on_a_device
+        worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
+        return (self._trainers_capacity - beside * worker) / ranks - trainer.resident_bytes
+
+    def _alone(self, setup: Setup) -> WorkerPlan:
+        room = (self._workers_capacity - setup.fixed_bytes) / setup.token_bytes
+        releases = bool(self.release_cache) and setup.engine.can_release_cache
+        return WorkerPlan(setup, _tokens(setup, room), releases_cache=releases)
+
+    def _beside(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
+        def room(setup: Setup) -> float:
+            return (
+                min(self._trainers_capacity, self._workers_capacity)
+                - trainer.resident_bytes
+                - setup.fixed_bytes
+            )
+
+        for setup in setups if not (self.release_cache and self._may_release(setups[0])) else []:
+            half, good = room(setup) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
+            if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
+                return WorkerPlan(setup, _tokens(setup, half / setup.token_bytes), True)
+        for setup in setups:
+            releases, beyond_a_step = self._may_release(setup), room(setup) - trainer.least_step_bytes
+            # Some stays free for the adapters of further runs.
+            cache = 0.9 * room(setup) if releases else min(room(setup) / 2, 0.9 * beyond_a_step)
+            if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
+                break
+        return WorkerPlan(setup, _tokens(setup, cache / setup.token_bytes), True, releases)
+
+    def _require_fit(self, setup: Setup, trainer: TrainerMemory | None) -> None:
+        layout, (ranks, beside) = self.layout, self._processes_on_a_device
+        on_gpus, cache = layout.device == "cuda", MIN_CACHE_TOKENS * setup.token_bytes
+        _require(
+            {"sampling": _least_bytes(setup) * (1 if on_gpus else beside)},
+            self._workers_capacity,
+            ["raise inference.tensor_parallel"] if on_gpus else [],
+        )
+        if trainer:
+            step = trainer.least_step_bytes
+            # A released cache can use the room that activations take during a step.
+            lent = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
+            needs = {
+                "weights and optimizer": ranks * trainer.resident_bytes,
+                "activations": ranks * step,
+                "sampling": beside * (_least_bytes(setup) - lent),
+            }
+            _require(needs, self._trainers_capacity, self._advice(trainer))
+
+    def _advice(self, trainer: TrainerMemory) -> list[str]:
+        options, layout = trainer.options, self.layout
+        advice = [] if options.adapter else ["train an adapter (lora: true)"]
+        advice += ["set gradient_checkpointing: true"] if options.gradient_checkpointing is False else []
+        advice += ["lower micro_batch_tokens"] if options.micro_batch_tokens else []
+        if layout.device == "cuda":
+            advice += ["give training more GPUs" + ("" if layout.sharded else " with training.fsdp: true")]
+        if layout.device == "cuda" and layout.shares_devices:
+            advice += ["give training and inference separate GPUs"]
+        return advice
+
+    def _may_release(self, setup: Setup) -> bool:
+        return setup.engine.can_release_cache and self.release_cache is not False
+
+    @property
+    def _shares_a_gpu(self) -> bool:
+        return self.layout.shares_devices and self.layout.device != "cpu"
+
+    @property
+    def _processes_on_a_device(self) -> tuple[int, int]:
+        """Ranks and workers. Without NVIDIA GPUs, all draw on the same memory."""
+        layout = self.layout
+        return (
+            (1, int(layout.shares_devices))
+            if layout.device == "cuda"
+            else (layout.ranks, len(layout.workers))
+        )
+
+    @property
+    def _workers_capacity(self) -> float:
+        return _USABLE[self.layout.device] * self.layout.worker_memory
+
+    @property
+    def _trainers_capacity(self) -> float:
+        return _USABLE[self.layout.device] * self.layout.device_memory(self.layout.training_gpus)
+
+
+def _least_bytes(setup: Setup) -> float:
+    return setup.fixed_bytes + MIN_CACHE_TOKENS * setup.token_bytes
+
+
+def _tokens(setup: Setup, room: float) -> int:
+    return int(min(max(room, MIN_CACHE_TOKENS), setup.most_cache_tokens))
+
+
+def _require(needs: dict[str, float], capacity: float, advice: list[str]) -> None:
+    if sum(needs.values()) > capacity:
+        parts = ", ".join(f"{amount / GIB:.1f} for {name}" for name, amount in needs.items() if amount)
+        remedies = ", or ".join([*advice, "use a smaller model"])
+        raise InvalidInput(
+            f"this does not fit: it needs about {sum(needs.values()) / GIB:.1f} GiB on one device "
+            f"({parts}), and {capacity / GIB:.1f} GiB is usable. To make it fit: {remedies}."
+        )

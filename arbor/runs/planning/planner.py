@@ -1,0 +1,115 @@
+"""What a run's options come to on this server's devices."""
+
+import logging
+from dataclasses import dataclass
+
+from arbor.config.basics import BYTES, DType
+from arbor.config.run import RunOptions
+from arbor.errors import InvalidInput
+from arbor.processes.devices import Layout
+from arbor.protocol.adapter_targets import tail
+from arbor.runs.planning.memory import Memory
+from arbor.runs.planning.targets import adapted_layers, narrowed
+from arbor.runs.planning.trainer_memory import MicroBatches, TrainerMemory
+from arbor.sampling.models.model import Model, Weights
+from arbor.sampling.models.size import ModelSize
+from arbor.sampling.workers.engines.engine import Engine
+from arbor.sampling.workers.pool_spec import PoolSpec, WorkerPlan, Workload
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    memory: Memory
+    trainer: TrainerMemory
+    workload: Workload
+    workers: WorkerPlan
+    # Why the first choice of engine is not used, if it is not.
+    warnings: list[str]
+
+    def pool_for(self, model: Model) -> PoolSpec:
+        exclusive = not self.workload.adapter_rank
+        return PoolSpec(model, self.workload, self.workers, exclusive, self.memory.room_beside(self.trainer))
+
+    def micro_batches_beside(self, workers: WorkerPlan) -> MicroBatches:
+        """The workers may have been started for another run."""
+        return self.trainer.micro_batches(self.memory.room_for_a_step(self.trainer, workers))
+
+    @property
+    def disk_bytes(self) -> int:
+        """A version or a saved state goes only once the next is whole, so there are two of each."""
+        adapter, size = self.trainer.adapter_parameters, self.workload.size
+        version = 4 * adapter or BYTES[self.workload.dtype] * size.parameters
+        return 2 * (version + 12 * (adapter or size.parameters))
+
+
+class Planner:
+    def __init__(self, layout: Layout, engines: list[Engine], release_cache: bool | None) -> None:
+        """`engines` are in the order of preference. `release_cache` is the config's."""
+        self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
+
+    def with_served_targets(self, size: ModelSize, options: RunOptions) -> RunOptions:
+        """For a new adapter. The run stores them, so that its layers never change with the engine."""
+        plain = Workload(size, self._dtype(options))
+        engine = next((each for each in self._engines if not each.objection(plain)), None)
+        if not (engine and options.adapter):
+            return options
+        adapter = narrowed(size, options.adapter, engine.adaptable_layers(size))
+        chosen = options.model_copy(update={"lora_config": adapter})
+        return (
+            options
+            if adapter == options.adapter or engine.objection(self._workload(size, chosen))
+            else chosen
+        )
+
+    def plan(self, size: ModelSize, options: RunOptions) -> RunPlan:
+        """Refuses a run that cannot work."""
+        workload, adapter = self._workload(size, options), options.adapter
+        engine, warnings = self._engine_for(workload)
+        parameters = (
+            adapter.r * sum(size.linear_layers[each] for each in adapted_layers(size, adapter))
+            if adapter
+            else 0
+        )
+        trainer = TrainerMemory(size, options, workload.dtype, self.layout, parameters)
+        workers = self._memory.plan_workers(engine.setups(workload), trainer)
+        return RunPlan(self._memory, trainer, workload, workers, warnings)
+
+    def pool_for(self, model: Model, options: RunOptions) -> PoolSpec:
+        return self.plan(model.size, options).pool_for(model)
+
+    def pool_to_sample(self, weights: Weights) -> PoolSpec:
+        workload = Workload(weights.model.size, self.layout.dtype, weights.rank, weights.layers)
+        engine, warnings = self._engine_for(workload)
+        for warning in warnings:
+            log.warning("%s: %s", weights.model.name, warning)
+        return PoolSpec(weights.model, workload, self._memory.plan_workers(engine.setups(workload), None))
+
+    def max_staleness(self, options: RunOptions) -> int:
+        # On shared devices, sampling during a step would only slow the step down.
+        return int(not self.layout.shares_devices) if options.max_staleness is None else options.max_staleness
+
+    def _workload(self, size: ModelSize, options: RunOptions) -> Workload:
+        if not (adapter := options.adapter):
+            return Workload(size, self._dtype(options))
+        return Workload(
+            size, self._dtype(options), adapter.r, frozenset(map(tail, adapted_layers(size, adapter)))
+        )
+
+    def _dtype(self, options: RunOptions) -> DType:
+        if options.bf16 is not None:
+            return "bfloat16" if options.bf16 else "float32"
+        # Only a whole adapter's gradient is cheap to compute again, which fp16 needs when it overflows.
+        too_narrow = self.layout.dtype == "float16" and (self.layout.sharded or not options.adapter)
+        return "float32" if too_narrow else self.layout.dtype
+
+    def _engine_for(self, workload: Workload) -> tuple[Engine, list[str]]:
+        objections = list[str]()
+        for engine in self._engines:
+            if not (objection := engine.objection(workload)):
+                return engine, [
+                    f"the slower {engine.name} engine samples, because {each}" for each in objections
+                ]
+            objections.append(objection)
+        raise InvalidInput(f"{objections[0]}. The built-in worker can do it (inference.engine: builtin)")

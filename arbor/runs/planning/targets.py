@@ -1,0 +1,29 @@
+"""The layers that a run's adapter covers, as far as the model's files tell."""
+
+from arbor.config.run import LoraOptions
+from arbor.protocol.adapter_files import bare_name, names_layer
+from arbor.protocol.adapter_targets import GROUPS, in_groups, tail
+from arbor.sampling.models.size import HEAD, ModelSize
+
+
+def adapted_layers(size: ModelSize, adapter: LoraOptions) -> set[str]:
+    """A name that fits no layer is left for the trainer to refuse."""
+    grouped, names = _split(size, adapter)
+    return grouped | {
+        layer for layer in size.linear_layers for name in names if names_layer(bare_name(name), layer)
+    }
+
+
+def narrowed(size: ModelSize, adapter: LoraOptions, served: frozenset[str]) -> LoraOptions:
+    """With only the served layers in place of `all-linear` and the like, if there are any."""
+    grouped, names = _split(size, adapter)
+    kept = set(map(tail, grouped)) & served
+    if not kept or kept == set(map(tail, grouped)):
+        return adapter
+    return adapter.model_copy(update={"target_modules": sorted(kept) + names})
+
+
+def _split(size: ModelSize, adapter: LoraOptions) -> tuple[set[str], list[str]]:
+    """The layers that its groups stand for, and its other targets."""
+    targets = GROUPS if adapter.target_modules == "all-linear" else adapter.target_modules
+    return in_groups(size.linear_layers.keys() - {HEAD}, targets), [t for t in targets if t not in GROUPS]

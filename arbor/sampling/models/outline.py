@@ -1,0 +1,48 @@
+"""What can be known of a model before its weights are downloaded."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.processes.sites import run_module
+from arbor.protocol.adapter_files import bare_name
+from arbor.sampling.models.loading import download, local_folder, read_config
+from arbor.sampling.models.size import ModelSize, size_of
+from arbor.store.weights import Shapes, read_shapes
+
+
+@dataclass(frozen=True)
+class Outline:
+    name: str
+    size: ModelSize
+    # Its `quant_method`, if any.
+    quantisation: str | None = None
+
+
+def outline_of(name: str) -> Outline:
+    """Of a hub name or a folder."""
+    if not (folder := local_folder(name)) and name.startswith(("/", "~", ".")):
+        raise ModelNotFound(f"there is no model in the folder {name!r}")
+    folder = folder or download(name, files=["config.json"])
+    if not (folder / "config.json").is_file():
+        raise ModelNotFound(f"{name} has no config.json; for an adapter, name its base model")
+    try:
+        config, quantisation = read_config(folder)
+        # The hub's cache may hold only some of the weights.
+        shapes = (local_folder(name) and read_shapes(folder)) or _shapes_by_config(folder)
+        return Outline(name, size_of(config, shapes), quantisation)
+    except ArborError:
+        raise
+    except Exception as error:  # A model's files can come from anyone, so any error is possible.
+        raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
+
+
+def _shapes_by_config(folder: Path) -> Shapes:
+    built = run_module("arbor.modeling.shapes", str(folder), seconds=600)
+    if built.returncode:
+        cause = [line for line in built.stderr.splitlines() if "Error: " in line] or [built.stderr[-500:]]
+        raise InvalidInput(f"transformers cannot build a language model from its config.json: {cause[-1]}")
+    return {
+        bare_name(name): tuple(shape) for name, shape in json.loads(built.stdout.splitlines()[-1]).items()
+    }

@@ -1,0 +1,114 @@
+"""What planning needs to know of a model, from its config and the shapes of its tensors."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from arbor.protocol.adapter_files import NOT_FOR_TEXT
+from arbor.protocol.adapter_targets import adaptable, tail
+from arbor.store.weights import Shapes
+
+HEAD = "lm_head"
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+# These have matrices as linear layers do, but are experts or their routers.
+_OF_EXPERTS = re.compile(r"\.experts\.|\.(gate|router)\.weight")
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Counts of numbers, whose bytes depend on the dtype."""
+
+    model_type: str
+    parameters: int
+    # Those outside the layers: the embeddings and the head.
+    outer: int
+    layers: int
+    hidden: int
+    context_length: int
+    heads: int
+    key_heads: int
+    head_size: int
+    # The layers that keep keys and values. The others are recurrent, or have only an MLP.
+    attention_layers: int
+    # What such a layer keeps of a token instead, where it has multi-head latent attention. Otherwise 0.
+    latent: int
+    # What all the recurrent layers keep of one sequence.
+    recurrent_state: int
+    # What the largest layer keeps of a token for the backward pass.
+    layer_activations: int
+    # The inputs plus the outputs of each layer that an adapter can cover.
+    linear_layers: dict[str, int]
+
+    @property
+    def layer_names(self) -> frozenset[str]:
+        """Such as `q_proj`."""
+        return frozenset(map(tail, self.linear_layers))
+
+
+def size_of(config: Any, shapes: Shapes) -> ModelSize:
+    """`config` is the language model's part of the whole."""
+    hidden, layers, heads = (
+        config.hidden_size,
+        config.num_hidden_layers,
+        _first(config, "num_attention_heads") or 1,
+    )
+    key_heads = _first(config, "num_key_value_heads") or heads
+    latent = _first(config, "kv_lora_rank") and config.kv_lora_rank + config.qk_rope_head_dim
+    head_size = _first(config, "qk_head_dim", "global_head_dim", "head_dim") or hidden // heads
+    kinds = getattr(config, "layer_types", None) or ["attention"] * layers
+    text = {name: shape for name, shape in shapes.items() if not NOT_FOR_TEXT.search(name)}
+    # A recurrent layer is known by its decay. Its inner width is what its last matrix takes in.
+    inner = [
+        text.get(name.replace("A_log", "out_proj.weight"), (hidden,))[-1] for name in text if "A_log" in name
+    ]
+    state_size = _first(config, "linear_key_head_dim", "ssm_state_size", "mamba_d_state", "state_size") or 128
+    convolutions = sum(math.prod(shape) for name, shape in text.items() if "conv" in name and len(shape) == 3)
+    matrices = {
+        name.removesuffix(".weight"): sum(shape)
+        for name, shape in text.items()
+        if len(shape) == 2
+        and name.endswith(".weight")
+        and _IN_A_LAYER.search(name)
+        and not _OF_EXPERTS.search(name)
+    }
+    # Fitted to the trainer's peak. Recurrent layers are taken to have no fused kernel.
+    activations = 8 * hidden + 5 * (heads + key_heads) * head_size + 40 * max(inner, default=0)
+    return ModelSize(
+        model_type=config.model_type,
+        # MXFP4 packs two weights into each number of its blocks.
+        parameters=sum(math.prod(shape) * (1 + name.endswith("_blocks")) for name, shape in shapes.items()),
+        outer=sum(math.prod(shape) for name, shape in shapes.items() if not _IN_A_LAYER.search(name)),
+        layers=layers,
+        hidden=hidden,
+        context_length=_first(config, "max_position_embeddings"),
+        heads=heads,
+        key_heads=key_heads,
+        head_size=head_size,
+        attention_layers=sum(
+            kind not in ("linear_attention", "mamba", "conv", "mlp", "moe") for kind in kinds
+        ),
+        latent=latent,
+        recurrent_state=sum(inner) * state_size + convolutions,
+        layer_activations=activations + _mlp_activations(config, text),
+        linear_layers={name: matrices[name] for name in adaptable(matrices, text)}
+        | {HEAD: hidden + config.vocab_size},
+    )
+
+
+def _mlp_activations(config: Any, shapes: Shapes) -> int:
+    width: int = _first(config, "intermediate_size") or 4 * config.hidden_size
+    if not any(".experts." in name for name in shapes):
+        return 4 * width
+    chosen, each = (
+        _first(config, "num_experts_per_tok", "top_k_experts") or 1,
+        _first(config, "moe_intermediate_size") or width,
+    )
+    shared = _first(config, "shared_expert_intermediate_size") or each * _first(config, "n_shared_experts")
+    return int(4 * shared + chosen * (4 * each + 1.5 * config.hidden_size))
+
+
+def _first(config: Any, *names: str) -> int:
+    """Architectures name a setting differently, and a few give it for each layer. 0 if there is none."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return int(max(value) if isinstance(value, list) else value)

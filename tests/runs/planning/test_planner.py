@@ -1,0 +1,233 @@
+"""What the planner makes of published models on machines that are only described."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from arbor.cli.forecast import plan_for, recent_gpus
+from arbor.config.basics import GIB
+from arbor.config.run import RunOptions
+from arbor.config.server import ServerConfig
+from arbor.errors import InvalidInput
+from arbor.protocol.messages import TrainingSequence, Turn
+from arbor.protocol.tokens import floats
+from arbor.sampling.models.loading import read_config
+from arbor.sampling.models.outline import Outline
+from arbor.sampling.models.size import size_of
+from arbor.store.weights import read_shapes
+from arbor.trainer.packing import Tree, micro_batches
+from scripts.plans import outline, table
+from tests.servers import hardware
+
+# As torch reports them.
+T4, L4, RTX_4090 = (
+    replace(hardware(1, gib=14.56), device_has_bf16=False),
+    hardware(1, 22.03),
+    hardware(1, 23.5),
+)
+ATTENTION = ["k_proj", "o_proj", "q_proj", "v_proj"]
+TINKERS = {"target_modules": ["all-attention", "all-mlp", "lm_head"]}
+
+
+def plan(model, machine, inference=None, training=None, **options):
+    if isinstance(model, Path):
+        model = Outline(model.name, size_of(read_config(model)[0], read_shapes(model)))
+    config = ServerConfig.parse({"inference": {"command": ["sh"]} | (inference or {}), "training": training})
+    machine = recent_gpus(machine) if isinstance(machine, str) else machine
+    model = outline(model) if isinstance(model, str) else model
+    return plan_for(config, model, machine, RunOptions.parse({"lora": True} | options))
+
+
+def batches(planned):
+    return planned.micro_batches_beside(planned.workers)
+
+
+def command(planned, tmp_path):
+    engine = planned.workers.setup.engine
+    return engine.command(Path("model"), planned.workers, ("127.0.0.1", 1), "key", tmp_path / "x").words
+
+
+@pytest.mark.parametrize(
+    ("model", "machine", "engine", "dtype"),
+    [
+        ("Qwen3-4B", RTX_4090, "sglang", "bfloat16"),
+        ("Qwen3-4B", L4, "sglang", "bfloat16"),
+        ("Qwen3-8B", "2x24", "sglang", "bfloat16"),
+        ("Qwen3-8B", "1x80", "sglang", "bfloat16"),
+        ("Qwen3-30B-A3B", "2x80", "sglang", "bfloat16"),
+        ("Qwen3-1.7B", T4, "builtin", "float16"),
+        ("SmolLM2-1.7B", T4, "builtin", "float16"),
+    ],
+)
+def test_lora_and_a_models_name_are_enough(model, machine, engine, dtype):
+    planned = plan(model, machine)
+    workers, trainer = planned.workers, planned.trainer
+    assert (workers.setup.engine.name, planned.workload.dtype) == (engine, dtype)
+    layout = trainer.layout
+    shared, memory = layout.shares_devices, layout.worker_memory
+    assert workers.bytes_between_steps + shared * trainer.resident_bytes < memory
+    assert (
+        trainer.resident_bytes + trainer.step_bytes(batches(planned)) + shared * workers.bytes_during_steps
+        < memory
+    )
+
+
+def test_only_the_layers_that_are_adapted_are_counted():
+    # Per layer and rank, q and o have 2048 + 4096 numbers, and k and v 2048 + 512.
+    assert plan("Qwen3-30B-A3B", "2x80").trainer.adapter_parameters == 48 * 16 * 2 * (6144 + 2560)
+    only_q = plan("Qwen3-8B", "2x80", lora_config={"r": 4, "target_modules": ["q_proj"]})
+    assert only_q.trainer.adapter_parameters == 36 * 4 * 8192
+
+
+@pytest.mark.parametrize(
+    ("model", "machine"), [("Qwen3-8B", "1x80"), ("Qwen3-8B", "2x24"), ("Qwen3-4B", "1x48")]
+)
+def test_the_chosen_micro_batch_computes_a_long_prompt_at_most_twice(model, machine):
+    batch = [TrainingSequence([Turn.of([1] * 1500, [own] * 200)], floats(1)) for own in range(2, 50)]
+    cut = micro_batches(batch, batches(plan(model, machine)).tokens)
+    assert sum(len(Tree(batch[index].turns[0] for index in part).tokens) for part in cut) <= 11052 + 1500
+
+
+def test_what_the_user_has_set_stays():
+    assert vars(batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=300))) == {
+        "tokens": 300,
+        "checkpointing": False,
+    }
+    assert batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=32768)).checkpointing
+    plain = batches(plan("Qwen3-8B", "2x24", gradient_checkpointing=False))
+    assert (plain.checkpointing, plain.tokens < batches(plan("Qwen3-8B", "2x24")).tokens) == (False, True)
+
+
+def test_a_cpu_checkpoints_only_when_it_must():
+    assert vars(batches(plan("Qwen3-0.6B", replace(hardware(), memory=32 * GIB)))) == {
+        "tokens": 2048,
+        "checkpointing": False,
+    }
+    assert batches(plan("SmolLM2-1.7B", replace(hardware(), memory=24 * GIB))).checkpointing
+
+
+def test_a_larger_prefill_in_the_users_flags_gets_a_larger_reserve(tmp_path):
+    def fraction(*args):
+        words = command(plan("Qwen3-4B", "2x48", {"args": list(args)}), tmp_path)
+        return float(words[words.index("--mem-fraction-static") + 1])
+
+    assert (fraction("--chunked-prefill-size=2048") - fraction("--chunked-prefill-size", "16384")) * 47 > 19
+
+
+def test_one_gpu_is_split_and_the_cache_is_released_only_when_needed():
+    roomy, tight = plan("Qwen3-8B", "1x80").workers, plan("Qwen3-8B", "1x42").workers
+    assert (roomy.releases_cache, tight.releases_cache) == (False, True)
+    kept = plan("Qwen3-8B", "1x42", {"release_cache": False}).workers
+    assert (kept.releases_cache, kept.cache_tokens < tight.cache_tokens) == (False, True)
+    assert plan("Qwen3-8B", "1x80", {"release_cache": True}).workers.releases_cache
+    assert not plan("Qwen3-8B", "1x42", {"engine": "builtin"}).workers.releases_cache
+    assert not plan("Qwen3-8B", "2x80").workers.leaves_room_for_a_trainer
+
+
+def test_workers_suit_another_run_only_if_it_fits_beside_them_and_the_runs_that_they_have():
+    model = SimpleNamespace()
+    first = plan("Qwen3-8B", "1x80")
+    pool = first.pool_for(model)
+    other = plan("Qwen3-8B", "1x80", lora_config={"r": 64}, micro_batch_tokens=1024).pool_for(model)
+    assert pool.suits(other, first.trainer.adapter_bytes)
+    assert not pool.suits(other, 40 * first.trainer.adapter_bytes)
+    assert not pool.suits(
+        plan("Qwen3-8B", "1x80", micro_batch_tokens=5000, gradient_checkpointing=False).pool_for(model)
+    )
+    assert not pool.suits(plan("Qwen3-8B", "1x80", lora_config={"r": 128}).pool_for(model))
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter", "targets"),
+    [
+        ("Qwen3-8B", {}, "all-linear"),
+        ("Qwen3.5-9B", {}, sorted([*ATTENTION, "down_proj", "gate_proj", "up_proj"])),
+        ("Qwen3.5-35B-A3B", TINKERS, [*ATTENTION, "lm_head"]),
+        ("Qwen1.5-MoE-A2.7B", {}, ATTENTION),
+        ("LFM2-1.2B", {}, ["k_proj", "q_proj", "v_proj"]),
+    ],
+)
+def test_default_targets_are_those_that_the_engine_serves(model, adapter, targets):
+    planned = plan(model, "2x96", lora_config=adapter)
+    assert (planned.trainer.options.adapter.target_modules, planned.warnings) == (targets, [])
+    builtin = plan(model, "2x96", {"engine": "builtin"}, lora_config=adapter).trainer.options
+    assert builtin.adapter.target_modules == adapter.get("target_modules", "all-linear")
+
+
+@pytest.mark.parametrize(
+    ("model", "machine", "options", "cause"),
+    [
+        ("Qwen3-0.6B", "2x80", {"bf16": False}, "lack float32"),
+        ("Qwen3.5-0.8B", "2x80", {"lora_config": {"target_modules": ["in_proj_qkv"]}}, "on in_proj_qkv"),
+        ("Gemma-3-4B", "2x80", {"lora_config": TINKERS}, "on lm_head"),
+        ("gpt2", "2x80", {}, "on c_attn, c_fc, c_proj"),
+    ],
+)
+def test_what_sglang_cannot_serve_gets_the_builtin_worker_or_a_refusal(
+    tiny_model, model, machine, options, cause
+):
+    model = tiny_model(model) if model == "gpt2" else model
+    planned = plan(model, machine, **options)
+    assert planned.workers.setup.engine.name == "builtin"
+    assert cause in planned.warnings[0]
+    with pytest.raises(InvalidInput, match=f"{cause}.*inference.engine: builtin"):
+        plan(model, machine, {"engine": "sglang"}, **options)
+
+
+def test_an_old_gpu_refuses_sglang_and_trains_full_weights_in_fp32(tiny_model):
+    with pytest.raises(InvalidInput, match="older than Ampere"):
+        plan("Qwen3-0.6B", T4, {"engine": "sglang"})
+    assert plan(tiny_model("llama"), T4, lora=False).workload.dtype == "float32"
+
+
+def test_heads_that_do_not_divide_among_the_gpus_are_refused():
+    with pytest.raises(InvalidInput, match="among 4 GPUs"):
+        plan("Phi-4", "8x80", {"tensor_parallel": 4})
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "advice"),
+    [
+        (hardware(8), {"lora": False}, "lora: true"),
+        (hardware(1, gib=24), {}, "separate GPUs"),
+        (hardware(2, gib=24), {"gradient_checkpointing": False, "micro_batch_tokens": 2048}, "checkpointing"),
+        (hardware(2, gib=24), {"micro_batch_tokens": 16384}, "lower micro_batch_tokens"),
+        (hardware(2, gib=16), {}, "tensor_parallel"),
+        (hardware(), {}, "smaller model"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused_with_figures_and_advice(machine, options, advice):
+    with pytest.raises(InvalidInput, match=rf"needs about \d+\.\d GiB .* GiB is usable.*{advice}"):
+        plan("Qwen3-8B", machine, **options)
+
+
+def test_fsdp_lets_full_weights_fit_that_one_gpu_cannot_hold():
+    def planned(ranks, **options):
+        return plan(
+            "Qwen3-8B", hardware(8), training={"fsdp": True, "processes": ranks}, lora=False, **options
+        )
+
+    assert batches(planned(4)).checkpointing
+    for ranks, advice in {1: "more GPUs with training.fsdp", 2: "more GPUs, or"}.items():
+        with pytest.raises(InvalidInput, match=advice):
+            planned(ranks, micro_batch_tokens=2048, gradient_checkpointing=False)
+
+
+def test_mps_keeps_to_its_recommended_memory():
+    mac = replace(hardware(), device="mps", device_has_bf16=True, mps_memory=int(10.67 * GIB))
+    planned = plan("Qwen3-1.7B", mac)
+    trainer = planned.trainer.resident_bytes + planned.trainer.step_bytes(batches(planned))
+    assert trainer + planned.workers.bytes_during_steps < mac.mps_memory
+    with pytest.raises(InvalidInput, match=r"7\.6 GiB is usable"):
+        plan("Qwen3-1.7B", replace(mac, mps_memory=8 * GIB))
+
+
+def test_disk_space_follows_the_models_size():
+    assert plan("Qwen3-4B", "2x80", lora=False).disk_bytes == 28 * 4_022_468_096
+    assert plan("Qwen3-4B", "2x80").disk_bytes < GIB
+
+
+def test_the_table_in_the_docs_is_the_planners():
+    assert table() in (Path(__file__).parents[3] / "docs" / "scaling.md").read_text()

@@ -1,0 +1,38 @@
+"""The estimate of activations, against the tensors that a real pass holds."""
+
+import pytest
+import torch
+
+from arbor.protocol.messages import ForwardBackward, Lora, Loss, TrainingSequence, Turn
+from arbor.protocol.tokens import floats
+from arbor.runs.planning.trainer_memory import MicroBatches
+from tests import tiny
+from tests.runs.planning.test_planner import plan
+from tests.training import NAME, make_rank
+from tests.watch import Watch
+
+# In the proportions of published models.
+SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "head_dim": 64}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+HYBRID = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "linear_num_key_heads": 1}
+HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+TOKENS = 512
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "changes", "lora"),
+    [("qwen3", {}, True), ("qwen3", {}, False), ("qwen2_moe", EXPERTS, True), ("qwen3_5_text", HYBRID, True)],
+)
+def test_a_pass_holds_about_what_was_planned(tmp_path, kind, changes, lora, checkpointing):
+    folder = tiny.make_model(tmp_path, kind, **SHAPE | changes)
+    trainer = plan(folder, "2x80", {"engine": "builtin"}, lora=lora).trainer
+    # Full weights have a copy in bf16 too.
+    planned = trainer.activation_bytes(MicroBatches(TOKENS, checkpointing)) + 2 * trainer.size.parameters * (
+        not lora
+    )
+    rank = make_rank(folder, Lora(2, 2) if lora else None, TOKENS, checkpointing, torch.bfloat16)
+    with Watch() as watch:
+        batch = [TrainingSequence([Turn.of([7] * (TOKENS - 31), [9] * 32)], floats(1))]
+        rank.perform(ForwardBackward(NAME, Loss("cross_entropy")), batch)
+    assert 0.6 < watch.peak / planned < 1.1
