@@ -150,7 +150,9 @@ class Checks:
         return self._share_one_device(self._model("qwen3"))
 
     def hybrid(self) -> None:
-        """the same with the language model of Qwen3.5-0.8B, which has recurrent layers"""
+        """the same with Qwen3.5-0.8B, which has recurrent layers"""
+        # SGLang would warm up on an image, for which the small tokenizer has no tokens.
+        self.engine["args"] += ["--skip-server-warmup"]
         on_a_gpu = self.layout.device == "cuda"
         self._share_one_device(self._published("Qwen3.5-0.8B") if on_a_gpu else self._model("qwen3_5_text"))
 
@@ -189,6 +191,7 @@ class Checks:
                 samples = run.sample("the quick brown fox " * 100, n=16, max_tokens=32, ignore_eos=True)
                 run.step(samples, list(range(16)))
                 gaps.append(run.update_model().metrics["logprob_gap"])
+            run.terminate()  # Its workers stay. A small GPU has no room for two adapters' optimizers.
             pairs = preferences(8)
             finished(server, submit(server, folder, pairs, "dpo", pairs, n_epochs=1, batch_size=8))
             moved = max(abs(a - b) for a, b in zip(before, greedy_reply(server, run.model)[1], strict=False))

@@ -81,33 +81,52 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+# What published files have and SGLang reads, but transformers drops or has no default for.
+_FOR_SGLANG = {
+    "qwen3_5_text": {"full_attention_interval": 4},
+    "qwen3_5_moe_text": {"full_attention_interval": 4},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+}
+# SGLang needs these of a model with a vision tower, though it is sent no image.
+_PROCESSOR = {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "merge_size": 2}
+_PROCESSOR_FILES = {
+    "preprocessor_config.json": _PROCESSOR | {"image_processor_type": "Qwen2VLImageProcessor"},
+    "video_preprocessor_config.json": _PROCESSOR | {"video_processor_type": "Qwen3VLVideoProcessor"},
+}
+
+
 def config_of(name: str, **changes: Any) -> Any:
-    architecture, settings = SHAPES[name]
+    """Of a model in `SHAPES`, or of an architecture."""
+    architecture, settings = SHAPES.get(name) or (name, dict(SHAPES.values()).get(name, {}))
     kind = getattr(transformers, architecture).config_class
     config = kind(**copy.deepcopy(settings) | changes, architectures=[architecture], dtype="bfloat16")
-    if "Qwen3_5" in architecture:  # Its published file has this, which SGLang reads and transformers drops.
-        config.text_config.full_attention_interval = 4
+    (text := config.get_text_config()).update(_FOR_SGLANG.get(text.model_type, {}))
     return config
 
 
 def write_config(name: str, parent: Path) -> Path:
     """A folder with nothing but the model's config.json."""
     settings = config_of(name).to_diff_dict()
-    if "layers_block_type" in settings:  # Nemotron's file has a pattern, which transformers turns into this.
+    if (
+        settings["model_type"] == "nemotron_h"
+    ):  # Its file has a pattern, which transformers turns into a list.
         del settings["layers_block_type"]
-        settings |= SHAPES[name][1]
+        settings |= SHAPES["Nemotron-H-8B"][1]
     (parent / name).mkdir(parents=True, exist_ok=True)
     (parent / name / "config.json").write_text(json.dumps(settings))
     return parent / name
 
 
 def write_random_model(name: str, folder: Path, device: str, **changes: Any) -> Path:
-    """Its language model alone, with the tests' small tokenizer. A GPU draws the weights far sooner."""
-    config = config_of(name, **changes).get_text_config()
-    config.update({key: tiny.SHAPE[key] for key in ("pad_token_id", "bos_token_id", "eos_token_id")})
+    """With the tests' small tokenizer. A GPU draws the weights far sooner."""
+    config = config_of(name, **changes)
+    tokens = {key: tiny.SHAPE[key] for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    config.get_text_config().update(tokens)
     with torch.device(device):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        getattr(transformers, config.architectures[0])._from_config(config).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
+    for file, settings in _PROCESSOR_FILES.items() if hasattr(config, "vision_config") else ():
+        (folder / file).write_text(json.dumps(settings))
     gc.collect()
     empty_cache(torch.device(device))
     return folder

@@ -51,7 +51,7 @@ def checked(flags):
 
 def loaded_runner(arguments):
     parallel = runtime_context.get_parallel()
-    first = {"rank_in_group": 0, "is_first_rank": True, "is_last_rank": True, "cpu_group": None}
+    first = {"rank": 0, "rank_in_group": 0, "is_first_rank": True, "is_last_rank": True, "cpu_group": None}
     others = [("tp_size", "world_group"), ("moe_tp_size", "moe_tp_group"), ("moe_dp_size", "moe_dp_group")]
     groups = {
         group: SimpleNamespace(world_size=getattr(parallel, size), **first)

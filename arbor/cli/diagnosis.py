@@ -117,7 +117,8 @@ def _missing(config: ServerConfig, hardware: Hardware, system: dict[str, str]) -
         return
     if not SGLang.is_installed(config.inference):
         yield "SGLang, for fast sampling: pip install '.[sglang]' in a checkout, or set inference.command"
-    has_own_nvcc = _numbers(_version("sglang") or "") >= [1]
+    has_own_nvcc = _numbers(_version("sglang") or "") >= [1] and not config.inference.command
     for name, least in _FOR_SGLANG.items():
         if _numbers(system[name]) < _numbers(least) and not (name == "nvcc" and has_own_nvcc):
-            yield f"{name} {least} or later, for SGLang; this machine has {system[name] or 'none'}"
+            release = " 0.5" if name == "nvcc" else ""
+            yield f"{name} {least} or later, for SGLang{release}; this machine has {system[name] or 'none'}"

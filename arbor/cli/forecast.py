@@ -3,9 +3,10 @@
 import itertools
 import re
 import shlex
+import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from arbor.processes.devices import Gpu, Hardware, detect_hardware, plan_layout
 from arbor.processes.sites import LOOPBACK, python
 from arbor.runs.checkpoints.starting_weights import require_trainable
 from arbor.runs.planning.planner import Planner, RunPlan
+from arbor.runs.planning.targets import unknown_targets
 from arbor.sampling.models.outline import Outline, outline_of
 from arbor.sampling.workers.engines import engines_for
 from arbor.store.folders import require_disk_space
@@ -78,7 +80,7 @@ def forecast_for(config: ServerConfig, model: str, gpus: str | None, lora: bool)
     try:
         require_disk_space(config.storage_path, result.disk_bytes or 0)
     except StorageFull as error:
-        return Forecast(False, f"{model} would not train: {error}")
+        return Forecast(False, f"{model} would not train, because {error}")
     return result
 
 
@@ -94,10 +96,10 @@ def recent_gpus(description: str) -> Hardware:
 
 def with_sglang(config: ServerConfig) -> ServerConfig:
     """As on a machine with GPUs, which this one need not be."""
-    command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
-    return _changed(config, {"inference": {"command": config.inference.command or command}}).model_copy(
-        update={"device": "auto"}
-    )
+    command = config.inference.command
+    if not (command and shutil.which(command[0])):
+        command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
+    return _changed(config, {"inference": {"command": command}}).model_copy(update={"device": "auto"})
 
 
 def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> Forecast:
@@ -106,7 +108,7 @@ def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: 
     try:
         plan, changes = fitting_plan(config, model, hardware, options)
     except InvalidInput as error:
-        return Forecast(False, f"{what} would not train: {error}")
+        return Forecast(False, f"{what} would not train, because {error}")
     how = ", once the config file divides the GPUs as shown" if changes else ""
     return _described(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
 
@@ -129,7 +131,11 @@ def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: 
     require_trainable(model.name, model.quantisation, options)
     layout = plan_layout(config, hardware)
     planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
-    return planner.plan(model.size, planner.with_served_targets(model.size, options))
+    options, warnings = planner.with_served_targets(model.size, options)
+    if options.adapter and (unknown := unknown_targets(model.size, options.adapter)):
+        raise InvalidInput(f"target_modules: {unknown[0]} is not one of the linear layers")
+    plan = planner.plan(model.size, options)
+    return replace(plan, warnings=warnings + plan.warnings)
 
 
 def _layouts(config: ServerConfig, gpus: int) -> Iterator[Changes]:

@@ -183,6 +183,9 @@ def _read(folder: Path, dtype: torch.dtype | None) -> Any:
     if quantised.get("dequantize"):
         # Otherwise older releases of transformers would quantise the weights again when they are saved.
         vars(module).pop("_weight_conversions", None)
+        # They also leave MXFP4's in bf16, whatever was asked for.
+        for parameter in module.parameters() if dtype == torch.float32 else ():
+            parameter.data = parameter.data.float()
     # transformers refuses to save settings that it only warns of when loading, such as a temperature
     # without do_sample. A checkpoint gets the base model's file from the server.
     module.generation_config = transformers.GenerationConfig(

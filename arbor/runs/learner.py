@@ -45,6 +45,8 @@ class Learner(ABC):
             raise
         for warning in plan.warnings:
             journal.warn(warning)
+        if pool.spec.engine is not spec.engine:
+            journal.warn(f"the {pool.spec.engine.name} engine samples, since its workers were there already")
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)
         self._publisher = Publisher(journal, self._trainer, self.policy, self._folders)
         index = CheckpointIndex(journal, context.database, self._folders, context.limits.snapshots)

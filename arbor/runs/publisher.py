@@ -33,7 +33,8 @@ class Publisher:
         folder = None if version is None else await self._write(version)
         await self._publish(record.policy_version, folder, partial(self._journal.mark_running, version))
         self._step_began = time.monotonic()
-        log.info("Run %s is ready on %s, at step %d", record.id, record.model, record.policy_version)
+        where = f"on {record.model}, at step {record.policy_version}"
+        log.info("Run %s is ready %s, to train in %s", record.id, where, self._trainer.planned_batches)
 
     async def _try_adapter(self) -> None:
         """Version 0 is the base model, so without this the workers would first fail after a step."""

@@ -89,8 +89,8 @@ class Registry:
             raise InvalidInput(f"the run {new.id} exists already")
         start = await find_starting_weights(new.model, new.options, new.user, self._catalog, self._folders)
         if not start.checkpoint:
-            options = self._planner.with_served_targets(start.model.size, start.options)
-            start = dataclasses.replace(start, options=options)
+            options, warnings = self._planner.with_served_targets(start.model.size, start.options)
+            start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
         spec = self._planner.pool_for(start.model, start.options)
         if not new.record_type.queues_to_start:
             await self.make_room(spec, new.user)

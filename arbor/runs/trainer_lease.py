@@ -1,7 +1,6 @@
 """One run's use of a trainer, which other runs may share: its policy there, and what can be done with it."""
 
 import asyncio
-import logging
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
@@ -29,8 +28,6 @@ from arbor.runs.planning.planner import RunPlan
 from arbor.runs.trainers import Trainers
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
-
-log = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -65,8 +62,7 @@ class TrainerLease:
     ) -> None:
         self._id, self._options, self._spec = run_id, plan.trainer.options, spec
         self._trainers, self._pool, self._warn = trainers, pool, warn
-        self._planned = self._batches = plan.micro_batches_beside(pool.spec.plan)
-        log.info("Run %s trains in %s", run_id, self._planned)
+        self.planned_batches = self._batches = plan.micro_batches_beside(pool.spec.plan)
         # A trainer of full weights reads the base model a second time, when it first needs the reference.
         self._has_reference = False
         self._trainer = trainers.acquire(spec, run_id)
@@ -141,7 +137,7 @@ class TrainerLease:
 
     def use_less_memory(self) -> None:
         """From the next `reset` on."""
-        self._batches = replace(self._planned, tokens=max(1, self._planned.tokens // 4))
+        self._batches = replace(self.planned_batches, tokens=max(1, self.planned_batches.tokens // 4))
 
     async def replace_if_dead(self) -> None:
         if self._trainer.failure.done():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -21,6 +22,8 @@ TILE = 128
 def _kernel() -> Any:
     # Past this limit, torch would silently compute the whole matrix of scores.
     torch._dynamo.config.recompile_limit = 256
+    # Otherwise the backward pass overwrites what it needs, and float16 may have to do it twice.
+    torch._functorch.config.donated_buffer = False
     return torch.compile(flex_attention, dynamic=True)
 
 

@@ -1,5 +1,6 @@
 """Each attention kernel gives what a dense mask of ancestors gives."""
 
+import functools
 import random
 import shutil
 
@@ -12,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from arbor.algorithms.losses import compute_loss
 from arbor.modeling.attention import TreeAttention
 from arbor.modeling.model import LanguageModel
-from arbor.protocol.messages import ForwardBackward, Loss, Turn
+from arbor.protocol.messages import ForwardBackward, Lora, Loss, Turn
 from arbor.trainer import flex
 from arbor.trainer.flex import TILE, FlexTreeAttention
 from arbor.trainer.loss_inputs import tokens_of
@@ -114,6 +115,20 @@ def test_training_through_flex_gives_the_gradient_of_plain_rows(tiny_model, flex
     rank.policies[NAME].current().attention = FlexTreeAttention
     rank.perform(ForwardBackward(NAME, PPO), sequences)
     assert relative_error(gradient(rank), plain_gradient(tiny_model(kind), weights(rank), sequences)) < 1e-4
+
+
+def test_float16_can_go_backward_twice_through_the_compiled_kernel(tiny_model, monkeypatch):
+    """This backend has the compiler's rules for the backward pass, and works on a CPU."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(flex, "_kernel", functools.cache(flex._kernel.__wrapped__))
+    plain, rank = (make_rank(tiny_model("llama"), Lora(4, 8), dtype=torch.float16) for _ in range(2))
+    with rank._base.autocast():
+        assert flex.fault_of_flex(rank.policies[NAME].current()) is None
+    rank.policies[NAME].current().attention = FlexTreeAttention
+    for each in (plain, rank):
+        each.perform(ForwardBackward(NAME, PPO), irregular_sequences()[:4])
+    assert relative_error(gradient(rank), gradient(plain)) < 0.02
 
 
 def test_a_flex_kernel_that_is_wrong_or_fails_is_found_out(tiny_model, monkeypatch):

@@ -14,7 +14,7 @@ EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GROUPED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
 MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 32}
-PER_LAYER = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 16, "global_head_dim": 16}
+PER_LAYER = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 16, "global_head_dim": 32}
 END = "<|im_end|>"
 
 # The architecture, its template, the token that ends the reply, whether it takes trees, and its config.

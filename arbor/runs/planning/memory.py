@@ -12,6 +12,8 @@ from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Room, Setup, Work
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
 # With less, it is worth giving the cache up during steps to have a larger one between them.
 _GOOD_CACHE_TOKENS = 32768
+# Below this, the first run's cache matters more than a second run.
+_FAIR_CACHE_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,11 @@ class Memory:
                 return WorkerPlan(setup, _tokens(setup, half / setup.token_bytes), True)
         for setup in setups:
             releases, beyond_a_step = self._may_release(setup), room(setup) - trainer.least_step_bytes
-            # Some stays free for the adapters of further runs.
             cache = 0.9 * room(setup) if releases else min(room(setup) / 2, 0.9 * beyond_a_step)
+            # A second run can share the workers only if its adapter has room.
+            cache = min(
+                cache, max(room(setup) - 1.25 * trainer.adapter_bytes, _FAIR_CACHE_TOKENS * setup.token_bytes)
+            )
             if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
                 break
         return WorkerPlan(setup, _tokens(setup, cache / setup.token_bytes), True, releases)
@@ -90,8 +95,11 @@ class Memory:
         advice += ["set gradient_checkpointing: true"] if options.gradient_checkpointing is False else []
         advice += ["lower micro_batch_tokens"] if options.micro_batch_tokens else []
         if layout.device == "cuda":
-            advice += ["give training more GPUs" + ("" if layout.sharded else " with training.fsdp: true")]
-        if layout.device == "cuda" and layout.shares_devices:
+            advice += [
+                "use more GPUs"
+                + ("" if layout.sharded or layout.shares_devices else " with training.fsdp: true")
+            ]
+        if layout.device == "cuda" and layout.shares_devices and len(layout.hardware.gpus) > 1:
             advice += ["give training and inference separate GPUs"]
         return advice
 

@@ -25,7 +25,6 @@ class RunPlan:
     trainer: TrainerMemory
     workload: Workload
     workers: WorkerPlan
-    # Why the first choice of engine is not used, if it is not.
     warnings: list[str]
 
     def pool_for(self, model: Model) -> PoolSpec:
@@ -49,19 +48,21 @@ class Planner:
         """`engines` are in the order of preference. `release_cache` is the config's."""
         self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
 
-    def with_served_targets(self, size: ModelSize, options: RunOptions) -> RunOptions:
-        """For a new adapter. The run stores them, so that its layers never change with the engine."""
-        plain = Workload(size, self._dtype(options))
-        engine = next((each for each in self._engines if not each.objection(plain)), None)
+    def with_served_targets(self, size: ModelSize, options: RunOptions) -> tuple[RunOptions, list[str]]:
+        """And warnings. A new run stores these options, so that its layers never change with the engine."""
+        asked = self._workload(size, options)
+        engine = next(
+            (each for each in self._engines if not each.objection(Workload(size, asked.dtype))), None
+        )
         if not (engine and options.adapter):
-            return options
+            return options, []
         adapter = narrowed(size, options.adapter, engine.adaptable_layers(size))
         chosen = options.model_copy(update={"lora_config": adapter})
-        return (
-            options
-            if adapter == options.adapter or engine.objection(self._workload(size, chosen))
-            else chosen
-        )
+        served = self._workload(size, chosen)
+        if served == asked or engine.objection(served):
+            return options, []
+        left_out = ", ".join(sorted(asked.adapter_layers - served.adapter_layers))
+        return chosen, [f"the adapter leaves out {left_out}, which the {engine.name} engine cannot serve"]
 
     def plan(self, size: ModelSize, options: RunOptions) -> RunPlan:
         """Refuses a run that cannot work."""
@@ -74,6 +75,11 @@ class Planner:
         )
         trainer = TrainerMemory(size, options, workload.dtype, self.layout, parameters)
         workers = self._memory.plan_workers(engine.setups(workload), trainer)
+        longest = max(options.max_context_length or 0, options.max_completion_length or 0)
+        if workers.leaves_room_for_a_trainer and longest > workers.cache_tokens:
+            warnings.append(
+                f"the cache has room for only {workers.cache_tokens:,} tokens, and no sequence can be longer"
+            )
         return RunPlan(self._memory, trainer, workload, workers, warnings)
 
     def pool_for(self, model: Model, options: RunOptions) -> PoolSpec:
@@ -112,4 +118,4 @@ class Planner:
                     f"the slower {engine.name} engine samples, because {each}" for each in objections
                 ]
             objections.append(objection)
-        raise InvalidInput(f"{objections[0]}. The built-in worker can do it (inference.engine: builtin)")
+        raise InvalidInput(objections[0])

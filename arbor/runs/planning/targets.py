@@ -9,9 +9,15 @@ from arbor.sampling.models.size import HEAD, ModelSize
 def adapted_layers(size: ModelSize, adapter: LoraOptions) -> set[str]:
     """A name that fits no layer is left for the trainer to refuse."""
     grouped, names = _split(size, adapter)
-    return grouped | {
-        layer for layer in size.linear_layers for name in names if names_layer(bare_name(name), layer)
-    }
+    return grouped.union(*(_named(size, name) for name in names))
+
+
+def unknown_targets(size: ModelSize, adapter: LoraOptions) -> list[str]:
+    return [name for name in _split(size, adapter)[1] if not _named(size, name)]
+
+
+def _named(size: ModelSize, name: str) -> set[str]:
+    return {layer for layer in size.linear_layers if names_layer(bare_name(name), layer)}
 
 
 def narrowed(size: ModelSize, adapter: LoraOptions, served: frozenset[str]) -> LoraOptions:

@@ -172,21 +172,25 @@ def _template_in(adapter: Folder) -> str | None:
 
 
 def read_config(folder: Path) -> tuple[Any, str | None]:
-    """The language model's config, and the method that it is quantised with."""
+    """The model's config, and the method that it is quantised with."""
     import_transformers()
     import transformers
 
     check_files_are_plain(folder)
+    settings = json.loads((folder / "config.json").read_bytes())
+    if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise InvalidInput(f"{folder} needs code of its own, and Arbor runs no code of a model's")
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = whole.get_text_config()
     quantised = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
-    return config, quantised.get("quant_method", "an unnamed method") if quantised else None
+    return whole, quantised.get("quant_method", "an unnamed method") if quantised else None
 
 
 def _read_model(name: str, folder: Folder) -> Model:
     if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
         raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
-    config, quantisation = read_config(folder.path)
+    whole, quantisation = read_config(folder.path)
+    config = whole.get_text_config()
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
@@ -195,7 +199,7 @@ def _read_model(name: str, folder: Folder) -> Model:
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
     chat = Chat(tokenizer, context_length, _end_tokens(folder.path, config), config.vocab_size)
     shapes = read_shapes(folder.path)
-    size = size_of(config, shapes)
+    size = size_of(whole, shapes)
     return Model(
         name,
         folder,

@@ -19,7 +19,8 @@ _OF_EXPERTS = re.compile(r"\.experts\.|\.(gate|router)\.weight")
 class ModelSize:
     """Counts of numbers, whose bytes depend on the dtype."""
 
-    model_type: str
+    # The class that its config names, such as `LlamaForCausalLM`.
+    architecture: str
     parameters: int
     # Those outside the layers: the embeddings and the head.
     outer: int
@@ -46,8 +47,10 @@ class ModelSize:
         return frozenset(map(tail, self.linear_layers))
 
 
-def size_of(config: Any, shapes: Shapes) -> ModelSize:
-    """`config` is the language model's part of the whole."""
+def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
+    config = whole_config.get_text_config()
+    if getattr(config, "tie_word_embeddings", False):  # Some files hold a copy, which nothing loads.
+        shapes = {name: shape for name, shape in shapes.items() if name != f"{HEAD}.weight"}
     hidden, layers, heads = (
         config.hidden_size,
         config.num_hidden_layers,
@@ -55,7 +58,7 @@ def size_of(config: Any, shapes: Shapes) -> ModelSize:
     )
     key_heads = _first(config, "num_key_value_heads") or heads
     latent = _first(config, "kv_lora_rank") and config.kv_lora_rank + config.qk_rope_head_dim
-    head_size = _first(config, "qk_head_dim", "global_head_dim", "head_dim") or hidden // heads
+    head_size = _first(config, "qk_head_dim", "head_dim") or hidden // heads
     kinds = getattr(config, "layer_types", None) or ["attention"] * layers
     text = {name: shape for name, shape in shapes.items() if not NOT_FOR_TEXT.search(name)}
     # A recurrent layer is known by its decay. Its inner width is what its last matrix takes in.
@@ -75,7 +78,7 @@ def size_of(config: Any, shapes: Shapes) -> ModelSize:
     # Fitted to the trainer's peak. Recurrent layers are taken to have no fused kernel.
     activations = 8 * hidden + 5 * (heads + key_heads) * head_size + 40 * max(inner, default=0)
     return ModelSize(
-        model_type=config.model_type,
+        architecture=next(iter(whole_config.architectures or []), ""),
         # MXFP4 packs two weights into each number of its blocks.
         parameters=sum(math.prod(shape) * (1 + name.endswith("_blocks")) for name, shape in shapes.items()),
         outer=sum(math.prod(shape) for name, shape in shapes.items() if not _IN_A_LAYER.search(name)),
@@ -109,6 +112,7 @@ def _mlp_activations(config: Any, shapes: Shapes) -> int:
 
 
 def _first(config: Any, *names: str) -> int:
-    """Architectures name a setting differently, and a few give it for each layer. 0 if there is none."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
-    return int(max(value) if isinstance(value, list) else value)
+    """Architectures name a setting differently, and a few give it for each layer. The largest, or 0."""
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    values = [next(filter(None, (getattr(layer, name, None) for name in names)), 0) for layer in layers]
+    return int(max(max(value) if isinstance(value, list) else value for value in values))

@@ -116,6 +116,26 @@ def test_a_larger_prefill_in_the_users_flags_gets_a_larger_reserve(tmp_path):
     assert (fraction("--chunked-prefill-size=2048") - fraction("--chunked-prefill-size", "16384")) * 47 > 19
 
 
+@pytest.mark.parametrize(
+    "args",
+    ["--mem-fraction-static .6", "--max-loras-per-batch 8 --max-lora-rank 256", "--chunked-prefill-size -1"],
+)
+def test_flags_that_leave_no_cache_are_refused(args):
+    with pytest.raises(InvalidInput, match="does not fit"):
+        plan("Qwen3-8B", "2x24", {"args": args})
+
+
+def test_a_cache_that_is_shorter_than_the_runs_sequences_is_pointed_out():
+    assert "no sequence can be longer" in plan("Qwen3-4B", "1x24", max_completion_length=16000).warnings[0]
+
+
+@pytest.mark.parametrize("machine", ["1x42", "1x45", "1x80"])
+def test_a_second_run_shares_a_gpu_that_has_room_for_a_fair_cache(machine):
+    planned = plan("Qwen3-8B", machine)
+    pool = planned.pool_for(SimpleNamespace())
+    assert pool.suits(pool, planned.trainer.adapter_bytes)
+
+
 def test_one_gpu_is_split_and_the_cache_is_released_only_when_needed():
     roomy, tight = plan("Qwen3-8B", "1x80").workers, plan("Qwen3-8B", "1x42").workers
     assert (roomy.releases_cache, tight.releases_cache) == (False, True)
@@ -151,7 +171,10 @@ def test_workers_suit_another_run_only_if_it_fits_beside_them_and_the_runs_that_
 )
 def test_default_targets_are_those_that_the_engine_serves(model, adapter, targets):
     planned = plan(model, "2x96", lora_config=adapter)
-    assert (planned.trainer.options.adapter.target_modules, planned.warnings) == (targets, [])
+    assert planned.trainer.options.adapter.target_modules == targets
+    assert [warning[:22] for warning in planned.warnings] == ["the adapter leaves out"] * (
+        targets != "all-linear"
+    )
     builtin = plan(model, "2x96", {"engine": "builtin"}, lora_config=adapter).trainer.options
     assert builtin.adapter.target_modules == adapter.get("target_modules", "all-linear")
 
@@ -159,9 +182,12 @@ def test_default_targets_are_those_that_the_engine_serves(model, adapter, target
 @pytest.mark.parametrize(
     ("model", "machine", "options", "cause"),
     [
-        ("Qwen3-0.6B", "2x80", {"bf16": False}, "lack float32"),
+        ("Qwen3-0.6B", "2x80", {"bf16": False}, "in float32"),
         ("Qwen3.5-0.8B", "2x80", {"lora_config": {"target_modules": ["in_proj_qkv"]}}, "on in_proj_qkv"),
         ("Gemma-3-4B", "2x80", {"lora_config": TINKERS}, "on lm_head"),
+        ("Qwen3_5ForCausalLM", "2x80", {}, "of Qwen3_5ForCausalLM"),
+        ("SmolLM3ForCausalLM", "2x80", {}, "of SmolLM3ForCausalLM"),
+        ("Gemma4ForCausalLM", "2x80", {}, "of Gemma4ForCausalLM"),
         ("gpt2", "2x80", {}, "on c_attn, c_fc, c_proj"),
     ],
 )
@@ -191,7 +217,7 @@ def test_heads_that_do_not_divide_among_the_gpus_are_refused():
     ("machine", "options", "advice"),
     [
         (hardware(8), {"lora": False}, "lora: true"),
-        (hardware(1, gib=24), {}, "separate GPUs"),
+        (hardware(1, gib=24), {}, "use more GPUs"),
         (hardware(2, gib=24), {"gradient_checkpointing": False, "micro_batch_tokens": 2048}, "checkpointing"),
         (hardware(2, gib=24), {"micro_batch_tokens": 16384}, "lower micro_batch_tokens"),
         (hardware(2, gib=16), {}, "tensor_parallel"),
@@ -201,6 +227,16 @@ def test_heads_that_do_not_divide_among_the_gpus_are_refused():
 def test_a_run_that_cannot_fit_is_refused_with_figures_and_advice(machine, options, advice):
     with pytest.raises(InvalidInput, match=rf"needs about \d+\.\d GiB .* GiB is usable.*{advice}"):
         plan("Qwen3-8B", machine, **options)
+
+
+def test_a_side_that_was_given_the_others_gpu_is_told_to_take_its_own():
+    with pytest.raises(InvalidInput, match="separate GPUs"):
+        plan("Qwen3-8B", "2x24", {"gpu_ids": 0}, {"gpu_ids": 0})
+
+
+def test_a_target_that_is_no_linear_layer_is_refused():
+    with pytest.raises(InvalidInput, match="embed_tokens is not one"):
+        plan("Qwen3-8B", "2x80", lora_config={"target_modules": ["q_proj", "embed_tokens"]})
 
 
 def test_fsdp_lets_full_weights_fit_that_one_gpu_cannot_hold():
@@ -230,4 +266,4 @@ def test_disk_space_follows_the_models_size():
 
 
 def test_the_table_in_the_docs_is_the_planners():
-    assert table() in (Path(__file__).parents[3] / "docs" / "scaling.md").read_text()
+    assert table() in (Path(__file__).parents[3] / "docs" / "planning.md").read_text()

@@ -17,6 +17,7 @@ from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.protocol.adapter_files import NOT_FOR_TEXT, bare_name
 from arbor.runs.planning.targets import adapted_layers
+from arbor.sampling.workers.engines.sglang_adapters import ARCHITECTURES
 from arbor.sampling.workers.engines.sglang_memory import LIMITS
 from scripts.plans import outline
 from scripts.published import SHAPES, config_of, write_config
@@ -29,6 +30,7 @@ KINDS = {
     "full": {},
 }
 GRID = list(itertools.product(SHAPES, [f"{n}x{gib}" for n in (1, 2, 8) for gib in (16, 24, 48, 80)], KINDS))
+EVERY_ARCHITECTURE = list(itertools.product(ARCHITECTURES, ["2x3000"], ["lora", "tinker"]))
 # The faults that reading SGLang's source once found, and one of each other kind of model.
 FEW = [
     ("Qwen3-4B", "1x24", "lora"),
@@ -123,11 +125,17 @@ def faults_in(plan, case, answer):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("release", SGLANG_VERSIONS)
 @pytest.mark.parametrize(
-    "grid", [pytest.param(FEW, id="few"), pytest.param(GRID, id="all", marks=pytest.mark.long)]
+    "grid",
+    [
+        pytest.param(FEW, id="few"),
+        pytest.param(GRID, id="all", marks=pytest.mark.long),
+        pytest.param(EVERY_ARCHITECTURE, id="architectures", marks=pytest.mark.long),
+    ],
 )
 def test_sglang_takes_the_flags_and_the_adapter_and_leaves_the_promised_cache(tmp_path, release, grid):
     accepted = {point: found for point in grid if (found := case_of(*point, tmp_path))}
-    assert len(accepted) == len(FEW) if grid is FEW else {point[0] for point in accepted} == set(SHAPES)
+    assert {point[0] for point in accepted} == {point[0] for point in grid}
+    assert grid is not FEW or len(accepted) == len(FEW)
     distinct = {json.dumps(case): case for _, case in accepted.values()}
     answers = dict(zip(distinct, ask_sglang(release, list(distinct.values()), tmp_path), strict=True))
     print(f"{len(accepted)} of {len(grid)} plans accepted on SGLang, {len(distinct)} of them distinct")

@@ -8,6 +8,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import llguidance
 
@@ -22,6 +23,14 @@ from arbor.sampling.workers.engines.sglang_memory import LIMITS, Limits
 from arbor.sampling.workers.pool_spec import Setup, WorkerPlan, Workload
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
+
+_FLAGS_OF_LIMITS = {
+    "prefill_tokens": "--chunked-prefill-size",
+    "requests": "--max-running-requests",
+    "adapter_slots": "--max-loras-per-batch",
+    "least_rank": "--max-lora-rank",
+}
+_UNCHUNKED_PREFILL_TOKENS = 16384
 
 
 def _own_llguidance(scratch: Path) -> str:
@@ -73,15 +82,17 @@ class SGLang(Engine):
 
     def objection(self, workload: Workload) -> str | None:
         size, on_gpus = workload.size, self._layout.device == "cuda"
+        instead = " (inference.engine: builtin can)" if self._config.engine == self.name else ""
         if on_gpus and not self._layout.hardware.device_has_bf16:
-            return "SGLang has no kernels for GPUs older than Ampere"
+            return f"SGLang cannot run on GPUs older than Ampere{instead}"
         if on_gpus and workload.dtype == "float32" and not self._is_set("--attention-backend"):
-            return "SGLang's attention kernels lack float32"
+            return f"SGLang cannot compute attention in float32{instead}"
         devices = self._config.tensor_parallel
         if size.heads % devices or (size.key_heads % devices and devices % size.key_heads):
-            return f"SGLang cannot divide this model's attention heads among {devices} GPUs"
+            return f"its attention heads do not divide among {devices} GPUs; lower inference.tensor_parallel"
         if unserved := workload.adapter_layers - self.adaptable_layers(size):
-            return f"SGLang cannot serve an adapter on {', '.join(sorted(unserved))} of this model"
+            layers, model = ", ".join(sorted(unserved)), size.architecture or "this model"
+            return f"SGLang is not known to serve an adapter on {layers} of {model}{instead}"
         return None
 
     def adaptable_layers(self, size: ModelSize) -> frozenset[str]:
@@ -98,6 +109,7 @@ class SGLang(Engine):
 
     def _setup(self, workload: Workload, limits: Limits) -> Setup:
         devices, memory, flags = self._config.tensor_parallel, self._layout.worker_memory, list[str]()
+        limits = self._with_users_flags(limits)
         if workload.adapter_rank:
             rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
             workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
@@ -113,12 +125,9 @@ class SGLang(Engine):
                 flags += ["--lora-target-modules", *sorted(layers)]
         reserve = 0.0
         if self._layout.device == "cuda":
-            limits = replace(
-                limits,
-                prefill_tokens=self._number("--chunked-prefill-size") or limits.prefill_tokens,
-                requests=self._number("--max-running-requests") or limits.requests,
-            )
             reserve = sglang_memory.reserve_bytes(limits, workload.size, devices, memory)
+            if fraction := self._number("--mem-fraction-static"):
+                reserve = (1 - fraction) * memory
             # SGLang leaves the rest of what it finds free to its reserve. As a share of the whole GPU, that
             # is never more than was planned, whether a trainer starts before it, after it or meanwhile.
             flags += ["--mem-fraction-static", f"{math.ceil(1000 * (1 - reserve / memory)) / 1000:g}"]
@@ -134,6 +143,13 @@ class SGLang(Engine):
             most_cache_tokens=most,
             flags=tuple(flags),
         )
+
+    def _with_users_flags(self, limits: Limits) -> Limits:
+        asked = {field: self._number(flag) for field, flag in _FLAGS_OF_LIMITS.items()}
+        numbers: dict[str, Any] = {field: int(number) for field, number in asked.items() if number}
+        if numbers.get("prefill_tokens", 0) < 0:
+            numbers["prefill_tokens"] = _UNCHUNKED_PREFILL_TOKENS
+        return replace(limits, **numbers)
 
     def readable_folder(self, adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
         return sglang_adapters.readable_folder(adapter, base, scratch)
@@ -173,9 +189,9 @@ class SGLang(Engine):
     def _is_set(self, flag: str) -> bool:
         return any(word.partition("=")[0] == flag for word in self._own_words)
 
-    def _number(self, flag: str) -> int | None:
-        found = re.findall(rf"{flag}[= ](\d+)", " ".join(self._own_words))
-        return int(found[-1]) if found else None
+    def _number(self, flag: str) -> float | None:
+        found = re.findall(rf"{flag}[= ](-?\d*\.?\d+)", " ".join(self._own_words))
+        return float(found[-1]) if found else None
 
     def _environment(self, scratch: Path) -> dict[str, str]:
         programs = Path(shutil.which(self._program) or self._program).parent

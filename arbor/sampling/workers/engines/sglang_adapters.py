@@ -20,10 +20,20 @@ from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
 
+# The tests load an adapter into each of these. SGLang starts with many others too, and then dies of an
+# adapter or passes over some of its matrices.
+_FAMILIES = """
+    Afmoe Apertus Arcee Cohere Cohere2 Cohere2Moe DeepseekV3 Ernie4_5_Moe FalconH1 Gemma Gemma2
+    Gemma3 Glm4 Glm4Moe GptOss Granite GraniteMoe GraniteMoeSWA GraniteMoeShared GraniteSWA Lfm2
+    Llama Llama4 Ministral3 Mistral Mixtral NemotronH Olmo Olmo2 Olmoe Phi Phi3 Qwen2 Qwen2Moe Qwen3
+    Qwen3Moe StableLm Starcoder2
+"""
+ARCHITECTURES = [f"{family}ForCausalLM" for family in _FAMILIES.split()]
+ARCHITECTURES += [f"{family}ForConditionalGeneration" for family in ("Gemma3", "Qwen3_5", "Qwen3_5Moe")]
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
 _UNFUSED = {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "q_b_proj", "kv_b_proj"}
 # Its models of these families compute their logits from the embeddings, and have no head to adapt.
-_HEADLESS = ("gemma", "cohere")
+_HEADLESS = ("Gemma", "Cohere")
 
 # As safetensors describes one: `dtype`, `shape` and `data`.
 _Tensor = dict[str, Any]
@@ -31,7 +41,9 @@ _Tensor = dict[str, Any]
 
 def served_layers(size: ModelSize) -> frozenset[str]:
     """With any other it refuses the adapter, or dies of the first request for it."""
-    served = _UNFUSED | (set() if size.model_type.startswith(_HEADLESS) else {HEAD})
+    if size.architecture not in ARCHITECTURES:
+        return frozenset()
+    served = _UNFUSED | (set() if size.architecture.startswith(_HEADLESS) else {HEAD})
     for fused in _FUSED:
         for name in fused:
             parents = {layer.removesuffix(name) for layer in size.linear_layers if tail(layer) == name}
