@@ -48,24 +48,20 @@ class Memory:
         return WorkerPlan(setup, _tokens(setup, room), releases_cache=releases)
 
     def _beside(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
-        def room(setup: Setup) -> float:
-            return (
-                min(self._trainers_capacity, self._workers_capacity)
-                - trainer.resident_bytes
-                - setup.fixed_bytes
-            )
-
-        for setup in setups if not (self.release_cache and self._may_release(setups[0])) else []:
-            half, good = room(setup) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
+        capacity = min(self._trainers_capacity, self._workers_capacity) - trainer.resident_bytes
+        releases = self._may_release(setups[0])
+        # Best of all, a good cache stays beside good micro-batches.
+        for setup in [] if releases and self.release_cache else setups:
+            half, good = (capacity - setup.fixed_bytes) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
             if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
                 return WorkerPlan(setup, _tokens(setup, half / setup.token_bytes), True)
         for setup in setups:
-            releases, beyond_a_step = self._may_release(setup), room(setup) - trainer.least_step_bytes
-            cache = 0.9 * room(setup) if releases else min(room(setup) / 2, 0.9 * beyond_a_step)
+            room = capacity - setup.fixed_bytes
+            beyond_a_step = room - trainer.least_step_bytes
+            cache = 0.9 * room if releases else min(room / 2, 0.9 * beyond_a_step)
             # A second run can share the workers only if its adapter has room.
-            cache = min(
-                cache, max(room(setup) - 1.25 * trainer.adapter_bytes, _FAIR_CACHE_TOKENS * setup.token_bytes)
-            )
+            with_a_neighbour = room - 1.25 * trainer.adapter_bytes
+            cache = min(cache, max(with_a_neighbour, _FAIR_CACHE_TOKENS * setup.token_bytes))
             if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
                 break
         return WorkerPlan(setup, _tokens(setup, cache / setup.token_bytes), True, releases)
@@ -95,10 +91,8 @@ class Memory:
         advice += ["set gradient_checkpointing: true"] if options.gradient_checkpointing is False else []
         advice += ["lower micro_batch_tokens"] if options.micro_batch_tokens else []
         if layout.device == "cuda":
-            advice += [
-                "use more GPUs"
-                + ("" if layout.sharded or layout.shares_devices else " with training.fsdp: true")
-            ]
+            would_help = not (layout.sharded or layout.shares_devices)
+            advice += ["use more GPUs" + (" with training.fsdp: true" if would_help else "")]
         if layout.device == "cuda" and layout.shares_devices and len(layout.hardware.gpus) > 1:
             advice += ["give training and inference separate GPUs"]
         return advice
@@ -114,11 +108,9 @@ class Memory:
     def _processes_on_a_device(self) -> tuple[int, int]:
         """Ranks and workers. Without NVIDIA GPUs, all draw on the same memory."""
         layout = self.layout
-        return (
-            (1, int(layout.shares_devices))
-            if layout.device == "cuda"
-            else (layout.ranks, len(layout.workers))
-        )
+        if layout.device == "cuda":
+            return 1, int(layout.shares_devices)
+        return layout.ranks, len(layout.workers)
 
     @property
     def _workers_capacity(self) -> float:

@@ -49,7 +49,7 @@ class Planner:
         self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
 
     def with_served_targets(self, size: ModelSize, options: RunOptions) -> tuple[RunOptions, list[str]]:
-        """And warnings. A new run stores these options, so that its layers never change with the engine."""
+        """Gives options and warnings. A new run stores them, so its layers never change with the engine."""
         asked = self._workload(size, options)
         engine = next(
             (each for each in self._engines if not each.objection(Workload(size, asked.dtype))), None
@@ -68,11 +68,8 @@ class Planner:
         """Refuses a run that cannot work."""
         workload, adapter = self._workload(size, options), options.adapter
         engine, warnings = self._engine_for(workload)
-        parameters = (
-            adapter.r * sum(size.linear_layers[each] for each in adapted_layers(size, adapter))
-            if adapter
-            else 0
-        )
+        layers = adapted_layers(size, adapter) if adapter else ()
+        parameters = workload.adapter_rank * sum(size.linear_layers[layer] for layer in layers)
         trainer = TrainerMemory(size, options, workload.dtype, self.layout, parameters)
         workers = self._memory.plan_workers(engine.setups(workload), trainer)
         longest = max(options.max_context_length or 0, options.max_completion_length or 0)

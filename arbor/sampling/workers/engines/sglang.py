@@ -102,24 +102,16 @@ class SGLang(Engine):
         )
 
     def setups(self, workload: Workload) -> list[Setup]:
-        return [
-            self._setup(workload, limits)
-            for limits in (LIMITS if self._layout.device == "cuda" else LIMITS[:1])
-        ]
+        choices = LIMITS if self._layout.device == "cuda" else LIMITS[:1]
+        return [self._setup(workload, self._with_users_flags(limits)) for limits in choices]
 
     def _setup(self, workload: Workload, limits: Limits) -> Setup:
         devices, memory, flags = self._config.tensor_parallel, self._layout.worker_memory, list[str]()
-        limits = self._with_users_flags(limits)
         if workload.adapter_rank:
             rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
             workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
-            flags += [
-                "--enable-lora",
-                "--max-lora-rank",
-                str(rank),
-                "--max-loras-per-batch",
-                str(limits.adapter_slots),
-            ]
+            flags += ["--enable-lora", "--max-lora-rank", str(rank)]
+            flags += ["--max-loras-per-batch", str(limits.adapter_slots)]
             if not self._is_set("--lora-target-modules"):
                 # With `all`, a mixture would get slots for each of its experts.
                 flags += ["--lora-target-modules", *sorted(layers)]
@@ -162,8 +154,8 @@ class SGLang(Engine):
         fixed += ["--host", host, "--port", str(port), "--api-key", key, "--admin-api-key", key]
         # The trainer scores a sample under its grammar, with this library.
         fixed += ["--grammar-backend", "llguidance"]
-        if plan.leaves_room_for_a_trainer or self._config.max_total_tokens:
-            fixed += ["--max-total-tokens", str(plan.cache_tokens)]
+        if limit := plan.cache_tokens if plan.leaves_room_for_a_trainer else self._config.max_total_tokens:
+            fixed += ["--max-total-tokens", str(limit)]
         # The last of a repeated flag wins, so the user's can override the defaults and not the fixed ones.
         words = [self._program, *self._arguments, *self._default_flags(plan), *self._config.args, *fixed]
         return WorkerCommand(words, self._environment(scratch))
