@@ -179,7 +179,7 @@ def read_config(folder: Path) -> tuple[Any, str | None]:
     check_files_are_plain(folder)
     settings = json.loads((folder / "config.json").read_bytes())
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise InvalidInput(f"{folder} needs code of its own, and Arbor runs no code of a model's")
+        raise InvalidInput(f"{folder} needs custom code, and Arbor runs no code of a model's")
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = whole.get_text_config()
     quantised = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)

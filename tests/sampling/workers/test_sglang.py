@@ -127,6 +127,12 @@ def test_an_export_stops_at_the_end_of_its_turn_unasked(sglang, tmp_path):
     reply = ok(worker.post("/generate", json={"text": "hello", "sampling_params": {"temperature": 0}}))
     assert tokenizer.decode(reply["output_ids"]) == "ok<|im_end|>"
     ok(sglang.http.post("chat/kill", json={}))
+    # The next test would take a process that is still dying for a worker of its own.
+    eventually(
+        lambda: all(
+            flags["--model-path"] != str(export) for flags in sglang.supervised("--model-path").values()
+        )
+    )
 
 
 def kill_one_and_see_it_return(server, run, workers, llama):
