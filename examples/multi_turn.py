@@ -24,7 +24,7 @@ def play(model, city, episode):
         reply = sdk.chat.completions.create(
             model=model, messages=messages, max_tokens=12, extra_headers={"X-Arbor-Episode": episode}
         )
-        messages.append(reply.choices[0].message.model_dump())
+        messages.append({"role": "assistant", "content": reply.choices[0].message.content})
     answer = messages[-1]["content"]
     return (city in answer) - len(answer) / 100
 
