@@ -111,7 +111,7 @@ class Sampler:
     ) -> list[Choice]:
         async with served.policy() as policy, policy.pinned(request.min_version) as (version, adapter):
             pool = policy.pool
-            if request.seed is not None and (warning := pool.engine.why_seeds_are_ignored):
+            if request.seed is not None and (warning := pool.spec.engine.why_seeds_are_ignored):
                 self._warn_once(warning)
             choices = await asyncio.to_thread(
                 plan_choices, request, prompts, served.model, served.options, version, pool.capacity, listen

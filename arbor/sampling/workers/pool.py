@@ -45,7 +45,6 @@ class Pool:
         # By run: what the trainer holds for it, on devices that these workers may share.
         self.adapter_bytes: dict[str, int] = {}
         self.capacity = 0
-        self.engine = spec.engine
         self.failure: Failure = asyncio.get_running_loop().create_future()
         self.gate = Gate()
         self.workers: list[Worker] = []
@@ -53,7 +52,7 @@ class Pool:
         self._launcher = launcher
         self._changes = Changes()
         self._dispatcher = Dispatcher(
-            self.engine, len(launcher.layout.workers), self.workers, self._any_endpoint
+            self.spec.engine, len(launcher.layout.workers), self.workers, self._any_endpoint
         )
         # What every worker in `workers` holds. Changing it, and joining, take the lock.
         self._adapters: dict[str, Path] = {}
@@ -68,7 +67,7 @@ class Pool:
             )
             for site in launcher.worker_sites
         ]
-        if self.engine.needs_router:
+        if self.spec.engine.needs_router:
             self._tasks.append(
                 asyncio.create_task(self._keep_running(may_start, HERE, launcher.router, self._serve_router))
             )
@@ -147,7 +146,7 @@ class Pool:
 
     def _endpoint(self, least: int = 1) -> Service | None:
         """Where requests go, provided that they can reach this many workers."""
-        if not self.engine.needs_router:
+        if not self.spec.engine.needs_router:
             return next(iter(self.workers), None)
         return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
 

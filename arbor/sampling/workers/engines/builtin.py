@@ -55,13 +55,6 @@ class Builtin(Engine):
         self, model: Path, plan: WorkerPlan, address: HostAndPort, key: str, scratch: Path
     ) -> WorkerCommand:
         host, port = address
-        flags = [
-            "--device",
-            self._layout.device,
-            "--model-path",
-            str(model),
-            "--dtype",
-            plan.setup.serves.dtype,
-        ]
-        flags += ["--host", host, "--port", str(port), "--api-key", key]
+        flags = ["--device", self._layout.device, "--model-path", str(model)]
+        flags += ["--dtype", plan.setup.serves.dtype, "--host", host, "--port", str(port), "--api-key", key]
         return WorkerCommand(python("arbor.worker", *flags, "--max-total-tokens", str(plan.cache_tokens)))
