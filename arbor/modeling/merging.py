@@ -11,6 +11,17 @@ from arbor.modeling.adapters import Adapter, read_adapter
 from arbor.modeling.model import DTYPES, LanguageModel
 
 
+def _forget_wrapper(module: nn.Module) -> None:
+    """transformers would save a text model under the names that it had beside a vision tower.
+
+    SGLang finds none of those in a model whose config is text only.
+    """
+    if conversions := vars(module).get("_weight_conversions"):
+        conversions[:] = [
+            each for each in conversions if getattr(each, "prefix_to_remove", None) != "language_model"
+        ]
+
+
 def main(dtype: str, folder: str, adapter_folder: str, destination: str) -> None:
     model = LanguageModel(Path(folder), torch.float32, torch.device("cpu"))
     adapter = read_adapter(Path(adapter_folder), model.linear_layers) if adapter_folder else Adapter()
@@ -22,6 +33,8 @@ def main(dtype: str, folder: str, adapter_folder: str, destination: str) -> None
         )
         if layer is model.module.get_output_embeddings():
             model.module.config.tie_word_embeddings = model.config.tie_word_embeddings = False
+    if model.module.config is model.config:
+        _forget_wrapper(model.module)
     model.module.to(DTYPES[dtype]).save_pretrained(destination)
     transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(destination)
 

@@ -1,18 +1,23 @@
 """`arbor runs` and `arbor export`."""
 
+import json
 from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from typer.testing import CliRunner
 
 from arbor.cli import app
+from arbor.cli.exporting import export_checkpoint
 from tests import tiny
 from tests.servers import post_group
 
 TOKENS = list(range(10, 20)), list(range(30, 40))
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 32}
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +61,40 @@ def test_an_adapter_and_a_merged_model_load_without_arbor_and_agree(arbor, run, 
     assert not torch.allclose(tiny.logprobs(tiny.load(llama), *TOKENS), expected, atol=0.1)
     for folder in ("adapter", "new/merged"):
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / folder).chat_template == tiny.CHATML
+
+
+def export_whole(base, folder):
+    export_checkpoint(base, folder, merge=True, dtype="float32")
+    assert torch.equal(tiny.logprobs(tiny.load(folder), *TOKENS), tiny.logprobs(tiny.load(base), *TOKENS))
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def test_a_model_that_loses_its_vision_tower_has_a_text_models_names(tmp_path):
+    base, whole = tiny.make_multimodal_model(tmp_path / "base", "qwen3_5"), tmp_path / "whole"
+    assert export_whole(base, whole)["architectures"] == ["Qwen3_5ForCausalLM"]
+    saved = safetensors.torch.load_file(whole / "model.safetensors")
+    assert saved.keys() == tiny.load(whole).state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "order"),
+    [
+        ("qwen3_next", tiny.ROW_MODELS["qwen3_5_text"] | EXPERTS, {"full_attention_interval": 2}),
+        ("nemotron_h", MAMBA, {"hybrid_override_pattern": "M*", "num_hidden_layers": 2}),
+        ("nemotron_h", MAMBA, {"layers_block_type": ["mamba", "attention"]}),
+    ],
+)
+def test_a_hybrid_model_keeps_its_own_words_for_the_order_of_its_layers(tmp_path, kind, shape, order):
+    config = transformers.AutoConfig.for_model(kind, **tiny.SHAPE | shape | order)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base := tmp_path / "base")
+    tiny.make_tokenizer().save_pretrained(base)
+    settings = json.loads((base / "config.json").read_bytes())
+    for key in ("layer_types", "layers_block_type", "mtp_layers_block_type"):
+        settings.pop(key, None)
+    (base / "config.json").write_text(json.dumps(settings | order))
+    saved = export_whole(base, tmp_path / "whole")
+    assert order.items() <= saved.items()
+    assert {key for key in saved if key.endswith("layers_block_type")} <= order.keys()
 
 
 def test_an_export_that_cannot_be_made_says_why_and_leaves_nothing(arbor, run, tmp_path):
