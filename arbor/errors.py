@@ -63,6 +63,11 @@ class DevicesBusy(ArborError):
     code = "devices_busy"
 
 
+class InUse(ArborError):
+    status = 409
+    code = "in_use"
+
+
 class ResultGone(ArborError):
     status = 410
     code = "result_gone"

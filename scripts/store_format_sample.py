@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from arbor.store.folders import CHECKPOINT_FORMAT
+from arbor.store.manifests import CHECKPOINT_FORMAT
 from arbor.store.schema import MIGRATIONS
 from tests import tiny
 from tests.jobs import finished, preferences, submit

@@ -24,7 +24,7 @@ from arbor.cli.assembly import assembled
 from arbor.config.loading import load_config
 from arbor.modeling import model as modeling
 from arbor.processes.devices import plan_layout
-from arbor.processes.sites import LOOPBACK, Here, Sites
+from arbor.processes.sites import KILLED, LOOPBACK, Here, Sites
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, RankEnd
 from arbor.runs.kinds import decode_record
 from arbor.sampling.workers.engines import engines_for
@@ -76,7 +76,7 @@ class Child:
     def resume(self):
         self._thawed.set()
 
-    def kill(self, how="was killed by SIGKILL"):
+    def kill(self, how=KILLED):
         with self._ending:
             was_alive, self._alive = self._alive, False
         if was_alive:
@@ -137,7 +137,7 @@ class ThreadSite(Here):
 
     def run(self, launch, ended):
         self.children.append(child := Child(launch, ended))
-        return lambda: child.kill("was killed by SIGTERM")
+        return lambda: child.kill("was killed (SIGTERM)")
 
 
 def _http_server(app):
@@ -164,6 +164,7 @@ class LightServer(Server):
         with contextlib.closing(Storage(config.storage_path, config.limits, decode_record)) as storage:
             async with assembled(config, layout, engines, sites, storage) as self.services:
                 self._http = _http_server(create_app(self.services, LOOPBACK))
+                storage.announce(self.url)
                 ready.set()
                 await self._http.serve([listener])
                 if self._http.force_exit:  # As in a crash, no client gets a last answer.

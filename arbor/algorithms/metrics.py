@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from statistics import fmean
 
 Metrics = dict[str, float]
+# Of those that a client posts with one group or evaluation.
+MAX_METRICS = 64
 
 _HEADLINE = ("reward", "loss", "validation_loss")
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from arbor.api.groups import TranscriptForm
 from arbor.api.messages import Episode
 from arbor.api.runs import quick_json
 from arbor.api.services import Server, User
@@ -41,13 +42,13 @@ EpisodeAddress = Annotated[Address | None, Depends(_address)]
 
 
 @router.get("/runs/{job_id}/episodes/{name:path}")
-async def get_episode(job_id: str, name: str, server: Server, user: User, new_only: bool = False) -> Response:
+async def get_episode(job_id: str, name: str, server: Server, user: User, form: TranscriptForm) -> Response:
     run = live_grpo_run(server.runs, server.runs.record(job_id, user))
     chat = (await run.model()).chat
 
     def read() -> Response:
         stored = run.episode(name)
-        turns = described_turns([each.sample for each in stored], chat, new_only)
+        turns = described_turns([each.sample for each in stored], chat, form)
         return quick_json(
             {"data": [{"id": each.id} | turn for each, turn in zip(stored, turns, strict=True)]}
         )

@@ -1,38 +1,81 @@
-"""Storing and listing a run's evaluations."""
+"""Storing and listing a run's evaluations, and the answers that are kept with them."""
 
-from typing import Annotated
+import asyncio
+from typing import Annotated, Self
 
-from fastapi import APIRouter, Response
-from pydantic import Field
+from fastapi import APIRouter, Path, Response
+from pydantic import Field, model_validator
 
-from arbor.api.grpo import MAX_METRICS
+from arbor.api.groups import TranscriptForm
+from arbor.api.grpo import RolloutBody
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.runs import quick_json
 from arbor.api.services import Server, User
 from arbor.config.run import NonNegativeInt
 from arbor.config.section import Section
-from arbor.errors import InvalidInput
+from arbor.errors import InvalidInput, NotFound
+from arbor.runs.grpo.lookup import live_grpo_run
+from arbor.runs.grpo.transcripts import described_turns
+from arbor.store.evaluation_table import MAX_ANSWERS
 
-router = APIRouter(prefix="/runs/{job_id}/evaluations")
+router = APIRouter(prefix="/runs/{job_id}/evaluations", route_class=LargeBodyRoute)
 
 MetricName = Annotated[str, Field(min_length=1, max_length=100)]
+Version = Annotated[int, Path(ge=0, lt=2**63)]
+
+
+class Answer(RolloutBody):
+    task: Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class NewEvaluation(Section):
     policy_version: NonNegativeInt
-    metrics: Annotated[dict[MetricName, float], Field(min_length=1)]
+    metrics: dict[MetricName, float] = Field(default_factory=dict)
+    answers: Annotated[list[Answer], Field(max_length=MAX_ANSWERS)] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.metrics or self.answers):
+            raise ValueError("an evaluation needs metrics or answers")
+        if len({answer.task for answer in self.answers}) < len(self.answers):
+            raise ValueError("answers: two have the same task")
+        return self
 
 
 @router.post("")
 async def add_evaluation(job_id: str, body: NewEvaluation, server: Server, user: User) -> Response:
-    """The metrics join those that the version has, even after the run's end."""
-    run, table = server.runs.record(job_id, user), server.database.evaluations
-    if body.policy_version > run.policy_version:
+    """Both metrics and answers join those that the version has."""
+    run, version = server.runs.record(job_id, user), body.policy_version
+    if version > run.policy_version:
         raise InvalidInput(f"policy_version: run {run.id} has only reached {run.policy_version}")
-    if len(metrics := table.metrics(run.id, body.policy_version) | body.metrics) > MAX_METRICS:
-        raise InvalidInput(f"metrics: an evaluation may have {MAX_METRICS}")
-    return quick_json(table.put(run.id, body.policy_version, metrics))
+    if body.answers:
+        answers = {answer.task: answer.posted() for answer in body.answers}
+        await live_grpo_run(server.runs, run).add_evaluation(version, body.metrics, answers)
+    else:
+        server.runs.journal(run).add_evaluation(version, body.metrics)
+    return quick_json(
+        next(each for each in server.database.evaluations.of_run(run.id) if each.policy_version == version)
+    )
 
 
 @router.get("")
 async def list_evaluations(job_id: str, server: Server, user: User) -> Response:
     return quick_json({"data": server.database.evaluations.of_run(server.runs.record(job_id, user).id)})
+
+
+@router.get("/{version}/answers")
+async def list_answers(job_id: str, version: Version, server: Server, user: User) -> Response:
+    answers = await server.database.evaluations.answers(server.runs.record(job_id, user).id, version)
+    return quick_json({"data": [{"task": task, "reward": each.reward} for task, each in answers.items()]})
+
+
+@router.get("/{version}/answer")
+async def get_answer(
+    job_id: str, version: Version, task: str, server: Server, user: User, form: TranscriptForm
+) -> Response:
+    run = server.runs.record(job_id, user)
+    if not (answer := (await server.database.evaluations.answers(run.id, version)).get(task)):
+        raise NotFound(f"run {run.id} keeps no answer to this task from version {version}")
+    chat = await server.catalog.chat_of(run)
+    calls = await asyncio.to_thread(described_turns, answer.samples, chat, form)
+    return quick_json({"task": task, "reward": answer.reward, "calls": calls})

@@ -4,16 +4,23 @@ import asyncio
 from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import APIRouter, Depends, Path, Query, Response
 
 from arbor.api.runs import Number, quick_json
 from arbor.api.services import Server, User
 from arbor.config.run import RunOptions
 from arbor.errors import NotFound
-from arbor.runs.grpo.transcripts import transcript, with_advantages
+from arbor.runs.grpo.transcripts import Form, transcript, with_advantages
 from arbor.store.group_table import GroupSummary
 
 router = APIRouter(prefix="/runs/{job_id}/groups")
+
+
+async def _form(new_only: bool = False, as_messages: bool = False) -> Form:
+    return Form(new_only, as_messages)
+
+
+TranscriptForm = Annotated[Form, Depends(_form)]
 
 
 @router.get("")
@@ -33,9 +40,9 @@ async def get_group(
     number: Annotated[int, Path(ge=1, lt=2**63)],
     server: Server,
     user: User,
+    form: TranscriptForm,
     offset: Number = 0,
     limit: Annotated[int, Query(ge=1, le=256)] = 32,
-    new_only: bool = False,
 ) -> Response:
     run = server.runs.record(job_id, user)
     step, groups = server.groups.step_of(run.id, number), {}
@@ -51,7 +58,7 @@ async def get_group(
 
     def read() -> Response:
         wanted = with_advantages(groups, options).get(number, [])[offset : offset + limit]
-        rollouts = [transcript(entry, options, chat, new_only) for entry in wanted]
+        rollouts = [transcript(entry, options, chat, form) for entry in wanted]
         return quick_json(_described(number, step, GroupSummary.of(groups[number])) | {"items": rollouts})
 
     return await asyncio.to_thread(read)

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from arbor.algorithms.metrics import MAX_METRICS
 from arbor.api.dialects import Dialect, bare_model_name, fingerprint, read_initialization
 from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
 from arbor.api.parsing import LargeBodyRoute
-from arbor.api.runs import state_of
+from arbor.api.runs import RunState, state_of
 from arbor.api.services import RetryKey, Server, Services, User
+from arbor.config.run import RunOptions
 from arbor.config.section import Section, without_nulls
 from arbor.runs.grpo.lookup import live_grpo_run, newest_grpo_record
 from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
@@ -22,11 +24,8 @@ from arbor.store.records import RunRecord
 router = APIRouter(prefix="/fine_tuning/grpo", route_class=LargeBodyRoute)
 
 MAX_GROUP_SIZE = 4096
-MAX_METRICS = 64
 # Far beyond any real score, and low enough for sums of squares to stay finite.
 MAX_REWARD = 1e15
-
-RunState = dict[str, Any]
 
 
 class Initialize(BaseModel):
@@ -36,6 +35,8 @@ class Initialize(BaseModel):
 
     model: Name
     name: Annotated[Name, Field(max_length=200)] | None = None
+    # Options that count only where neither the request nor a resumed checkpoint sets them.
+    defaults: dict[str, Any] | None = None
 
 
 class RunRequest(Section):
@@ -105,24 +106,31 @@ class SaveCheckpoint(RunRequest):
     metadata: Metadata = Field(default_factory=dict)
 
 
+class EndRun(RunRequest):
+    client_error: Name | None = None
+
+
 # Old clients send no body at all.
-_NEWEST = RunRequest()
+_NEWEST, _END_NEWEST = RunRequest(), EndRun()
 
 
 @router.post("/initialize")
 async def initialize(body: Initialize, server: Server, user: User, key: RetryKey = None) -> RunState:
     asked = read_initialization(body.model_extra or {})
-    options = server.config.training.defaults.overridden_by(asked.options)
+    options = server.config.training.defaults.overridden_by(
+        without_nulls(body.defaults or {}) | asked.options
+    )
     new = NewGrpoRun(
         model=bare_model_name(body.model),
         options=options,
+        asked=RunOptions.named_in(asked.options),
         dialect=asked.dialect,
         warnings=asked.warnings,
         user=user,
         retry_key=key,
         name=body.name,
     )
-    return state_of((await server.runs.start(new)).record, server)
+    return await state_of((await server.runs.start(new)).record, server)
 
 
 @router.post("/step")
@@ -140,7 +148,7 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
     # A repeat is told that it was accepted, even after the run's end.
     receipt = receipt_for_repeat(server.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
-    return state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
+    return await state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
 
 
 @router.post("/status")
@@ -150,7 +158,7 @@ async def status(server: Server, user: User, body: RunRequest = _NEWEST) -> RunS
         raise ended(record)  # Such a client never reads `state`, and would poll for ever.
     if rounds := server.rounds(record):
         rounds.polled()
-    return state_of(record, server)
+    return await state_of(record, server)
 
 
 @router.post("/update_model")
@@ -158,27 +166,27 @@ async def update_model(server: Server, user: User, body: RunRequest = _NEWEST) -
     record = body.record(server, user)
     if record.state != "succeeded":
         await server.runs.controlled(record).flush()
-    return state_of(server.runs.record(record.id, user), server)
+    return await state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/checkpoint")
 async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> RunState:
     run = server.runs.controlled(body.record(server, user))
     await run.checkpoint(body.checkpoint_name, body.metadata)
-    return state_of(run.record, server)
+    return await state_of(run.record, server)
 
 
 @router.post("/terminate")
-async def terminate(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+async def terminate(server: Server, user: User, body: EndRun = _END_NEWEST) -> RunState:
     record = body.record(server, user)
     if record.state != "succeeded":
-        await server.runs.controlled(record).terminate()
-    return state_of(server.runs.record(record.id, user), server)
+        await server.runs.controlled(record).terminate(body.client_error)
+    return await state_of(server.runs.record(record.id, user), server)
 
 
 @router.post("/cancel")
-async def cancel(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+async def cancel(server: Server, user: User, body: EndRun = _END_NEWEST) -> RunState:
     record = body.record(server, user)
     if record.live:
-        await server.runs.live(record).cancel()
-    return state_of(server.runs.record(record.id, user), server)
+        await server.runs.live(record).cancel(body.client_error)
+    return await state_of(server.runs.record(record.id, user), server)

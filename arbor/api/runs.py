@@ -1,5 +1,6 @@
-"""Reading runs."""
+"""Reading and deleting runs."""
 
+import asyncio
 from typing import Annotated, Any
 
 import msgspec
@@ -7,11 +8,13 @@ from fastapi import APIRouter, Query, Response
 
 from arbor.api.dialects import Dialect
 from arbor.api.services import Server, Services, User
+from arbor.runs.description import described, described_checkpoints
 from arbor.store.records import RunRecord
 
 router = APIRouter()
 
 Number = Annotated[int, Query(ge=0, lt=2**63)]
+RunState = dict[str, Any]
 
 
 def quick_json(value: object) -> Response:
@@ -21,12 +24,30 @@ def quick_json(value: object) -> Response:
 
 @router.get("/runs")
 async def list_runs(server: Server, user: User) -> Response:
-    return quick_json({"data": [state_of(record, server) for record in server.catalog.runs(user)]})
+    runs = list(server.catalog.runs(user))
+    of_server = [_known_to_server(run, server) for run in runs]
+    sizes = await server.disk_usage.of_runs(runs)
+
+    def states() -> list[RunState]:
+        return [
+            described(run, server.folders, size) | more
+            for run, size, more in zip(runs, sizes, of_server, strict=True)
+        ]
+
+    return await asyncio.to_thread(lambda: quick_json({"data": states()}))
 
 
 @router.get("/runs/{job_id}")
-async def get_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
-    return state_of(server.runs.record(job_id, user), server)
+async def get_run(job_id: str, server: Server, user: User) -> RunState:
+    return await state_of(server.runs.record(job_id, user), server)
+
+
+@router.delete("/runs/{job_id}")
+async def delete_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
+    size = await server.disk_usage.of_run(server.runs.record(job_id, user))
+    await server.runs.delete(server.runs.record(job_id, user))
+    server.disk_usage.forget(job_id)
+    return {"job_id": job_id, "deleted": True, "freed_bytes": size}
 
 
 @router.get("/runs/{job_id}/steps")
@@ -37,62 +58,59 @@ async def list_steps(
     after: Number = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
-    return quick_json({"data": server.database.steps(server.runs.record(job_id, user).id, after, limit)})
+    rows = server.database.step_rows(server.runs.record(job_id, user).id, after, limit)
+    data = [{"step": step, "finished_at": at, "metrics": msgspec.Raw(metrics)} for step, at, metrics in rows]
+    return quick_json({"data": data})
 
 
 @router.get("/runs/{job_id}/checkpoints")
-async def list_checkpoints(job_id: str, server: Server, user: User) -> dict[str, Any]:
+async def list_checkpoints(job_id: str, server: Server, user: User) -> Response:
     run = server.runs.record(job_id, user)
-    data = [
-        {
-            "name": name,
-            "step": saved.step,
-            "created_at": saved.created_at,
-            "path": str(server.folders.checkpoint(run.id, name)),
-            "metadata": saved.metadata,
-        }
-        for name, saved in reversed(run.listed_checkpoints.items())
-    ]
-    return {"data": data}
+    return quick_json({"data": await asyncio.to_thread(described_checkpoints, run, server.folders)})
 
 
-def state_of(run: RunRecord, server: Services) -> dict[str, Any]:
-    pending = rounds.offer() if (rounds := server.rounds(run)) else [run.group_counts.accepted]
-    live = server.runs.live(run) if run.live else None
-    return {
+@router.delete("/runs/{job_id}/checkpoints/{name}")
+async def delete_checkpoint(job_id: str, name: str, server: Server, user: User) -> dict[str, Any]:
+    size = await asyncio.to_thread(server.folders.size, server.runs.record(job_id, user).id, name)
+    await server.runs.delete_checkpoint(server.runs.record(job_id, user), name)
+    return {"job_id": job_id, "name": name, "deleted": True, "freed_bytes": size}
+
+
+async def state_of(run: RunRecord, server: Services) -> RunState:
+    of_server = _known_to_server(run, server)
+    return described(run, server.folders, await server.disk_usage.of_run(run)) | of_server
+
+
+def _known_to_server(run: RunRecord, server: Services) -> RunState:
+    state: RunState = {
         "status": "success",
-        "job_id": run.id,
-        "name": run.name,
-        "kind": run.public_kind,
-        "state": run.state,
-        "parked": live is not None and live.phase.is_parked,
-        "created_at": run.created_at,
-        "ended_at": run.ended_at,
-        "base_model": run.model,
-        "current_model": run.id,
-        "step": run.step,
-        "policy_version": run.policy_version,
-        "metrics": run.metrics,
-        "error": str(live.blocked_by) if live and live.blocked_by else run.error,
-        "warnings": run.public_warnings,
-        "groups": msgspec.structs.asdict(run.group_counts),
-        "open_groups": run.groups_in_open_step,
-        "max_staleness": server.runs.max_staleness(live) if live else None,
-        "metadata": run.metadata,
-        "checkpoints": {name: _checkpoint(run, name, server) for name in run.listed_checkpoints},
-        "last_checkpoint": next(reversed(run.listed_checkpoints), None),
-        "pending_batch_ids": pending if run.live else [],
+        "parked": False,
+        "waiting_for": None,
+        "max_staleness": None,
+        "pending_batch_ids": [],
+    }
+    if run.dialect == Dialect.ARBOR_AI:
+        state["checkpoints"] = {name: _as_for_arbor_ai(run, name, server) for name in run.listed_checkpoints}
+    if not run.live:
+        return state
+    live, rounds = server.runs.live(run), server.rounds(run)
+    cause = str(live.blocked_by) if live.blocked_by else None
+    return state | {
+        "parked": live.phase.is_parked,
+        "condition": live.condition,
+        "waiting_for": cause if live.condition == "queued" else None,
+        # Waiting its turn is a job's normal course. Another run's client is refused meanwhile.
+        "error": None if live.condition == "queued" and run.queues_to_start else cause,
+        "max_staleness": server.runs.max_staleness(live),
+        "pending_batch_ids": rounds.offer() if rounds else [run.group_counts.accepted],
     }
 
 
-def _checkpoint(run: RunRecord, name: str, server: Services) -> str | dict[str, Any]:
-    folder = str(server.folders.checkpoint(run.id, name))
-    if run.dialect != Dialect.ARBOR_AI:
-        return folder
+def _as_for_arbor_ai(run: RunRecord, name: str, server: Services) -> dict[str, Any]:
     saved = run.checkpoints[name]
     return {
         "checkpoint_name": name,
-        "checkpoint_dir": folder,
+        "checkpoint_dir": str(server.folders.checkpoint(run.id, name)),
         "global_step": saved.step,
         "requested": True,
         "metadata": saved.metadata,

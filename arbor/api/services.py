@@ -14,6 +14,7 @@ from arbor.runs.registry import Registry
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.sampler import Sampler
 from arbor.store.database import Database
+from arbor.store.disk_usage import DiskUsage
 from arbor.store.files import Files
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
@@ -29,6 +30,7 @@ class Services:
     tinker_calls: TinkerCallTable
     folders: Folders
     files: Files
+    disk_usage: DiskUsage
     catalog: Catalog
     sampler: Sampler
     runs: Registry

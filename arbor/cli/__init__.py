@@ -153,15 +153,37 @@ def runs(
     job_id: Annotated[
         str | None, typer.Argument(help="A run to show, by its name, its id or a part of that.")
     ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Give each run's state as JSON.")] = False,
     config: ConfigFile = None,
     storage: StorageFolder = None,
 ) -> None:
     """List the runs in a storage, or show one. No server is needed."""
     with _plain_errors():
-        from arbor.cli.stored_runs import StoredRuns
+        from arbor.cli.listing import show_runs
 
-        stored = StoredRuns(_load_config(config, storage).storage_path)
-        stored.show(job_id) if job_id else stored.show_all()
+        show_runs(_load_config(config, storage).storage_path, job_id, as_json)
+
+
+@app.command()
+def delete(
+    job_ids: Annotated[list[str], typer.Argument(metavar="RUN...", help="Whole ids or names.")],
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Delete only this checkpoint.")
+    ] = None,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Cancel a run that has not ended, and delete it.")
+    ] = False,
+    url: Annotated[str | None, typer.Option(help="A server, instead of a storage on this machine.")] = None,
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """Delete runs, with all that is stored of them, or a checkpoint. It cannot be undone."""
+    with _plain_errors():
+        if url and (config or storage):
+            raise InvalidInput("--storage and --arbor-config do not go with --url")
+        from arbor.cli import deleting
+
+        deleting.delete(job_ids, checkpoint, cancel, url, lambda: _load_config(config, storage))
 
 
 @app.command()

@@ -25,6 +25,7 @@ from arbor.sampling.sampler import Sampler
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pools import Pools
+from arbor.store.disk_usage import DiskUsage
 from arbor.store.storage import Storage
 
 # For work beside the event loop. There are many, so that short work does not queue behind long work.
@@ -67,6 +68,7 @@ async def assembled(
             tinker_calls=database.tinker_calls,
             folders=folders,
             files=storage.files,
+            disk_usage=DiskUsage(folders),
             catalog=catalog,
             sampler=Sampler(model_names.resolve, limits.waiting_requests),
             runs=runs,

@@ -87,10 +87,16 @@ async def _serve(
     )
     async with assembled(config, layout, engines, sites, storage) as services:
         try:
+            storage.announce(_url_of(listener))
             await _answer_requests(services, listener, host)
         finally:
             # If anything holds the exit up, such as a download, this ends it. Guards then end the children.
             signal.alarm(_CLEAN_UP_SECONDS)
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 async def _answer_requests(services: Services, listener: socket.socket, host: str) -> None:
@@ -103,8 +109,6 @@ async def _answer_requests(services: Services, listener: socket.socket, host: st
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
 
-    host, port = listener.getsockname()[:2]
-    host = f"[{host}]" if ":" in host else host
-    log.info("Listening on %s/v1/, with the dashboard at %s/", *[f"http://{host}:{port}"] * 2)
+    log.info("Listening on %s/v1/, with the dashboard at %s/", *[_url_of(listener)] * 2)
     end_imports()
     await server.serve([listener])

@@ -9,12 +9,12 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from arbor.client import calls
-from arbor.client.calls import Metrics, Prompt, Rollout
+from arbor.client.calls import Answers, Metrics, Prompt, Rollout
 from arbor.client.connection import CONCURRENT_REQUESTS, Call, Connection
 from arbor.client.threads import gather
 from arbor.client.types import Receipt, RunState, Sample
 from arbor.config.basics import DEFAULT_URL
-from arbor.errors import ArborError
+from arbor.errors import ArborError, NotFound
 
 T = TypeVar("T")
 
@@ -95,8 +95,10 @@ class AsyncRun:
     async def episode(self, name: str) -> list[dict[str, Any]]:
         return await self._make(calls.episode(self.job_id, name))
 
-    async def add_evaluation(self, policy_version: int, metrics: Metrics) -> None:
-        await self._make(calls.add_evaluation(self.job_id, policy_version, metrics))
+    async def add_evaluation(
+        self, policy_version: int, metrics: Metrics, answers: Answers | None = None
+    ) -> None:
+        await self._make(calls.add_evaluation(self.job_id, policy_version, metrics, answers))
 
     async def evaluations(self) -> dict[int, dict[str, float]]:
         return await self._make(calls.evaluations(self.job_id))
@@ -113,6 +115,12 @@ class AsyncRun:
     async def cancel(self) -> RunState:
         return await self._make(calls.command(self.job_id, "cancel"))
 
+    async def delete(self) -> int:
+        return await self._make(calls.delete(self.job_id))
+
+    async def delete_checkpoint(self, name: str) -> int:
+        return await self._make(calls.delete(self.job_id, name))
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -121,7 +129,7 @@ class AsyncRun:
     ) -> None:
         try:
             if (await self.status()).state != "cancelled":
-                await self.terminate()
-        except ArborError:
-            if error is None:
+                await self._make(calls.end_after(self.job_id, "terminate", error))
+        except ArborError as refusal:
+            if error is None and refusal.code != NotFound.code:
                 raise

@@ -11,11 +11,14 @@ import msgspec
 
 from arbor.client.connection import Call
 from arbor.client.types import Receipt, RunState, Sample, ToolCall
+from arbor.errors import InvalidInput
 
 Prompt = str | Sequence[Mapping[str, Any]]
 # A sample, its id or its response's, several of those, or an episode's name.
 Rollout = Sample | str | Sequence[Sample | str]
 Metrics = Mapping[str, float | None]
+# A rollout and its reward, by a name for its task.
+Answers = Mapping[str, tuple[Rollout, float]]
 
 _RESPONSE_ID = re.compile(r"(chatcmpl-|cmpl-|resp_|msg_)[0-9a-f]{32}(:\d+)?")
 
@@ -41,6 +44,24 @@ def list_runs() -> Call[list[RunState]]:
 
 def command(job_id: str, name: str) -> Call[RunState]:
     return Call("POST", f"fine_tuning/grpo/{name}", _state, {"job_id": job_id})
+
+
+def end_after(job_id: str, name: str, error: BaseException | None) -> Call[RunState]:
+    """Terminate or cancel a run, and have it say which exception ended the script, if any did."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return command(job_id, name)
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ")[:500].encode(errors="replace").decode()
+    return Call("POST", f"fine_tuning/grpo/{name}", _state, {"job_id": job_id, "client_error": cause})
+
+
+def delete(job_id: str, checkpoint: str | None = None) -> Call[int]:
+    route = f"runs/{quote(job_id, safe='')}"
+    if checkpoint is not None:
+        # A URL would drop such a name, which would leave the address of the whole run.
+        if not checkpoint.strip("."):
+            raise InvalidInput(f"{checkpoint!r} is not a checkpoint's name")
+        route += f"/checkpoints/{quote(checkpoint, safe='')}"
+    return Call("DELETE", route, lambda reply: int(reply["freed_bytes"]))
 
 
 def step(
@@ -77,8 +98,12 @@ def episode(job_id: str, name: str) -> Call[list[dict[str, Any]]]:
     return Call("GET", route, lambda reply: list(reply["data"]))
 
 
-def add_evaluation(job_id: str, policy_version: int, metrics: Metrics) -> Call[None]:
-    body = {"policy_version": policy_version, "metrics": _numbers(metrics)}
+def add_evaluation(job_id: str, policy_version: int, metrics: Metrics, answers: Answers | None) -> Call[None]:
+    items = [
+        {"task": task, "reward": float(reward)} | _source(rollout)
+        for task, (rollout, reward) in (answers or {}).items()
+    ]
+    body = {"policy_version": policy_version, "metrics": _numbers(metrics), "answers": items}
     return Call("POST", f"runs/{job_id}/evaluations", lambda _: None, body)
 
 

@@ -9,12 +9,12 @@ import httpx
 
 from arbor.client import calls
 from arbor.client.async_client import AsyncClient
-from arbor.client.calls import Metrics, Prompt, Rollout
+from arbor.client.calls import Answers, Metrics, Prompt, Rollout
 from arbor.client.connection import Call, Connection
 from arbor.client.threads import Foreground
 from arbor.client.types import Receipt, RunState, Sample
 from arbor.config.basics import DEFAULT_URL
-from arbor.errors import ArborError
+from arbor.errors import ArborError, NotFound
 
 T = TypeVar("T")
 
@@ -106,8 +106,9 @@ class Run:
         """The episode's calls so far."""
         return self._make(calls.episode(self.job_id, name))
 
-    def add_evaluation(self, policy_version: int, metrics: Metrics) -> None:
-        self._make(calls.add_evaluation(self.job_id, policy_version, metrics))
+    def add_evaluation(self, policy_version: int, metrics: Metrics, answers: Answers | None = None) -> None:
+        """`answers` has a rollout and its reward by a name for its task, to compare versions by."""
+        self._make(calls.add_evaluation(self.job_id, policy_version, metrics, answers))
 
     def evaluations(self) -> dict[int, dict[str, float]]:
         """By policy version."""
@@ -129,6 +130,14 @@ class Run:
         """End the run at once, without a checkpoint."""
         return self._make(calls.command(self.job_id, "cancel"))
 
+    def delete(self) -> int:
+        """Delete a run that has ended, with all that is stored of it. Returns the bytes freed."""
+        return self._make(calls.delete(self.job_id))
+
+    def delete_checkpoint(self, name: str) -> int:
+        """Returns the bytes freed."""
+        return self._make(calls.delete(self.job_id, name))
+
     def __enter__(self) -> Self:
         return self
 
@@ -136,7 +145,7 @@ class Run:
         try:
             # Even after an error or Ctrl-C, what was learned is worth saving.
             if self.status().state != "cancelled":
-                self.terminate()
-        except ArborError:
-            if error is None:
+                self._make(calls.end_after(self.job_id, "terminate", error))
+        except ArborError as refusal:
+            if error is None and refusal.code != NotFound.code:  # The block may have deleted the run.
                 raise

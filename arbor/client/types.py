@@ -61,3 +61,11 @@ class RunState:
     open_groups: int = 0
     max_staleness: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    started_from: str | None = None
+    parent: dict[str, Any] | None = None
+    condition: str | None = None
+    waiting_for: str | None = None
+    end_reason: str | None = None
+    best_evaluation: dict[str, Any] | None = None
+    disk_bytes: int = 0

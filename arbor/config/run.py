@@ -141,6 +141,19 @@ class RunOptions(Section):
             defaults.pop("max_context_length", None)
         return RunOptions.parse(defaults | asked)
 
+    @staticmethod
+    def named_in(values: Mapping[str, Any]) -> frozenset[str]:
+        return frozenset({"max_seq_len": "max_context_length"}.get(key, key) for key in without_nulls(values))
+
+    def resuming(self, saved: Mapping[str, Any], asked: frozenset[str]) -> "RunOptions":
+        """With a checkpoint's options in the place of all but those that were asked for."""
+        own = self.model_dump(exclude_unset=True)
+        kept = {name: value for name, value in saved.items() if name not in asked}
+        defaults = RunOptions().model_dump()
+        # What equals the default stays unset, since `warnings` goes by what was set.
+        unset = {name for name, value in kept.items() if name in defaults and value == defaults[name]}
+        return RunOptions.parse({name: value for name, value in (own | kept).items() if name not in unset})
+
     def warnings(self) -> list[str]:
         """What these options ask for that will not happen, or is probably a mistake."""
         found = []
@@ -172,3 +185,6 @@ class RunOptions(Section):
             asked = {"logging_steps": self.logging_steps != 1, "log_completions": self.log_completions}
             found += [f"{name} has no effect without report_to: wandb" for name in asked if asked[name]]
         return found
+
+
+ALL_OPTIONS = frozenset(RunOptions.model_fields)

@@ -29,11 +29,10 @@ class ProcessList:
         """Newest first."""
         found = []
         for process, assignment in reversed(self.supervisor.children.items()):
-            runs = sorted(each for each in assignment.runs if user is None or self.catalog.run(each, user))
+            runs = sorted(each for each in assignment.runs if self.catalog.run(each, user))
             if (run_id in runs) if run_id else (runs or user is None):
-                lines = (
-                    process.tail().splitlines()[-_LOG_LINES:] if len(runs) == len(assignment.runs) else None
-                )
+                is_own = user is None or assignment.users == {user}
+                lines = process.tail().splitlines()[-_LOG_LINES:] if is_own else None
                 found.append(
                     ProcessInfo(
                         process.name,

@@ -66,7 +66,7 @@ class Trackers:
         record, socket = feed.journal.record, FeedEnd()
         command = python("arbor.monitoring.wandb_tracker", socket.address, json.dumps(self._arguments(feed)))
         process = self._supervisor.start(
-            "tracker", command, Assignment(record.model, {record.id}), owns=socket.folder
+            "tracker", command, Assignment(record.model, {record.id}, {record.owner}), owns=socket.folder
         )
         try:
             try:

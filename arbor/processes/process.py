@@ -6,13 +6,13 @@ import itertools
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
-from arbor.processes.sites import HERE, LOST, Launch, Site
+from arbor.processes.sites import HERE, KILLED, LOST, Launch, Site
 from arbor.processes.waiting import Failure, unless
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,19 @@ T = TypeVar("T")
 
 _REPORT_SECONDS = 15
 _TAIL_BYTES = 3000
+_ITS_LOG = "Its log"
+
+
+def without_log(error: ArborError) -> str:
+    """How a process ended, in the same words each time that it ends so."""
+    return str(error).partition(f". {_ITS_LOG}")[0]
 
 
 class Process:
     """A command and all its descendants, which end when this process does. Their output goes to `log`.
 
     Any end, even a failure to begin, is reported through `ended`. The folder `owns` is then removed.
+    The report quotes the log unless `is_shared`, since it may then hold one user's data and reach another.
     """
 
     def __init__(
@@ -38,8 +45,9 @@ class Process:
         grace: float = 2,
         owns: str = "",
         site: Site = HERE,
+        is_shared: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.name = name
+        self.name, self._is_shared = name, is_shared
         self.log = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid.uuid4().hex[:6]}.log"
         self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
         self.ended.set_running_or_notify_cancel()
@@ -51,7 +59,13 @@ class Process:
     def _end(self, how: str) -> None:
         self.lost = how == LOST
         how = f"was stopped because {self._why_stopped}" if self._why_stopped else how
-        self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {self.log_excerpt()}"))
+        if how == KILLED:
+            log_text = f"{_ITS_LOG} is {self.log}"
+        elif self._is_shared():
+            log_text = f"{_ITS_LOG}, {self.log}, is not quoted, since it has also worked for other users"
+        else:
+            log_text = self.log_excerpt()
+        self.ended.set_result(ProcessFailed(f"the {self.name} {how}. {log_text}"))
 
     @property
     def state(self) -> Literal["starting", "running", "stopped", "failed"]:
@@ -68,7 +82,7 @@ class Process:
             return str(error)
 
     def log_excerpt(self) -> str:
-        return f"Its log, {self.log}, " + (f"ends:\n{tail}" if (tail := self.tail()) else "is empty.")
+        return f"{_ITS_LOG}, {self.log}, " + (f"ends:\n{tail}" if (tail := self.tail()) else "is empty.")
 
     @cached_property
     def failure(self) -> Failure:

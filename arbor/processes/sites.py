@@ -36,6 +36,8 @@ _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
 # The end of a child whose machine has vanished. Connections to it may stay open for ever.
 LOST = "was lost with its machine"
+# The kernel ends a process in this way when memory runs out, and nothing reaches its log.
+KILLED = "was killed (SIGKILL), perhaps for memory"
 
 HostAndPort = tuple[str, int]
 
@@ -131,8 +133,7 @@ def _wait_for(guard: subprocess.Popen[bytes]) -> str:
         os.killpg(guard.pid, signal.SIGKILL)
     number = -code if code < 0 else code - 128
     if 0 < number <= signal.SIGTERM:
-        hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(number).name}{hint}"
+        return KILLED if number == signal.SIGKILL else f"was killed ({signal.Signals(number).name})"
     return f"exited with status {code}"
 
 

@@ -19,6 +19,15 @@ class Assignment:
     model: str
     # The ids of the runs that it has worked for.
     runs: set[str] = field(default_factory=set)
+    # Their owners, and whoever else has sampled from it.
+    users: set[str | None] = field(default_factory=set)
+
+    def add_run(self, run_id: str, owner: str | None) -> None:
+        self.runs.add(run_id)
+        self.users.add(owner)
+
+    def is_shared(self) -> bool:
+        return len(self.users) > 1
 
 
 class Supervisor:
@@ -39,7 +48,7 @@ class Supervisor:
     ) -> Process:
         for process in [child for child in self.children if child.ended.done()][:-_ENDED_REMEMBERED]:
             del self.children[process]
-        process = Process(name, command, self._logs, env, grace, owns, site)
+        process = Process(name, command, self._logs, env, grace, owns, site, assignment.is_shared)
         self.children[process] = assignment
         return process
 

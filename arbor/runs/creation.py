@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from arbor.config.run import RunOptions
+from arbor.config.run import ALL_OPTIONS, RunOptions
 from arbor.errors import InvalidInput
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.store.folders import Folders
@@ -21,6 +21,8 @@ class NewRun(ABC):
     # As the client named it, which may be a checkpoint.
     model: str
     options: RunOptions
+    # Those that the client has set. The others are defaults, which give way to a resumed checkpoint's.
+    asked: frozenset[str] = ALL_OPTIONS
     dialect: str
     user: str | None
     retry_key: str | None
@@ -39,9 +41,7 @@ class NewRun(ABC):
         stored = RunOptions.parse(record.options | record.asked_instead).model_dump() | {
             "model": record.started_from
         }
-        for key, value in (
-            self.options.model_dump(include=self.options.model_fields_set) | {"model": self.model}
-        ).items():
+        for key, value in (self.options.model_dump(include=set(self.asked)) | {"model": self.model}).items():
             if value != stored[key]:
                 raise InvalidInput(
                     f"the run named {self.name!r} has {key} {stored[key]!r}, not {value!r}; "
@@ -52,12 +52,17 @@ class NewRun(ABC):
         prefix = re.sub(
             r"[^A-Za-z0-9]+", "-", f"{id_prefix}-{start.options.suffix or (self.name or '')[:64]}-"
         )
-        asked, options = self.options.model_dump(), start.options.model_dump()
+        asked, options = self.options.model_dump(include=set(self.asked)), start.options.model_dump()
+        # Warnings about the adapter go by the one that was asked for, not by the one that it became.
+        as_asked = start.options.model_copy(
+            update={"lora": self.options.lora, "lora_config": self.options.lora_config}
+        )
         return {
             "id": self.id or prefix + uuid.uuid4().hex[:12],
             "model": start.model.name,
             "name": self.name,
             "started_from": self.model,
+            "parent": start.parent,
             "chat_template": start.model.other_template,
             "options": options,
             "asked_instead": {key: value for key, value in asked.items() if value != options[key]},
@@ -70,5 +75,5 @@ class NewRun(ABC):
             "ranks": ranks,
             "earlier_steps": start.earlier_steps,
             "saved_step": 0 if start.checkpoint else None,
-            "warnings": self.warnings + self.options.warnings() + start.warnings,
+            "warnings": self.warnings + as_asked.warnings() + start.warnings,
         }

@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from arbor.algorithms.metrics import Metrics
-from arbor.errors import RunEnded, StorageFull
+from arbor.algorithms.metrics import MAX_METRICS, Metrics
+from arbor.errors import InvalidInput, RunEnded, StorageFull
 from arbor.processes.waiting import Changes
 from arbor.store.database import Database
-from arbor.store.records import Checkpoint, RunRecord, State
+from arbor.store.evaluation_table import StoredAnswers
+from arbor.store.records import Checkpoint, Evaluation, RunRecord, State, best_of
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,11 @@ class Journal:
     def mark_running(self, weights_version: int | None) -> None:
         self._commit(replace(self.record, state="running", started=True, weights_version=weights_version))
 
+    def set_planned(self, **options: object) -> None:
+        if options != self.record.planned:
+            with suppress(RunEnded, StorageFull):
+                self._commit(replace(self.record, planned=options))
+
     def close_step(self) -> None:
         """Close a step that is not yet full, in a kind of run that can have one."""
 
@@ -73,8 +79,21 @@ class Journal:
         self._commit(replace(self.record, checkpoints=others | {name: checkpoint}))
 
     def set_checkpoints(self, checkpoints: dict[str, Checkpoint]) -> None:
-        """The one change that is allowed after the run's end."""
+        """Allowed after the run's end too."""
         self._commit_and_free_space(replace(self.record, checkpoints=checkpoints))
+
+    def add_evaluation(self, version: int, metrics: Metrics, answers: StoredAnswers | None = None) -> None:
+        """Allowed after the run's end too. The metrics join those that the version has."""
+        table, run_id = self._database.evaluations, self.record.id
+        evaluations = {each.policy_version: each for each in table.of_run(run_id)}
+        metrics = (evaluations[version].metrics if version in evaluations else {}) | metrics
+        if len(metrics) > MAX_METRICS:
+            raise InvalidInput(f"metrics: an evaluation may have {MAX_METRICS}")
+        evaluations[version] = evaluation = Evaluation(version, time.time(), metrics)
+        record = replace(self.record, best_evaluation=best_of(list(evaluations.values())))
+        with self._database.saving(record):
+            table.put(run_id, evaluation, answers)
+        self._announce(record)
 
     def warn(self, warning: str, cause: Exception | None = None) -> None:
         """The cause is for the log alone."""
@@ -83,9 +102,11 @@ class Journal:
             with suppress(RunEnded, StorageFull):
                 self._commit(replace(self.record, warnings=[*self.record.warnings, warning]))
 
-    def end(self, state: State) -> None:
+    def end(self, state: State, client_error: str | None = None) -> None:
         self._require_live()
-        self._commit_and_free_space(replace(self.record, state=state, ended_at=time.time()))
+        self._commit_and_free_space(
+            replace(self.record, state=state, ended_at=time.time(), client_error=client_error)
+        )
 
     def fail(self, error: str, new_checkpoints: dict[str, Checkpoint] | None = None) -> None:
         self._require_live()

@@ -13,7 +13,7 @@ from arbor.runs.journal import Journal, ended
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.publisher import Publisher
 from arbor.runs.recovery import Recovery, Task
-from arbor.runs.requests import CheckpointRequest, Request, Requests
+from arbor.runs.requests import CheckpointRequest, Requests, TerminationRequest
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.models.model import Model, Weights
 from arbor.store.records import Ending
@@ -37,9 +37,9 @@ class Learner(ABC):
         self.policy = self._policies.open(Weights(model), spec, holder, planner.max_staleness(options))
         self.policy.step_closed(record.step)
         pool = self.policy.pool
-        pool.assignment.runs.add(record.id)
+        pool.assignment.add_run(record.id, record.owner)
         try:
-            self._trainer = TrainerLease(record.id, plan, spec, context.trainers, pool, journal.warn)
+            self._trainer = TrainerLease(record, plan, spec, context.trainers, pool, journal.warn)
         except Exception as error:
             self._policies.release(self.policy, as_arbor_error(error))
             raise
@@ -47,6 +47,14 @@ class Learner(ABC):
             journal.warn(warning)
         if pool.spec.engine is not spec.engine:
             journal.warn(f"the {pool.spec.engine.name} engine samples, since its workers were there already")
+        batches = self._trainer.planned_batches
+        journal.set_planned(
+            bf16=plan.workload.dtype == "bfloat16",
+            max_staleness=planner.max_staleness(options),
+            max_context_length=min(options.max_context_length or model.context_length, model.context_length),
+            gradient_checkpointing=batches.checkpointing,
+            micro_batch_tokens=batches.tokens,
+        )
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)
         self._publisher = Publisher(journal, self._trainer, self.policy, self._folders)
         index = CheckpointIndex(journal, context.database, self._folders, context.limits.snapshots)
@@ -100,9 +108,9 @@ class Learner(ABC):
         request.done = True
         self._journal.changes.notify()
 
-    async def _terminate(self, request: Request) -> None:
+    async def _terminate(self, request: TerminationRequest) -> None:
         try:
-            await self._end_gracefully(Ending("succeeded", saves_final_checkpoint=True))
+            await self._end_gracefully(Ending("succeeded", True, request.client_error))
         except ProcessFailed:
             raise  # Recovery tries again.
         except ArborError as error:
@@ -114,7 +122,7 @@ class Learner(ABC):
         """How a terminated run, a finished Tinker session and a completed job all end."""
         if ending.saves_final_checkpoint and (error := await self._saver.save_named("final", {})):
             raise error
-        self._journal.end(ending.state)
+        self._journal.end(ending.state, ending.client_error)
 
     async def release(self, was_serving: bool, cause: ArborError | None) -> None:
         """The workers of a run that has ended well go on serving its last version."""

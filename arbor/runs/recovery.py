@@ -8,7 +8,8 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from arbor.errors import ArborError, as_arbor_error
+from arbor.errors import ArborError, ProcessFailed, as_arbor_error
+from arbor.processes.process import without_log
 from arbor.runs.journal import Journal
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.store.folders import Folders
@@ -48,9 +49,8 @@ class Recovery:
             log.warning(
                 "Run %s goes back to its last saved state, because %s", self._journal.record.id, error
             )
-            self._journal.warn(
-                "the trainer failed, and was brought back by a replay; the server's log says why"
-            )
+            how = without_log(error) if isinstance(error, ProcessFailed) else "the trainer failed"
+            self._journal.warn(f"{how}; the run went back to its saved state, for a replay of the work since")
             if failures == TRIES - 1:
                 # The cause may be the kernel's SIGKILL for a lack of memory, which no trainer can report.
                 self._trainer.use_less_memory()

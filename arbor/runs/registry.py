@@ -13,6 +13,7 @@ from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.starting_weights import StartingWeights, find_starting_weights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
+from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal, ended
 from arbor.runs.kinds import KINDS
 from arbor.runs.run import Run
@@ -30,6 +31,7 @@ class Registry:
         self._context, self._database, self._folders = context, context.database, context.folders
         self._catalog, self._planner, self._policies = context.catalog, context.planner, context.policies
         self._max_snapshots = context.limits.snapshots
+        self._deleter = Deleter(self._database, self._folders, self._policies.unload_under)
         # Oldest first. A run stays until it has released its devices, which is just after its end.
         self._runs: dict[str, Run] = {}
         self._naming: WeakValueDictionary[tuple[str | None, str | None], asyncio.Lock] = WeakValueDictionary()
@@ -59,7 +61,7 @@ class Registry:
 
     async def _by_name(self, new: NewRun) -> Run:
         """The user's run of this name, which goes on even if it was terminated, or else a new one."""
-        async with self._naming.setdefault((new.user, new.name), asyncio.Lock()):
+        async with self._name_lock(new.user, new.name):
             if not (record := self._catalog.named_run(new.name, new.user)):
                 return await self._create(new)
             new.require_same_as(record)
@@ -69,17 +71,30 @@ class Registry:
                 await asyncio.shield(ending.released)
             return await self._reopen(self.record(record.id, new.user))
 
+    def _name_lock(self, user: str | None, name: str | None) -> asyncio.Lock:
+        return self._naming.setdefault((user, name), asyncio.Lock())
+
     async def _reopen(self, record: RunRecord) -> Run:
         """Its checkpoint `final` becomes the state that it recovers from, as after a restart."""
         if record.state != "succeeded" or "final" not in record.checkpoints:
-            raise InvalidInput(f"the name {record.name!r} is taken, and {ended(record)}; choose another name")
+            why = (
+                f"run {record.id} has lost its checkpoint final"
+                if record.state == "succeeded"
+                else ended(record)
+            )
+            raise InvalidInput(
+                f"the name {record.name!r} is taken, and {why}; delete that run, or choose another name"
+            )
         model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
         final = Folder.at(self._folders.checkpoint(record.id, "final"))
         start = StartingWeights(model, options.model_copy(update={"resume": True}), final)
         await start.copy_for(record.id, self._folders, record.policy_version)
         self._policies.unload([record.id])
         await self.make_room(self._planner.pool_for(model, options), record.owner)
-        record = replace(record, state="running", ended_at=None, saved_step=record.policy_version)
+        record = self.record(record.id, record.owner)  # An evaluation may have been added meanwhile.
+        record = replace(
+            record, state="running", ended_at=None, client_error=None, saved_step=record.policy_version
+        )
         self._database.save_run(record)
         log.info("Run %s goes on from step %d", record.id, record.policy_version)
         return self._add(record, model)
@@ -87,7 +102,9 @@ class Registry:
     async def _create(self, new: NewRun) -> Run:
         if new.id and self._catalog.run(new.id, None):
             raise InvalidInput(f"the run {new.id} exists already")
-        start = await find_starting_weights(new.model, new.options, new.user, self._catalog, self._folders)
+        start = await find_starting_weights(
+            new.model, new.options, new.asked, new.user, self._catalog, self._folders
+        )
         if not start.checkpoint:
             options, warnings = self._planner.with_served_targets(start.model.size, start.options)
             start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
@@ -143,10 +160,21 @@ class Registry:
         return self.live(record)
 
     def checkpoints(self, record: RunRecord) -> CheckpointIndex:
-        if record.id in self._runs:
-            return self._runs[record.id].checkpoints
-        journal = Journal(record, self._database)
-        return CheckpointIndex(journal, self._database, self._folders, self._max_snapshots)
+        return CheckpointIndex(self.journal(record), self._database, self._folders, self._max_snapshots)
+
+    def journal(self, record: RunRecord) -> Journal:
+        """That of an ended run is good only until the caller next awaits."""
+        return self._runs[record.id].journal if record.id in self._runs else Journal(record, self._database)
+
+    async def delete(self, record: RunRecord) -> None:
+        async with self._name_lock(record.owner, record.name):  # So that it is not being taken up again.
+            if (ending := self._runs.get(record.id)) and not ending.record.live:
+                await asyncio.shield(ending.released)
+            await self._deleter.delete_run(self.record(record.id, record.owner))
+        self._policies.unload([record.id])
+
+    async def delete_checkpoint(self, record: RunRecord, name: str) -> None:
+        await self._deleter.delete_checkpoint(self.journal(record), name)
 
     async def close(self) -> None:
         await asyncio.gather(*(run.close() for run in self._runs.values()))

@@ -22,7 +22,12 @@ class CheckpointRequest(Request):
     metadata: dict[str, Any]
 
 
+@dataclass(eq=False)
+class TerminationRequest(Request):
+    client_error: str | None
+
+
 @dataclass
 class Requests:
     checkpoints: list[CheckpointRequest] = field(default_factory=list)
-    termination: Request | None = None
+    termination: TerminationRequest | None = None

@@ -24,13 +24,13 @@ from arbor.runs.journal import Journal, ended
 from arbor.runs.learner import Learner
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.recovery import give_up
-from arbor.runs.requests import CheckpointRequest, Request, Requests
+from arbor.runs.requests import CheckpointRequest, Request, Requests, TerminationRequest
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.policies import Key
 from arbor.sampling.policy import Policy
 from arbor.sampling.sampler import ServedModel
 from arbor.store.folders import discard
-from arbor.store.records import RunRecord
+from arbor.store.records import Condition, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Run(ABC):
     def __init__(self, journal: Journal, context: RunContext, model: Model | None) -> None:
         """Without `model`, the base model is looked up when it is first needed."""
         self.id, self.options = journal.record.id, RunOptions.parse(journal.record.options)
-        self.checkpoints = CheckpointIndex(
+        self._checkpoints = CheckpointIndex(
             journal, context.database, context.folders, context.limits.snapshots
         )
         self._journal, self._changes, self._model = journal, journal.changes, model
@@ -73,6 +73,19 @@ class Run(ABC):
     @property
     def blocked_by(self) -> ArborError | None:
         return self._lifecycle.blocked_by
+
+    @property
+    def journal(self) -> Journal:
+        return self._journal
+
+    @property
+    def condition(self) -> Condition:
+        # Housekeeping wakes it as soon as the devices are free.
+        if isinstance(self.blocked_by, DevicesBusy) and self.record.needs_trainer:
+            return "queued"
+        if self.phase.is_parked:
+            return "blocked" if self.blocked_by and not isinstance(self.blocked_by, DevicesBusy) else "parked"
+        return self.record.state
 
     async def model(self) -> Model:
         try:
@@ -117,17 +130,17 @@ class Run(ABC):
 
     async def checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
-        self.checkpoints.folder(name)  # Refuses a bad name.
+        self._checkpoints.folder(name)  # Refuses a bad name.
         self._requests.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
         try:
             await self._wait_for(request)
         finally:
             self._requests.checkpoints.remove(request)
 
-    async def terminate(self) -> None:
+    async def terminate(self, client_error: str | None = None) -> None:
         """Train what was accepted, save `final`, and end. A failure leaves the run alive."""
         async with self._terminating:
-            if request := await self._request_termination():
+            if request := await self._request_termination(client_error):
                 try:
                     await self._wait_for(request)
                 finally:
@@ -136,11 +149,11 @@ class Run(ABC):
             raise ended(self.record)
         await asyncio.shield(self.released)
 
-    async def _request_termination(self) -> Request | None:
+    async def _request_termination(self, client_error: str | None) -> Request | None:
         async with self._accepting:
             if self.record.live:
                 self._journal.close_step()
-                self._requests.termination = Request()
+                self._requests.termination = TerminationRequest(client_error)
         return self._requests.termination
 
     async def _wait_for(self, request: Request) -> None:
@@ -149,8 +162,8 @@ class Run(ABC):
         if request.error:
             raise request.error
 
-    async def cancel(self) -> None:
-        self._journal.end("cancelled")
+    async def cancel(self, client_error: str | None = None) -> None:
+        self._journal.end("cancelled", client_error)
         await asyncio.shield(self.released)
 
     def wake_if_needed(self) -> None:
@@ -218,7 +231,7 @@ class Run(ABC):
         if not self.record.live:
             self._lifecycle.on(Event.ENDED)
             with suppress(StorageFull, OSError):
-                await self.checkpoints.expire()
+                await self._checkpoints.expire()
             ending = str(ended(self.record)).replace("run", "Run", 1)
             log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ending)
 

@@ -5,6 +5,7 @@ import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
@@ -28,6 +29,7 @@ from arbor.runs.planning.planner import RunPlan
 from arbor.runs.trainers import Trainers
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
+from arbor.store.records import RunRecord
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -53,20 +55,21 @@ def _resume(algorithm: Coroutine[_Work, Any, Any], result: Result | None) -> _Wo
 class TrainerLease:
     def __init__(
         self,
-        run_id: str,
+        run: RunRecord,
         plan: RunPlan,
         spec: PoolSpec,
         trainers: Trainers,
         pool: Pool,
         warn: Callable[[str], None],
     ) -> None:
-        self._id, self._options, self._spec = run_id, plan.trainer.options, spec
+        self._id, self._options, self._spec = run.id, plan.trainer.options, spec
+        self._acquire = partial(trainers.acquire, spec, run.id, run.owner)
         self._trainers, self._pool, self._warn = trainers, pool, warn
         self.planned_batches = self._batches = plan.micro_batches_beside(pool.spec.plan)
         # A trainer of full weights reads the base model a second time, when it first needs the reference.
         self._has_reference = False
-        self._trainer = trainers.acquire(spec, run_id)
-        pool.adapter_bytes[run_id] = plan.trainer.adapter_bytes
+        self._trainer = self._acquire()
+        pool.adapter_bytes[run.id] = plan.trainer.adapter_bytes
 
     async def compute(
         self,
@@ -141,7 +144,7 @@ class TrainerLease:
 
     async def replace_if_dead(self) -> None:
         if self._trainer.failure.done():
-            dead, self._trainer = self._trainer, self._trainers.acquire(self._spec, self._id)
+            dead, self._trainer = self._trainer, self._acquire()
             await self._trainers.release(dead)
 
     async def release(self) -> None:

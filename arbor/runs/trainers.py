@@ -49,7 +49,7 @@ def _launcher(local_ranks: int, accelerate_config: Path | None) -> list[str]:
     # torch's TCP store would listen on every interface.
     flags += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
     flags += ["--main_process_port", "0"]
-    return python("accelerate.commands.launch", *flags, "--module", "arbor.trainer")
+    return python("arbor.trainer.launcher", "accelerate.commands.launch", *flags, "--module", "arbor.trainer")
 
 
 class Trainer:
@@ -175,14 +175,14 @@ class Trainers:
         self._start = partial(Trainer, config=config, layout=layout, folders=folders, supervisor=supervisor)
         self._trainers: list[Trainer] = []
 
-    def acquire(self, spec: PoolSpec, run_id: str) -> Trainer:
+    def acquire(self, spec: PoolSpec, run_id: str, owner: str | None) -> Trainer:
         alive = (trainer for trainer in self._trainers if not trainer.failure.done())
         trainer = next((trainer for trainer in alive if trainer.spec.shares_model_with(spec)), None)
         if trainer is None:
             trainer = self._start(spec)
             self._trainers.append(trainer)
         trainer.users += 1
-        trainer.assignment.runs.add(run_id)
+        trainer.assignment.add_run(run_id, owner)
         return trainer
 
     async def release(self, trainer: Trainer) -> None:

@@ -41,7 +41,7 @@ class Policies:
             )
             raise DevicesBusy(
                 f"the devices have room for {self._pools.limit} model(s) (limits.models), and are held by "
-                f"{', '.join(dict.fromkeys(holders))}; try again when those have ended or gone idle"
+                f"{', '.join(dict.fromkeys(holders))}, until those end or go idle"
             )
 
     def open(self, weights: Weights, spec: PoolSpec, holder: str, max_staleness: int | None = None) -> Policy:
@@ -77,6 +77,17 @@ class Policies:
     def unload(self, keys: list[Key]) -> None:
         for key in self._fixed.keys() & keys:
             self._drop(key)
+
+    def unload_under(self, folder: Path) -> None:
+        """The fixed weights that were read from within this folder."""
+
+        def paths(weights: Weights) -> list[Path]:
+            return [each.path for each in (weights.model.folder, weights.adapter) if each]
+
+        keys = (key for key in self._fixed if isinstance(key, Weights))
+        self.unload(
+            [key for key in keys if any(path.is_relative_to(folder.resolve()) for path in paths(key))]
+        )
 
     def _drop_oldest_idle(self) -> bool:
         oldest = list(self.idle())[:1]

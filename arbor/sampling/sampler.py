@@ -111,6 +111,7 @@ class Sampler:
     ) -> list[Choice]:
         async with served.policy() as policy, policy.pinned(request.min_version) as (version, adapter):
             pool = policy.pool
+            pool.assignment.users.add(request.user)
             if request.seed is not None and (warning := pool.spec.engine.why_seeds_are_ignored):
                 self._warn_once(warning)
             choices = await asyncio.to_thread(

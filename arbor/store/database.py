@@ -8,7 +8,7 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -17,24 +17,39 @@ from msgspec.structs import replace
 
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput, StorageFull
-from arbor.store.evaluation_table import EvaluationTable
+from arbor.store.evaluation_table import EvaluationTable, evaluations_in
 from arbor.store.folders import Folders, relocated
 from arbor.store.group_table import GroupTable
 from arbor.store.payloads import Payloads
-from arbor.store.records import DecodeRecord, RunRecord, StepRecord
-from arbor.store.schema import check_format, migrate
+from arbor.store.records import DecodeRecord, Evaluation, RunRecord, StepRecord
+from arbor.store.schema import RUN_TABLES, check_format, migrate
 from arbor.store.tinker_call_table import TinkerCallTable
 from arbor.store.transactions import transaction
 
 _RESERVE_BYTES = 2**19
+_FORMAT_WITH_EVALUATIONS = 5
 
 
 def read_records(file: Path) -> list[bytes]:
-    """Every run's record, newest first, from a database that a server may be using. Nothing is changed."""
+    """Every run's record, newest first."""
+    with _reading(file) as connection:
+        return _records(connection)
+
+
+def read_evaluations(file: Path, run_id: str) -> list[Evaluation]:
+    with _reading(file) as connection:
+        return (
+            evaluations_in(connection, run_id) if check_format(connection) >= _FORMAT_WITH_EVALUATIONS else []
+        )
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[sqlite3.Connection]:
+    """A database of any format so far, which a server may be using. Nothing is changed."""
     try:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as connection:
             check_format(connection)
-            return _records(connection)
+            yield connection
     except sqlite3.Error as error:
         raise InvalidInput(f"{file.parent} is not a storage that can be read: {error}") from None
 
@@ -51,7 +66,7 @@ class Database:
         migrate(self._sql, folders)
         self.payloads = Payloads(folders)
         self.groups = GroupTable(self._sql, self.payloads, limits)
-        self.evaluations = EvaluationTable(self._sql)
+        self.evaluations = EvaluationTable(self._sql, self.payloads, limits.group_bytes)
         self.tinker_calls = TinkerCallTable(self._sql, self.payloads, limits.group_bytes)
         # Space that is held back, so that a deletion can be recorded on a full disk.
         self._reserve = file.resolve().with_name(f".{file.resolve().name}.reserve")
@@ -60,8 +75,10 @@ class Database:
 
     def tidy(self) -> None:
         """Delete what the last server had no time to."""
-        for run in self.runs():
-            self.payloads.tidy(run.id, self.groups.payloads(run.id) | self.tinker_calls.payloads(run.id))
+        self._folders.settle_deletions(runs := list(self.runs()))
+        for run in runs:
+            tables = self.groups, self.tinker_calls, self.evaluations
+            self.payloads.tidy(run.id, {name for table in tables for name in table.payloads(run.id)})
             if not run.live:
                 shutil.rmtree(self._folders.samples(run.id).parent, ignore_errors=True)
 
@@ -85,15 +102,31 @@ class Database:
 
     def save_run(self, run: RunRecord, frees_space: bool = False) -> None:
         """`frees_space` is for a change after which files are deleted. It may use the reserve."""
-        try:
+
+        def save() -> None:
             with self.saving(run):
                 pass
+
+        self._with_reserve(save) if frees_space else save()
+
+    def delete_run(self, run_id: str) -> None:
+        """Its rows. Its files are the caller's to delete."""
+
+        def delete() -> None:
+            with transaction(self._sql, sync=True):
+                self._sql.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+                for table in RUN_TABLES:
+                    self._sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
+
+        self._with_reserve(delete)
+
+    def _with_reserve(self, write: Callable[[], None]) -> None:
+        try:
+            write()
         except StorageFull:
-            if not frees_space:
-                raise
             self._has_reserve = False
             self._reserve.unlink(missing_ok=True)
-            self.save_run(run)
+            write()
 
     def _hold_reserve(self) -> None:
         if not self._has_reserve:
@@ -110,6 +143,11 @@ class Database:
         """Newest first."""
         return map(self._decode, _records(self._sql))
 
+    def run_built_on(self, folder: Path) -> RunRecord | None:
+        """A run whose base model is within this folder, and that so needs it to stay as it is."""
+        folder, runs = folder.resolve(), (run for run in self.runs() if run.started or run.live)
+        return next((run for run in runs if Path(run.model).is_relative_to(folder)), None)
+
     def _decode(self, stored: bytes) -> RunRecord:
         record = self._decode_record(stored)
         return replace(record, model=relocated(record.model, self._folders.root))
@@ -122,9 +160,15 @@ class Database:
         )
 
     def steps(self, run_id: str, after: int, limit: int) -> list[StepRecord]:
-        rows = self._sql.execute(
+        return [
+            StepRecord(number, at, json.decode(metrics))
+            for number, at, metrics in self.step_rows(run_id, after, limit)
+        ]
+
+    def step_rows(self, run_id: str, after: int, limit: int) -> list[tuple[int, float | None, bytes]]:
+        """As `steps`, with the metrics left as JSON."""
+        return self._sql.execute(
             "SELECT number, finished_at, metrics FROM steps "
             "WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?",
             (run_id, after, limit),
-        )
-        return [StepRecord(number, at, json.decode(metrics)) for number, at, metrics in rows]
+        ).fetchall()

@@ -1,38 +1,85 @@
-"""What clients have measured of a run's policy versions."""
+"""What clients have measured of a run's policy versions, and the answers that they measured it on."""
 
+import asyncio
 import sqlite3
-import time
+from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec import json
 
+from arbor.algorithms.rollouts import Rollout
+from arbor.store.payloads import Payload, Payloads
 from arbor.store.records import Evaluation
-from arbor.store.transactions import transaction
+
+# By the client's name for the task.
+Answers = dict[str, Rollout]
+MAX_ANSWERS = 256
+
+
+@dataclass(frozen=True)
+class StoredAnswers:
+    payload: Payload
+    count: int
+
+
+def evaluations_in(sql: sqlite3.Connection, run_id: str) -> list[Evaluation]:
+    rows = sql.execute("SELECT * FROM evaluations WHERE run_id = ? ORDER BY policy_version", (run_id,))
+    # Database format 5 has no columns for answers.
+    return [
+        Evaluation(version, at, json.decode(metrics), *later[2:]) for _, version, at, metrics, *later in rows
+    ]
 
 
 class EvaluationTable:
-    def __init__(self, sql: sqlite3.Connection) -> None:
-        self._sql = sql
+    def __init__(self, sql: sqlite3.Connection, payloads: Payloads, answer_bytes_per_run: int) -> None:
+        self._sql, self._payloads, self._answer_bytes = sql, payloads, answer_bytes_per_run
 
-    def put(self, run_id: str, policy_version: int, metrics: dict[str, float]) -> Evaluation:
-        """A version has one evaluation, so a repeated request adds none."""
-        evaluation = Evaluation(policy_version, time.time(), metrics)
-        with transaction(self._sql, sync=True):
-            self._sql.execute(
-                "INSERT OR REPLACE INTO evaluations VALUES (?, ?, ?, ?)",
-                (run_id, policy_version, evaluation.created_at, json.encode(metrics)),
-            )
-        return evaluation
+    def put(self, run_id: str, evaluation: Evaluation, answers: StoredAnswers | None) -> None:
+        """Within `Database.saving`. A version has one evaluation, whose answers stay unless replaced."""
+        version = evaluation.policy_version
+        self._sql.execute(
+            "INSERT INTO evaluations (run_id, policy_version, created_at, metrics) VALUES (?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET created_at = excluded.created_at, metrics = excluded.metrics",
+            (run_id, version, evaluation.created_at, json.encode(evaluation.metrics)),
+        )
+        if answers:
+            self._set_answers(run_id, version, answers.payload.name, answers.payload.size, answers.count)
+            self._prune(run_id, version)
 
-    def metrics(self, run_id: str, policy_version: int) -> dict[str, float]:
-        query = "SELECT metrics FROM evaluations WHERE run_id = ? AND policy_version = ?"
-        row = self._sql.execute(query, (run_id, policy_version)).fetchone()
-        return json.decode(row[0], type=dict[str, float]) if row else {}
+    def _set_answers(self, run_id: str, version: int, payload: str | None, size: int, count: int) -> None:
+        self._payloads.drop(run_id, [self._payload(run_id, version)])
+        self._sql.execute(
+            "UPDATE evaluations SET payload = ?, size = ?, answers = ? "
+            "WHERE run_id = ? AND policy_version = ?",
+            (payload, size, count, run_id, version),
+        )
+
+    def _prune(self, run_id: str, newest: int) -> None:
+        """The oldest answers make way, but for the very first, which show where training began."""
+        query = "SELECT policy_version, size FROM evaluations WHERE run_id = ? AND answers ORDER BY 1"
+        sizes = dict(self._sql.execute(query, (run_id,)).fetchall())
+        total = sum(sizes.values())
+        for version in list(sizes)[1:]:
+            if total > self._answer_bytes and version != newest:
+                self._set_answers(run_id, version, None, 0, 0)
+                total -= sizes[version]
 
     def of_run(self, run_id: str) -> list[Evaluation]:
-        rows = self._sql.execute(
-            "SELECT policy_version, created_at, metrics FROM evaluations WHERE run_id = ? ORDER BY 1",
-            (run_id,),
-        )
-        return [
-            Evaluation(version, created_at, json.decode(metrics)) for version, created_at, metrics in rows
-        ]
+        return evaluations_in(self._sql, run_id)
+
+    async def answers(self, run_id: str, version: int) -> Answers:
+        while payload := self._payload(run_id, version):
+            with suppress(FileNotFoundError):
+                return await asyncio.to_thread(self._payloads.read, run_id, payload, Answers)
+            if payload == self._payload(run_id, version):  # Otherwise it was replaced meanwhile.
+                break
+        return {}
+
+    def _payload(self, run_id: str, version: int) -> str | None:
+        query = "SELECT payload FROM evaluations WHERE run_id = ? AND policy_version = ?"
+        row = self._sql.execute(query, (run_id, version)).fetchone()
+        return row[0] if row else None
+
+    def payloads(self, run_id: str) -> set[str]:
+        query = "SELECT payload FROM evaluations WHERE run_id = ? AND payload IS NOT NULL"
+        return {name for (name,) in self._sql.execute(query, (run_id,))}

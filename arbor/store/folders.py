@@ -5,63 +5,16 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from arbor.config.basics import GIB
 from arbor.errors import InvalidInput, StorageFull
-from arbor.protocol.filenames import MANIFEST_FILE
 from arbor.store.records import RunRecord
 
-# Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
-MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
-CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
 # Work is refused before it takes the last of the disk, which logs and the database need.
 _MIN_FREE_BYTES = 2**20
-
-
-class Manifest(msgspec.Struct):
-    """What a checkpoint folder says of itself."""
-
-    format: int
-    job_id: str
-    base_model: str
-    step: int
-    # The steps of the runs that this one resumed.
-    earlier_steps: int = 0
-    # The base model's.
-    revision: str | None = None
-    # Whether a run that starts from it takes up its optimizer and schedule.
-    resumable: bool = True
-
-
-def write_manifest(folder: Path, run: RunRecord) -> None:
-    """Add what the trainer does not know to a folder that it has written."""
-    manifest = Manifest(
-        CHECKPOINT_FORMAT,
-        run.id,
-        run.model,
-        run.policy_version,
-        run.earlier_steps,
-        run.revision,
-        run.resumable,
-    )
-    (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    if not (folder / MANIFEST_FILE).is_file():
-        return None
-    fields = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes())
-    if fields["format"] > CHECKPOINT_FORMAT:
-        raise InvalidInput(f"{folder} has checkpoint format {fields['format']}, from a newer Arbor")
-    for upgrade in MANIFEST_UPGRADES[fields["format"] - 1 :]:
-        fields = upgrade(fields)
-    return msgspec.convert(fields, Manifest)
 
 
 def relocated(model: str, root: Path) -> str:
@@ -89,6 +42,18 @@ def require_disk_space(folder: Path, size: int) -> None:
         )
 
 
+def size_on_disk(folder: Path | str) -> int:
+    """In bytes. Files may come and go meanwhile."""
+    size = 0
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                size += (
+                    size_on_disk(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
+                )
+    return size
+
+
 class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -102,6 +67,21 @@ class Folders:
             _settle(old.with_name(old.stem[1:]), trash=self.scratch())
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(exist_ok=True)
+
+    def settle_deletions(self, runs: list[RunRecord]) -> None:
+        """After a crash in `deleting`, put back what the records still have, and delete the rest."""
+        stored = {self.run(run.id) for run in runs}
+        stored |= {self.checkpoint(run.id, name) for run in runs for name in run.checkpoints}
+        for pattern in (".*.deleted", "*/checkpoints/.*.deleted"):
+            for hidden in list(self._runs.glob(pattern)):
+                folder = hidden.with_name(hidden.stem[1:])
+                hidden.rename(folder) if folder in stored and not folder.exists() else shutil.rmtree(hidden)
+
+    def run(self, run_id: str) -> Path:
+        return self._runs / run_id
+
+    def tokenizer(self, run_id: str) -> Path:
+        return self._runs / run_id / "tokenizer"
 
     def run_holding(self, path: Path) -> str | None:
         """The id of the run in whose folder this resolved path lies. Staging gives "", which is nobody's."""
@@ -136,7 +116,8 @@ class Folders:
             "state": run.saved_step if run.live or (run.error and run.started) else None,
         } | ({} if run.live else {"data": None})
         folders = (self._runs / run.id / kind for kind in wanted)
-        return [
+        unused = [] if run.started or run.live else [self.tokenizer(run.id)]
+        return unused + [
             path for folder in folders for path in folder.glob("*") if path.name != str(wanted[folder.name])
         ]
 
@@ -160,7 +141,7 @@ class Folders:
 
     def size(self, run_id: str, name: str) -> int:
         """A checkpoint's size in bytes."""
-        return sum(file.stat().st_size for file in self.checkpoint(run_id, name).rglob("*") if file.is_file())
+        return size_on_disk(self.checkpoint(run_id, name))
 
     def scratch(self) -> Path:
         """A path that nothing else has. Whatever is left there goes when the server next starts."""
@@ -169,6 +150,22 @@ class Folders:
     async def remove(self, folders: Iterable[Path]) -> None:
         """Each is renamed first, so its name is free at once and it is never seen half deleted."""
         await discard(*[folder.rename(self.scratch()) for folder in folders if folder.exists()])
+
+    @asynccontextmanager
+    async def deleting(self, folders: Iterable[Path]) -> AsyncIterator[None]:
+        """The block takes runs or checkpoints out of the database, without awaiting. Their folders then go.
+
+        Each is hidden first, so that a crash leaves it whole and recorded, or neither.
+        """
+        with ExitStack() as undo:
+            hidden = []
+            for folder in filter(Path.exists, folders):
+                hidden.append(folder.rename(folder.with_name(f".{folder.name}.deleted")))
+                undo.callback(hidden[-1].rename, folder)
+            _sync(*{each.parent for each in hidden})
+            yield
+            undo.pop_all()
+        await self.remove(hidden)
 
     @asynccontextmanager
     async def writing(self, target: Path, sync: bool) -> AsyncIterator[Path]:

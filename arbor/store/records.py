@@ -10,7 +10,14 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
+from arbor.config.run import ALL_OPTIONS, RunOptions
+
 State = Literal["starting", "running", "succeeded", "failed", "cancelled"]
+# A state as people are told it.
+Condition = State | Literal["queued", "parked", "blocked", "interrupted"]
+
+# The metrics by which evaluations are ranked, in the order of preference. For each, higher is better.
+_SCORES = ("score", "accuracy", "reward")
 
 
 class Checkpoint(Struct, frozen=True):
@@ -43,6 +50,32 @@ class Evaluation(Struct, frozen=True):
     policy_version: int
     created_at: float
     metrics: dict[str, float]
+    # How many tasks' answers are kept with it.
+    answers: int = 0
+
+
+class BestEvaluation(Struct, frozen=True):
+    policy_version: int
+    metric: str
+    value: float
+
+
+def best_of(evaluations: list[Evaluation]) -> BestEvaluation | None:
+    for metric in _SCORES:
+        if scores := [
+            (each.metrics[metric], each.policy_version) for each in evaluations if metric in each.metrics
+        ]:
+            value, version = max(scores)
+            return BestEvaluation(version, metric, value)
+    return None
+
+
+class Parent(Struct, frozen=True):
+    """The checkpoint of another run that a run began from."""
+
+    job_id: str
+    checkpoint: str
+    step: int
 
 
 class GroupCounts(Struct, frozen=True):
@@ -57,6 +90,7 @@ class Ending(Struct, frozen=True):
 
     state: State
     saves_final_checkpoint: bool
+    client_error: str | None = None
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
@@ -70,6 +104,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     has_tinker_paths: ClassVar[bool] = False
     # Completes "run ID ..." once it has succeeded.
     success_wording: ClassVar[str] = "was terminated"
+    # The run options that have an effect on it.
+    option_names: ClassVar[frozenset[str]] = ALL_OPTIONS
 
     # A key of `KINDS` in runs/kinds.py.
     kind: str
@@ -85,8 +121,11 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     name: str | None = None
     # The model as the client named it, which may be a checkpoint.
     started_from: str | None = None
+    parent: Parent | None = None
     # What the client had asked of the options that such a checkpoint decided.
     asked_instead: dict[str, Any] = field(default_factory=dict)
+    # The values that the planner gave to options when the run last woke.
+    planned: dict[str, Any] = field(default_factory=dict)
     # The text of a template that takes the place of the base model's own.
     chat_template: str | None = None
     # None on a server without keys.
@@ -103,6 +142,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     started: bool = False
     ended_at: float | None = None
     error: str | None = None
+    # What stopped the client's script, if that is why the client ended the run.
+    client_error: str | None = None
     warnings: list[str] = field(default_factory=list)
 
     # The last step that is closed, and the last that is trained and served.
@@ -113,6 +154,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The step whose weights and optimizer are on disk. Recovery replays the steps after it.
     saved_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    best_evaluation: BestEvaluation | None = None
 
     # Oldest first.
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
@@ -120,6 +162,39 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     @property
     def live(self) -> bool:
         return self.state in ("starting", "running")
+
+    @property
+    def condition(self) -> Condition:
+        """As far as the record tells. A live run's phase tells more."""
+        if self.state == "starting" and self.queues_to_start:
+            return "queued"
+        return "interrupted" if self.client_error and not (self.live or self.error) else self.state
+
+    @property
+    def end_reason(self) -> str | None:
+        if self.live:
+            return None
+        if self.error:
+            return f"it failed: {self.error.splitlines()[0]}"
+        if self.client_error:
+            return f"its client stopped on an error: {self.client_error}"
+        return f"it {self.success_wording if self.state == 'succeeded' else 'was cancelled'}"
+
+    @property
+    def options_in_effect(self) -> dict[str, Any]:
+        options = RunOptions.parse(self.options)
+        adapter = {
+            "lora": bool(options.adapter),
+            "lora_config": options.adapter and options.adapter.model_dump(),
+        }
+        values = options.model_dump() | adapter | self.planned
+        return {name: value for name, value in values.items() if name in self.option_names}
+
+    @property
+    def options_to_resume(self) -> dict[str, Any]:
+        """For a run that goes on from one of its checkpoints. The checkpoint's own files tell the rest."""
+        names = self.option_names - {"suffix", "resume", "lora", "lora_config", "chat_template"}
+        return RunOptions.parse(self.options).model_dump(include=set(names))
 
     def holds_name(self, name: str | None) -> bool:
         """A run that ended before its first step leaves its name free."""
@@ -184,11 +259,6 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     def groups_in_open_step(self) -> int:
         """Those that count towards its size."""
         return 0
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """Further lines for `arbor runs`, by label."""
-        return {}
 
     @property
     def wandb_arguments(self) -> dict[str, Any]:

@@ -81,7 +81,16 @@ MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
         PRIMARY KEY (run_id, policy_version)
     );
     """,
+    """
+    ALTER TABLE evaluations ADD COLUMN payload TEXT;
+    ALTER TABLE evaluations ADD COLUMN size INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE evaluations ADD COLUMN answers INTEGER NOT NULL DEFAULT 0;
+    """,
 ]
+
+
+# Beside `runs`, these have rows of a run's, under `run_id`.
+RUN_TABLES = ("steps", "groups", "retry_keys", "instructions", "answers", "evaluations")
 
 
 def check_format(connection: sqlite3.Connection) -> int:

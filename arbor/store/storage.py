@@ -1,10 +1,11 @@
 """A storage folder, held by one server at a time."""
 
 import fcntl
+import socket
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from arbor.store.folders import Folders
 from arbor.store.records import DecodeRecord
 
 DATABASE_FILE = "arbor.db"
+_LOCK_FILE, _URL_FILE = "lock", "url"
 
 # SQLite's write-ahead log needs shared memory, which these cannot give.
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "fuse.")
@@ -33,7 +35,8 @@ class Storage:
         try:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
-                opened.enter_context(_locked(root / "lock"))
+                opened.enter_context(_locked(root / _LOCK_FILE))
+                (root / _URL_FILE).unlink(missing_ok=True)
                 if database:
                     _link(root / DATABASE_FILE, database)
                 if (root / DATABASE_FILE).is_symlink():
@@ -53,6 +56,22 @@ class Storage:
 
     def close(self) -> None:
         self._opened.close()
+
+    def announce(self, url: str) -> None:
+        """Tell commands on this machine where the storage's server listens."""
+        with suppress(OSError):
+            (self.folders.root / _URL_FILE).write_text(f"{socket.gethostname()} {url}")
+
+
+def server_url(root: Path) -> str | None:
+    """Of the server on this machine that holds the storage, if one does."""
+    with suppress(FileNotFoundError), (root / _LOCK_FILE).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            host, _, url = (root / _URL_FILE).read_text().partition(" ")
+            return url if host == socket.gethostname() else None
+    return None
 
 
 @contextmanager

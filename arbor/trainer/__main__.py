@@ -32,7 +32,7 @@ def _join_ranks(arguments: argparse.Namespace) -> PartialState:
     return PartialState(cpu=arguments.device == "cpu", rank=rank, world_size=ranks, **group)
 
 
-@record  # torchrun then ends its own report with the cause, where the server looks for it.
+@record  # For `launcher.py`, which ends the log with the cause, where the server looks for it.
 def main() -> None:
     parser = argparse.ArgumentParser()
     for flag in ("--rendezvous", "--model-name", "--model-path", "--dtype", "--device"):

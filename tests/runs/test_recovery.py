@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from arbor import ArborError
-from arbor.store.folders import read_manifest
+from arbor.store.manifests import read_manifest
 from scripts import chaos
 from tests import tiny
 from tests.jobs import final_of, finished, preferences, steps_of, submit

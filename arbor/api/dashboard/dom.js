@@ -1,16 +1,26 @@
 // Building the page. A string only ever becomes a text node, so nothing from the server is read as markup.
 
+// By element: what is set as a property, since an attribute could not hold it or would not change it.
+const properties = new WeakMap();
+const isProperty = (name) => name.startsWith("on") || ["checked", "value"].includes(name);
+
 function fill(element, attributes, children) {
+  const own = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    if (isProperty(name)) own[name] = value;
     else if (name === "style") Object.assign(element.style, value);
-    else if (value !== false) element.setAttribute(name, value);
+    else if (value !== false && value != null) element.setAttribute(name, value);
   }
-  element.append(...present(children));
-  return element;
+  element.append(...nodes(children));
+  properties.set(element, own);
+  return Object.assign(element, own);
 }
 
-const present = (children) => children.flat(2).filter((child) => child || child === 0);
+const nodes = (children) =>
+  children
+    .flat(Infinity)
+    .filter((child) => child || child === 0)
+    .map((child) => (child instanceof Node ? child : new Text(child)));
 
 export const html = (tag, attributes = {}, ...children) =>
   fill(document.createElement(tag), attributes, children);
@@ -18,14 +28,39 @@ export const html = (tag, attributes = {}, ...children) =>
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-const shown = new WeakMap();
+/**
+ * Gives an element these children by changing only what differs. Focus, selected text, scroll positions and
+ * opened details therefore outlast an update. A child with `data-key` is matched by that, wherever it moves.
+ */
+export function show(parent, ...children) {
+  const old = Map.groupBy(parent.childNodes, identity);
+  const wanted = nodes(children).map((node) => {
+    const match = old.get(identity(node))?.shift();
+    return match ? update(match, node) : node;
+  });
+  for (const unused of old.values()) unused.forEach((node) => node.remove());
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
 
-/** Draws again only when the data has changed, which leaves selections and scroll positions alone. */
-export function show(parent, data, draw) {
-  const key = JSON.stringify(data);
-  if (shown.get(parent) === key) return;
-  shown.set(parent, key);
-  parent.replaceChildren(...present([draw(data)]));
+const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? node.className ?? ""}`;
+
+function update(old, fresh) {
+  if (old === fresh) return old;
+  if (old instanceof Text) return old.data === fresh.data ? old : Object.assign(old, { data: fresh.data });
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    // The page's security policy allows styles only through this property.
+    if (name === "style") old.style.cssText = fresh.style.cssText;
+    else if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  show(old, [...fresh.childNodes]);
+  return Object.assign(old, properties.get(fresh));
 }
 
 export const section = (title, ...children) => html("section", {}, html("h2", {}, title), children);
@@ -34,13 +69,20 @@ export const quiet = (...text) => html("span", { class: "quiet" }, text);
 
 export const badge = (state) => html("span", { class: `badge ${state}` }, state);
 
-export function number(value) {
-  const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e7)) return Number(value.toPrecision(3)).toExponential();
-  return size >= 1000 ? Math.round(value).toLocaleString("en") : String(Number(value.toPrecision(3)));
+export const notice = (tone, ...text) => html("p", { class: `notice ${tone}` }, text);
+
+export const facts = (...texts) => quiet(texts.flat().filter(Boolean).join(" · "));
+
+export const button = (text, onclick, attributes = {}) => html("button", { onclick, ...attributes }, text);
+
+/** A heading may be a whole `th`, and a cell a whole `td`. Each row is its key and its cells. */
+export function table(headings, rows) {
+  const cells = (tag, contents) =>
+    contents.map((each) => (each?.localName === tag ? each : html(tag, {}, each)));
+  const body = rows.map(([key, contents]) => html("tr", { "data-key": key }, cells("td", contents)));
+  return html(
+    "div",
+    { class: "table" },
+    html("table", {}, html("thead", {}, html("tr", {}, cells("th", headings))), html("tbody", {}, body)),
+  );
 }
-
-export const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-
-export const moment = (seconds) =>
-  new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

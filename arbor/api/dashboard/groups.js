@@ -1,164 +1,146 @@
-// Browsing a run's groups: a step, one of its groups, and that group's completions side by side.
+// Browsing a run's groups: a step, one of its groups, and that group's rollouts.
 
-import { html, mean, number, quiet, show } from "./dom.js";
-import { read, routeOf } from "./server.js";
+import { change, here, isLinkTo, note } from "./address.js";
+import { AS_CONVERSATION, figure, rollouts } from "./conversation.js";
+import { button, html, notice, quiet, section, show } from "./dom.js";
+import { distinguishing, mean, number } from "./format.js";
+import { oneAtATime, read, routeOf } from "./server.js";
 
 const ITEMS_PER_PAGE = 32;
 
+const asked = (name) => Math.max(0, Number.parseInt(here().query.get(name)) || 0);
+
+/** A group that is shown goes into the address, and so stays, unless the reader asks to follow the run. */
 export class Groups {
-  // The step that the reader chose, or null to follow the newest.
-  chosen = null;
-  choice = {};
-  turn = 0;
+  follows = false;
+  isLinked = isLinkTo("step") || isLinkTo("group");
+  input = html("input", {
+    type: "number",
+    min: 1,
+    id: "step",
+    onchange: () => this.pick(this.input.valueAsNumber),
+  });
+  follow = button("Follow the newest", () => this.setFollowing(!this.follows));
+  list = html("div", { class: "groups" });
+  // Whoever begins to read stops following.
+  detail = html("div", { onpointerdown: () => this.follows && this.setFollowing(false) });
 
-  constructor(id, onTrouble) {
+  constructor(id) {
     this.route = `${routeOf(id)}/groups`;
-    this.choose = (change) => {
-      Object.assign(this, change);
-      this.refresh().catch(onTrouble);
-    };
-    const move = (label, text, by) =>
-      html("button", { "aria-label": label, onclick: () => this.pick(this.step + by) }, text);
-    this.input = html("input", {
-      type: "number",
-      min: 1,
-      id: "step",
-      onchange: () => this.pick(this.input.valueAsNumber),
-    });
-    this.follow = html(
-      "button",
-      { onclick: () => this.choose({ chosen: null, choice: {} }) },
-      "Follow the newest",
-    );
+    const move = (label, text, by) => button(text, () => this.pick(this.step + by), { "aria-label": label });
     const picker = [move("Earlier step", "‹", -1), this.input, move("Later step", "›", 1), this.follow];
-    this.list = html("div", { class: "groups" });
-    this.detail = html("div");
-    this.element = html(
-      "div",
-      {},
-      html("div", { class: "controls" }, html("label", { for: "step" }, "Step"), picker),
-      this.list,
-      this.detail,
-    );
+    const controls = html("div", { class: "controls" }, html("label", { for: "step" }, "Step"), picker);
+    this.element = section("Groups", controls, this.list, this.detail);
   }
 
-  get step() {
-    return this.chosen ?? this.newest;
+  pick = (wanted) => {
+    this.follows = false;
+    const step = Math.min(Math.max(1, Math.round(wanted) || 1), this.run.step + 1);
+    this.input.value = step;
+    change({ step, group: null, offset: null });
+  };
+
+  setFollowing(follows) {
+    this.follows = follows;
+    change({});
   }
 
-  pick(step) {
-    this.choose({ chosen: Math.min(Math.max(1, Math.round(step) || 1), this.run.step + 1), choice: {} });
+  scrollIfLinked() {
+    if (this.isLinked) this.element.scrollIntoView();
+    this.isLinked = false;
   }
 
-  async update(run) {
+  update = oneAtATime(async (run) => {
+    this.run = run;
+    this.follow.setAttribute("aria-pressed", this.follows);
+    const newest = Math.max(1, run.step);
+    if (this.follows && asked("step") !== newest) note({ step: newest, group: null, offset: null });
     // A step that is still open gains groups. A closed one never changes.
-    const grew = this.step > this.run?.step && run.groups.accepted > this.run.groups.accepted;
-    Object.assign(this, { run, newest: Math.max(1, run.step) });
-    if (grew || this.step !== this.drawn) await this.refresh();
-  }
+    const wanted = (step) =>
+      JSON.stringify([step, asked("group"), asked("offset"), step > run.step && run.groups.accepted]);
+    const address = location.hash;
+    if (!this.element.isConnected || wanted(asked("step") || newest) === this.drawn) return;
 
-  async refresh() {
-    const [turn, step] = [++this.turn, this.step];
-    const { data } = await read(this.route, { step });
-    const { number = (data.find((group) => !group.skipped) ?? data[0])?.number, offset = 0 } = this.choice;
-    const query = { offset, limit: ITEMS_PER_PAGE, new_only: true };
-    const group = number && (await read(`${this.route}/${number}`, query));
-    if (turn !== this.turn) return;
-
-    this.drawn = step;
-    if (this.chosen || document.activeElement !== this.input) this.input.value = step;
-    this.follow.setAttribute("aria-pressed", this.chosen === null);
-    const go = (choice) => this.choose({ chosen: step, choice: { number, ...choice } });
-    show(this.list, [step, data, number], () =>
-      data.length
-        ? data.map((each) => tab(each, each.number === number, go))
-        : quiet(
-            step > this.run.step
-              ? "No group has been posted for this step."
-              : "This step's groups are no longer kept.",
-          ),
+    const offset = asked("offset");
+    const { step, groups, group } = await this.read(asked("step"), asked("group"), offset, newest);
+    if (location.hash !== address) return;
+    if (group) note({ step, group: group.number });
+    if (step !== this.step) this.input.value = step;
+    Object.assign(this, { step, drawn: wanted(step) });
+    show(this.list, groups.length ? this.tabs(groups, group) : quiet(this.whyEmpty(step)));
+    const lacking =
+      groups.length > 0 && quiet(`This step has no group ${asked("group")}, or keeps it no longer.`);
+    show(
+      this.detail,
+      group ? html("div", { "data-key": `${group.number} ${offset}` }, detail(group, offset)) : lacking,
     );
-    show(this.detail, [group, offset], () => group && [drawGroup(group), pager(group, offset, go)]);
+  });
+
+  async read(askedStep, askedGroup, offset, newest) {
+    const readGroup = (number) =>
+      read(`${this.route}/${number}`, { offset, limit: ITEMS_PER_PAGE, ...AS_CONVERSATION });
+    const known = askedGroup && !askedStep ? await readGroup(askedGroup) : null;
+    const step = askedStep || known?.step || newest;
+    const { data: groups } = await read(this.route, { step });
+    const chosen = askedGroup
+      ? groups.find((each) => each.number === askedGroup)
+      : (groups.find((each) => !each.skipped) ?? groups[0]);
+    return { step, groups, group: known ?? (chosen && (await readGroup(chosen.number))) };
+  }
+
+  whyEmpty(step) {
+    return step > this.run.step
+      ? "No group has been posted for this step."
+      : "This step's groups are no longer kept.";
+  }
+
+  tabs(groups, shown) {
+    const scored = groups.filter((group) => !group.skipped);
+    const format = distinguishing(
+      scored.map((group) => mean(group.rewards)),
+      6,
+    );
+    return groups.map((group) => {
+      const choose = () => {
+        this.follows = false;
+        change({ step: group.step, group: group.number, offset: null });
+      };
+      const summary = quiet(group.skipped ? "skipped" : `mean ${format(mean(group.rewards))}`);
+      const attributes = { "aria-pressed": String(group.number === shown?.number), "data-key": group.number };
+      return button([`Group ${group.number} `, summary], choose, attributes);
+    });
   }
 }
 
-function tab(group, selected, go) {
-  const attributes = { "aria-pressed": String(selected), onclick: () => go({ number: group.number }) };
-  return html(
-    "button",
-    attributes,
-    `Group ${group.number} `,
-    quiet(group.skipped ? "skipped" : `mean ${number(mean(group.rewards))}`),
-  );
-}
-
-function pager(group, offset, go) {
-  const total = group.rewards.length;
-  const turn = (text, to) =>
-    html("button", { disabled: to < 0 || to >= total, onclick: () => go({ offset: to }) }, text);
-  const range = quiet(`${offset + 1} to ${offset + group.items.length} of ${total}`);
-  return (
-    total > ITEMS_PER_PAGE &&
-    html(
-      "div",
-      { class: "controls" },
-      turn("Previous", offset - ITEMS_PER_PAGE),
-      range,
-      turn("Next", offset + ITEMS_PER_PAGE),
-    )
-  );
-}
-
-function drawGroup({ items, skipped }) {
-  const first = items[0]?.calls[0].prompt;
-  const shared = items.every((item) => item.calls[0].prompt === first) ? first : "";
+function detail(group, offset) {
+  const { items, rewards, skipped } = group;
+  const format = distinguishing([...rewards, ...items.map((item) => item.shaped_reward)]);
   return [
-    skipped && html("p", { class: "notice" }, `Skipped: ${skipped}.`),
-    shared && prompt(shared, true),
-    html(
-      "div",
-      { class: "items" },
-      items.map((item) => drawItem(item, shared)),
-    ),
+    skipped && notice("warned", `Skipped: ${skipped}.`),
+    rollouts(items.map((item, key) => card(item, key, format))),
+    rewards.length > ITEMS_PER_PAGE && pager(offset, items.length, rewards.length),
   ];
 }
 
-const prompt = (text, open) =>
-  html(
-    "details",
-    { open },
-    html("summary", {}, "Prompt"),
-    html("pre", { class: "prompt", dir: "auto" }, text),
-  );
-
-function drawItem({ reward, advantage, masked, calls }, shared) {
-  const tone = advantage > 0 ? "better" : advantage < 0 ? "worse" : "";
-  const notes = [
-    `${calls.reduce((sum, call) => sum + call.completion_tokens, 0)} tokens`,
-    calls.some((call) => call.finish_reason === "length") && "truncated",
-    masked && "masked",
-    calls.some((call) => call.policy_version === null) && "retokenized",
+function card({ reward, shaped_reward, advantage, masked, calls }, key, format) {
+  const header = [
+    figure("Reward", format(reward), "reward"),
+    shaped_reward !== reward && figure("After the length penalty", format(shaped_reward), "shaped"),
+    figure("Advantage", (advantage > 0 ? "+" : "") + number(advantage), "advantage"),
   ];
-  // The server has already cut each later prompt to what is new.
-  const news = ({ prompt }, index) => (index ? prompt : prompt.slice(shared.length));
+  const tone = advantage > 0 ? "better" : advantage < 0 && "worse";
+  return { key, tone, header, calls, notes: [masked && "masked"] };
+}
+
+function pager(offset, shown, total) {
+  const turn = (text, to) =>
+    button(text, () => change({ offset: to || null }), { disabled: to < 0 || to >= total });
+  const range = quiet(`${offset + 1} to ${offset + shown} of ${total}`);
   return html(
-    "article",
-    { class: tone },
-    html(
-      "header",
-      {},
-      html("span", {}, quiet("Reward "), html("b", {}, number(reward))),
-      html(
-        "span",
-        {},
-        quiet("Advantage "),
-        html("b", { class: "advantage" }, (advantage > 0 ? "+" : "") + number(advantage)),
-      ),
-    ),
-    calls.map((call, index) => [
-      news(call, index) && prompt(news(call, index), false),
-      html("pre", { class: "completion", dir: "auto" }, call.completion),
-    ]),
-    html("footer", {}, quiet(notes.filter(Boolean).join(" · "))),
+    "div",
+    { class: "controls" },
+    turn("Previous", offset - ITEMS_PER_PAGE),
+    range,
+    turn("Next", offset + ITEMS_PER_PAGE),
   );
 }

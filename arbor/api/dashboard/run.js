@@ -1,79 +1,119 @@
 // The page of one run.
 
-import { badge, html, moment, number, quiet, section, show } from "./dom.js";
+import { cancelRun, deleteCheckpoint, deleteRuns } from "./actions.js";
+import { pathOf } from "./address.js";
+import { Curves } from "./curves.js";
+import { button, facts, html, notice, quiet, section, show, table } from "./dom.js";
+import { Evaluations } from "./evaluations.js";
+import { bytes, moment, number } from "./format.js";
 import { Groups } from "./groups.js";
+import { History } from "./history.js";
+import { badgesOf, isLive, kindOf, nameOf, optionsOf, optionText, progressOf } from "./labels.js";
 import { Processes } from "./processes.js";
-import { read, routeOf } from "./server.js";
-import { Steps } from "./steps.js";
-
-const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
-
-export const kindOf = (run) => KINDS[run.kind] ?? run.kind;
-export const stateOf = (run) => badge(run.parked ? "parked" : run.state);
-export const progressOf = (run) =>
-  `step ${number(run.policy_version)}` + (run.step > run.policy_version ? ` of ${number(run.step)}` : "");
+import { oneAtATime, read, routeOf } from "./server.js";
+import { timeSplit } from "./time.js";
 
 export class RunView {
   heading = html("header", { class: "heading" });
+  time = html("div", { class: "time" });
+  options = html("dl", { class: "options" });
   checkpoints = html("div");
 
-  constructor(run, onTrouble) {
+  constructor(run) {
     this.id = run.job_id;
-    this.groups = run.kind === "grpo" ? new Groups(this.id, onTrouble) : null;
-    this.steps = new Steps(this.id, (step) => this.groups?.pick(step));
+    this.history = new History(this.id);
+    this.groups = run.kind === "grpo" ? new Groups(this.id) : null;
+    this.curves = new Curves(this.groups?.pick);
+    this.evaluations = new Evaluations(this.id);
     this.processes = new Processes({ job_id: this.id });
     this.element = html(
       "div",
       {},
       this.heading,
-      this.steps.curves,
-      this.steps.time,
-      this.groups && section("Groups", this.groups.element),
+      this.curves.element,
+      this.time,
+      this.groups?.element,
+      this.evaluations.element,
+      section("Options", this.options),
       section("Checkpoints", this.checkpoints),
       section("Processes", this.processes.element),
     );
   }
 
   async update(run) {
-    show(this.heading, run, heading);
-    const checkpoints = read(`${routeOf(this.id)}/checkpoints`).then(({ data }) =>
-      show(this.checkpoints, data, table),
-    );
-    const updates = [checkpoints, this.steps.update(run), this.groups?.update(run), this.processes.update()];
-    // All must have ended before the next round, or steps would be added twice.
-    await Promise.allSettled(updates);
-    await Promise.all(updates);
+    show(this.heading, heading(run));
+    show(this.options, [...optionsOf(run)].map(option));
+    const parts = [this.updateHistory(run), this.updateCheckpoints(), this.processes.update()];
+    await Promise.all([...parts, this.groups?.update(run)]);
+    // Only now has all that is above them its height.
+    for (const part of [this.groups, this.evaluations]) part?.scrollIfLinked();
   }
+
+  async updateHistory(run) {
+    await this.history.update(run);
+    this.curves.draw([this.history]);
+    show(this.time, timeSplit(this.history.latest, run.kind));
+    await this.evaluations.update(run, this.history.evaluations);
+  }
+
+  updateCheckpoints = oneAtATime(async () => {
+    const { data } = await read(`${routeOf(this.id)}/checkpoints`);
+    show(this.checkpoints, data.length ? checkpoints(this.id, data) : quiet("There are none."));
+  });
 }
 
 function heading(run) {
   const { trained, skipped, queued } = run.groups;
-  const groups =
-    run.kind === "grpo" &&
-    `groups: ${number(trained)} trained, ${number(skipped)} skipped, ${number(queued)} queued`;
-  const facts = [kindOf(run), run.base_model, progressOf(run), groups, moment(run.created_at)];
+  const groups = `groups: ${number(trained)} trained, ${number(skipped)} skipped, ${number(queued)} queued`;
+  const action = isLive(run)
+    ? button("Cancel run", () => cancelRun(run))
+    : button("Delete run", async () => (await deleteRuns([run])) && location.replace("#/runs"));
+  const line = (name, ...content) => html("p", { "data-key": name }, content);
   return [
-    html("h1", {}, html("span", {}, run.job_id), stateOf(run)),
-    html("p", {}, quiet(facts.filter(Boolean).join(" · "))),
-    run.error && html("pre", { class: "notice bad" }, run.error),
-    run.warnings.map((warning) => html("p", { class: "notice" }, html("b", {}, "Warning: "), warning)),
+    html("div", { class: "title" }, html("h1", {}, html("span", {}, nameOf(run)), badgesOf(run)[0]), action),
+    line("what", facts(run.name && run.job_id, kindOf(run), run.base_model, moment(run.created_at))),
+    line(
+      "how far",
+      facts(progressOf(run), run.kind === "grpo" && groups, `${bytes(run.disk_bytes)} on disk`),
+    ),
+    run.started_from !== run.base_model || run.parent
+      ? line("origin", quiet("Started from ", origin(run)))
+      : null,
+    run.end_reason && !run.error && ending(run),
+    run.waiting_for && notice("calm", `It goes on by itself when devices are free: ${run.waiting_for}.`),
+    run.error && !run.waiting_for && html("pre", { class: "notice bad" }, run.error),
+    run.warnings.map((warning) => notice("warned", html("b", {}, "Warning: "), warning)),
   ];
 }
 
-function table(checkpoints) {
-  if (!checkpoints.length) return quiet("None has been saved.");
-  const row = (tag, cells) =>
-    html(
-      "tr",
-      {},
-      cells.map((cell) => html(tag, {}, cell)),
-    );
-  return html(
-    "table",
-    {},
-    row("th", ["Name", "Step", "Saved", "Folder"]),
-    checkpoints.map(({ name, step, created_at, path }) =>
-      row("td", [name, step, moment(created_at), html("code", {}, path)]),
-    ),
+function origin({ parent, started_from }) {
+  if (!parent) return started_from;
+  const link = html("a", { href: `#${pathOf(parent.job_id)}` }, parent.job_id);
+  return [`the checkpoint ${parent.checkpoint} of `, link, `, at step ${number(parent.step)}`];
+}
+
+function ending(run) {
+  const text = `Ended ${moment(run.ended_at)}, because ${run.end_reason}`;
+  return run.condition === "interrupted" ? notice("warned", text) : html("p", {}, quiet(text));
+}
+
+function option([name, value]) {
+  const text = optionText(value);
+  return html("div", {}, html("dt", {}, name), html("dd", { class: text === "none" && "quiet" }, text));
+}
+
+function checkpoints(id, saved) {
+  const row = (each) => [
+    each.tinker_path?.split("/").slice(-2).join("/") ?? each.name,
+    number(each.step),
+    moment(each.created_at),
+    bytes(each.disk_bytes),
+    html("code", {}, each.tinker_path ?? each.path),
+    button("Delete", () => deleteCheckpoint(id, each), { "aria-label": `Delete checkpoint ${each.name}` }),
+  ];
+  const headings = ["Name", "Step", "Saved", "Size", "Path", ""];
+  return table(
+    headings,
+    saved.map((each) => [each.name, row(each)]),
   );
 }

@@ -8,19 +8,9 @@ from arbor.api.messages import Metadata, Name
 from arbor.config.run import PositiveInt, RunOptions
 from arbor.config.section import Section, without_nulls
 from arbor.errors import InvalidInput
-from arbor.runs.finetune.record import Job, Method
+from arbor.runs.finetune.record import JOB_OPTIONS, SHARED_OPTIONS, Job, Method
 
 MAX_BATCH_SIZE = 4096
-
-# The run options that a job takes. Only the shared ones come from `training.defaults`, which is for GRPO.
-_SHARED_OPTIONS = {
-    *("lora", "lora_config", "bf16", "seed", "report_to", "logging_steps"),
-    *("max_context_length", "max_seq_len", "gradient_checkpointing", "micro_batch_tokens"),
-}
-_OPTIONS = _SHARED_OPTIONS | {
-    *("suffix", "save_steps", "save_total_limit", "learning_rate", "lr_scheduler_type", "warmup_steps"),
-    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "chat_template"),
-}
 
 
 class Hyperparameters(Section):
@@ -103,9 +93,9 @@ class CreateJob(BaseModel):
         asked = without_nulls(self.model_extra or {})
         if misplaced := sorted(asked.keys() & DpoHyperparameters.model_fields):
             raise InvalidInput(f"{misplaced[0]} belongs under the method's hyperparameters")
-        if unknown := sorted(asked.keys() - _OPTIONS):
+        if unknown := sorted(asked.keys() - JOB_OPTIONS):
             raise InvalidInput(f"{', '.join(unknown)}: not an option of a fine-tuning job")
-        shared = RunOptions.parse(defaults.model_dump(include=_SHARED_OPTIONS, exclude_unset=True))
+        shared = RunOptions.parse(defaults.model_dump(include=SHARED_OPTIONS, exclude_unset=True))
         return shared.overridden_by(
             asked | {"resume": False} | ({"report_to": "wandb"} if self.integrations else {})
         )

@@ -101,9 +101,8 @@ async def weights_info(body: WeightsInfo, server: Server, user: User) -> Json:
 
 
 @router.delete(CHECKPOINT, status_code=204)
-async def delete(checkpoint: OwnCheckpoint) -> None:
-    checkpoints, name = checkpoint
-    await checkpoints.delete([name])
+async def delete(run: Run, checkpoint: OwnCheckpoint, server: Server) -> None:
+    await server.runs.delete_checkpoint(run, checkpoint[1])
 
 
 @router.post(f"{CHECKPOINT}/publish", status_code=204)

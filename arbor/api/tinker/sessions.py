@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from arbor.api.messages import Name, Text
 from arbor.api.services import Server, User
 from arbor.api.tinker.bodies import Body
 from arbor.errors import NotFound, ResultGone
@@ -18,7 +19,7 @@ _NONCE = slice(len("tinker-"), len("tinker-") + 16)
 
 
 class Reason(Body):
-    type: str = "success"
+    type: Name = "success"
 
 
 class Heartbeat(Body):
@@ -27,6 +28,12 @@ class Heartbeat(Body):
 
 class Finish(Body):
     reason: Reason = Reason()
+    detail: Text | None = None
+
+    @property
+    def client_error(self) -> str | None:
+        cause = f"the session {self.reason.type}" + (f" ({self.detail[:500]})" if self.detail else "")
+        return None if self.reason.type == "success" else cause
 
 
 def _session_id(nonce: str, user: str | None) -> str:
@@ -92,6 +99,6 @@ async def create_session(user: User) -> dict[str, str]:
 @router.post("/sessions/{session}/finish")
 async def finish(session: str, body: Finish, server: Server, user: User, request: Request) -> dict[str, Any]:
     for run in live_runs_of_session(server.runs, model_id(session, "", user), user):
-        run.finish("succeeded" if body.reason.type == "success" else "cancelled")
+        run.finish("cancelled" if body.client_error else "succeeded", body.client_error)
     request.app.state.finished_sessions.append(session)
     return {}

@@ -23,6 +23,7 @@ from arbor.config.run import Fraction, RunOptions
 from arbor.errors import InvalidInput
 from arbor.runs.checkpoints.index import SNAPSHOT_SECONDS
 from arbor.runs.tinker.lookup import live_tinker_run
+from arbor.runs.tinker.record import SHARED_OPTIONS
 from arbor.runs.tinker.run import NewTinkerRun
 from arbor.store.records import Checkpoint
 from arbor.store.tinker_calls import LoadCall, OptimStepCall, SaveCall, TinkerCall
@@ -31,14 +32,6 @@ from arbor.store.tinker_paths import TinkerPath
 router = APIRouter()
 
 LORA_ALPHA = 32
-# The options that come from `training.defaults`. The others there are for GRPO runs.
-_INHERITED = {
-    "micro_batch_tokens",
-    "gradient_checkpointing",
-    "max_context_length",
-    "report_to",
-    "logging_steps",
-}
 
 Promise = dict[str, str]
 
@@ -151,7 +144,7 @@ def _start(
     user: str | None,
 ) -> Promise:
     run_id = model_id(body.session_id, body.model_seq_id, user)
-    inherited = server.config.training.defaults.model_dump(include=_INHERITED)
+    inherited = server.config.training.defaults.model_dump(include=SHARED_OPTIONS)
     new = NewTinkerRun(
         model=model,
         options=RunOptions.parse(inherited | options),

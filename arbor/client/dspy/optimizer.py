@@ -118,13 +118,13 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
 
         async def validate(version: int) -> None:
             if self._report_train and valset is not trainset:
-                score = (await evaluate(runner, trainset))[0]["score"]
+                score = (await evaluate(runner, trainset)).metrics["score"]
                 await run.add_evaluation(version, {"training_score": score})
                 tqdm.write(f"Version {version}: training score {score:.3f}")
             if valset:
-                metrics, _ = await evaluate(runner, valset)
-                await run.add_evaluation(version, metrics)
-                await asyncio.to_thread(lambda: self._keep_if_best(job, version, metrics["score"]))
+                found = await evaluate(runner, valset)
+                await run.add_evaluation(version, found.metrics, found.answers)
+                await asyncio.to_thread(lambda: self._keep_if_best(job, version, found.metrics["score"]))
 
         schedule = Schedule(self._validate_every, validate, self.validation_scores)
         plan = Plan(self._rounds, self._rollouts, self._examples, self._seed, replaces_slow_groups=False)

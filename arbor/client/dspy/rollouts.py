@@ -112,7 +112,8 @@ class ProgramRollouts:
         self._note(rollout)
         metrics = {"unparsed": float(rollout.unparsed)}
         if is_validation:
-            return [Scored([], self.scoring.failure_score if rollout.unparsed else rollout.reward, metrics)]
+            reward = self.scoring.failure_score if rollout.unparsed else rollout.reward
+            return [Scored(rollout.sample_ids, reward, metrics)]
         if not rollout.sample_ids:
             never_called = InvalidInput("the program never called the LM that is being trained")
             return [

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from arbor.client import calls
 from arbor.client.async_client import AsyncClient, AsyncRun
 from arbor.client.client import Client
 from arbor.client.environments import load_environment
@@ -119,8 +120,8 @@ def train(
             schedule = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
             try:
                 await Loop(run, await run.status(), training, runner, plan, schedule).train()
-            except Exception:
-                await _cancel_if_empty(run)
+            except Exception as error:
+                await _cancel_if_empty(run, error)
                 raise
             folders = (await run.terminate()).checkpoints
         return TrainingResult(
@@ -184,14 +185,14 @@ def _options(asked: dict[str, Any], groups_per_step: int) -> dict[str, Any]:
             asked["chat_template"] = Path(str(template)).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InvalidInput(f"chat_template: {template} cannot be read: {error}") from None
-    return defaults | asked | {"groups_per_step": groups_per_step}
+    return asked | {"groups_per_step": groups_per_step, "defaults": defaults}
 
 
-async def _cancel_if_empty(run: AsyncRun) -> None:
+async def _cancel_if_empty(run: AsyncRun, error: Exception) -> None:
     """That frees its name, so the script can be mended and run again, with other options too."""
     with suppress(ArborError):
         if not (await run.status()).groups["accepted"]:
-            await run.cancel()
+            await run._make(calls.end_after(run.job_id, "cancel", error))
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -14,26 +15,47 @@ from arbor.client import calls
 from arbor.client.async_client import AsyncRun
 from arbor.client.threads import gather
 from arbor.client.training.loop import Schedule
-from arbor.client.training.outcomes import Failed, mean_metrics, scored
+from arbor.client.training.outcomes import Failed, Scored, mean_metrics, scored
 from arbor.client.training.runner import Runner
 
 log = logging.getLogger("arbor")
 
 BEST = "best"
+_KEPT_ANSWERS, _LABEL_CHARACTERS = 64, 160
 
 
-async def evaluate(runner: Runner, tasks: Sequence[Any]) -> tuple[dict[str, float], float]:
-    """Rolls each task out once. If none can be scored, the first one's error is raised.
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    # A score to rank versions by, which failing on hard tasks cannot raise.
+    rank: float
+    # To the first tasks.
+    answers: calls.Answers
 
-    Returns the metrics, and a score to rank versions by, which failing on hard tasks cannot raise.
-    """
+
+async def evaluate(runner: Runner, tasks: Sequence[Any]) -> Evaluation:
+    """Rolls each task out once. If none can be scored, the first one's error is raised."""
     parts = await gather(runner.roll_out(task, 1, is_validation=True) for task in tasks)
     outcomes = [outcome for part in parts for outcome in part]
     if not (good := scored(outcomes)):
         raise next(each.error for each in outcomes if isinstance(each, Failed))
     rewards, left_out = [each.reward for each in good], len(tasks) - len(good)
     metrics = mean_metrics(good) | {"score": fmean(rewards), "left_out": left_out}
-    return metrics, fmean(rewards + [min(0, *rewards)] * left_out)
+    answers = {
+        _label(number, task): (outcome.rollout, outcome.reward)
+        for number, task, outcome in zip(range(1, _KEPT_ANSWERS + 1), tasks, outcomes, strict=False)
+        if isinstance(outcome, Scored) and outcome.rollout
+    }
+    return Evaluation(metrics, fmean(rewards + [min(0, *rewards)] * left_out), answers)
+
+
+def _label(number: int, task: Any) -> str:
+    """The same at each version. A prompt's last message says most about a task."""
+    text = task.get("prompt", task) if isinstance(task, Mapping) else task
+    if isinstance(text, list) and text and isinstance(text[-1], Mapping):
+        text = text[-1].get("content", text)
+    text = text if isinstance(text, str) else _as_json(text, ensure_ascii=False)
+    return f"{number}. {' '.join(text.split())[:_LABEL_CHARACTERS]}".encode(errors="replace").decode()
 
 
 async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], every: int) -> Schedule:
@@ -48,12 +70,13 @@ async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], 
         best, scores = {}, {}
 
     async def validate(version: int) -> None:
-        metrics, rank = await evaluate(runner, tasks)
+        evaluation = await evaluate(runner, tasks)
+        metrics, rank = evaluation.metrics, evaluation.rank
         # The checkpoint comes first: after an interruption, an evaluated version is not looked at again.
         if rank >= best.get("score", -math.inf):
             best.update(score=rank, validation=digest)
             await run.checkpoint(BEST, best)
-        await run.add_evaluation(version, metrics)
+        await run.add_evaluation(version, metrics, evaluation.answers)
         scores[version] = metrics["score"]
         missing = f", without {metrics['left_out']} of {len(tasks)} tasks" if metrics["left_out"] else ""
         mark = ", the best so far" if rank == best["score"] else ""
@@ -63,6 +86,11 @@ async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], 
 
 
 def _digest(tasks: Sequence[Any]) -> str:
-    """Of what JSON can say of them, since another object's text may differ from process to process."""
-    text = json.dumps(list(tasks), skipkeys=True, default=lambda task: type(task).__name__)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(_as_json(list(tasks)).encode(), digest_size=8).hexdigest()
+
+
+def _as_json(value: Any, ensure_ascii: bool = True) -> str:
+    """Of another object only the type is given, since its text may differ from process to process."""
+    return json.dumps(
+        value, skipkeys=True, ensure_ascii=ensure_ascii, default=lambda each: type(each).__name__
+    )

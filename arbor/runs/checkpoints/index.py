@@ -34,10 +34,8 @@ class CheckpointIndex:
 
     def _run_built_on(self, name: str) -> RunRecord | None:
         """A run that has this checkpoint as its base model, and so needs it to stay as it is."""
-        if not (folder := self.folder(name).resolve()).joinpath("config.json").exists():
-            return None
-        runs = (run for run in self._database.runs() if run.started or run.live)
-        return next((run for run in runs if Path(run.model) == folder), None)
+        is_whole_model = (folder := self.folder(name)).joinpath("config.json").exists()
+        return self._database.run_built_on(folder) if is_whole_model else None
 
     def set_public(self, name: str, public: bool) -> None:
         self._journal.set_checkpoints(self._saved | {name: replace(self._saved[name], public=public)})
@@ -55,11 +53,12 @@ class CheckpointIndex:
             self.set_expiry(name, now + SNAPSHOT_SECONDS)
 
     async def delete(self, names: list[str]) -> None:
+        """But for those that another run is built on."""
         if gone := [name for name in names if not self._run_built_on(name)]:
-            self._journal.set_checkpoints(
-                {name: saved for name, saved in self._saved.items() if name not in gone}
-            )
-            await self._folders.remove(map(self.folder, gone))
+            async with self._folders.deleting(map(self.folder, gone)):
+                self._journal.set_checkpoints(
+                    {name: saved for name, saved in self._saved.items() if name not in gone}
+                )
 
     async def trim(self, max_periodic: int | None) -> None:
         """Beyond their limits, delete the oldest periodic checkpoints and the longest unused snapshots."""

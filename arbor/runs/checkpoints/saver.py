@@ -11,13 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.errors import ArborError, ProcessFailed, as_arbor_error
+from arbor.errors import ArborError, InvalidInput, ProcessFailed, as_arbor_error
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.journal import Journal
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.models.model import Model
 from arbor.sampling.models.standalone import make_standalone
-from arbor.store.folders import Folders, discard, write_manifest
+from arbor.store.folders import Folders, discard
+from arbor.store.manifests import write_manifest
 from arbor.store.records import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class CheckpointSaver:
         await self._write(
             self._index.folder(name), self._trainer.write_for_sampling if checkpoint.snapshot else exact
         )
+        if not self._index.folder(name).exists():
+            raise InvalidInput("it was deleted meanwhile")
         self._journal.add_checkpoint(name, replace(checkpoint, step=self._journal.record.policy_version))
         if not checkpoint.snapshot:
             log.info("Run %s: saved %s", self._journal.record.id, self._index.folder(name))

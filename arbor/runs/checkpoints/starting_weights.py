@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from arbor.config.basics import DEQUANTISED_FOR_TRAINING
 from arbor.config.run import LoraOptions, RunOptions
@@ -12,7 +13,9 @@ from arbor.protocol.filenames import TRAINING_FOLDER
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Folder, Model, Weights
 from arbor.store.adapters import SavedAdapter, check_adapter
-from arbor.store.folders import Folders, base_model_of, read_manifest
+from arbor.store.folders import Folders, base_model_of
+from arbor.store.manifests import Manifest, read_manifest
+from arbor.store.records import Parent
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class StartingWeights:
     checkpoint: Folder | None = None
     earlier_steps: int = 0
     warnings: list[str] = field(default_factory=list)
+    parent: Parent | None = None
 
     async def copy_for(self, run_id: str, folders: Folders, step: int = 0) -> None:
         """Copy the checkpoint as the run's saved state at this step. It may then change or be deleted."""
@@ -36,14 +40,31 @@ class StartingWeights:
 
 
 async def find_starting_weights(
-    name: str, options: RunOptions, user: str | None, catalog: Catalog, folders: Folders
+    name: str,
+    options: RunOptions,
+    asked: frozenset[str],
+    user: str | None,
+    catalog: Catalog,
+    folders: Folders,
 ) -> StartingWeights:
+    """`asked` names the options that the client has set. A checkpoint that is resumed sets the others."""
     if run := catalog.run(name, user):
         if run.state != "succeeded" or "final" not in run.checkpoints:
             raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
         name = str(folders.checkpoint(run.id, "final"))
     weights = await catalog.find(name, user)
-    start = await _starting_from(weights, options, user, catalog)
+    folder = (weights.adapter or weights.model.folder).path
+    manifest, warnings = read_manifest(folder), list[str]()
+    adds_adapter = not weights.adapter and options.adapter and asked & {"lora", "lora_config"}
+    if manifest and manifest.resumable and options.resume and not adds_adapter:
+        saved = _options_saved_with(manifest, user, catalog)
+        options = options.resuming(saved | {"lora": bool(weights.adapter), "lora_config": None}, asked)
+        if "learning_rate" not in saved.keys() | asked:
+            warnings.append(f"the checkpoint records no learning_rate, so it is {options.learning_rate:g}")
+    start = await _starting_from(weights, manifest if options.resume else None, options, user, catalog)
+    start = replace(start, warnings=start.warnings + warnings)
+    if manifest and folder.parent.name == "checkpoints" and (run_id := folders.run_holding(folder)):
+        start = replace(start, parent=Parent(run_id, folder.name, manifest.step))
     require_trainable(start.model.name, start.model.quantisation, start.options)
     # Without the option, a checkpoint keeps the template that it was trained with.
     template = weights.model.chat.tokenizer.chat_template
@@ -52,11 +73,17 @@ async def find_starting_weights(
     return replace(start, model=await catalog.with_template(start.model, template))
 
 
+def _options_saved_with(manifest: Manifest, user: str | None, catalog: Catalog) -> dict[str, Any]:
+    """Those of a checkpoint from an earlier release are known only while its run is in this storage."""
+    if manifest.options is not None:
+        return manifest.options
+    return run.options_to_resume if (run := catalog.run(manifest.job_id, user)) else {}
+
+
 async def _starting_from(
-    weights: Weights, options: RunOptions, user: str | None, catalog: Catalog
+    weights: Weights, manifest: Manifest | None, options: RunOptions, user: str | None, catalog: Catalog
 ) -> StartingWeights:
     folder = weights.adapter or weights.model.folder
-    manifest = read_manifest(folder.path) if options.resume else None
     if manifest and not manifest.resumable:
         manifest, options = None, options.model_copy(update={"resume": False})
     earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0

@@ -10,6 +10,16 @@ from arbor.store.records import Ending, RunRecord
 
 Method = Literal["supervised", "dpo"]
 
+# The run options that a job takes. Only the shared ones come from `training.defaults`, which is for GRPO.
+SHARED_OPTIONS = {
+    *("lora", "lora_config", "bf16", "seed", "report_to", "logging_steps"),
+    *("max_context_length", "max_seq_len", "gradient_checkpointing", "micro_batch_tokens"),
+}
+JOB_OPTIONS = SHARED_OPTIONS | {
+    *("suffix", "save_steps", "save_total_limit", "learning_rate", "lr_scheduler_type", "warmup_steps"),
+    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "chat_template"),
+}
+
 
 class Job(Struct, frozen=True):
     """What a job was asked for, beyond a run's options."""
@@ -48,7 +58,8 @@ class JobRecord(RunRecord, frozen=True, kw_only=True):
     queues_to_start: ClassVar[bool] = True
     # Its optimizer has followed another loss than a later run's will.
     resumable: ClassVar[bool] = False
-    success_wording: ClassVar[str] = "succeeded"
+    success_wording: ClassVar[str] = "succeeded in all its steps"
+    option_names: ClassVar[frozenset[str]] = frozenset({*JOB_OPTIONS, "max_steps"})
 
     kind: Method
     job: Job
@@ -56,6 +67,12 @@ class JobRecord(RunRecord, frozen=True, kw_only=True):
     @property
     def ending(self) -> Ending:
         return Ending("succeeded", saves_final_checkpoint=True)
+
+    @property
+    def options_in_effect(self) -> dict[str, Any]:
+        job = self.job
+        beta = {} if job.dpo_beta is None else {"beta": job.dpo_beta}
+        return super().options_in_effect | {"n_epochs": job.n_epochs, "batch_size": job.batch_size} | beta
 
     @property
     def keeps_weights(self) -> bool:

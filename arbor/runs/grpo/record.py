@@ -47,10 +47,6 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     def public_warnings(self) -> list[str]:
         return self.warnings + self.symptoms
 
-    @property
-    def facts(self) -> dict[str, str]:
-        return {"Groups": f"{self.trained} trained, {self.skipped} skipped, {self.queued} queued"}
-
 
 class GrpoJournal(Journal):
     record: GrpoRecord

@@ -1,13 +1,14 @@
 """A GRPO run: it records what is sampled from it, and accepts scored groups."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from arbor.algorithms.advantages import estimator_for
 from arbor.algorithms.metrics import Metrics
 from arbor.algorithms.rollouts import Group, Rollout
-from arbor.errors import Overloaded
+from arbor.errors import InvalidInput, NotFound, Overloaded
 from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
@@ -16,11 +17,14 @@ from arbor.runs.grpo.learner import GrpoLearner
 from arbor.runs.grpo.mistakes import PromptTally
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
+from arbor.runs.journal import ended
 from arbor.runs.run import Run
+from arbor.sampling.models.loading import copy_tokenizer
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.policies import Key
 from arbor.sampling.recording import Recorder
 from arbor.sampling.sampler import ServedModel
+from arbor.store.evaluation_table import MAX_ANSWERS, StoredAnswers
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
 from arbor.store.sample_table import SampleTable, StoredSample
@@ -30,7 +34,11 @@ class NewGrpoRun(NewRun):
     record_type = GrpoRecord
 
     async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> GrpoRecord:
-        return GrpoRecord(**self._common_fields("grpo", start, ranks))
+        record = GrpoRecord(**self._common_fields("grpo", start, ranks))
+        # So that its groups can be read whatever becomes of the model's folder.
+        async with folders.writing(folders.tokenizer(record.id), sync=True) as staging:
+            await asyncio.to_thread(copy_tokenizer, start.model.folder.path, staging)
+        return record
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class GrpoRun(Run):
         database = context.database
         super().__init__(GrpoJournal(record, database), context, model)
         self._groups, self._payloads, self._limits = database.groups, database.payloads, context.limits
+        self._evaluations = database.evaluations
         self._samples = SampleTable(self.id, context.folders, context.limits)
         self._estimator, self._tally = estimator_for(self.options), PromptTally()
 
@@ -96,6 +105,23 @@ class GrpoRun(Run):
     def episode(self, name: str) -> list[StoredSample]:
         """Its samples so far. It blocks."""
         return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
+
+    async def add_evaluation(self, version: int, metrics: Metrics, posted: dict[str, PostedRollout]) -> None:
+        """With the answers to some tasks. One whose samples cannot be found is left out."""
+        model = await self.model()
+        async with self._accepting:
+            answers = await self._evaluations.answers(self.id, version)
+            if len(answers.keys() | posted.keys()) > MAX_ANSWERS:
+                raise InvalidInput(f"answers: an evaluation may have {MAX_ANSWERS}")
+            for task, rollout in posted.items():
+                resolver = GroupResolver(self.id, model, self.options, self._samples, [rollout])
+                with suppress(NotFound):
+                    (answers[task],) = await asyncio.to_thread(resolver.resolve)
+                    await asyncio.to_thread(resolver.mark_posted)
+            async with self._payloads.writing(self.id, answers) as payload:
+                if not self.record.live:  # It may even have been deleted by now.
+                    raise ended(self.record)
+                self._journal.add_evaluation(version, metrics, StoredAnswers(payload, len(answers)))
 
     async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""

@@ -1,14 +1,18 @@
 """Stored groups as people read them."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from arbor.algorithms.advantages import TokenAdvantages, estimator_for
-from arbor.algorithms.rewards import is_masked
+from arbor.algorithms.rewards import is_masked, shaped_reward
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.config.run import RunOptions
 from arbor.protocol.tokens import common_prefix
 from arbor.sampling.models.chat import Chat
+from arbor.sampling.models.dialogue import Dialogue
 
 
 @dataclass(frozen=True)
@@ -34,36 +38,63 @@ def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, li
     }
 
 
+@dataclass(frozen=True)
+class Form:
+    # Whether a prompt's text begins where it departs from the turn before.
+    new_only: bool
+    # Whether each turn also has its new messages, and its reply in parts.
+    as_messages: bool
+
+
 def transcript(
-    entry: RolloutWithAdvantages, options: RunOptions, chat: Chat, new_only: bool
+    entry: RolloutWithAdvantages, options: RunOptions, chat: Chat | None, form: Form
 ) -> dict[str, object]:
     rollout = entry.rollout
     return {
         "reward": rollout.reward,
+        "shaped_reward": shaped_reward(rollout, options),
         "advantage": entry.mean_advantage,
         "masked": is_masked(rollout, options),
-        "calls": described_turns(rollout.samples, chat, new_only),
+        "calls": described_turns(rollout.samples, chat, form),
     }
 
 
-def described_turns(samples: list[Sample], chat: Chat, new_only: bool) -> list[dict[str, object]]:
-    """The texts are the very tokens that are trained on, special ones included.
-
-    With `new_only`, a prompt begins where it departs from the turn before.
-    """
-    turns, before = list[dict[str, object]](), None
-    for sample in samples:
-        turn, tokens = sample.turn, sample.turn.tokens.array()
-        prompt, completion = tokens[: turn.prompt_length], tokens[turn.prompt_length :]
-        shared = common_prefix(before, prompt) if new_only and before is not None else 0
-        turns.append(
-            {
-                "prompt": chat.vocabulary.text(prompt[shared:]),
-                "completion": chat.vocabulary.text(completion),
-                "completion_tokens": turn.completion_length,
-                "finish_reason": sample.finish_reason,
-                "policy_version": sample.policy_version,
-            }
-        )
-        before = tokens
+def described_turns(samples: list[Sample], chat: Chat | None, form: Form) -> list[dict[str, object]]:
+    """The texts are the very tokens that are trained on, special ones included. They need a `chat`."""
+    turns: list[dict[str, object]] = [
+        {
+            "prompt": None,
+            "completion": None,
+            "completion_tokens": sample.turn.completion_length,
+            "finish_reason": sample.finish_reason,
+            "policy_version": sample.policy_version,
+        }
+        for sample in samples
+    ]
+    if chat:
+        for turn, texts in zip(turns, _texts(samples, chat, form), strict=True):
+            turn |= texts
     return turns
+
+
+def _texts(samples: list[Sample], chat: Chat, form: Form) -> Iterator[dict[str, object]]:
+    dialogue, before, pieces = Dialogue(chat), np.empty(0, np.int32), list[bytes]()
+    for sample in samples:
+        tokens, length = sample.turn.tokens.array(), sample.turn.prompt_length
+        shared = common_prefix(before, tokens[:length])
+        # Only what is new is looked up, since every prompt repeats the conversation.
+        pieces[shared:] = map(chat.vocabulary.bytes_of, tokens[shared:].tolist())
+        new, completion = _joined(pieces[shared:length]), _joined(pieces[length:])
+        texts: dict[str, object] = {
+            "prompt": new if form.new_only else _joined(pieces[:length]),
+            "completion": completion,
+        }
+        if form.as_messages:
+            reply = _joined(pieces[length : -1 if tokens[-1] in chat.end_tokens else None])
+            texts |= vars(dialogue.add(_joined(pieces[:length]), new, reply))
+        yield texts
+        before = tokens
+
+
+def _joined(pieces: list[bytes]) -> str:
+    return b"".join(pieces).decode(errors="replace")

@@ -8,7 +8,7 @@ from functools import partial
 
 from arbor.algorithms.metrics import Metrics, finite
 from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy
-from arbor.config.run import RunOptions
+from arbor.config.run import ALL_OPTIONS, RunOptions
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, RunEnded
 from arbor.protocol.messages import Adam
 from arbor.runs.checkpoints.starting_weights import find_starting_weights
@@ -141,7 +141,7 @@ class TinkerLearner(Learner):
         record, options = self._journal.record, self._options.model_copy(update={"resume": call.optimizer})
         try:
             start = await find_starting_weights(
-                call.source, options, record.owner, self._catalog, self._folders
+                call.source, options, ALL_OPTIONS, record.owner, self._catalog, self._folders
             )
         except ModelNotFound as error:  # Even if a base model has changed, only this call fails.
             raise InvalidInput(str(error)) from None

@@ -22,9 +22,22 @@ from arbor.store.tinker_calls import (
 
 T = TypeVar("T")
 
+# The options that come from `training.defaults`. The others there are for GRPO runs.
+SHARED_OPTIONS = {
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "max_context_length",
+    "report_to",
+    "logging_steps",
+}
+
 
 class TinkerRecord(RunRecord, frozen=True, kw_only=True):
     has_tinker_paths: ClassVar[bool] = True
+    # Its loss and its optimizer's settings come with each call.
+    option_names: ClassVar[frozenset[str]] = frozenset(
+        {*SHARED_OPTIONS, "lora", "lora_config", "bf16", "seed"}
+    )
 
     kind: str = "instructed"
     # The client numbers its calls. These are the last that was accepted, and the last that has its result.
@@ -44,7 +57,7 @@ class TinkerRecord(RunRecord, frozen=True, kw_only=True):
 
     @property
     def ending(self) -> Ending | None:
-        return Ending(self.final_state, saves_final_checkpoint=False) if self.final_state else None
+        return Ending(self.final_state, False, self.client_error) if self.final_state else None
 
     @property
     def keeps_weights(self) -> bool:
@@ -112,5 +125,5 @@ class TinkerJournal(Journal):
             if not step.has_new_weights:
                 self._calls.drop_step(record.id, step.number)
 
-    def set_final_state(self, state: State) -> None:
-        self._commit(replace(self.record, final_state=state))
+    def set_final_state(self, state: State, client_error: str | None) -> None:
+        self._commit(replace(self.record, final_state=state, client_error=client_error))

@@ -66,9 +66,9 @@ class TinkerRun(Run):
         if self._journal.record.awaits_result(number):
             await self._wake_until(lambda: not self._journal.record.awaits_result(number))
 
-    def finish(self, state: State) -> None:
+    def finish(self, state: State, client_error: str | None) -> None:
         """End once every accepted call has its result. A run that has none left need not wake for this."""
         if self.record.has_backlog:
-            self._journal.set_final_state(state)
+            self._journal.set_final_state(state, client_error)
         else:
-            self._journal.end(state)
+            self._journal.end(state, client_error)

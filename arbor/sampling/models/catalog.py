@@ -6,6 +6,7 @@ The user is None on a server without keys, and then owns everything.
 import asyncio
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -76,10 +77,25 @@ class Catalog:
         await asyncio.to_thread(require_usable_template, (await self.with_template(model, text)).chat)
         return text
 
-    async def chat_of(self, run: RunRecord) -> Chat:
-        """For reading what a run has stored, which needs no particular weights in a local folder."""
+    async def chat_of(self, run: RunRecord) -> Chat | None:
+        """For reading what a run has stored. None for one of an earlier release that has lost its model."""
+        copies = [
+            self._folders.tokenizer(run.id),
+            *(self._folders.checkpoint(run.id, name) for name in run.listed_checkpoints),
+        ]
+        if copy := next((folder for folder in copies if any(folder.glob("tokenizer*"))), None):
+            return await self._models.chat_in(copy, run.revision, run.chat_template)
+        # Other weights in a local folder do not matter here.
         commit = None if Path(run.model).is_absolute() else run.revision
-        return (await self.find(run.model, run.owner, commit)).model.chat
+        with suppress(ModelNotFound):
+            model = (await self.find(run.model, run.owner, commit)).model
+            return (await self.with_template(model, run.chat_template)).chat
+        return None
+
+    def serves(self, run: RunRecord) -> bool:
+        """Whether the run's id is a model. A user may have removed its folder."""
+        version = None if run.live else run.weights_version
+        return run.is_model and (version is None or self._folders.version(run.id, version).is_dir())
 
     async def last_weights(self, run: RunRecord) -> Weights:
         run.require_weights()

@@ -11,6 +11,7 @@ from arbor.sampling.models.layout import ReplyLayout
 from arbor.sampling.models.parsing import Part, PartEndings
 from arbor.sampling.models.probing import Probe
 from arbor.sampling.models.rendering import Template
+from arbor.sampling.models.roles import RoleMarks
 from arbor.sampling.models.vocabulary import Vocabulary
 
 # Enough of a prompt to hold the mark that opens or closes reasoning.
@@ -46,6 +47,10 @@ class Chat:
     @cached_property
     def marks(self) -> PartEndings:
         return PartEndings(self.layout)
+
+    @cached_property
+    def role_marks(self) -> RoleMarks:
+        return RoleMarks(self.template, self.vocabulary, self.layout)
 
     @property
     def end_of_text(self) -> int:

@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import os
+import shutil
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,19 +22,43 @@ from arbor.sampling.models.size import size_of
 from arbor.sampling.models.standalone import read_side_files
 from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.adapters import check_adapter
-from arbor.store.folders import base_model_of, read_manifest
+from arbor.store.folders import base_model_of
+from arbor.store.manifests import read_manifest
 from arbor.store.weights import check_files_are_plain, fingerprint, read_shapes
 
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = [f"*{suffix}" for suffix in MODEL_FILE_SUFFIXES]
-_MAX_REMEMBERED = 32
+_TOKENIZER_FILES = ["*config.json", "*token*", "*.jinja", "*.model", "vocab.*", "merges.txt", "tekken.json"]
+_MAX_REMEMBERED, _MAX_TOKENIZER_COPIES = 32, 4
+_ANY_CONTEXT_LENGTH = 2**20
 
 
 # A hub name and perhaps a commit.
 _HubKey = tuple[str, str | None]
 
 _chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
+
+
+@dataclass(frozen=True)
+class _TokenizerCopy:
+    original: str | Path
+    template: str | None
+    folder: Path = field(compare=False)
+
+
+@lru_cache(_MAX_TOKENIZER_COPIES)
+def _read_chat(copy: _TokenizerCopy) -> Chat:
+    tokenizer = _read_tokenizer(copy.folder)
+    tokenizer.chat_template = copy.template or tokenizer.chat_template
+    config = json.loads(file.read_bytes()) if (file := copy.folder / "config.json").is_file() else {}
+    return Chat(tokenizer, _ANY_CONTEXT_LENGTH, _end_tokens(copy.folder, config))
+
+
+def copy_tokenizer(model: Path, destination: Path) -> None:
+    """With the configs, which name the tokenizer's class and the end tokens."""
+    for file in {file for pattern in _TOKENIZER_FILES for file in model.glob(pattern) if file.is_file()}:
+        shutil.copyfile(file, destination / file.name)
 
 
 def local_folder(name: str) -> Path | None:
@@ -76,6 +101,11 @@ class ModelLoader:
             return replace(
                 model, chat=await asyncio.to_thread(_chat_with, model.chat, template), other_template=template
             )
+
+    async def chat_in(self, folder: Path, revision: str | None, template: str | None) -> Chat:
+        """Of a folder with only a tokenizer. One serves for all copies of a model's revision."""
+        async with self._reading:
+            return await asyncio.to_thread(_read_chat, _TokenizerCopy(revision or folder, template, folder))
 
     def base_names(self) -> list[str]:
         return [weights.model.name for weights in self._known.values()]
@@ -191,13 +221,9 @@ def _read_model(name: str, folder: Folder) -> Model:
         raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
     whole, quantisation = read_config(folder.path)
     config = whole.get_text_config()
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
-    if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
-        words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
+    tokenizer = _read_tokenizer(folder.path)
     context_length = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    chat = Chat(tokenizer, context_length, _end_tokens(folder.path, config), config.vocab_size)
+    chat = Chat(tokenizer, context_length, _end_tokens(folder.path, vars(config)), config.vocab_size)
     shapes = read_shapes(folder.path)
     size = size_of(whole, shapes)
     return Model(
@@ -213,7 +239,17 @@ def _read_model(name: str, folder: Folder) -> Model:
     )
 
 
-def _end_tokens(folder: Path, config: Any) -> list[int]:
+def _read_tokenizer(folder: Path) -> Any:
+    import_transformers()
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
+        words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
+    return tokenizer
+
+
+def _end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:
     file = folder / GENERATION_CONFIG
-    ends = (json.loads(file.read_bytes()) if file.is_file() else vars(config)).get("eos_token_id")
+    ends = (json.loads(file.read_bytes()) if file.is_file() else config).get("eos_token_id")
     return [ends] if isinstance(ends, int) else list(ends or [])

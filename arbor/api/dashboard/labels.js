@@ -1,0 +1,49 @@
+// How a run is named and summed up, wherever it appears.
+
+import { badge, html } from "./dom.js";
+import { number } from "./format.js";
+
+const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
+// Where there is room for only a few options, these come first.
+export const MAIN_OPTIONS = ["learning_rate", "beta", "loss_type", "lora_config.r"];
+
+export const kindOf = (run) => KINDS[run.kind] ?? run.kind;
+
+export const nameOf = (run) => run.name ?? run.job_id;
+
+export const isLive = (run) => run.ended_at === null;
+
+export const progressOf = (run) =>
+  `step ${number(run.policy_version)}` + (run.step > run.policy_version ? ` of ${number(run.step)}` : "");
+
+export const badgesOf = (run) => [
+  badge(run.condition),
+  run.warnings.length > 0 && html("span", { class: "badge warned", title: "It has warnings" }, "!"),
+];
+
+/** With the adapter's settings as options of their own. */
+export function optionsOf(run) {
+  const entries = Object.entries(run.options).flatMap(([name, value]) =>
+    name === "lora_config"
+      ? Object.entries(value ?? {}).map(([key, setting]) => [`${name}.${key}`, setting])
+      : [[name, value]],
+  );
+  return new Map(entries);
+}
+
+export function optionText(value) {
+  if (value === null || value.length === 0) return "none";
+  const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 1e-3;
+  return isTiny ? value.toExponential() : String(value);
+}
+
+/** The names that have several values among these results of `optionsOf`. */
+export function differing(options) {
+  const [first, names] = [new Map(), new Set()];
+  for (const [name, value] of options.flatMap((each) => [...each])) {
+    if (!first.has(name)) first.set(name, String(value));
+    else if (first.get(name) !== String(value)) names.add(name);
+  }
+  names.delete("suffix"); // It is in the id.
+  return [...new Set([...MAIN_OPTIONS, ...first.keys()])].filter((name) => names.has(name));
+}

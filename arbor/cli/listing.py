@@ -1,0 +1,123 @@
+"""`arbor runs`."""
+
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from arbor.cli.stored_runs import StoredRuns
+from arbor.store.records import RunRecord
+from arbor.store.tinker_paths import TinkerPath
+
+State = dict[str, Any]
+
+_SHOWN_CHARACTERS = 60
+
+
+def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
+    stored = StoredRuns(storage)
+    # Ids and paths are there to be copied, so no line is cut or wrapped.
+    console = Console(markup=False, emoji=False, highlight=False, width=100_000)
+    if as_json:
+        states = stored.state(stored.find(wanted)) if wanted else list(map(stored.state, stored.records))
+        print(json.dumps(states, indent=2))
+    elif wanted:
+        for label, lines in _facts(run := stored.find(wanted), stored.state(run)).items():
+            for index, line in enumerate(filter(None, lines)):
+                console.print(f"{'' if index else label:14}{line}")
+    else:
+        states = list(map(stored.state, stored.records))
+        console.print(_table(states) if states else f"There are no runs in {storage}")
+
+
+def _table(states: list[State]) -> Table:
+    numbers = (Column(name, justify="right") for name in ("Step", "Reward", "Loss", "Best", "Disk"))
+    table = Table(
+        "Run", "Kind", "State", *numbers, "Created", "Model", "Options that differ", box=None, pad_edge=False
+    )
+    options = [_flat(state["options"]) for state in states]
+    values = {(name, json.dumps(value)) for each in options for name, value in each.items()}
+    differing = {name for name, count in Counter(name for name, _ in values).items() if count > 1} - {
+        "suffix"
+    }
+    for state, own in zip(states, options, strict=True):
+        metrics, best = state["metrics"], state["best_evaluation"]
+        table.add_row(
+            state["job_id"],
+            state["kind"],
+            state["condition"],
+            _progress(state),
+            *(f"{metrics[name]:.6g}" if name in metrics else "" for name in ("reward", "loss")),
+            f"{best['value']:.6g}" if best else "",
+            decimal(state["disk_bytes"]),
+            _when(state["created_at"]),
+            state["base_model"],
+            " ".join(f"{name}={_text(value)}" for name, value in own.items() if name in differing),
+        )
+    return table
+
+
+def _facts(run: RunRecord, state: State) -> dict[str, list[Any]]:
+    parent, groups = state["parent"], state["groups"]
+    return {
+        "Run": [run.id],
+        "Name": [run.name],
+        "Kind": [state["kind"]],
+        "State": [state["condition"]],
+        "Owner": [run.owner],
+        "Model": [run.model],
+        "Started from": [
+            f"the checkpoint {parent['checkpoint']} of run {parent['job_id']}, at step {parent['step']}"
+            if parent
+            else state["started_from"]
+        ],
+        "Created": [_when(run.created_at)],
+        "Ended": [run.ended_at and f"{_when(run.ended_at)}, because {run.end_reason}"],
+        "Step": [_progress(state)],
+        "Groups": [
+            groups["accepted"] and "{trained} trained, {skipped} skipped, {queued} queued".format(**groups)
+        ],
+        "Disk": [decimal(state["disk_bytes"])],
+        "Error": (run.error or "").splitlines(),
+        "Warnings": state["warnings"],
+        "Options": [f"{name} {_text(value)}" for name, value in _flat(state["options"]).items()],
+        "Last step": [f"{name} {value:.6g}" for name, value in sorted(run.metrics.items())],
+        "Evaluations": [
+            f"step {each['policy_version']}: " + ", ".join(f"{k} {v:.6g}" for k, v in each["metrics"].items())
+            for each in state["evaluations"]
+        ],
+        "Checkpoints": [
+            f"{name}, step {run.checkpoints[name].step}: "
+            + str(TinkerPath.of(run.id, name) if run.has_tinker_paths else folder)
+            for name, folder in state["checkpoints"].items()
+        ],
+    }
+
+
+def _flat(options: dict[str, Any]) -> dict[str, Any]:
+    adapter = options.get("lora_config") or {}
+    own = {name: value for name, value in options.items() if name != "lora_config"}
+    return own | {f"lora_config.{name}": value for name, value in adapter.items()}
+
+
+def _text(value: object) -> str:
+    """As `arbor train --option` takes it. A long one, such as a template, is cut."""
+    text = (
+        value
+        if isinstance(value, str) and value.isprintable() and value
+        else json.dumps(value, separators=(",", ":"))
+    )
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def _progress(state: State) -> str:
+    return "/".join(map(str, dict.fromkeys([state["policy_version"], state["step"]])))
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -1,0 +1,60 @@
+"""How much of the disk each run takes. Clients poll for it, and a run can have thousands of files."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from arbor.store.folders import Folders, size_on_disk
+from arbor.store.records import RunRecord
+
+# A size is used again for this many times as long as it took to measure.
+_REUSE_FACTOR = 100
+# In a list, that of an ended run is used again for this long.
+_ENDED_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class _Measured:
+    size: int
+    at: float
+    seconds: float
+    # A change of this part of the record adds or frees weights, which must show at once.
+    of: object
+
+
+class DiskUsage:
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        self._measured: dict[str, _Measured] = {}
+
+    async def of_run(self, run: RunRecord) -> int:
+        return self._recent(run) or await asyncio.to_thread(self._measure, run)
+
+    async def of_runs(self, runs: list[RunRecord]) -> list[int]:
+        def size(run: RunRecord) -> int:
+            # Just after its end, a run is still clearing its files away.
+            is_settled = time.time() > (run.ended_at or time.time()) + _ENDED_SECONDS
+            return self._recent(run, _ENDED_SECONDS * is_settled) or self._measure(run)
+
+        return await asyncio.to_thread(lambda: list(map(size, runs)))
+
+    def forget(self, run_id: str) -> None:
+        self._measured.pop(run_id, None)
+
+    def _recent(self, run: RunRecord, seconds: float = 0) -> int | None:
+        if (last := self._measured.get(run.id)) and last.of == _weights_of(run):
+            return (
+                last.size if time.monotonic() - last.at < max(seconds, _REUSE_FACTOR * last.seconds) else None
+            )
+        return None
+
+    def _measure(self, run: RunRecord) -> int:
+        began, size = time.thread_time(), size_on_disk(self._folders.run(run.id))
+        self._measured[run.id] = _Measured(
+            size, time.monotonic(), time.thread_time() - began, _weights_of(run)
+        )
+        return size
+
+
+def _weights_of(run: RunRecord) -> object:
+    return run.state, run.checkpoints, run.weights_version is None

@@ -1,0 +1,56 @@
+"""What a checkpoint's folder says of itself, in `arbor.json`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from arbor.errors import InvalidInput
+from arbor.protocol.filenames import MANIFEST_FILE
+from arbor.store.records import RunRecord
+
+# Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
+MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
+CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
+
+
+class Manifest(msgspec.Struct):
+    format: int
+    job_id: str
+    base_model: str
+    step: int
+    # The steps of the runs that this one resumed.
+    earlier_steps: int = 0
+    # The base model's.
+    revision: str | None = None
+    # Whether a run that starts from it takes up its optimizer and schedule.
+    resumable: bool = True
+    # The run options that such a run takes too. Checkpoints of earlier releases have none.
+    options: dict[str, Any] | None = None
+
+
+def write_manifest(folder: Path, run: RunRecord) -> None:
+    """Add what the trainer does not know to a folder that it has written."""
+    manifest = Manifest(
+        CHECKPOINT_FORMAT,
+        run.id,
+        run.model,
+        run.policy_version,
+        run.earlier_steps,
+        run.revision,
+        run.resumable,
+        run.options_to_resume,
+    )
+    (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    if not (folder / MANIFEST_FILE).is_file():
+        return None
+    fields = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes())
+    if fields["format"] > CHECKPOINT_FORMAT:
+        raise InvalidInput(f"{folder} has checkpoint format {fields['format']}, from a newer Arbor")
+    for upgrade in MANIFEST_UPGRADES[fields["format"] - 1 :]:
+        fields = upgrade(fields)
+    return msgspec.convert(fields, Manifest)
