@@ -84,6 +84,9 @@ class Child:
             self._interrupt()
             self.resume()
 
+    def terminate(self):
+        self.kill("was killed (SIGTERM)")
+
     def is_running(self):
         return self._alive
 
@@ -137,7 +140,7 @@ class ThreadSite(Here):
 
     def run(self, launch, ended):
         self.children.append(child := Child(launch, ended))
-        return lambda: child.kill("was killed (SIGTERM)")
+        return child.terminate
 
 
 def _http_server(app):

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Query, Response
 from arbor.api.dialects import Dialect
 from arbor.api.services import Server, Services, User
 from arbor.runs.description import described, described_checkpoints
+from arbor.store.folders import size_on_disk
 from arbor.store.records import RunRecord
 
 router = APIRouter()
@@ -44,7 +45,7 @@ async def get_run(job_id: str, server: Server, user: User) -> RunState:
 
 @router.delete("/runs/{job_id}")
 async def delete_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
-    size = await server.disk_usage.of_run(server.runs.record(job_id, user))
+    size = await asyncio.to_thread(size_on_disk, server.folders.run(server.runs.record(job_id, user).id))
     await server.runs.delete(server.runs.record(job_id, user))
     server.disk_usage.forget(job_id)
     return {"job_id": job_id, "deleted": True, "freed_bytes": size}

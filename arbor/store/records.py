@@ -192,8 +192,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def options_to_resume(self) -> dict[str, Any]:
-        """For a run that goes on from one of its checkpoints. The checkpoint's own files tell the rest."""
-        names = self.option_names - {"suffix", "resume", "lora", "lora_config", "chat_template"}
+        """For a run that goes on from one of its checkpoints. Its template is among the files there."""
+        names = self.option_names - {"suffix", "resume", "chat_template"}
         return RunOptions.parse(self.options).model_dump(include=set(names))
 
     def holds_name(self, name: str | None) -> bool:

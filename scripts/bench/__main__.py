@@ -23,7 +23,7 @@ from scripts.bench.arbor_side import ArborSide
 from scripts.bench.trl_side import TrlSide
 from scripts.bench.workloads import DSPY, LONG, MEMORY, Shape
 
-PARTS = ["dspy", "long", "demo", "memory", "server", "agent", "scaling", "sharing"]
+PARTS = ["dspy", "long", "demo", "memory", "server", "agent", "scaling", "sharing", "dashboard"]
 STEPS_PER_EVALUATION = 2
 
 
@@ -155,12 +155,21 @@ class Bench:
         one, four = peaks
         print(f"  Resident memory, summed peaks: {one:.2f} and {four:.2f} GiB, or {four / one:.2f} times")
 
+    def dashboard(self) -> None:
+        """the time to open its views in Chromium, with 500 runs in the storage"""
+        from scripts.bench.dashboard import seconds_to_open
+
+        times = seconds_to_open(self.rounds)
+        least = median(next(iter(times.values())))
+        for view, seconds in times.items():
+            print(f"  {view}: {spread(seconds)} s, or {median(seconds) / least:.1f} times the first")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m scripts.bench",
         description="Arbor against TRL without vLLM. All parts take about an hour on two cores.\n\n"
-        + "\n".join(f"{name:8} {getattr(Bench, name).__doc__}" for name in PARTS),
+        + "\n".join(f"{name:9} {getattr(Bench, name).__doc__}" for name in PARTS),
         epilog="docs/performance.md has the method.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -65,4 +65,5 @@ def _dashboard(server: Server, job_id: str) -> Iterator[Callable[[int], None]]:
         page = browser.new_page()
         page.goto(server.url.replace("/v1/", f"/#/runs/{job_id}"))
         expect(page.locator(".completion")).to_have_count(4)
+        page.get_by_role("button", name="Follow the newest").click()
         yield lambda count: expect(page.locator(".completion")).to_have_count(count, timeout=120_000)

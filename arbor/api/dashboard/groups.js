@@ -10,6 +10,10 @@ const ITEMS_PER_PAGE = 32;
 
 const asked = (name) => Math.max(0, Number.parseInt(here().query.get(name)) || 0);
 
+function unlessMissing(error) {
+  if (error.cause !== 404) throw error;
+}
+
 /** A group that is shown goes into the address, and so stays, unless the reader asks to follow the run. */
 export class Groups {
   follows = false;
@@ -79,7 +83,7 @@ export class Groups {
   async read(askedStep, askedGroup, offset, newest) {
     const readGroup = (number) =>
       read(`${this.route}/${number}`, { offset, limit: ITEMS_PER_PAGE, ...AS_CONVERSATION });
-    const known = askedGroup && !askedStep ? await readGroup(askedGroup) : null;
+    const known = askedGroup && !askedStep ? await readGroup(askedGroup).catch(unlessMissing) : null;
     const step = askedStep || known?.step || newest;
     const { data: groups } = await read(this.route, { step });
     const chosen = askedGroup

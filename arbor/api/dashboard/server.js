@@ -14,7 +14,7 @@ async function call(route, request) {
   const body = await response.json().catch(() => null);
   if (response.ok && body) return body;
   const foreign = `${NO_ANSWER} Something in its place, such as a proxy, sent status ${response.status}.`;
-  throw new Error(body?.error?.message ?? foreign);
+  throw new Error(body?.error?.message ?? foreign, { cause: response.status });
 }
 
 export const read = (route, query = {}) => call(`${route}?${new URLSearchParams(query)}`);

@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from arbor.config.basics import DEQUANTISED_FOR_TRAINING
 from arbor.config.run import LoraOptions, RunOptions
@@ -54,15 +53,12 @@ async def find_starting_weights(
         name = str(folders.checkpoint(run.id, "final"))
     weights = await catalog.find(name, user)
     folder = (weights.adapter or weights.model.folder).path
-    manifest, warnings = read_manifest(folder), list[str]()
+    manifest = read_manifest(folder)
     adds_adapter = not weights.adapter and options.adapter and asked & {"lora", "lora_config"}
     if manifest and manifest.resumable and options.resume and not adds_adapter:
-        saved = _options_saved_with(manifest, user, catalog)
-        options = options.resuming(saved | {"lora": bool(weights.adapter), "lora_config": None}, asked)
-        if "learning_rate" not in saved.keys() | asked:
-            warnings.append(f"the checkpoint records no learning_rate, so it is {options.learning_rate:g}")
-    start = await _starting_from(weights, manifest if options.resume else None, options, user, catalog)
-    start = replace(start, warnings=start.warnings + warnings)
+        start = await _resuming(weights, manifest, options, asked, user, catalog)
+    else:
+        start = await _from_weights_alone(weights, options, manifest)
     if manifest and folder.parent.name == "checkpoints" and (run_id := folders.run_holding(folder)):
         start = replace(start, parent=Parent(run_id, folder.name, manifest.step))
     require_trainable(start.model.name, start.model.quantisation, start.options)
@@ -73,32 +69,50 @@ async def find_starting_weights(
     return replace(start, model=await catalog.with_template(start.model, template))
 
 
-def _options_saved_with(manifest: Manifest, user: str | None, catalog: Catalog) -> dict[str, Any]:
-    """Those of a checkpoint from an earlier release are known only while its run is in this storage."""
-    if manifest.options is not None:
-        return manifest.options
-    return run.options_to_resume if (run := catalog.run(manifest.job_id, user)) else {}
-
-
-async def _starting_from(
-    weights: Weights, manifest: Manifest | None, options: RunOptions, user: str | None, catalog: Catalog
+async def _resuming(
+    weights: Weights,
+    manifest: Manifest,
+    options: RunOptions,
+    asked: frozenset[str],
+    user: str | None,
+    catalog: Catalog,
 ) -> StartingWeights:
-    folder = weights.adapter or weights.model.folder
-    if manifest and not manifest.resumable:
-        manifest, options = None, options.model_copy(update={"resume": False})
-    earlier_steps = manifest.earlier_steps + manifest.step if manifest else 0
-
+    """With the checkpoint's optimizer, its place in the schedule, and its options."""
+    # Those of a checkpoint from an earlier release are known only while its run is in this storage.
+    run = catalog.run(manifest.job_id, user)
+    saved = manifest.options or (run.options_to_resume if run else {})
+    options = options.resuming(saved | {"lora": bool(weights.adapter), "lora_config": None}, asked)
     if weights.adapter:
-        adapter = _options_of(await asyncio.to_thread(check_adapter, folder.path, weights.model.shapes))
-        warnings = [
-            f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)
-        ]
-        options = options.model_copy(update={"lora": True, "lora_config": adapter})
-        return StartingWeights(weights.model, options, folder, earlier_steps, warnings)
-    if manifest and not options.adapter:
+        start = await _from_adapter(weights.model, weights.adapter, options)
+        # The adapter's files spell its layers out, which would look like a change of options.
+        if (as_asked := RunOptions.parse(saved).adapter) and as_asked.r == weights.rank:
+            start = replace(start, options=start.options.model_copy(update={"lora_config": as_asked}))
+    else:
+        folder = weights.model.folder
         base = await catalog.find(base_model_of(folder.path, manifest.base_model), user, manifest.revision)
-        return StartingWeights(base.model, options, folder, earlier_steps)
+        start = StartingWeights(base.model, options, folder)
+    lacks_rate = "learning_rate" not in saved.keys() | asked
+    warnings = [f"the checkpoint records no learning_rate, so it is {options.learning_rate:g}"] * lacks_rate
+    return replace(
+        start, earlier_steps=manifest.earlier_steps + manifest.step, warnings=start.warnings + warnings
+    )
+
+
+async def _from_weights_alone(
+    weights: Weights, options: RunOptions, manifest: Manifest | None
+) -> StartingWeights:
+    if manifest and not manifest.resumable:
+        options = options.model_copy(update={"resume": False})
+    if weights.adapter:
+        return await _from_adapter(weights.model, weights.adapter, options)
     return StartingWeights(weights.model, options)
+
+
+async def _from_adapter(model: Model, folder: Folder, options: RunOptions) -> StartingWeights:
+    adapter = _options_of(await asyncio.to_thread(check_adapter, folder.path, model.shapes))
+    warnings = [f"the checkpoint's adapter is trained, not {what}" for what in _conflicts(options, adapter)]
+    options = options.model_copy(update={"lora": True, "lora_config": adapter})
+    return StartingWeights(model, options, folder, warnings=warnings)
 
 
 def _options_of(saved: SavedAdapter) -> LoraOptions:

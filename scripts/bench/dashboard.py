@@ -1,0 +1,69 @@
+"""How long the dashboard takes to show much, from opening its address to the frame that has it."""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import Browser, sync_playwright
+
+from tests import seeding
+from tests.servers import BROWSER_FLAGS, Server
+
+RUNS, OVERLAID, STEPS, ROLLOUTS, TURNS = 500, 5, 10_000, 16, 50
+# With the template's own tokens and the reply, a turn then adds about 250.
+_RESULT_CHARACTERS = 200
+# Playwright's own waiting looks only every half second.
+_UNTIL_DRAWN = """async ([selector, count]) => {
+  const [frame, deadline] = [() => new Promise(requestAnimationFrame), Date.now() + 60_000];
+  while (document.querySelectorAll(selector).length < count) {
+    if (Date.now() > deadline) throw new Error(`${selector} never came`);
+    await frame();
+  }
+  await frame();
+}"""
+
+
+def seconds_to_open(rounds: int) -> dict[str, list[float]]:
+    """Each view is opened in a new browser context, on a server that has all these runs."""
+    with tempfile.TemporaryDirectory() as scratch, Server(Path(scratch)) as server:
+        model = seeding.make_agent_model(Path(scratch, "model"))
+        agent, short = (server.client.start_run(model, lora=True, groups_per_step=size) for size in (2, 1))
+        for run, rollouts, turns in ((agent, ROLLOUTS, TURNS), (short, 2, 1)):
+            names = [f"{number:0{_RESULT_CHARACTERS}}"[::-1] for number in range(rollouts)]
+            for name in names:
+                seeding.play_agent(server, run, name, turns)
+            run.step(names, range(rollouts))
+        short.terminate()
+        seeding.copies_of(server, short, RUNS - OVERLAID - 2)
+        chosen = "&".join(f"run={each}" for each in seeding.copies_of(server, short, OVERLAID, STEPS))
+        views = {
+            "one run's page": (f"#/runs/{short.job_id}", "article", 2),
+            f"the table of {RUNS} runs": ("#/runs", ".runs tbody tr", 100),
+            f"{OVERLAID} runs of {STEPS:,} steps": (
+                f"#/runs?{chosen}",
+                "[data-key=reward] polyline",
+                OVERLAID,
+            ),
+            f"a group of {ROLLOUTS} x {TURNS} turns": (
+                f"#/runs/{agent.job_id}?step=1",
+                ".turn",
+                ROLLOUTS * TURNS,
+            ),
+        }
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=BROWSER_FLAGS)
+            home = server.url.removesuffix("v1/")
+            return {
+                name: [_time(browser, home + address, selector, count) for _ in range(rounds)]
+                for name, (address, selector, count) in views.items()
+            }
+
+
+def _time(browser: Browser, url: str, selector: str, count: int) -> float:
+    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+        page = context.new_page()
+        began = time.perf_counter()
+        page.goto(url, wait_until="commit")
+        page.evaluate(_UNTIL_DRAWN, [selector, count])
+        return time.perf_counter() - began

@@ -1,0 +1,26 @@
+"""What tests keep asking of the dashboard."""
+
+from tests.servers import ok, text_item
+
+KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
+
+
+def chart(page, title):
+    return page.locator("figure", has=page.get_by_text(title, exact=True))
+
+
+def option(page, name):
+    return page.locator(".options div", has=page.get_by_text(name, exact=True)).locator("dd")
+
+
+def post_rewards(server, run, rewards, texts=None, **body):
+    batch = map(text_item, texts or [f"fox {number}" for number in range(len(rewards))], rewards)
+    ok(server.grpo("step", job_id=run.job_id, batch=list(batch), **body))
+    run.update_model()
+
+
+def two_refreshes(page):
+    for _ in range(2):
+        page.wait_for_event(
+            "response", lambda response: "/v1/runs?" in response.url or response.url.endswith("/v1/runs")
+        )

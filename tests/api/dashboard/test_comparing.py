@@ -1,0 +1,128 @@
+"""The table of runs: comparing them, resuming the best, and deleting the rest."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests import seeding
+from tests.api.dashboard.pages import chart, option, post_rewards, two_refreshes
+
+pytestmark = pytest.mark.browser
+
+VARIANTS = {
+    "plain": ({}, 0.5),
+    "careful": ({"beta": 0.05, "learning_rate": 2e-4}, 0.9),
+    "small": ({"loss_type": "grpo", "lora_config": {"r": 4}}, 0.7),
+}
+
+
+@pytest.fixture
+def variants(server, start_run):
+    runs = {name: start_run(name=name, **options) for name, (options, _) in VARIANTS.items()}
+    for name, run in runs.items():
+        for step in range(3):
+            post_rewards(server, run, [0, 1 + step % 2 * len(name)])
+        run.add_evaluation(2, {"score": VARIANTS[name][1]})
+        run.terminate()
+    return runs
+
+
+@pytest.fixture
+def start_run(server, llama):
+    """Each test begins with no runs."""
+    yield lambda model=llama, **options: server.client.start_run(
+        model, **{"lora": True, "learning_rate": 1e-3, "groups_per_step": 1} | options
+    )
+    for state in server.client.list_runs():
+        (run := server.client.get_run(state.job_id)).cancel()
+        run.delete()
+
+
+def names(page):
+    return page.locator(".runs tbody a")
+
+
+def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variants):
+    page = visit(server, "#/runs")
+    differing = ["learning_rate", "beta", "loss_type", "lora_config.r"]
+    expect(page.locator(".runs th[data-key^='options.']")).to_have_text(differing)
+    expect(page.locator(".runs tbody tr").nth(1).locator(".option")).to_have_text(
+        ["2e-4", "0.05", "dapo", "16"]
+    )
+    expect(page.locator("#runs a").nth(1)).to_contain_text("beta 0.05")
+    page.get_by_role("button", name="Best validation").click()
+    expect(names(page)).to_have_text(["careful", "small", "plain"])
+    page.get_by_role("button", name="Best validation").click()
+    expect(names(page)).to_have_text(["plain", "small", "careful"])
+    for words, found in {
+        "beta = .05": ["careful"],
+        "r=4 succ": ["small"],
+        "PLAIN": ["plain"],
+        "(": [],
+    }.items():
+        page.get_by_label("Filter").fill(words)
+        expect(names(page)).to_have_text(found)
+    page.get_by_label("Filter").fill("")
+
+    page.get_by_label("Choose all").check()
+    reward = chart(page, "Reward")
+    expect(reward.locator("polyline")).to_have_count(3)
+    expect(chart(page, "Validation score").locator("output span")).to_have_text(["0.5", "0.7", "0.9"])
+    expect(page.locator(".legend p").last).to_contain_text("beta 0.05")
+    page.get_by_label("Smoothing").fill("0.5")
+    # Mean rewards of 0.5, 3 and 0.5, with weights of a quarter, a half and one.
+    expect(reward.locator("output span").first).to_have_text(f"{(0.125 + 1.5 + 0.5) / 1.75:.3}")
+    (box := page.get_by_label(f"Choose {variants['small'].job_id}")).uncheck()
+    two_refreshes(page)
+    expect(box).to_be_focused()
+
+    shared = visit(server, "#" + page.url.partition("#")[2])
+    expect(shared.locator(".legend a")).to_have_text(["plain", "careful"])
+    expect(shared.get_by_label("Smoothing")).to_have_value("0.5")
+
+
+def test_a_resumed_run_shows_the_old_options_and_where_it_came_from(visit, server, variants):
+    old = variants["careful"]
+    page = visit(server, server.client.start_run(old.job_id))
+    expect(option(page, "learning_rate")).to_have_text("2e-4")
+    expect(option(page, "beta")).to_have_text("0.05")
+    expect(page.locator(".heading")).to_contain_text(
+        f"Started from the checkpoint final of {old.job_id}, at step 3"
+    )
+    page.locator(".heading a").click()
+    expect(page.locator(".heading")).to_contain_text("because it was terminated")
+
+
+def test_runs_and_checkpoints_are_deleted_once_that_is_confirmed(visit, server, variants, start_run):
+    post_rewards(server, full := start_run(lora=False), [0, 1])
+    built_on_it = start_run(full.terminate().checkpoints["final"])
+    page = visit(server, variants["plain"])
+    page.get_by_role("button", name="Delete run").click()  # Without a handler, the question is dismissed.
+    page.on("dialog", lambda question: question.accept())
+    page.get_by_role("button", name="Delete checkpoint final").click()
+    expect(page.get_by_text("There are none.")).to_be_visible()
+    assert variants["plain"].status().checkpoints == {}
+    page.get_by_role("button", name="Delete run").click()
+    expect(names(page)).to_have_count(4)
+
+    for run in (full, variants["small"]):
+        page.get_by_label(f"Choose {run.job_id}").check()
+    page.get_by_role("button", name="Delete 2 chosen").click()
+    expect(names(page)).to_have_text([built_on_it.job_id, full.job_id, "careful"])
+    two_refreshes(page)
+    expect(page.locator("#refusals")).to_contain_text(f"run {built_on_it.job_id} has run {full.job_id}")
+    names(page).first.click()
+    page.get_by_role("button", name="Cancel run").click()
+    page.get_by_role("button", name="Delete run").click()
+    expect(names(page)).to_have_count(2)
+    assert len(list(server.storage.glob("runs/*"))) == 2
+
+
+def test_of_many_runs_all_are_sorted_and_can_be_shown(visit, server, start_run):
+    (run := start_run()).cancel()
+    copies = seeding.copies_of(server, run, 120)
+    page = visit(server, "#/runs?sort=options.beta")
+    expect(names(page).nth(1)).to_have_text(copies[0])
+    page.get_by_role("button", name="Show all").click()
+    expect(names(page)).to_have_count(121)
+    page.get_by_label("Choose all").check()
+    expect(page.get_by_text("Only the first 8 of 121 chosen runs are drawn.")).to_be_visible()
