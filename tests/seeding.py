@@ -48,7 +48,7 @@ def make_agent_model(folder):
     """Under Qwen 3's template, it thinks and then calls a tool."""
     call = f"<tool_call>\n{json.dumps({'name': 'search', 'arguments': QUERY})}\n</tool_call>"
     return tiny.make_scripted_model(
-        folder, [[f"<think>\n{THOUGHT}\n</think>\n\n"], [call]], tiny.trl_template("qwen3")
+        folder, [[f"<think>\n{THOUGHT}\n</think>\n\n"], [call]], tiny.trl_template("qwen3"), context=2**15
     )
 
 

@@ -110,7 +110,7 @@ def make_model(folder, kind="llama", seed=0, **changes):
     return folder
 
 
-def make_scripted_model(folder, stages, template=CHATML, tokenizer=None, spare_embeddings=0):
+def make_scripted_model(folder, stages, template=CHATML, tokenizer=None, spare_embeddings=0, context=8192):
     """A model that says one phrase of each stage, chosen at random, and then ends its turn.
 
     A phrase is a token or an id. The layers add nothing until trained, so each token decides the next.
@@ -121,7 +121,7 @@ def make_scripted_model(folder, stages, template=CHATML, tokenizer=None, spare_e
     shape = SHAPE | {
         "vocab_size": len(tokenizer) + spare_embeddings,
         "eos_token_id": tokenizer.eos_token_id,
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": context,
         "tie_word_embeddings": False,
     }
     torch.manual_seed(0)

@@ -38,7 +38,7 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
 def _table(states: list[State]) -> Table:
     numbers = (Column(name, justify="right") for name in ("Step", "Reward", "Loss", "Best", "Disk"))
     table = Table(
-        "Run", "Kind", "State", *numbers, "Created", "Model", "Options that differ", box=None, pad_edge=False
+        "Run", "Kind", "State", *numbers, "Created", "Options that differ", "Model", box=None, pad_edge=False
     )
     options = [_flat(state["options"]) for state in states]
     values = {(name, json.dumps(value)) for each in options for name, value in each.items()}
@@ -56,8 +56,8 @@ def _table(states: list[State]) -> Table:
             f"{best['value']:.6g}" if best else "",
             decimal(state["disk_bytes"]),
             _when(state["created_at"]),
-            state["base_model"],
             " ".join(f"{name}={_text(value)}" for name, value in own.items() if name in differing),
+            state["base_model"],
         )
     return table
 
@@ -102,7 +102,7 @@ def _facts(run: RunRecord, state: State) -> dict[str, list[Any]]:
 def _flat(options: dict[str, Any]) -> dict[str, Any]:
     adapter = options.get("lora_config") or {}
     own = {name: value for name, value in options.items() if name != "lora_config"}
-    return own | {f"lora_config.{name}": value for name, value in adapter.items()}
+    return own | {"lora_config.r" if name == "r" else name: value for name, value in adapter.items()}
 
 
 def _text(value: object) -> str:

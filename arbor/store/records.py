@@ -104,6 +104,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     has_tinker_paths: ClassVar[bool] = False
     # Completes "run ID ..." once it has succeeded.
     success_wording: ClassVar[str] = "was terminated"
+    # Completes "it ended because ..." then.
+    success_reason: ClassVar[str] = "its client finished, and terminated it"
     # The run options that have an effect on it.
     option_names: ClassVar[frozenset[str]] = ALL_OPTIONS
 
@@ -178,7 +180,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
             return f"it failed: {self.error.splitlines()[0]}"
         if self.client_error:
             return f"its client stopped on an error: {self.client_error}"
-        return f"it {self.success_wording if self.state == 'succeeded' else 'was cancelled'}"
+        return self.success_reason if self.state == "succeeded" else "it was cancelled"
 
     @property
     def options_in_effect(self) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def test_other_kinds_have_only_the_options_that_they_go_by(server, llama):
     job = finished(server, submit(server, llama, preferences(2), "dpo", n_epochs=1, beta=0.3))
     state = server.client.get_run(job.id).status()
     assert (state.options["beta"], state.options["n_epochs"], "loss_type" in state.options) == (0.3, 1, False)
-    assert state.end_reason == "it succeeded in all its steps"
+    assert state.end_reason == "all its steps were trained"
     service = connect(server.url)
     run = server.client.get_run(create(service, llama).model_id)
     service.close("errored", "no data").result()
@@ -58,7 +58,7 @@ def test_it_says_why_it_ended(server, start_run, llama):
         "its client stopped on an error: ZeroDivisionError: division by zero",
     )
     assert left_with(lambda: sys.exit(2)) == (*stopped, "its client stopped on an error: SystemExit: 2")
-    assert left_with(sys.exit) == ("succeeded", "succeeded", "it was terminated")
+    assert left_with(sys.exit) == ("succeeded", "succeeded", "its client finished, and terminated it")
     run = start_run(name="again")
     assert (run.status().condition, run.status().end_reason) == ("running", None)
     assert run.cancel().end_reason == "it was cancelled"
@@ -146,5 +146,5 @@ def test_the_command_shows_what_the_route_does(server, start_run):
     assert "loss_type=cispo" in lines[other.job_id]
     details = runs(one.job_id)
     assert all(
-        text in details for text in ("beta 0.125", "because it was terminated", "step 0: score 100.25")
+        text in details for text in ("beta 0.125", "because its client finished", "step 0: score 100.25")
     )

@@ -213,7 +213,7 @@ def test_a_terminating_run_takes_no_group_until_its_final_checkpoint_has_failed(
 
 
 def test_a_full_disk_at_the_last_moment_of_terminate_fails_only_its_caller(watched, monkeypatch):
-    def full(journal, state):
+    def full(journal, state, client_error):
         raise StorageFull("the disk is full")
 
     with monkeypatch.context() as patch:

@@ -10,7 +10,7 @@ from arbor.errors import InvalidInput
 from arbor.protocol.encoding import pack
 from arbor.runs.grpo.record import GrpoRecord
 from arbor.runs.kinds import decode_record
-from arbor.store import folders, schema
+from arbor.store import folders, manifests, schema
 from arbor.store.schema import MIGRATIONS
 from arbor.store.storage import Storage
 
@@ -71,10 +71,12 @@ def test_a_migration_is_applied_once_and_whole_or_not_at_all(tmp_path, monkeypat
 def test_an_older_manifest_is_upgraded_and_a_newer_one_refused(tmp_path, monkeypatch):
     (tmp_path / "arbor.json").write_text('{"format": 2, "something": "else"}')
     with pytest.raises(InvalidInput, match="format 2, from a newer Arbor"):
-        folders.read_manifest(tmp_path)
-    folders.write_manifest(tmp_path, replace(RUN, policy_version=3))
-    monkeypatch.setattr(folders, "MANIFEST_UPGRADES", [lambda fields: fields | {"step": fields["step"] + 1}])
-    assert folders.read_manifest(tmp_path).step == 4
+        manifests.read_manifest(tmp_path)
+    manifests.write_manifest(tmp_path, replace(RUN, policy_version=3))
+    monkeypatch.setattr(
+        manifests, "MANIFEST_UPGRADES", [lambda fields: fields | {"step": fields["step"] + 1}]
+    )
+    assert manifests.read_manifest(tmp_path).step == 4
 
 
 @pytest.mark.parametrize("renames", [1, 2])

@@ -4,6 +4,8 @@ import { button, notice, show } from "./dom.js";
 import { bytes, counted, sum } from "./format.js";
 import { post, remove, routeOf } from "./server.js";
 
+const NAMED_RUNS = 12;
+
 const refusals = document.getElementById("refusals");
 
 /** A refusal stays until it is dismissed, and does not stop the other steps. Gives whether all went well. */
@@ -24,10 +26,12 @@ export const cancelRun = ({ job_id }) =>
 
 /** `runs` are newest first, so one that is built on another goes before it. */
 export function deleteRuns(runs) {
-  const what = runs.length === 1 ? runs[0].job_id : counted(runs.length, "run");
+  const ids = runs.slice(0, NAMED_RUNS).map((run) => run.job_id);
+  const list = [...ids, ...(runs.length > ids.length ? [`and ${runs.length - ids.length} more`] : [])];
   const size = bytes(sum(runs.map((run) => run.disk_bytes)));
   return confirmed(
-    `Delete ${what}, with all checkpoints, groups and metrics (${size})? It cannot be undone.`,
+    `Delete ${counted(runs.length, "run")}, with all checkpoints, groups and metrics (${size})? ` +
+      `It cannot be undone.\n\n${list.join("\n")}`,
     ...runs.map((run) => () => remove(routeOf(run.job_id))),
   );
 }

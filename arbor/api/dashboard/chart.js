@@ -97,7 +97,9 @@ export class Chart {
     this.lines = lines.map((line) => (line ? thinned(line, joinsGaps ? 1 : size, smoothing) : []));
     const isCount = lines.every((line) => !line || line.values.every(Number.isInteger));
     const [low, high] = rangeOf(this.lines.flat(), isCount);
-    const levels = ticks(low, high, 4, isCount ? 1 : 0);
+    // A single level would give no scale.
+    const [few, more] = [4, 7].map((count) => ticks(low, high, count, isCount ? 1 : 0));
+    const levels = few.length > 1 ? few : more;
     const label = distinguishing(levels);
     this.format = distinguishing([low, low + (high - low) / 20, high], READING_DIGITS);
 

@@ -29,7 +29,6 @@ export function columnsFor(runs) {
     ),
     column("state", "State", (run) => run.condition, badgesOf),
     measured("best", "Best validation", (run) => run.best_evaluation?.value, where),
-    ...differing(runs.map((run) => run.flatOptions)).map(option),
     column(
       "step",
       "Step",
@@ -37,6 +36,7 @@ export function columnsFor(runs) {
       (run) => number(run.policy_version),
     ),
     measured("reward", "Reward", (run) => run.metrics.reward),
+    ...differing(runs.map((run) => run.flatOptions)).map(option),
     measured("loss", "Loss", (run) => run.metrics.loss),
     measured("validation_loss", "Validation loss", (run) => run.metrics.validation_loss),
     ifDiffering(column("kind", "Kind", kindOf)),

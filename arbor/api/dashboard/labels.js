@@ -25,7 +25,7 @@ export const badgesOf = (run) => [
 export function optionsOf(run) {
   const entries = Object.entries(run.options).flatMap(([name, value]) =>
     name === "lora_config"
-      ? Object.entries(value ?? {}).map(([key, setting]) => [`${name}.${key}`, setting])
+      ? Object.entries(value ?? {}).map(([key, setting]) => [key === "r" ? "lora_config.r" : key, setting])
       : [[name, value]],
   );
   return new Map(entries);

@@ -24,7 +24,7 @@ function row({ name, state, model, started_at, log, last_lines }) {
   return html(
     "details",
     { open: state === "failed", "data-key": log },
-    html("summary", {}, html("b", {}, name), badge(state), quiet(`${model} · ${moment(started_at)}`)),
+    html("summary", {}, html("b", {}, name), badge(state), " ", quiet(`${model} · ${moment(started_at)}`)),
     html("pre", {}, lines),
     quiet(log),
   );

@@ -58,7 +58,8 @@ class JobRecord(RunRecord, frozen=True, kw_only=True):
     queues_to_start: ClassVar[bool] = True
     # Its optimizer has followed another loss than a later run's will.
     resumable: ClassVar[bool] = False
-    success_wording: ClassVar[str] = "succeeded in all its steps"
+    success_wording: ClassVar[str] = "succeeded"
+    success_reason: ClassVar[str] = "all its steps were trained"
     option_names: ClassVar[frozenset[str]] = frozenset({*JOB_OPTIONS, "max_steps"})
 
     kind: Method

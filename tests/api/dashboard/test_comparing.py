@@ -89,7 +89,7 @@ def test_a_resumed_run_shows_the_old_options_and_where_it_came_from(visit, serve
         f"Started from the checkpoint final of {old.job_id}, at step 3"
     )
     page.locator(".heading a").click()
-    expect(page.locator(".heading")).to_contain_text("because it was terminated")
+    expect(page.locator(".heading")).to_contain_text("because its client finished")
 
 
 def test_runs_and_checkpoints_are_deleted_once_that_is_confirmed(visit, server, variants, start_run):

@@ -69,12 +69,14 @@ def test_it_needs_a_key_and_shows_a_user_only_their_own(visit, server, run, brow
         expect(page).to_have_url(re.compile(f"{run.job_id}.step=1&group=1$"))
 
 
-@pytest.mark.parametrize("where", ["run", "#/runs", "#/processes"])
+@pytest.mark.parametrize("where", ["#/runs/{}", "#/runs?run={}", "#/processes"])
 def test_a_phone_needs_no_sideways_scrolling(visit, server, run, where):
-    page = visit(server, run if where == "run" else where, width=360)
+    page = visit(server, where.format(run.job_id), width=390)
     expect(page.locator("article, tbody tr, .processes details").last).to_be_visible()
     two_refreshes(page)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    for width in (390, 340):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
 def test_a_group_that_is_being_read_stays_while_the_run_trains_and_its_address_leads_to_it(
