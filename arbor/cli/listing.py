@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +40,8 @@ def _table(states: list[State]) -> Table:
         "Run", "Kind", "State", *numbers, "Created", "Options that differ", "Model", box=None, pad_edge=False
     )
     options = [_flat(state["options"]) for state in states]
-    values = {(name, json.dumps(value)) for each in options for name, value in each.items()}
-    differing = {name for name, count in Counter(name for name, _ in values).items() if count > 1} - {
+    first = {name: value for each in options for name, value in each.items()}
+    differing = {name for each in options for name, value in each.items() if value != first[name]} - {
         "suffix"
     }
     for state, own in zip(states, options, strict=True):
@@ -107,6 +106,7 @@ def _flat(options: dict[str, Any]) -> dict[str, Any]:
 
 def _text(value: object) -> str:
     """As `arbor train --option` takes it. A long one, such as a template, is cut."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     text = (
         value
         if isinstance(value, str) and value.isprintable() and value

@@ -128,7 +128,10 @@ def test_groups_are_read_with_the_tokenizer_that_made_them_or_else_without_text(
 
 
 def test_the_command_shows_what_the_route_does(server, start_run):
-    one, other = start_run(beta=0.125, name="shown"), start_run(loss_type="cispo")
+    one, other = (
+        start_run(beta=0.125, name="shown"),
+        start_run(loss_type="cispo", lora_config={"lora_dropout": 0.0}),
+    )
     one.add_evaluation(0, {"score": 100.25})
     one.terminate()
     state = ok(server.http.get(f"runs/{one.job_id}"))
@@ -143,7 +146,7 @@ def test_the_command_shows_what_the_route_does(server, start_run):
     assert found.keys() >= {"options", "started_from", "end_reason", "disk_bytes"}
     lines = {line.split()[0]: line for line in runs().splitlines()}
     assert all(text in lines[one.job_id] for text in ("beta=0.125", "loss_type=dapo", "100.25"))
-    assert "loss_type=cispo" in lines[other.job_id]
+    assert ("loss_type=cispo" in lines[other.job_id], "lora_dropout" in lines[other.job_id]) == (True, False)
     details = runs(one.job_id)
     assert all(
         text in details for text in ("beta 0.125", "because its client finished", "step 0: score 100.25")

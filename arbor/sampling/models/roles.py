@@ -19,9 +19,12 @@ from arbor.sampling.models.features import (
     probe_call,
 )
 from arbor.sampling.models.layout import TAG, ReplyLayout, common_part
+from arbor.sampling.models.marks import NEVER
 from arbor.sampling.models.rendering import Template
 from arbor.sampling.models.vocabulary import Vocabulary
 
+# What a probe raises if the template refuses a role, or writes it in another shape.
+_NOT_WRITTEN = (InvalidInput, ValueError, IndexError)
 _SYSTEM, _OTHER_RESULT, _OTHER_ID = "probe_system", "probe_other_result", "probeid01"
 _REPLY, _NEXT = said("assistant", CONTENT), said("user", FOLLOW_UP)
 _CALL = said("assistant", tool_calls=[probe_call({})])
@@ -33,48 +36,27 @@ class RoleMarks:
     """It is for people to read by. Nothing that is sampled or trained depends on it."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary, layout: ReplyLayout) -> None:
-        self._template, self._vocabulary, self._end_tokens = template, vocabulary, set(layout.end_tokens)
-        roles: dict[str, str] = {}
-        for probe in (self._of_dialogue, self._of_later_system, self._of_result, self._of_second_result):
-            # A template may refuse a role, or write it in another shape.
-            with suppress(InvalidInput, ValueError, IndexError):
-                for role, mark in probe():
-                    if role == "assistant" and layout.reasoning:
-                        # Requests differ in whether the prompt opens reasoning, or closes it.
-                        for part in (layout.reasoning.opening, layout.reasoning.ending):
-                            mark = (
-                                mark.rstrip().removesuffix(part.strip())
-                                if re.fullmatch(TAG, part.strip())
-                                else mark
-                            )
-                    if mark.strip():
-                        roles.setdefault(_pattern(mark), role)
-        # The longest first, since a tool's mark may begin as the user's does.
-        patterns = sorted(roles, key=len, reverse=True)
-        self._any = re.compile("|".join(f"{each}()" for each in patterns) or "(?!)")
-        self._role_of_group = {number: roles[each] for number, each in enumerate(patterns, start=1)}
-        self._beginning = ""
-        with suppress(InvalidInput, IndexError):
-            before = self._render([said("system", _SYSTEM), ASKED]).split(_SYSTEM)[0]
-            # What follows its tags and a role's name, such as a date, is part of the message.
-            self._beginning = re.findall(rf"^(?:{TAG}|\w+(?=<|\n))*", before)[0]
+        self._template, self._vocabulary, self._reasoning = template, vocabulary, layout.reasoning
+        self._end_tokens = layout.end_tokens | self._end_of_earlier_reply(layout)
         self._endings = [vocabulary.text([token]) for token in self._end_tokens]
         self._special = self._endings + [vocabulary.text([token]) for token in vocabulary.special_tokens]
+        self._beginning = self._before_system_message()
+        roles = self._roles_by_pattern()
+        # The longest first, since a tool's mark may begin as the user's does.
+        patterns = sorted(roles, key=len, reverse=True)
+        self._any = re.compile("|".join(f"{each}()" for each in patterns) or NEVER)
+        self._role_of_group = {number: roles[each] for number, each in enumerate(patterns, start=1)}
 
     def split(self, prompt: str) -> list[tuple[str, str]]:
         """Roles and texts. The last is the assistant's, as far as it is begun. Empty if nothing is marked."""
-        messages, role, start = [], "system", 0
+        messages, role = [], "system"
+        start = len(common_part(prompt[: len(self._beginning)], self._beginning))
         for mark in self._any.finditer(prompt):
+            next_role = self._role_of_group[mark.lastindex or 0]
             # Some templates write a reply's reasoning, content and calls as several messages.
-            if not role == (next_role := self._role_of_group[mark.lastindex or 0]) == "assistant":
+            if (role, next_role) != ("assistant", "assistant"):
                 messages.append((role, prompt[start : mark.start()]))
                 role, start = next_role, mark.end()
-        if messages:
-            first = messages[0][1]
-            messages[0] = (
-                "system",
-                first.removeprefix(common_part(first[: len(self._beginning)], self._beginning)),
-            )
         return [*messages, (role, prompt[start:])] if role == "assistant" else []
 
     def without_ending(self, role: str, text: str) -> str:
@@ -84,14 +66,46 @@ class RoleMarks:
             text = text.removesuffix(ending)
         return text
 
+    def _end_of_earlier_reply(self, layout: ReplyLayout) -> set[int]:
+        """A reply that another message follows may end in a tag that never ends a sample."""
+        with suppress(*_NOT_WRITTEN):
+            tags = self._vocabulary.tags_in(
+                _between(self._render([ASKED, _REPLY, _NEXT]), CONTENT, FOLLOW_UP)
+            )
+            return set() if layout.end_tokens.intersection(tags) else set(tags[:1])
+        return set()
+
+    def _before_system_message(self) -> str:
+        """Only tags and the role's name. What follows those, such as a date, is part of the message."""
+        with suppress(*_NOT_WRITTEN):
+            before = self._render([said("system", _SYSTEM), ASKED]).split(_SYSTEM)[0]
+            return str(re.findall(rf"^(?:{TAG}|\w+(?=<|\n))*", before)[0])
+        return ""
+
+    def _roles_by_pattern(self) -> dict[str, str]:
+        roles: dict[str, str] = {}
+        for probe in (self._of_dialogue, self._of_later_system, self._of_result, self._of_second_result):
+            with suppress(*_NOT_WRITTEN):
+                for role, mark in probe():
+                    if mark.strip():
+                        roles.setdefault(_pattern(mark), role)
+        return roles
+
+    def _before_reply(self, in_history: str, in_prompt: str) -> str:
+        """Without any tag of reasoning, since requests differ in whether the prompt opens or closes that."""
+        mark = common_part(in_history, in_prompt)
+        for part in (self._reasoning.opening, self._reasoning.ending) if self._reasoning else ():
+            if re.fullmatch(TAG, tag := part.strip()):
+                mark = mark.rstrip().removesuffix(tag)
+        return mark
+
     def _of_dialogue(self) -> Iterator[tuple[str, str]]:
         text = self._render([ASKED, _REPLY, _NEXT])
-        yield "assistant", common_part(_between(text, QUESTION, CONTENT), _between(text, FOLLOW_UP, None))
-        between = _between(text, CONTENT, FOLLOW_UP)
-        # A reply that another message follows may end in a tag that never ends a sample.
-        if not self._end_tokens.intersection(tags := self._vocabulary.tags_in(between)):
-            self._end_tokens.update(tags[:1])
-        yield "user", (mark := self._after_reply(between))
+        yield (
+            "assistant",
+            self._before_reply(_between(text, QUESTION, CONTENT), _between(text, FOLLOW_UP, None)),
+        )
+        yield "user", (mark := self._after_reply(_between(text, CONTENT, FOLLOW_UP)))
         # Where the reply's end token belongs to the mark, the first message has only the rest.
         yield "user", common_part(mark, text.partition(QUESTION)[0], backwards=True)
 
@@ -103,7 +117,7 @@ class RoleMarks:
         text = self._render([ASKED, _CALL, ANSWERED, _REPLY, _NEXT], tools=True)
         yield "tool", self._after_reply(_between(text, QUESTION, RESULT))
         prompt = self._render([ASKED, _CALL, ANSWERED], tools=True)
-        yield "assistant", common_part(_between(text, RESULT, CONTENT), _between(prompt, RESULT, None))
+        yield "assistant", self._before_reply(_between(text, RESULT, CONTENT), _between(prompt, RESULT, None))
 
     def _of_second_result(self) -> Iterator[tuple[str, str]]:
         text = self._render([ASKED, _TWO_CALLS, ANSWERED, _OTHER_ANSWER], tools=True)
