@@ -68,6 +68,10 @@ class InUse(ArborError):
     code = "in_use"
 
 
+class RunNotEnded(InUse):
+    code = "run_not_ended"
+
+
 class ResultGone(ArborError):
     status = 410
     code = "result_gone"

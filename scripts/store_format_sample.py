@@ -39,6 +39,9 @@ def make_storage(folder: Path) -> dict[str, object]:
             run.checkpoint("named")
         replies = {run.job_id: greedy_reply(server, run.terminate().current_model) for run in (lora, full)}
         (sample,) = live.sample("hello", max_tokens=4)
+        (answered,) = live.sample("question", max_tokens=4)
+        live.add_evaluation(1, {"score": 0.5}, {"task": (answered, 0.5)})
+        answer = ok(server.http.get(f"runs/{live.job_id}/evaluations/1/answer", params={"task": "task"}))
         service = connect(server.url)
         ahead, behind = (create(service, MODEL, rank=2) for _ in range(2))
         train(ahead, 0, 1)
@@ -58,7 +61,8 @@ def make_storage(folder: Path) -> dict[str, object]:
     # One Tinker run lacks only its last optimizer step, which is accepted, to equal its twin.
     grpo = [state for state in json.loads(states)["data"] if state["kind"] == "grpo"]
     jobs = {"queued": job.id, "twin": twin.id}
-    return {"jobs": jobs, "states": grpo, "replies": replies, "sample": sample.id, "tinker": tinker}
+    expected = {"jobs": jobs, "states": grpo, "replies": replies, "sample": sample.id, "tinker": tinker}
+    return expected | {"answer": answer}
 
 
 if __name__ == "__main__":

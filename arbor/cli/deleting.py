@@ -1,29 +1,28 @@
 """`arbor delete`: through the server that holds the storage or, if none does, in the storage itself."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 
 import typer
 from rich.filesize import decimal
 
 from arbor.cli.stored_runs import StoredRuns
 from arbor.client import Client
+from arbor.client.types import RunState
 from arbor.config.server import ServerConfig
-from arbor.errors import InvalidInput, NotFound
+from arbor.errors import ArborError, InvalidInput, NotFound, RunNotEnded
 from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal
 from arbor.runs.kinds import decode_record
 from arbor.store.folders import size_on_disk
+from arbor.store.records import RunRecord
 from arbor.store.storage import Storage, server_url
 
 
 class _OnServer:
     def __init__(self, client: Client) -> None:
         self._client = client
-
-    def names(self) -> dict[str, str | None]:
-        return {state.job_id: state.name for state in self._client.list_runs()}
 
     def cancel(self, run_id: str) -> None:
         self._client.get_run(run_id).cancel()
@@ -37,12 +36,8 @@ class _InStorage:
     def __init__(self, storage: Storage) -> None:
         self._database, self._folders = storage.database, storage.folders
 
-    def names(self) -> dict[str, str | None]:
-        return {run.id: run.name for run in self._database.runs()}
-
     def cancel(self, run_id: str) -> None:
-        if (journal := self._journal(run_id)).record.live:
-            journal.end("cancelled")
+        self._journal(run_id).end("cancelled")
 
     def delete(self, run_id: str, checkpoint: str | None) -> int:
         deleter, journal = Deleter(self._database, self._folders), self._journal(run_id)
@@ -55,8 +50,8 @@ class _InStorage:
         return before - size_on_disk(folder)
 
     def _journal(self, run_id: str) -> Journal:
-        record = self._database.run(run_id)
-        assert record
+        if not (record := self._database.run(run_id)):
+            raise NotFound(f"there is no run {run_id!r}")
         return Journal(record, self._database)
 
 
@@ -65,39 +60,43 @@ def delete(
     checkpoint: str | None,
     cancel: bool,
     url: str | None,
-    config: Callable[[], ServerConfig],
+    load_config: Callable[[], ServerConfig],
 ) -> None:
     if cancel and checkpoint is not None:
         raise InvalidInput("--cancel is for deleting whole runs, and does not go with --checkpoint")
-    with _runs(url, config) as runs:
-        names = runs.names()
-        # All are looked up before any is deleted. The newest go first, since they may be built on older ones.
-        ids = {_id_of(text, names) for text in wanted}
-        for run_id in filter(ids.__contains__, names):
-            if cancel:
+    with ExitStack() as opened:
+        runs: _OnServer | _InStorage
+        if url := url or server_url((config := load_config()).storage_path):
+            client = opened.enter_context(Client(url))
+            ids, runs = _ids_of(wanted, client.list_runs()), _OnServer(client)
+        else:
+            # Opening a storage upgrades it, which a mistyped name must not do.
+            ids = _ids_of(wanted, StoredRuns(config.storage_path).records)
+            storage = Storage(config.storage_path, config.limits, decode_record, config.database_path)
+            runs = _InStorage(opened.enter_context(closing(storage)))
+        for run_id in ids:
+            try:
+                freed = runs.delete(run_id, checkpoint)
+            except ArborError as refusal:
+                if not (cancel and refusal.code == RunNotEnded.code):
+                    raise
                 runs.cancel(run_id)
+                freed = runs.delete(run_id, None)
             what = run_id if checkpoint is None else f"the checkpoint {checkpoint} of {run_id}"
-            typer.echo(f"Deleted {what}, which frees {decimal(runs.delete(run_id, checkpoint))}")
+            typer.echo(f"Deleted {what}, which frees {decimal(freed)}")
 
 
-def _id_of(text: str, names: dict[str, str | None]) -> str:
-    found = [text] if text in names else [run_id for run_id, name in names.items() if name == text]
-    if not found:
-        raise NotFound(f"there is no run {text!r}; give a whole id or name")
-    if len(found) > 1:
-        raise InvalidInput(f"{len(found)} runs are named {text!r}; give an id: {', '.join(found)}")
-    return found[0]
-
-
-@contextmanager
-def _runs(url: str | None, load_config: Callable[[], ServerConfig]) -> Iterator[_OnServer | _InStorage]:
-    if not url:
-        StoredRuns((config := load_config()).storage_path)  # Refuses a folder that is no storage.
-        if not (url := server_url(config.storage_path)):
-            with closing(
-                Storage(config.storage_path, config.limits, decode_record, config.database_path)
-            ) as storage:
-                yield _InStorage(storage)
-            return
-    with Client(url) as client:
-        yield _OnServer(client)
+def _ids_of(wanted: list[str], runs: Sequence[RunState | RunRecord]) -> list[str]:
+    """Newest first, as `runs` are, since a run may be built on an older one."""
+    ids = [run.job_id if isinstance(run, RunState) else run.id for run in runs]
+    chosen = set()
+    for text in wanted:
+        named = {run_id: run for run_id, run in zip(ids, runs, strict=True) if run.name == text}
+        # A run that ended before its first step has left its name free.
+        holders = [each for each, run in named.items() if run.step or run.state in ("starting", "running")]
+        if not (found := [text] if text in ids else holders or list(named)):
+            raise NotFound(f"there is no run {text!r}; give a whole id or name")
+        if len(found) > 1:
+            raise InvalidInput(f"{len(found)} runs are named {text!r}; give an id: {', '.join(found)}")
+        chosen.add(found[0])
+    return [run_id for run_id in ids if run_id in chosen]

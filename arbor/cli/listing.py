@@ -37,7 +37,16 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
 def _table(states: list[State]) -> Table:
     numbers = (Column(name, justify="right") for name in ("Step", "Reward", "Loss", "Best", "Disk"))
     table = Table(
-        "Run", "Kind", "State", *numbers, "Created", "Options that differ", "Model", box=None, pad_edge=False
+        "Run",
+        "Kind",
+        "State",
+        *numbers,
+        "Created",
+        "Name",
+        "Options that differ",
+        "Model",
+        box=None,
+        pad_edge=False,
     )
     options = [_flat(state["options"]) for state in states]
     first = {name: value for each in options for name, value in each.items()}
@@ -55,6 +64,7 @@ def _table(states: list[State]) -> Table:
             f"{best['value']:.6g}" if best else "",
             decimal(state["disk_bytes"]),
             _when(state["created_at"]),
+            state["name"],
             " ".join(f"{name}={_text(value)}" for name, value in own.items() if name in differing),
             state["base_model"],
         )

@@ -41,7 +41,8 @@ class NewRun(ABC):
         stored = RunOptions.parse(record.options | record.asked_instead).model_dump() | {
             "model": record.started_from
         }
-        for key, value in (self.options.model_dump(include=set(self.asked)) | {"model": self.model}).items():
+        compared = self.options.model_fields_set - (set(record.inherited) - self.asked)
+        for key, value in (self.options.model_dump(include=compared) | {"model": self.model}).items():
             if value != stored[key]:
                 raise InvalidInput(
                     f"the run named {self.name!r} has {key} {stored[key]!r}, not {value!r}; "
@@ -52,7 +53,8 @@ class NewRun(ABC):
         prefix = re.sub(
             r"[^A-Za-z0-9]+", "-", f"{id_prefix}-{start.options.suffix or (self.name or '')[:64]}-"
         )
-        asked, options = self.options.model_dump(include=set(self.asked)), start.options.model_dump()
+        options = start.options.model_dump()
+        changed = {key: value for key, value in self.options.model_dump().items() if value != options[key]}
         # Warnings about the adapter go by the one that was asked for, not by the one that it became.
         as_asked = start.options.model_copy(
             update={"lora": self.options.lora, "lora_config": self.options.lora_config}
@@ -65,7 +67,8 @@ class NewRun(ABC):
             "parent": start.parent,
             "chat_template": start.model.other_template,
             "options": options,
-            "asked_instead": {key: value for key, value in asked.items() if value != options[key]},
+            "asked_instead": {key: value for key, value in changed.items() if key in self.asked},
+            "inherited": sorted(changed.keys() - self.asked),
             "created_at": time.time(),
             "dialect": self.dialect,
             "metadata": self.metadata,

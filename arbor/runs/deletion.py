@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from arbor.errors import InUse, NotFound
+from arbor.errors import InUse, NotFound, RunNotEnded
 from arbor.runs.journal import Journal
 from arbor.store.database import Database
 from arbor.store.folders import Folders
@@ -21,9 +21,10 @@ class Deleter:
         self._database, self._folders, self._unload = database, folders, unload
 
     async def delete_run(self, run: RunRecord) -> None:
-        if run.live:
-            raise InUse(f"run {run.id} has not ended; terminate or cancel it first")
+        # First, so that nobody is told to cancel a run that could still not be deleted.
         self._require_unused(folder := self._folders.run(run.id), f"run {run.id}", run.owner)
+        if run.live:
+            raise RunNotEnded(f"run {run.id} has not ended; terminate or cancel it first")
         async with self._folders.deleting([folder]):
             self._database.delete_run(run.id)
             self._unload(folder)

@@ -3,12 +3,14 @@
 import asyncio
 import dataclasses
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
-from arbor.errors import InvalidInput, NotFound
+from arbor.errors import InUse, InvalidInput, NotFound
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.starting_weights import StartingWeights, find_starting_weights
 from arbor.runs.context import RunContext
@@ -34,6 +36,8 @@ class Registry:
         self._deleter = Deleter(self._database, self._folders, self._policies.unload_under)
         # Oldest first. A run stays until it has released its devices, which is just after its end.
         self._runs: dict[str, Run] = {}
+        # The models that new runs have named, until they are stored or refused.
+        self._starting_from: list[str] = []
         self._naming: WeakValueDictionary[tuple[str | None, str | None], asyncio.Lock] = WeakValueDictionary()
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting" and not record.queues_to_start:
@@ -100,6 +104,13 @@ class Registry:
         return self._add(record, model)
 
     async def _create(self, new: NewRun) -> Run:
+        self._starting_from.append(new.model)
+        try:
+            return await self._prepare_and_store(new)
+        finally:
+            self._starting_from.remove(new.model)
+
+    async def _prepare_and_store(self, new: NewRun) -> Run:
         if new.id and self._catalog.run(new.id, None):
             raise InvalidInput(f"the run {new.id} exists already")
         start = await find_starting_weights(
@@ -167,14 +178,24 @@ class Registry:
         return self._runs[record.id].journal if record.id in self._runs else Journal(record, self._database)
 
     async def delete(self, record: RunRecord) -> None:
-        async with self._name_lock(record.owner, record.name):  # So that it is not being taken up again.
-            if (ending := self._runs.get(record.id)) and not ending.record.live:
-                await asyncio.shield(ending.released)
-            await self._deleter.delete_run(self.record(record.id, record.owner))
+        async with self._undisturbed(record) as current:
+            await self._deleter.delete_run(current)
         self._policies.unload([record.id])
 
     async def delete_checkpoint(self, record: RunRecord, name: str) -> None:
-        await self._deleter.delete_checkpoint(self.journal(record), name)
+        async with self._undisturbed(record) as current:
+            await self._deleter.delete_checkpoint(self.journal(current), name)
+
+    @asynccontextmanager
+    async def _undisturbed(self, record: RunRecord) -> AsyncIterator[RunRecord]:
+        """The run's record, at a moment when it is neither ending nor being gone on from."""
+        async with self._name_lock(record.owner, record.name):
+            if (ending := self._runs.get(record.id)) and not ending.record.live:
+                await asyncio.shield(ending.released)
+            # A checkpoint's folder and its tinker:// path both hold its run's id.
+            if any(record.id in model for model in self._starting_from):
+                raise InUse(f"a new run is starting from run {record.id}; try again when it has")
+            yield self.record(record.id, record.owner)
 
     async def close(self) -> None:
         await asyncio.gather(*(run.close() for run in self._runs.values()))

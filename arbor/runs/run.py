@@ -11,6 +11,7 @@ from arbor.config.run import RunOptions
 from arbor.errors import (
     ArborError,
     DevicesBusy,
+    NotFound,
     RunEnded,
     ServerStopping,
     StorageFull,
@@ -136,6 +137,8 @@ class Run(ABC):
             await self._wait_for(request)
         finally:
             self._requests.checkpoints.remove(request)
+        if name not in self.record.checkpoints:
+            raise NotFound(f"the checkpoint {name} was saved, and has been deleted since")
 
     async def terminate(self, client_error: str | None = None) -> None:
         """Train what was accepted, save `final`, and end. A failure leaves the run alive."""

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 
-from arbor.errors import ArborError, DevicesBusy
+from arbor.errors import ArborError, DevicesBusy, ModelNotFound
 from arbor.sampling.models.model import Weights
 from arbor.sampling.policy import Policy
 from arbor.sampling.workers.pool_spec import PoolSpec
@@ -95,7 +95,7 @@ class Policies:
         return bool(oldest)
 
     def _drop(self, key: Key) -> None:
-        self.release(self._fixed.pop(key), ArborError("the model was unloaded"))
+        self.release(self._fixed.pop(key), ModelNotFound("the model was unloaded or deleted"))
 
     async def close(self) -> None:
         await self._pools.close()

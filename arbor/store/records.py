@@ -126,6 +126,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     parent: Parent | None = None
     # What the client had asked of the options that such a checkpoint decided.
     asked_instead: dict[str, Any] = field(default_factory=dict)
+    # The options in which such a checkpoint took the place of the client's or the server's default.
+    inherited: list[str] = field(default_factory=list)
     # The values that the planner gave to options when the run last woke.
     planned: dict[str, Any] = field(default_factory=dict)
     # The text of a template that takes the place of the base model's own.

@@ -1,10 +1,14 @@
 """Deleting runs and checkpoints."""
 
 import asyncio
+import json
 import shutil
 import sqlite3
 import subprocess
 import sys
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -15,7 +19,9 @@ from arbor import ArborError
 from arbor.store.folders import size_on_disk
 from tests.cli.test_cli import arbor_command
 from tests.jobs import demonstrations, finished, submit
+from tests.light_server import LightServer
 from tests.servers import Server, greedy_reply, ok, post_fixed, post_group, refusal, seen_from, small_disk
+from tests.store.test_formats import ARCHIVES
 from tests.tinkering import connect, create, train
 
 LORA = {"lora": True, "learning_rate": 1e-2, "groups_per_step": 1}
@@ -67,6 +73,8 @@ def test_a_deleted_run_leaves_nothing_and_frees_its_name(server, llama):
         refusal(answer, 404)
     again = server.client.start_run(llama, lora=True, name="gone", learning_rate=1)
     assert again.cancel().step == 0
+    holder = trained(server, llama, name="gone")
+    assert holder.job_id in arbor_command("delete", "gone", "--cancel", "--url", server.url).stdout
 
 
 def test_a_live_run_goes_on_without_a_deleted_checkpoint_as_does_one_that_began_from_it(server, llama):
@@ -98,6 +106,47 @@ def test_what_is_another_runs_base_model_is_refused_by_name_until_that_run_is_go
     done = arbor_command("delete", full.job_id, adapter.job_id, "--storage", server.storage)
     assert (done.returncode, done.stdout.count("Deleted")) == (0, 2), done.stderr
     assert not {full.job_id, adapter.job_id} & {each.job_id for each in server.client.list_runs()}
+
+
+def test_a_live_run_is_not_cancelled_for_a_deletion_that_is_refused(server, llama):
+    full = trained(server, llama, lora=False)
+    adapter = trained(server, full.status().checkpoints["a b+c"])
+    assert adapter.job_id in arbor_command("delete", full.job_id, "--cancel", "--url", server.url).stderr
+    assert full.status().state == "running"
+    assert not arbor_command(
+        "delete", full.job_id, adapter.job_id, "--cancel", "--url", server.url
+    ).returncode
+
+
+def test_a_run_that_another_is_starting_from_is_refused_until_that_has_its_copy(server, llama, monkeypatch):
+    if not isinstance(server, LightServer):
+        pytest.skip("only a server in this process can be held up at that moment")
+    (old := trained(server, llama)).terminate()
+    copying, may_go_on, copy = threading.Event(), threading.Event(), shutil.copytree
+
+    def slow_copy(*arguments, **options):
+        copying.set()
+        may_go_on.wait(60)
+        return copy(*arguments, **options)
+
+    monkeypatch.setattr(shutil, "copytree", slow_copy)
+    with ThreadPoolExecutor() as threads:
+        heir = threads.submit(server.client.start_run, old.job_id)
+        assert copying.wait(60)
+        answers = [server.http.delete(f"runs/{old.job_id}{rest}") for rest in ("", "/checkpoints/final")]
+        may_go_on.set()
+    assert all("is starting from" in refusal(answer, 409) for answer in answers)
+    assert old.delete() > 0
+    assert heir.result().terminate().state == "succeeded"
+
+
+def test_a_mistyped_name_leaves_an_older_storage_as_it_is(tmp_path):
+    with tarfile.open(ARCHIVES[2]) as files:
+        files.extractall(tmp_path, filter="data")
+    assert "there is no run" in arbor_command("delete", "typo", "--storage", tmp_path / "storage").stderr
+    assert json.loads(arbor_command("runs", "--json", "--storage", tmp_path / "storage").stdout)
+    with closing(sqlite3.connect(tmp_path / "storage" / "arbor.db")) as sql:
+        assert sql.execute("PRAGMA user_version").fetchone() == (3,)
 
 
 def test_jobs_and_tinker_runs_are_deleted_too(server, llama):

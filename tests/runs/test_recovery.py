@@ -195,7 +195,7 @@ def test_a_trainer_that_stalls_is_replaced_for_all_its_runs(victim, llama, unbro
         ends = [run.terminate() for run in runs]
     assert f"took more than {STEP_SECONDS} s (timeouts.step)" in victim.guard.log.read_text()
     for end in ends:
-        assert any("the trainer failed" in warning for warning in end.warnings)
+        assert any("(timeouts.step); the run went back" in warning for warning in end.warnings)
         assert same_weights(end.checkpoints["final"], unbroken(2, **LORA))
 
 

@@ -34,6 +34,8 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
     with server_type(tmp_path) as server:
         for state in (full, lora):
             found = ok(server.http.get(f"runs/{state['job_id']}"))
+            # A later release may have more options.
+            found["options"] = {name: found["options"][name] for name in state.get("options", [])}
             assert {key: found[key] for key in state} == state
             assert (
                 ok(server.http.get(f"runs/{state['job_id']}/steps"))["data"][-1]["metrics"]
@@ -57,6 +59,10 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
             assert relative_error(weights_in(folder), weights_in(lora["checkpoints"]["final"])) < 1e-3
         item = {"sample_ids": [expected["sample"]], "reward": 1}
         assert ok(server.grpo("step", job_id=run.job_id, batch=[item]))["receipt"]["exact"] == 1
+
+        if answer := expected.get("answer"):
+            found = server.http.get(f"runs/{run.job_id}/evaluations/1/answer", params={"task": "task"})
+            assert (ok(found), run.evaluations()) == (answer, {1: {"score": 0.5}})
 
         if tinker := expected.get("tinker"):
             folder = server.client.get_run(tinker["run"]).checkpoint("recovered")

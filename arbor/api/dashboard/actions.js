@@ -26,7 +26,7 @@ export const cancelRun = ({ job_id }) =>
 
 /** `runs` are newest first, so one that is built on another goes before it. */
 export function deleteRuns(runs) {
-  const ids = runs.slice(0, NAMED_RUNS).map((run) => run.job_id);
+  const ids = runs.slice(0, NAMED_RUNS).map(({ name, job_id }) => (name ? `${name} (${job_id})` : job_id));
   const list = [...ids, ...(runs.length > ids.length ? [`and ${runs.length - ids.length} more`] : [])];
   const size = bytes(sum(runs.map((run) => run.disk_bytes)));
   return confirmed(

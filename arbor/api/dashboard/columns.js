@@ -80,7 +80,9 @@ export function matches(filter) {
     const hasOption = (name, wanted) => {
       const value = run.flatOptions.get(run.flatOptions.has(name) ? name : `lora_config.${name}`);
       if (typeof value === "number") return !wanted || value === Number(wanted);
-      return value !== undefined && (!wanted || optionText(value).toLowerCase() === wanted);
+      return (
+        value !== undefined && (!wanted || [optionText(value).toLowerCase(), String(value)].includes(wanted))
+      );
     };
     return words.every(
       (word) => text.includes(word) || (word.includes("=") && hasOption(...word.split("="))),

@@ -95,9 +95,10 @@ export class Comparison {
     const size = bytes(sum(shown.map((run) => run.disk_bytes)));
     const count =
       (shown.length < this.runs.length ? `${shown.length} of ` : "") + counted(this.runs.length, "run");
-    const newestFirst = this.runs.filter((run) => chosen.includes(run));
-    const remove = button(`Delete ${chosen.length} chosen`, () => deleteRuns(newestFirst));
-    show(this.summary, quiet(`${count} · ${size}`), chosen.length > 0 && remove);
+    // A chosen run that the filter hides is still drawn, but is not deleted unseen.
+    const doomed = shown.filter((run) => chosen.includes(run));
+    const remove = button(`Delete ${doomed.length} chosen`, () => deleteRuns(doomed));
+    show(this.summary, quiet(`${count} · ${size}`), doomed.length > 0 && remove);
   }
 }
 

@@ -47,12 +47,14 @@ export class Curves {
   /** `onPick` gets a step that was clicked. */
   constructor(onPick) {
     this.onPick = onPick;
-    this.smoothing.value = Number(here().query.get("smoothing")) || 0;
   }
 
   /** The colour of each history is that of its place. */
   draw(histories = this.histories) {
     this.histories = histories;
+    // While the slider is dragged, it is ahead of the address.
+    const inAddress = Number(here().query.get("smoothing")) || 0;
+    if (inAddress !== this.inAddress) this.smoothing.value = this.inAddress = inAddress;
     const smoothing = this.smoothing.valueAsNumber;
     const drawn = JSON.stringify([
       smoothing,

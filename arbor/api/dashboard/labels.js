@@ -5,7 +5,16 @@ import { number } from "./format.js";
 
 const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
 // Where there is room for only a few options, these come first.
-export const MAIN_OPTIONS = ["learning_rate", "beta", "loss_type", "lora_config.r"];
+const MAIN_OPTIONS = ["learning_rate", "beta", "loss_type", "lora_config.r"];
+
+// These are null in a run that never got as far as a plan, which is no choice of its user's.
+const PLANNED = [
+  "bf16",
+  "max_staleness",
+  "max_context_length",
+  "gradient_checkpointing",
+  "micro_batch_tokens",
+];
 
 export const kindOf = (run) => KINDS[run.kind] ?? run.kind;
 
@@ -28,7 +37,7 @@ export function optionsOf(run) {
       ? Object.entries(value ?? {}).map(([key, setting]) => [key === "r" ? "lora_config.r" : key, setting])
       : [[name, value]],
   );
-  return new Map(entries);
+  return new Map(entries.filter(([name, value]) => value !== null || !PLANNED.includes(name)));
 }
 
 export function optionText(value) {

@@ -68,6 +68,8 @@ async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], 
             "Arbor: the validation tasks have changed, so earlier scores are not compared with new ones"
         )
         best, scores = {}, {}
+    elif scores and not best:
+        log.warning("Arbor: the checkpoint best was deleted, so the next one is the best from here on only")
 
     async def validate(version: int) -> None:
         evaluation = await evaluate(runner, tasks)

@@ -35,7 +35,9 @@ class StartingWeights:
                     shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
                 )
                 if not self.checkpoint.is_current:
-                    raise InvalidInput(f"{self.checkpoint.path} was saved again while it was read; try again")
+                    raise InvalidInput(
+                        f"{self.checkpoint.path} was saved again or deleted while it was read; try again"
+                    )
 
 
 async def find_starting_weights(

@@ -78,6 +78,8 @@ def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variant
     shared = visit(server, "#" + page.url.partition("#")[2])
     expect(shared.locator(".legend a")).to_have_text(["plain", "careful"])
     expect(shared.get_by_label("Smoothing")).to_have_value("0.5")
+    shared.evaluate("location.hash = location.hash.replace('smoothing=0.5', 'smoothing=0.9')")
+    expect(shared.get_by_label("Smoothing")).to_have_value("0.9")
 
 
 def test_a_resumed_run_shows_the_old_options_and_where_it_came_from(visit, server, variants):
@@ -104,9 +106,11 @@ def test_runs_and_checkpoints_are_deleted_once_that_is_confirmed(visit, server, 
     page.get_by_role("button", name="Delete run").click()
     expect(names(page)).to_have_count(4)
 
-    for run in (full, variants["small"]):
+    for run in (full, variants["small"], variants["careful"]):
         page.get_by_label(f"Choose {run.job_id}").check()
+    page.get_by_label("Filter").fill("beta=0")
     page.get_by_role("button", name="Delete 2 chosen").click()
+    page.get_by_label("Filter").fill("")
     expect(names(page)).to_have_text([built_on_it.job_id, full.job_id, "careful"])
     two_refreshes(page)
     expect(page.locator("#refusals")).to_contain_text(f"run {built_on_it.job_id} has run {full.job_id}")

@@ -82,3 +82,19 @@ def test_the_loops_own_defaults_give_way_too(server, old):
     result = arbor.train(old.job_id, [{"prompt": "hello"}], reward=len, steps=0, client=server.client)
     options = server.client.get_run(result.job_id).status().options
     assert (options["learning_rate"], options["beta"]) == (2e-4, 0.05)
+
+
+def test_a_named_run_goes_on_with_what_it_took_but_not_with_other_defaults(server, old, llama):
+    def train(model, name, **options):
+        arguments = {"reward": len, "steps": 0, "client": server.client, "name": name}
+        return arbor.train(model, [{"prompt": "hello"}], **arguments | options).job_id
+
+    first = server.client.start_run(
+        old.job_id, name="heir", groups_per_step=4, defaults={"learning_rate": 1e-4, "max_replaced_groups": 8}
+    )
+    assert train(old.job_id, "heir") == first.job_id
+    server.client.start_run(
+        llama, name="own", lora=True, learning_rate=1e-3, groups_per_step=4, max_replaced_groups=8
+    )
+    with pytest.raises(arbor.ArborError, match=r"has learning_rate 0\.001, not 0\.0001"):
+        train(llama, "own")
