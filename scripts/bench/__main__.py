@@ -160,9 +160,11 @@ class Bench:
         from scripts.bench.dashboard import seconds_to_open
 
         times = seconds_to_open(self.rounds)
-        least = median(next(iter(times.values())))
-        for view, seconds in times.items():
-            print(f"  {view}: {spread(seconds)} s, or {median(seconds) / least:.1f} times the first")
+        least = median(each.in_a_new_tab for each in next(iter(times.values())))
+        for view, rounds in times.items():
+            new, linked = [each.in_a_new_tab for each in rounds], [each.by_a_link for each in rounds]
+            print(f"  {view}: {spread(linked)} s by a link")
+            print(f"    {spread(new)} s in a new tab, or {median(new) / least:.1f} times the first view")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
@@ -24,7 +25,14 @@ _UNTIL_DRAWN = """async ([selector, count]) => {
 }"""
 
 
-def seconds_to_open(rounds: int) -> dict[str, list[float]]:
+@dataclass(frozen=True)
+class Seconds:
+    in_a_new_tab: float
+    # With the dashboard open at another view.
+    by_a_link: float
+
+
+def seconds_to_open(rounds: int) -> dict[str, list[Seconds]]:
     """Each view is opened in a new browser context, on a server that has all these runs."""
     with tempfile.TemporaryDirectory() as scratch, Server(Path(scratch)) as server:
         model = seeding.make_agent_model(Path(scratch, "model"))
@@ -55,15 +63,20 @@ def seconds_to_open(rounds: int) -> dict[str, list[float]]:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=BROWSER_FLAGS)
             home = server.url.removesuffix("v1/")
             return {
-                name: [_time(browser, home + address, selector, count) for _ in range(rounds)]
-                for name, (address, selector, count) in views.items()
+                name: [_time(browser, home, *view) for _ in range(rounds)] for name, view in views.items()
             }
 
 
-def _time(browser: Browser, url: str, selector: str, count: int) -> float:
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        page = context.new_page()
-        began = time.perf_counter()
-        page.goto(url, wait_until="commit")
-        page.evaluate(_UNTIL_DRAWN, [selector, count])
-        return time.perf_counter() - began
+def _time(browser: Browser, home: str, address: str, selector: str, count: int) -> Seconds:
+    def seconds(first: str | None) -> float:
+        with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+            page = context.new_page()
+            if first:
+                page.goto(home + first)
+                page.evaluate(_UNTIL_DRAWN, [".processes details", 1])
+            began = time.perf_counter()
+            page.goto(home + address, wait_until="commit")
+            page.evaluate(_UNTIL_DRAWN, [selector, count])
+            return time.perf_counter() - began
+
+    return Seconds(seconds(None), seconds("#/processes"))
