@@ -48,14 +48,10 @@ async def add_evaluation(job_id: str, body: NewEvaluation, server: Server, user:
     run, version = server.runs.record(job_id, user), body.policy_version
     if version > run.policy_version:
         raise InvalidInput(f"policy_version: run {run.id} has only reached {run.policy_version}")
-    if body.answers:
-        answers = {answer.task: answer.posted() for answer in body.answers}
-        await live_grpo_run(server.runs, run).add_evaluation(version, body.metrics, answers)
-    else:
-        server.runs.journal(run).add_evaluation(version, body.metrics)
-    return quick_json(
-        next(each for each in server.database.evaluations.of_run(run.id) if each.policy_version == version)
-    )
+    if not body.answers:
+        return quick_json(server.runs.journal(run).add_evaluation(version, body.metrics))
+    answers = {answer.task: answer.posted() for answer in body.answers}
+    return quick_json(await live_grpo_run(server.runs, run).add_evaluation(version, body.metrics, answers))
 
 
 @router.get("")

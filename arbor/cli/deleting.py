@@ -12,6 +12,7 @@ from arbor.client import Client
 from arbor.client.types import RunState
 from arbor.config.server import ServerConfig
 from arbor.errors import ArborError, InvalidInput, NotFound, RunNotEnded
+from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal
 from arbor.runs.kinds import decode_record
@@ -33,7 +34,8 @@ class _OnServer:
 
 
 class _InStorage:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, max_snapshots: int) -> None:
+        self._max_snapshots = max_snapshots
         self._database, self._folders = storage.database, storage.folders
 
     def cancel(self, run_id: str) -> None:
@@ -42,11 +44,11 @@ class _InStorage:
     def delete(self, run_id: str, checkpoint: str | None) -> int:
         deleter, journal = Deleter(self._database, self._folders), self._journal(run_id)
         before = size_on_disk(folder := self._folders.run(run_id))
-        asyncio.run(
-            deleter.delete_run(journal.record)
-            if checkpoint is None
-            else deleter.delete_checkpoint(journal, checkpoint)
-        )
+        if checkpoint is None:
+            asyncio.run(deleter.delete_run(journal.record))
+        else:
+            index = CheckpointIndex(journal, self._database, self._folders, self._max_snapshots)
+            asyncio.run(deleter.delete_checkpoint(journal.record, index, checkpoint))
         return before - size_on_disk(folder)
 
     def _journal(self, run_id: str) -> Journal:
@@ -73,7 +75,7 @@ def delete(
             # Opening a storage upgrades it, which a mistyped name must not do.
             ids = _ids_of(wanted, StoredRuns(config.storage_path).records)
             storage = Storage(config.storage_path, config.limits, decode_record, config.database_path)
-            runs = _InStorage(opened.enter_context(closing(storage)))
+            runs = _InStorage(opened.enter_context(closing(storage)), config.limits.snapshots)
         for run_id in ids:
             try:
                 freed = runs.delete(run_id, checkpoint)

@@ -23,10 +23,12 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
     # Ids and paths are there to be copied, so no line is cut or wrapped.
     console = Console(markup=False, emoji=False, highlight=False, width=100_000)
     if as_json:
-        states = stored.state(stored.find(wanted)) if wanted else list(map(stored.state, stored.records))
-        print(json.dumps(states, indent=2))
+        whole = stored.state_with_evaluations
+        print(
+            json.dumps(whole(stored.find(wanted)) if wanted else list(map(whole, stored.records)), indent=2)
+        )
     elif wanted:
-        for label, lines in _facts(run := stored.find(wanted), stored.state(run)).items():
+        for label, lines in _facts(run := stored.find(wanted), stored.state_with_evaluations(run)).items():
             for index, line in enumerate(filter(None, lines)):
                 console.print(f"{'' if index else label:14}{line}")
     else:
@@ -49,10 +51,9 @@ def _table(states: list[State]) -> Table:
         pad_edge=False,
     )
     options = [_flat(state["options"]) for state in states]
-    first = {name: value for each in options for name, value in each.items()}
-    differing = {name for each in options for name, value in each.items() if value != first[name]} - {
-        "suffix"
-    }
+    last = {name: value for each in options for name, value in each.items()}
+    differing = {name for each in options for name, value in each.items() if value != last[name]}
+    differing.discard("suffix")  # It is in the id.
     for state, own in zip(states, options, strict=True):
         metrics, best = state["metrics"], state["best_evaluation"]
         table.add_row(

@@ -33,6 +33,7 @@ class StoredRuns:
         return found[0]
 
     def state(self, run: RunRecord) -> dict[str, Any]:
-        """With the run's evaluations."""
-        state = described(run, self.folders, size_on_disk(self.folders.run(run.id)))
-        return state | {"evaluations": msgspec.to_builtins(read_evaluations(self._file, run.id))}
+        return described(run, self.folders, size_on_disk(self.folders.run(run.id)))
+
+    def state_with_evaluations(self, run: RunRecord) -> dict[str, Any]:
+        return self.state(run) | {"evaluations": msgspec.to_builtins(read_evaluations(self._file, run.id))}

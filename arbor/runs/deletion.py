@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from arbor.errors import InUse, NotFound, RunNotEnded
-from arbor.runs.journal import Journal
+from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.store.database import Database
 from arbor.store.folders import Folders
 from arbor.store.records import RunRecord
@@ -22,7 +22,8 @@ class Deleter:
 
     async def delete_run(self, run: RunRecord) -> None:
         # First, so that nobody is told to cancel a run that could still not be deleted.
-        self._require_unused(folder := self._folders.run(run.id), f"run {run.id}", run.owner)
+        folder = self._folders.run(run.id)
+        _refuse_for(self._database.run_built_on(folder), f"run {run.id}", run.owner)
         if run.live:
             raise RunNotEnded(f"run {run.id} has not ended; terminate or cancel it first")
         async with self._folders.deleting([folder]):
@@ -30,21 +31,17 @@ class Deleter:
             self._unload(folder)
         log.info("Run %s is deleted", run.id)
 
-    async def delete_checkpoint(self, journal: Journal, name: str) -> None:
-        run = journal.record
+    async def delete_checkpoint(self, run: RunRecord, checkpoints: CheckpointIndex, name: str) -> None:
         if name not in run.listed_checkpoints:
             raise NotFound(f"run {run.id} has no checkpoint {name!r}")
-        self._require_unused(
-            folder := self._folders.checkpoint(run.id, name), f"the checkpoint {name}", run.owner
-        )
-        async with self._folders.deleting([folder]):
-            journal.set_checkpoints({key: saved for key, saved in run.checkpoints.items() if key != name})
-            self._unload(folder)
+        _refuse_for(checkpoints.run_built_on(name), f"the checkpoint {name}", run.owner)
+        self._unload(checkpoints.folder(name))
+        await checkpoints.delete([name])
         log.info("Run %s: the checkpoint %s is deleted", run.id, name)
 
-    def _require_unused(self, folder: Path, what: str, owner: str | None) -> None:
-        if other := self._database.run_built_on(folder):
-            who = (
-                f"run {other.id}" if other.visible_to(owner) or not other.owner else f"a run of {other.owner}"
-            )
-            raise InUse(f"{who} has {what} as its base model, and must be deleted first")
+
+def _refuse_for(dependant: RunRecord | None, what: str, owner: str | None) -> None:
+    if dependant:
+        may_be_named = dependant.visible_to(owner) or not dependant.owner
+        who = f"run {dependant.id}" if may_be_named else f"a run of {dependant.owner}"
+        raise InUse(f"{who} has {what} as its base model, and must be deleted first")

@@ -82,18 +82,23 @@ class Journal:
         """Allowed after the run's end too."""
         self._commit_and_free_space(replace(self.record, checkpoints=checkpoints))
 
-    def add_evaluation(self, version: int, metrics: Metrics, answers: StoredAnswers | None = None) -> None:
+    def add_evaluation(
+        self, version: int, metrics: Metrics, answers: StoredAnswers | None = None
+    ) -> Evaluation:
         """Allowed after the run's end too. The metrics join those that the version has."""
         table, run_id = self._database.evaluations, self.record.id
         evaluations = {each.policy_version: each for each in table.of_run(run_id)}
-        metrics = (evaluations[version].metrics if version in evaluations else {}) | metrics
-        if len(metrics) > MAX_METRICS:
+        old = evaluations.get(version, Evaluation(version, 0, {}))
+        if len(metrics := old.metrics | metrics) > MAX_METRICS:
             raise InvalidInput(f"metrics: an evaluation may have {MAX_METRICS}")
-        evaluations[version] = evaluation = Evaluation(version, time.time(), metrics)
+        evaluations[version] = evaluation = Evaluation(
+            version, time.time(), metrics, answers.count if answers else old.answers
+        )
         record = replace(self.record, best_evaluation=best_of(list(evaluations.values())))
         with self._database.saving(record):
             table.put(run_id, evaluation, answers)
         self._announce(record)
+        return evaluation
 
     def warn(self, warning: str, cause: Exception | None = None) -> None:
         """The cause is for the log alone."""

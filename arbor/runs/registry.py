@@ -184,7 +184,7 @@ class Registry:
 
     async def delete_checkpoint(self, record: RunRecord, name: str) -> None:
         async with self._undisturbed(record) as current:
-            await self._deleter.delete_checkpoint(self.journal(current), name)
+            await self._deleter.delete_checkpoint(current, self.checkpoints(current), name)
 
     @asynccontextmanager
     async def _undisturbed(self, record: RunRecord) -> AsyncIterator[RunRecord]:

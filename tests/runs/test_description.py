@@ -86,6 +86,8 @@ def test_answers_are_kept_by_task_and_the_best_evaluation_is_named(server, start
 
     route = f"runs/{run.job_id}/evaluations"
     assert [each["answers"] for each in ok(server.http.get(route))["data"]] == [2, 2, 2]
+    posted = ok(server.http.post(route, json={"policy_version": 2, "metrics": {"more": 1}}))
+    assert posted == ok(server.http.get(route))["data"][2]
     listed = ok(server.http.get(f"{route}/1/answers"))["data"]
     assert listed == [{"task": "first", "reward": 0.75}, {"task": "second/?", "reward": 1}]
     (call,) = ok(server.http.get(f"{route}/2/answer", params={"task": "first", "as_messages": True}))["calls"]

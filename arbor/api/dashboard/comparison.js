@@ -4,10 +4,10 @@ import { deleteRuns } from "./actions.js";
 import { change, here, pathOf } from "./address.js";
 import { columnsFor, matches } from "./columns.js";
 import { Curves } from "./curves.js";
-import { button, html, quiet, section, show, table } from "./dom.js";
+import { button, facts, html, quiet, section, show, table } from "./dom.js";
 import { bytes, counted, sum } from "./format.js";
 import { History } from "./history.js";
-import { differing, nameOf, optionsOf, optionText } from "./labels.js";
+import { differing, namedValues, nameOf, optionsOf } from "./labels.js";
 
 // As many as there are colours.
 const MOST_OVERLAID = 8;
@@ -127,8 +127,6 @@ function legend(runs, chosen) {
   if (!runs.length) return quiet("Choose runs in the table to see their curves together.");
   const names = differing(runs.map((run) => run.flatOptions));
   const entry = (run, place) => {
-    const own = names.filter((name) => run.flatOptions.has(name));
-    const options = own.map((name) => `${name}\u00a0${optionText(run.flatOptions.get(name)).slice(0, 40)}`);
     const link = html("a", { href: `#${pathOf(run.job_id)}` }, nameOf(run));
     return html(
       "p",
@@ -136,7 +134,7 @@ function legend(runs, chosen) {
       html("i", { class: `run${place}` }),
       link,
       " ",
-      quiet(options.join(" · ")),
+      facts(namedValues(run.flatOptions, names, 40)),
     );
   };
   return [

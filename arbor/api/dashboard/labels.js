@@ -46,6 +46,12 @@ export function optionText(value) {
   return isTiny ? value.toExponential() : String(value);
 }
 
+/** Those of the names that a run has, each with so many characters of its value. */
+export const namedValues = (options, names, length) =>
+  names
+    .filter((name) => options.has(name))
+    .map((name) => `${name}\u00a0${optionText(options.get(name)).slice(0, length)}`);
+
 /** The names that have several values among these results of `optionsOf`. */
 export function differing(options) {
   const [first, names] = [new Map(), new Set()];

@@ -3,7 +3,7 @@
 import { pathOf } from "./address.js";
 import { facts, html } from "./dom.js";
 import { number } from "./format.js";
-import { badgesOf, differing, kindOf, nameOf, optionsOf, optionText, progressOf } from "./labels.js";
+import { badgesOf, differing, kindOf, namedValues, nameOf, optionsOf, progressOf } from "./labels.js";
 
 // The table has the rest.
 const MOST_RUNS = 50;
@@ -22,14 +22,13 @@ export function sidebar(all, selected) {
 
 function entry(run, differences, isSelected) {
   const metric = ["reward", "loss"].find((name) => name in run.metrics);
-  const options = optionsOf(run);
-  const own = differences.filter((name) => options.has(name)).slice(0, MOST_OPTIONS);
+  const own = namedValues(optionsOf(run), differences, 24).slice(0, MOST_OPTIONS);
   return html(
     "a",
     { href: `#${pathOf(run.job_id)}`, "aria-current": isSelected && "page", "data-key": run.job_id },
     html("b", {}, nameOf(run)),
     html("span", {}, badgesOf(run)),
     facts(kindOf(run), progressOf(run), metric && `${metric} ${number(run.metrics[metric])}`),
-    own.length > 0 && facts(own.map((name) => `${name}\u00a0${optionText(options.get(name)).slice(0, 24)}`)),
+    own.length > 0 && facts(own),
   );
 }

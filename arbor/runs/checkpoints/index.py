@@ -29,10 +29,10 @@ class CheckpointIndex:
         return self._folders.checkpoint(self._journal.record.id, name)
 
     def require_unused(self, name: str) -> None:
-        if other := self._run_built_on(name):
+        if other := self.run_built_on(name):
             raise InvalidInput(f"run {other.id} is built on the checkpoint {name}; use another name")
 
-    def _run_built_on(self, name: str) -> RunRecord | None:
+    def run_built_on(self, name: str) -> RunRecord | None:
         """A run that has this checkpoint as its base model, and so needs it to stay as it is."""
         is_whole_model = (folder := self.folder(name)).joinpath("config.json").exists()
         return self._database.run_built_on(folder) if is_whole_model else None
@@ -53,22 +53,25 @@ class CheckpointIndex:
             self.set_expiry(name, now + SNAPSHOT_SECONDS)
 
     async def delete(self, names: list[str]) -> None:
-        """But for those that another run is built on."""
-        if gone := [name for name in names if not self._run_built_on(name)]:
-            async with self._folders.deleting(map(self.folder, gone)):
-                self._journal.set_checkpoints(
-                    {name: saved for name, saved in self._saved.items() if name not in gone}
-                )
+        """The caller must know that no run is built on any of them."""
+        async with self._folders.deleting(map(self.folder, names)):
+            self._journal.set_checkpoints(
+                {name: saved for name, saved in self._saved.items() if name not in names}
+            )
+
+    async def _delete_unused(self, names: list[str]) -> None:
+        if unused := [name for name in names if not self.run_built_on(name)]:
+            await self.delete(unused)
 
     async def trim(self, max_periodic: int | None) -> None:
         """Beyond their limits, delete the oldest periodic checkpoints and the longest unused snapshots."""
         by_age = [name for name, saved in self._saved.items() if saved.periodic]
         by_use = sorted((saved.expires_at, name) for name, saved in self._saved.items() if saved.snapshot)
         periodic = by_age[:-max_periodic] if max_periodic else []
-        await self.delete(periodic + [name for _, name in by_use[: -self._max_snapshots]])
+        await self._delete_unused(periodic + [name for _, name in by_use[: -self._max_snapshots]])
 
     async def expire(self) -> None:
         ended = not self._journal.record.live
-        await self.delete(
+        await self._delete_unused(
             [name for name, saved in self._saved.items() if saved.expired or (saved.snapshot and ended)]
         )

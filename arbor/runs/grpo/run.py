@@ -27,6 +27,7 @@ from arbor.sampling.sampler import ServedModel
 from arbor.store.evaluation_table import MAX_ANSWERS, StoredAnswers
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
+from arbor.store.records import Evaluation
 from arbor.store.sample_table import SampleTable, StoredSample
 
 
@@ -106,7 +107,9 @@ class GrpoRun(Run):
         """Its samples so far. It blocks."""
         return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
 
-    async def add_evaluation(self, version: int, metrics: Metrics, posted: dict[str, PostedRollout]) -> None:
+    async def add_evaluation(
+        self, version: int, metrics: Metrics, posted: dict[str, PostedRollout]
+    ) -> Evaluation:
         """With the answers to some tasks. One whose samples cannot be found is left out."""
         model = await self.model()
         async with self._accepting:
@@ -121,7 +124,7 @@ class GrpoRun(Run):
             async with self._payloads.writing(self.id, answers) as payload:
                 if not self.record.live:  # It may even have been deleted by now.
                     raise ended(self.record)
-                self._journal.add_evaluation(version, metrics, StoredAnswers(payload, len(answers)))
+                return self._journal.add_evaluation(version, metrics, StoredAnswers(payload, len(answers)))
 
     async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""

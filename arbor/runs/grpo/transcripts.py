@@ -78,7 +78,8 @@ def described_turns(samples: list[Sample], chat: Chat | None, form: Form) -> lis
 
 
 def _texts(samples: list[Sample], chat: Chat, form: Form) -> Iterator[dict[str, object]]:
-    dialogue, before, pieces = Dialogue(chat), np.empty(0, np.int32), list[bytes]()
+    dialogue = Dialogue(chat) if form.as_messages else None
+    before, pieces = np.empty(0, np.int32), list[bytes]()
     for sample in samples:
         tokens, length = sample.turn.tokens.array(), sample.turn.prompt_length
         shared = common_prefix(before, tokens[:length])
@@ -89,7 +90,7 @@ def _texts(samples: list[Sample], chat: Chat, form: Form) -> Iterator[dict[str, 
             "prompt": new if form.new_only else _joined(pieces[:length]),
             "completion": completion,
         }
-        if form.as_messages:
+        if dialogue:
             reply = _joined(pieces[length : -1 if tokens[-1] in chat.end_tokens else None])
             texts |= vars(dialogue.add(_joined(pieces[:length]), new, reply))
         yield texts
