@@ -121,9 +121,12 @@ def test_a_run_on_two_nodes_survives_the_loss_of_one_and_leaves_nothing_behind(h
 
         before = greedy_reply(server, run.model)
         with constant_load(run, clients=2):
-            for process in reversed(other.processes()):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+            # All stop before any dies, as on a lost machine. Otherwise Ray could report a child's death.
+            processes = other.processes()
+            for end in (psutil.Process.suspend, psutil.Process.kill):
+                for process in reversed(processes):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        end(process)
             assert greedy_reply(server, run.model) == (before[0], pytest.approx(before[1], abs=1e-5))
             for number in (2, 3):
                 ok(post_fixed(server, run, number))
