@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from arbor.errors import ArborError, needing_the_server
 
 if TYPE_CHECKING:
-    from arbor.client import AsyncClient, AsyncRun, Client, Receipt, Run, RunState, Sample, ToolCall
+    from arbor.client import AsyncClient, AsyncRun, Client, Feedback, Receipt, Run, RunState, Sample, ToolCall
     from arbor.client.dspy import ArborGRPO as ArborGRPO
     from arbor.client.dspy import ArborProvider as ArborProvider
+    from arbor.client.judge import Judge
     from arbor.client.training.episodes import Episode
     from arbor.client.training.train import TrainingResult, train
     from arbor.processes.embedded import init, shutdown
@@ -23,6 +24,8 @@ __all__ = [
     "AsyncRun",
     "Client",
     "Episode",
+    "Feedback",
+    "Judge",
     "Receipt",
     "Run",
     "RunState",
@@ -36,9 +39,8 @@ __all__ = [
 
 _HOMES = {"init": "processes.embedded", "shutdown": "processes.embedded"}
 _HOMES |= dict.fromkeys(["ArborGRPO", "ArborProvider"], "client.dspy")
-_HOMES |= dict.fromkeys(["train", "TrainingResult"], "client.training.train") | {
-    "Episode": "client.training.episodes"
-}
+_HOMES |= dict.fromkeys(["train", "TrainingResult"], "client.training.train")
+_HOMES |= {"Episode": "client.training.episodes", "Judge": "client.judge"}
 
 
 def __getattr__(name: str) -> object:

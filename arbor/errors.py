@@ -53,6 +53,10 @@ class BaseModelChanged(ModelNotFound):
     parks_run = True
 
 
+class TeacherGone(ModelNotFound):
+    parks_run = True
+
+
 class RunEnded(ArborError):
     status = 409
     code = "run_ended"
@@ -114,6 +118,10 @@ class StorageFull(ArborError):
     status = 507
     code = "storage_full"
     parks_run = True
+
+
+class JudgeFailed(ArborError):
+    code = "judge_failed"
 
 
 def as_arbor_error(error: Exception) -> ArborError:

@@ -1,13 +1,15 @@
 """Advantage estimators: from a step's rollouts to an advantage for each token."""
 
+import math
 import statistics
 from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arbor.algorithms.rewards import is_masked, reward_std, shaped_reward
-from arbor.algorithms.rollouts import Group, Rollout
+from arbor.algorithms.distillation import is_taught
+from arbor.algorithms.rewards import TurnValues, is_masked, shaped_reward, total_rewards, turn_returns
+from arbor.algorithms.rollouts import EstimatorState, Group, Rollout
 from arbor.config.run import EstimatorName, RunOptions
 
 # One for each completion token of a rollout, through its turns in order.
@@ -15,63 +17,153 @@ TokenAdvantages = NDArray[np.float64]
 
 # TRL's guard against dividing by a vanishing standard deviation.
 _STD_EPSILON = 1e-4
+# The least share that a new reward has in the running mean, which so follows about the last 20.
+_RUNNING_RATE = 0.05
 
 
 class Estimator(ABC):
-    """It must depend on the options and the rollouts alone, since recovery computes a step again."""
+    """It must depend on the options and the groups alone, since recovery computes a step again.
+
+    A subclass sees only rollouts that have a reward. Posted advantages and teachers need no baseline.
+    """
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
 
     @abstractmethod
-    def why_no_signal(self, rollouts: list[Rollout]) -> str | None:
-        """Why a posted group cannot teach anything, if so. It is then skipped, and its receipt says why."""
-
-    @abstractmethod
-    def advantages(self, groups: list[Group]) -> list[list[TokenAdvantages]]:
-        """For each of a step's groups, skipped ones included, the advantages of each of its rollouts.
+    def compare(self, groups: list[Group]) -> list[list[TurnValues]]:
+        """For each of a step's groups, skipped ones included, the advantages of its rollouts' turns.
 
         No group that it is given is empty.
         """
 
-
-class GroupBaseline(Estimator):
-    """GRPO's estimator: every token of a rollout gets the rollout's reward less its group's mean."""
-
-    def why_no_signal(self, rollouts: list[Rollout]) -> str | None:
-        if len(rollouts) < 2:
-            return "a group of one has nothing to be compared with"
-        if len({shaped_reward(rollout, self.options) for rollout in rollouts}) == 1:
-            equal_as_posted = len({rollout.reward for rollout in rollouts}) == 1
-            return "all rewards are equal" + ("" if equal_as_posted else " after the length penalty")
-        if all(is_masked(rollout, self.options) for rollout in rollouts):
-            return "every completion was truncated, and mask_truncated_completions is on"
+    def why_flat(self, rollouts: list[Rollout]) -> str | None:
+        """Why the rewards of a group's rollouts teach nothing, if so."""
         return None
 
-    def advantages(self, groups: list[Group]) -> list[list[TokenAdvantages]]:
-        rewards = [[shaped_reward(rollout, self.options) for rollout in group.rollouts] for group in groups]
-        advantages = []
-        for group, group_rewards, scale in zip(groups, rewards, self._scales(rewards), strict=True):
-            # Unlike fmean, this mean is exact, so equal rewards give exactly zero.
-            baseline = statistics.mean(group_rewards)
-            pairs = zip(group.rollouts, group_rewards, strict=True)
-            advantages.append([np.full(each.length, (reward - baseline) / scale) for each, reward in pairs])
-        return advantages
+    def state_after(self, state: EstimatorState, rollouts: list[Rollout]) -> EstimatorState:
+        """What to remember once a group is accepted. The next group has it as its `estimator_state`."""
+        return state
 
-    def _scales(self, rewards: list[list[float]]) -> list[float]:
-        """What each group's advantages are divided by."""
+    def why_no_signal(self, rollouts: list[Rollout]) -> str | None:
+        """Why a posted group cannot teach anything, if so. It is then skipped, and its receipt says why."""
+        if any(is_taught(each, self.options) or any(each.turn_advantages or []) for each in rollouts):
+            reason = None
+        elif all(each.turn_advantages for each in rollouts):
+            reason = "all advantages are zero"
+        else:
+            reason = self.why_flat(rewarded(rollouts)) if rewarded(rollouts) else "no rollout has a reward"
+        if not reason and all(is_masked(rollout, self.options) for rollout in rollouts):
+            return "every completion was truncated, and mask_truncated_completions is on"
+        return reason
+
+    def turn_advantages(self, groups: list[Group]) -> list[list[TurnValues]]:
+        """For each rollout of each group."""
+        compared = [
+            Group(some, estimator_state=each.estimator_state)
+            for each in groups
+            if (some := rewarded(each.rollouts))
+        ]
+        estimates = (values for group in (self.compare(compared) if compared else []) for values in group)
+
+        def of(rollout: Rollout) -> TurnValues:
+            estimate = np.zeros(len(rollout.samples)) if rollout.total_reward is None else next(estimates)
+            return np.array(rollout.turn_advantages) if rollout.turn_advantages else estimate
+
+        return [list(map(of, group.rollouts)) for group in groups]
+
+    def advantages(self, groups: list[Group]) -> list[list[TokenAdvantages]]:
+        """Every token has its turn's."""
+        return [
+            [
+                np.repeat(values, [sample.turn.completion_length for sample in rollout.samples])
+                for rollout, values in zip(group.rollouts, of_group, strict=True)
+            ]
+            for group, of_group in zip(groups, self.turn_advantages(groups), strict=True)
+        ]
+
+
+def rewarded(rollouts: list[Rollout]) -> list[Rollout]:
+    return [rollout for rollout in rollouts if rollout.total_reward is not None]
+
+
+class GroupBaseline(Estimator):
+    """GRPO's estimator: a rollout is compared with its group, and a turn with the turns at the same place."""
+
+    def why_flat(self, rollouts: list[Rollout]) -> str | None:
+        if len(rollouts) < 2:
+            return "a group of one has nothing to be compared with"
+        if not any(values.any() for values in self._centred(rollouts)):
+            equal_as_posted = len(set(total_rewards(rollouts))) == 1
+            penalised = self.options.soft_completion_penalty_length is not None and not equal_as_posted
+            return "all rewards are equal" + (" after the length penalty" if penalised else "")
+        return None
+
+    def compare(self, groups: list[Group]) -> list[list[TurnValues]]:
+        centred = [self._centred(group.rollouts) for group in groups]
         match self.options.scale_rewards:
             case "group":
-                return [reward_std(group) + _STD_EPSILON for group in rewards]
+                scales = [_spread(group) + _STD_EPSILON for group in centred]
             case "batch":
-                whole_step = [reward for group in rewards for reward in group]
-                return [reward_std(whole_step) + _STD_EPSILON] * len(rewards)
+                whole_step = [rollout for group in groups for rollout in group.rollouts]
+                scales = [_spread(self._centred(whole_step)) + _STD_EPSILON] * len(groups)
             case "none":
-                return [1.0] * len(rewards)
+                scales = [1.0] * len(groups)
+        return [[values / scale for values in group] for group, scale in zip(centred, scales, strict=True)]
+
+    def _centred(self, rollouts: list[Rollout]) -> list[TurnValues]:
+        rewards = [shaped_reward(rollout, self.options) for rollout in rollouts]
+        # Unlike fmean, this mean is exact, so equal rewards give exactly zero.
+        baseline = statistics.mean(rewards)
+        returns = [turn_returns(rollout, self.options) for rollout in rollouts]
+        by_place = _means_by_place(returns)
+        pairs = zip(rewards, returns, strict=True)
+        return [(reward - baseline) + (values - by_place[: len(values)]) for reward, values in pairs]
+
+
+def _means_by_place(returns: list[TurnValues]) -> TurnValues:
+    """A turn that no other rollout has reached is compared with all the turns of its group."""
+    table = np.full((len(returns), max(map(len, returns))), np.nan)
+    for row, values in zip(table, returns, strict=True):
+        row[: len(values)] = values
+    # Taken from the lowest, equal returns have exactly their own value for a mean.
+    lowest = np.nanmin(table, axis=0)
+    means: TurnValues = lowest + np.nanmean(table - lowest, axis=0)
+    overall = lowest.min() + np.nanmean(table - lowest.min())
+    means[np.isfinite(table).sum(axis=0) == 1] = overall
+    return means
+
+
+def _spread(centred: list[TurnValues]) -> float:
+    """The sample standard deviation, in which each rollout weighs the same, whatever its number of turns."""
+    return math.sqrt(sum(np.square(values).mean() for values in centred) / max(1, len(centred) - 1))
+
+
+class RunningBaseline(Estimator):
+    """For single replies: each is compared with a moving mean of those that were posted before it."""
+
+    def compare(self, groups: list[Group]) -> list[list[TurnValues]]:
+        return [
+            [self._returns(rollout) - group.estimator_state.get("mean", 0) for rollout in group.rollouts]
+            for group in groups
+        ]
+
+    def state_after(self, state: EstimatorState, rollouts: list[Rollout]) -> EstimatorState:
+        # It begins as if it had seen one reward of 0, so that even the first reply teaches something.
+        mean, count = state.get("mean", 0), state.get("count", 1)
+        for rollout in rollouts:
+            count += 1
+            mean += max(1 / count, _RUNNING_RATE) * (float(self._returns(rollout).mean()) - mean)
+        return {"mean": mean, "count": count}
+
+    def _returns(self, rollout: Rollout) -> TurnValues:
+        return np.add(
+            turn_returns(rollout, self.options), shaped_reward(rollout, self.options), dtype=np.float64
+        )
 
 
 # By the run option `baseline`.
-ESTIMATORS: dict[EstimatorName, type[Estimator]] = {"group": GroupBaseline}
+ESTIMATORS: dict[EstimatorName, type[Estimator]] = {"group": GroupBaseline, "running": RunningBaseline}
 
 
 def estimator_for(options: RunOptions) -> Estimator:

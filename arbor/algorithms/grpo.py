@@ -7,10 +7,11 @@ from statistics import fmean
 import numpy as np
 
 from arbor.algorithms.advantages import TokenAdvantages, estimator_for
+from arbor.algorithms.distillation import add_teacher_logprobs
 from arbor.algorithms.losses import LOSS_TYPES
 from arbor.algorithms.metrics import Metrics, finite, means
 from arbor.algorithms.normalisers import UpdateSize
-from arbor.algorithms.rewards import is_masked, reward_std
+from arbor.algorithms.rewards import is_masked, reward_std, total_rewards
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.algorithms.schedules import learning_rate, rollouts_per_update
 from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
@@ -40,8 +41,12 @@ async def train_step(
     if not sequences:
         return result
 
+    trained = [
+        rollout for group in groups for rollout in group.rollouts if _is_trained(rollout, group, options)
+    ]
+    await add_teacher_logprobs(policy, list(zip(trained, sequences, strict=True)), options)
     if options.beta:
-        references = await policy.logprobs(sequences, reference=True)
+        references = await policy.logprobs(sequences, "reference")
         for sequence, logprobs in zip(sequences, references, strict=True):
             sequence.reference_logprobs = logprobs
     updates = batches * options.num_iterations
@@ -51,7 +56,7 @@ async def train_step(
             sequence.old_logprobs = logprobs
 
     loss_type, sums = LOSS_TYPES[options.loss_type], Counter[str]()
-    loss = Loss(loss_type.loss, loss_type.settings(options), kl_weight=options.beta)
+    loss = Loss(loss_type.loss, loss_type.settings(options), options.beta, options.teacher_weight)
     for batch in updates:
         if applied := await update(policy, batch, loss, rate, options):
             sums.update(applied | {"updates": 1})
@@ -76,9 +81,8 @@ def plan_batches(groups: list[Group], options: RunOptions, ranks: int) -> list[l
             updates.append([])
             filled = 0
         filled += len(group.rollouts)
-        if not group.skipped:
-            pairs = zip(group.rollouts, advantages, strict=True)
-            updates[-1] += [(rollout, each) for rollout, each in pairs if not is_masked(rollout, options)]
+        pairs = zip(group.rollouts, advantages, strict=True)
+        updates[-1] += [(rollout, each) for rollout, each in pairs if _is_trained(rollout, group, options)]
 
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     tokens = sum(rollout.length for rollout in rollouts if not is_masked(rollout, options))
@@ -89,6 +93,10 @@ def plan_batches(groups: list[Group], options: RunOptions, ranks: int) -> list[l
         for pairs in updates
         if pairs
     ]
+
+
+def _is_trained(rollout: Rollout, group: Group, options: RunOptions) -> bool:
+    return not (group.skipped or is_masked(rollout, options))
 
 
 def _sequence(rollout: Rollout, advantages: TokenAdvantages, weight: float) -> TrainingSequence:
@@ -120,9 +128,7 @@ def _group_metrics(groups: list[Group], step: int) -> Metrics:
 def _rollout_metrics(groups: list[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     lengths = [rollout.length for rollout in rollouts]
-    return {
-        "reward": fmean(rollout.reward for rollout in rollouts),
-        "reward_std": fmean(reward_std([rollout.reward for rollout in group.rollouts]) for group in groups),
+    return _reward_metrics(groups) | {
         "completion_length": fmean(lengths),
         "max_completion_length": max(lengths),
         "truncated_fraction": fmean(rollout.truncated for rollout in rollouts),
@@ -131,12 +137,23 @@ def _rollout_metrics(groups: list[Group]) -> Metrics:
     }
 
 
+def _reward_metrics(groups: list[Group]) -> Metrics:
+    if not (rewards := [each for group in groups if (each := total_rewards(group.rollouts))]):
+        return {}
+    named = means(rollout.named_rewards for group in groups for rollout in group.rollouts)
+    return {
+        "reward": fmean(reward for group in rewards for reward in group),
+        "reward_std": fmean(map(reward_std, rewards)),
+    } | {f"client/reward/{name}": value for name, value in named.items()}
+
+
 def _training_metrics(sums: Counter[str]) -> Metrics:
     """The trainer's sums as means. Those that are not named here are means over tokens."""
-    counts = {"loss": "updates", "grad_norm": "updates", "logprob_gap": "sampled_tokens"}
+    counts = {"loss": "updates", "grad_norm": "updates"}
+    counts |= {"logprob_gap": "sampled_tokens", "teacher_kl": "taught_tokens"}
     metrics = {
         name: total / count
         for name, total in sums.items()
-        if name not in ("updates", "tokens", "sampled_tokens") and (count := sums[counts.get(name, "tokens")])
+        if name not in ("tokens", *counts.values()) and (count := sums[counts.get(name, "tokens")])
     }
     return finite(metrics)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -40,6 +40,8 @@ class Tokens:
     sampler_logprobs: Tensor
     # NaN unless the step has computed them, which GRPO does only for a `beta` above 0.
     reference_logprobs: Tensor
+    # NaN for a token that no teacher has scored.
+    teacher_logprobs: Tensor
     advantages: Tensor
     # The normaliser's. `compute_loss` applies them, so a loss need not.
     weights: Tensor
@@ -132,11 +134,16 @@ LOSSES: dict[str, Callable[..., TokenLosses]] = {
 
 def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]:
     """The weighted sum of the tokens' losses, and the sums of their statistics."""
+    statistics = {}
+    if loss.teacher_weight:
+        teacher_kl = (tokens.old_logprobs - tokens.teacher_logprobs).nan_to_num(nan=0.0)
+        tokens = replace(tokens, advantages=tokens.advantages - loss.teacher_weight * teacher_kl)
+        statistics = {"teacher_kl": teacher_kl, "taught_tokens": tokens.teacher_logprobs.isfinite()}
     result = LOSSES[loss.name](tokens, **loss.settings)
     # Importance sampling corrects for a sampler that was stale, or that rounds differently.
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).nan_to_num(nan=0.0)
     losses = result.losses * gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)
-    statistics = result.statistics | {
+    statistics |= result.statistics | {
         "logprob_gap": gap.abs(),
         "sampled_tokens": tokens.sampler_logprobs.isfinite(),
     }

@@ -9,7 +9,7 @@ Metrics = dict[str, float]
 # Of those that a client posts with one group or evaluation.
 MAX_METRICS = 64
 
-_HEADLINE = ("reward", "loss", "validation_loss")
+_HEADLINE = ("reward", "teacher_kl", "loss", "validation_loss")
 
 
 def finite(metrics: Metrics) -> Metrics:

@@ -1,23 +1,52 @@
-"""How a run's length options change a rollout's reward, or keep the rollout out of the loss."""
+"""From what a rollout was given to what each of its turns is credited with."""
 
 import statistics
+
+import numpy as np
+from numpy.typing import NDArray
 
 from arbor.algorithms.rollouts import Rollout
 from arbor.config.run import RunOptions
 
+# One for each turn of a rollout.
+TurnValues = NDArray[np.float64]
+
 
 def shaped_reward(rollout: Rollout, options: RunOptions) -> float:
+    """The rollout's own reward, after the length penalty on its longest completion."""
+    longest = max(sample.turn.completion_length for sample in rollout.samples)
+    return _faded(rollout.reward or 0, longest, options)
+
+
+def shaped_turn_rewards(rollout: Rollout, options: RunOptions) -> list[float]:
+    pairs = zip(rollout.turn_rewards or [0] * len(rollout.samples), rollout.samples, strict=True)
+    return [_faded(reward, sample.turn.completion_length, options) for reward, sample in pairs]
+
+
+def turn_returns(rollout: Rollout, options: RunOptions) -> TurnValues:
+    """Each turn's own reward, plus the discounted rewards of the turns after it."""
+    returns = np.array(shaped_turn_rewards(rollout, options), float)
+    for turn in reversed(range(len(returns) - 1)):
+        returns[turn] += options.discount * returns[turn + 1]
+    return returns
+
+
+def _faded(reward: float, length: int, options: RunOptions) -> float:
     """A positive reward fades to zero between the soft and the hard limit on a completion's length."""
     soft, hard = options.soft_completion_penalty_length, options.max_completion_length
-    if soft is None or hard is None or rollout.reward <= 0:
-        return rollout.reward
-    longest = max(sample.turn.completion_length for sample in rollout.samples)
-    return rollout.reward * min(1, max(0, (hard - longest) / (hard - soft)))
+    if soft is None or hard is None or reward <= 0:
+        return reward
+    return reward * min(1, max(0, (hard - length) / (hard - soft)))
 
 
 def is_masked(rollout: Rollout, options: RunOptions) -> bool:
     """A masked rollout's reward counts towards the baseline, but its tokens carry no loss."""
     return options.mask_truncated_completions and rollout.truncated
+
+
+def total_rewards(rollouts: list[Rollout]) -> list[float]:
+    """Of those that have any."""
+    return [total for rollout in rollouts if (total := rollout.total_reward) is not None]
 
 
 def reward_std(rewards: list[float]) -> float:

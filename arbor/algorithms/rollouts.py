@@ -10,6 +10,8 @@ from msgspec import Struct, field
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import Floats
 
+EstimatorState = dict[str, float]
+
 
 class Sample(Struct, frozen=True):
     """One turn as it was drawn, exactly as the trainer will see it."""
@@ -22,11 +24,32 @@ class Sample(Struct, frozen=True):
     greedy: bool = False
 
 
+class Hint(Struct, frozen=True):
+    """Text that only the teacher sees."""
+
+    text: str
+    # The rollout's turns, with the text in their prompts.
+    turns: list[Turn]
+
+
 class Rollout(Struct, frozen=True):
     """One attempt at a task: the samples of the turns that earned a reward together."""
 
     samples: list[Sample]
-    reward: float
+    # For all its turns alike. If named rewards were posted, this is their weighted sum.
+    reward: float | None
+    named_rewards: dict[str, float] = field(default_factory=dict)
+    # These two have a number for each turn. Advantages that were posted are used as they are.
+    turn_rewards: list[float] | None = None
+    turn_advantages: list[float] | None = None
+    hint: Hint | None = None
+    # The client's own notes, as JSON.
+    metadata: str | None = None
+
+    @property
+    def total_reward(self) -> float | None:
+        """None if it has no reward of either kind."""
+        return self.reward if self.turn_rewards is None else (self.reward or 0) + sum(self.turn_rewards)
 
     @property
     def length(self) -> int:
@@ -53,3 +76,5 @@ class Group(Struct, frozen=True):
     metrics: dict[str, float] = field(default_factory=dict)
     # How many more were posted, and left out for their age. That can leave none.
     stale: int = 0
+    # What the estimator remembered when the group arrived. A replay needs nothing else of earlier groups.
+    estimator_state: EstimatorState = field(default_factory=dict)

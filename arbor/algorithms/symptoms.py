@@ -43,11 +43,13 @@ def symptoms(steps: list[Metrics], options: RunOptions) -> list[str]:
     mean = means(steps)
     staleness = 1 if options.max_staleness is None else options.max_staleness
     left_out = mean.get("stale_items", 0) > mean["items"]
+    # Feedback on single replies comes when it comes.
+    expects_old_samples = options.max_sample_age is not None or options.baseline == "running"
     found = {
         _LEFT_OUT: left_out,
         _NO_SIGNAL: mean["skipped_groups"] >= 0.8 * mean["groups"] and not left_out,
         _TRUNCATED: mean.get("truncated_fraction", 0) > 0.5,
-        _OLD: options.max_sample_age is None and mean.get("sample_age", 0) > staleness + _USUAL_DELAY,
+        _OLD: not expects_old_samples and mean.get("sample_age", 0) > staleness + _USUAL_DELAY,
         _DISAGREEMENT: mean.get("logprob_gap", 0) > 0.1,
         _COLLAPSE: mean.get("entropy", math.inf) < 0.05,
     }

@@ -14,6 +14,7 @@ from arbor.protocol.messages import (
     Operation,
     OptimizerStep,
     Result,
+    Scorer,
     TrainingSequence,
 )
 from arbor.protocol.tokens import Floats
@@ -28,9 +29,9 @@ class TrainablePolicy:
     name: str
     perform: Callable[[Operation, list[TrainingSequence] | None], Awaitable[Result]]
 
-    async def logprobs(self, batch: list[TrainingSequence], reference: bool = False) -> list[Floats]:
-        """For each sequence. With `reference`, under the weights that training began from."""
-        return (await self.perform(Forward(self.name, reference), batch)).in_order()
+    async def logprobs(self, batch: list[TrainingSequence], scorer: Scorer = "policy") -> list[Floats]:
+        """For each sequence."""
+        return (await self.perform(Forward(self.name, scorer), batch)).in_order()
 
     async def forward(self, batch: list[TrainingSequence], loss: Loss) -> Result:
         return await self.perform(Forward(self.name, loss=loss), batch)

@@ -133,7 +133,7 @@ _ROUND_KEY = re.compile(r"round:(\d+):(\w+)")
 
 def fingerprint(rollouts: list[PostedRollout]) -> str:
     """A digest of a group's content. Stored retry keys hold it, so the text must stay as it is."""
-    entries = (f"PostedItem(source={each.source!r}, reward={each.reward!r})" for each in rollouts)
+    entries = (f"PostedItem(source={each.source!r}, reward={each.feedback.reward!r})" for each in rollouts)
     return hashlib.blake2b(f"[{', '.join(entries)}]".encode(), digest_size=16).hexdigest()
 
 

@@ -42,12 +42,14 @@ EpisodeAddress = Annotated[Address | None, Depends(_address)]
 
 
 @router.get("/runs/{job_id}/episodes/{name:path}")
-async def get_episode(job_id: str, name: str, server: Server, user: User, form: TranscriptForm) -> Response:
+async def get_episode(
+    job_id: str, name: str, server: Server, user: User, form: TranscriptForm, last: bool = False
+) -> Response:
     run = live_grpo_run(server.runs, server.runs.record(job_id, user))
     chat = (await run.model()).chat
 
     def read() -> Response:
-        stored = run.episode(name)
+        stored = run.last_of_episode(name) if last else run.episode(name)
         turns = described_turns([each.sample for each in stored], chat, form)
         return quick_json(
             {"data": [{"id": each.id} | turn for each, turn in zip(stored, turns, strict=True)]}

@@ -7,14 +7,16 @@ from fastapi import APIRouter, Path, Response
 from pydantic import Field, model_validator
 
 from arbor.api.groups import TranscriptForm
-from arbor.api.grpo import RolloutBody
+from arbor.api.items import RolloutSource
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.runs import quick_json
 from arbor.api.services import Server, User
-from arbor.config.run import NonNegativeInt
+from arbor.config.run import NonNegativeInt, Reward
 from arbor.config.section import Section
 from arbor.errors import InvalidInput, NotFound
+from arbor.runs.grpo.feedback import Feedback
 from arbor.runs.grpo.lookup import live_grpo_run
+from arbor.runs.grpo.posted_rollouts import PostedRollout
 from arbor.runs.grpo.transcripts import described_turns
 from arbor.store.evaluation_table import MAX_ANSWERS
 
@@ -24,8 +26,9 @@ MetricName = Annotated[str, Field(min_length=1, max_length=100)]
 Version = Annotated[int, Path(ge=0, lt=2**63)]
 
 
-class Answer(RolloutBody):
+class Answer(RolloutSource):
     task: Annotated[str, Field(min_length=1, max_length=200)]
+    reward: Reward
 
 
 class NewEvaluation(Section):
@@ -50,7 +53,9 @@ async def add_evaluation(job_id: str, body: NewEvaluation, server: Server, user:
         raise InvalidInput(f"policy_version: run {run.id} has only reached {run.policy_version}")
     if not body.answers:
         return quick_json(server.runs.journal(run).add_evaluation(version, body.metrics))
-    answers = {answer.task: answer.posted() for answer in body.answers}
+    answers = {
+        answer.task: PostedRollout(answer.source(), Feedback(answer.reward)) for answer in body.answers
+    }
     return quick_json(await live_grpo_run(server.runs, run).add_evaluation(version, body.metrics, answers))
 
 

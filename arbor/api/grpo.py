@@ -2,21 +2,21 @@
 
 import asyncio
 from dataclasses import asdict
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from arbor.algorithms.metrics import MAX_METRICS
 from arbor.api.dialects import Dialect, bare_model_name, fingerprint, read_initialization
-from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
+from arbor.api.items import Item
+from arbor.api.messages import Metadata, Name
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.runs import RunState, state_of
 from arbor.api.services import RetryKey, Server, Services, User
-from arbor.config.run import RunOptions
+from arbor.config.run import MAX_REWARD, RunOptions
 from arbor.config.section import Section, without_nulls
 from arbor.runs.grpo.lookup import live_grpo_run, newest_grpo_record
-from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
 from arbor.runs.grpo.run import NewGrpoRun, PostedGroup, receipt_for_repeat
 from arbor.runs.journal import ended
 from arbor.store.records import RunRecord
@@ -24,8 +24,6 @@ from arbor.store.records import RunRecord
 router = APIRouter(prefix="/fine_tuning/grpo", route_class=LargeBodyRoute)
 
 MAX_GROUP_SIZE = 4096
-# Far beyond any real score, and low enough for sums of squares to stay finite.
-MAX_REWARD = 1e15
 
 
 class Initialize(BaseModel):
@@ -48,34 +46,8 @@ class RunRequest(Section):
         )
 
 
-class RolloutBody(Section):
-    reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
-    sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
-    episode: Episode | None = None
-    may_be_empty: bool = False
-    messages: Messages | None = None
-    completion: AssistantReply | None = None
-
-    @model_validator(mode="after")
-    def _check_source(self) -> Self:
-        self.posted()
-        return self
-
-    def posted(self) -> PostedRollout:
-        if self.sample_ids and self.episode:
-            raise ValueError("an item has sample_ids or an episode, not both")
-        if self.sample_ids:
-            return PostedRollout(ByIds(self.sample_ids), self.reward)
-        if self.episode:
-            return PostedRollout(ByEpisode(self.episode, self.may_be_empty), self.reward)
-        if self.messages and self.completion:
-            messages = [message.plain() for message in self.messages]
-            return PostedRollout(ByText(messages, self.completion.reply()), self.reward)
-        raise ValueError("an item needs sample_ids, an episode, or messages with a completion")
-
-
 class Step(RunRequest):
-    batch: Annotated[list[RolloutBody], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
+    batch: Annotated[list[Item], Field(min_length=1, max_length=MAX_GROUP_SIZE)]
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     metrics: dict[str, Any] = Field(default_factory=dict)
     run_metadata: Metadata | None = None

@@ -18,6 +18,7 @@ from arbor.runs.housekeeping import Housekeeping
 from arbor.runs.model_names import ModelNames
 from arbor.runs.planning.planner import Planner
 from arbor.runs.registry import Registry
+from arbor.runs.teachers import Teachers
 from arbor.runs.trainers import Trainers
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.policies import Policies
@@ -54,6 +55,7 @@ async def assembled(
             planner=planner,
             policies=policies,
             trainers=Trainers(config, layout, folders, supervisor),
+            teachers=Teachers(catalog, folders),
             on_wake=trackers.follow,
         )
     )

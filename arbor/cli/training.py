@@ -49,8 +49,10 @@ def read_options(pairs: list[str]) -> dict[str, Any]:
 def read_scoring(
     rewards: list[str] | None, rollout: str | None, agent: str | None, env: str | None, data: Path | None
 ) -> dict[str, Any]:
-    if sum(map(bool, (rewards, rollout, agent, env))) != 1 or bool(data) == bool(env):
-        raise InvalidInput("give --data with one of --reward, --rollout and --agent, or give only --env")
+    if sum(map(bool, (rollout, agent, env))) > 1 or bool(data) == bool(env):
+        raise InvalidInput(
+            "give --data with at most one of --rollout and --agent, or give --env in their place"
+        )
     return {
         "tasks": data,
         "reward": list(map(_function, rewards)) if rewards else None,

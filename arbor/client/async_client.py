@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from arbor.client import calls
-from arbor.client.calls import Answers, Metrics, Prompt, Rollout
+from arbor.client.calls import Answers, Metrics, Prompt, Rollout, Score
 from arbor.client.connection import CONCURRENT_REQUESTS, Call, Connection
 from arbor.client.threads import gather
 from arbor.client.types import Receipt, RunState, Sample
@@ -85,7 +85,11 @@ class AsyncRun:
         return await self._client.sample_many(self.model, prompts, **params)
 
     async def step(
-        self, rollouts: Sequence[Rollout], rewards: Sequence[float | None], *, metrics: Metrics | None = None
+        self,
+        rollouts: Sequence[Rollout],
+        rewards: Sequence[Score] | None = None,
+        *,
+        metrics: Metrics | None = None,
     ) -> Receipt:
         return await self._make(calls.step(self.job_id, rollouts, rewards, metrics))
 

@@ -5,18 +5,20 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgspec
 
 from arbor.client.connection import Call
-from arbor.client.types import Receipt, RunState, Sample, ToolCall
+from arbor.client.types import Feedback, Receipt, RunState, Sample, ToolCall
 from arbor.errors import InvalidInput
 
 Prompt = str | Sequence[Mapping[str, Any]]
 # A sample, its id or its response's, several of those, or an episode's name.
 Rollout = Sample | str | Sequence[Sample | str]
 Metrics = Mapping[str, float | None]
+# A number, named numbers, or more. None leaves its rollout out.
+Score = float | Mapping[str, float | None] | Feedback | None
 # A rollout and its reward, by a name for its task.
 Answers = Mapping[str, tuple[Rollout, float]]
 
@@ -67,14 +69,15 @@ def delete(job_id: str, checkpoint: str | None = None) -> Call[int]:
 def step(
     job_id: str,
     rollouts: Sequence[Rollout],
-    rewards: Sequence[float | None],
+    rewards: Sequence[Score] | None,
     metrics: Metrics | None,
     **more: Any,
 ) -> Call[Receipt]:
+    rewards = [Feedback()] * len(rollouts) if rewards is None else rewards
     if len(rollouts) != len(rewards):
         raise ValueError(f"there are {len(rollouts)} rollouts but {len(rewards)} rewards")
     pairs = zip(rollouts, rewards, strict=True)
-    batch = [_source(rollout) | {"reward": float(reward)} for rollout, reward in pairs if reward is not None]
+    batch = [_source(rollout) | item_fields(reward) for rollout, reward in pairs if reward is not None]
     if rewards and not batch:
         raise ValueError("every reward is None, which leaves nothing to post")
     body = {"job_id": job_id, "batch": batch, "metrics": _numbers(metrics), **more}
@@ -93,8 +96,8 @@ def checkpoint_metadata(job_id: str) -> Call[dict[str, dict[str, Any]]]:
     return Call("GET", route, lambda reply: {each["name"]: each["metadata"] for each in reply["data"]})
 
 
-def episode(job_id: str, name: str) -> Call[list[dict[str, Any]]]:
-    route = f"runs/{job_id}/episodes/{quote(_episode(name), safe='')}"
+def episode(job_id: str, name: str, **query: bool) -> Call[list[dict[str, Any]]]:
+    route = f"runs/{job_id}/episodes/{quote(_episode(name), safe='')}?{urlencode(query)}"
     return Call("GET", route, lambda reply: list(reply["data"]))
 
 
@@ -112,6 +115,27 @@ def evaluations(job_id: str) -> Call[dict[int, dict[str, float]]]:
     return Call(
         "GET", route, lambda reply: {each["policy_version"]: each["metrics"] for each in reply["data"]}
     )
+
+
+def item_fields(score: Score) -> dict[str, Any]:
+    """As plain Python values, whatever arrays or tensors held the numbers."""
+    feedback = score if isinstance(score, Feedback) else Feedback(score)
+    reward = feedback.reward
+    numbers = {
+        "reward": _floats(reward) if isinstance(reward, Mapping | None) else float(reward),
+        "call_rewards": _floats(feedback.call_rewards),
+        "advantage": _floats(feedback.advantage),
+    }
+    fields = numbers | {"hint": feedback.hint, "metadata": feedback.metadata and dict(feedback.metadata)}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _floats(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): None if each is None else float(each) for name, each in value.items()}
+    if isinstance(value := value.tolist() if hasattr(value, "tolist") else value, list | tuple):
+        return list(map(float, value))
+    return None if value is None else float(value)
 
 
 def _numbers(metrics: Metrics | None) -> dict[str, float]:

@@ -9,7 +9,7 @@ import httpx
 
 from arbor.client import calls
 from arbor.client.async_client import AsyncClient
-from arbor.client.calls import Answers, Metrics, Prompt, Rollout
+from arbor.client.calls import Answers, Metrics, Prompt, Rollout, Score
 from arbor.client.connection import Call, Connection
 from arbor.client.threads import Foreground
 from arbor.client.types import Receipt, RunState, Sample
@@ -94,9 +94,13 @@ class Run:
         return self._client.sample_many(self.model, prompts, **params)
 
     def step(
-        self, rollouts: Sequence[Rollout], rewards: Sequence[float | None], *, metrics: Metrics | None = None
+        self,
+        rollouts: Sequence[Rollout],
+        rewards: Sequence[Score] | None = None,
+        *,
+        metrics: Metrics | None = None,
     ) -> Receipt:
-        """Post one group. A rollout whose reward is None is left out."""
+        """Post one group. A rollout whose reward is None is left out. A teacher needs no `rewards`."""
         return self._make(calls.step(self.job_id, rollouts, rewards, metrics))
 
     def status(self) -> RunState:

@@ -1,5 +1,6 @@
-"""What the client returns."""
+"""What the client takes and returns."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,6 +26,20 @@ class Sample:
     token_ids: list[int] | None = field(default=None, hash=False, repr=False)
     # The reply as an entry for the next prompt's messages.
     message: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What is said of a rollout, where one number is not enough. docs/signals.md describes the fields."""
+
+    reward: float | Mapping[str, float | None] | None = None
+    # One for each call, or for some calls by their ids.
+    call_rewards: Sequence[float] | Mapping[str, float] | None = field(default=None, kw_only=True)
+    # Used as it is: for all calls, or one for each.
+    advantage: float | Sequence[float] | None = field(default=None, kw_only=True)
+    # Text that only the teacher sees.
+    hint: str | None = field(default=None, kw_only=True)
+    metadata: Mapping[str, Any] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,9 +20,15 @@ PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
+# Far beyond any real score, and low enough for sums of squares to stay finite.
+MAX_REWARD = 1e15
+MAX_NAMED_REWARDS = 64
+Reward = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
+RewardName = Annotated[str, Field(min_length=1, max_length=100)]
+
 # The keys of `LOSS_TYPES` in algorithms/losses.py, and of `ESTIMATORS` in algorithms/advantages.py.
 LossTypeName = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"]
-EstimatorName = Literal["group"]
+EstimatorName = Literal["group", "running"]
 
 _BATCH_OPTIONS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
@@ -70,6 +76,12 @@ class RunOptions(Section):
     # Advantages
     baseline: EstimatorName = "group"
     scale_rewards: Literal["group", "batch", "none"] = "group"
+    discount: Annotated[float, Field(ge=0, le=1)] = 0.95
+    reward_weights: Annotated[dict[RewardName, Reward], Field(max_length=MAX_NAMED_REWARDS)] = Field(
+        default_factory=dict
+    )
+    teacher: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    teacher_weight: Annotated[float, Field(ge=0, le=1e6)] = 1
     mask_truncated_completions: bool = False
     soft_completion_penalty_length: NonNegativeInt | None = None
 
@@ -127,6 +139,10 @@ class RunOptions(Section):
         return self.lora_config or (LoraOptions() if self.lora else None)
 
     @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher and self.teacher_weight)
+
+    @property
     def steps_per_log(self) -> int:
         """As in transformers, `logging_steps` below 1 is a share of `max_steps`."""
         return max(1, math.ceil(self.logging_steps * (self.max_steps or 0 if self.logging_steps < 1 else 1)))
@@ -175,6 +191,12 @@ class RunOptions(Section):
             )
         if self.loss_type == "cispo" and self.epsilon != 0.2:
             found.append("epsilon has no effect with cispo, which only caps the ratio at epsilon_high")
+        if (
+            self.baseline == "running"
+            and "scale_rewards" in self.model_fields_set
+            and self.scale_rewards != "none"
+        ):
+            found.append("scale_rewards has no effect with the running baseline, which does not scale")
         if self.groups_per_step and not self.generation_batch_size and self.model_fields_set & _BATCH_OPTIONS:
             found.append("groups_per_step sets the size of a step, so the batch size options have no effect")
         if self.save_total_limit and not self.save_steps:

@@ -140,11 +140,11 @@ def _completions(step: int, groups: dict[int, Group], feed: _Feed) -> list[list[
             number,
             decode(sample.turn.prompt),
             decode(sample.turn.completion),
-            entry.rollout.reward,
-            entry.mean_advantage,
+            entry.rollout.total_reward,
+            advantage,
         ]
         for number, entries in with_advantages(groups, feed.options).items()
         for entry in entries
-        for sample in entry.rollout.samples
+        for sample, advantage in zip(entry.rollout.samples, entry.advantages.tolist(), strict=True)
     )
     return list(islice(rows, MAX_LOGGED_COMPLETIONS))

@@ -1,7 +1,7 @@
 """The trainer's whole vocabulary: a few operations on a policy."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
@@ -73,6 +73,7 @@ class TrainingSequence(Struct):
     reference_logprobs: Floats | None = None
     # Weighs the tokens in the sequence's importance ratio. None stands for 1.
     ratio_mask: Floats | None = None
+    teacher_logprobs: Floats | None = None
 
     @property
     def length(self) -> int:
@@ -89,6 +90,8 @@ class Loss(Struct):
     settings: LossSettings = field(default_factory=dict)
     # The weight of the KL divergence from the reference, which is added to any loss.
     kl_weight: float = 0.0
+    # The weight of the teacher's logprob less the policy's, which is added to a token's advantage.
+    teacher_weight: float = 0.0
 
 
 class Adam(Struct):
@@ -110,6 +113,16 @@ class Lora(Struct):
     like: str | None = None
 
 
+class TeacherFolders(Struct):
+    # None for the trainer's own base model.
+    model: str | None
+    adapter: str | None
+
+
+# Whose logprobs are wanted. The reference is the weights that training began from.
+Scorer = Literal["policy", "reference", "teacher"]
+
+
 class _Operation(Struct, tag=True):
     policy: str
 
@@ -119,12 +132,13 @@ class Create(_Operation):
     seed: int
     micro_batch_tokens: int
     gradient_checkpointing: bool = False
+    teacher: TeacherFolders | None = None
 
 
 class Forward(_Operation):
-    """Score the batch on the data socket; with `reference`, under the weights that training began from."""
+    """Score the batch on the data socket."""
 
-    reference: bool = False
+    scorer: Scorer = "policy"
     loss: Loss | None = None
 
 

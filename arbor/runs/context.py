@@ -8,6 +8,7 @@ from arbor.config.server import Limits
 from arbor.runs.journal import Journal
 from arbor.runs.phases import Lifecycle
 from arbor.runs.planning.planner import Planner
+from arbor.runs.teachers import Teachers
 from arbor.runs.trainers import Trainers
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Model
@@ -27,5 +28,6 @@ class RunContext:
     planner: Planner
     policies: Policies
     trainers: Trainers
+    teachers: Teachers
     # Told of each run that has got its devices, so that monitoring can follow it.
     on_wake: Callable[[Journal, Lifecycle, RunOptions, Model], None]

@@ -74,7 +74,7 @@ class Housekeeping:
         for run in self._runs.living(None):
             if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
                 with _going_on_after_errors():
-                    spec = self._planner.pool_for(await run.model(), run.options)
+                    spec = self._planner.pool_for(await run.model(), run.options, run.record.teacher)
                     await self._runs.make_room(spec, run.record.owner, _ABANDONED_SECONDS)
                     if self._policies.make_room(spec):
                         run.wake_if_needed()

@@ -29,7 +29,7 @@ class Learner(ABC):
         self._journal, self._requests, self._options = journal, requests, options
         self._folders, self._policies = context.folders, context.policies
         record, planner = journal.record, context.planner
-        plan = planner.plan(model.size, options)
+        plan = planner.plan(model.size, options, record.teacher)
         # A run that has started has some of this on the disk already.
         self._folders.require_room(0 if record.started else plan.disk_bytes)
         spec = plan.pool_for(model)
@@ -39,7 +39,8 @@ class Learner(ABC):
         pool = self.policy.pool
         pool.assignment.add_run(record.id, record.owner)
         try:
-            self._trainer = TrainerLease(record, plan, spec, context.trainers, pool, journal.warn)
+            teacher = partial(context.teachers.folders_of, record)
+            self._trainer = TrainerLease(record, plan, spec, context.trainers, pool, teacher, journal.warn)
         except Exception as error:
             self._policies.release(self.policy, as_arbor_error(error))
             raise

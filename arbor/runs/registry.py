@@ -32,7 +32,7 @@ class Registry:
         """Takes up the runs that the last server left live."""
         self._context, self._database, self._folders = context, context.database, context.folders
         self._catalog, self._planner, self._policies = context.catalog, context.planner, context.policies
-        self._max_snapshots = context.limits.snapshots
+        self._teachers, self._max_snapshots = context.teachers, context.limits.snapshots
         self._deleter = Deleter(self._database, self._folders, self._policies.unload_under)
         # Oldest first. A run stays until it has released its devices, which is just after its end.
         self._runs: dict[str, Run] = {}
@@ -90,11 +90,12 @@ class Registry:
                 f"the name {record.name!r} is taken, and {why}; delete that run, or choose another name"
             )
         model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
+        await self._teachers.folders_of(record)
         final = Folder.at(self._folders.checkpoint(record.id, "final"))
         start = StartingWeights(model, options.model_copy(update={"resume": True}), final)
         await start.copy_for(record.id, self._folders, record.policy_version)
         self._policies.unload([record.id])
-        await self.make_room(self._planner.pool_for(model, options), record.owner)
+        await self.make_room(self._planner.pool_for(model, options, record.teacher), record.owner)
         record = self.record(record.id, record.owner)  # An evaluation may have been added meanwhile.
         record = replace(
             record, state="running", ended_at=None, client_error=None, saved_step=record.policy_version
@@ -119,18 +120,23 @@ class Registry:
         if not start.checkpoint:
             options, warnings = self._planner.with_served_targets(start.model.size, start.options)
             start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
-        spec = self._planner.pool_for(start.model, start.options)
+        teacher = await self._teachers.describe(start.model, start.options, new.user)
+        spec = self._planner.pool_for(start.model, start.options, teacher)
         if not new.record_type.queues_to_start:
             await self.make_room(spec, new.user)
             self._policies.require_room(spec)
         record = await new.prepare(start, self._planner.layout.ranks, self._folders)
-        await start.copy_for(record.id, self._folders)
-        # A repeat of the request may have overtaken this one.
-        if repeated := self._repeat_of(new):
-            if repeated.id != record.id:
-                await discard(*self._folders.leftovers(replace(record, state="cancelled")))
-            return repeated
-        self._database.save_run(record)
+        try:
+            await start.copy_for(record.id, self._folders)
+            if teacher:
+                teacher = await self._teachers.keep(record.id, start.model, start.options, new.user)
+            # A repeat of the request may have overtaken this one.
+            if repeated := self._repeat_of(new):
+                return repeated
+            self._database.save_run(record := replace(record, teacher=teacher))
+        finally:
+            if not self._database.run(record.id):
+                await discard(*self._folders.leftovers(replace(record, state="cancelled", teacher=teacher)))
         log.info("Run %s is new%s", record.id, f", for {record.owner}" if record.owner else "")
         for warning in record.warnings:
             log.warning("Run %s: %s", record.id, warning)

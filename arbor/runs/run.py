@@ -18,7 +18,7 @@ from arbor.errors import (
     as_arbor_error,
     copy_of,
 )
-from arbor.processes.waiting import Activity, first, raising
+from arbor.processes.waiting import Activity, first, raising, together
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.context import RunContext
 from arbor.runs.journal import Journal, ended
@@ -243,7 +243,8 @@ class Run(ABC):
         cause = None
         try:
             # Looked up anew, since its files may have changed while the run was parked.
-            await first(self._find_model(), self._changes.until(self._is_over))
+            finding = together([self._find_model(), context.teachers.folders_of(self.record)])
+            await first(finding, self._changes.until(self._is_over))
             if not self._is_over():
                 model = await self.model()
                 self._learner = learner = self._new_learner(model, context)

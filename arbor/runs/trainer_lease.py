@@ -2,7 +2,7 @@
 
 import asyncio
 import types
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from arbor.protocol.messages import (
     Publish,
     Result,
     Save,
+    TeacherFolders,
     TrainingSequence,
     Vacate,
 )
@@ -60,16 +61,18 @@ class TrainerLease:
         spec: PoolSpec,
         trainers: Trainers,
         pool: Pool,
+        find_teacher: Callable[[], Awaitable[TeacherFolders | None]],
         warn: Callable[[str], None],
     ) -> None:
         self._id, self._options, self._spec = run.id, plan.trainer.options, spec
         self._acquire = partial(trainers.acquire, spec, run.id, run.owner)
         self._trainers, self._pool, self._warn = trainers, pool, warn
+        self._find_teacher = find_teacher
         self.planned_batches = self._batches = plan.micro_batches_beside(pool.spec.plan)
         # A trainer of full weights reads the base model a second time, when it first needs the reference.
         self._has_reference = False
         self._trainer = self._acquire()
-        pool.adapter_bytes[run.id] = plan.trainer.adapter_bytes
+        pool.adapter_bytes[run.id] = plan.trainer.adapter_bytes + plan.trainer.teacher_bytes
 
     async def compute(
         self,
@@ -102,7 +105,8 @@ class TrainerLease:
         await self._trainer.ready()
         await self._perform(Drop(self._id))
         async with self._reading_base_model():
-            await self._perform(self._creation(like))
+            await self._perform(self._creation(like, await self._find_teacher()))
+        await self._find_teacher()  # It may have been replaced while the trainer read it.
         self._has_reference = bool(self._options.adapter)
         if saved_state:
             await self._perform(Load(self._id, str(saved_state)))
@@ -119,14 +123,16 @@ class TrainerLease:
                 await self._trainer.kill(str(error))  # It may hold either model, and other runs share it.
                 raise
 
-    def _creation(self, like: Path | None) -> Create:
+    def _creation(self, like: Path | None, teacher: TeacherFolders | None) -> Create:
         options, lora = self._options, None
         if adapter := options.adapter:
             targets = None if adapter.target_modules == "all-linear" else adapter.target_modules
             lora = Lora(
                 adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
             )
-        return Create(self._id, lora, options.seed, self._batches.tokens, self._batches.checkpointing)
+        return Create(
+            self._id, lora, options.seed, self._batches.tokens, self._batches.checkpointing, teacher
+        )
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))
@@ -153,7 +159,9 @@ class TrainerLease:
         await self._trainers.release(self._trainer)
 
     async def _perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
-        loads_reference = isinstance(operation, Forward) and operation.reference and not self._has_reference
+        loads_reference = (
+            isinstance(operation, Forward) and operation.scorer == "reference" and not self._has_reference
+        )
         async with self._reading_base_model() if loads_reference else nullcontext():
             result = await self._trainer.perform(operation, batch)
         self._has_reference |= loads_reference

@@ -83,6 +83,9 @@ class Folders:
     def tokenizer(self, run_id: str) -> Path:
         return self._runs / run_id / "tokenizer"
 
+    def teacher(self, run_id: str) -> Path:
+        return self._runs / run_id / "teacher"
+
     def run_holding(self, path: Path) -> str | None:
         """The id of the run in whose folder this resolved path lies. Staging gives "", which is nobody's."""
         if path.is_relative_to(runs := self._runs.resolve()):
@@ -117,6 +120,10 @@ class Folders:
         } | ({} if run.live else {"data": None})
         folders = (self._runs / run.id / kind for kind in wanted)
         unused = [] if run.started or run.live else [self.tokenizer(run.id)]
+        if run.teacher and not (
+            run.live or (run.name and run.state == "succeeded")
+        ):  # A named run can go on.
+            unused.append(self.teacher(run.id))
         return unused + [
             path for folder in folders for path in folder.glob("*") if path.name != str(wanted[folder.name])
         ]

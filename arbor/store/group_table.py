@@ -21,11 +21,11 @@ class GroupSummary(Struct, frozen=True):
     """What can be listed of a group without reading its tokens. It is stored by field name."""
 
     skipped: str | None
-    rewards: list[float]
+    rewards: list[float | None]
 
     @classmethod
     def of(cls, group: Group) -> Self:
-        return cls(group.skipped, [rollout.reward for rollout in group.rollouts])
+        return cls(group.skipped, [rollout.total_reward for rollout in group.rollouts])
 
 
 class GroupTable:

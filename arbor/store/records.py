@@ -78,6 +78,22 @@ class Parent(Struct, frozen=True):
     step: int
 
 
+class Teacher(Struct, frozen=True):
+    """Where a run's teacher is, and what the run must know of it without reading it."""
+
+    context_length: int
+    embeddings: int
+    # What it adds to the trainer: numbers of its adapter, and of its model if that is not the run's own.
+    adapter_parameters: int
+    parameters: int
+    layer_activations: int
+    # Which of `model` and `adapter` the run has a copy of, in its folder.
+    copies: list[str] = field(default_factory=list)
+    # A model that is neither the run's own nor copied.
+    model: str | None = None
+    revision: str | None = None
+
+
 class GroupCounts(Struct, frozen=True):
     accepted: int = 0
     queued: int = 0
@@ -132,6 +148,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     planned: dict[str, Any] = field(default_factory=dict)
     # The text of a template that takes the place of the base model's own.
     chat_template: str | None = None
+    teacher: Teacher | None = None
     # None on a server without keys.
     owner: str | None = None
     # The Idempotency-Key of the request that started the run.

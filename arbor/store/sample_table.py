@@ -173,7 +173,7 @@ class SampleTable:
         with self._transaction() as sql:
             return _where(sql, "content_key BETWEEN ? AND ? LIMIT 1", prompt_key, prompt_key + b"\xff" * 32)
 
-    def by_episode(self, name: str, limit: int) -> list[StoredSample]:
+    def by_episode(self, name: str, limit: int, newest_first: bool = False) -> list[StoredSample]:
         """Empty for an unknown episode. Raises for one that has lost a turn."""
         with self._transaction() as sql:
             if (first := EpisodeTable(sql).first_sample(name)) is None:
@@ -183,7 +183,7 @@ class SampleTable:
                     f"episode {name!r} of run {self._run_id} is not whole: its first calls have expired. "
                     "Post episodes sooner, or raise limits.stored_samples or limits.sample_bytes"
                 )
-            clause = "episode = ? AND number >= ? ORDER BY number LIMIT ?"
+            clause = f"episode = ? AND number >= ? ORDER BY number {'DESC' if newest_first else ''} LIMIT ?"
             return _where(sql, clause, episode_key(name), first, limit)
 
 

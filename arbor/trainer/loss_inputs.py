@@ -27,6 +27,7 @@ def tokens_of(sequences: list[TrainingSequence], logprobs: Tensor) -> Tokens:
         old_logprobs=torch.where(old.isnan(), logprobs.detach(), old),
         sampler_logprobs=per_token(sequence.sampler_logprobs for sequence in sequences),
         reference_logprobs=per_token(sequence.reference_logprobs for sequence in sequences),
+        teacher_logprobs=per_token(sequence.teacher_logprobs for sequence in sequences),
         advantages=per_token((sequence.advantages for sequence in sequences), default=0),
         weights=per_token(sequence.weight for sequence in sequences),
         sequence=send(np.repeat(np.arange(len(sequences)), lengths), logprobs.device),

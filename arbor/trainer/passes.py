@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from arbor.algorithms.losses import compute_loss
+from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
 from arbor.protocol.messages import Forward, ForwardBackward, Result, TrainingSequence, Turn
 from arbor.trainer.float16 import scaled_backward
@@ -35,7 +36,7 @@ def pass_within_memory(
     Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
     cannot do so, since the others would be left waiting in a collective.
     """
-    shared, warnings = policy.current().takes_trees, list[str]()
+    shared, warnings = _model_for(policy, operation).takes_trees, list[str]()
     cut = partial(micro_batches, batch, rank=rank, ranks=ranks, shares_prefixes=shared)
     while True:
         try:
@@ -74,12 +75,16 @@ def _pass(
     )
 
 
+def _model_for(policy: Policy, operation: Forward | ForwardBackward) -> LanguageModel:
+    return policy.model_of(operation.scorer if isinstance(operation, Forward) else "policy")
+
+
 def _compute(
     policy: Policy, operation: Forward | ForwardBackward, sequences: list[TrainingSequence]
 ) -> tuple[Tensor, dict[str, Tensor | int]]:
     """One micro-batch. Another policy may have had the model since the last."""
     backward = isinstance(operation, ForwardBackward)
-    model = policy.reference() if isinstance(operation, Forward) and operation.reference else policy.current()
+    model = _model_for(policy, operation)
     set_gradient_checkpointing(model, backward and policy.settings.gradient_checkpointing)
     turns = [turn for sequence in sequences for turn in sequence.turns]
     if policy.base.sharded:

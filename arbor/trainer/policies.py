@@ -5,7 +5,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
-from arbor.modeling.adapters import Adapter, matrix_shapes, paired
+from arbor.modeling.adapters import Adapter, matrix_shapes, paired, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.adapter_files import (
@@ -30,7 +30,7 @@ from arbor.protocol.adapter_files import (
     scale_of,
 )
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
-from arbor.protocol.messages import Create, Lora
+from arbor.protocol.messages import Create, Lora, Scorer, TeacherFolders
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
 from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank
@@ -84,6 +84,19 @@ class Base:
         return Grammars(self.tokenizer, config.get_text_config().vocab_size)
 
 
+class Teacher:
+    """Fixed weights that score a policy's tokens. An adapter of the policy's own base model shares it."""
+
+    def __init__(self, base: Base, folders: TeacherFolders) -> None:
+        self._model = (replace(base, folder=Path(folders.model)) if folders.model else base).frozen
+        layers = self._model.linear_layers
+        self._adapter = read_adapter(Path(folders.adapter), layers) if folders.adapter else Adapter()
+
+    def model(self) -> LanguageModel:
+        self._model.adapter = self._adapter
+        return self._model
+
+
 class Policy(ABC):
     def __init__(
         self, base: Base, settings: Create, parameters: dict[str, nn.Parameter], sharded: bool = False
@@ -94,6 +107,13 @@ class Policy(ABC):
         self.settings = settings
         self.parameters = parameters
         self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)
+        self._teacher = Teacher(base, settings.teacher) if settings.teacher else None
+
+    def model_of(self, scorer: Scorer) -> LanguageModel:
+        if scorer == "teacher":
+            assert self._teacher, "the policy was created without a teacher"
+            return self._teacher.model()
+        return self.reference() if scorer == "reference" else self.current()
 
     @abstractmethod
     def current(self) -> LanguageModel:

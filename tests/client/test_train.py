@@ -281,8 +281,10 @@ def test_reward_functions_are_called_as_trl_calls_them(server, train, conversati
 @pytest.mark.parametrize(
     ("arguments", "options", "named"),
     [
-        ([[0]], {}, "either a rollout or a reward"),
-        ([[0], noise], {"reward": len}, "either a rollout or a reward"),
+        ([[0]], {}, "a rollout, a reward, a teacher or a hint"),
+        ([None, noise], {"env": "reasoning-gym:chain_sum"}, "or give only env"),
+        ([[{"prompt": "x"}]], {"hint": "y", "validation": [{"prompt": "x"}]}, "validation needs a score"),
+        ([[0], noise], {"hint": ["y"]}, "hint is a text"),
         ([[], noise], {}, "no tasks|empty"),
         ([[{"question": "x"}]], {"reward": len}, "\"prompt\".*Row 1 has 'question'"),
         ([[0], noise], {"group_size": 1}, "group_size"),

@@ -36,7 +36,7 @@ def train(folder, lora, checkpointing, dtype, rank=0, ranks=1):
     perform(Create(NAME, lora, 0, 40, checkpointing))
     before, sequences = weights(), irregular_sequences()
     for batch in (sequences, sequences[:1]):
-        perform(Forward(NAME, reference=True), batch)
+        perform(Forward(NAME, "reference"), batch)
         perform(Forward(NAME), batch)
         for _ in range(2):
             perform(ForwardBackward(NAME, PPO), batch)

@@ -13,6 +13,7 @@ from arbor.client.async_client import AsyncClient
 from arbor.client.dspy.provider import ArborProvider, ArborReinforceJob, point_at
 from arbor.client.dspy.rollouts import ProgramRollouts, Scoring, without_json_fallback
 from arbor.client.threads import Foreground
+from arbor.client.training import scores
 from arbor.client.training.loop import Loop, Plan, Schedule
 from arbor.client.training.runner import Runner
 from arbor.client.training.validation import evaluate
@@ -114,7 +115,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         trainset: list[dspy.Example],
         valset: list[dspy.Example] | None,
     ) -> None:
-        runner = Runner(rollouts, self._threads, timeout=None)
+        runner = Runner(rollouts, scores.Scoring(), self._threads, timeout=None)
 
         async def validate(version: int) -> None:
             if self._report_train and valset is not trainset:

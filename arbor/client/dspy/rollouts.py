@@ -15,6 +15,7 @@ from dspy.utils.exceptions import AdapterParseError, LMError
 
 from arbor.client.dspy.provider import ArborReinforceJob
 from arbor.client.training.outcomes import Attempt, Failed, Outcome, Scored
+from arbor.client.types import Feedback
 from arbor.errors import InvalidInput
 
 log = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ class ProgramRollouts:
         metrics = {"unparsed": float(rollout.unparsed)}
         if is_validation:
             reward = self.scoring.failure_score if rollout.unparsed else rollout.reward
-            return [Scored(rollout.sample_ids, reward, metrics)]
+            return [Scored(rollout.sample_ids, Feedback(reward), metrics)]
         if not rollout.sample_ids:
             never_called = InvalidInput("the program never called the LM that is being trained")
             return [
@@ -123,7 +124,7 @@ class ProgramRollouts:
             version = (await asyncio.to_thread(self.job.status)).policy_version
             if version in self.validation_scores:
                 metrics["validation_score"] = self.validation_scores[version]
-        return [Scored(rollout.sample_ids, rollout.reward, metrics)]
+        return [Scored(rollout.sample_ids, Feedback(rollout.reward), metrics)]
 
     def _note(self, rollout: Rollout) -> None:
         """The program may fail on a hard example, but a broken metric must not go on for hours."""

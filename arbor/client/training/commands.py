@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from arbor.client.training.episodes import Episode, RolloutFunction
+from arbor.client.types import Feedback
 from arbor.errors import ProcessFailed
 
 _TAIL_BYTES = 4000
@@ -44,12 +45,17 @@ def _score(command: str, line: str) -> Any:
     with suppress(ValueError):
         return float(line)
     try:
-        return json.loads({"None": "null", "True": "true", "False": "false"}.get(line, line))
+        score = json.loads({"None": "null", "True": "true", "False": "false"}.get(line, line))
     except ValueError:
         raise ProcessFailed(
             f"the last line that `{command}` prints must be a number, a JSON object of numbers or null, "
             f"not {line!r:.200}"
         ) from None
+    # Named numbers have no list, text or object among them.
+    is_feedback = isinstance(score, dict) and any(
+        isinstance(score.get(key), list | str | dict) for key in vars(Feedback())
+    )
+    return Feedback(**score) if is_feedback else score
 
 
 def _tail(file: IO[bytes]) -> str:

@@ -3,15 +3,19 @@
 import asyncio
 import inspect
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from arbor.client import calls
 from arbor.client.calls import Prompt
 from arbor.client.client import Client
-from arbor.client.training.outcomes import Attempt, Failed, Outcome, Weights, outcome_of
-from arbor.client.types import Sample
+from arbor.client.training.outcomes import Attempt, Failed, Outcome, Scored
+from arbor.client.training.scores import feedback_of, require_number
+from arbor.client.types import Feedback, Sample
+from arbor.errors import InvalidInput
 
 
 class Episode:
@@ -24,6 +28,8 @@ class Episode:
         self.api_key = client._connection.key
         self.model = job_id
         self.is_validation = is_validation
+        # Each with the id of its call.
+        self._call_rewards: list[tuple[str, float]] = []
 
     @property
     def env(self) -> dict[str, str]:
@@ -44,6 +50,22 @@ class Episode:
         """One reply, for a rollout that needs no SDK. It blocks."""
         return self._client.sample(self.model, prompt, episode=self.name, n=1, **params)[0]
 
+    def reward(self, value: float, call: Sample | str | None = None) -> None:
+        """Reward one call: a sample, a response's id or, by default, the episode's last call to finish."""
+        if call is None:
+            if not (last := self._client._make(calls.episode(self.model, self.name, last=True))):
+                raise InvalidInput("episode.reward is for the call that was just made, and there is none yet")
+            call = str(last[0]["id"])
+        self._call_rewards.append((call if isinstance(call, str) else call.id, require_number(value)))
+
+    def _with_call_rewards(self, feedback: Feedback) -> Feedback:
+        if self._call_rewards and feedback.call_rewards is not None:
+            raise InvalidInput("a rollout either calls episode.reward or returns call_rewards, not both")
+        sums = defaultdict[str, float](float)
+        for call, value in self._call_rewards:
+            sums[call] += value
+        return replace(feedback, call_rewards=dict(sums)) if sums else feedback
+
 
 RolloutFunction = Callable[[Any, Episode], Any]
 
@@ -51,7 +73,6 @@ RolloutFunction = Callable[[Any, Episode], Any]
 @dataclass(frozen=True)
 class EpisodeRollouts:
     function: RolloutFunction
-    weights: Weights
     client: Client
     job_id: str
 
@@ -60,10 +81,10 @@ class EpisodeRollouts:
 
     async def _attempt(self, task: Any, episode: Episode) -> list[Outcome]:
         try:
-            call = partial(self.function, _own_copy(task), episode)
+            call = partial(self.function, own_copy(task), episode)
             score = call() if inspect.iscoroutinefunction(self.function) else await asyncio.to_thread(call)
             score = await score if inspect.isawaitable(score) else score
-            return [outcome_of(episode.name, score, self.weights)]
+            return [Scored(episode.name, episode._with_call_rewards(feedback_of(score)))]
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if (own_task := asyncio.current_task()) and own_task.cancelling():
                 raise asyncio.CancelledError from None
@@ -72,8 +93,8 @@ class EpisodeRollouts:
             return [Failed("raised", error)]
 
 
-def _own_copy(task: Any) -> Any:
+def own_copy(task: Any) -> Any:
     """Of its dicts and lists, since an agent that appends to a task's messages would mix rollouts up."""
     if type(task) is dict:
-        return {key: _own_copy(value) for key, value in task.items()}
-    return list(map(_own_copy, task)) if type(task) is list else task
+        return {key: own_copy(value) for key, value in task.items()}
+    return list(map(own_copy, task)) if type(task) is list else task

@@ -12,7 +12,7 @@ from arbor.client import calls
 from arbor.client.async_client import AsyncRun
 from arbor.client.threads import cancel_all
 from arbor.client.training.order import TaskOrder
-from arbor.client.training.outcomes import Failed, Outcome, Scored, mean_metrics, scored
+from arbor.client.training.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.training.runner import Runner
 from arbor.client.types import RunState
 from arbor.errors import ArborError, InvalidInput
@@ -23,10 +23,6 @@ _POLL_SECONDS = 0.05
 _FEWEST_FAILED_GROUPS_TO_STOP = 8
 # The key of the loop's progress in the run's metadata.
 _PROGRESS = "task_order"
-_NO_CALL = Failed(
-    "made_no_call",
-    InvalidInput("the rollout made no call to the model; point its client at episode.base_url"),
-)
 
 
 @dataclass(frozen=True)
@@ -128,33 +124,36 @@ class Loop:
         self._groups.remove(group)
         outcomes = group.outcomes.result()
         good = scored(outcomes)
-        self._order.finish(group.position, [each.reward for each in good])
-        without_calls = await self._send(group.position, good) if good else 0
-        for _ in range(without_calls):
-            self._runner.count(_NO_CALL)
-        if without_calls < len(good):
+        totals = (self._runner.scoring.total(each.feedback) for each in good)
+        self._order.finish(group.position, [total for total in totals if total is not None])
+        not_taken = await self._send(group.position, good) if good else []
+        for failure in not_taken:
+            self._runner.count(failure)
+        if len(not_taken) < len(good):
             self._failures.clear()
         else:
-            self._failures.append(next((each for each in outcomes if isinstance(each, Failed)), _NO_CALL))
+            self._failures.append(next(each for each in [*outcomes, *not_taken] if isinstance(each, Failed)))
         await self._refresh()
 
-    async def _send(self, position: int, good: list[Scored]) -> int:
-        """Returns how many of the rollouts turned out to have made no call."""
+    async def _send(self, position: int, good: list[Scored]) -> list[Failed]:
+        """Returns a failure for each of the rollouts that the server did not take."""
         left_out = self._runner.left_out.total()
-        metrics = mean_metrics(good) | {"left_out": left_out - self._left_out_posted}
+        metrics = mean_metrics(each.metrics for each in good) | {"left_out": left_out - self._left_out_posted}
         # The server stores the progress with the group, and knows a repeat by its position.
         bookkeeping = {"batch_id": position, "run_metadata": {_PROGRESS: self._order.progress()}}
-        rollouts, rewards = [each.rollout for each in good], [each.reward for each in good]
+        rollouts, feedback = [each.rollout for each in good], [each.feedback for each in good]
         try:
             receipt = await self._run._make(
-                calls.step(self._run.job_id, rollouts, rewards, metrics, **bookkeeping)
+                calls.step(self._run.job_id, rollouts, feedback, metrics, **bookkeeping)
             )
         except ArborError as error:
+            if error.status == InvalidInput.status:
+                return [Failed("refused", error)] * len(good)
             if error.status == 404 and not await self._has_calls(good[0]):
-                return len(good)
+                return [NO_CALL] * len(good)
             raise
         self._left_out_posted = left_out
-        return receipt.empty
+        return [NO_CALL] * receipt.empty
 
     async def _has_calls(self, outcome: Scored) -> bool:
         return not isinstance(outcome.rollout, str) or bool(await self._run.episode(outcome.rollout))
@@ -190,6 +189,7 @@ class Loop:
         scores = self._schedule.scores if self._schedule else {}
         shown = {
             "reward": self._state.metrics.get("reward"),
+            "teacher_kl": self._state.metrics.get("teacher_kl"),
             "validation": scores[max(scores)] if scores else None,
             "left_out": self._runner.left_out.total() or None,
         }

@@ -1,6 +1,5 @@
 """What comes of an attempt at a task."""
 
-import math
 from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,15 +7,16 @@ from statistics import fmean
 from typing import Any, Literal, Protocol
 
 from arbor.client.calls import Rollout
+from arbor.client.types import Feedback
+from arbor.errors import InvalidInput, JudgeFailed
 
-LeftOut = Literal["raised", "timed_out", "unscored", "made_no_call"]
-Weights = Mapping[str, float]
+LeftOut = Literal["raised", "timed_out", "unscored", "made_no_call", "judge_failed", "refused"]
 
 
 @dataclass(frozen=True)
 class Scored:
     rollout: Rollout
-    reward: float
+    feedback: Feedback
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -25,6 +25,17 @@ class Failed:
     why: LeftOut
     error: Exception
 
+    @staticmethod
+    def in_scoring(error: Exception) -> "Failed":
+        if isinstance(error, JudgeFailed):
+            return Failed("judge_failed", error)
+        return Failed("timed_out" if isinstance(error, TimeoutError) else "raised", error)
+
+
+NO_CALL = Failed(
+    "made_no_call",
+    InvalidInput("the rollout made no call to the model; point its client at episode.base_url"),
+)
 
 Outcome = Scored | Failed
 # It gives one rollout's outcome, or those of several that are sampled and scored together.
@@ -38,33 +49,13 @@ class Rollouts(Protocol):
         """For `count` rollouts in all."""
 
 
-def outcome_of(rollout: Rollout, score: Any, weights: Weights) -> Outcome:
-    """A score is a number, a dict of named numbers that are added up, or None."""
-    named = score if isinstance(score, Mapping) else {"": score}
-    parts = {str(name): _number(value) for name, value in named.items() if value is not None}
-    if not parts:
-        return Failed("unscored", ValueError(f"the score is {score!r}; is a `return` missing?"))
-    if unknown := sorted(weights.keys() - named.keys()):
-        raise ValueError(f"reward_weights names {unknown[0]!r}, which the score {score!r} does not have")
-    reward = sum(weights.get(name, 1) * value for name, value in parts.items())
-    return Scored(rollout, reward, {f"reward/{name}": value for name, value in parts.items() if name})
-
-
-def _number(value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"a score is a number, a dict of numbers or None, not {value!r:.100}")
-    if not math.isfinite(value):
-        raise ValueError(f"a score must be finite, not {value}; None stands for one that is missing")
-    return float(value)
-
-
 def scored(outcomes: Iterable[Outcome]) -> list[Scored]:
     return [outcome for outcome in outcomes if isinstance(outcome, Scored)]
 
 
-def mean_metrics(outcomes: list[Scored]) -> dict[str, float]:
+def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     values = defaultdict(list)
-    for outcome in outcomes:
-        for name, value in outcome.metrics.items():
+    for row in rows:
+        for name, value in row.items():
             values[name].append(value)
     return {name: fmean(each) for name, each in values.items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 from arbor.client.threads import gather
 from arbor.client.training.outcomes import Attempt, Failed, Outcome, Rollouts
+from arbor.client.training.scores import Scoring
 
 log = logging.getLogger("arbor")
 
@@ -19,7 +20,8 @@ _DURATIONS_KEPT = 256
 
 
 class Runner:
-    def __init__(self, rollouts: Rollouts, concurrency: int, timeout: float | None) -> None:
+    def __init__(self, rollouts: Rollouts, scoring: Scoring, concurrency: int, timeout: float | None) -> None:
+        self.scoring = scoring
         self._rollouts, self._room, self._timeout = rollouts, asyncio.Semaphore(concurrency), timeout
         self._durations = deque[float](maxlen=_DURATIONS_KEPT)
         self._reported: set[tuple[str, type]] = set()
@@ -38,7 +40,9 @@ class Runner:
         finally:
             for attempt in attempts:
                 attempt.close()  # Python warns of one that was cancelled before it began.
-        outcomes = [outcome for part in parts for outcome in part]
+        outcomes = await self.scoring.finish(
+            task, [outcome for part in parts for outcome in part], is_validation
+        )
         for outcome in outcomes:
             if isinstance(outcome, Failed):
                 self.count(outcome)

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,13 @@ from arbor.client.client import Client
 from arbor.client.environments import load_environment
 from arbor.client.threads import Foreground
 from arbor.client.training.commands import command_rollout
+from arbor.client.training.conversations import score_episodes
 from arbor.client.training.episodes import EpisodeRollouts, RolloutFunction
 from arbor.client.training.loop import Loop, Plan
-from arbor.client.training.outcomes import Weights
-from arbor.client.training.reward_functions import (
-    RewardedRollouts,
-    RewardFunction,
-    named_functions,
-    require_prompts,
-)
+from arbor.client.training.prompts import PromptRollouts, require_prompts
+from arbor.client.training.reward_functions import RewardFunction, RewardFunctions, named_functions
 from arbor.client.training.runner import Runner
+from arbor.client.training.scores import Hint, Scoring, Weights
 from arbor.client.training.tasks import read_tasks
 from arbor.client.training.validation import BEST, keeping_the_best
 from arbor.errors import ArborError, InvalidInput, needing_the_server
@@ -56,6 +54,7 @@ def train(
     rollout: RolloutFunction | str | None = None,
     *,
     reward: RewardFunction | Sequence[RewardFunction] | None = None,
+    hint: Hint | None = None,
     env: str | None = None,
     validation: Tasks | None = None,
     steps: int = 100,
@@ -80,46 +79,57 @@ def train(
     _require_at_least(
         1, groups_per_step=groups_per_step, validate_every=validate_every, concurrency=concurrency
     )
-    _require_at_least(2, group_size=group_size)
-    if sum(each is not None for each in (rollout, reward, env)) != 1 or (tasks is None) == (env is None):
-        raise InvalidInput("give tasks with either a rollout or a reward, or give only env")
+    is_taught = bool(hint or run_options.get("teacher"))
+    _require_at_least(
+        1 if is_taught or run_options.get("baseline") == "running" else 2, group_size=group_size
+    )
+    has_score = not (rollout is None and reward is None and env is None)
+    if (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
+        raise InvalidInput("give tasks with a rollout, a reward, a teacher or a hint, or give only env")
+    if validation is not None and not has_score:
+        raise InvalidInput("validation needs a score, so give a reward or a rollout too")
+    if not (isinstance(hint, str | None) or callable(hint)):
+        raise InvalidInput(f"hint is a text, or a function from a task to one, not {hint!r:.100}")
     if not isinstance(client, Client | None):
         raise InvalidInput(f"client must be an arbor.Client, not {type(client).__name__}")
     if not (rollout_timeout is None or (isinstance(rollout_timeout, int | float) and rollout_timeout > 0)):
         raise InvalidInput(f"rollout_timeout must be a number of seconds or None, not {rollout_timeout!r}")
-    if generation_kwargs and reward is None:
+    if generation_kwargs and (rollout or env):
         raise InvalidInput("generation_kwargs goes with a reward; an agent sets those in its own calls")
     if env:
         environment = load_environment(env)
         tasks, rollout = environment.tasks, environment.rollout
         validation = environment.validation if validation is None else validation
     training, held_out = read_tasks(tasks), None if validation is None else read_tasks(validation)
-    if reward is not None:
+    if rollout is None:
         for rows in filter(None, (training, held_out)):
             require_prompts(rows)
     foreground, name = Foreground(), name or f"train-{uuid.uuid4().hex[:6]}"
     functions = {} if reward is None else named_functions(reward)
-    weights = _weights(reward_weights, list(functions))
-    function = None if functions else _rollout_function(rollout)
-    options = _options(run_options, groups_per_step) | {"name": name}
+    function = None if rollout is None else _rollout_function(rollout)
+    weights = {"reward_weights": _weights(reward_weights, list(functions)) or None}
+    options = _options(run_options | weights, groups_per_step) | {"name": name}
     plan = Plan(steps, group_size, groups_per_step, run_options.get("seed") or 0)
+
+    def runner_for(run: AsyncRun, in_effect: dict[str, Any], client: Client) -> Runner:
+        rewards = RewardFunctions(functions, steps, foreground, rollout_timeout)
+        has_teacher = bool(in_effect["teacher"] and in_effect["teacher_weight"])
+        rescore = partial(score_episodes, run, rewards) if function and functions else None
+        scoring = Scoring(in_effect["reward_weights"], has_teacher, hint, rescore)
+        if function:
+            return Runner(
+                EpisodeRollouts(function, client, run.job_id), scoring, concurrency, rollout_timeout
+            )
+        return Runner(PromptRollouts(run, rewards, dict(generation_kwargs or {})), scoring, concurrency, None)
 
     async def in_a_run(client: Client) -> TrainingResult:
         async with AsyncClient._over(client._connection) as server:
             run = await server.start_run(os.fspath(model), **options)
-            if function:
-                runner = Runner(
-                    EpisodeRollouts(function, weights, client, run.job_id), concurrency, rollout_timeout
-                )
-            else:
-                sampling = dict(generation_kwargs or {})
-                rewarded = RewardedRollouts(
-                    functions, weights, run, steps, foreground, rollout_timeout, sampling
-                )
-                runner = Runner(rewarded, concurrency, timeout=None)
+            state = await run.status()
+            runner = runner_for(run, state.options, client)
             schedule = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
             try:
-                await Loop(run, await run.status(), training, runner, plan, schedule).train()
+                await Loop(run, state, training, runner, plan, schedule).train()
             except Exception as error:
                 await _cancel_if_empty(run, error)
                 raise
@@ -150,10 +160,10 @@ def _require_at_least(least: int, **arguments: int) -> None:
 
 def _weights(weights: Weights | Sequence[float] | None, functions: list[str]) -> Weights:
     if isinstance(weights, Mapping):
-        return weights
+        return {str(name): float(weight) for name, weight in weights.items()}
     if weights and len(weights) != len(functions):
         raise InvalidInput("reward_weights is a dict by name, or a list with one weight for each function")
-    return dict(zip(functions, weights or [], strict=False))
+    return dict(zip(functions, map(float, weights or []), strict=False))
 
 
 def _rollout_function(rollout: Any) -> RolloutFunction:
@@ -180,6 +190,8 @@ def _options(asked: dict[str, Any], groups_per_step: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"max_replaced_groups": _REPLACEMENTS * groups_per_step}
     if asked.get("lora", True):
         defaults |= {"lora": True, "learning_rate": ADAPTER_LEARNING_RATE}
+    if "teacher" in asked:
+        asked["teacher"] = os.fspath(asked["teacher"])
     if isinstance(template := asked.get("chat_template"), Path) or str(template).endswith(".jinja"):
         try:
             asked["chat_template"] = Path(str(template)).expanduser().read_text("utf-8-sig")

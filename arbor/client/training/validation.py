@@ -17,6 +17,7 @@ from arbor.client.threads import gather
 from arbor.client.training.loop import Schedule
 from arbor.client.training.outcomes import Failed, Scored, mean_metrics, scored
 from arbor.client.training.runner import Runner
+from arbor.client.training.scores import named_rewards
 
 log = logging.getLogger("arbor")
 
@@ -39,10 +40,13 @@ async def evaluate(runner: Runner, tasks: Sequence[Any]) -> Evaluation:
     outcomes = [outcome for part in parts for outcome in part]
     if not (good := scored(outcomes)):
         raise next(each.error for each in outcomes if isinstance(each, Failed))
-    rewards, left_out = [each.reward for each in good], len(tasks) - len(good)
-    metrics = mean_metrics(good) | {"score": fmean(rewards), "left_out": left_out}
+    total, left_out = runner.scoring.total, len(tasks) - len(good)
+    rewards = [total(each.feedback) or 0 for each in good]
+    named = mean_metrics(named_rewards(each.feedback) for each in good)
+    metrics = mean_metrics(each.metrics for each in good) | {f"reward/{name}": named[name] for name in named}
+    metrics |= {"score": fmean(rewards), "left_out": left_out}
     answers = {
-        _label(number, task): (outcome.rollout, outcome.reward)
+        _label(number, task): (outcome.rollout, total(outcome.feedback) or 0)
         for number, task, outcome in zip(range(1, _KEPT_ANSWERS + 1), tasks, outcomes, strict=False)
         if isinstance(outcome, Scored) and outcome.rollout
     }

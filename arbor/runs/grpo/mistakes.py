@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from arbor.algorithms.rollouts import Sample
+from arbor.config.run import RunOptions
 
 # A failed turn can leave a prompt that was never sampled. So many of them, and no other, is a mistake.
 _ROLLOUTS_BEFORE_WARNING = 8
+
+_LOWEST_ADAPTER_RATE = 1e-5
 
 _NOTHING_MATCHES = (
     "no posted prompt is one that this run sampled from, so it trains on text that the model never saw or "
@@ -27,10 +30,22 @@ BARE_ID = (
     "Post each choice as ID:INDEX"
 )
 EMPTY_EPISODE = "a posted episode had no calls, and was left out of its group"
+UNNAMED_REWARD = (
+    "reward_weights has no effect on a reward that is a plain number; post an object of named ones"
+)
 ONLY_BASE_NAME = (
     "an episode's calls all named the base model, which the run stands in for only until its first step. "
     "Sample from the run's current_model"
 )
+
+
+def mistakes_in(options: RunOptions) -> list[str]:
+    if options.adapter and 0 < options.learning_rate < _LOWEST_ADAPTER_RATE:
+        return [
+            f"learning_rate {options.learning_rate:g} suits full weights, and is too low for an adapter "
+            "to learn much; adapters want 1e-5 to 5e-4"
+        ]
+    return []
 
 
 @dataclass

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from arbor.algorithms.rollouts import Rollout, Sample
-from arbor.config.run import RunOptions
 from arbor.errors import EpisodeIncomplete, InvalidInput, NotFound
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import DistinctLinks, TokenChain
 from arbor.runs.grpo import mistakes
+from arbor.runs.grpo.feedback import Feedback, FeedbackReader, whole_id
 from arbor.sampling.choices import completion_room
 from arbor.sampling.models.conversation import Conversation, Message, prompt_key, reply_key, said
-from arbor.sampling.models.model import Model
 from arbor.sampling.models.parsing import Reply
 from arbor.sampling.models.writing import reply_tokens
 from arbor.sampling.workers.generation import Decoding
@@ -47,17 +46,17 @@ class ByText:
 @dataclass(frozen=True)
 class PostedRollout:
     source: ByIds | ByEpisode | ByText
-    reward: float
+    feedback: Feedback
 
 
 class GroupResolver:
     """Finds the samples of one posted group. Its methods block."""
 
     def __init__(
-        self, run_id: str, model: Model, options: RunOptions, table: SampleTable, posted: list[PostedRollout]
+        self, run_id: str, reader: FeedbackReader, table: SampleTable, posted: list[PostedRollout]
     ) -> None:
-        self._run_id, self._model, self._options, self._table = run_id, model, options, table
-        self._posted = posted
+        self._run_id, self._model, self._options, self._table = run_id, reader.model, reader.options, table
+        self._reader, self._posted = reader, posted
         self.warnings: set[str] = set()
         # Each rollout's own samples or, if its text had to be tokenised, any sample of the same prompt.
         self.sampled: list[Sample] = []
@@ -71,10 +70,13 @@ class GroupResolver:
     def resolve(self) -> list[Rollout]:
         self._newest_sample = self._table.newest()
         try:
-            posted = [each for each in self._posted if not self._is_empty(each.source)] or self._posted
+            numbered = list(enumerate(self._posted))
+            posted = [
+                (place, each) for place, each in numbered if not self._is_empty(each.source)
+            ] or numbered
             if len(posted) < len(self._posted):
                 self.warnings.add(mistakes.EMPTY_EPISODE)
-            return [Rollout(self._samples(each.source), each.reward) for each in posted]
+            return [self._rollout(place, each) for place, each in posted]
         except EpisodeIncomplete:
             # No retry can mend this group, so its names must be free to begin afresh.
             self._table.mark_posted([], self._episodes(), self._newest_sample)
@@ -90,7 +92,17 @@ class GroupResolver:
     def _episodes(self) -> list[str]:
         return [each.source.episode for each in self._posted if isinstance(each.source, ByEpisode)]
 
-    def _samples(self, source: ByIds | ByEpisode | ByText) -> list[Sample]:
+    def _rollout(self, place: int, posted: PostedRollout) -> Rollout:
+        samples, sample_ids = self._samples(posted.source)
+        if self._options.reward_weights and isinstance(posted.feedback.reward, float):
+            self.warnings.add(mistakes.UNNAMED_REWARD)
+        try:
+            return self._reader.rollout(samples, sample_ids, posted.feedback)
+        except InvalidInput as error:
+            raise type(error)(f"batch.{place}.{error}") from None
+
+    def _samples(self, source: ByIds | ByEpisode | ByText) -> tuple[list[Sample], list[str]]:
+        """With their ids, which text that was not sampled here lacks."""
         match source:
             case ByIds(sample_ids):
                 stored = list(map(self._by_id, sample_ids[: MAX_TURNS_PER_ROLLOUT + 1]))
@@ -100,14 +112,14 @@ class GroupResolver:
                 prompt = prompt_key(Conversation(source.messages))
                 if not (stored := self._by_text(prompt, source.reply)):
                     self.sampled += [each.sample for each in self._table.any_by_prompt(prompt)]
-                    return self._within_limits([self._tokenize(source)])
+                    return self._within_limits([self._tokenize(source)]), []
         self._look_for_reuse(source, stored)
         self.sampled += (samples := [each.sample for each in stored])
-        return self._within_limits(samples)
+        return self._within_limits(samples), [each.id for each in stored]
 
     def _by_id(self, sample_id: str) -> StoredSample:
         if sample_id not in self._by_ids:
-            if not (stored := self._table.by_id(sample_id if ":" in sample_id else f"{sample_id}:0")):
+            if not (stored := self._table.by_id(whole_id(sample_id))):
                 raise NotFound(f"run {self._run_id} has no sample {sample_id!r}: {_WHY_MISSING}")
             self._by_ids[sample_id] = stored
         return self._by_ids[sample_id]

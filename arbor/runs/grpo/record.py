@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import field
 from msgspec.structs import replace
 
-from arbor.algorithms.rollouts import Group
+from arbor.algorithms.rollouts import EstimatorState, Group
 from arbor.algorithms.schedules import step_is_full
 from arbor.config.run import RunOptions
 from arbor.runs.journal import Journal, PublishedStep
@@ -28,6 +28,7 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     open_rollouts: int = field(default=0, name="open_items")
     # Its skipped groups that the two above leave out, so that others take their place.
     open_replaced: int = 0
+    estimator_state: EstimatorState = field(default_factory=dict)
     # What looks wrong in the latest steps. Unlike warnings, these go away again.
     symptoms: list[str] = field(default_factory=list)
 
@@ -62,6 +63,7 @@ class GrpoJournal(Journal):
         retry_keys: list[str],
         options: RunOptions,
         metadata: dict[str, Any] | None,
+        estimator_state: EstimatorState,
     ) -> None:
         old = self.record
         counts = not group.skipped or old.open_replaced >= options.max_replaced_groups
@@ -73,6 +75,7 @@ class GrpoJournal(Journal):
             open_rollouts=old.open_rollouts + counts * (len(group.rollouts) + group.stale),
             open_replaced=old.open_replaced + (not counts),
             metadata=old.metadata if metadata is None else metadata,
+            estimator_state=estimator_state,
         )
         fills_step = step_is_full(record.open_groups, record.open_rollouts, options, record.ranks)
         with self._committing(_with_step_closed(record) if fills_step else record):

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from arbor.algorithms.advantages import estimator_for
+from msgspec.structs import replace
+
+from arbor.algorithms.advantages import estimator_for, rewarded
 from arbor.algorithms.metrics import Metrics
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.errors import InvalidInput, NotFound, Overloaded
@@ -13,8 +15,9 @@ from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
+from arbor.runs.grpo.feedback import FeedbackReader
 from arbor.runs.grpo.learner import GrpoLearner
-from arbor.runs.grpo.mistakes import PromptTally
+from arbor.runs.grpo.mistakes import PromptTally, mistakes_in
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.journal import ended
@@ -36,6 +39,7 @@ class NewGrpoRun(NewRun):
 
     async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> GrpoRecord:
         record = GrpoRecord(**self._common_fields("grpo", start, ranks))
+        record = replace(record, warnings=record.warnings + mistakes_in(start.options))
         # So that its groups can be read whatever becomes of the model's folder.
         async with folders.writing(folders.tokenizer(record.id), sync=True) as staging:
             await asyncio.to_thread(copy_tokenizer, start.model.folder.path, staging)
@@ -77,7 +81,7 @@ class GrpoRun(Run):
         database = context.database
         super().__init__(GrpoJournal(record, database), context, model)
         self._groups, self._payloads, self._limits = database.groups, database.payloads, context.limits
-        self._evaluations = database.evaluations
+        self._evaluations, self._planner = database.evaluations, context.planner
         self._samples = SampleTable(self.id, context.folders, context.limits)
         self._estimator, self._tally = estimator_for(self.options), PromptTally()
 
@@ -107,6 +111,10 @@ class GrpoRun(Run):
         """Its samples so far. It blocks."""
         return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
 
+    def last_of_episode(self, name: str) -> list[StoredSample]:
+        """Empty if it has no sample. It blocks."""
+        return self._samples.by_episode(name, 1, newest_first=True)
+
     async def add_evaluation(
         self, version: int, metrics: Metrics, posted: dict[str, PostedRollout]
     ) -> Evaluation:
@@ -117,7 +125,7 @@ class GrpoRun(Run):
             if len(answers.keys() | posted.keys()) > MAX_ANSWERS:
                 raise InvalidInput(f"answers: an evaluation may have {MAX_ANSWERS}")
             for task, rollout in posted.items():
-                resolver = GroupResolver(self.id, model, self.options, self._samples, [rollout])
+                resolver = self._resolver(model, [rollout])
                 with suppress(NotFound):
                     (answers[task],) = await asyncio.to_thread(resolver.resolve)
                     await asyncio.to_thread(resolver.mark_posted)
@@ -132,13 +140,28 @@ class GrpoRun(Run):
             if posted.waits_for_room:
                 # Without a backlog, the queue is all in the open step, and waiting would never shorten it.
                 await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
-            resolver = GroupResolver(
-                self.id, await self.model(), self.options, self._samples, posted.rollouts
-            )
+            resolver = self._resolver(model := await self.model(), posted.rollouts)
+            if any(each.feedback.hint for each in posted.rollouts):
+                self._require_teacher_for_hints(model)
             async with self._accepting:
                 # A repeat may have overtaken this call.
                 repeat = receipt_for_repeat(self._groups, self.id, posted)
                 return repeat or await uninterrupted(self._store(posted, resolver))
+
+    def _resolver(self, model: Model, posted: list[PostedRollout]) -> GroupResolver:
+        reader = FeedbackReader(model, self.options, self.record.teacher)
+        return GroupResolver(self.id, reader, self._samples, posted)
+
+    def _require_teacher_for_hints(self, model: Model) -> None:
+        if not self.options.teacher_weight:
+            self._journal.warn("a hint has no effect, since teacher_weight is 0")
+        elif not (
+            self.record.teacher or self._planner.plan(model.size, self.options).has_room_for_the_reference
+        ):
+            raise InvalidInput(
+                "hint: its teacher is the starting model, for which this run of full weights has no room "
+                "left. Train an adapter, or start the run with that model as its teacher"
+            )
 
     async def _store(self, posted: PostedGroup, resolver: GroupResolver) -> Receipt:
         self._require_not_ending()
@@ -147,10 +170,15 @@ class GrpoRun(Run):
             raise Overloaded(f"{why}; call update_model first")
         step, size = self.record.step + 1, len(posted.rollouts)
         group = await asyncio.to_thread(lambda: self._group(resolver.resolve(), step, posted.metrics))
+        state = await asyncio.to_thread(
+            self._estimator.state_after, group.estimator_state, rewarded(group.rollouts)
+        )
         async with self._payloads.writing(self.id, group) as payload:
             # First, since a marked episode can still be posted, but an unmarked one would go on growing.
             await asyncio.to_thread(resolver.mark_posted)
-            self._journal.add_group(group, payload, posted.retry_keys, self.options, posted.run_metadata)
+            self._journal.add_group(
+                group, payload, posted.retry_keys, self.options, posted.run_metadata, state
+            )
         self._wake()
         for warning in [
             *posted.warnings,
@@ -166,7 +194,9 @@ class GrpoRun(Run):
         limit = self.options.max_sample_age
         fresh = [rollout for rollout in rollouts if limit is None or rollout.age_at(step) <= limit]
         skipped = self._estimator.why_no_signal(fresh) if fresh else "no rollout is left"
-        return Group(fresh, skipped, metrics, stale=len(rollouts) - len(fresh))
+        return Group(
+            fresh, skipped, metrics, len(rollouts) - len(fresh), self._journal.record.estimator_state
+        )
 
     def _why_queue_is_full(self) -> str | None:
         record, limits = self._journal.record, self._limits

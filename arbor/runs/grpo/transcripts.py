@@ -1,13 +1,14 @@
 """Stored groups as people read them."""
 
-import statistics
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from arbor.algorithms.advantages import TokenAdvantages, estimator_for
-from arbor.algorithms.rewards import is_masked, shaped_reward
+from arbor.algorithms.advantages import estimator_for
+from arbor.algorithms.distillation import is_taught
+from arbor.algorithms.rewards import TurnValues, is_masked, shaped_reward, shaped_turn_rewards
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.config.run import RunOptions
 from arbor.protocol.tokens import common_prefix
@@ -18,11 +19,17 @@ from arbor.sampling.models.dialogue import Dialogue
 @dataclass(frozen=True)
 class RolloutWithAdvantages:
     rollout: Rollout
-    advantages: TokenAdvantages
+    # Without a teacher's part, which only the trainer knows.
+    advantages: TurnValues
 
     @property
     def mean_advantage(self) -> float:
-        return float(statistics.mean(self.advantages))
+        """Over its tokens."""
+        lengths, first = (
+            [sample.turn.completion_length for sample in self.rollout.samples],
+            self.advantages[0],
+        )
+        return float(first + np.average(self.advantages - first, weights=lengths))
 
 
 def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, list[RolloutWithAdvantages]]:
@@ -31,7 +38,7 @@ def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, li
     Empty groups are left out.
     """
     step = {number: group for number, group in step.items() if group.rollouts}
-    advantages = estimator_for(options).advantages(list(step.values()))
+    advantages = estimator_for(options).turn_advantages(list(step.values()))
     return {
         number: list(map(RolloutWithAdvantages, group.rollouts, of_group))
         for (number, group), of_group in zip(step.items(), advantages, strict=True)
@@ -50,12 +57,22 @@ def transcript(
     entry: RolloutWithAdvantages, options: RunOptions, chat: Chat | None, form: Form
 ) -> dict[str, object]:
     rollout = entry.rollout
+    shaped = shaped_reward(rollout, options) + sum(shaped_turn_rewards(rollout, options))
+    turns = described_turns(rollout.samples, chat, form)
+    rewards: Sequence[float | None] = rollout.turn_rewards or [None] * len(turns)
     return {
-        "reward": rollout.reward,
-        "shaped_reward": shaped_reward(rollout, options),
+        "reward": rollout.total_reward,
+        "shaped_reward": None if rollout.total_reward is None else shaped,
+        "named_rewards": rollout.named_rewards,
         "advantage": entry.mean_advantage,
         "masked": is_masked(rollout, options),
-        "calls": described_turns(rollout.samples, chat, form),
+        "taught": is_taught(rollout, options),
+        "hint": rollout.hint and rollout.hint.text,
+        "metadata": json.loads(rollout.metadata or "{}"),
+        "calls": [
+            turn | {"reward": reward, "advantage": advantage}
+            for turn, reward, advantage in zip(turns, rewards, entry.advantages.tolist(), strict=True)
+        ],
     }
 
 

@@ -79,7 +79,8 @@ class Memory:
             # A released cache can use the room that activations take during a step.
             lent = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
             needs = {
-                "weights and optimizer": ranks * trainer.resident_bytes,
+                "weights and optimizer": ranks * (trainer.resident_bytes - trainer.teacher_bytes),
+                "the teacher": ranks * trainer.teacher_bytes,
                 "activations": ranks * step,
                 "sampling": beside * (_least_bytes(setup) - lent),
             }
@@ -88,6 +89,7 @@ class Memory:
     def _advice(self, trainer: TrainerMemory) -> list[str]:
         options, layout = trainer.options, self.layout
         advice = [] if options.adapter else ["train an adapter (lora: true)"]
+        advice += ["use a smaller teacher"] if trainer.teacher and trainer.teacher.parameters else []
         advice += ["set gradient_checkpointing: true"] if options.gradient_checkpointing is False else []
         advice += ["lower micro_batch_tokens"] if options.micro_batch_tokens else []
         if layout.device == "cuda":

@@ -15,6 +15,7 @@ from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.models.size import ModelSize
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.pool_spec import PoolSpec, WorkerPlan, Workload
+from arbor.store.records import Teacher
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,13 @@ class RunPlan:
     def micro_batches_beside(self, workers: WorkerPlan) -> MicroBatches:
         """The workers may have been started for another run."""
         return self.trainer.micro_batches(self.memory.room_for_a_step(self.trainer, workers))
+
+    @property
+    def has_room_for_the_reference(self) -> bool:
+        """A hint asks for it after the plan was made."""
+        trainer = self.trainer
+        room = self.memory.room_for_a_step(trainer, self.workers) - trainer.least_step_bytes
+        return trainer.holds_base_model or room >= trainer.base_model_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -64,13 +72,13 @@ class Planner:
         left_out = ", ".join(sorted(asked.adapter_layers - served.adapter_layers))
         return chosen, [f"the adapter leaves out {left_out}, which the {engine.name} engine cannot serve"]
 
-    def plan(self, size: ModelSize, options: RunOptions) -> RunPlan:
+    def plan(self, size: ModelSize, options: RunOptions, teacher: Teacher | None = None) -> RunPlan:
         """Refuses a run that cannot work."""
         workload, adapter = self._workload(size, options), options.adapter
         engine, warnings = self._engine_for(workload)
         layers = adapted_layers(size, adapter) if adapter else ()
         parameters = workload.adapter_rank * sum(size.linear_layers[layer] for layer in layers)
-        trainer = TrainerMemory(size, options, workload.dtype, self.layout, parameters)
+        trainer = TrainerMemory(size, options, workload.dtype, self.layout, parameters, teacher)
         workers = self._memory.plan_workers(engine.setups(workload), trainer)
         longest = max(options.max_context_length or 0, options.max_completion_length or 0)
         if workers.leaves_room_for_a_trainer and longest > workers.cache_tokens:
@@ -79,8 +87,8 @@ class Planner:
             )
         return RunPlan(self._memory, trainer, workload, workers, warnings)
 
-    def pool_for(self, model: Model, options: RunOptions) -> PoolSpec:
-        return self.plan(model.size, options).pool_for(model)
+    def pool_for(self, model: Model, options: RunOptions, teacher: Teacher | None = None) -> PoolSpec:
+        return self.plan(model.size, options, teacher).pool_for(model)
 
     def pool_to_sample(self, weights: Weights) -> PoolSpec:
         workload = Workload(weights.model.size, self.layout.dtype, weights.rank, weights.layers)

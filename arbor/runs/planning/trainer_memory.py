@@ -6,6 +6,7 @@ from arbor.config.basics import BYTES, GIB, DType
 from arbor.config.run import RunOptions
 from arbor.processes.devices import Layout
 from arbor.sampling.models.size import ModelSize
+from arbor.store.records import Teacher
 
 # Beyond its tensors: the CUDA context, and during a step the kernels' workspace and a chunk of logits.
 _CONTEXT_BYTES = {"cuda": 0.75 * GIB, "cpu": 0.25 * GIB, "mps": 0.25 * GIB}
@@ -43,6 +44,7 @@ class TrainerMemory:
     layout: Layout
     # 0 for full weights.
     adapter_parameters: int
+    teacher: Teacher | None = None
 
     @property
     def adapter_bytes(self) -> int:
@@ -50,11 +52,28 @@ class TrainerMemory:
         return self.adapter_parameters * (20 if self.options.beta else 16)
 
     @property
+    def teacher_bytes(self) -> float:
+        if not (teacher := self.teacher):
+            return 0
+        return BYTES[self.dtype] * (teacher.adapter_parameters + teacher.parameters / self._shards)
+
+    @property
+    def holds_base_model(self) -> bool:
+        """Under an adapter or, beside trained full weights, as their reference or their teacher."""
+        return bool(
+            self.options.adapter or self.options.beta or (self.teacher and not self.teacher.parameters)
+        )
+
+    @property
+    def base_model_bytes(self) -> float:
+        return BYTES[self.dtype] * self.size.parameters / self._shards
+
+    @property
     def resident_bytes(self) -> float:
         """Between steps."""
-        width, part = BYTES[self.dtype], self.size.parameters / self._shards
-        each = width if self.options.adapter else 16 + (width if self.options.beta else 0)
-        return part * each + self.adapter_bytes + _CONTEXT_BYTES[self.layout.device]
+        trained = self.adapter_bytes if self.options.adapter else 16 * self.size.parameters / self._shards
+        fixed = self.holds_base_model * self.base_model_bytes + self.teacher_bytes
+        return trained + fixed + _CONTEXT_BYTES[self.layout.device]
 
     def step_bytes(self, batches: MicroBatches) -> float:
         """What a step needs on top."""
@@ -72,9 +91,10 @@ class TrainerMemory:
         # Full weights are fp32, and so is what passes from layer to layer.
         between = BYTES[self.dtype] if self.options.adapter else 4
         layer = self.size.layer_activations * (0.6 * BYTES[self.dtype] + 0.4 * between)
-        if batches.checkpointing:
-            return batches.tokens * (self.size.layers * self.size.hidden * between + 1.4 * layer)
-        return batches.tokens * self.size.layers * layer
+        kept = self.size.layers * (self.size.hidden * between if batches.checkpointing else layer)
+        # A teacher has a pass of its own, without gradients, which holds one layer's at a time.
+        teachers = self.teacher.layer_activations * BYTES[self.dtype] if self.teacher else 0
+        return batches.tokens * max(kept + batches.checkpointing * 1.4 * layer, teachers)
 
     @property
     def least_step_bytes(self) -> float:

@@ -33,7 +33,7 @@ _OTHER_ANSWER = said("tool", _OTHER_RESULT, tool_call_id=_OTHER_ID, name=NAME)
 
 
 class RoleMarks:
-    """It is for people to read by. Nothing that is sampled or trained depends on it."""
+    """It is for people to read by, and finds the place for a hint. Nothing that is sampled depends on it."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary, layout: ReplyLayout) -> None:
         self._template, self._vocabulary, self._reasoning = template, vocabulary, layout.reasoning
@@ -49,15 +49,25 @@ class RoleMarks:
 
     def split(self, prompt: str) -> list[tuple[str, str]]:
         """Roles and texts. The last is the assistant's, as far as it is begun. Empty if nothing is marked."""
+        return [(role, prompt[place]) for role, place in self._places(prompt)]
+
+    def end_of_question(self, prompt: str) -> int | None:
+        """Where the text of the user's last message ends, if there is one."""
+        for role, place in reversed(self._places(prompt)):
+            if role == "user":
+                return int(place.start) + len(self.without_ending(role, prompt[place]))
+        return None
+
+    def _places(self, prompt: str) -> list[tuple[str, slice]]:
         messages, role = [], "system"
         start = len(common_part(prompt[: len(self._beginning)], self._beginning))
         for mark in self._any.finditer(prompt):
             next_role = self._role_of_group[mark.lastindex or 0]
             # Some templates write a reply's reasoning, content and calls as several messages.
             if (role, next_role) != ("assistant", "assistant"):
-                messages.append((role, prompt[start : mark.start()]))
+                messages.append((role, slice(start, mark.start())))
                 role, start = next_role, mark.end()
-        return [*messages, (role, prompt[start:])] if role == "assistant" else []
+        return [*messages, (role, slice(start, None))] if role == "assistant" else []
 
     def without_ending(self, role: str, text: str) -> str:
         """A reply's other special tokens may belong to its reasoning or its calls."""

@@ -43,7 +43,7 @@ class Pool:
         self.assignment = Assignment(spec.model.name)
         self.users = 0
         # By run: what the trainer holds for it, on devices that these workers may share.
-        self.adapter_bytes: dict[str, int] = {}
+        self.adapter_bytes: dict[str, float] = {}
         self.capacity = 0
         self.failure: Failure = asyncio.get_running_loop().create_future()
         self.gate = Gate()

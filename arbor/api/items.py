@@ -1,0 +1,66 @@
+"""A rollout as it is posted: where its samples are, and what the client says of it."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+
+from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
+from arbor.config.run import MAX_NAMED_REWARDS, Reward, RewardName
+from arbor.config.section import Section
+from arbor.runs.grpo.feedback import Feedback
+from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, ByEpisode, ByIds, ByText, PostedRollout
+
+MAX_HINT_CHARACTERS = 2**18
+
+
+def _by_form(forms: dict[type, Any]) -> BeforeValidator:
+    """A plain union's refusal would speak of each of its forms. Any other value is taken for the first."""
+    readers = {kind: TypeAdapter(form) for kind, form in forms.items()}
+    return BeforeValidator(
+        lambda value: readers.get(type(value), readers[next(iter(forms))]).validate_python(value)
+    )
+
+
+_ForEachCall = Annotated[list[Reward], Field(max_length=MAX_TURNS_PER_ROLLOUT)]
+_ByCall = Annotated[dict[Name, Reward], Field(min_length=1, max_length=MAX_TURNS_PER_ROLLOUT)]
+_Named = Annotated[dict[RewardName, Reward | None], Field(max_length=MAX_NAMED_REWARDS)]
+
+
+class RolloutSource(Section):
+    sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
+    episode: Episode | None = None
+    may_be_empty: bool = False
+    messages: Messages | None = None
+    completion: AssistantReply | None = None
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        self.source()
+        return self
+
+    def source(self) -> ByIds | ByEpisode | ByText:
+        if self.sample_ids and self.episode:
+            raise ValueError("an item has sample_ids or an episode, not both")
+        if self.sample_ids:
+            return ByIds(self.sample_ids)
+        if self.episode:
+            return ByEpisode(self.episode, self.may_be_empty)
+        if self.messages and self.completion:
+            return ByText([message.plain() for message in self.messages], self.completion.reply())
+        raise ValueError("an item needs sample_ids, an episode, or messages with a completion")
+
+
+class Item(RolloutSource):
+    reward: Annotated[float | dict[str, float | None], _by_form({float: Reward, dict: _Named})] | None = None
+    call_rewards: (
+        Annotated[list[float] | dict[str, float], _by_form({list: _ForEachCall, dict: _ByCall})] | None
+    ) = None
+    advantage: Annotated[float | list[float], _by_form({float: Reward, list: _ForEachCall})] | None = None
+    hint: Annotated[str, Field(max_length=MAX_HINT_CHARACTERS)] | None = None
+    metadata: Metadata | None = None
+
+    def posted(self) -> PostedRollout:
+        hint = self.hint.strip() if self.hint else None
+        return PostedRollout(
+            self.source(), Feedback(self.reward, self.call_rewards, self.advantage, hint, self.metadata)
+        )

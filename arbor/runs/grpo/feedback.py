@@ -1,0 +1,114 @@
+"""What a client says of a rollout, checked against the turns that the rollout turns out to have."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from arbor.algorithms.rollouts import Hint, Rollout, Sample
+from arbor.config.run import MAX_REWARD, RunOptions
+from arbor.errors import ContextOverflow, InvalidInput
+from arbor.sampling.models.hints import hinted_turns
+from arbor.sampling.models.model import Model
+from arbor.store.records import Teacher
+
+
+@dataclass(frozen=True)
+class Feedback:
+    reward: float | dict[str, float | None] | None = None
+    # One for each turn, or for some turns by the ids of their samples.
+    call_rewards: list[float] | dict[str, float] | None = None
+    # For all turns, or one for each.
+    advantage: float | list[float] | None = None
+    hint: str | None = None
+    metadata: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class FeedbackReader:
+    """For one run. Its methods block."""
+
+    model: Model
+    options: RunOptions
+    teacher: Teacher | None
+
+    def rollout(self, samples: list[Sample], sample_ids: list[str], feedback: Feedback) -> Rollout:
+        """Each refusal begins with the name of a field."""
+        reward, named = self._reward(feedback.reward)
+        advantage = feedback.advantage
+        rollout = Rollout(
+            samples,
+            reward,
+            named,
+            _turn_rewards(feedback.call_rewards, sample_ids, len(samples)),
+            [advantage] * len(samples)
+            if isinstance(advantage, float)
+            else _one_for_each("advantage", advantage, len(samples)),
+            self._hint(feedback.hint, samples) if feedback.hint else None,
+            json.dumps(feedback.metadata) if feedback.metadata else None,
+        )
+        if rollout.total_reward is None and not (rollout.turn_advantages or rollout.hint or self.teacher):
+            raise InvalidInput(
+                "reward: Field required, unless the item has call_rewards, an advantage or a hint, "
+                "or its run has a teacher"
+            )
+        if self.teacher and self.teacher.embeddings < self.model.chat.vocabulary.size:
+            _require_known_to(self.teacher, samples)
+        return rollout
+
+    def _reward(
+        self, posted: float | dict[str, float | None] | None
+    ) -> tuple[float | None, dict[str, float]]:
+        if not isinstance(posted, dict):
+            return posted, {}
+        weights = self.options.reward_weights
+        # Either alone is usual: a reward that does not apply to this task, or one that keeps the weight 1.
+        if (missing := weights.keys() - posted.keys()) and (unweighted := posted.keys() - weights.keys()):
+            raise InvalidInput(
+                f"reward: it has {min(unweighted)!r} but not {min(missing)!r}, and reward_weights has the "
+                "reverse. If neither is misspelt, post null for a reward that does not apply"
+            )
+        named = {name: value for name, value in posted.items() if value is not None}
+        total = sum(weights.get(name, 1) * value for name, value in named.items())
+        if abs(total) > MAX_REWARD:
+            raise InvalidInput(f"reward: the weighted sum is beyond {MAX_REWARD:g}")
+        return total if named else None, named
+
+    def _hint(self, text: str, samples: list[Sample]) -> Hint:
+        turns = hinted_turns(self.model.chat, [sample.turn for sample in samples], text)
+        longest, limit = max(len(turn.tokens) for turn in turns), (self.teacher or self.model).context_length
+        if longest > limit:
+            raise ContextOverflow(
+                f"hint: with it, a call is longer than the {limit} tokens that the teacher reads; "
+                "shorten it, or leave room for it with max_context_length"
+            )
+        return Hint(text, turns)
+
+
+def _turn_rewards(
+    posted: list[float] | dict[str, float] | None, sample_ids: list[str], turns: int
+) -> list[float] | None:
+    if not isinstance(posted, dict):
+        return _one_for_each("call_rewards", posted, turns)
+    places, rewards = {sample_id: place for place, sample_id in enumerate(sample_ids)}, [0.0] * turns
+    for sample_id, reward in posted.items():
+        if (place := places.get(whole_id(sample_id))) is None:
+            raise InvalidInput(f"call_rewards: {sample_id!r} is not the id of one of the item's calls")
+        rewards[place] += reward
+    return rewards
+
+
+def _one_for_each(name: str, numbers: list[float] | None, turns: int) -> list[float] | None:
+    if numbers is not None and len(numbers) != turns:
+        raise InvalidInput(f"{name}: it has {len(numbers)} number(s), but the item has {turns} call(s)")
+    return numbers
+
+
+def _require_known_to(teacher: Teacher, samples: list[Sample]) -> None:
+    """Models with one tokenizer differ in how many spare embeddings they have, and those can be drawn."""
+    if (highest := max(sample.turn.tokens.array().max() for sample in samples)) >= teacher.embeddings:
+        raise InvalidInput(f"teacher: the item has the token id {highest}, which the teacher does not have")
+
+
+def whole_id(sample_id: str) -> str:
+    """A response's id alone stands for its first choice."""
+    return sample_id if ":" in sample_id else f"{sample_id}:0"

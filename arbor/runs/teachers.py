@@ -1,0 +1,129 @@
+"""A run's teacher: whether it suits the student, and keeping its weights as they were at the run's start.
+
+An adapter, and whatever lies in the storage, is copied into the run's folder, so that the run it came from
+can train on or be deleted. Any other model is pinned by its revision, as a base model is.
+"""
+
+import asyncio
+import math
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from arbor.config.basics import DEQUANTISED_FOR_TRAINING
+from arbor.config.run import RunOptions
+from arbor.errors import ArborError, InvalidInput, TeacherGone
+from arbor.protocol.filenames import ADAPTER_WEIGHTS
+from arbor.protocol.messages import TeacherFolders
+from arbor.sampling.models.catalog import Catalog
+from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
+from arbor.store.folders import Folders
+from arbor.store.records import RunRecord, Teacher
+from arbor.store.weights import shapes_in
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class _Found:
+    teacher: Teacher
+    # By the names in `Teacher.copies`.
+    to_copy: dict[str, Folder]
+
+
+@dataclass(frozen=True)
+class Teachers:
+    catalog: Catalog
+    folders: Folders
+
+    async def describe(self, student: Model, options: RunOptions, user: str | None) -> Teacher | None:
+        """The teacher that the options name, for a new run's plan. Refuses one that does not suit."""
+        return (await self._find(student, options, user)).teacher if options.has_teacher else None
+
+    async def keep(self, run_id: str, student: Model, options: RunOptions, user: str | None) -> Teacher:
+        """A live run's weights are replaced at each of its steps, so the copy may take another try."""
+        for _ in range(_TRIES):
+            found = await self._find(student, options, user)
+            with suppress(FileNotFoundError):
+                async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
+                    for part, folder in found.to_copy.items():
+                        await asyncio.to_thread(self._copy, folder.path, staging / part)
+                if all(folder.is_current for folder in found.to_copy.values()):
+                    return found.teacher
+        raise InvalidInput(f"teacher: {options.teacher} kept changing while it was read; name a checkpoint")
+
+    async def folders_of(self, run: RunRecord) -> TeacherFolders | None:
+        """Raises unless they hold what the run began with."""
+        if not (teacher := run.teacher):
+            return None
+        parts = {part: self.folders.teacher(run.id) / part for part in teacher.copies}
+        gone = f"the teacher {run.options['teacher']} was deleted or changed"
+        if missing := [folder for folder in parts.values() if not any(folder.glob("*.safetensors"))]:
+            raise TeacherGone(f"{gone}: put the run's copy of it back in {missing[0]}")
+        if teacher.model:
+            try:
+                weights = await self.catalog.find(teacher.model, run.owner, teacher.revision)
+            except ArborError as error:
+                raise TeacherGone(f"{gone}: {error}") from None
+            parts["model"] = weights.model.folder.path
+        return TeacherFolders(*(str(parts[part]) if part in parts else None for part in ("model", "adapter")))
+
+    async def _find(self, student: Model, options: RunOptions, user: str | None) -> _Found:
+        name = str(options.teacher)
+        try:
+            run = self.catalog.run(name, user)
+            weights = await (self.catalog.last_weights(run) if run else self.catalog.find(name, user))
+            await asyncio.to_thread(_require_suitable, weights.model, student, options)
+        except ArborError as error:
+            raise type(error)(f"teacher: {error}") from None
+        model, is_own = weights.model, weights.model == student
+        to_copy = {"adapter": weights.adapter} if weights.adapter else {}
+        if not is_own and self.folders.run_holding(model.folder.path) is not None:
+            to_copy["model"] = model.folder
+        is_pinned = not is_own and "model" not in to_copy
+        teacher = Teacher(
+            context_length=model.context_length,
+            embeddings=model.chat.vocabulary.size,
+            adapter_parameters=await asyncio.to_thread(_adapter_parameters, weights),
+            parameters=0 if is_own else model.size.parameters,
+            layer_activations=model.size.layer_activations,
+            copies=list(to_copy),
+            model=model.name if is_pinned else None,
+            revision=model.revision if is_pinned else None,
+        )
+        return _Found(teacher, to_copy)
+
+    def _copy(self, source: Path, destination: Path) -> None:
+        files = [file for file in source.iterdir() if file.suffix in MODEL_FILE_SUFFIXES]
+        self.folders.require_room(sum(file.stat().st_size for file in files))
+        destination.mkdir()
+        for file in files:
+            shutil.copyfile(file, destination / file.name)
+
+
+def _adapter_parameters(weights: Weights) -> int:
+    shapes = shapes_in(weights.adapter.path / ADAPTER_WEIGHTS) if weights.adapter else {}
+    return sum(map(math.prod, shapes.values()))
+
+
+def _require_suitable(teacher: Model, student: Model, options: RunOptions) -> None:
+    if teacher == student:
+        return
+    ours, theirs = (model.chat.tokenizer.get_vocab() for model in (student, teacher))
+    # The teacher may know further tokens, since it only scores the student's.
+    if differing := [token for token, number in ours.items() if theirs.get(token) != number]:
+        raise InvalidInput(
+            f"{teacher.name} has another tokenizer than {student.name}, so it cannot score that model's "
+            f"tokens: {len(differing):,} differ, such as {min(differing, key=ours.__getitem__)!r}"
+        )
+    if teacher.quantisation and teacher.quantisation not in DEQUANTISED_FOR_TRAINING:
+        raise InvalidInput(
+            f"{teacher.name} is quantised with {teacher.quantisation}, which the trainer cannot load; "
+            "use the model that it was made from"
+        )
+    if teacher.context_length < min(student.context_length, options.max_context_length or math.inf):
+        raise InvalidInput(
+            f"{teacher.name} reads only {teacher.context_length} tokens; "
+            "set max_context_length to that or less"
+        )
