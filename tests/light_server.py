@@ -121,6 +121,7 @@ class Child:
         with _loading:
             model = modeling.LanguageModel(folder, dtype, CPU)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model.fp32_head = "--enable-fp32-lm-head" in self.flags
         scheduler = Scheduler(model, tokenizer, int(self.flags["--max-total-tokens"]))
         self._interrupt = scheduler.flush_cache
         listener = socket.create_server((LOOPBACK, int(self.flags["--port"])))

@@ -172,11 +172,11 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def make_adapter(folder, base, seed=0):
+def make_adapter(folder, base, seed=0, layers="all-linear"):
     """Save a LoRA adapter that clearly changes the model, and return it as PEFT computes it."""
     torch.manual_seed(seed)
     config = LoraConfig(
-        r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+        r=4, lora_alpha=2, target_modules=layers, init_lora_weights=False, task_type="CAUSAL_LM"
     )
     model = get_peft_model(load(base), config).eval()
     model.save_pretrained(folder)

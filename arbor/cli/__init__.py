@@ -80,7 +80,8 @@ def train(
         Path | None, typer.Option(metavar="FILE", help="Tasks: JSONL, JSON, CSV or Parquet.")
     ] = None,
     reward: Annotated[
-        list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A reward function, as TRL takes it.")
+        list[str] | None,
+        typer.Option(metavar="FILE.py:NAME", help="A reward function as TRL takes it, or a judge."),
     ] = None,
     rollout: Annotated[
         str | None, typer.Option(metavar="FILE.py:NAME", help="A function of a task and an episode.")

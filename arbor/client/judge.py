@@ -18,7 +18,7 @@ Message = Mapping[str, Any]
 Messages = str | Sequence[Message]
 
 _HIGHEST_SCORE = 10
-_MAX_REASON_CHARACTERS = 1000
+_MAX_REASON_CHARACTERS = 400
 _PAUSES_SECONDS = (1, 4)
 # What a judge's tokenizer could take for the end of a message, such as <|im_end|> or [/INST].
 _TAG_OPENING = re.compile(r"<(?=[|\uff5c]|/?[\w:]+\|?>)|\[(?=/?[A-Z_]+\])")
@@ -140,7 +140,9 @@ def _all_equal(messages: Sequence[Message]) -> bool:
 def _format(numbers: list[str]) -> dict[str, Any]:
     """A server that follows it cannot miss an attempt. The reason comes first, for the score to use."""
     score = {"type": "integer", "enum": list(range(_HIGHEST_SCORE + 1))}
-    verdict = _object({"reason": {"type": "string"}, "score": score})
+    # A small model may never end its reason. OpenAI's strict mode takes a pattern, but no maxLength.
+    reason = {"type": "string", "pattern": f"^.{{0,{_MAX_REASON_CHARACTERS}}}$"}
+    verdict = _object({"reason": reason, "score": score})
     schema = _object(dict.fromkeys(numbers, verdict))
     return {"type": "json_schema", "json_schema": {"name": "scores", "strict": True, "schema": schema}}
 

@@ -46,6 +46,7 @@ class RunOptions(Section):
     lora: bool | None = None
     lora_config: LoraOptions | None = None
     bf16: bool | None = None
+    fp32_head: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     suffix: Annotated[str, Field(max_length=64)] = ""
     chat_template: Annotated[str, Field(min_length=1, max_length=2**16)] | None = None

@@ -56,6 +56,8 @@ class LanguageModel:
         }
         # What the model computes on top of its weights, which it never touches.
         self.adapter = Adapter()
+        # Whether logits keep the precision that 16 bits would round away.
+        self.fp32_head = False
         for layer in self.linear_layers.values():
             layer.register_forward_hook(self._adapt)
         window = getattr(self.config, "sliding_window", None)
@@ -95,7 +97,7 @@ class LanguageModel:
         return output.last_hidden_state[0], cache
 
     def logits(self, states: Tensor) -> Tensor:
-        logits: Tensor = self.module.get_output_embeddings()(states).float()
+        logits = self._head(states)
         if scale := getattr(self.config, "logit_scale", None) or getattr(
             self.config, "lm_head_multiplier", None
         ):
@@ -105,6 +107,18 @@ class LanguageModel:
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+    def _head(self, states: Tensor) -> Tensor:
+        head = self.module.get_output_embeddings()
+        rounded: Tensor = head(states)
+        if not self.fp32_head or rounded.dtype == torch.float32 or head in self.adapter.matrices:
+            return rounded.float()
+        # Kernels sum in fp32 and round last, so a second product that subtracts the first gives what rounding
+        # lost. That needs no fp32 copy of the head, and no gradient of its own.
+        with torch.no_grad():
+            product = rounded if head.bias is None else rounded - head.bias.to(rounded)
+            lost = torch.addmm(product, states, head.weight.T, beta=-1)
+        return rounded.float() + lost
 
     def load_weights(self, folder: Path) -> None:
         """Replace every weight in place, or raise and change none."""

@@ -133,6 +133,7 @@ class Create(_Operation):
     micro_batch_tokens: int
     gradient_checkpointing: bool = False
     teacher: TeacherFolders | None = None
+    fp32_head: bool = False
 
 
 class Forward(_Operation):

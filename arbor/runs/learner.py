@@ -48,6 +48,8 @@ class Learner(ABC):
             journal.warn(warning)
         if pool.spec.engine is not spec.engine:
             journal.warn(f"the {pool.spec.engine.name} engine samples, since its workers were there already")
+        if spec.workload.fp32_head and not pool.spec.workload.fp32_head:
+            journal.warn("fp32_head holds only in the trainer, since workers without it were there already")
         batches = self._trainer.planned_batches
         journal.set_planned(
             bf16=plan.workload.dtype == "bfloat16",

@@ -130,9 +130,8 @@ class TrainerLease:
             lora = Lora(
                 adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
             )
-        return Create(
-            self._id, lora, options.seed, self._batches.tokens, self._batches.checkpointing, teacher
-        )
+        tokens, checkpointing = self._batches.tokens, self._batches.checkpointing
+        return Create(self._id, lora, options.seed, tokens, checkpointing, teacher, options.fp32_head)
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))

@@ -86,6 +86,7 @@ def _compute(
     backward = isinstance(operation, ForwardBackward)
     model = _model_for(policy, operation)
     set_gradient_checkpointing(model, backward and policy.settings.gradient_checkpointing)
+    model.fp32_head = policy.settings.fp32_head
     turns = [turn for sequence in sequences for turn in sequence.turns]
     if policy.base.sharded:
         # Each pass through the layers is a collective, and a model without trees makes one for each turn.

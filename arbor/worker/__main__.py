@@ -21,10 +21,12 @@ def main() -> None:
         parser.add_argument(flag, required=True)
     for flag in ("--port", "--max-total-tokens"):
         parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--enable-fp32-lm-head", action="store_true")
     arguments = parser.parse_args()
 
     end_imports()
     model = LanguageModel(Path(arguments.model_path), DTYPES[arguments.dtype], torch.device(arguments.device))
+    model.fp32_head = arguments.enable_fp32_lm_head
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens)
 

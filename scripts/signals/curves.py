@@ -1,6 +1,8 @@
 """One training run on the demo's model, as a curve of its held-out score."""
 
 import itertools
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from arbor.cli.learning_demo import MODEL, SCORE_TO_REACH
 class Curve:
     # The score after so many rollouts, those of skipped groups included.
     scores: dict[int, float]
+    job_id: str = ""
     model: str = ""
 
     def __str__(self) -> str:
@@ -36,6 +39,9 @@ class Bench:
 
     def train(self, tasks: list[Any], rollout: Any, **arguments: Any) -> Curve:
         arguments = {"learning_rate": 2e-4, "seed": self.seed} | arguments
-        result = arbor.train(MODEL, tasks, rollout, client=self.client, **arguments)
+        with redirect_stdout(sys.stderr):
+            result = arbor.train(MODEL, tasks, rollout, client=self.client, **arguments)
         counts = [0, *itertools.accumulate(int(step["items"]) for step in self.steps(result.job_id))]
-        return Curve({counts[version]: score for version, score in result.scores.items()}, result.model)
+        return Curve(
+            {counts[version]: score for version, score in result.scores.items()}, result.job_id, result.model
+        )

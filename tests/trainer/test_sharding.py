@@ -2,13 +2,23 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import distributed, multiprocessing
 from typer.testing import CliRunner
 
 from arbor.cli import app
 from arbor.processes.sites import LOOPBACK_INTERFACE
 from arbor.protocol.filenames import OPTIMIZER_FILE
-from arbor.protocol.messages import Adam, Continue, Create, Forward, ForwardBackward, Lora, OptimizerStep
+from arbor.protocol.messages import (
+    Adam,
+    Continue,
+    Create,
+    Forward,
+    ForwardBackward,
+    Lora,
+    OptimizerStep,
+    TeacherFolders,
+)
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from arbor.trainer.sharding import gathered
@@ -21,7 +31,7 @@ from tests.training import NAME, relative_error
 STEP = OptimizerStep(NAME, Adam(learning_rate=1.0, epsilon=1.0, weight_decay=0.01, max_grad_norm=0.5))
 
 
-def train(folder, lora, checkpointing, dtype, rank=0, ranks=1):
+def train(folder, adapter, lora, checkpointing, dtype, rank=0, ranks=1):
     """How the weights change. Ranks get unequal shares, and then one gets none."""
     trainer = Rank(Base(str(folder), folder, dtype, torch.device("cpu"), sharded=ranks > 1), rank, ranks)
 
@@ -29,17 +39,23 @@ def train(folder, lora, checkpointing, dtype, rank=0, ranks=1):
         result = trainer.perform(operation, list(batch))
         while result.unfinished:
             result = trainer.perform(Continue(NAME), [])
+        return result.logprobs
 
     def weights():
         return {name: gathered(each).clone() for name, each in trainer.policies[NAME].parameters.items()}
 
-    perform(Create(NAME, lora, 0, 40, checkpointing))
+    # The teacher has a model of its own, or else shares the policy's.
+    teacher = TeacherFolders(None if lora else str(folder), str(adapter))
+    perform(Create(NAME, lora, 0, 40, checkpointing, teacher, fp32_head=True))
     before, sequences = weights(), irregular_sequences()
     for batch in (sequences, sequences[:1]):
         perform(Forward(NAME, "reference"), batch)
         perform(Forward(NAME), batch)
+        # A rank trains the sequences that it has scored.
+        for index, logprobs in perform(Forward(NAME, "teacher"), batch).items():
+            batch[index].teacher_logprobs = logprobs
         for _ in range(2):
-            perform(ForwardBackward(NAME, PPO), batch)
+            perform(ForwardBackward(NAME, replace(PPO, teacher_weight=0.5)), batch)
         perform(STEP)
     if ranks > 1:
         held = sum(each.to_local().numel() for each in trainer.policies[NAME].current().module.parameters())
@@ -71,7 +87,13 @@ def test_two_ranks_give_the_single_rank_update_on_every_kind_of_model(
     tiny_model, tmp_path, monkeypatch, models
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-    cases = [(tiny_model(kind), lora, *settings) for kind, *settings in models for lora in (Lora(4, 8), None)]
+    for kind, *_ in models:
+        tiny.make_adapter(tmp_path / kind, tiny_model(kind), layers=["o_proj", "c_proj"])
+    cases = [
+        (tiny_model(kind), tmp_path / kind, lora, *settings)
+        for kind, *settings in models
+        for lora in (Lora(4, 8), None)
+    ]
     multiprocessing.spawn(train_as_rank, (tmp_path / "meeting", cases), nprocs=2)
     for case, update in zip(cases, torch.load(tmp_path / "updates.pt"), strict=True):
         assert relative_error(update, train(*case)) < (1e-4 if case[-1] == torch.float32 else 0.1), case

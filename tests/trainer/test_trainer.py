@@ -29,6 +29,7 @@ from arbor.protocol.messages import (
 )
 from arbor.trainer import scoring
 from arbor.trainer.packing import micro_batches
+from arbor.trainer.policies import Base
 from tests import tiny
 from tests.training import NAME, gradient, make_rank, random_groups, relative_error, run_step, weights
 
@@ -213,6 +214,22 @@ def test_bf16_computes_nearly_the_same_gradient_into_fp32_weights(tiny_model, lo
         rank.perform(ForwardBackward(NAME, PPO), irregular_sequences())
     assert {tensor.dtype for tensor in weights(fast).values()} == {torch.float32}
     assert 1e-4 < relative_error(gradient(fast), gradient(exact)) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["llama", "granite"])
+@pytest.mark.parametrize("trained", [False, True])
+def test_an_fp32_head_gives_the_logits_that_fp32_would_of_the_same_states(tiny_model, kind, trained):
+    model = (base := Base("", tiny_model(kind), torch.bfloat16, torch.device("cpu"))).load(trained)
+    states, head = torch.randn(5, 64).bfloat16().requires_grad_(), model.module.get_output_embeddings()
+    exact = states.float() @ head.weight.bfloat16().float().T / getattr(model.config, "logits_scaling", 1)
+    errors, gradients = [], []
+    for model.fp32_head in (False, True):
+        with base.autocast():
+            logits = model.logits(states)
+        errors.append((logits - exact).abs().max())
+        gradients += torch.autograd.grad(logits.sum(), states)
+    assert errors[1] < errors[0] / 100
+    assert gradients[0].equal(gradients[1])
 
 
 def test_an_unknown_target_module_is_named(tiny_model):

@@ -1,7 +1,7 @@
 // Rollouts side by side, each as a conversation.
 
 import { facts, html, notice, quiet } from "./dom.js";
-import { counted, sum } from "./format.js";
+import { counted, number, signed, sum } from "./format.js";
 
 // The query for routes that give calls.
 export const AS_CONVERSATION = { new_only: true, as_messages: true };
@@ -15,7 +15,7 @@ const ROLES = {
 };
 const NO_TOKENIZER = "The text cannot be shown, since the model's tokenizer is no longer on the server.";
 
-/** Each card has a `key`, a `tone`, a `header`, its `calls` and `notes`. What all begin with is shown once. */
+/** Each card has a `key`, a `tone`, a `header`, its `calls`, `remarks` and `notes`. What all begin with is shown once. */
 export function rollouts(cards) {
   const openings = cards.map(({ calls }) => calls[0].messages);
   const isCommon = (message, place) =>
@@ -34,7 +34,7 @@ export function rollouts(cards) {
   ];
 }
 
-function card({ key, tone, header, calls, notes = [] }, skipped) {
+function card({ key, tone, header, calls, remarks = [], notes = [] }, skipped) {
   const about = facts(
     calls.length > 1 && counted(calls.length, "turn"),
     counted(sum(calls.map((call) => call.completion_tokens)), "token"),
@@ -42,19 +42,25 @@ function card({ key, tone, header, calls, notes = [] }, skipped) {
     calls.some((call) => call.policy_version === null) && "retokenized",
     notes,
   );
+  const hasOwnCredit = calls.some((call) => call.reward != null || call.advantage !== calls[0].advantage);
   const turns = calls.map(
-    (call, index) => call.reply && turn(call, index, index ? 0 : skipped, calls.length),
+    (call, index) => call.reply && turn(call, index, index ? 0 : skipped, calls.length, hasOwnCredit),
   );
   return html(
     "article",
     { class: tone, "data-key": key },
     html("header", {}, header),
     html("div", { class: "turns", tabindex: calls.length > 1 && 0 }, turns),
+    remarks.map(([name, said]) => html("div", { class: "remark" }, label(name), text("", said))),
     html("footer", {}, about),
   );
 }
 
-function turn(call, index, skipped, count) {
+function turn(call, index, skipped, count, hasOwnCredit) {
+  const credit = hasOwnCredit && [
+    call.reward !== null && `reward ${number(call.reward)}`,
+    `advantage ${signed(call.advantage)}`,
+  ];
   const departs = index > 0 && call.continues !== index - 1;
   const place =
     call.continues === null ? "begins another conversation" : `goes on from turn ${call.continues + 1}`;
@@ -65,7 +71,7 @@ function turn(call, index, skipped, count) {
       html(
         "h3",
         {},
-        facts(`Turn ${index + 1}`, departs && place, call.finish_reason === "length" && "truncated"),
+        facts(`Turn ${index + 1}`, credit, departs && place, call.finish_reason === "length" && "truncated"),
       ),
     call.messages.slice(skipped).map(message),
     html("div", { class: "reply" }, parts(call.reply)),

@@ -22,6 +22,8 @@ export function distinguishing(values, most = MOST_DIGITS) {
   return (value) => number(value, digits);
 }
 
+export const signed = (value) => (value > 0 ? "+" : "") + number(value);
+
 export function bytes(count) {
   const power = Math.min(4, Math.floor(Math.log10(count || 1) / 3));
   return `${Number((count / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;

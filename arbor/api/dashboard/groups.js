@@ -3,7 +3,7 @@
 import { change, here, isLinkTo, note } from "./address.js";
 import { AS_CONVERSATION, figure, rollouts } from "./conversation.js";
 import { button, html, notice, quiet, section, show } from "./dom.js";
-import { distinguishing, mean, number } from "./format.js";
+import { distinguishing, mean, number, signed } from "./format.js";
 import { oneAtATime, read, routeOf } from "./server.js";
 
 const ITEMS_PER_PAGE = 32;
@@ -99,9 +99,10 @@ export class Groups {
   }
 
   tabs(groups, shown) {
-    const scored = groups.filter((group) => !group.skipped);
+    const rewardsOf = (group) => group.rewards.filter((reward) => reward !== null);
+    const scored = groups.filter((group) => !group.skipped && rewardsOf(group).length);
     const format = distinguishing(
-      scored.map((group) => mean(group.rewards)),
+      scored.map((group) => mean(rewardsOf(group))),
       6,
     );
     return groups.map((group) => {
@@ -109,7 +110,8 @@ export class Groups {
         this.follows = false;
         change({ step: group.step, group: group.number, offset: null });
       };
-      const summary = quiet(group.skipped ? "skipped" : `mean ${format(mean(group.rewards))}`);
+      const figures = rewardsOf(group).length ? `mean ${format(mean(rewardsOf(group)))}` : "no reward";
+      const summary = quiet(group.skipped ? "skipped" : figures);
       const attributes = { "aria-pressed": String(group.number === shown?.number), "data-key": group.number };
       return button([`Group ${group.number} `, summary], choose, attributes);
     });
@@ -118,7 +120,9 @@ export class Groups {
 
 function detail(group, offset) {
   const { items, rewards, skipped } = group;
-  const format = distinguishing([...rewards, ...items.map((item) => item.shaped_reward)]);
+  const format = distinguishing(
+    [...rewards, ...items.map((item) => item.shaped_reward)].filter(Number.isFinite),
+  );
   return [
     skipped && notice("warned", `Skipped: ${skipped}.`),
     rollouts(items.map((item, key) => card(item, key, format))),
@@ -126,14 +130,29 @@ function detail(group, offset) {
   ];
 }
 
-function card({ reward, shaped_reward, advantage, masked, calls }, key, format) {
+function card(item, key, format) {
+  const { reward, shaped_reward, advantage, masked, taught, calls } = item;
+  const isTaughtOnly = taught && reward === null && !advantage;
   const header = [
-    figure("Reward", format(reward), "reward"),
+    reward !== null && figure("Reward", format(reward), "reward"),
     shaped_reward !== reward && figure("After the length penalty", format(shaped_reward), "shaped"),
-    figure("Advantage", (advantage > 0 ? "+" : "") + number(advantage), "advantage"),
+    !isTaughtOnly && figure("Advantage", signed(advantage), "advantage"),
   ];
   const tone = advantage > 0 ? "better" : advantage < 0 && "worse";
-  return { key, tone, header, calls, notes: [masked && "masked"] };
+  const notes = [masked && "masked", taught && "taught by the teacher"];
+  return { key, tone, header, calls, notes, remarks: remarks(item) };
+}
+
+/** What was posted beside the reward, as pairs of a name and a text. */
+function remarks({ reward, named_rewards, hint, metadata }) {
+  const named = Object.entries(named_rewards);
+  const parts = named.map(([name, value]) => `${name} ${number(value)}`).join(" · ");
+  const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  return [
+    named.some(([, value]) => named.length > 1 || value !== reward) && ["Rewards", parts],
+    hint && ["Hint", hint],
+    ...Object.entries(metadata).map(([name, value]) => [name, asText(value)]),
+  ].filter(Boolean);
 }
 
 function pager(offset, shown, total) {

@@ -102,10 +102,10 @@ class Planner:
         return int(not self.layout.shares_devices) if options.max_staleness is None else options.max_staleness
 
     def _workload(self, size: ModelSize, options: RunOptions) -> Workload:
-        if not (adapter := options.adapter):
-            return Workload(size, self._dtype(options))
+        dtype, adapter = self._dtype(options), options.adapter
+        layers = frozenset(map(tail, adapted_layers(size, adapter) if adapter else ()))
         return Workload(
-            size, self._dtype(options), adapter.r, frozenset(map(tail, adapted_layers(size, adapter)))
+            size, dtype, adapter.r if adapter else 0, layers, options.fp32_head and dtype != "float32"
         )
 
     def _dtype(self, options: RunOptions) -> DType:

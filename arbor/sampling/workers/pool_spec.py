@@ -24,6 +24,8 @@ class Workload:
     adapter_rank: int = 0
     # Such as `q_proj`.
     adapter_layers: frozenset[str] = frozenset()
+    # Only a wish: workers without it still serve.
+    fp32_head: bool = False
 
     def covers(self, other: "Workload") -> bool:
         return self.adapter_rank >= other.adapter_rank and self.adapter_layers >= other.adapter_layers

@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from arbor import Feedback
 from tests import seeding
 from tests.api.dashboard.pages import KEYS, chart, option, post_rewards, two_refreshes
 from tests.servers import ok, post_group, text_item
@@ -245,3 +246,25 @@ CONTRASTS = """async () => {
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_badge_has_the_contrast_that_wcag_asks(visit, server, scheme):
     assert min(visit(server, color_scheme=scheme).evaluate(CONTRASTS)) >= 4.5
+
+
+def test_each_kind_of_feedback_is_shown_with_its_rollout(visit, server, llama):
+    run = server.client.start_run(llama, lora=True, groups_per_step=2, discount=0, scale_rewards="none")
+    for name in "aabb":
+        run.sample("hello", episode=name, max_tokens=2)
+    first = Feedback({"right": 1, MARKUP: 2}, call_rewards=[2, 0], metadata={"judge": MARKUP, "n": [1]})
+    run.step(["a", "b"], [first, Feedback(3, call_rewards=[0, 1])])
+    run.step(run.sample("hello", max_tokens=2), [Feedback(hint=MARKUP)])
+    run.update_model()
+    page = visit(server, run)
+    expect(page.locator(".remark pre")).to_have_text([f"right 1 · {MARKUP} 2", MARKUP, "[1]"])
+    expect(page.locator("article").first.locator("h3")).to_contain_text(
+        ["Turn 1 · reward 2 · advantage +1", "Turn 2 · reward 0 · advantage -0.5"]
+    )
+    for title in ("client/reward/right", "KL divergence from the teacher"):
+        expect(chart(page, title)).to_be_visible()
+    page.get_by_role("button", name="Group 2 no reward").click()
+    expect(page.locator(".remark pre")).to_have_text([MARKUP])
+    expect(page.locator("article footer")).to_contain_text("taught by the teacher")
+    assert page.locator(".reward, .advantage, main img").count() == 0
+    run.cancel()

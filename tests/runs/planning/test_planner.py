@@ -11,11 +11,15 @@ from arbor.config.basics import GIB
 from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
+from arbor.processes.devices import plan_layout
 from arbor.protocol.messages import TrainingSequence, Turn
 from arbor.protocol.tokens import floats
+from arbor.runs.planning.planner import Planner
 from arbor.sampling.models.loading import read_config
 from arbor.sampling.models.outline import Outline
 from arbor.sampling.models.size import size_of
+from arbor.sampling.workers.engines import engines_for
+from arbor.store.records import Teacher
 from arbor.store.weights import read_shapes
 from arbor.trainer.packing import Tree, micro_batches
 from scripts.plans import outline, table
@@ -267,3 +271,45 @@ def test_disk_space_follows_the_models_size():
 
 def test_the_table_in_the_docs_is_the_planners():
     assert table() in (Path(__file__).parents[3] / "docs" / "planning.md").read_text()
+
+
+def plan_with_teacher(model, teacher, gpus, **options):
+    config = ServerConfig.parse({"inference": {"command": ["sh"]}})
+    layout, size = plan_layout(config, recent_gpus(gpus)), outline(teacher or model).size
+    described = Teacher(
+        size.context_length, 0, 40_000_000, size.parameters if teacher else 0, size.layer_activations
+    )
+    planner = Planner(layout, engines_for(config.inference, layout), None)
+    return planner.plan(outline(model).size, RunOptions.parse({"lora": True} | options), described)
+
+
+def test_a_teacher_is_planned_into_memory_or_the_run_is_refused():
+    alone = plan("Qwen3-1.7B", "1x24")
+    adapter, other = (plan_with_teacher("Qwen3-1.7B", teacher, "1x24") for teacher in (None, "Qwen3-4B"))
+    added = [(each.trainer.resident_bytes - alone.trainer.resident_bytes) / GIB for each in (adapter, other)]
+    assert added == pytest.approx([0.07, 7.57], abs=0.02)
+    assert other.workers.cache_tokens < 0.6 * alone.workers.cache_tokens
+    with pytest.raises(InvalidInput, match=r"15\.3 for the teacher.*use a smaller teacher"):
+        plan_with_teacher("Qwen3-1.7B", "Qwen3-8B", "1x24")
+
+
+def test_full_weights_have_room_for_a_hints_teacher_only_where_a_second_copy_fits():
+    assert plan("Qwen3-4B", "1x24").has_room_for_the_reference
+    assert plan("Qwen3-4B", "2x80", lora=False).has_room_for_the_reference
+    assert not plan("Qwen3-4B", "2x75", lora=False).has_room_for_the_reference
+    with pytest.raises(InvalidInput, match="does not fit"):
+        plan_with_teacher("Qwen3-4B", None, "2x75", lora=False)
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "expected"),
+    [
+        ("sglang", {}, False),
+        ("sglang", {"fp32_head": True}, True),
+        ("builtin", {"fp32_head": True}, True),
+        ("builtin", {"fp32_head": True, "bf16": False}, False),
+    ],
+)
+def test_workers_get_an_fp32_head_where_they_compute_in_16_bits(engine, options, expected, tmp_path):
+    planned = plan("Qwen3-1.7B", "1x80", {"engine": engine}, **options)
+    assert ("--enable-fp32-lm-head" in command(planned, tmp_path)) == expected

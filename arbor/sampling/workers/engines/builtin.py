@@ -57,4 +57,5 @@ class Builtin(Engine):
         host, port = address
         flags = ["--device", self._layout.device, "--model-path", str(model)]
         flags += ["--dtype", plan.setup.serves.dtype, "--host", host, "--port", str(port), "--api-key", key]
+        flags += ["--enable-fp32-lm-head"] if plan.setup.serves.fp32_head else []
         return WorkerCommand(python("arbor.worker", *flags, "--max-total-tokens", str(plan.cache_tokens)))

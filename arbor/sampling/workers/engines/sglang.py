@@ -115,6 +115,7 @@ class SGLang(Engine):
             if not self._is_set("--lora-target-modules"):
                 # With `all`, a mixture would get slots for each of its experts.
                 flags += ["--lora-target-modules", *sorted(layers)]
+        flags += ["--enable-fp32-lm-head"] if workload.fp32_head else []
         reserve = 0.0
         if self._layout.device == "cuda":
             reserve = sglang_memory.reserve_bytes(limits, workload.size, devices, memory)

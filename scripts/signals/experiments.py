@@ -1,0 +1,159 @@
+"""Each experiment gives one seed's result for each of the things that it compares."""
+
+import random
+import time
+from collections.abc import Iterator
+from statistics import fmean
+
+import arbor
+from arbor.cli.demo_task import Trip, held_out_trips, training_trips
+from arbor.cli.learning_demo import HELD_OUT, MAX_TOKENS, MODEL, TRAINING
+from scripts.signals.curves import Bench, Curve
+
+Results = Iterator[tuple[str, object]]
+
+JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TRIPS = training_trips(TRAINING)
+DEMO = {"validation": held_out_trips(HELD_OUT), "max_completion_length": MAX_TOKENS, "validate_every": 1}
+
+
+def answer(trip: Trip, episode: arbor.Episode) -> float:
+    if episode.is_validation:
+        return trip.is_exact(episode.sample(trip.messages, temperature=0).text)
+    return trip.reward(episode.sample(trip.messages).text)
+
+
+def held_out_score(bench: Bench, model: str) -> float:
+    trips = held_out_trips(HELD_OUT)
+    greedy = bench.client.sample_many(
+        model, [trip.messages for trip in trips], temperature=0, max_tokens=MAX_TOKENS
+    )
+    return fmean(trip.is_exact(each.text) for trip, (each,) in zip(trips, greedy, strict=True))
+
+
+def calls(bench: Bench) -> Results:
+    """A rollout answers four of the demo's requests, each in a call of its own."""
+    source = random.Random(0)
+    tasks = [source.sample(TRIPS, 4) for _ in range(TRAINING)]
+
+    def summed(task: list[Trip] | Trip, episode: arbor.Episode) -> float:
+        return (
+            answer(task, episode) if isinstance(task, Trip) else sum(answer(trip, episode) for trip in task)
+        )
+
+    def for_each_call(task: list[Trip] | Trip, episode: arbor.Episode) -> float | None:
+        if isinstance(task, Trip):
+            return answer(task, episode)
+        for trip in task:
+            episode.reward(answer(trip, episode))
+        return None
+
+    size = DEMO | {"group_size": 4, "groups_per_step": 1}
+    yield "discount 0", bench.train(tasks, for_each_call, steps=10, discount=0, **size)
+    yield "default discount", bench.train(tasks, for_each_call, steps=14, **size)
+    yield "sum", bench.train(tasks, summed, steps=20, **size)
+
+
+def replies(bench: Bench) -> Results:
+    """Each request gets one reply, whose thumb comes up to 48 requests later."""
+    source, scores = random.Random(bench.seed), dict[int, float]()
+    options = {"lora": True, "learning_rate": 2e-4, "max_completion_length": MAX_TOKENS, "seed": bench.seed}
+    pending = list[tuple[int, arbor.Sample, bool]]()
+    with bench.client.start_run(MODEL, baseline="running", groups_per_step=16, **options) as run:
+        for request in range(0, 641, 8):
+            if request % 64 == 0:
+                scores[request] = held_out_score(bench, run.model)
+            trips = source.sample(TRIPS, 8)
+            for trip, (reply,) in zip(trips, run.sample_many([trip.messages for trip in trips]), strict=True):
+                pending.append((request + source.randint(0, 48), reply, trip.is_exact(reply.text)))
+            for _, reply, thumb in sorted(
+                (each for each in pending if each[0] <= request), key=lambda each: each[0]
+            ):
+                run.step([reply], [thumb])
+            pending = [each for each in pending if each[0] > request]
+    yield "thumbs", Curve(scores)
+    yield "their mean age", round(fmean(step["sample_age"] for step in bench.steps(run.job_id)), 1)
+
+
+def teacher(bench: Bench) -> Results:
+    """The teacher is what GRPO with the demo's settings has made."""
+
+    def unscored(trip: Trip, episode: arbor.Episode) -> float | None:
+        score = answer(trip, episode)
+        return score if episode.is_validation else None
+
+    yield "GRPO, 4 groups of 8", (trained := bench.train(TRIPS, answer, steps=10, **DEMO))
+    yield "GRPO, 2 groups of 4", bench.train(TRIPS, answer, steps=14, group_size=4, groups_per_step=2, **DEMO)
+    size = DEMO | {"group_size": 1, "groups_per_step": 8}
+    yield "teacher", bench.train(TRIPS, unscored, steps=8, teacher=trained.model, **size)
+
+
+def hint(bench: Bench) -> Results:
+    """Only a reply that has a code of four digits is rewarded, and only the hint has that code."""
+
+    def give_code(trip: Trip, episode: arbor.Episode) -> float:
+        messages = [
+            {"role": "system", "content": "Answer with a number."},
+            {"role": "user", "content": f"{trip.request} What is the booking code?"},
+        ]
+        return "7394" in episode.sample(messages, temperature=0 if episode.is_validation else 1).text
+
+    size = DEMO | {"max_completion_length": 14, "validate_every": 4, "max_replaced_groups": 0, "steps": 28}
+    yield "hint", bench.train(TRIPS, give_code, hint="The booking code is 7394.", **size)
+    yield "rewards alone", bench.train(TRIPS, give_code, **size | {"validate_every": 28})
+
+
+def judge(bench: Bench) -> Results:
+    """The demo's own reward is only charted, with the weight 0."""
+
+    def true_score(completions: list[list[dict[str, str]]], trip: list[Trip], **_: object) -> list[float]:
+        return [trip[0].reward(completion[0]["content"]) for completion in completions]
+
+    rubric = "A good reply is only the name of the city that the traveller goes to. Anything else is bad."
+    critic = arbor.Judge(rubric, JUDGE, bench.url, temperature=0, timeout=1800)
+    rows = [{"prompt": trip.messages, "trip": trip} for trip in TRIPS]
+    size = {"steps": 12, "group_size": 4, "max_replaced_groups": 0, "max_completion_length": MAX_TOKENS}
+    curve = bench.train(rows, None, reward=[critic, true_score], reward_weights=[1, 0], **size)
+    for name in ("true_score", "judge"):
+        yield name, [round(step[f"client/reward/{name}"], 2) for step in bench.steps(curve.job_id)]
+    yield "held out, before and after", [held_out_score(bench, model) for model in (MODEL, curve.model)]
+
+
+def head(bench: Bench) -> Results:
+    for fp32_head in (False, True):
+        began = time.monotonic()
+        curve = bench.train(
+            TRIPS,
+            answer,
+            steps=12,
+            learning_rate=1e-4,
+            bf16=True,
+            fp32_head=fp32_head,
+            **DEMO | {"validate_every": 12},
+        )
+        steps, seconds = bench.steps(curve.job_id), time.monotonic() - began
+        reward, gap = (
+            fmean(step[name] for step in steps if name in step) for name in ("reward", "logprob_gap")
+        )
+        yield f"fp32_head {fp32_head}", f"mean reward {reward:.3f}, gap {gap:.4f}, {seconds:.0f} s; {curve}"
+
+
+def normaliser(bench: Bench) -> Results:
+    """A group that is never posted is in no normaliser, so this needs no option on the server."""
+    options = {"lora": True, "learning_rate": 1e-4, "max_completion_length": MAX_TOKENS, "seed": bench.seed}
+    for posts_flat_groups in (True, False):
+        source, means = random.Random(bench.seed), []
+        with bench.client.start_run(MODEL, groups_per_step=1000, **options) as run:
+            for _ in range(16):
+                trips = source.sample(TRIPS, 4)
+                groups = run.sample_many([trip.messages for trip in trips], n=8)
+                rewards = [
+                    [trip.reward(each.text) for each in group]
+                    for trip, group in zip(trips, groups, strict=True)
+                ]
+                for group, of_group in zip(groups, rewards, strict=True):
+                    if posts_flat_groups or len(set(of_group)) > 1:
+                        run.step(group, of_group)
+                run.update_model()
+                means.append(fmean(map(fmean, rewards)))
+        yield f"skipped groups count: {posts_flat_groups}", f"mean reward {fmean(means):.3f}"

@@ -1,0 +1,110 @@
+"""`arbor.train` with more than one number for each rollout. The models choose among three words."""
+
+import sys
+
+import openai
+import pytest
+
+import arbor
+from arbor import Feedback
+from tests import tiny
+from tests.jobs import steps_of
+from tests.servers import groups_of
+
+LEARNING = {"groups_per_step": 1, "learning_rate": 3e-3, "max_replaced_groups": 0, "max_completion_length": 4}
+
+
+@pytest.fixture(scope="module")
+def server(light_server):
+    return light_server
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.make_scripted_model(tmp_path_factory.mktemp("words"), [["yes", "no", "maybe"]])
+
+
+@pytest.fixture
+def train(server, model):
+    return lambda *arguments, **options: arbor.train(
+        model, *arguments, client=server.client, **LEARNING | options
+    )
+
+
+def share_of_yes(server, model):
+    return sum(each.text == "yes" for each in server.client.sample(model, "Well?", n=100, max_tokens=2)) / 100
+
+
+def says_yes(task, episode):
+    return episode.sample("Well?").text == "yes"
+
+
+def test_a_rollout_rewards_the_call_that_it_just_made(server, train):
+    async def four_turns(task, episode):
+        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as sdk:
+            for _ in range(4):
+                reply = await sdk.chat.completions.create(
+                    model="any", messages=[{"role": "user", "content": "Well?"}]
+                )
+                episode.reward(reply.choices[0].message.content == "yes")
+
+    result = train([0], four_turns, validation=[0], steps=10, group_size=4, discount=0)
+    for item in groups_of(server, result.job_id)[0]["items"]:
+        assert [call["reward"] for call in item["calls"]] == [
+            call["completion"].startswith("yes") for call in item["calls"]
+        ]
+    assert share_of_yes(server, result.job_id) > 0.8
+    assert result.scores[10] in (2, 3, 4)
+
+
+def test_rewards_for_a_named_call_add_up_and_mistakes_are_counted(server, train):
+    def rollout(task, episode):
+        if task == "early":
+            episode.reward(1)
+        first, _ = episode.sample("Well?"), episode.sample("Sure?")
+        if task == "miscounted":
+            return Feedback(call_rewards=[1])
+        episode.reward(1, first)
+        episode.reward(2, first.id)
+        return {"whole": 4}
+
+    result = train(["early", "miscounted", "good"], rollout, steps=2, group_size=2)
+    assert result.left_out.keys() == {"raised", "refused"}
+    item = groups_of(server, result.job_id)[0]["items"][0]
+    assert (item["reward"], [call["reward"] for call in item["calls"]]) == (7, [3, 0])
+    with pytest.raises(arbor.ArborError, match="call_rewards: it has 1 number"):
+        train(["miscounted"], rollout, group_size=2)
+
+
+def test_single_replies_teach_and_so_does_their_result_as_a_teacher_without_rewards(server, train):
+    teacher = train([0], says_yes, steps=14, group_size=1, groups_per_step=8, baseline="running")
+    assert share_of_yes(server, teacher.model) > 0.8
+    student = train([{"prompt": "Well?"}], teacher=teacher.job_id, steps=14, group_size=1, groups_per_step=8)
+    assert share_of_yes(server, student.model) > 0.7
+    assert not any("reward" in step for step in steps_of(server, student.job_id))
+
+
+def test_a_hint_teaches_where_every_reward_is_zero(server, llama):
+    rows, options = [{"prompt": "Well?", "tip": "the lazy dog"}], LEARNING | {"steps": 20, "group_size": 64}
+    options |= {"reward": lambda completions, **_: [0] * len(completions), "max_completion_length": 1}
+    result = arbor.train(llama, rows, hint=lambda row: row["tip"], client=server.client, **options)
+    steps = steps_of(server, result.job_id)
+    assert not any(step["skipped_groups"] or step["reward"] for step in steps)
+    first, last = (sum(step["teacher_kl"] for step in some) for some in (steps[:4], steps[-4:]))
+    assert last < 0.7 * first
+
+
+AGENT = """
+import json, os, urllib.request
+body, headers = json.dumps({"model": "any", "prompt": "a"}).encode(), {"Content-Type": "application/json"}
+urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/completions", body, headers))
+print(json.dumps({"reward": 1, "call_rewards": [2], "hint": "Say yes."}))
+"""
+
+
+def test_a_command_can_print_feedback(server, train, tmp_path):
+    (tmp_path / "agent.py").write_text(AGENT)
+    result = train([0], f"{sys.executable} {tmp_path}/agent.py", steps=1, group_size=2)
+    assert [(item["reward"], item["hint"]) for item in groups_of(server, result.job_id)[0]["items"]] == [
+        (3, "Say yes.")
+    ] * 2
