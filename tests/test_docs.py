@@ -1,4 +1,4 @@
-"""The code in the README and the tutorial runs as it is written, but for a tiny model and fewer steps."""
+"""The code in the README and the guides runs as it is written, but for a tiny model and fewer steps."""
 
 import os
 import re
@@ -26,6 +26,25 @@ def test_the_readme_opens_with_an_agent_that_trains(server, llama, monkeypatch):
     assert isinstance(result, arbor.TrainingResult)
     assert (Path(result.model, "adapter_config.json").is_file(), result.left_out) == (True, {})
     assert server.client.get_run(result.job_id).status().metrics["grad_norm"] > 0
+
+
+def test_the_page_on_signals_trains_with_each(server, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
+    tiny.make_adapter(tmp_path / "teacher", llama)
+    names = {"arbor": arbor, "client": server.client, "model": llama, "teacher": tmp_path / "teacher"}
+    calls, replies, teacher, hint, judge = (
+        block.replace("steps=10", "steps=1") for block in blocks_of("docs/signals.md")
+    )
+    for block, metric in [(calls, "reward"), (teacher, "teacher_kl"), (hint, "teacher_kl")]:
+        exec(block, names)
+        assert names["result"].left_out == {}
+        assert metric in server.client.get_run(names["result"].job_id).status().metrics
+    exec(replies, names)
+    assert names["run"].terminate().metrics["grad_norm"] > 0
+    critic = tiny.make_model(tmp_path / "critic", max_position_embeddings=16384)
+    names |= {"judge_model": str(critic), "judge_url": server.url}
+    exec(judge.replace("steps=1", "steps=1, group_size=2, groups_per_step=1"), names)
+    assert "client/reward/judge" in server.client.get_run(names["result"].job_id).status().metrics
 
 
 @pytest.mark.faults

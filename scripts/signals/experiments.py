@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 from statistics import fmean
+from typing import Any
 
 import arbor
 from arbor.cli.demo_task import Trip, held_out_trips, training_trips
@@ -13,6 +14,12 @@ from scripts.signals.curves import Bench, Curve
 Results = Iterator[tuple[str, object]]
 
 JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+CHOICES = {
+    "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Sunday"],
+    "drink": ["tea", "coffee", "water", "juice", "milk", "wine"],
+    "meal": ["fish", "pasta", "salad", "soup", "rice", "chicken"],
+    "bag's colour": ["red", "green", "blue", "black", "white", "brown"],
+}
 TRIPS = training_trips(TRAINING)
 DEMO = {"validation": held_out_trips(HELD_OUT), "max_completion_length": MAX_TOKENS, "validate_every": 1}
 
@@ -31,27 +38,35 @@ def held_out_score(bench: Bench, model: str) -> float:
     return fmean(trip.is_exact(each.text) for trip, (each,) in zip(trips, greedy, strict=True))
 
 
+def typed(schema: dict[str, Any], episode: arbor.Episode) -> dict[str, Any]:
+    """A request's fields for a reply of that type, which validation decodes greedily."""
+    response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    return {"response_format": response_format, "temperature": 0 if episode.is_validation else 1}
+
+
 def calls(bench: Bench) -> Results:
-    """A rollout answers four of the demo's requests, each in a call of its own."""
-    source = random.Random(0)
-    tasks = [source.sample(TRIPS, 4) for _ in range(TRAINING)]
+    """In one conversation, a rollout books four things for a traveller whose likings it is never told."""
+    source = random.Random(bench.seed)
+    liked = {topic: source.choice(choices) for topic, choices in CHOICES.items()}
 
-    def summed(task: list[Trip] | Trip, episode: arbor.Episode) -> float:
-        return (
-            answer(task, episode) if isinstance(task, Trip) else sum(answer(trip, episode) for trip in task)
-        )
+    def rewards(trip: Trip, episode: arbor.Episode) -> Iterator[float]:
+        messages = [{"role": "system", "content": trip.request}]
+        for topic, choices in CHOICES.items():
+            messages.append({"role": "user", "content": f"Choose my {topic}."})
+            reply = episode.sample(messages, **typed({"enum": choices}, episode))
+            messages.append(reply.message)
+            yield (liked[topic] in reply.text) / len(CHOICES)
 
-    def for_each_call(task: list[Trip] | Trip, episode: arbor.Episode) -> float | None:
-        if isinstance(task, Trip):
-            return answer(task, episode)
-        for trip in task:
-            episode.reward(answer(trip, episode))
-        return None
+    def summed(trip: Trip, episode: arbor.Episode) -> float:
+        return sum(rewards(trip, episode))
 
-    size = DEMO | {"group_size": 4, "groups_per_step": 1}
-    yield "discount 0", bench.train(tasks, for_each_call, steps=10, discount=0, **size)
-    yield "default discount", bench.train(tasks, for_each_call, steps=14, **size)
-    yield "sum", bench.train(tasks, summed, steps=20, **size)
+    def for_each_call(trip: Trip, episode: arbor.Episode) -> None:
+        for reward in rewards(trip, episode):
+            episode.reward(reward)
+
+    size = DEMO | {"validation": held_out_trips(8), "validate_every": 2, "groups_per_step": 1}
+    yield "discount 0", bench.train(TRIPS, for_each_call, steps=20, discount=0, **size)
+    yield "sum", bench.train(TRIPS, summed, steps=40, **size)
 
 
 def replies(bench: Bench) -> Results:
@@ -60,8 +75,8 @@ def replies(bench: Bench) -> Results:
     options = {"lora": True, "learning_rate": 2e-4, "max_completion_length": MAX_TOKENS, "seed": bench.seed}
     pending = list[tuple[int, arbor.Sample, bool]]()
     with bench.client.start_run(MODEL, baseline="running", groups_per_step=16, **options) as run:
-        for request in range(0, 641, 8):
-            if request % 64 == 0:
+        for request in range(0, 321, 8):
+            if request % 32 == 0:
                 scores[request] = held_out_score(bench, run.model)
             trips = source.sample(TRIPS, 8)
             for trip, (reply,) in zip(trips, run.sample_many([trip.messages for trip in trips]), strict=True):
@@ -89,18 +104,16 @@ def teacher(bench: Bench) -> Results:
 
 
 def hint(bench: Bench) -> Results:
-    """Only a reply that has a code of four digits is rewarded, and only the hint has that code."""
+    """The reply is held to four digits. Only one code is rewarded, and only the hint has it."""
+    code = "".join(random.Random(bench.seed).sample("123456789", 4))
 
     def give_code(trip: Trip, episode: arbor.Episode) -> float:
-        messages = [
-            {"role": "system", "content": "Answer with a number."},
-            {"role": "user", "content": f"{trip.request} What is the booking code?"},
-        ]
-        return "7394" in episode.sample(messages, temperature=0 if episode.is_validation else 1).text
+        fields = typed({"type": "string", "pattern": "^[0-9]{4}$"}, episode)
+        return code in episode.sample(f"{trip.request} What is the booking code?", **fields).text
 
-    size = DEMO | {"max_completion_length": 14, "validate_every": 4, "max_replaced_groups": 0, "steps": 28}
-    yield "hint", bench.train(TRIPS, give_code, hint="The booking code is 7394.", **size)
-    yield "rewards alone", bench.train(TRIPS, give_code, **size | {"validate_every": 28})
+    size = DEMO | {"validate_every": 2, "max_replaced_groups": 0, "steps": 16}
+    yield "hint", bench.train(TRIPS, give_code, hint=f"The booking code is {code}.", **size)
+    yield "rewards alone", bench.train(TRIPS, give_code, **size | {"validate_every": 16})
 
 
 def judge(bench: Bench) -> Results:

@@ -12,7 +12,7 @@ from arbor.runs.planning.memory import Memory
 from arbor.runs.planning.targets import adapted_layers, narrowed
 from arbor.runs.planning.trainer_memory import MicroBatches, TrainerMemory
 from arbor.sampling.models.model import Model, Weights
-from arbor.sampling.models.size import ModelSize
+from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.pool_spec import PoolSpec, WorkerPlan, Workload
 from arbor.store.records import Teacher
@@ -104,9 +104,10 @@ class Planner:
     def _workload(self, size: ModelSize, options: RunOptions) -> Workload:
         dtype, adapter = self._dtype(options), options.adapter
         layers = frozenset(map(tail, adapted_layers(size, adapter) if adapter else ()))
-        return Workload(
-            size, dtype, adapter.r if adapter else 0, layers, options.fp32_head and dtype != "float32"
-        )
+        fp32_head = options.fp32_head and dtype != "float32"
+        if fp32_head and HEAD in layers:
+            raise InvalidInput(f"fp32_head cannot be combined with an adapter on {HEAD}")
+        return Workload(size, dtype, adapter.r if adapter else 0, layers, fp32_head)
 
     def _dtype(self, options: RunOptions) -> DType:
         if options.bf16 is not None:

@@ -313,3 +313,10 @@ def test_full_weights_have_room_for_a_hints_teacher_only_where_a_second_copy_fit
 def test_workers_get_an_fp32_head_where_they_compute_in_16_bits(engine, options, expected, tmp_path):
     planned = plan("Qwen3-1.7B", "1x80", {"engine": engine}, **options)
     assert ("--enable-fp32-lm-head" in command(planned, tmp_path)) == expected
+
+
+def test_an_fp32_head_has_no_adapter_nor_a_slot_for_one_which_would_make_sglang_ignore_it(tmp_path):
+    assert "lm_head" in command(plan("Qwen3-1.7B", "1x80"), tmp_path)
+    assert "lm_head" not in command(plan("Qwen3-1.7B", "1x80", fp32_head=True), tmp_path)
+    with pytest.raises(InvalidInput, match="fp32_head cannot be combined with an adapter on lm_head"):
+        plan("Qwen3-1.7B", "1x80", fp32_head=True, lora_config={"target_modules": ["lm_head"]})

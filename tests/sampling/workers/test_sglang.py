@@ -283,3 +283,16 @@ def test_one_token_does_not_wait_for_another_users_queue(tmp_path, llama, releas
             eventually(lambda: waiting() > 200)
             ok(server.chat(llama, {"X-API-Key": "b"}, max_tokens=1))
             assert waiting() > 100
+
+
+@pytest.mark.long
+@on_both_releases
+def test_an_fp32_head_gives_logits_that_bf16_has_no_numbers_for(sglang, tmp_path):
+    tiny.make_model(tmp_path, initializer_range=0.5)
+    with sglang.client.start_run(str(tmp_path), lora=True, bf16=True, fp32_head=True) as run:
+        reply = ok(sglang.chat(run.model, logprobs=True, top_logprobs=20, max_tokens=1, temperature=1))
+    top = [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+    # These logits are above 2, where bf16's numbers are multiples of 1/64.
+    gaps = [64 * (top[0] - each) for each in top]
+    assert max(abs(gap - round(gap)) for gap in gaps) > 0.1
+    ok(sglang.http.post("chat/kill", json={}))

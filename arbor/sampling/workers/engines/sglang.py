@@ -16,7 +16,7 @@ from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.sites import LOOPBACK, HostAndPort, python
-from arbor.sampling.models.size import ModelSize
+from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines import sglang_adapters, sglang_memory
 from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
 from arbor.sampling.workers.engines.sglang_memory import LIMITS, Limits
@@ -109,6 +109,9 @@ class SGLang(Engine):
         devices, memory, flags = self._config.tensor_parallel, self._layout.worker_memory, list[str]()
         if workload.adapter_rank:
             rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
+            if workload.fp32_head:
+                # SGLang passes over that flag for a head that has adapter slots.
+                layers -= {HEAD}
             workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
             flags += ["--enable-lora", "--max-lora-rank", str(rank)]
             flags += ["--max-loras-per-batch", str(limits.adapter_slots)]
