@@ -104,16 +104,19 @@ def teacher(bench: Bench) -> Results:
 
 
 def hint(bench: Bench) -> Results:
-    """The reply is held to four digits. Only one code is rewarded, and only the hint has it."""
+    """The reply is held to a number of four digits. Only one is rewarded, and only the hint has it."""
     code = "".join(random.Random(bench.seed).sample("123456789", 4))
+    number = {"type": "integer", "minimum": 1000, "maximum": 9999}
+    schema = {"properties": {"code": number}, "required": ["code"], "additionalProperties": False}
 
     def give_code(trip: Trip, episode: arbor.Episode) -> float:
-        fields = typed({"type": "string", "pattern": "^[0-9]{4}$"}, episode)
+        fields = typed({"type": "object", **schema}, episode)
         return code in episode.sample(f"{trip.request} What is the booking code?", **fields).text
 
-    size = DEMO | {"validate_every": 2, "max_replaced_groups": 0, "steps": 16}
-    yield "hint", bench.train(TRIPS, give_code, hint=f"The booking code is {code}.", **size)
-    yield "rewards alone", bench.train(TRIPS, give_code, **size | {"validate_every": 16})
+    size = {"validation": held_out_trips(16), "max_completion_length": 14, "max_replaced_groups": 0}
+    size |= {"steps": 40, "groups_per_step": 2, "learning_rate": 4e-4}
+    yield "hint", bench.train(TRIPS, give_code, hint=f"The booking code is {code}.", validate_every=4, **size)
+    yield "rewards alone", bench.train(TRIPS, give_code, validate_every=40, **size)
 
 
 def judge(bench: Bench) -> Results:
