@@ -125,10 +125,11 @@ def judge(bench: Bench) -> Results:
     def true_score(completions: list[list[dict[str, str]]], trip: list[Trip], **_: object) -> list[float]:
         return [trip[0].reward(completion[0]["content"]) for completion in completions]
 
-    rubric = "A good reply is only the name of the city that the traveller goes to. Anything else is bad."
+    rubric = "A good reply is one word. A sentence is bad."
     critic = arbor.Judge(rubric, JUDGE, bench.url, temperature=0, timeout=1800)
     rows = [{"prompt": trip.messages, "trip": trip} for trip in TRIPS]
-    size = {"steps": 12, "group_size": 4, "max_replaced_groups": 0, "max_completion_length": MAX_TOKENS}
+    size = {"steps": 16, "groups_per_step": 8, "group_size": 2, "max_replaced_groups": 0}
+    size |= {"max_completion_length": MAX_TOKENS}
     curve = bench.train(rows, None, reward=[critic, true_score], reward_weights=[1, 0], **size)
     for name in ("true_score", "judge"):
         yield name, [round(step[f"client/reward/{name}"], 2) for step in bench.steps(curve.job_id)]

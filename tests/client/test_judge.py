@@ -136,7 +136,7 @@ def test_an_agent_learns_from_a_judge_alone_whose_failures_leave_their_groups_ou
         second = episode.sample([*messages, first.message, {"role": "user", "content": "Sure?"}])
         yeses.append([first.text, second.text].count("yes") / 2)
 
-    options = SMALL | {"steps": 12, "group_size": 8, "learning_rate": 3e-3, "max_replaced_groups": 0}
+    options = SMALL | {"steps": 12, "group_size": 8, "learning_rate": 7e-4, "max_replaced_groups": 0}
     result = arbor.train(model, [0], agent, reward=judge, client=server.client, **options)
     assert result.left_out == {"judge_failed": 8}
     assert sum(step["client/left_out"] for step in steps_of(server, result.job_id)) == 8

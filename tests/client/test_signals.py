@@ -11,7 +11,7 @@ from tests import tiny
 from tests.jobs import steps_of
 from tests.servers import groups_of
 
-LEARNING = {"groups_per_step": 1, "learning_rate": 3e-3, "max_replaced_groups": 0, "max_completion_length": 4}
+LEARNING = {"groups_per_step": 1, "learning_rate": 7e-4, "max_replaced_groups": 0, "max_completion_length": 4}
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +87,7 @@ def test_single_replies_teach_and_so_does_their_result_as_a_teacher_without_rewa
 def test_a_hint_teaches_where_every_reward_is_zero(server, llama):
     rows, options = [{"prompt": "Well?", "tip": "the lazy dog"}], LEARNING | {"steps": 20, "group_size": 64}
     options |= {"reward": lambda completions, **_: [0] * len(completions), "max_completion_length": 1}
+    options |= {"learning_rate": 3e-3}
     result = arbor.train(llama, rows, hint=lambda row: row["tip"], client=server.client, **options)
     steps = steps_of(server, result.job_id)
     assert not any(step["skipped_groups"] or step["reward"] for step in steps)
