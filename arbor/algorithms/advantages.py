@@ -3,12 +3,20 @@
 import math
 import statistics
 from abc import ABC, abstractmethod
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arbor.algorithms.distillation import is_taught
-from arbor.algorithms.rewards import TurnValues, is_masked, shaped_reward, total_rewards, turn_returns
+from arbor.algorithms.rewards import (
+    TurnValues,
+    discounted_returns,
+    is_masked,
+    shaped_reward,
+    shaped_turn_rewards,
+    total_rewards,
+)
 from arbor.algorithms.rollouts import EstimatorState, Group, Rollout
 from arbor.config.run import EstimatorName, RunOptions
 
@@ -115,23 +123,26 @@ class GroupBaseline(Estimator):
         rewards = [shaped_reward(rollout, self.options) for rollout in rollouts]
         # Unlike fmean, this mean is exact, so equal rewards give exactly zero.
         baseline = statistics.mean(rewards)
-        returns = [turn_returns(rollout, self.options) for rollout in rollouts]
-        by_place = _means_by_place(returns)
+        of_turns = [shaped_turn_rewards(rollout, self.options) for rollout in rollouts]
+        returns = [discounted_returns(each, self.options.discount) for each in of_turns]
+        by_place = _means_by_shared_place(returns)
+        # Turns that no other rollout has reached are compared with as many turns of the mean reward.
+        if alone := max(map(len, returns)) - len(by_place):
+            usual = [statistics.mean(chain(*of_turns))] * alone
+            by_place = np.append(by_place, discounted_returns(usual, self.options.discount))
         pairs = zip(rewards, returns, strict=True)
         return [(reward - baseline) + (values - by_place[: len(values)]) for reward, values in pairs]
 
 
-def _means_by_place(returns: list[TurnValues]) -> TurnValues:
-    """A turn that no other rollout has reached is compared with all the turns of its group."""
+def _means_by_shared_place(returns: list[TurnValues]) -> TurnValues:
+    """For each place that at least two rollouts have reached."""
     table = np.full((len(returns), max(map(len, returns))), np.nan)
     for row, values in zip(table, returns, strict=True):
         row[: len(values)] = values
     # Taken from the lowest, equal returns have exactly their own value for a mean.
     lowest = np.nanmin(table, axis=0)
     means: TurnValues = lowest + np.nanmean(table - lowest, axis=0)
-    overall = lowest.min() + np.nanmean(table - lowest.min())
-    means[np.isfinite(table).sum(axis=0) == 1] = overall
-    return means
+    return means[np.isfinite(table).sum(axis=0) > 1]
 
 
 def _spread(centred: list[TurnValues]) -> float:
@@ -157,9 +168,8 @@ class RunningBaseline(Estimator):
         return {"mean": mean, "count": count}
 
     def _returns(self, rollout: Rollout) -> TurnValues:
-        return np.add(
-            turn_returns(rollout, self.options), shaped_reward(rollout, self.options), dtype=np.float64
-        )
+        returns = discounted_returns(shaped_turn_rewards(rollout, self.options), self.options.discount)
+        return np.add(returns, shaped_reward(rollout, self.options), dtype=np.float64)
 
 
 # By the run option `baseline`.

@@ -23,11 +23,11 @@ def shaped_turn_rewards(rollout: Rollout, options: RunOptions) -> list[float]:
     return [_faded(reward, sample.turn.completion_length, options) for reward, sample in pairs]
 
 
-def turn_returns(rollout: Rollout, options: RunOptions) -> TurnValues:
+def discounted_returns(rewards: list[float], discount: float) -> TurnValues:
     """Each turn's own reward, plus the discounted rewards of the turns after it."""
-    returns = np.array(shaped_turn_rewards(rollout, options), float)
+    returns = np.array(rewards, float)
     for turn in reversed(range(len(returns) - 1)):
-        returns[turn] += options.discount * returns[turn + 1]
+        returns[turn] += discount * returns[turn + 1]
     return returns
 
 

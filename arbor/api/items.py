@@ -22,7 +22,7 @@ def _by_form(forms: dict[type, Any]) -> BeforeValidator:
 
 
 _ForEachCall = Annotated[list[Reward], Field(max_length=MAX_TURNS_PER_ROLLOUT)]
-_ByCall = Annotated[dict[Name, Reward], Field(min_length=1, max_length=MAX_TURNS_PER_ROLLOUT)]
+_ByCall = Annotated[dict[Name, Reward], Field(max_length=MAX_TURNS_PER_ROLLOUT)]
 _Named = Annotated[dict[RewardName, Reward | None], Field(max_length=MAX_NAMED_REWARDS)]
 
 

@@ -121,11 +121,17 @@ def item_fields(score: Score) -> dict[str, Any]:
     """As plain Python values, whatever arrays or tensors held the numbers."""
     feedback = score if isinstance(score, Feedback) else Feedback(score)
     reward = feedback.reward
-    numbers = {
-        "reward": _floats(reward) if isinstance(reward, Mapping | None) else float(reward),
-        "call_rewards": _floats(feedback.call_rewards),
-        "advantage": _floats(feedback.advantage),
-    }
+    try:
+        numbers = {
+            "reward": _floats(reward) if isinstance(reward, Mapping | None) else float(reward),
+            "call_rewards": _floats(feedback.call_rewards),
+            "advantage": _floats(feedback.advantage),
+        }
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{score!r:.200} is no reward ({error}). A reward is a number or a dict of named numbers, "
+            "and call_rewards, an advantage or a hint go in an arbor.Feedback"
+        ) from None
     fields = numbers | {"hint": feedback.hint, "metadata": feedback.metadata and dict(feedback.metadata)}
     return {name: value for name, value in fields.items() if value is not None}
 

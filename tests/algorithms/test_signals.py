@@ -48,6 +48,15 @@ def test_a_turn_that_no_other_rollout_reached_is_compared_with_all_turns():
     # The first place has the mean 0.5, the second is the mean of 0 and 4, and all six have the mean 2.
     group = [rollout(None, [1.5]), rollout(None, [0, 0]), rollout(None, [0, 4, 6.5])]
     assert advantages(group, discount=0) == [[1], [-0.5, -2], [-0.5, 2, 4.5]]
+    # The last two returns are -3 and -2, and two turns of the mean reward, -1.5, would give -2.25 and -1.5.
+    group = [rollout(None, [0]), rollout(None, [-2, -2, -2])]
+    assert advantages(group, discount=0.5) == [[1.75], [-1.75, -0.75, -0.5]]
+
+
+@pytest.mark.parametrize("reward", [-1, 0.1])
+def test_the_end_of_a_long_rollout_earns_nothing_for_being_the_end(reward):
+    short, long = rollout(None, [reward] * 2), rollout(None, [reward] * 5)
+    assert estimator_for(RunOptions()).turn_advantages([Group([short, long])])[0][1][2:].tolist() == [0] * 3
 
 
 def test_turns_are_scaled_by_one_spread_even_where_the_sums_are_equal():

@@ -76,6 +76,59 @@ def test_rewards_for_a_named_call_add_up_and_mistakes_are_counted(server, train)
         train(["miscounted"], rollout, group_size=2)
 
 
+def test_a_rollout_that_rewards_none_of_its_calls_has_earned_nothing(server, train):
+    def rollout(task, episode):
+        if says_yes(task, episode):
+            episode.reward(1)
+
+    result = train([0], rollout, steps=2, group_size=32)
+    assert not result.left_out
+    assert set(groups_of(server, result.job_id)[0]["rewards"]) == {0, 1}
+
+
+def test_weights_are_those_of_each_call_to_train_and_validation_has_its_own(server, train):
+    def rollout(task, episode):
+        return {"judge": 4 + says_yes(task, episode), "true": 1}
+
+    size = {"name": "reweighted", "group_size": 16, "validation": [0]}
+    result = train([0], rollout, steps=1, reward_weights={"true": 0}, validation_weights={"judge": 0}, **size)
+    assert result.scores == {0: 1, 1: 1}
+    train([0], rollout, steps=2, reward_weights={"true": 10}, **size)
+    groups = groups_of(server, result.job_id)
+    assert sorted(min(group["rewards"]) for group in groups) == [4, 14]
+    assert groups[0]["items"][0]["metadata"]["scores"]["true"] == 1
+
+
+@pytest.mark.parametrize(
+    ("score", "options", "cause"),
+    [
+        (
+            {"ok": 1},
+            {"reward": lambda completions, **_: [{"ok": 5}] * len(completions)},
+            "named 'ok', and so",
+        ),
+        ({"ok": None, "length": 4}, {"reward_weights": {"length": 0}}, "none of its numbers has a weight"),
+        ({"call_reward": [1]}, {}, "the score 'call_reward' is a number"),
+        (None, {"hint": lambda task: None}, "the task has no hint"),
+    ],
+)
+def test_a_score_that_cannot_be_meant_so_is_named(train, score, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        train([0], lambda task, episode: episode.sample("Well?") and score, group_size=2, **options)
+
+
+def test_a_score_with_a_name_for_each_of_many_checks_is_taken(train):
+    checks = {f"test_number_{number}": 1 for number in range(1000)}
+    result = train([0], lambda *given: checks | {"yes": says_yes(*given)}, steps=1, group_size=2)
+    assert not result.left_out
+
+
+def test_a_number_named_advantage_stays_a_reward_with_a_warning(server, train):
+    with pytest.warns(UserWarning, match="'advantage' as a named reward"):
+        result = train([0], lambda *given: {"advantage": 3 + says_yes(*given)}, steps=1, group_size=2)
+    assert min(groups_of(server, result.job_id)[0]["rewards"]) >= 3
+
+
 def test_single_replies_teach_and_so_does_their_result_as_a_teacher_without_rewards(server, train):
     teacher = train([0], says_yes, steps=14, group_size=1, groups_per_step=8, baseline="running")
     assert share_of_yes(server, teacher.model) > 0.8

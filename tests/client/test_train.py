@@ -281,7 +281,8 @@ def test_reward_functions_are_called_as_trl_calls_them(server, train, conversati
 @pytest.mark.parametrize(
     ("arguments", "options", "named"),
     [
-        ([[0]], {}, "a rollout, a reward, a teacher or a hint"),
+        ([[0]], {}, "a rollout, a reward, or a teacher or a hint"),
+        ([[{"prompt": "x"}]], {"hint": "y", "teacher_weight": 0}, "whose teacher_weight is not 0"),
         ([None, noise], {"env": "reasoning-gym:chain_sum"}, "or give only env"),
         ([[{"prompt": "x"}]], {"hint": "y", "validation": [{"prompt": "x"}]}, "validation needs a score"),
         ([[0], noise], {"hint": ["y"]}, "hint is a text"),

@@ -14,6 +14,7 @@ from arbor.client.threads import cancel_all
 from arbor.client.training.order import TaskOrder
 from arbor.client.training.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.training.runner import Runner
+from arbor.client.training.scores import total
 from arbor.client.types import RunState
 from arbor.errors import ArborError, InvalidInput
 
@@ -124,8 +125,8 @@ class Loop:
         self._groups.remove(group)
         outcomes = group.outcomes.result()
         good = scored(outcomes)
-        totals = (self._runner.scoring.total(each.feedback) for each in good)
-        self._order.finish(group.position, [total for total in totals if total is not None])
+        totals = (total(each.feedback) for each in good)
+        self._order.finish(group.position, [each for each in totals if each is not None])
         not_taken = await self._send(group.position, good) if good else []
         for failure in not_taken:
             self._runner.count(failure)

@@ -21,7 +21,7 @@ _DURATIONS_KEPT = 256
 
 class Runner:
     def __init__(self, rollouts: Rollouts, scoring: Scoring, concurrency: int, timeout: float | None) -> None:
-        self.scoring = scoring
+        self._scoring = scoring
         self._rollouts, self._room, self._timeout = rollouts, asyncio.Semaphore(concurrency), timeout
         self._durations = deque[float](maxlen=_DURATIONS_KEPT)
         self._reported: set[tuple[str, type]] = set()
@@ -40,7 +40,7 @@ class Runner:
         finally:
             for attempt in attempts:
                 attempt.close()  # Python warns of one that was cancelled before it began.
-        outcomes = await self.scoring.finish(
+        outcomes = await self._scoring.finish(
             task, [outcome for part in parts for outcome in part], is_validation
         )
         for outcome in outcomes:

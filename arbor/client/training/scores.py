@@ -2,34 +2,44 @@
 
 import json
 import math
+import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arbor.client.calls import item_fields
-from arbor.client.training.outcomes import Failed, Outcome, Scored
+from arbor.client.training.outcomes import Failed, Outcome, Scored, scored
 from arbor.client.types import Feedback
 
 Weights = Mapping[str, float]
 Hint = str | Callable[[Any], str | None]
 
+# Named scores are shown in a rollout's metadata, which the server refuses if it is large.
+_MAX_SHOWN_BYTES = 4096
+_ADVANTAGE_AS_A_NAME = (
+    "Arbor reads the score's 'advantage' as a named reward. For an advantage, return "
+    "Feedback(advantage=...) or, from a command, a list with one for each call"
+)
+
 
 def feedback_of(score: Any) -> Feedback:
     """A score is a number, a dict of named numbers, a `Feedback` or None. Raises for any other."""
     feedback = score if isinstance(score, Feedback) else Feedback(score)
-    rewards = feedback.reward.values() if isinstance(feedback.reward, Mapping) else [feedback.reward]
-    for reward in (each for each in rewards if each is not None):
-        require_number(reward)
+    for name, reward in _by_name(feedback).items():
+        if reward is not None:
+            require_number(reward, f"the score {name!r}" if name else "a score")
+    if isinstance(score, Mapping) and "advantage" in score:
+        warnings.warn(_ADVANTAGE_AS_A_NAME, stacklevel=1)
     fields = item_fields(feedback)
     json.dumps(fields, allow_nan=False)  # So that only this rollout fails for what cannot be sent.
     return Feedback(**fields)
 
 
-def require_number(value: Any) -> float:
+def require_number(value: Any, what: str = "a score") -> float:
     if not hasattr(value, "__float__"):
-        raise TypeError(f"a score is a number, a dict of numbers or None, not {value!r:.100}")
+        raise TypeError(f"{what} is a number, a dict of numbers or None, not {value!r:.100}")
     if not math.isfinite(value):
-        raise ValueError(f"a score must be finite, not {value}; None stands for one that is missing")
+        raise ValueError(f"{what} must be finite, not {value}; None stands for one that is missing")
     return float(value)
 
 
@@ -37,7 +47,10 @@ def merged(parts: Mapping[str, Feedback]) -> Feedback:
     """The feedback of several functions on one rollout. A plain reward takes its function's name."""
     rewards, metadata = dict[str, float | None](), dict[str, Any]()
     for name, part in parts.items():
-        rewards |= part.reward if isinstance(part.reward, Mapping) else {name: part.reward}
+        named = {key or name: value for key, value in _by_name(part).items()}
+        if twice := named.keys() & rewards.keys():
+            raise ValueError(f"{name} gives a score named {min(twice)!r}, and so does another function")
+        rewards |= named
         metadata |= part.metadata or {}
 
     def only(key: str) -> Any:
@@ -55,54 +68,73 @@ def merged(parts: Mapping[str, Feedback]) -> Feedback:
     )
 
 
-def named_rewards(feedback: Feedback) -> dict[str, float]:
-    named = feedback.reward if isinstance(feedback.reward, Mapping) else {}
-    return {name: value for name, value in named.items() if value is not None}
+def total(feedback: Feedback) -> float | None:
+    """Of feedback that is ready to be posted. None if it has no reward."""
+    assert not isinstance(feedback.reward, Mapping)
+    if (of_calls := feedback.call_rewards) is None:
+        return feedback.reward
+    return (feedback.reward or 0) + sum(of_calls.values() if isinstance(of_calls, Mapping) else of_calls)
 
 
-@dataclass(frozen=True)
+def _by_name(feedback: Feedback) -> Mapping[str, float | None]:
+    """A plain reward has the empty name."""
+    return feedback.reward if isinstance(feedback.reward, Mapping) else {"": feedback.reward}
+
+
+@dataclass
 class Scoring:
-    """What is left to do once all of a group's attempts are over."""
+    """What is left to do once all of a group's attempts are over.
 
-    # The run's `reward_weights`.
+    Named scores are added up here and not by the server, so that a run can go on with other weights.
+    """
+
     weights: Weights = field(default_factory=dict)
+    validation_weights: Weights = field(default_factory=dict)
     has_teacher: bool = False
     hint: Hint | None = None
     # Adds to the feedback on a task's rollouts, which it sees together.
     rescore: Callable[[Any, list[Scored]], Awaitable[list[Outcome]]] | None = None
+    # Once any rollout has rewarded a call, one that says nothing is taken to have earned nothing.
+    _rewards_calls: bool = field(default=False, init=False)
 
     async def finish(self, task: Any, outcomes: list[Outcome], is_validation: bool) -> list[Outcome]:
-        if self.rescore and (good := [each for each in outcomes if isinstance(each, Scored)]):
+        if self.rescore and (good := scored(outcomes)):
             outcomes = [
                 *(each for each in outcomes if isinstance(each, Failed)),
                 *await self.rescore(task, good),
             ]
+        self._rewards_calls |= any(each.feedback.call_rewards is not None for each in scored(outcomes))
         try:
             hint = None if is_validation else self.hint(task) if callable(self.hint) else self.hint
             return [
-                self._checked(each, hint, is_validation) if isinstance(each, Scored) else each
+                self._ready(each, hint, is_validation) if isinstance(each, Scored) else each
                 for each in outcomes
             ]
         except Exception as error:
             return [Failed("raised", error)] * len(outcomes)
 
-    def total(self, feedback: Feedback) -> float | None:
-        """As the server adds it up. None if there is no reward."""
-        parts = [self.weights.get(name, 1) * value for name, value in named_rewards(feedback).items()]
-        parts += [feedback.reward] if isinstance(feedback.reward, int | float) else []
-        of_calls = feedback.call_rewards or []
-        parts += of_calls.values() if isinstance(of_calls, Mapping) else of_calls
-        return sum(parts) if parts else None
-
-    def _checked(self, outcome: Scored, hint: str | None, is_validation: bool) -> Outcome:
-        feedback = replace(outcome.feedback, hint=outcome.feedback.hint or hint)
-        teaches = self.has_teacher or feedback.hint or feedback.advantage is not None
-        if self.total(feedback) is None and (is_validation or not teaches):
-            return Failed("unscored", ValueError(f"the score is {feedback.reward!r}; is a `return` missing?"))
-        names = feedback.reward.keys() if isinstance(feedback.reward, Mapping) else set()
-        if feedback.reward is not None and (unknown := self.weights.keys() - names):
-            message = (
-                f"reward_weights names {min(unknown)!r}, which the score {feedback.reward!r} does not have"
-            )
+    def _ready(self, outcome: Scored, hint: str | None, is_validation: bool) -> Outcome:
+        given, weights = outcome.feedback, self.validation_weights if is_validation else self.weights
+        named = {name: value for name, value in _by_name(given).items() if value is not None}
+        if named and (unknown := weights.keys() - _by_name(given).keys()):
+            message = f"reward_weights names {min(unknown)!r}, which the score {given.reward!r} does not have"
             return Failed("raised", ValueError(message))
-        return replace(outcome, feedback=feedback)
+        parts = [weight * value for name, value in named.items() if (weight := weights.get(name, 1))]
+        shown = {"scores": named} if len(named) > 1 and len(json.dumps(named)) <= _MAX_SHOWN_BYTES else {}
+        feedback = replace(
+            given,
+            reward=sum(parts) if parts else None,
+            call_rewards={} if self._rewards_calls and given == Feedback() else given.call_rewards,
+            hint=given.hint or hint,
+            metadata={**shown, **(given.metadata or {})} or None,
+        )
+        teaches = self.has_teacher or feedback.hint or feedback.advantage is not None
+        if total(feedback) is None and (is_validation or not teaches):
+            return Failed("unscored", ValueError(f"the score is {given.reward!r}{self._why_none(named)}"))
+        charted = {f"reward/{name}": value for name, value in named.items() if name}
+        return Scored(outcome.rollout, feedback, outcome.metrics | charted)
+
+    def _why_none(self, named: Mapping[str, float]) -> str:
+        if named:
+            return ", and none of its numbers has a weight"
+        return ", and the task has no hint" if self.hint else "; is a `return` missing?"

@@ -64,6 +64,7 @@ def train(
     rollout_timeout: float | None = 1800,
     concurrency: int = 256,
     reward_weights: Weights | Sequence[float] | None = None,
+    validation_weights: Weights | Sequence[float] | None = None,
     generation_kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
     client: Client | None = None,
@@ -79,13 +80,16 @@ def train(
     _require_at_least(
         1, groups_per_step=groups_per_step, validate_every=validate_every, concurrency=concurrency
     )
-    is_taught = bool(hint or run_options.get("teacher"))
+    is_taught = bool(hint or run_options.get("teacher")) and run_options.get("teacher_weight") != 0
     _require_at_least(
         1 if is_taught or run_options.get("baseline") == "running" else 2, group_size=group_size
     )
     has_score = not (rollout is None and reward is None and env is None)
     if (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
-        raise InvalidInput("give tasks with a rollout, a reward, a teacher or a hint, or give only env")
+        raise InvalidInput(
+            "give tasks with a rollout, a reward, or a teacher or a hint whose teacher_weight is not 0, "
+            "or give only env"
+        )
     if validation is not None and not has_score:
         raise InvalidInput("validation needs a score, so give a reward or a rollout too")
     if not (isinstance(hint, str | None) or callable(hint)):
@@ -107,15 +111,18 @@ def train(
     foreground, name = Foreground(), name or f"train-{uuid.uuid4().hex[:6]}"
     functions = {} if reward is None else named_functions(reward)
     function = None if rollout is None else _rollout_function(rollout)
-    weights = {"reward_weights": _weights(reward_weights, list(functions)) or None}
-    options = _options(run_options | weights, groups_per_step) | {"name": name}
+    weights = _weights(reward_weights, list(functions))
+    held_out_weights = (
+        weights if validation_weights is None else _weights(validation_weights, list(functions))
+    )
+    options = _options(run_options, groups_per_step) | {"name": name}
     plan = Plan(steps, group_size, groups_per_step, run_options.get("seed") or 0)
 
     def runner_for(run: AsyncRun, in_effect: dict[str, Any], client: Client) -> Runner:
         rewards = RewardFunctions(functions, steps, foreground, rollout_timeout)
-        has_teacher = bool(in_effect["teacher"] and in_effect["teacher_weight"])
+        has_teacher = bool(in_effect.get("teacher") and in_effect["teacher_weight"])
         rescore = partial(score_episodes, run, rewards) if function and functions else None
-        scoring = Scoring(in_effect["reward_weights"], has_teacher, hint, rescore)
+        scoring = Scoring(weights, held_out_weights, has_teacher, hint, rescore)
         if function:
             return Runner(
                 EpisodeRollouts(function, client, run.job_id), scoring, concurrency, rollout_timeout
@@ -162,7 +169,9 @@ def _weights(weights: Weights | Sequence[float] | None, functions: list[str]) ->
     if isinstance(weights, Mapping):
         return {str(name): float(weight) for name, weight in weights.items()}
     if weights and len(weights) != len(functions):
-        raise InvalidInput("reward_weights is a dict by name, or a list with one weight for each function")
+        raise InvalidInput(
+            "reward_weights and validation_weights are dicts, or lists with one weight for each function"
+        )
     return dict(zip(functions, map(float, weights or []), strict=False))
 
 

@@ -17,7 +17,7 @@ from arbor.client.threads import gather
 from arbor.client.training.loop import Schedule
 from arbor.client.training.outcomes import Failed, Scored, mean_metrics, scored
 from arbor.client.training.runner import Runner
-from arbor.client.training.scores import named_rewards
+from arbor.client.training.scores import total
 
 log = logging.getLogger("arbor")
 
@@ -40,11 +40,9 @@ async def evaluate(runner: Runner, tasks: Sequence[Any]) -> Evaluation:
     outcomes = [outcome for part in parts for outcome in part]
     if not (good := scored(outcomes)):
         raise next(each.error for each in outcomes if isinstance(each, Failed))
-    total, left_out = runner.scoring.total, len(tasks) - len(good)
+    left_out = len(tasks) - len(good)
     rewards = [total(each.feedback) or 0 for each in good]
-    named = mean_metrics(named_rewards(each.feedback) for each in good)
-    metrics = mean_metrics(each.metrics for each in good) | {f"reward/{name}": named[name] for name in named}
-    metrics |= {"score": fmean(rewards), "left_out": left_out}
+    metrics = mean_metrics(each.metrics for each in good) | {"score": fmean(rewards), "left_out": left_out}
     answers = {
         _label(number, task): (outcome.rollout, total(outcome.feedback) or 0)
         for number, task, outcome in zip(range(1, _KEPT_ANSWERS + 1), tasks, outcomes, strict=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from arbor.algorithms.rollouts import Hint, Rollout, Sample
 from arbor.config.run import MAX_REWARD, RunOptions
-from arbor.errors import ContextOverflow, InvalidInput
+from arbor.errors import InvalidInput
 from arbor.sampling.models.hints import hinted_turns
 from arbor.sampling.models.model import Model
 from arbor.store.records import Teacher
@@ -46,7 +46,8 @@ class FeedbackReader:
             self._hint(feedback.hint, samples) if feedback.hint else None,
             json.dumps(feedback.metadata) if feedback.metadata else None,
         )
-        if rollout.total_reward is None and not (rollout.turn_advantages or rollout.hint or self.teacher):
+        said = (feedback.reward, feedback.call_rewards, advantage, feedback.hint or None)
+        if all(each is None for each in said) and not self.teacher:
             raise InvalidInput(
                 "reward: Field required, unless the item has call_rewards, an advantage or a hint, "
                 "or its run has a teacher"
@@ -68,20 +69,16 @@ class FeedbackReader:
                 "reverse. If neither is misspelt, post null for a reward that does not apply"
             )
         named = {name: value for name, value in posted.items() if value is not None}
-        total = sum(weights.get(name, 1) * value for name, value in named.items())
-        if abs(total) > MAX_REWARD:
+        parts = [weight * value for name, value in named.items() if (weight := weights.get(name, 1))]
+        if abs(sum(parts)) > MAX_REWARD:
             raise InvalidInput(f"reward: the weighted sum is beyond {MAX_REWARD:g}")
-        return total if named else None, named
+        return sum(parts) if parts else None, named
 
-    def _hint(self, text: str, samples: list[Sample]) -> Hint:
+    def _hint(self, text: str, samples: list[Sample]) -> Hint | None:
+        """None if it makes a call longer than the teacher can read."""
         turns = hinted_turns(self.model.chat, [sample.turn for sample in samples], text)
-        longest, limit = max(len(turn.tokens) for turn in turns), (self.teacher or self.model).context_length
-        if longest > limit:
-            raise ContextOverflow(
-                f"hint: with it, a call is longer than the {limit} tokens that the teacher reads; "
-                "shorten it, or leave room for it with max_context_length"
-            )
-        return Hint(text, turns)
+        longest = max(len(turn.tokens) for turn in turns)
+        return Hint(text, turns) if longest <= (self.teacher or self.model).context_length else None
 
 
 def _turn_rewards(

@@ -30,6 +30,14 @@ BARE_ID = (
     "Post each choice as ID:INDEX"
 )
 EMPTY_EPISODE = "a posted episode had no calls, and was left out of its group"
+HINT_TOO_LONG = (
+    "a rollout is trained without its hint, with which a call is longer than the teacher reads; "
+    "shorten the hint, or leave room for it with max_context_length"
+)
+HINT_AFTER_CHECKPOINT = (
+    "hints are read by the weights that the checkpoint's first run began from, which pulls this run back "
+    "towards those; for the checkpoint to read them, give it as teacher too, or set resume=False"
+)
 UNNAMED_REWARD = (
     "reward_weights has no effect on a reward that is a plain number; post an object of named ones"
 )

@@ -97,9 +97,12 @@ class GroupResolver:
         if self._options.reward_weights and isinstance(posted.feedback.reward, float):
             self.warnings.add(mistakes.UNNAMED_REWARD)
         try:
-            return self._reader.rollout(samples, sample_ids, posted.feedback)
+            rollout = self._reader.rollout(samples, sample_ids, posted.feedback)
         except InvalidInput as error:
             raise type(error)(f"batch.{place}.{error}") from None
+        if posted.feedback.hint and not rollout.hint:
+            self.warnings.add(mistakes.HINT_TOO_LONG)
+        return rollout
 
     def _samples(self, source: ByIds | ByEpisode | ByText) -> tuple[list[Sample], list[str]]:
         """With their ids, which text that was not sampled here lacks."""

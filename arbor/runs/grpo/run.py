@@ -17,7 +17,7 @@ from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
 from arbor.runs.grpo.feedback import FeedbackReader
 from arbor.runs.grpo.learner import GrpoLearner
-from arbor.runs.grpo.mistakes import PromptTally, mistakes_in
+from arbor.runs.grpo.mistakes import HINT_AFTER_CHECKPOINT, PromptTally, mistakes_in
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.journal import ended
@@ -162,6 +162,8 @@ class GrpoRun(Run):
                 "hint: its teacher is the starting model, for which this run of full weights has no room "
                 "left. Train an adapter, or start the run with that model as its teacher"
             )
+        elif self.record.earlier_steps and not self.record.teacher:
+            self._journal.warn(HINT_AFTER_CHECKPOINT)
 
     async def _store(self, posted: PostedGroup, resolver: GroupResolver) -> Receipt:
         self._require_not_ending()

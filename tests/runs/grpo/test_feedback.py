@@ -74,15 +74,40 @@ def test_bad_feedback_is_refused_by_name_and_loses_nothing(server, start_run):
         ({"reward": {"rigth": 1}}, "reward: it has 'rigth' but not 'right'"),
         ({"reward": {"right": 2}}, "reward: the weighted sum"),
         ({"reward": {"right": "x"}}, "reward.right"),
-        ({"reward": {"right": None}}, "reward: Field required"),
         ({"hint": " "}, "reward: Field required"),
-        ({"hint": "long " * 2000}, "hint: with it, a call is longer than the 1024 tokens"),
         ({"reward": {"right": 0}, "metadata": {"text": "x" * 20000}}, "metadata"),
     ]:
         response = server.grpo("step", job_id=run.job_id, batch=[good, {"episode": "b"} | fields])
         assert f"batch.1.{cause}" in refusal(response, 400)
     assert run.step(["a", "b"], [{"right": 1}, {"right": 0}]).outcome == "queued"
     assert not run.update_model().warnings
+
+
+def test_a_rollout_of_which_nothing_counts_has_no_advantage_and_its_group_still_trains(server, start_run):
+    run = start_run(reward_weights={"right": 2, "length": 0}, scale_rewards="none")
+    rewards = [{"right": -1}, {"right": -2}, {"right": None, "length": 4}, {"right": None}]
+    run.step(run.sample("hello", n=5, max_tokens=2), [*rewards, Feedback(hint="long " * 2000)])
+    assert "trained without its hint" in run.update_model().warnings[0]
+    assert [item["advantage"] for item in groups_of(server, run.job_id)[0]["items"]] == [1, -1, 0, 0, 0]
+
+
+def test_a_hint_after_a_checkpoint_is_warned_of_unless_the_checkpoint_reads_it(server, start_run):
+    def warnings_after_a_hint(run):
+        run.step(run.sample("hello", max_tokens=2), [Feedback(hint="Be brief.")])
+        return " ".join(run.update_model().warnings)
+
+    first = start_run()
+    assert not warnings_after_a_hint(first)
+    folder = first.checkpoint("one")
+    for options, is_warned in [({}, True), ({"resume": False}, False), ({"teacher": folder}, False)]:
+        with server.client.start_run(folder, lora=True, learning_rate=1e-3, **options) as run:
+            assert ("hints are read by" in warnings_after_a_hint(run)) == is_warned
+
+
+@pytest.mark.parametrize("reward", [[1, 0], {"reward": 1, "hint": "x"}])
+def test_what_belongs_in_a_feedback_is_refused_as_a_reward(start_run, reward):
+    with pytest.raises((TypeError, ValueError), match=r"go in an arbor\.Feedback"):
+        start_run().step(["a"], [reward])
 
 
 def test_single_replies_are_compared_with_those_posted_before_however_old_they_are(server, start_run):
