@@ -142,7 +142,7 @@ def _means_by_shared_place(returns: list[TurnValues]) -> TurnValues:
     # Taken from the lowest, equal returns have exactly their own value for a mean.
     lowest = np.nanmin(table, axis=0)
     means: TurnValues = lowest + np.nanmean(table - lowest, axis=0)
-    return means[np.isfinite(table).sum(axis=0) > 1]
+    return means.compress(np.isfinite(table).sum(axis=0) > 1)
 
 
 def _spread(centred: list[TurnValues]) -> float:
