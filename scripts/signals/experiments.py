@@ -129,7 +129,7 @@ def judge(bench: Bench) -> Results:
     critic = arbor.Judge(rubric, JUDGE, bench.url, temperature=0, timeout=1800)
     rows = [{"prompt": trip.messages, "trip": trip} for trip in TRIPS]
     size = {"steps": 16, "groups_per_step": 8, "group_size": 2, "max_replaced_groups": 0}
-    size |= {"max_completion_length": MAX_TOKENS, "concurrency": 4}
+    size |= {"max_completion_length": MAX_TOKENS}
     curve = bench.train(rows, None, reward=[critic, true_score], reward_weights=[1, 0], **size)
     for name in ("true_score", "judge"):
         yield name, [round(step[f"client/reward/{name}"], 2) for step in bench.steps(curve.job_id)]

@@ -8,7 +8,7 @@ import { button, html, quiet, show } from "./dom.js";
 const TITLES = new Map([
   ["reward", "Reward"],
   ["evaluation/score", "Validation score"],
-  ["teacher_kl", "KL divergence from the teacher"],
+  ["teacher_kl", "KL from the teacher"],
   ["loss", "Loss"],
   ["validation_loss", "Validation loss"],
   ["accuracy", "Preference accuracy"],

@@ -4,6 +4,7 @@ import { badge, html } from "./dom.js";
 import { number } from "./format.js";
 
 const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
+const NESTED = ["lora_config", "reward_weights"];
 // Where there is room for only a few options, these come first.
 const MAIN_OPTIONS = ["learning_rate", "beta", "loss_type", "lora_config.r"];
 
@@ -30,13 +31,13 @@ export const badgesOf = (run) => [
   run.warnings.length > 0 && html("span", { class: "badge warned", title: "It has warnings" }, "!"),
 ];
 
-/** With the adapter's settings as options of their own. */
+/** With each setting of the adapter, and each reward's weight, as an option of its own. */
 export function optionsOf(run) {
-  const entries = Object.entries(run.options).flatMap(([name, value]) =>
-    name === "lora_config"
-      ? Object.entries(value ?? {}).map(([key, setting]) => [key === "r" ? "lora_config.r" : key, setting])
-      : [[name, value]],
-  );
+  const entries = Object.entries(run.options).flatMap(([name, value]) => {
+    if (!NESTED.includes(name)) return [[name, value]];
+    const label = (key) => (name === "lora_config" && key !== "r" ? key : `${name}.${key}`);
+    return Object.entries(value ?? {}).map(([key, setting]) => [label(key), setting]);
+  });
   return new Map(entries.filter(([name, value]) => value !== null || !PLANNED.includes(name)));
 }
 

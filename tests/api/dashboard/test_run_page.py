@@ -249,7 +249,8 @@ def test_every_badge_has_the_contrast_that_wcag_asks(visit, server, scheme):
 
 
 def test_each_kind_of_feedback_is_shown_with_its_rollout(visit, server, llama):
-    run = server.client.start_run(llama, lora=True, groups_per_step=2, discount=0, scale_rewards="none")
+    options = {"groups_per_step": 2, "discount": 0, "scale_rewards": "none", "reward_weights": {"right": 1}}
+    run = server.client.start_run(llama, lora=True, **options)
     for name in "aabb":
         run.sample("hello", episode=name, max_tokens=2)
     first = Feedback({"right": 1, MARKUP: 2}, call_rewards=[2, 0], metadata={"judge": MARKUP, "n": [1]})
@@ -261,7 +262,8 @@ def test_each_kind_of_feedback_is_shown_with_its_rollout(visit, server, llama):
     expect(page.locator("article").first.locator("h3")).to_contain_text(
         ["Turn 1 · reward 2 · advantage +1", "Turn 2 · reward 0 · advantage -0.5"]
     )
-    for title in ("client/reward/right", "KL divergence from the teacher"):
+    expect(option(page, "reward_weights.right")).to_have_text("1")
+    for title in ("client/reward/right", "KL from the teacher"):
         expect(chart(page, title)).to_be_visible()
     page.get_by_role("button", name="Group 2 no reward").click()
     expect(page.locator(".remark pre")).to_have_text([MARKUP])
