@@ -10,7 +10,7 @@ import arbor
 from scripts.signals import experiments
 from scripts.signals.curves import Bench
 
-NAMES = ("calls", "replies", "teacher", "hint", "judge", "head", "normaliser")
+NAMES = ("calls", "replies", "teacher", "hint", "judge", "judge_demo", "head", "normaliser")
 
 if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
     sys.exit(f"{__doc__}\nThe experiments are {', '.join(NAMES)}.")

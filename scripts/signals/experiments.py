@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -20,6 +20,8 @@ CHOICES = {
     "meal": ["fish", "pasta", "salad", "soup", "rice", "chicken"],
     "bag's colour": ["red", "green", "blue", "black", "white", "brown"],
 }
+FRUITS = ["apple", "banana", "orange", "grapes"]
+OTHER_SNACKS = ["chips", "cheese", "bread", "pizza", "chocolate", "cookies", "sandwich", "popcorn"]
 TRIPS = training_trips(TRAINING)
 DEMO = {"validation": held_out_trips(HELD_OUT), "max_completion_length": MAX_TOKENS, "validate_every": 1}
 
@@ -119,21 +121,37 @@ def hint(bench: Bench) -> Results:
     yield "rewards alone", bench.train(TRIPS, give_code, validate_every=40, **size)
 
 
-def judge(bench: Bench) -> Results:
-    """The demo's own reward is only charted, with the weight 0."""
+def _judged(
+    bench: Bench, rubric: str, rows: list[Any], true_score: Callable[..., list[float]], **arguments: Any
+) -> Results:
+    """The true score is only charted, with the weight 0."""
+    critic = arbor.Judge(rubric, JUDGE, bench.url, temperature=0, timeout=1800)
+    size = {"groups_per_step": 8, "group_size": 2, "max_replaced_groups": 0}
+    size |= {"max_completion_length": MAX_TOKENS}
+    curve = bench.train(rows, None, reward=[critic, true_score], reward_weights=[1, 0], **size | arguments)
+    for name in ("true_score", "judge"):
+        yield name, [round(step[f"client/reward/{name}"], 2) for step in bench.steps(curve.job_id)]
 
+
+def judge(bench: Bench) -> Results:
+    """The reply is held to one of twelve snacks, and the judge must know which are fruits."""
+
+    def true_score(completions: list[str], **_: object) -> list[float]:
+        return [any(fruit in str(completion) for fruit in FRUITS) for completion in completions]
+
+    rows = [{"prompt": f"{trip.request} Choose my snack."} for trip in TRIPS]
+    schema = {"name": "snack", "schema": {"enum": FRUITS + OTHER_SNACKS}}
+    fields = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    rubric = "A good reply is a fruit. Anything else is bad."
+    return _judged(bench, rubric, rows, true_score, steps=10, generation_kwargs=fields)
+
+
+def judge_demo(bench: Bench) -> Results:
     def true_score(completions: list[list[dict[str, str]]], trip: list[Trip], **_: object) -> list[float]:
         return [trip[0].reward(completion[0]["content"]) for completion in completions]
 
-    rubric = "A good reply is one word. A sentence is bad."
-    critic = arbor.Judge(rubric, JUDGE, bench.url, temperature=0, timeout=1800)
     rows = [{"prompt": trip.messages, "trip": trip} for trip in TRIPS]
-    size = {"steps": 16, "groups_per_step": 8, "group_size": 2, "max_replaced_groups": 0}
-    size |= {"max_completion_length": MAX_TOKENS}
-    curve = bench.train(rows, None, reward=[critic, true_score], reward_weights=[1, 0], **size)
-    for name in ("true_score", "judge"):
-        yield name, [round(step[f"client/reward/{name}"], 2) for step in bench.steps(curve.job_id)]
-    yield "held out, before and after", [held_out_score(bench, model) for model in (MODEL, curve.model)]
+    return _judged(bench, "A good reply is one word. A sentence is bad.", rows, true_score, steps=16)
 
 
 def head(bench: Bench) -> Results:
