@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -123,7 +123,7 @@ def hint(bench: Bench) -> Results:
 
 def _judged(
     bench: Bench, rubric: str, rows: list[Any], true_score: Callable[..., list[float]], **arguments: Any
-) -> Results:
+) -> Generator[tuple[str, object], None, Curve]:
     """The true score is only charted, with the weight 0."""
     critic = arbor.Judge(rubric, JUDGE, bench.url, temperature=0, timeout=1800)
     size = {"groups_per_step": 8, "group_size": 2, "max_replaced_groups": 0}
@@ -131,6 +131,7 @@ def _judged(
     curve = bench.train(rows, None, reward=[critic, true_score], reward_weights=[1, 0], **size | arguments)
     for name in ("true_score", "judge"):
         yield name, [round(step[f"client/reward/{name}"], 2) for step in bench.steps(curve.job_id)]
+    return curve
 
 
 def judge(bench: Bench) -> Results:
@@ -141,9 +142,13 @@ def judge(bench: Bench) -> Results:
 
     rows = [{"prompt": f"{trip.request} Choose my snack."} for trip in TRIPS]
     schema = {"name": "snack", "schema": {"enum": FRUITS + OTHER_SNACKS}}
-    fields = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    fields: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": schema}}
     rubric = "A good reply is a fruit. Anything else is bad."
-    return _judged(bench, rubric, rows, true_score, steps=10, generation_kwargs=fields)
+    curve = yield from _judged(bench, rubric, rows, true_score, steps=10, generation_kwargs=fields)
+    prompts = [f"{trip.request} Choose my snack." for trip in held_out_trips(HELD_OUT)]
+    for label, model in [("before", MODEL), ("after", curve.model)]:
+        groups = bench.client.sample_many(model, prompts, n=4, max_tokens=MAX_TOKENS, **fields)
+        yield f"held out, {label}", fmean(true_score([each.text for group in groups for each in group]))
 
 
 def judge_demo(bench: Bench) -> Results:
