@@ -144,7 +144,8 @@ def test_wandb_gets_metrics_and_completions_and_never_holds_training_up(server, 
 
 
 def test_logging_options_that_make_no_sense_only_warn(server, llama):
-    state = ok(server.grpo("initialize", model=llama, lora=True, report_to=False, logging_steps="epoch"))
+    options = {"lora": True, "learning_rate": 1e-5, "report_to": False, "logging_steps": "epoch"}
+    state = ok(server.grpo("initialize", model=llama, **options))
     assert [warning.split(" has no effect")[0] for warning in state["warnings"]] == [
         "logging_steps",
         "report_to",

@@ -22,7 +22,7 @@ def run(server, llama):
     """Its one step has a group with markup in every place that a user can put text, and a skipped group."""
     with pytest.warns(UserWarning, match="report_to"):
         run = server.client.start_run(
-            llama, lora=True, groups_per_step=2, beta=0.1, report_to=MARKUP, name=MARKUP
+            llama, lora=True, learning_rate=1e-5, groups_per_step=2, beta=0.1, report_to=MARKUP, name=MARKUP
         )
     question = [{"role": "user", "content": MARKUP}]
     batch = [text_item(MARKUP, 1, question), text_item("plain", 0, question)]
