@@ -40,10 +40,14 @@ def held_out_score(bench: Bench, model: str) -> float:
     return fmean(trip.is_exact(each.text) for trip, (each,) in zip(trips, greedy, strict=True))
 
 
+def held_to(schema: dict[str, Any]) -> dict[str, Any]:
+    """A request's fields for a reply of that type."""
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+
+
 def typed(schema: dict[str, Any], episode: arbor.Episode) -> dict[str, Any]:
-    """A request's fields for a reply of that type, which validation decodes greedily."""
-    response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-    return {"response_format": response_format, "temperature": 0 if episode.is_validation else 1}
+    """The same in an episode, where validation decodes greedily."""
+    return held_to(schema) | {"temperature": 0 if episode.is_validation else 1}
 
 
 def calls(bench: Bench) -> Results:
@@ -141,8 +145,7 @@ def judge(bench: Bench) -> Results:
         return [any(fruit in str(completion) for fruit in FRUITS) for completion in completions]
 
     rows = [{"prompt": f"{trip.request} Choose my snack."} for trip in TRIPS]
-    schema = {"name": "snack", "schema": {"enum": FRUITS + OTHER_SNACKS}}
-    fields: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    fields = held_to({"enum": FRUITS + OTHER_SNACKS})
     rubric = "A good reply is a fruit. Anything else is bad."
     curve = yield from _judged(bench, rubric, rows, true_score, steps=10, generation_kwargs=fields)
     prompts = [f"{trip.request} Choose my snack." for trip in held_out_trips(HELD_OUT)]
