@@ -37,7 +37,9 @@ SHAPE = {
     "eos_token_id": 2,
 }
 
-# Models whose attention a tree can express...
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 32}
+
+# Models that take trees...
 TREE_MODELS = {
     "llama": {"tie_word_embeddings": True},
     "qwen3": {},
@@ -51,9 +53,6 @@ TREE_MODELS = {
     },
     "granite": {"logits_scaling": 4.0},
     "gpt2": {"resid_pdrop": 0.5},
-}
-# ...and those that take plain rows: recurrent layers, convolutions and capped attention scores.
-ROW_MODELS = {
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_key_head_dim": 16,
@@ -62,8 +61,13 @@ ROW_MODELS = {
         "linear_num_value_heads": 4,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "gemma2": {"sliding_window": 5},
+    "nemotron_h": MAMBA | {"layers_block_type": ["mamba", "attention"]},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
+# ...and one that takes plain rows, since its attention is its own.
+ROW_MODELS = {"gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 5}}
+HYBRIDS = ["qwen3_5_text", "lfm2", "nemotron_h"]
 
 
 def make_tokenizer(template=CHATML):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from arbor.algorithms.metrics import Metrics, finite
 from arbor.algorithms.schedules import learning_rate
-from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
+from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, token_counts, update
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Loss, TrainingSequence, Turn
 from arbor.protocol.tokens import Floats, floats
@@ -77,6 +77,7 @@ async def train_step(
     if not (sums := await update(policy, sequences, objective.loss, rate, options)):
         return StepResult(metrics, warnings=[NOT_FINITE])
     metrics |= _loss_metrics(sums) | {"grad_norm": sums["grad_norm"], "completion_tokens": sums["tokens"]}
+    metrics |= token_counts(sums)
     return StepResult(finite(metrics | {"entropy": sums["entropy"] / sums["tokens"]}), changed_weights=True)
 
 

@@ -14,7 +14,7 @@ from arbor.algorithms.normalisers import UpdateSize
 from arbor.algorithms.rewards import is_masked, reward_std, total_rewards
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.algorithms.schedules import learning_rate, rollouts_per_update
-from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, update
+from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, token_counts, update
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Loss, TrainingSequence
 from arbor.protocol.tokens import Floats, floats
@@ -156,4 +156,4 @@ def _training_metrics(sums: Counter[str]) -> Metrics:
         for name, total in sums.items()
         if name not in ("tokens", *counts.values()) and (count := sums[counts.get(name, "tokens")])
     }
-    return finite(metrics)
+    return finite(metrics | token_counts(sums))

@@ -1,7 +1,7 @@
 """What an algorithm can ask of the policy that it trains, and one optimizer update made of that."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from arbor.algorithms.metrics import Metrics
@@ -49,6 +49,11 @@ class StepResult:
     metrics: Metrics
     changed_weights: bool = False
     warnings: list[str] = field(default_factory=list)
+
+
+def token_counts(sums: Mapping[str, float]) -> Metrics:
+    """How many tokens went through the model, and how many would have if none were repeated."""
+    return {name: sums[name] for name in ("computed_tokens", "distinct_tokens") if name in sums}
 
 
 async def update(

@@ -7,6 +7,8 @@ DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/v1/"
 DType = Literal["float32", "bfloat16", "float16"]
 BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
+# The built-in worker has room for one state of a hybrid's recurrent layers for so many tokens of its cache.
+CACHE_TOKENS_PER_STATE = 256
 
 # The quantisation methods that transformers can undo as it loads a model, so that gradients pass through.
 DEQUANTISED_FOR_TRAINING = ("fp8", "mxfp4")

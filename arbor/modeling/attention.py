@@ -6,12 +6,28 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from arbor.modeling.blocks import Branch, Costs, cut_into_blocks
 from arbor.modeling.tensors import send
 
 Plan = TypeVar("Plan")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns the products of its queries and keys into weights."""
+
+    scale: float
+    # How many of the latest tokens a token sees, itself included.
+    window: int | None = None
+    # Scores are bent to stay within this, as in Gemma 2.
+    cap: float | None = None
+    # For each head, the score of a key that only takes weight away, as in gpt-oss.
+    sinks: Tensor | None = None
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return (scores / self.cap).tanh() * self.cap if self.cap else scores
 
 
 class Attention(ABC, Generic[Plan]):
@@ -22,40 +38,26 @@ class Attention(ABC, Generic[Plan]):
         self.positions = np.concatenate([branch.positions for branch in branches])
         self._plans: dict[int | None, Plan] = {}
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        """All tensors are [tokens, heads, dim]."""
-        if window not in self._plans:
-            self._plans[window] = self.plan(window, value)
-        query, key = query.to(value.dtype), key.to(value.dtype)
-        return self.attend(query, key, value, scale or query.shape[-1] ** -0.5, self._plans[window])
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Queries are [the row's tokens, heads, dim], and keys and values [slots, heads, dim]."""
+        query = query.to(value.dtype)
+        if scoring.window not in self._plans:
+            self._plans[scoring.window] = self.plan(scoring.window, query)
+        return self.attend(query, key, value, scoring, self._plans[scoring.window])
 
     @abstractmethod
     def plan(self, window: int | None, like: Tensor) -> Plan: ...
 
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: Plan) -> Tensor: ...
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: Plan) -> Tensor: ...
 
 
-def tree_attention_forward(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    tree: Attention[Any],
-    windows: list[int | None],
-    scaling: float | None = None,
-    **extras: Any,
-) -> tuple[Tensor, None]:
-    """The function that transformers' attention layers call, with [1, heads, tokens, dim] tensors."""
-    if attention_mask is not None or any(extras.get(name) is not None for name in ("softcap", "s_aux")):
-        raise NotImplementedError("its attention changes the scores in a way of its own")
-    layer: Any = module
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return tree(query, key, value, scaling, windows[layer.layer_idx]).unsqueeze(0), None
+def softmax_beside(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The weights of the keys, and of any sinks, which have one score for each row."""
+    if sinks is None:
+        return scores.softmax(-1), None
+    weights = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)
+    return weights[..., :-1], weights[..., -1:]
 
 
 def additive_mask(visible: Any, like: Tensor) -> Tensor:
@@ -76,13 +78,24 @@ class _Tile:
         """From [key heads, tokens, group, dim]. The heads of a group are more queries of its key head."""
         return tensor[:, self.rows].flatten(1, 2)
 
-    def scores(self, query: Tensor, key: Tensor, scale: float, shift: Tensor | None = None) -> Tensor:
+    def scores(self, query: Tensor, key: Tensor, scoring: Scoring, shift: Tensor | None) -> Tensor:
         if shift is None:
-            scores = torch.baddbmm(query.new_zeros(()), query, key.mT, beta=0, alpha=scale)
-        else:
-            scores = torch.baddbmm(shift, query, key.mT, alpha=scale)
+            return scoring.capped(
+                torch.baddbmm(query.new_zeros(()), query, key.mT, beta=0, alpha=scoring.scale)
+            )
+        return torch.baddbmm(shift, query, key.mT, alpha=scoring.scale)
+
+    def masked(self, scores: Tensor) -> Tensor:
         scores.unflatten(1, (len(self.mask), -1))[..., -self.mask.shape[-1] :].add_(self.mask)
         return scores
+
+    def weights(
+        self, scores: Tensor, sinks: Tensor | None, shift: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if sinks is not None:
+            sinks = sinks.view(len(scores), -1).repeat(1, len(self.mask))[..., None]
+            sinks = sinks if shift is None else sinks + shift
+        return softmax_beside(self.masked(scores), sinks)
 
 
 class TreeAttention(Attention[list[_Tile]]):
@@ -96,10 +109,12 @@ class TreeAttention(Attention[list[_Tile]]):
             tiles.append(_Tile(rows, send(slots, like.device), additive_mask(visible[:, None], like)))
         return tiles
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: list[_Tile]) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: list[_Tile]
+    ) -> Tensor:
         grouped = query.unflatten(1, (key.shape[1], -1))
         by_head = (tensor.transpose(0, 1).contiguous() for tensor in (grouped, key, value))
-        output: Tensor = _AttendByTiles.apply(*by_head, scale, plan)  # type: ignore[no-untyped-call]
+        output: Tensor = _AttendByTiles.apply(*by_head, scoring.sinks, scoring, plan)  # type: ignore[no-untyped-call]
         return output.transpose(0, 1).flatten(1, 2)
 
 
@@ -108,38 +123,48 @@ class _AttendByTiles(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, tiles: list[_Tile]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        scoring: Scoring,
+        tiles: list[_Tile],
     ) -> Tensor:
         parts, shifts = [], []
         for tile in tiles:
-            queries, keys = tile.queries(query), key.index_select(1, tile.slots)
-            scores, shift = tile.scores(queries, keys, scale), None
-            if scores.dtype != torch.float32:
+            queries, keys, shift = tile.queries(query), key.index_select(1, tile.slots), None
+            if query.dtype != torch.float32 and not scoring.cap:
                 # Products are summed in fp32 and then rounded. Shifted to lie near zero, the
                 # highest scores keep their digits.
-                shift = -scores.amax(-1, keepdim=True)
-                scores = tile.scores(queries, keys, scale, shift)
-            parts.append(scores.softmax(-1) @ value.index_select(1, tile.slots))
+                shift = -tile.masked(tile.scores(queries, keys, scoring, None)).amax(-1, keepdim=True)
+            weights, _ = tile.weights(tile.scores(queries, keys, scoring, shift), sinks, shift)
+            parts.append(weights @ value.index_select(1, tile.slots))
             shifts.append(shift)
         output: Tensor = torch.cat(parts, dim=1).unflatten(1, query.shape[1:3])
-        ctx.save_for_backward(query, key, value, output)
-        ctx.scale, ctx.tiles, ctx.shifts = scale, tiles, shifts
+        ctx.save_for_backward(query, key, value, sinks, output)
+        ctx.scoring, ctx.tiles, ctx.shifts = scoring, tiles, shifts
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output = ctx.saved_tensors
+        (query, key, value, sinks, output), scoring = ctx.saved_tensors, ctx.scoring
         d_output = d_output.contiguous()
         mean = (d_output.float() * output).sum(-1, keepdim=True).to(output.dtype)
         d_key, d_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
-        d_queries = []
+        d_queries, sunk = [], []
         for tile, shift in zip(ctx.tiles, ctx.shifts, strict=True):
             queries, d_outputs = tile.queries(query), tile.queries(d_output)
             keys, values = key.index_select(1, tile.slots), value.index_select(1, tile.slots)
-            weights = tile.scores(queries, keys, ctx.scale, shift).softmax(-1)
-            d_scores = torch.baddbmm(-tile.queries(mean), d_outputs, values.mT).mul_(weights)
-            d_queries.append(d_scores @ keys)
+            scores = tile.scores(queries, keys, scoring, shift)
+            d_scores = torch.baddbmm(-tile.queries(mean), d_outputs, values.mT)
+            if scoring.cap:
+                d_scores *= 1 - (scores / scoring.cap).square()
+            weights, of_sinks = tile.weights(scores, sinks, shift)
+            d_queries.append(d_scores.mul_(weights) @ keys)
             d_key.index_add_(1, tile.slots, (queries.mT @ d_scores).mT.float())
             d_value.index_add_(1, tile.slots, (d_outputs.mT @ weights).mT.float())
+            sunk += [] if of_sinks is None else [of_sinks.clone()]  # A view would keep all the weights.
         d_query = torch.cat(d_queries, dim=1).view_as(query)
-        return d_query * ctx.scale, d_key * ctx.scale, d_value, None, None
+        d_sinks = -(torch.cat(sunk, dim=1).view_as(mean) * mean.float()).sum(1).flatten() if sunk else None
+        return d_query * scoring.scale, d_key * scoring.scale, d_value, d_sinks, None, None

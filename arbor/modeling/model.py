@@ -1,11 +1,9 @@
 """A transformers causal language model, split into its backbone and its head."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -14,23 +12,17 @@ from transformers.pytorch_utils import Conv1D
 from arbor.config.basics import DEQUANTISED_FOR_TRAINING
 from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter
-from arbor.modeling.attention import Attention, TreeAttention, tree_attention_forward
+from arbor.modeling.attention import Attention, TreeAttention
 from arbor.modeling.blocks import Branch
+from arbor.modeling.proof import switch_to_trees
 from arbor.modeling.tensors import send
-
-log = logging.getLogger(__name__)
+from arbor.modeling.tree_pass import TreePass
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 AttentionKind = Callable[[list[Branch]], Attention[Any]]
 
 T = TypeVar("T")
 
-_PROBE = list(range(20, 28))
-# The same tokens with a side branch in their middle, which must not affect them.
-PROBE_TOKENS = [*_PROBE[:4], 5, 6, 7, 8, *_PROBE[4:]]
-PROBE_BRANCHES = [Branch(np.arange(8), 8), Branch(np.array([0, 1, 2, 3, 8, 9, 10, 11]), 4)]
-
-transformers.AttentionInterface.register("arbor_tree", tree_attention_forward)
 transformers.logging.disable_progress_bar()
 
 
@@ -61,13 +53,15 @@ class LanguageModel:
         for layer in self.linear_layers.values():
             layer.register_forward_hook(self._adapt)
         window = getattr(self.config, "sliding_window", None)
-        self._layer_types = getattr(self.config, "layer_types", None) or (
+        self.layer_types = getattr(self.config, "layer_types", None) or (
             ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
         )
-        self._windows = [window if kind == "sliding_attention" else None for kind in self._layer_types]
+        self._windows = [window if kind == "sliding_attention" else None for kind in self.layer_types]
         # How it is trained on a tree.
         self.attention: AttentionKind = TreeAttention
-        self.takes_trees = self._switch_to_trees()
+        # Whether a tree's tokens hand a state on to their children, besides keys and values.
+        self.recurrent = False
+        self.takes_trees = switch_to_trees(self)
 
     def _adapt(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return self.adapter.added_to(output, layer, inputs[0])
@@ -76,12 +70,11 @@ class LanguageModel:
         """All use of the model for one micro-batch. A sharded model must know where that begins and ends."""
         return compute()
 
-    def tree_states(self, tokens: Sequence[int], tree: Attention[Any]) -> Tensor:
+    def tree_states(self, tokens: Sequence[int], tree: TreePass) -> Tensor:
         """Final hidden states, [tokens, hidden], of a tree laid out in one row."""
-        positions = send(tree.positions, self.device)[None]
-        return self._backbone(
-            tokens, position_ids=positions, use_cache=False, tree=tree, windows=self._windows
-        )[0]
+        positions = send(tree.attention.positions, self.device)[None]
+        with tree.running():
+            return self._backbone(tokens, position_ids=positions, use_cache=False, windows=self._windows)[0]
 
     def row_states(self, tokens: Sequence[int], past: dict[str, Any] | None = None) -> Tensor:
         """Final hidden states of one plain sequence. `past` carries the model's own cache between calls."""
@@ -129,45 +122,6 @@ class LanguageModel:
 
     def _assign(self, weights: dict[str, Tensor]) -> None:
         self.module.load_state_dict(weights)
-
-    @torch.no_grad()
-    def _switch_to_trees(self) -> bool:
-        """Use tree attention only if it reproduces the model's own forward pass."""
-        expected = self.module(input_ids=send([_PROBE], self.device), use_cache=False).logits[0]
-        if self.dtype == torch.float16 and not expected.isfinite().all():
-            raise InvalidInput(
-                "this model overflows in float16; set dtype: float32, or for one run bf16: false"
-            )
-        if not self._agree(self.logits(self.row_states(_PROBE)), expected):
-            raise InvalidInput(
-                f"{self.config.model_type} models compute their logits in a way that Arbor cannot"
-            )
-        if (
-            not self.module.is_backend_compatible()
-            or not set(self._layer_types) <= {"full_attention", "sliding_attention"}
-            # These rotary frequencies follow the longest sequence of the row.
-            or "longrope" in str(getattr(self.config, "rope_parameters", None))
-        ):
-            return False
-
-        native = self.module.config._attn_implementation
-        self.module.set_attn_implementation("arbor_tree")
-        if fault := self._fault_of_trees(expected):
-            log.warning("Prefixes will not be shared for this model: %s", fault)
-            self.module.set_attn_implementation(native)
-        return not fault
-
-    def _fault_of_trees(self, expected: Tensor) -> str | None:
-        try:
-            states = self.tree_states(PROBE_TOKENS, TreeAttention(PROBE_BRANCHES))
-        except Exception as error:
-            return str(error) or repr(error)
-        agrees = self._agree(self.logits(states[PROBE_BRANCHES[-1].path.tolist()]), expected)
-        return None if agrees else "tree attention changes its logits"
-
-    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
-        exact = self.dtype == torch.float32
-        return bool((logits - expected).norm() <= (1e-3 if exact else 1e-1) * expected.float().norm())
 
 
 def _read(folder: Path, dtype: torch.dtype | None) -> Any:

@@ -134,6 +134,8 @@ class Create(_Operation):
     gradient_checkpointing: bool = False
     teacher: TeacherFolders | None = None
     fp32_head: bool = False
+    # A long rollout may keep the activations of so many tokens, if that is more than a micro-batch's.
+    held_tokens: int = 0
 
 
 class Forward(_Operation):

@@ -4,7 +4,7 @@ import asyncio
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -27,6 +27,7 @@ from arbor.protocol.messages import (
     Vacate,
 )
 from arbor.runs.planning.planner import RunPlan
+from arbor.runs.planning.trainer_memory import MicroBatches
 from arbor.runs.trainers import Trainers
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
@@ -130,8 +131,8 @@ class TrainerLease:
             lora = Lora(
                 adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
             )
-        tokens, checkpointing = self._batches.tokens, self._batches.checkpointing
-        return Create(self._id, lora, options.seed, tokens, checkpointing, teacher, options.fp32_head)
+        tokens, checkpointing, held = astuple(self._batches)
+        return Create(self._id, lora, options.seed, tokens, checkpointing, teacher, options.fp32_head, held)
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))
@@ -145,7 +146,9 @@ class TrainerLease:
 
     def use_less_memory(self) -> None:
         """From the next `reset` on."""
-        self._batches = replace(self.planned_batches, tokens=max(1, self.planned_batches.tokens // 4))
+        self._batches = MicroBatches(
+            max(1, self.planned_batches.tokens // 4), self.planned_batches.checkpointing
+        )
 
     async def replace_if_dead(self) -> None:
         if self._trainer.failure.done():

@@ -1,6 +1,7 @@
 """Tree attention through FlexAttention's block-sparse kernel, for training on CUDA."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 import torch._functorch.config
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from arbor.modeling.attention import Attention, TreeAttention
-from arbor.modeling.model import PROBE_BRANCHES, PROBE_TOKENS, LanguageModel
+from arbor.modeling.attention import Attention, Scoring, TreeAttention
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.proof import PROBE_BRANCHES, PROBE_TOKENS
 from arbor.modeling.tensors import send
+from arbor.modeling.tree_pass import TreePass
 
 TILE = 128
 
@@ -27,44 +30,72 @@ def _kernel() -> Any:
     return torch.compile(flex_attention, dynamic=True)
 
 
+def _whole_tiles(tokens: int) -> int:
+    """Whole tiles, and more than one, keep to one variant of the kernel."""
+    return TILE * max(2, -(-tokens // TILE))
+
+
 class FlexTreeAttention(Attention[BlockMask]):
-    """The row must be in depth-first order. A token is then seen by those from it to its last descendant."""
+    """The row must be in depth-first order, so that the queries which see a key are next to each other."""
 
     def plan(self, window: int | None, like: Tensor) -> BlockMask:
-        # Whole tiles, and more than one, keep to one variant of the kernel. Padding sees only itself.
-        size = TILE * max(2, -(-len(self.positions) // TILE))
-        depth, last = np.pad(self.positions, (0, size - len(self.positions))), np.arange(size)
+        queries, slots = len(self.positions), 1 + max(int(branch.path.max()) for branch in self.branches)
+        # Padding sees the last key, which is padding too.
+        rows, columns = _whole_tiles(queries), _whole_tiles(slots + 1)
+        depth = np.pad(self.positions, (0, rows - queries))
+        # For each key, the first and the last query that sees it, and the greatest depth from which one does.
+        first, last, reach = np.full(columns, rows), np.full(columns, -1), np.zeros(columns, np.int64)
+        first[-1], last[-1], end = queries, rows - 1, 0
         for branch in self.branches:
-            last[branch.path] = branch.path[-1]
-        # The greatest depth from which each token is seen.
-        reach = depth + (window or size) - 1
+            start, end = end, end + branch.fresh
+            own_row = np.arange(end - len(branch.path), end).clip(min=start)
+            first[branch.path], last[branch.path] = np.minimum(first[branch.path], own_row), end - 1
+            reach[branch.path] = np.arange(len(branch.path)) + (window or columns) - 1
 
-        def bounds(values: NDArray[np.int64]) -> tuple[Any, Any]:
-            return values.reshape(-1, TILE).min(1), values.reshape(-1, TILE).max(1)
+        def bounds(values: NDArray[np.int64]) -> NDArray[np.int64]:
+            return np.stack([values.reshape(-1, TILE).min(1), values.reshape(-1, TILE).max(1)])
 
         # Rows are tiles of queries, and columns tiles of keys.
-        (first, final), (shallowest, deepest) = bounds(np.arange(size)), bounds(depth)
-        (least_last, most_last), (least_reach, most_reach) = bounds(last), bounds(reach)
-        some = (first <= first[:, None]) & (first[:, None] <= most_last) & (shallowest[:, None] <= most_reach)
-        every = (first < first[:, None]) & (final[:, None] <= least_last) & (deepest[:, None] <= least_reach)
+        (top, bottom), (shallowest, deepest) = bounds(np.arange(rows))[..., None], bounds(depth)[..., None]
+        (least_first, most_first), (least_last, most_last) = bounds(first), bounds(last)
+        least_reach, most_reach = bounds(reach)
+        some = (least_first <= bottom) & (top <= most_last) & (shallowest <= most_reach)
+        every = (most_first <= top) & (bottom <= least_last) & (deepest <= least_reach)
 
         def listed(tiles: NDArray[np.bool_]) -> list[Tensor]:
             parts = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
             return [send(part, like.device, torch.int32)[None, None] for part in parts]
 
-        depths, lasts, reaches = (send(values, like.device, torch.int32) for values in (depth, last, reach))
+        depths, firsts, lasts, reaches = (
+            send(values, like.device, torch.int32) for values in (depth, first, last, reach)
+        )
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query <= lasts[key]) & (depths[query] <= reaches[key])
+            return (firsts[key] <= query) & (query <= lasts[key]) & (depths[query] <= reaches[key])
 
         counts, tiles, full_counts, full_tiles = *listed(some & ~every), *listed(every)
         return BlockMask.from_kv_blocks(counts, tiles, full_counts, full_tiles, TILE, sees)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: BlockMask) -> Tensor:
-        padding = (0, 0, 0, 0, 0, plan.shape[-1] - len(query))
-        padded = (pad(tensor, padding).transpose(0, 1)[None] for tensor in (query, key, value))
-        output: Tensor = _kernel()(*padded, block_mask=plan, scale=scale, enable_gqa=True)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: BlockMask) -> Tensor:
+        rows, columns = plan.shape[-2:]
+        padded = (
+            pad(tensor, (0, 0, 0, 0, 0, size - len(tensor))).transpose(0, 1)[None]
+            for tensor, size in ((query, rows), (key, columns), (value, columns))
+        )
+        kernel = functools.partial(
+            _kernel(), *padded, _capping(scoring.cap), block_mask=plan, scale=scoring.scale, enable_gqa=True
+        )
+        if scoring.sinks is None:
+            output: Tensor = kernel()
+        else:
+            output, totals = kernel(return_aux=AuxRequest(lse=True))
+            output = output * (totals.lse - scoring.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
         return output.squeeze(0).transpose(0, 1)[: len(query)]
+
+
+@functools.cache
+def _capping(cap: float | None) -> Callable[..., Tensor] | None:
+    return (lambda score, *_: (score / cap).tanh() * cap) if cap else None
 
 
 class _Comparison(TreeAttention):
@@ -72,16 +103,14 @@ class _Comparison(TreeAttention):
 
     fault: str | None = None
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        expected = super().__call__(query, key, value, scale, window)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        expected = super().__call__(query, key, value, scoring)
         if not self.fault:
             try:
                 with torch.enable_grad():
                     inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-                    output = FlexTreeAttention(self.branches)(inputs[0], inputs[1], inputs[2], scale, window)
-                    output.sum().backward()
+                    output = FlexTreeAttention(self.branches)(inputs[0], inputs[1], inputs[2], scoring)
+                    torch.autograd.grad(output.sum(), inputs, allow_unused=True)
                 if not (output - expected).float().norm() <= 0.1 * expected.float().norm():
                     self.fault = "it computes something else"
             except Exception as error:
@@ -93,5 +122,5 @@ class _Comparison(TreeAttention):
 def fault_of_flex(model: LanguageModel) -> str | None:
     """Why the kernel cannot train this model here, if so."""
     comparison = _Comparison(PROBE_BRANCHES)
-    model.run(lambda: model.tree_states(PROBE_TOKENS, comparison))
+    model.run(lambda: model.tree_states(PROBE_TOKENS, TreePass(comparison)))
     return comparison.fault

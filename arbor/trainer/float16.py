@@ -6,20 +6,18 @@ Unlike torch's GradScaler this keeps no state and skips no step, so a replay giv
 import torch
 from torch import Tensor, nn
 
-# What the largest gradient of a logprob is scaled to. Each is tried if the one before overflows.
+# What the largest gradient of an output is scaled to. Each is tried if the one before overflows.
 _SCALES = (2.0**5, 2.0**1, 2.0**-3, 2.0**-7)
 
 
-def scaled_backward(loss: Tensor, logprobs: Tensor, parameters: list[nn.Parameter]) -> None:
-    """Adds to the parameters' fp32 gradients. One that stays infinite is for the optimizer to report."""
-    (weights,) = torch.autograd.grad(loss, logprobs)
-    largest = float(weights.abs().max()) or 1
+def scaled_backward(outputs: list[Tensor], weights: list[Tensor], leaves: list[Tensor]) -> None:
+    """Adds to the leaves' fp32 gradients. One that stays infinite is for the optimizer to report."""
+    largest = float(nn.utils.get_total_norm(weights, torch.inf)) or 1
     for scale in _SCALES:
-        gradients = torch.autograd.grad(
-            logprobs, parameters, weights / largest * scale, retain_graph=True, materialize_grads=True
-        )
+        scaled = [each / largest * scale for each in weights]
+        gradients = torch.autograd.grad(outputs, leaves, scaled, retain_graph=True, materialize_grads=True)
         if nn.utils.get_total_norm(gradients).isfinite():
             break
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        assert parameter.grad is not None
-        parameter.grad.add_(gradient, alpha=largest / scale)
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        leaf.grad.add_(gradient, alpha=largest / scale)

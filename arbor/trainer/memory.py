@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from arbor.protocol.messages import Create
+from arbor.trainer.packing import Packing
 
 # The allocators of the CPU and of MPS raise a plain RuntimeError.
 _SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
@@ -18,17 +19,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def with_less_memory(
-    settings: Create, cut: Callable[[int], list[list[int]]], error: Exception
+    settings: Create, pack: Callable[[int], Packing], error: Exception
 ) -> tuple[Create, str]:
-    """Settings that give the same gradient in less memory, and a warning that says so.
-
-    `cut` gives the micro-batches for a budget.
-    """
-    budget, failed = settings.micro_batch_tokens, cut(settings.micro_batch_tokens)
-    while budget and cut(budget) == failed:
+    """Settings that give the same gradient in less memory, and a warning that says so."""
+    budget, failed = settings.micro_batch_tokens, pack(settings.micro_batch_tokens).micro_batches
+    while budget and pack(budget).micro_batches == failed:
         budget //= 2
     if budget:
-        settings = replace(settings, micro_batch_tokens=budget)
+        settings = replace(settings, micro_batch_tokens=budget, held_tokens=0)
     elif not settings.gradient_checkpointing:
         settings = replace(settings, gradient_checkpointing=True)
     else:

@@ -21,7 +21,7 @@ from arbor.protocol.messages import (
     TrainingSequence,
     Vacate,
 )
-from arbor.trainer.passes import Pass, pass_within_memory
+from arbor.trainer.passes import Pass, Steps
 from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy
 
 
@@ -34,7 +34,7 @@ class Rank:
         # Ranks that share the weights must pause at the same place, which their clocks would not ensure.
         self._time_slice_seconds = 0 if base.sharded else time_slice_seconds
         self.policies: dict[str, Policy] = {}
-        self._unfinished: dict[str, Pass] = {}
+        self._unfinished: dict[str, tuple[Pass, Steps]] = {}
 
     def is_collective(self, operation: Operation) -> bool:
         """Whether the ranks wait for each other within this operation."""
@@ -54,10 +54,10 @@ class Rank:
             case Create(lora=lora) if lora:
                 self.policies[name] = LoraPolicy(self._base, operation, lora)
             case Forward() | ForwardBackward():
-                work = pass_within_memory(self.policies[name], operation, batch, self._rank, self._ranks)
-                return self._run_time_slice(name, work)
+                work = Pass(self.policies[name], operation, batch, self._rank, self._ranks)
+                return self._run_time_slice(name, work, work.steps())
             case Continue() if name in self._unfinished:
-                return self._run_time_slice(name, self._unfinished.pop(name))
+                return self._run_time_slice(name, *self._unfinished.pop(name))
             case OptimizerStep():
                 norm = self.policies[name].optimizer.step(operation.adam)
                 return Result(sums={"grad_norm": norm} if self._rank == 0 else {})
@@ -79,14 +79,16 @@ class Rank:
                 gc.collect()  # A model and its hooks refer to each other.
         return Result()
 
-    def _run_time_slice(self, name: str, work: Pass) -> Result:
+    def _run_time_slice(self, name: str, work: Pass, steps: Steps) -> Result:
+        for paused, _ in self._unfinished.values():
+            paused.free_activations()
         deadline = time.monotonic() + self._time_slice_seconds
         try:
-            next(work)
+            next(steps)
             while time.monotonic() < deadline:
-                next(work)
+                next(steps)
         except StopIteration as end:
             result: Result = end.value
             return result
-        self._unfinished[name] = work
+        self._unfinished[name] = work, steps
         return Result(unfinished=True)

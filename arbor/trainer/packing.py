@@ -1,98 +1,107 @@
-"""Cutting a batch into shares and micro-batches, and laying each out with shared prefixes stored once."""
+"""Cutting a batch into shares and micro-batches, so that a rank computes each token of its share once."""
 
-from collections import deque
-from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from arbor.modeling.blocks import Branch, Indices
-from arbor.protocol.messages import TrainingSequence, Turn
-from arbor.protocol.tokens import TOKEN_TYPE, Ints, common_prefix
+from arbor.modeling.blocks import Indices
+from arbor.protocol.messages import TrainingSequence
+from arbor.trainer.tree import NO_SLOTS, Tree
 
-_TURNS_COMPARED = 8
-
-
-def input_tokens(turn: Turn) -> Ints:
-    """All but the last token, which is predicted and never read."""
-    return turn.tokens.array()[:-1]
+# A branch's recurrent states take about as much memory as the activations of so many tokens.
+_TOKENS_FOR_STATES = 16
 
 
-def _sort_key(turn: Turn) -> list[bytes]:
-    """Orders turns as their input tokens would, without a copy of those."""
-    *chunks, last = turn.tokens.chunks()
-    return [*chunks, rest] if (rest := last[: -TOKEN_TYPE.itemsize]) else chunks
+class Span(NamedTuple):
+    """The first and the last micro-batch that need a token."""
+
+    first: int
+    last: int
+
+    def covers(self, other: "Span") -> bool:
+        return self.first <= other.first and other.last <= self.last
 
 
-class Tree:
-    """Turns merged into a trie and laid out in one row, depth first."""
+@dataclass(frozen=True)
+class Packing:
+    """One rank's work on a batch. The tokens of each span are a *piece*, which is one forward pass."""
 
-    def __init__(self, turns: Iterable[Turn]) -> None:
-        turns = list(turns)
-        self.tokens: list[int] = []
-        self.branches: list[Branch] = []
-        scored: dict[int, Indices] = {}
-        previous, path = np.zeros(0, np.int32), np.arange(0)
-        # In sorted order, no earlier turn shares more with a turn than the one just before it.
-        for index in sorted(range(len(turns)), key=lambda index: _sort_key(turns[index])):
-            shared = common_prefix(previous, row := input_tokens(turns[index]))
-            previous, fresh = row, row[shared:].tolist()
-            path = np.concatenate([path[:shared], len(self.tokens) + np.arange(len(fresh))])
-            if fresh:
-                self.tokens += fresh
-                self.branches.append(Branch(path, len(fresh)))
-            scored[index] = path[turns[index].prompt_length - 1 :]
-        # For each completion token, in order, the place in the row that predicts it.
-        self.scored = np.concatenate([scored[index] for index in range(len(turns))])
+    # Indices of sequences.
+    micro_batches: list[list[int]]
+    # A model that takes plain rows has none.
+    pieces: dict[Span, Indices]
+    # For each micro-batch, the tokens whose activations are held while it is computed.
+    loads: list[int]
 
 
-def micro_batches(
-    sequences: list[TrainingSequence],
-    budget: int,
-    rank: int = 0,
-    ranks: int = 1,
-    shares_prefixes: bool = True,
-) -> list[list[int]]:
-    """Indices of the sequences that `rank` computes, in micro-batches of about `budget` computed tokens."""
-    added_tokens = _added_to_a_tree if shares_prefixes else _added_as_rows
-    # Sorted, the sequences that share the most are neighbours.
-    order = sorted(
-        range(len(sequences)), key=lambda index: [_sort_key(turn) for turn in sequences[index].turns]
-    )
-    neighbours = [None, *(sequences[index] for index in order)]
-    costs = [added_tokens(sequences[index], before) for index, before in zip(order, neighbours, strict=False)]
-    total = sum(costs)
+class Packer:
+    def __init__(
+        self, batch: list[TrainingSequence], takes_trees: bool = True, recurrent: bool = False
+    ) -> None:
+        self._batch, self._takes_trees = batch, takes_trees
+        self._for_each_turn = _TOKENS_FOR_STATES * recurrent
+        self.tree = Tree([turn for sequence in batch for turn in sequence.turns])
+        ends = accumulate(len(sequence.turns) for sequence in batch)
+        # For each sequence and each of its turns, the slots that predict the completion.
+        self.predicting = [
+            self.tree.predicting[end - len(each.turns) : end] for each, end in zip(batch, ends, strict=True)
+        ]
+        self._ends = [[int(slots[-1]) for slots in turns] for turns in self.predicting]
 
-    batches: list[list[int]] = []
-    done = room = 0
-    for index, cost in zip(order, costs, strict=True):
-        owner = min(int((done + cost / 2) * ranks / total), ranks - 1)
-        done += cost
-        if owner != rank:
-            continue
-        if batches and cost <= room:
+    def pack(self, budget: int, rank: int = 0, ranks: int = 1) -> Packing:
+        """Micro-batches of about `budget` tokens. None splits a sequence, whose loss needs all of it."""
+        total, done, room = sum(self._added.values()), 0, 0
+        batches: list[list[int]] = []
+        loads: list[int] = []
+        # For each slot, the first and the last micro-batch so far that need it.
+        first, last = np.full((2, len(self.tree.tokens)), -1)
+        for index, added in self._added.items():
+            owner = min(int((done + added / 2) * ranks / total), ranks - 1)
+            done += added
+            if owner != rank:
+                continue
+            slots = self._slots(index)
+            cost = self._cost(index, slots[last[slots] < len(batches) - 1])
+            if not batches or cost > room:
+                cost = self._cost(index, slots)
+                # After a long prefix there is still room, or each completion would be a pass of its own.
+                room = max(budget, cost + self._takes_trees * budget // 2 * (cost > budget // 2))
+                batches.append([])
+                loads.append(0)
             batches[-1].append(index)
-            room -= cost
-        else:
-            batches.append([index])
-            size = added_tokens(sequences[index], None)
-            # A sequence is never split. One that fills the budget still takes in a few close
-            # neighbours, or a long prompt would be computed again for each of its completions.
-            room = max(budget - size, size // 4 if shares_prefixes else 0)
-    return batches
+            room, loads[-1] = room - cost, loads[-1] + cost
+            first[slots[first[slots] < 0]] = last[slots] = len(batches) - 1
+        return Packing(batches, *self._pieces(first, last, loads))
 
+    def _pieces(
+        self, first: Indices, last: Indices, loads: list[int]
+    ) -> tuple[dict[Span, Indices], list[int]]:
+        order = np.lexsort((last, first))[np.count_nonzero(first < 0) :]
+        parts = np.split(order, 1 + np.flatnonzero(np.diff(first[order]) | np.diff(last[order])))
+        pieces = {Span(int(first[part[0]]), int(last[part[0]])): part for part in parts if len(part)}
+        # A piece is also held through micro-batches that do not need it.
+        held = np.zeros(len(loads), int)
+        for span, slots in pieces.items():
+            held[span.first : span.last + 1] += len(slots)
+        return pieces, np.maximum(held, loads).tolist()
 
-def _added_as_rows(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
-    return sum(turn.prompt_length + turn.completion_length - 1 for turn in sequence.turns)
+    @cached_property
+    def _added(self) -> dict[int, int]:
+        """The sequences, with those that share the most as neighbours, and what each adds to the earlier."""
+        added, seen = {}, np.zeros(len(self.tree.tokens), bool)
+        for index in sorted(range(len(self._batch)), key=self._ends.__getitem__):
+            slots = self._slots(index)
+            added[index], seen[slots] = self._cost(index, slots[~seen[slots]]), True
+        return added
 
+    def _slots(self, index: int) -> Indices:
+        return self.tree.paths_to(self._ends[index]) if self._takes_trees else NO_SLOTS
 
-def _added_to_a_tree(sequence: TrainingSequence, neighbour: TrainingSequence | None) -> int:
-    """At most how many tokens the sequence adds to a tree that already holds its neighbour."""
-    beside = neighbour.turns if neighbour else []
-    # Comparing with every other turn would be quadratic, and these few share the most.
-    added, earlier = 0, deque[Ints](maxlen=_TURNS_COMPARED)
-    for index, turn in enumerate(sequence.turns):
-        tokens = input_tokens(turn)
-        known = [*map(input_tokens, beside[index : index + 1]), *earlier]
-        added += len(tokens) - max((common_prefix(tokens, other) for other in known), default=0)
-        earlier.append(tokens)
-    return added
+    def _cost(self, index: int, new_slots: Indices) -> int:
+        turns = self._batch[index].turns
+        if self._takes_trees:
+            return len(new_slots) + self._for_each_turn * len(turns)
+        return sum(len(turn.tokens) - 1 for turn in turns)

@@ -2,10 +2,12 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from functools import partial
+from typing import TypeVar
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -14,95 +16,188 @@ from arbor.algorithms.losses import compute_loss
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
 from arbor.protocol.messages import Forward, ForwardBackward, Result, TrainingSequence, Turn
+from arbor.trainer.checkpointing import keep_activations
 from arbor.trainer.float16 import scaled_backward
 from arbor.trainer.loss_inputs import tokens_of
 from arbor.trainer.memory import is_out_of_memory, with_less_memory
-from arbor.trainer.packing import micro_batches
-from arbor.trainer.policies import Policy, set_gradient_checkpointing
+from arbor.trainer.packing import Packer, Packing, Span
+from arbor.trainer.pieces import FILLER, Piece, Prefix, copies_of
+from arbor.trainer.policies import Policy
 from arbor.trainer.scoring import score
-from arbor.trainer.sharding import max_over_ranks
+from arbor.trainer.sharding import from_all_ranks
+from arbor.trainer.tree import NO_SLOTS, input_tokens
 
-Pass = Generator[None, None, Result]
+T = TypeVar("T")
+Steps = Generator[None, None, Result]
 
-# Scored by a sharded rank that has less to do than the others, so that all join every collective.
-_FILLER = Turn.of([0, 0, 0, 0], [0])
-
-
-def pass_within_memory(
-    policy: Policy, operation: Forward | ForwardBackward, batch: list[TrainingSequence], rank: int, ranks: int
-) -> Pass:
-    """A rank that runs out of memory tries again by itself, with smaller micro-batches.
-
-    Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
-    cannot do so, since the others would be left waiting in a collective.
-    """
-    shared, warnings = _model_for(policy, operation).takes_trees, list[str]()
-    cut = partial(micro_batches, batch, rank=rank, ranks=ranks, shares_prefixes=shared)
-    while True:
-        try:
-            with policy.optimizer.accumulating() if isinstance(operation, ForwardBackward) else nullcontext():
-                result = yield from _pass(policy, operation, batch, cut(policy.settings.micro_batch_tokens))
-            return replace(result, warnings=warnings)
-        except (RuntimeError, MemoryError) as error:
-            if policy.base.sharded or not is_out_of_memory(error):
-                raise
-            policy.settings, warning = with_less_memory(policy.settings, cut, error)
-            warnings = [warning]
-        # Not in the `except` block, where the exception's traceback still holds the tensors.
-        gc.collect()
-        empty_cache(policy.base.device)
+_FILLER_TURN = Turn.of(FILLER, [0])
+# The rest of a layer's activations is its input, its keys and values, and its turn at being computed again.
+_SAVED_BY_CHECKPOINTING = 0.85
 
 
-def _pass(
-    policy: Policy, operation: Forward | ForwardBackward, batch: list[TrainingSequence], cut: list[list[int]]
-) -> Pass:
-    logprobs: dict[int, Tensor] = {}
-    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=policy.base.device))
-    if policy.base.sharded:
-        cut = cut + [[]] * (max_over_ranks(len(cut), policy.base.device) - len(cut))
-    for number, indices in enumerate(cut):
-        if number:
-            yield
-        sequences = [batch[index] for index in indices]
-        scored, sums = _compute(policy, operation, sequences)
-        logprobs.update(zip(indices, scored.split([sequence.length for sequence in sequences]), strict=True))
-        for name, amount in sums.items():
-            totals[name] += amount
-    # Reading a result waits for the device, so all micro-batches are queued first.
-    return Result(
-        {index: part.cpu().numpy() for index, part in logprobs.items()},
-        {name: float(total) for name, total in totals.items()},
-    )
+class Pass:
+    def __init__(
+        self,
+        policy: Policy,
+        operation: Forward | ForwardBackward,
+        batch: list[TrainingSequence],
+        rank: int,
+        ranks: int,
+    ) -> None:
+        self._policy, self._operation, self._batch, self._rank = policy, operation, batch, rank
+        self._backward = isinstance(operation, ForwardBackward)
+        model = self._model()
+        self._packer = Packer(batch, model.takes_trees, model.recurrent)
+        self._pack = partial(self._packer.pack, rank=rank, ranks=ranks)
+        self._prefixes: dict[Span, Prefix] = {}
+        self._computed_tokens = 0
+
+    def steps(self) -> Steps:
+        """A rank that runs out of memory tries again by itself, with smaller micro-batches.
+
+        Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
+        cannot do so, since the others would be left waiting in a collective.
+        """
+        policy, warnings = self._policy, list[str]()
+        while True:
+            try:
+                with policy.optimizer.accumulating() if self._backward else nullcontext():
+                    result = yield from self._attempt(self._pack(policy.settings.micro_batch_tokens))
+                return replace(result, warnings=warnings)
+            except (RuntimeError, MemoryError) as error:
+                self._prefixes.clear()
+                if policy.base.sharded or not is_out_of_memory(error):
+                    raise
+                policy.settings, warning = with_less_memory(policy.settings, self._pack, error)
+                warnings = [warning]
+            # Not in the `except` block, where the exception's traceback still holds the tensors.
+            gc.collect()
+            empty_cache(policy.base.device)
+
+    def free_activations(self) -> None:
+        """For another policy's pass. The prefixes' are computed again when needed, with the same result."""
+        for prefix in self._prefixes.values():
+            prefix.outputs = None
+
+    def _attempt(self, packing: Packing) -> Steps:
+        logprobs: dict[int, Tensor] = {}
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._policy.base.device))
+        self._packing = packing = _in_step(packing) if self._policy.base.sharded else packing
+        # A piece comes after those that it goes on from.
+        shared = sorted(
+            (each for each in packing.pieces if each.first < each.last), key=lambda s: (s.first, -s.last)
+        )
+        for number, indices in enumerate(packing.micro_batches):
+            if number:
+                yield
+            for span in (span for span in shared if span.first == number):
+                self._hold(span)
+            scored, sums = self._micro_batch(number)
+            logprobs.update(zip(indices, scored.split([self._batch[i].length for i in indices]), strict=True))
+            for name, amount in sums.items():
+                totals[name] += amount
+            for span in (span for span in reversed(shared) if span.last == number):
+                self._release(span)
+        distinct = len(self._packer.tree.tokens) if self._rank == 0 else 0
+        # Reading a result waits for the device, so all micro-batches are queued first.
+        return Result(
+            {index: part.cpu().numpy() for index, part in logprobs.items()},
+            {name: float(total) for name, total in totals.items()}
+            | {"computed_tokens": self._computed_tokens, "distinct_tokens": distinct},
+        )
+
+    def _piece(self, span: Span) -> Piece:
+        tree, pieces = self._packer.tree, self._packing.pieces
+        slots, forks = pieces.get(span, NO_SLOTS), None
+        if span.first < span.last:
+            later = (
+                tree.parents[each] for other, each in pieces.items() if other != span and span.covers(other)
+            )
+            forks = np.intersect1d(slots, np.concatenate([NO_SLOTS, *later])).tolist()
+        return Piece(
+            tree, slots, [each for other, each in self._prefixes.items() if other.covers(span)], forks
+        )
+
+    def _hold(self, span: Span) -> None:
+        piece = self._piece(span)
+        self._prefixes[span] = Prefix(piece, self._run(span, piece.forward))
+        self._computed_tokens += len(piece.slots)
+
+    def _release(self, span: Span) -> None:
+        prefix = self._prefixes.pop(span)
+        if gradients := prefix.gradients():
+            outputs = prefix.outputs or self._run(span, prefix.piece.forward)
+            self._go_backward([outputs[name] for name in gradients], [*gradients.values()], prefix.piece)
+            prefix.outputs = None
+
+    def _micro_batch(self, number: int) -> tuple[Tensor, dict[str, Tensor | int]]:
+        indices, piece = self._packing.micro_batches[number], self._piece(span := Span(number, number))
+        sequences = [self._batch[index] for index in indices]
+        scores = self._run(span, partial(self._score, indices, piece))
+        logprobs, entropies = (each[: sum(sequence.length for sequence in sequences)] for each in scores)
+        if self._backward and not sequences:
+            logprobs.sum().backward()
+        if not (self._operation.loss and sequences):
+            return logprobs.detach(), {}
+        loss, sums = compute_loss(tokens_of(sequences, logprobs), self._operation.loss)
+        if self._backward:
+            self._go_backward([logprobs], [*torch.autograd.grad(loss, logprobs)], piece)
+        sums |= {"loss": loss.detach(), "entropy": entropies.sum()}
+        return logprobs.detach(), {**sums, "tokens": len(logprobs)}
+
+    def _score(self, indices: list[int], piece: Piece, model: LanguageModel) -> tuple[Tensor, Tensor]:
+        turns = [turn for index in indices for turn in self._batch[index].turns]
+        if model.takes_trees:
+            self._computed_tokens += len(piece.slots)
+            predicting = [slots for index in indices for slots in self._packer.predicting[index]]
+            states, places = piece.hidden_states(model, np.concatenate([NO_SLOTS, *predicting]))
+            turns, places = (turns, places) if turns else ([_FILLER_TURN], np.arange(1))
+        else:
+            self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
+            if self._policy.base.sharded:  # Each turn's pass through the layers is a collective.
+                turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
+            rows = (model.row_states(input_tokens(turn).tolist())[turn.prompt_length - 1 :] for turn in turns)
+            places = np.arange(len(states := torch.cat(list(rows))))
+        return score(model, states, places, turns, self._policy.grammars)
+
+    def _model(self) -> LanguageModel:
+        """Another policy may have had it since the last micro-batch."""
+        model = self._policy.model_of(
+            self._operation.scorer if isinstance(self._operation, Forward) else "policy"
+        )
+        model.fp32_head = self._policy.settings.fp32_head
+        return model
+
+    def _run(self, span: Span, compute: Callable[[LanguageModel], T]) -> T:
+        model = self._model()
+        keep_activations(model, self._share_to_keep(span))
+        with torch.set_grad_enabled(self._backward), self._policy.base.autocast():
+            return model.run(lambda: compute(model))
+
+    def _share_to_keep(self, span: Span) -> float:
+        settings, base = self._policy.settings, self._policy.base
+        if not self._backward:
+            return 1
+        # Each piece's activations would include a 16-bit copy of the weights.
+        copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
+        if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
+            return 0
+        most = max(settings.held_tokens, settings.micro_batch_tokens)
+        load = max([most, *self._packing.loads[span.first : span.last + 1]])
+        return 1 - (1 - most / load) / _SAVED_BY_CHECKPOINTING
+
+    def _go_backward(self, outputs: list[Tensor], gradients: list[Tensor], piece: Piece) -> None:
+        if self._policy.base.dtype == torch.float16:
+            scaled_backward(
+                outputs, gradients, [*self._policy.parameters.values(), *copies_of(piece.prefixes)]
+            )
+        else:
+            torch.autograd.backward(outputs, gradients)
 
 
-def _model_for(policy: Policy, operation: Forward | ForwardBackward) -> LanguageModel:
-    return policy.model_of(operation.scorer if isinstance(operation, Forward) else "policy")
-
-
-def _compute(
-    policy: Policy, operation: Forward | ForwardBackward, sequences: list[TrainingSequence]
-) -> tuple[Tensor, dict[str, Tensor | int]]:
-    """One micro-batch. Another policy may have had the model since the last."""
-    backward = isinstance(operation, ForwardBackward)
-    model = _model_for(policy, operation)
-    set_gradient_checkpointing(model, backward and policy.settings.gradient_checkpointing)
-    model.fp32_head = policy.settings.fp32_head
-    turns = [turn for sequence in sequences for turn in sequence.turns]
-    if policy.base.sharded:
-        # Each pass through the layers is a collective, and a model without trees makes one for each turn.
-        least = 1 if model.takes_trees else max_over_ranks(len(turns), model.device)
-        turns += [_FILLER] * (least - len(turns))
-    with torch.set_grad_enabled(backward), policy.base.autocast():
-        scores = model.run(lambda: score(model, turns, policy.grammars))
-    logprobs, entropies = (each[: sum(sequence.length for sequence in sequences)] for each in scores)
-    if backward and not sequences:
-        logprobs.sum().backward()
-    if not (operation.loss and sequences):
-        return logprobs.detach(), {}
-    loss, sums = compute_loss(tokens_of(sequences, logprobs), operation.loss)
-    if backward and policy.base.dtype == torch.float16:
-        scaled_backward(loss, logprobs, list(policy.parameters.values()))
-    elif backward:
-        loss.backward()
-    sums |= {"loss": loss.detach(), "entropy": entropies.sum()}
-    return logprobs.detach(), {**sums, "tokens": len(logprobs)}
+def _in_step(own: Packing) -> Packing:
+    """Each pass through a sharded layer is a collective, so all ranks take the same pieces, empty or not."""
+    counts, spans = zip(*from_all_ranks((len(own.micro_batches), list(own.pieces))), strict=True)
+    missing = max(counts) - len(own.micro_batches)
+    pieces = {span: NO_SLOTS for each in spans for span in each} | own.pieces
+    return Packing(own.micro_batches + [[]] * missing, pieces, own.loads + [0] * missing)

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter, matrix_shapes, paired, read_adapter
@@ -258,13 +256,3 @@ def _new_adapter(base: Base, lora: Lora, seed: int) -> tuple[dict[str, Any], dic
             nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=chance)  # As in PEFT.
             tensors.update(zip(matrix_names(name), (down, up), strict=True))
     return config, tensors
-
-
-def set_gradient_checkpointing(model: LanguageModel, enabled: bool) -> None:
-    """transformers' own switch works only in training mode, which would also turn dropout on."""
-    layer: Any
-    for layer in model.module.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            vars(layer).pop("forward", None)
-            if enabled:
-                vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -10,15 +10,18 @@ from arbor.modeling.grammars import Grammars, Mask, restricted
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 from arbor.protocol.messages import Turn
-from arbor.trainer.packing import Tree, input_tokens
 
 # 64 MiB in fp32.
 LOGITS_PER_CHUNK = 2**24
 
 
-def score(model: LanguageModel, turns: list[Turn], grammars: Grammars) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient."""
-    states, places = _predicting_states(model, turns)
+def score(
+    model: LanguageModel, states: Tensor, places: Indices, turns: list[Turn], grammars: Grammars
+) -> tuple[Tensor, Tensor]:
+    """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient.
+
+    `places` says for each completion token which of the hidden `states` predicts it.
+    """
     lengths = [turn.completion_length for turn in turns]
     temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
     masks, mask_numbers = _masks(turns, grammars)
@@ -57,16 +60,6 @@ def _masks(turns: list[Turn], grammars: Grammars) -> tuple[list[Mask | None], In
         else:
             numbers.append(np.zeros(turn.completion_length, int))
     return list(distinct), np.concatenate(numbers)
-
-
-def _predicting_states(model: LanguageModel, turns: list[Turn]) -> tuple[Tensor, Indices]:
-    """Hidden states, and for each completion token the one that predicts it."""
-    if model.takes_trees:
-        tree = Tree(turns)
-        return model.tree_states(tree.tokens, model.attention(tree.branches)), tree.scored
-    rows = (model.row_states(input_tokens(turn).tolist())[turn.prompt_length - 1 :] for turn in turns)
-    states = torch.cat(list(rows))
-    return states, np.arange(len(states))
 
 
 def _score_chunk(

@@ -79,7 +79,7 @@ def part_of(whole: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
-def max_over_ranks(count: int, device: torch.device) -> int:
-    """The highest of all ranks' counts."""
-    distributed.all_reduce(counts := torch.tensor(count, device=device), distributed.ReduceOp.MAX)
-    return int(counts)
+def from_all_ranks(own: T) -> list[T]:
+    values = [own] * distributed.get_world_size()
+    distributed.all_gather_object(values, own)
+    return values

@@ -1,6 +1,5 @@
 """Tree attention over the key-value cache, with blocks of like size stacked into one call."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from arbor.modeling.attention import Attention, additive_mask
-from arbor.modeling.blocks import Block, Branch, Costs, cut_into_blocks
+from arbor.modeling.attention import Attention, Scoring, additive_mask, softmax_beside
+from arbor.modeling.blocks import Block, Costs, cut_into_blocks
 from arbor.modeling.tensors import padded, send
-
-# Takes one layer's keys and values for the row, and gives those of every slot: [slots, heads, dim].
-KeyValueStore = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _COSTS = Costs(key=6, block=100)
 _COST_OF_A_CALL = 3000
@@ -38,10 +34,6 @@ class _Plan:
 
 
 class CachedAttention(Attention[_Plan]):
-    def __init__(self, branches: list[Branch], store: KeyValueStore) -> None:
-        super().__init__(branches)
-        self._store = store
-
     def plan(self, window: int | None, like: Tensor) -> _Plan:
         blocks = cut_into_blocks(self.branches, _COSTS)
         starts = dict(zip(blocks, np.cumsum([0, *(block.queries for block in blocks)]), strict=False))
@@ -68,15 +60,20 @@ class CachedAttention(Attention[_Plan]):
         # The row may be padded with copies of its last token.
         return _Plan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, plan: _Plan) -> Tensor:
-        key, value = self._store(key, value)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: _Plan) -> Tensor:
         heads, outputs = key.shape[1], []
         for stack in plan.stacks:
             # The heads of a group are just more queries of its key head.
             queries = _gather(query, stack.rows).unflatten(2, (heads, -1)).transpose(1, 2).flatten(2, 3)
             keys, values = (_gather(tensor, stack.slots).transpose(1, 2) for tensor in (key, value))
             mask = stack.mask.expand(-1, -1, -1, query.shape[1] // heads, -1).flatten(2, 3)
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            if scoring.cap or scoring.sinks is not None:  # torch's kernel has neither.
+                scores = scoring.capped(queries.float() @ keys.float().mT * scoring.scale) + mask
+                if (sinks := scoring.sinks) is not None:
+                    sinks = sinks.view(heads, -1).repeat(1, stack.rows.shape[1])[..., None]
+                output = softmax_beside(scores, sinks)[0].to(values.dtype) @ values
+            else:
+                output = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
             outputs.append(
                 output.unflatten(2, (stack.rows.shape[1], -1))
                 .transpose(1, 2)

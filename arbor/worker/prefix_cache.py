@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from arbor.modeling.tree_pass import State
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -19,6 +21,8 @@ class PrefixCache:
     """Tries of tokens over a fixed number of slots. What no sequence uses stays until its slot is needed."""
 
     def __init__(self, capacity: int) -> None:
+        # A recurrent model can go on only from these nodes. The first is the first to be dropped.
+        self.states: OrderedDict[Node, State] = OrderedDict()
         self._free = list(reversed(range(capacity)))
         # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
         self._unused: OrderedDict[Node, None] = OrderedDict()
@@ -27,18 +31,14 @@ class PrefixCache:
     def available(self) -> int:
         return len(self._free) + len(self._unused)
 
-    def follow(self, node: Node, token: int) -> Node | None:
-        """Take hold of the child for `token`, if it is cached."""
-        if child := node.children.get(token):
-            child.users += 1
-            self._unused.pop(child, None)
-        return child
-
-    def grow(self, node: Node, token: int) -> Node:
-        """Add and take hold of a child. A slot must be available."""
-        if not self._free:
-            self._evict(next(iter(self._unused)))
-        child = node.children[token] = Node(node, token, self._free.pop(), users=1)
+    def take(self, node: Node, token: int) -> Node:
+        """Take hold of the child for `token`. Unless it is cached and in use, a slot must be available."""
+        if not (child := node.children.get(token)):
+            if not self._free:
+                self._evict(next(iter(self._unused)))
+            child = node.children[token] = Node(node, token, self._free.pop())
+        child.users += 1
+        self._unused.pop(child, None)
         return child
 
     def release(self, node: Node) -> None:
@@ -61,4 +61,5 @@ class PrefixCache:
     def _evict(self, node: Node) -> None:
         assert node.parent
         del self._unused[node], node.parent.children[node.token]
+        self.states.pop(node, None)
         self._free.append(node.slot)

@@ -9,6 +9,7 @@ from arbor.modeling.adapters import Adapter
 from arbor.modeling.blocks import Branch
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
+from arbor.modeling.tree_pass import TreePass
 from arbor.worker.sequence import GenerateRequest
 
 _ROWS_PER_CHUNK = 128
@@ -19,7 +20,8 @@ def score_prompt(model: LanguageModel, adapter: Adapter, request: GenerateReques
     tokens, start = request.input_ids, request.logprob_start_len
     model.adapter = adapter
     if model.takes_trees:
-        states = model.tree_states(tokens, model.attention([Branch(np.arange(len(tokens)), len(tokens))]))
+        attention = model.attention([Branch(np.arange(len(tokens)), len(tokens))])
+        states = model.tree_states(tokens, TreePass(attention))
     else:
         states = model.row_states(tokens)
 

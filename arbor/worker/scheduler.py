@@ -19,8 +19,9 @@ from arbor.modeling.tensors import empty_cache
 from arbor.worker.decoding import Stopping, append_tokens
 from arbor.worker.prepacking import prepack
 from arbor.worker.prompt_scores import score_prompt
-from arbor.worker.runners import RowRunner, Runner, TreeRunner
+from arbor.worker.runners import RowRunner, Runner
 from arbor.worker.sequence import GenerateRequest, Sequence
+from arbor.worker.tree_runner import TreeRunner
 
 MAX_BATCH = 256
 # Padding leaves some shapes that vary, such as those of a model's own cache, and MPS keeps a graph for each.

@@ -45,7 +45,7 @@ def plain_gradient(student, teacher, rollouts, advantages, weight, taught):
 @pytest.mark.parametrize("kind", ["adapter", "other model", "adapter of a row model", "base", "hint"])
 def test_the_gradient_equals_that_of_plain_transformers(tiny_model, tmp_path, kind, with_rewards, lora):
     base = tiny_model("llama")
-    model = {"other model": tiny_model("qwen3"), "adapter of a row model": tiny_model("gemma2")}.get(kind)
+    model = {"other model": tiny_model("qwen3"), "adapter of a row model": tiny_model("gpt_neo")}.get(kind)
     adapter = tmp_path / "teacher" if "adapter" in kind else None
     teacher = tiny.make_adapter(adapter, model or base) if adapter else tiny.load(model or base)
     folders = None if kind == "hint" else TeacherFolders(model and str(model), adapter and str(adapter))

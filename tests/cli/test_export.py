@@ -79,7 +79,7 @@ def test_a_model_that_loses_its_vision_tower_has_a_text_models_names(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "shape", "order"),
     [
-        ("qwen3_next", tiny.ROW_MODELS["qwen3_5_text"] | EXPERTS, {"full_attention_interval": 2}),
+        ("qwen3_next", tiny.TREE_MODELS["qwen3_5_text"] | EXPERTS, {"full_attention_interval": 2}),
         ("nemotron_h", MAMBA, {"hybrid_override_pattern": "M*", "num_hidden_layers": 2}),
         ("nemotron_h", MAMBA, {"layers_block_type": ["mamba", "attention"]}),
     ],

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention
-from torch.nn.functional import scaled_dot_product_attention
 
 from arbor.algorithms.losses import compute_loss
-from arbor.modeling.attention import TreeAttention
+from arbor.modeling.attention import Scoring, TreeAttention
 from arbor.modeling.model import LanguageModel
+from arbor.modeling.tree_pass import TreePass
 from arbor.protocol.messages import ForwardBackward, Lora, Loss, Turn
 from arbor.trainer import flex
 from arbor.trainer.flex import TILE, FlexTreeAttention
 from arbor.trainer.loss_inputs import tokens_of
-from arbor.trainer.packing import Tree
 from arbor.trainer.scoring import score
+from arbor.trainer.tree import Tree
 from arbor.worker.attention import CachedAttention
 from tests.trainer.test_trainer import PPO, irregular_sequences, plain_gradient
 from tests.training import NAME, gradient, make_rank, relative_error, weights
@@ -33,25 +33,32 @@ def bushy_tree(seed, prompt=300):
         return chance.choices(range(3), k=chance.randint(1, most))
 
     prompts = [[7] * prompt + tokens(50) for _ in range(3)] + [tokens(9)]
-    return Tree(Turn.of(prompt, tokens(chance.choice([3, 200]))) for prompt in prompts for _ in range(4))
+    tree = Tree([Turn.of(prompt, tokens(chance.choice([3, 200]))) for prompt in prompts for _ in range(4)])
+    # An earlier pass has computed the first tokens of every other tree.
+    return tree.branches(np.arange(seed % 2 * prompt // 2, len(tree.tokens)))
 
 
-def ancestors(tree, window):
-    seen = np.zeros((len(tree.tokens),) * 2, bool)
-    for branch in tree.branches:
+def ancestors(branches, window):
+    seen = np.zeros((branches[-1].path[-1] + 1,) * 2, bool)
+    for branch in branches:
         for position in branch.positions:
             seen[branch.path[position], branch.path[: position + 1][-(window or position + 1) :]] = True
-    return torch.from_numpy(seen)
+    return torch.from_numpy(seen[seen.any(1)])
 
 
-def inputs(tree):
+def inputs(branches):
     torch.manual_seed(0)
-    return [torch.randn(len(tree.tokens), heads, 16) for heads in (6, 2, 2)]
+    queries, slots = ancestors(branches, None).shape
+    return [torch.randn(queries, 6, 16), torch.randn(slots, 2, 16), torch.randn(slots, 2, 16)]
 
 
-def dense(tree, window, *tensors):
-    by_head = (tensor.transpose(0, 1) for tensor in tensors)
-    return scaled_dot_product_attention(*by_head, ancestors(tree, window), enable_gqa=True).transpose(0, 1)
+def dense(branches, query, key, value, scoring):
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(3, 1)) * scoring.scale
+    scores = (scores / scoring.cap).tanh() * scoring.cap if scoring.cap else scores
+    scores = scores.masked_fill(~ancestors(branches, scoring.window), -torch.inf)
+    totals = scores.logsumexp(-1, keepdim=True)
+    totals = totals if scoring.sinks is None else totals.logaddexp(scoring.sinks[:, None, None])
+    return torch.einsum("hqk,khd->qhd", (scores - totals).exp(), value.repeat_interleave(3, 1))
 
 
 @pytest.fixture
@@ -63,15 +70,24 @@ def flex_on_cpu(monkeypatch):
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(
-    "kind",
-    [TreeAttention, lambda branches: CachedAttention(branches, lambda *pair: pair)],
-    ids=["train", "sample"],
-)
+@pytest.mark.parametrize("kind", [TreeAttention, CachedAttention])
 def test_blocks_give_the_dense_result(kind, seed, window):
-    tree = bushy_tree(seed)
-    actual = kind(tree.branches)(*inputs(tree), None, window)
-    torch.testing.assert_close(actual, dense(tree, window, *inputs(tree)))
+    tree, scoring = bushy_tree(seed), Scoring(0.25, window)
+    torch.testing.assert_close(kind(tree)(*inputs(tree), scoring), dense(tree, *inputs(tree), scoring))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("cap", "sinks"), [(1.5, False), (None, True), (1.5, True)])
+@pytest.mark.parametrize("kind", [TreeAttention, CachedAttention, FlexTreeAttention])
+def test_capped_scores_and_sinks_give_the_dense_result_and_its_gradient(flex_on_cpu, kind, cap, sinks):
+    tree = bushy_tree(1, prompt=40)
+    leaves = [each.requires_grad_() for each in (*inputs(tree), torch.arange(6.0))][: 3 + sinks]
+    scoring = Scoring(0.25, 30, cap, leaves[3] if sinks else None)
+    actual, expected = kind(tree)(*leaves[:3], scoring), dense(tree, *leaves[:3], scoring)
+    torch.testing.assert_close(actual, expected)
+    weights = torch.randn_like(actual)
+    gradients = (torch.autograd.grad(each, leaves, weights) for each in (actual, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_large_scores_lose_no_more_in_bf16_than_in_torchs_own_kernel():
@@ -79,19 +95,20 @@ def test_large_scores_lose_no_more_in_bf16_than_in_torchs_own_kernel():
     query, key, value = inputs(tree)
     query[..., 0] = key[..., 0] = 30  # As in Qwen2's first layer, every score is in the hundreds.
     tensors = [tensor.bfloat16() for tensor in (query, key, value)]
-    exact = dense(tree, None, *(tensor.float() for tensor in tensors))
-    assert (TreeAttention(tree.branches)(*tensors, None, None) - exact).norm() < 0.01 * exact.norm()
+    exact = dense(tree, *(tensor.float() for tensor in tensors), Scoring(0.25))
+    assert (TreeAttention(tree)(*tensors, Scoring(0.25)) - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("seed", range(3))
 def test_the_flex_mask_is_the_tree_and_its_tiles_agree_with_it(seed, window):
     tree = bushy_tree(seed)
-    mask, size = FlexTreeAttention(tree.branches).plan(window, torch.zeros(())), len(tree.tokens)
-    places = torch.arange(mask.shape[-1])
-    seen = mask.mask_mod(0, 0, places[:, None], places)
-    assert seen[:size, :size].equal(ancestors(tree, window))
-    assert seen[size:].equal(places[size:, None] == places)
+    mask, expected = FlexTreeAttention(tree).plan(window, torch.zeros(())), ancestors(tree, window)
+    seen = mask.mask_mod(0, 0, torch.arange(mask.shape[-2])[:, None], torch.arange(mask.shape[-1]))
+    queries, slots = expected.shape
+    assert seen[:queries, :slots].equal(expected)
+    assert not seen[:queries, slots:].any()
+    assert seen[queries:].any(1).all()
 
     def listed(counts, tiles):
         return [set(row[:count].tolist()) for count, row in zip(counts[0, 0], tiles[0, 0], strict=True)]
@@ -100,7 +117,7 @@ def test_the_flex_mask_is_the_tree_and_its_tiles_agree_with_it(seed, window):
         listed(mask.kv_num_blocks, mask.kv_indices),
         listed(mask.full_kv_num_blocks, mask.full_kv_indices),
     )
-    for row, tiles in enumerate(seen.view(-1, TILE, len(partial), TILE).transpose(1, 2)):
+    for row, tiles in enumerate(seen.view(len(partial), TILE, -1, TILE).transpose(1, 2)):
         needed = {column for column, tile in enumerate(tiles) if tile.any()}
         assert full[row] == {column for column, tile in enumerate(tiles) if tile.all()}
         assert not full[row] & partial[row]
@@ -110,7 +127,7 @@ def test_the_flex_mask_is_the_tree_and_its_tiles_agree_with_it(seed, window):
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_training_through_flex_gives_the_gradient_of_plain_rows(tiny_model, flex_on_cpu, kind):
-    rank, sequences = make_rank(tiny_model(kind)), irregular_sequences()
+    rank, sequences = make_rank(tiny_model(kind), budget=60), irregular_sequences()
     assert flex.fault_of_flex(rank.policies[NAME].reference()) is None
     rank.policies[NAME].current().attention = FlexTreeAttention
     rank.perform(ForwardBackward(NAME, PPO), sequences)
@@ -144,8 +161,9 @@ def test_a_flex_kernel_that_is_wrong_or_fails_is_found_out(tiny_model, monkeypat
 def test_the_compiled_flex_kernel_gives_the_dense_result_at_any_size():
     for seed, window in enumerate([None, 300, None]):
         tree = bushy_tree(seed, prompt=300 * seed)
-        actual = FlexTreeAttention(tree.branches)(*inputs(tree), None, window)
-        torch.testing.assert_close(actual, dense(tree, window, *inputs(tree)))
+        scoring = Scoring(0.25, window)
+        actual = FlexTreeAttention(tree)(*inputs(tree), scoring)
+        torch.testing.assert_close(actual, dense(tree, *inputs(tree), scoring))
 
 
 def test_a_micro_batch_never_reads_from_its_device(tiny_model):
@@ -156,7 +174,10 @@ def test_a_micro_batch_never_reads_from_its_device(tiny_model):
     )
     model.device = torch.device("meta")
     model.module.to(model.device).requires_grad_()
-    logprobs, _ = score(model, [turn for sequence in sequences for turn in sequence.turns], grammars=None)
+    tree = Tree(turns := [turn for sequence in sequences for turn in sequence.turns])
+    attention = TreeAttention(tree.branches(np.arange(len(tree.tokens))))
+    states = model.tree_states(tree.tokens.tolist(), TreePass(attention))
+    logprobs, _ = score(model, states, np.concatenate(tree.predicting), turns, grammars=None)
     loss = Loss("ppo", {"clip_low": 0.8, "clip_high": 1.2, "ratio_level": "sequence"}, kl_weight=0.1)
     compute_loss(tokens_of(sequences, logprobs), loss)[0].backward()
     assert all(parameter.grad.is_meta for parameter in model.module.parameters())

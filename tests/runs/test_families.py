@@ -13,30 +13,28 @@ from tests.servers import HELLO, ok
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GROUPED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
-MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 32}
 PER_LAYER = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 16, "global_head_dim": 32}
 END = "<|im_end|>"
 
-# The architecture, its template, the token that ends the reply, whether it takes trees, and its config.
+# The architecture, its template, the token that ends the reply, and its config.
 FAMILIES = [
-    ("qwen2", "qwen2_5", END, True, {}),
-    ("qwen3_moe", "qwen3", END, True, EXPERTS | {"num_experts": 4}),
-    ("qwen3_5_text", "qwen3_5_think", END, False, tiny.ROW_MODELS["qwen3_5_text"]),
-    ("llama", "llama3_1", "<|eot_id|>", True, {}),
-    ("gemma2", "gemma", "<end_of_turn>", False, {}),
-    ("gemma3_text", "gemma3", "<end_of_turn>", True, tiny.TREE_MODELS["gemma3_text"]),
-    ("gemma4_text", "gemma4", "<|tool_response>", True, tiny.TREE_MODELS["gemma3_text"] | PER_LAYER),
-    ("gpt_oss", "gptoss", "<|call|>", False, {"num_local_experts": 4, "num_experts_per_tok": 2}),
-    ("glm4_moe", "glm4moe", "<|observation|>", True, GROUPED),
+    ("qwen2", "qwen2_5", END, {}),
+    ("qwen3_moe", "qwen3", END, EXPERTS | {"num_experts": 4}),
+    ("qwen3_5_text", "qwen3_5_think", END, tiny.TREE_MODELS["qwen3_5_text"]),
+    ("llama", "llama3_1", "<|eot_id|>", {}),
+    ("gemma2", "gemma", "<end_of_turn>", {}),
+    ("gemma3_text", "gemma3", "<end_of_turn>", tiny.TREE_MODELS["gemma3_text"]),
+    ("gemma4_text", "gemma4", "<|tool_response>", tiny.TREE_MODELS["gemma3_text"] | PER_LAYER),
+    ("gpt_oss", "gptoss", "<|call|>", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    ("glm4_moe", "glm4moe", "<|observation|>", GROUPED),
     (
         "deepseek_v3",
         "deepseekv3_v2",
         "<\uff5cend▁of▁sentence\uff5c>",
-        True,
         GROUPED | LATENT | {"num_key_value_heads": 4, "v_head_dim": 16},
     ),
-    ("nemotron_h", "nemotron_3_nano", END, False, MAMBA | {"layers_block_type": ["mamba", "attention"]}),
-    ("ministral3", "mistral_medium_3_5", "</s>", True, {}),
+    ("nemotron_h", "nemotron_3_nano", END, tiny.TREE_MODELS["nemotron_h"]),
+    ("ministral3", "mistral_medium_3_5", "</s>", {}),
 ]
 TOOLS = [
     {
@@ -55,11 +53,9 @@ def server(light_server):
     return light_server
 
 
-@pytest.mark.parametrize(
-    ("kind", "template", "end", "takes_trees", "changes"), FAMILIES, ids=[each[0] for each in FAMILIES]
-)
+@pytest.mark.parametrize(("kind", "template", "end", "changes"), FAMILIES, ids=[each[0] for each in FAMILIES])
 def test_a_family_trains_on_its_templates_tokens_and_samples_as_peft_does(
-    server, tmp_path, kind, template, end, takes_trees, changes
+    server, tmp_path, kind, template, end, changes
 ):
     tokenizer = tiny.tokenizer_for(template)
     shape = tiny.SHAPE | {
@@ -72,7 +68,7 @@ def test_a_family_trains_on_its_templates_tokens_and_samples_as_peft_does(
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert LanguageModel(tmp_path, torch.float32, torch.device("cpu")).takes_trees == takes_trees
+    assert LanguageModel(tmp_path, torch.float32, torch.device("cpu")).takes_trees
 
     arguments = '{"a": 1}' if kind == "deepseek_v3" else {"a": 1}
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": arguments}}

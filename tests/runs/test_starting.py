@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from arbor.worker.runners import TreeRunner
+from arbor.worker.tree_runner import TreeRunner
 from tests import tiny
 from tests.light_server import LightServer
 from tests.servers import (

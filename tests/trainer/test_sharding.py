@@ -71,13 +71,21 @@ def train_as_rank(rank, meeting, cases):
 
 
 # A kind of model, whether it is checkpointed, and the dtype.
-COMMON = [("llama", False, torch.float32), ("gemma2", False, torch.float32)]
+COMMON = [
+    ("llama", False, torch.float32),
+    ("gpt_neo", False, torch.float32),
+    ("qwen3_5_text", False, torch.float32),
+]
 OTHERS = [
     ("qwen2_moe", True, torch.float32),
     ("gpt2", False, torch.float32),
     ("gemma3_text", True, torch.float32),
 ]
-OTHERS += [("qwen3_5_text", True, torch.float32), ("qwen3", True, torch.bfloat16)]
+OTHERS += [
+    ("nemotron_h", True, torch.float32),
+    ("gpt_oss", False, torch.float32),
+    ("qwen3", True, torch.bfloat16),
+]
 
 
 @pytest.mark.parametrize(

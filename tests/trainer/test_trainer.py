@@ -28,7 +28,7 @@ from arbor.protocol.messages import (
     Turn,
 )
 from arbor.trainer import scoring
-from arbor.trainer.packing import micro_batches
+from arbor.trainer.packing import Packer
 from arbor.trainer.policies import Base
 from tests import tiny
 from tests.training import NAME, gradient, make_rank, random_groups, relative_error, run_step, weights
@@ -63,10 +63,10 @@ def plain_gradient(folder, parameters, sequences):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("budget", "checkpointing"), [(2048, False), (2048, True), (1, False), (30, True)])
 @pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])
-def test_packed_gradient_equals_unpacked(tiny_model, kind, checkpointing):
-    rank, sequences = make_rank(tiny_model(kind), checkpointing=checkpointing), irregular_sequences()
+def test_packed_gradient_equals_unpacked(tiny_model, kind, budget, checkpointing):
+    rank, sequences = make_rank(tiny_model(kind), None, budget, checkpointing), irregular_sequences()
     assert rank.policies[NAME].current().takes_trees == (kind in tiny.TREE_MODELS)
     rank.perform(ForwardBackward(NAME, PPO), sequences)
     assert relative_error(gradient(rank), plain_gradient(tiny_model(kind), weights(rank), sequences)) < 1e-4
@@ -77,7 +77,7 @@ def test_one_two_and_five_micro_batches_give_one_gradient(tiny_model, loss_type)
     groups = random_groups([2, 3, 7, 13])
     options = RunOptions(loss_type=loss_type, beta=0.1, importance_sampling_level="sequence")
     (sequences,) = plan_batches(groups, options, ranks=1)
-    budgets = {len(micro_batches(sequences, budget)): budget for budget in range(20, 400)}
+    budgets = {len(Packer(sequences).pack(budget).micro_batches): budget for budget in range(20, 400)}
     one, two, five = (
         run_step(make_rank(tiny_model("llama"), LORA, budgets[count]), groups, options)[1][0][1]
         for count in (1, 2, 5)

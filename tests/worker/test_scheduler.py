@@ -10,7 +10,7 @@ from arbor.errors import ArborError
 from arbor.modeling import tensors
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Lora, Publish
-from arbor.worker import runners, scheduler
+from arbor.worker import scheduler, tree_runner
 from arbor.worker.scheduler import Scheduler
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
@@ -51,7 +51,7 @@ def assert_greedy(reply, model, prompt):
 
 @pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])
 def test_every_kind_of_model_equals_transformers_with_little_memory(tiny_model, kind, monkeypatch):
-    monkeypatch.setattr(runners, "TOKENS_PER_PASS", 25)
+    monkeypatch.setattr(tree_runner, "TOKENS_PER_PASS", 25)
     stepper, model = Stepper(tiny_model(kind), capacity=100), tiny.load(tiny_model(kind))
     prompts = [PREAMBLE, [*PREAMBLE, 3], PREAMBLE, [4], PREAMBLE[::-1], [*PREAMBLE[:20], *PREAMBLE]]
     replies = stepper.finish(*(stepper.submit(prompt, max_new_tokens=20) for prompt in prompts))
@@ -70,7 +70,7 @@ def test_a_prefix_is_computed_once_and_a_late_request_joins_the_running_batch(ti
     assert stepper.passes == [len(PREAMBLE) + 8, 8 + 2, 8, 8]
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "gpt_neo"])
 def test_a_higher_priority_takes_the_cache_from_a_lower_which_still_ends_rightly(tiny_model, kind):
     stepper = Stepper(tiny_model(kind), capacity=70)
     early = stepper.submit(PREAMBLE, priority=-2, max_new_tokens=20)
@@ -153,7 +153,7 @@ def test_the_trainers_default_adapter_is_served_as_peft_loads_it(tiny_model, kin
 
 
 def test_requests_that_may_fill_the_context_still_run_side_by_side_as_rows(tiny_model):
-    stepper = Stepper(tiny_model("lfm2"), capacity=1000)
+    stepper = Stepper(tiny_model("gpt_neo"), capacity=1000)
     for own in range(3):
         stepper.submit([own], max_new_tokens=999)
     stepper.scheduler.iterate()

@@ -1,6 +1,6 @@
 """What a trainer's rank holds, and the largest micro-batches that fit beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arbor.config.basics import BYTES, GIB, DType
 from arbor.config.run import RunOptions
@@ -19,6 +19,8 @@ _SHARE_FOR_ACTIVATIONS = 0.8
 class MicroBatches:
     tokens: int
     checkpointing: bool
+    # A longer rollout keeps the activations of up to so many tokens, and checkpoints layers beyond that.
+    held_tokens: int = 0
 
     def __str__(self) -> str:
         return f"micro-batches of {self.tokens:,} tokens" + (
@@ -30,10 +32,11 @@ def _sizes(checkpointing: bool, *tokens: int) -> list[MicroBatches]:
     return [MicroBatches(each, checkpointing) for each in tokens]
 
 
-# The fastest first. Each micro-batch computes its prompt again, which soon costs more than checkpointing.
-_ON_A_GPU = _sizes(False, 16384, 8192) + _sizes(True, 16384, 8192, 4096, 2048, 1024, 512)
-_ELSEWHERE = _sizes(False, 2048) + _sizes(True, 2048, 1024, 512)
+# The fastest first. A CPU is as fast with small ones, and its memory is also other programs'.
+_ON_A_GPU = _sizes(False, 16384, 8192, 4096, 2048) + _sizes(True, 8192, 4096, 2048, 1024, 512)
+_ELSEWHERE = _sizes(False, 1024, 512) + _sizes(True, 1024, 512)
 _GOOD_TOKENS = 8192
+_MOST_HELD_MICRO_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -109,15 +112,14 @@ class TrainerMemory:
     def micro_batches(self, room: float) -> MicroBatches:
         """The fastest that fit in so many bytes."""
         *larger, least = self._choices()
-        return next(
-            (
-                each
-                for each in larger
-                if self.step_bytes(each) + (1 / _SHARE_FOR_ACTIVATIONS - 1) * self.activation_bytes(each)
-                <= room
-            ),
-            least,
-        )
+        chosen = next((each for each in larger if self._tokens_that_fit(each, room) >= each.tokens), least)
+        held = min(self._tokens_that_fit(chosen, room), _MOST_HELD_MICRO_BATCHES * chosen.tokens)
+        return replace(chosen, held_tokens=max(held, chosen.tokens))
+
+    def _tokens_that_fit(self, batches: MicroBatches, room: float) -> int:
+        activations = self.activation_bytes(batches)
+        free = room - (self.step_bytes(batches) - activations)
+        return int(batches.tokens * _SHARE_FOR_ACTIVATIONS * free / activations)
 
     def _choices(self) -> list[MicroBatches]:
         tokens, checkpointing = self.options.micro_batch_tokens, self.options.gradient_checkpointing

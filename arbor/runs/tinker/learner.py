@@ -7,7 +7,7 @@ from collections import Counter
 from functools import partial
 
 from arbor.algorithms.metrics import Metrics, finite
-from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy
+from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy, token_counts
 from arbor.config.run import ALL_OPTIONS, RunOptions
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, RunEnded
 from arbor.protocol.messages import Adam
@@ -111,6 +111,7 @@ class TinkerLearner(Learner):
         result = await self._trainer.compute(run_pass, call)
         if call.backward:
             self._accumulated.update({name: result.sums[name] for name in ("loss", "tokens")})
+            self._accumulated.update(token_counts(result.sums))
             self._accumulated.update({"items": len(call.data), "train_seconds": time.monotonic() - started})
         columns = [datum.columns for datum in call.data]
         return ForwardBackwardResult(result.sums["loss"], result.in_order(), columns)

@@ -21,7 +21,7 @@ from arbor.sampling.models.size import size_of
 from arbor.sampling.workers.engines import engines_for
 from arbor.store.records import Teacher
 from arbor.store.weights import read_shapes
-from arbor.trainer.packing import Tree, micro_batches
+from arbor.trainer.packing import Packer
 from scripts.plans import outline, table
 from tests.servers import hardware
 
@@ -88,16 +88,17 @@ def test_only_the_layers_that_are_adapted_are_counted():
 @pytest.mark.parametrize(
     ("model", "machine"), [("Qwen3-8B", "1x80"), ("Qwen3-8B", "2x24"), ("Qwen3-4B", "1x48")]
 )
-def test_the_chosen_micro_batch_computes_a_long_prompt_at_most_twice(model, machine):
+def test_the_chosen_micro_batch_computes_a_long_prompt_once(model, machine):
     batch = [TrainingSequence([Turn.of([1] * 1500, [own] * 200)], floats(1)) for own in range(2, 50)]
-    cut = micro_batches(batch, batches(plan(model, machine)).tokens)
-    assert sum(len(Tree(batch[index].turns[0] for index in part).tokens) for part in cut) <= 11052 + 1500
+    pieces = Packer(batch).pack(batches(plan(model, machine)).tokens).pieces
+    assert sum(map(len, pieces.values())) == 1500 + 48 * 199
 
 
 def test_what_the_user_has_set_stays():
     assert vars(batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=300))) == {
         "tokens": 300,
         "checkpointing": False,
+        "held_tokens": 1200,
     }
     assert batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=32768)).checkpointing
     plain = batches(plan("Qwen3-8B", "2x24", gradient_checkpointing=False))

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from arbor.config.basics import BYTES, GIB
+from arbor.config.basics import BYTES, CACHE_TOKENS_PER_STATE, GIB
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
@@ -42,8 +42,9 @@ class Builtin(Engine):
         # A new version is loaded before the old one goes.
         adapters = 2 * workload.adapter_rank * sum(size.linear_layers.values())
         fixed = (weights + adapters) * width + (2.5 if device == "cuda" else 0.5) * GIB
-        # Recurrent layers are counted as if they kept keys and values, which stands in for their states.
-        token = 2 * size.layers * size.key_heads * size.head_size * width
+        token = 2 * size.attention_layers * size.key_heads * size.head_size * width
+        # A recurrent state is in fp32, and exists three times while a pass advances it.
+        token += 3 * 4 * size.recurrent_state // CACHE_TOKENS_PER_STATE
         default = min(self._layout.worker_memory * _CACHE_SHARE_OF_MEMORY / token, _MAX_CACHE_TOKENS)
         most = self._config.max_total_tokens or max(default, MIN_CACHE_TOKENS)
         serves = replace(

@@ -1,0 +1,107 @@
+"""The forward pass over a piece of a tree, and the shared prefixes that are held between micro-batches.
+
+Later pieces read detached copies of a prefix's keys, values and states. Their gradients add up in those
+copies, and go backward through the prefix once, after its last micro-batch.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arbor.modeling.blocks import Branch, Indices
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.tree_pass import State, TreePass
+from arbor.trainer.tree import Tree
+
+HIDDEN = "hidden"
+# What a piece hands on, under HIDDEN, ("key", mixer), ("value", mixer) and (slot, mixer) for a state.
+Outputs = dict[Hashable, Tensor]
+
+# Computed by a sharded rank that has nothing to do for a piece, so that all join every collective.
+FILLER = [0, 0, 0, 0]
+
+
+@dataclass(frozen=True)
+class Piece:
+    tree: Tree
+    slots: Indices
+    # Those that it may go on from.
+    prefixes: list["Prefix"]
+    # Its slots that later pieces go on from, or None if it is not shared.
+    forks: list[int] | None = None
+
+    def forward(self, model: LanguageModel) -> Outputs:
+        if not len(self.slots):
+            branch = Branch(np.arange(len(FILLER)), len(FILLER))
+            return {HIDDEN: model.tree_states(FILLER, TreePass(model.attention([branch])))}
+        outputs: Outputs = {}
+        collecting = self.forks is not None
+
+        def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            if collecting:
+                outputs["key", mixer], outputs["value", mixer] = key, value
+            return self._joined(("key", mixer), key), self._joined(("value", mixer), value)
+
+        places, forks = self._places(), self.forks or []
+        branches = [Branch(places[each.path], each.fresh) for each in self.tree.branches(self.slots)]
+        states = {int(places[slot]): state for each in self._read() for slot, state in each.states().items()}
+        tree = TreePass(model.attention(branches), store, states, places[forks].tolist())
+        hidden = model.tree_states(self.tree.tokens[self.slots].tolist(), tree)
+        for slot, state in zip(forks, tree.take_states().values(), strict=True):
+            outputs.update({(slot, mixer): tensor for mixer, tensor in state.items()})
+        # Checkpointing holds `store` and calls it again, so that must let go of the graph.
+        result, outputs, collecting = outputs | {HIDDEN: hidden}, {}, False
+        return result
+
+    def hidden_states(self, model: LanguageModel, slots: Indices) -> tuple[Tensor, Indices]:
+        """Its own and its prefixes', and the places of these slots among them."""
+        return self._joined(HIDDEN, self.forward(model)[HIDDEN]), self._places()[slots]
+
+    def _read(self) -> list["Prefix"]:
+        return [prefix for prefix in self.prefixes if len(prefix.piece.slots)]
+
+    def _places(self) -> Indices:
+        """For the slots of its prefixes and its own, where they lie in what `_joined` gives."""
+        slots = np.concatenate([*(prefix.piece.slots for prefix in self._read()), self.slots])
+        places = np.empty(len(self.tree.tokens), np.int64)
+        places[slots] = np.arange(len(slots))
+        return places
+
+    def _joined(self, name: Hashable, own: Tensor) -> Tensor:
+        earlier = [prefix.copies[name].to(own.dtype) for prefix in self._read()]
+        return torch.cat([*earlier, own]) if earlier else own
+
+
+class Prefix:
+    """A piece that several micro-batches share, between its forward and its backward pass."""
+
+    def __init__(self, piece: Piece, outputs: Outputs) -> None:
+        self.piece = piece
+        # They hold the activations. Without them, the forward pass has to be made again.
+        self.outputs: Outputs | None = outputs if outputs[HIDDEN].requires_grad else None
+        # In fp32, in which many gradients add up well.
+        self.copies = {
+            name: each.detach().to(torch.float32, copy=True).requires_grad_(each.requires_grad)
+            for name, each in outputs.items()
+        }
+        # FSDP gathers a layer's weights when a gradient reaches its output, so one must always do so.
+        self.copies[HIDDEN].grad = torch.zeros_like(self.copies[HIDDEN]) if self.outputs else None
+
+    def states(self) -> dict[int, State]:
+        states: dict[int, State] = {}
+        for name, tensor in self.copies.items():
+            match name:
+                case (int(slot), int(mixer)):
+                    states.setdefault(slot, {})[mixer] = tensor
+        return states
+
+    def gradients(self) -> Outputs:
+        return {name: copy.grad for name, copy in self.copies.items() if copy.grad is not None}
+
+
+def copies_of(prefixes: Iterable[Prefix]) -> list[Tensor]:
+    """Where a backward pass ends, besides the parameters."""
+    return [copy for prefix in prefixes for copy in prefix.copies.values() if copy.requires_grad]

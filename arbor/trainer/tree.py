@@ -1,0 +1,61 @@
+"""Turns merged into a trie, which holds each token once in each context. Its place there is its *slot*."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from arbor.modeling.blocks import Branch, Indices
+from arbor.protocol.messages import Turn
+from arbor.protocol.tokens import TOKEN_TYPE, Ints, common_prefix
+
+NO_SLOTS: Indices = np.arange(0)
+
+
+def input_tokens(turn: Turn) -> Ints:
+    """All but the last token, which is predicted and never read."""
+    return turn.tokens.array()[:-1]
+
+
+def _sort_key(turn: Turn) -> list[bytes]:
+    """Orders turns as their input tokens would, without a copy of those."""
+    *chunks, last = turn.tokens.chunks()
+    return [*chunks, rest] if (rest := last[: -TOKEN_TYPE.itemsize]) else chunks
+
+
+class Tree:
+    """Slots are numbered depth first."""
+
+    def __init__(self, turns: list[Turn]) -> None:
+        # For each turn, the slots that predict its completion's tokens.
+        self.predicting = [NO_SLOTS] * len(turns)
+        tokens, parents = [np.zeros(0, np.int32)], [NO_SLOTS]
+        previous, path, size = np.zeros(0, np.int32), np.array([-1]), 0
+        # In sorted order, no earlier turn shares more with a turn than the one just before it.
+        for index in sorted(range(len(turns)), key=lambda index: _sort_key(turns[index])):
+            shared = common_prefix(previous, row := input_tokens(turns[index]))
+            path = np.concatenate([path[: 1 + shared], np.arange(size, size := size + len(row) - shared)])
+            tokens.append(row[shared:].copy())
+            parents.append(path[shared:-1].copy())
+            self.predicting[index], previous = path[turns[index].prompt_length :].copy(), row
+        # A root's parent is -1.
+        self.tokens, self.parents = np.concatenate(tokens), np.concatenate(parents)
+        slots = np.arange(size)
+        # From this slot up to each, every slot is the parent of the next.
+        self._straight_from = np.maximum.accumulate(np.where(self.parents == slots - 1, 0, slots))
+
+    def paths_to(self, ends: Iterable[int]) -> Indices:
+        """These slots and all their ancestors, in order."""
+        reach: dict[int, int] = {}
+        for slot in ends:
+            while slot >= 0:
+                known = (start := int(self._straight_from[slot])) in reach
+                reach[start] = max(reach.get(start, 0), slot)
+                slot = -1 if known else self.parents[start]
+        return np.concatenate(
+            [NO_SLOTS, *(np.arange(start, end + 1) for start, end in sorted(reach.items()))]
+        )
+
+    def branches(self, slots: Indices) -> list[Branch]:
+        """For a row of these slots, in order."""
+        parts = np.split(slots, 1 + np.flatnonzero(self.parents[slots[1:]] != slots[:-1]))
+        return [Branch(self.paths_to(part[-1:]), len(part)) for part in parts]
