@@ -1,7 +1,7 @@
 """LoRA adapters, applied unmerged on top of a model's linear layers, and their files in PEFT's format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,17 +23,19 @@ from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """For each layer, the matrices down and up whose scaled product is added. Empty for the base model."""
+    """For each layer, the matrices down [inputs, rank] and up [rank, outputs]. Empty for the base model."""
 
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     scale: float = 1.0
 
-    def added_to(self, output: Tensor, layer: nn.Module, input: Tensor) -> Tensor:
+    def apply(self, layer: nn.Module, product: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        """The layer's own `product`, and what the adapter adds. Each call of torch counts while decoding."""
         if not (pair := self.matrices.get(layer)):
-            return output
-        down, up = pair
-        narrow = nn.functional.linear(input.flatten(0, -2), down)
-        return torch.addmm(output.flatten(0, -2), narrow, up.T, alpha=self.scale).view_as(output)
+            return product(input)
+        (down, up), rows = pair, input.flatten(0, -2)
+        narrow, output = rows.mm(down), product(rows)
+        up = up if up.dtype == output.dtype else up.to(output.dtype)  # Autocast skips what works in place.
+        return output.addmm_(narrow, up, alpha=self.scale).view(*input.shape[:-1], -1)
 
 
 def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -55,7 +57,7 @@ def paired(
         down, up = (weights.get(key) for key in matrix_names(name))
         if down is None or up is None or (down.shape, up.shape) != matrix_shapes(layer, rank):
             raise InvalidInput(f"the adapter of {name} does not fit that layer")
-        matrices[layer] = down, up
+        matrices[layer] = down.T, up.T
     return matrices
 
 
@@ -64,5 +66,6 @@ def read_adapter(folder: Path, layers: dict[str, nn.Module]) -> Adapter:
     matrices = paired(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
     for layer, (down, up) in matrices.items():
         weight = layer.get_parameter("weight")
-        matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True)
+        # In these layouts their products are the fastest.
+        matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True).contiguous()
     return Adapter(matrices, scale_of(config))

@@ -1,6 +1,7 @@
 """A transformers causal language model, split into its backbone and its head."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from arbor.modeling.tree_pass import TreePass
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 AttentionKind = Callable[[list[Branch]], Attention[Any]]
+Product = Callable[[Tensor], Tensor]
 
 T = TypeVar("T")
 
@@ -50,8 +52,10 @@ class LanguageModel:
         self.adapter = Adapter()
         # Whether logits keep the precision that 16 bits would round away.
         self.fp32_head = False
+        # Faster ways to compute some of the linear layers.
+        self.products: dict[nn.Module, Product] = {}
         for layer in self.linear_layers.values():
-            layer.register_forward_hook(self._adapt)
+            vars(layer)["forward"] = partial(self._linear, layer, layer.forward)
         window = getattr(self.config, "sliding_window", None)
         self.layer_types = getattr(self.config, "layer_types", None) or (
             ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
@@ -63,8 +67,8 @@ class LanguageModel:
         self.recurrent = False
         self.takes_trees = switch_to_trees(self)
 
-    def _adapt(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return self.adapter.added_to(output, layer, inputs[0])
+    def _linear(self, layer: nn.Module, own: Product, input: Tensor) -> Tensor:
+        return self.adapter.apply(layer, self.products.get(layer, own), input)
 
     def run(self, compute: Callable[[], T]) -> T:
         """All use of the model for one micro-batch. A sharded model must know where that begins and ends."""
@@ -113,14 +117,14 @@ class LanguageModel:
             lost = torch.addmm(product, states, head.weight.T, beta=-1)
         return rounded.float() + lost
 
-    def load_weights(self, folder: Path) -> None:
-        """Replace every weight in place, or raise and change none."""
-        weights = _read(folder, self.dtype).state_dict()
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        """For `assign`. Those in the model's dtype stay mapped from their files."""
+        weights: dict[str, Tensor] = _read(folder, self.dtype).state_dict()
         if _shapes(weights) != _shapes(self.module.state_dict()):
             raise InvalidInput(f"{folder} holds a model of another shape")
-        self._assign(weights)
+        return weights
 
-    def _assign(self, weights: dict[str, Tensor]) -> None:
+    def assign(self, weights: dict[str, Tensor]) -> None:
         self.module.load_state_dict(weights)
 
 

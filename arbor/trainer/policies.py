@@ -162,7 +162,7 @@ class FullPolicy(Policy):
         self._tokenizer.save_pretrained(folder)
 
     def read_weights(self, folder: Path) -> None:
-        self._model.load_weights(folder)
+        self._model.assign(self._model.read_weights(folder))
 
 
 class LoraPolicy(Policy):
@@ -177,7 +177,7 @@ class LoraPolicy(Policy):
             name: nn.Parameter(tensor.to(base.device, torch.float32, copy=True))
             for name, tensor in tensors.items()
         }
-        self._adapter = self._adapter_of(parameters, base.frozen)
+        self._adapter_of(parameters, base.frozen)  # Refuses one that does not fit.
         # The adapter that training began from, if any. It stays in main memory until a loss needs it.
         self._reference: dict[str, Tensor] = {}
         super().__init__(base, settings, parameters)
@@ -187,7 +187,7 @@ class LoraPolicy(Policy):
         return Adapter(paired(tensors, model.linear_layers, rank), scale_of(self._config))
 
     def current(self) -> LanguageModel:
-        self.base.frozen.adapter = self._adapter
+        self.base.frozen.adapter = self._adapter_of(self.parameters, self.base.frozen)
         return self.base.frozen
 
     def reference(self) -> LanguageModel:

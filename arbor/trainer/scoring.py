@@ -13,6 +13,8 @@ from arbor.protocol.messages import Turn
 
 # 64 MiB in fp32.
 LOGITS_PER_CHUNK = 2**24
+# The backward pass computes the logits of all earlier chunks again.
+_CHUNKS_KEPT = 2
 
 
 def score(
@@ -34,7 +36,7 @@ def score(
 
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
     counts = np.bincount(rows // size).tolist()
-    *chunks, last = zip(
+    chunks = zip(
         states[send(places[firsts], model.device)].split(size),
         send(temperatures[firsts], model.device, torch.float32).split(size),
         ([masks[n] for n in mask_numbers[firsts[at : at + size]]] for at in range(0, len(firsts), size)),
@@ -42,9 +44,13 @@ def score(
         send(targets[order], model.device).split(counts),
         strict=True,
     )
-    # The backward pass recomputes each chunk's logits, except the last one's, which it needs at once.
-    scored = [checkpoint(_score_chunk, model, *chunk, use_reentrant=False) for chunk in chunks]
-    logprobs, entropies = zip(*scored, _score_chunk(model, *last), strict=True)
+    scored = [
+        _score_chunk(model, *chunk)
+        if number >= len(counts) - _CHUNKS_KEPT
+        else checkpoint(_score_chunk, model, *chunk, use_reentrant=False)
+        for number, chunk in enumerate(chunks)
+    ]
+    logprobs, entropies = zip(*scored, strict=True)
     unsort = send(order.argsort(), model.device)
     return torch.cat(logprobs)[unsort], torch.cat(entropies)[unsort]
 
@@ -70,7 +76,7 @@ def _score_chunk(
     rows: Tensor,
     targets: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    logprobs = restricted(model.logits(states) / temperatures[:, None], masks).log_softmax(-1)
+    logprobs = restricted(model.logits(states).div_(temperatures[:, None]), masks).log_softmax(-1)
     chosen = logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
     # Last, since a recomputation stops once it has what the gradient needs.
     with torch.no_grad():

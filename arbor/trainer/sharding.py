@@ -55,7 +55,7 @@ class ShardedModel(LanguageModel):
         return result
 
     @torch.no_grad()
-    def _assign(self, weights: dict[str, Tensor]) -> None:
+    def assign(self, weights: dict[str, Tensor]) -> None:
         for name, tensor in self.module.state_dict().items():
             tensor.copy_(part_of(weights[name], like=tensor))
 

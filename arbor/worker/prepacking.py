@@ -1,26 +1,49 @@
-"""Weights laid out once for the CPU's kernels, which otherwise do that again in every product."""
+"""Copies of the weights, laid out once for the CPU's kernels, which otherwise do that in every product."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.model import LanguageModel
+from arbor.modeling.model import LanguageModel, Product
 
 _USUAL_BATCH = 32
+# Of a matrix's norm. fp32's own sums round as much.
+_NEGLIGIBLE = 1e-6
 
 
-def prepack(model: LanguageModel) -> None:
-    """It makes a copy, so call it again when the weights change. torch.compile uses the same operators."""
+def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict[nn.Module, Product]:
+    """What the model's linear layers compute once it has these weights."""
     on_cpu = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    if on_cpu and (
+    if not on_cpu or not (
         model.dtype == torch.float32
         or (model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     ):
-        for layer in model.linear_layers.values():
-            if type(layer) is nn.Linear:
-                packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_BATCH)
-                vars(layer)["forward"] = partial(_linear, packed, layer.bias)
+        return {}
+    return {
+        layer: _packed(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+        for name, layer in model.linear_layers.items()
+        if type(layer) is nn.Linear
+    }
+
+
+def _packed(weight: Tensor, bias: Tensor | None) -> Product:
+    bias = None if bias is None else bias.clone()
+    # Decoding waits for memory. Most weights were published in 16 bits, and this kernel reads them so, and
+    # still computes in fp32.
+    if weight.dtype == torch.float32 and torch.backends.quantized.engine == "x86" and _fits_fp16(weight):
+        return partial(_from_fp16, torch.ops.quantized.linear_prepack_fp16(weight, bias))
+    return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_BATCH), bias)
+
+
+def _fits_fp16(weight: Tensor) -> bool:
+    return all((rows.half() - rows).norm() <= _NEGLIGIBLE * rows.norm() for rows in weight.split(1024))
+
+
+def _from_fp16(weight: torch.ScriptObject, input: Tensor) -> Tensor:
+    output: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(input, weight)
+    return output
 
 
 def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
 from arbor.worker.decoding import Stopping, append_tokens
-from arbor.worker.prepacking import prepack
+from arbor.worker.prepacking import packed_products
 from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.runners import RowRunner, Runner
 from arbor.worker.sequence import GenerateRequest, Sequence
@@ -50,7 +50,7 @@ class Scheduler:
         end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
         self._stopping = Stopping(tokenizer, end_tokens)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
-        prepack(model)
+        model.products = packed_products(model, model.module.state_dict())
         self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
         self._sequences: list[Sequence] = []
         self._steps = itertools.count(1)
@@ -131,8 +131,8 @@ class Scheduler:
 
         def update(reply: Reply) -> None:
             self._flush()
-            self._model.load_weights(folder)
-            prepack(self._model)
+            self._model.assign(weights := self._model.read_weights(folder))
+            self._model.products = packed_products(self._model, weights)
             self.weight_version = version or self.weight_version
             reply.set_result({})
 
