@@ -49,6 +49,7 @@ async def assembled(
         RunContext(
             limits=limits,
             save_seconds=config.training.save_seconds,
+            publishes_in_memory=config.inference.publish_in_memory and not config.ray,
             database=database,
             folders=folders,
             catalog=catalog,

@@ -85,6 +85,7 @@ class InferenceConfig(Section):
     args: Words = Field(default_factory=list)
     max_total_tokens: PositiveInt | None = None
     release_cache: bool | None = None
+    publish_in_memory: bool = True
 
 
 class TrainingConfig(Section):

@@ -1,6 +1,8 @@
 """What is in a checkpoint's folder, for the processes that write it and those that read it."""
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# Ranks write published full weights side by side, each into a folder with this name and its number.
+PART_FOLDER = "part-"
 MANIFEST_FILE = "arbor.json"
 # A folder of its own, since SGLang reads every safetensors file beside the weights as weights.
 TRAINING_FOLDER = "training"

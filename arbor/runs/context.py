@@ -22,6 +22,8 @@ class RunContext:
     limits: Limits
     # The least time between two saves of a run's state.
     save_seconds: float
+    # Whether the trainer and the workers all see this machine's shared memory.
+    publishes_in_memory: bool
     database: Database
     folders: Folders
     catalog: Catalog

@@ -59,7 +59,8 @@ class Learner(ABC):
             micro_batch_tokens=batches.tokens,
         )
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)
-        self._publisher = Publisher(journal, self._trainer, self.policy, self._folders)
+        in_memory = plan.version_bytes if spec.exclusive and context.publishes_in_memory else 0
+        self._publisher = Publisher(journal, self._trainer, self.policy, self._folders, in_memory)
         index = CheckpointIndex(journal, context.database, self._folders, context.limits.snapshots)
         self._saver = CheckpointSaver(
             journal, index, self._trainer, self._folders, model, options, context.save_seconds
@@ -136,3 +137,4 @@ class Learner(ABC):
         else:
             self._policies.release(self.policy, cause or ended(record))
         await self._trainer.release()
+        await self._publisher.close()

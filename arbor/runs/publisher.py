@@ -1,5 +1,6 @@
 """Getting a run's weights from its trainer to its workers, version by version."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -11,14 +12,21 @@ from arbor.errors import InvalidInput, WorkersFailed
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.policy import Policy
+from arbor.store import shared_memory
 from arbor.store.folders import Folders, discard
 
 log = logging.getLogger(__name__)
 
 
 class Publisher:
-    def __init__(self, journal: Journal, trainer: TrainerLease, policy: Policy, folders: Folders) -> None:
+    def __init__(
+        self, journal: Journal, trainer: TrainerLease, policy: Policy, folders: Folders, memory_bytes: int
+    ) -> None:
+        """`memory_bytes` is the size of a version that may be kept in memory, or else 0."""
         self._journal, self._trainer, self._policy, self._folders = journal, trainer, policy, folders
+        self._memory_bytes = memory_bytes
+        # Folders in memory, the newest last.
+        self._in_memory: list[Path] = []
         # Both are on the monotonic clock.
         self.last_step_at = 0.0
         self._step_began = time.monotonic()
@@ -71,9 +79,26 @@ class Publisher:
                 raise
             # Workers have taken this run's weights before, so the trouble is theirs.
             raise WorkersFailed(str(error)) from None
+        if folder:
+            # The workers have the new weights, and no sample runs on older full weights.
+            older, self._in_memory = self._in_memory[:-1], self._in_memory[-1:]
+            await discard(*older)
 
     async def _write(self, version: int) -> Path:
         folder = self._folders.version(self._journal.record.id, version)
+        memory = shared_memory.new_folder(self._folders, self._memory_bytes) if self._memory_bytes else None
+        self._in_memory += [memory] if memory else []
         async with self._folders.writing(folder, sync=False) as staging:
-            await self._trainer.write_for_sampling(staging)
+            await self._trainer.write_for_sampling(memory or staging)
+            if memory:
+                shared_memory.link(memory, staging)
         return folder
+
+    async def close(self) -> None:
+        """Move the last version to the disk, since it outlives the run."""
+        record = self._journal.record
+        if record.keeps_weights and record.weights_version is not None and self._in_memory:
+            last = self._folders.version(record.id, record.weights_version)
+            if not await asyncio.to_thread(shared_memory.move_to_disk, self._folders, last):
+                return
+        await discard(*self._in_memory)

@@ -32,6 +32,7 @@ from arbor.runs.trainers import Trainers
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.records import RunRecord
+from arbor.store.weights import join_parts
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -136,6 +137,7 @@ class TrainerLease:
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))
+        await asyncio.to_thread(join_parts, folder)
 
     async def write_checkpoint(self, folder: Path, optimizer: bool = True) -> None:
         await self._perform(Save(self._id, str(folder), optimizer))

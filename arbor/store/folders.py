@@ -95,6 +95,9 @@ class Folders:
     def version(self, run_id: str, number: int) -> Path:
         return self._runs / run_id / "versions" / str(number)
 
+    def all_versions(self) -> list[Path]:
+        return list(self._runs.glob("*/versions/*"))
+
     def state(self, run_id: str, step: int) -> Path:
         """A checkpoint that only recovery reads."""
         return self._runs / run_id / "state" / str(step)

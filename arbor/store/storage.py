@@ -12,6 +12,7 @@ import psutil
 
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
+from arbor.store import shared_memory
 from arbor.store.database import Database, read_records
 from arbor.store.files import Files
 from arbor.store.folders import Folders
@@ -43,6 +44,7 @@ class Storage:
                     opened.enter_context(_locked(Path(f"{_linked(root / DATABASE_FILE)}.lock")))
                 self.folders = Folders(root)
                 self.folders.tidy()
+                shared_memory.tidy(self.folders)
                 self.database = opened.enter_context(
                     closing(Database(root / DATABASE_FILE, self.folders, limits, decode_record))
                 )

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from arbor.errors import InvalidInput
 from arbor.protocol.adapter_files import NOT_FOR_TEXT, bare_name
+from arbor.protocol.filenames import PART_FOLDER
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -32,6 +33,23 @@ def shapes_in(file: Path) -> Shapes:
             return {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
     except SafetensorError as error:
         raise InvalidInput(f"{file} is damaged: {error}") from None
+
+
+def join_parts(folder: Path) -> None:
+    """Make one model's folder of the parts that several ranks have written into it, if they have."""
+    files: dict[str, str] = {}
+    for part in sorted(folder.glob(f"{PART_FOLDER}*")):
+        for file in list(part.iterdir()):
+            if file.suffix == ".safetensors":
+                files |= dict.fromkeys(shapes_in(file), name := f"{part.name}-{file.name}")
+                file.rename(folder / name)
+            else:
+                file.replace(folder / file.name)
+        part.rmdir()
+    if files:
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": files})
+        )
 
 
 def fingerprint(folder: Path) -> str:

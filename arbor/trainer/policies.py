@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,11 +28,17 @@ from arbor.protocol.adapter_files import (
     rank_and_alpha,
     scale_of,
 )
-from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER_FILE, REFERENCE_FILE
+from arbor.protocol.filenames import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    OPTIMIZER_FILE,
+    PART_FOLDER,
+    REFERENCE_FILE,
+)
 from arbor.protocol.messages import Create, Lora, Scorer, TeacherFolders
 from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
-from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank
+from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank, rank_and_ranks
 from arbor.trainer.targets import target_names
 
 log = logging.getLogger(__name__)
@@ -126,7 +133,7 @@ class Policy(ABC):
     def write_weights(self, folder: Path, exact: bool) -> None:
         """Write a folder that transformers or PEFT loads. Unless `exact`, it need only suit sampling.
 
-        Every rank calls this, and the first writes.
+        Every rank calls this.
         """
 
     @abstractmethod
@@ -150,19 +157,29 @@ class FullPolicy(Policy):
         return self._model
 
     def write_weights(self, folder: Path, exact: bool) -> None:
-        dtype = torch.float32 if exact else self.base.dtype
+        module, dtype = self._model.module, torch.float32 if exact else self.base.dtype
+        # A checkpoint is the same with any number of ranks. What is published, they write side by side.
+        rank, ranks = rank_and_ranks()
+        writers = 1 if exact else ranks
         # Tied weights must stay one tensor for transformers to see the tie.
-        copies = {parameter: gathered(parameter, dtype) for parameter in self.parameters.values()}
-        if not is_first_rank():
-            return
-        weights = self._model.module.state_dict(keep_vars=True)
-        self._model.module.save_pretrained(
-            folder, state_dict={name: copies.get(tensor, tensor) for name, tensor in weights.items()}
-        )
-        self._tokenizer.save_pretrained(folder)
+        copies = {
+            each: gathered(each, dtype, _writer(name, writers)) for name, each in self.parameters.items()
+        }
+        weights = module.state_dict(keep_vars=True).items()
+        if own := {name: copies.get(each, each) for name, each in weights if _writer(name, writers) == rank}:
+            vars(module)["should_save_on_this_rank"] = bool  # Otherwise only the first rank would.
+            module.save_pretrained(folder / f"{PART_FOLDER}{rank}" if writers > 1 else folder, state_dict=own)
+        if rank == 0:
+            self._tokenizer.save_pretrained(folder)
 
     def read_weights(self, folder: Path) -> None:
         self._model.assign(self._model.read_weights(folder))
+
+
+def _writer(name: str, writers: int) -> int:
+    """A layer stays together, since transformers may join or split its tensors as it saves them."""
+    layer = re.search(r"\.(\d+)\.", name)
+    return (int(layer[1]) + 1) % writers if layer else 0
 
 
 class LoraPolicy(Policy):

@@ -60,16 +60,20 @@ class ShardedModel(LanguageModel):
             tensor.copy_(part_of(weights[name], like=tensor))
 
 
+def rank_and_ranks() -> tuple[int, int]:
+    return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+
+
 def is_first_rank() -> bool:
-    return not distributed.is_initialized() or distributed.get_rank() == 0
+    return rank_and_ranks()[0] == 0
 
 
-def gathered(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The whole tensor, on the first rank's CPU. The other ranks help, and keep nothing."""
+def gathered(tensor: Tensor, dtype: torch.dtype | None = None, on_rank: int = 0) -> Tensor:
+    """The whole tensor, on one rank's CPU. The other ranks help, and keep nothing."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         tensor = tensor.to(dtype or tensor.dtype).full_tensor()  # type: ignore[attr-defined]
-    return tensor.to("cpu" if is_first_rank() else "meta", dtype)
+    return tensor.to("cpu" if rank_and_ranks()[0] == on_rank else "meta", dtype)
 
 
 def part_of(whole: Tensor, like: Tensor) -> Tensor:

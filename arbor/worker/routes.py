@@ -77,6 +77,13 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
     async def flush_cache() -> dict[str, Any]:
         return await succeed(scheduler.flush_cache())
 
+    @keyed.post("/stage_weights")
+    async def stage_weights(model_path: Text) -> dict[str, Any]:
+        """Not one of SGLang's. It leaves the next `update_weights_from_disk` only one copy to make."""
+        weights = await asyncio.wrap_future(scheduler.read_weights(Path(model_path)))
+        await asyncio.to_thread(scheduler.stage_weights, Path(model_path), weights)
+        return {"success": True}
+
     @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
         model_path: Text, weight_version: Annotated[str | None, Body()] = None

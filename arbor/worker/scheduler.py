@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from arbor.errors import ArborError, InvalidInput
 from arbor.modeling.adapters import Adapter, read_adapter
 from arbor.modeling.grammars import Grammars
-from arbor.modeling.model import LanguageModel
+from arbor.modeling.model import LanguageModel, Product
 from arbor.modeling.tensors import empty_cache
 from arbor.worker.decoding import Stopping, append_tokens
 from arbor.worker.prepacking import packed_products
@@ -53,6 +54,7 @@ class Scheduler:
         model.products = packed_products(model, model.module.state_dict())
         self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
         self._sequences: list[Sequence] = []
+        self._staged: dict[Path, tuple[dict[str, Tensor], dict[nn.Module, Product]]] = {}
         self._steps = itertools.count(1)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
@@ -126,13 +128,23 @@ class Scheduler:
 
         return self._submit(flush)
 
+    def read_weights(self, folder: Path) -> Reply:
+        """Between passes, since transformers changes torch's default dtype while it reads."""
+        return self._submit(lambda reply: reply.set_result(self._model.read_weights(folder)))
+
+    def stage_weights(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        """This takes long, and is done in the caller's thread."""
+        self._staged = {folder: (weights, packed_products(self._model, weights))}
+
     def update_weights(self, folder: Path, version: str | None) -> Reply:
         """Earlier requests finish on the old weights, and later ones wait for the new."""
 
         def update(reply: Reply) -> None:
             self._flush()
-            self._model.assign(weights := self._model.read_weights(folder))
-            self._model.products = packed_products(self._model, weights)
+            if folder not in self._staged:
+                self.stage_weights(folder, self._model.read_weights(folder))
+            weights, self._model.products = self._staged.pop(folder)
+            self._model.assign(weights)
             self.weight_version = version or self.weight_version
             reply.set_result({})
 

@@ -1,30 +1,39 @@
 """Runs the parts of the benchmark, and prints each figure as a median with its range."""
 
 import argparse
+import asyncio
+import json
+import multiprocessing
 import os
+import shlex
+import signal
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
-from arbor.cli.demo_task import held_out_trips
+from arbor.cli.demo_task import Trip, held_out_trips
 from arbor.cli.learning_demo import MODEL
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
 from arbor.processes.sites import ALLOCATOR_SETTINGS
 from arbor.sampling.workers.engines import engines_for
-from scripts.bench import agent_shape, machine, server_cost, workloads
+from arbor.store.shared_memory import SHARED_MEMORY
+from scripts.bench import adapter_cost, agent_shape, machine, publishing, server_cost, workloads
 from scripts.bench.arbor_side import ArborSide
+from scripts.bench.learning import HELD_OUT, MAX_TOKENS, SCORE_TO_REACH, STEPS_PER_EVALUATION
 from scripts.bench.trl_side import TrlSide
-from scripts.bench.workloads import DSPY, LONG, MEMORY, Shape
+from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMORY, Shape
 
-PARTS = ["dspy", "long", "demo", "memory", "server", "agent", "scaling", "sharing", "dashboard"]
-STEPS_PER_EVALUATION = 2
+PARTS = ["dspy", "long", "hybrid", "agent", "demo", "adapter", "publishing", "memory"]
+PARTS += ["server", "episodes", "scaling", "sharing", "dashboard"]
 
 
 def spread(figures: Iterable[float]) -> str:
@@ -53,6 +62,14 @@ class Bench:
         """40 prompt tokens, 20 to 200 new"""
         self._race(LONG)
 
+    def hybrid(self) -> None:
+        """the DSPy shape on a random model of 60M parameters, with Qwen3.5's layers"""
+        replace(self, model=machine.random_hybrid(self.scratch / "hybrid", self.model)).dspy()
+
+    def agent(self) -> None:
+        """one group of five turns: 1,040 prompt tokens, then 16 to 32 new and a result of 24 in each"""
+        self._race(AGENT)
+
     def _race(self, shape: Shape) -> None:
         workload, peak = (
             shape.on(self.model, self.device, self.dtype),
@@ -73,6 +90,9 @@ class Bench:
         report_split("TRL", theirs)
         ratios = (their["step"] / our["step"] for our, their in zip(ours, theirs, strict=True))
         print(f"  Arbor is {spread(ratios)} times as fast")
+        print(
+            f"  It computes {arbor.metrics['computed_tokens'] / arbor.metrics['distinct_tokens']:.2f} times the distinct tokens"
+        )
         print(f"  Publishing, and one token for a short prompt: {spread(handovers)} % of a step")
         print(f"  Resident memory, summed peaks: Arbor {memory[0]:.2f} GiB, TRL {memory[1]:.2f} GiB")
         needed = machine.least_operations(self.model, workload.prompt_tokens, workload.completion_tokens)
@@ -81,27 +101,62 @@ class Bench:
 
     def demo(self) -> None:
         """from the start of the process to a held-out score of 0.8"""
-        times = [
-            [self._time_to_learn(kind, seed) for kind in (ArborSide, TrlSide)] for seed in range(self.rounds)
-        ]
+        times = [(self._arbor_learns(seed), self._trl_learns(seed)) for seed in range(self.rounds)]
+        for name, seconds in zip(("Arbor", "TRL"), zip(*times, strict=True), strict=True):
+            print(f"  {name}: {spread(seconds)} s")
         print(f"  Arbor is {spread(theirs / ours for ours, theirs in times)} times as fast")
 
-    def _time_to_learn(self, kind: type[ArborSide | TrlSide], seed: int) -> float:
-        workload, trips = workloads.demo(self.model, self.device, self.dtype, seed), held_out_trips(64)
+    def _arbor_learns(self, seed: int) -> float:
+        options = {"lora_config": LORA, "learning_rate": LEARNING_RATE, "steps": workloads.MOST_STEPS}
+        options |= {"seed": seed, "storage_path": str(self.scratch / f"learning-{seed}")}
+        command = [sys.executable, "-m", "scripts.bench.learning", self.model, json.dumps(options)]
         started = time.perf_counter()
-        with closing(kind(workload)) as side:
-            ready = time.perf_counter() - started
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+            for line in (line for line in child.stdout if line.startswith("Reached")):
+                seconds = time.perf_counter() - started
+                child.send_signal(signal.SIGINT)
+                child.communicate()
+                print(f"  Arbor, seed {seed}: {seconds:.1f} s, {line.split()[-1]} steps")
+                return seconds
+        raise RuntimeError(f"Arbor did not learn: {shlex.join(command)}")
+
+    def _trl_learns(self, seed: int) -> float:
+        workload, trips = workloads.demo(self.model, self.device, self.dtype, seed), held_out_trips(HELD_OUT)
+        started = time.perf_counter()
+        with closing(TrlSide(workload)) as side:
             for step in range(1, len(workload.steps)):
                 side.step()
                 if step % STEPS_PER_EVALUATION == 0:
-                    answers = side.answer([trip.messages for trip in trips], max_tokens=6)
-                    if fmean(trip.is_exact(a) for trip, a in zip(trips, answers, strict=True)) >= 0.8:
-                        seconds = time.perf_counter() - started
+                    answers = side.answer([trip.messages for trip in trips], MAX_TOKENS)
+                    if fmean(map(Trip.is_exact, trips, answers)) >= SCORE_TO_REACH:
                         print(
-                            f"  {side.name}, seed {seed}: {seconds:.1f} s: {ready:.1f} to start, {step} steps"
+                            f"  TRL, seed {seed}: {(seconds := time.perf_counter() - started):.1f} s, {step} steps"
                         )
                         return seconds
-        raise RuntimeError(f"{kind.name} did not learn")
+        raise RuntimeError("TRL did not learn")
+
+    def adapter(self) -> None:
+        """what a rank-8 adapter adds to the built-in worker's time"""
+        costs = adapter_cost.ratios(self.model, self.device, self.dtype, self.scratch, 3 * self.rounds)
+        for name, ratios in costs.items():
+            print(f"  {name}: {spread(100 * (ratio - 1) for ratio in ratios)} %")
+
+    def publishing(self) -> None:
+        """full weights of a random model with 1B parameters, from the trainer to a worker"""
+        model = machine.random_model(self.scratch / "billion", **machine.BILLION)
+        with tempfile.TemporaryDirectory(dir=SHARED_MEMORY) as memory:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                arguments = model, self.device, self.dtype, Path(memory), self.rounds
+                writes = apart.submit(publishing.writes, *arguments).result()
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                copy = apart.submit(publishing.one_copy, Path(memory)).result()
+            reloads, stops = zip(
+                *asyncio.run(publishing.stops(model, Path(memory), self.scratch, self.rounds)), strict=True
+            )
+        print(f"  Writing takes {spread(writes)} s, and reloading {spread(reloads)} s")
+        print(
+            f"  Sampling stops for {spread(stops)} s, or {spread(stop / copy for stop in stops)} copies in memory"
+        )
 
     def memory(self) -> None:
         """one step on 8 x 4,096 tokens, with a tiny model of 151,936 tokens on the CPU"""
@@ -124,7 +179,7 @@ class Bench:
         figures = server_cost.milliseconds_per_request(DSPY.on(self.model, "cpu", "float32"), self.rounds)
         print(f"  {spread(figures)} ms of the server's CPU time a request")
 
-    def agent(self) -> None:
+    def episodes(self) -> None:
         """the server's cost of a step of 128 rollouts with 5 and with 50 turns, on a tiny model"""
         short, long = map(agent_shape.cost_of_step, (5, 50))
         for name in ("stored_bytes", "zmq_bytes", "added_memory"):
@@ -170,14 +225,14 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m scripts.bench",
-        description="Arbor against TRL without vLLM. All parts take about an hour on two cores.\n\n"
+        description="Arbor against TRL without vLLM. All parts take about two hours on two cores.\n\n"
         + "\n".join(f"{name:9} {getattr(Bench, name).__doc__}" for name in PARTS),
         epilog="docs/performance.md has the method.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     parser.add_argument(
-        "--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20", help="default: 3"
+        "--rounds", type=int, choices=range(1, 21), default=5, metavar="1..20", help="default: 5"
     )
     parser.add_argument(
         "--model", default=MODEL, help="a hub name, a folder, or `random` for 1.5B parameters"

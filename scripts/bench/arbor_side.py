@@ -43,12 +43,11 @@ class ArborSide:
         sampled = time.perf_counter()
         for batch in batches:
             ok(self._server.grpo("step", job_id=self._run.job_id, batch=batch))
-        metrics = self._run.update_model().metrics
+        self.metrics = metrics = self._run.update_model().metrics
         step = time.perf_counter() - started
-        if not groups[0].trip:
-            assert metrics["completion_tokens"] == sum(sum(group.lengths) for group in groups)
-            assert metrics["grad_norm"] > 0
-            assert not metrics["skipped_groups"]
+        assert metrics["completion_tokens"] == sum(group.turns * sum(group.lengths) for group in groups)
+        assert metrics["grad_norm"] > 0
+        assert not metrics["skipped_groups"]
         split = {"sample": sampled - started, "train": metrics["train_seconds"]}
         split["publish"] = metrics["publish_seconds"]
         return {"step": step} | split | {"the rest": step - sum(split.values())}
@@ -58,13 +57,18 @@ class ArborSide:
             return [text_item(t, group.reward(i, t), group.messages) for i, t in enumerate(group.written)]
 
         def one(index: int) -> dict[str, object]:
-            (sample,) = self._run.sample(
-                group.messages,
-                max_tokens=group.lengths[index],
-                ignore_eos=not group.trip,
-                seed=hash((self._seed, step, index)),
-            )
-            return {"sample_ids": [sample.id], "reward": group.reward(index, sample.text)}
+            messages, ids = list(group.messages), []
+            for result in [*group.results[index], ""]:
+                seed = hash((self._seed, step, index, len(ids)))
+                (sample,) = self._run.sample(
+                    messages, max_tokens=group.lengths[index], ignore_eos=True, seed=seed
+                )
+                messages += [
+                    {"role": "assistant", "content": sample.text},
+                    {"role": "user", "content": result},
+                ]
+                ids.append(sample.id)
+            return {"sample_ids": ids, "reward": group.reward(index, sample.text)}
 
         with ThreadPoolExecutor(GROUP_SIZE) as threads:
             return list(threads.map(one, range(GROUP_SIZE)))

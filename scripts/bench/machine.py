@@ -15,6 +15,15 @@ from tests import tiny
 # Qwen2.5-1.5B's shape.
 LARGE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "head_dim": 128}
 LARGE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "initializer_range": 0.02}
+# Qwen3.5's layers in their usual proportions, at 60M parameters.
+HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "head_dim": 256}
+HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 1, "initializer_range": 0.02}
+HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "tie_word_embeddings": True}
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+HYBRID |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2}
+# Twelve of Llama 3.2 1B's layers, which make 1.04B parameters with the larger vocabulary.
+BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 12, "head_dim": 64}
+BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8, "initializer_range": 0.02}
 
 
 def first_gpu_only() -> dict[str, str]:
@@ -25,6 +34,15 @@ def first_gpu_only() -> dict[str, str]:
 def random_model(folder: Path, **shape: float) -> str:
     transformers.logging.disable_progress_bar()
     return str(tiny.make_model(folder, vocab_size=151_936, max_position_embeddings=8192, **shape))
+
+
+def random_hybrid(folder: Path, like: str) -> str:
+    """With the other model's tokenizer, and saved in bf16 as published models are."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(like)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+    tiny.load(tiny.make_model(folder, "qwen3_5_text", **HYBRID, **sizes)).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def matmul_peak(device: str, dtype: str) -> float:

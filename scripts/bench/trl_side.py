@@ -14,6 +14,7 @@ from scripts.bench.workloads import GROUP_SIZE, LEARNING_RATE, LORA, Group, Mess
 
 # Rows in one forward and backward pass. On a CPU, 4 was faster than 1, 2 and 8.
 MICRO_BATCH = {"cpu": 4, "cuda": 32}
+_RESULT = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
 class TrlSide:
@@ -65,7 +66,7 @@ def _train(workload: Workload, thrifty: bool, pipe: Connection) -> None:
 
     sys.stdout = sys.stderr
     transformers.logging.disable_progress_bar()
-    first, marks = workload.steps[0], {}
+    first, marks, converses = workload.steps[0], {}, workload.steps[-1][0].turns > 1
     model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model, padding_side="left")
 
@@ -82,7 +83,7 @@ def _train(workload: Workload, thrifty: bool, pipe: Connection) -> None:
 
     def reward(completions: list[Messages], completion_ids: list[list[int]], **_: Any) -> list[float]:
         marks["sampled"] = now()
-        assert first[0].trip or list(map(len, completion_ids)) == lengths()
+        assert first[0].trip or converses or list(map(len, completion_ids)) == lengths()
         pairs = zip(current(), completions, strict=True)
         return [group.reward(index, reply["content"]) for (group, index), (reply,) in pairs]
 
@@ -100,6 +101,24 @@ def _train(workload: Workload, thrifty: bool, pipe: Connection) -> None:
             "completion_ids": tokenizer(texts, add_special_tokens=False)["input_ids"],
             "logprobs": None,
         }
+
+    def converse(prompts: list[Messages], _: object) -> dict[str, Any]:
+        """As TRL's own loop for tools does: each turn reads its whole prompt, and an episode is one row."""
+        starts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+        rows, masks = [list(start) for start in starts], [[] for _ in starts]
+        for results in zip(*([*group.results[index], ""] for group, index in current()), strict=True):
+            inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(model.device)
+            marks.pop("prompt", None)
+            made = model.generate(**inputs, generation_config=trainer.generation_config)
+            replies = made[:, inputs["input_ids"].shape[1] :].tolist()
+            for row, mask, reply, length, result in zip(
+                rows, masks, replies, lengths(), results, strict=True
+            ):
+                told = tokenizer.encode(result and _RESULT.format(result), add_special_tokens=False)
+                row += reply[:length] + told
+                mask += [1] * length + [0] * len(told)
+        completions = [row[len(start) :] for row, start in zip(rows, starts, strict=True)]
+        return {"prompt_ids": starts, "completion_ids": completions, "logprobs": None, "env_mask": masks}
 
     def answer(prompts: list[Messages], max_tokens: int) -> list[str]:
         inputs = tokenizer.apply_chat_template(
@@ -153,7 +172,7 @@ def _train(workload: Workload, thrifty: bool, pipe: Connection) -> None:
         datasets.Dataset.from_list(prompts),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(**LORA, task_type="CAUSAL_LM"),
-        rollout_func=written if first[0].written else None,
+        rollout_func=written if first[0].written else converse if converses else None,
         callbacks=[TakeTurns()],
     )
     trainer.train()

@@ -23,6 +23,12 @@ class Group:
     trip: Trip | None = None
     # Completions that are trained on in place of samples.
     written: list[str] = field(default_factory=list)
+    # For each rollout, what it is told after each turn but its last. Its replies are equally long.
+    results: list[list[str]] = field(default_factory=lambda: [[]] * GROUP_SIZE)
+
+    @property
+    def turns(self) -> int:
+        return 1 + len(self.results[0])
 
     def reward(self, index: int, text: str) -> float:
         return self.trip.reward(text) if self.trip else float(index)
@@ -40,8 +46,9 @@ class Workload:
 
     @property
     def completion_tokens(self) -> int:
-        """In an average step."""
-        return sum(sum(group.lengths) for groups in self.steps for group in groups) // len(self.steps)
+        """In an average step after the first."""
+        steps = self.steps[1:]
+        return sum(group.turns * sum(group.lengths) for groups in steps for group in groups) // len(steps)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,9 @@ class Shape:
     longest: int
     groups: int = 4
     sampled: bool = True
+    turns: int = 1
+    # The tokens of a tool's result.
+    result: int = 0
 
     def on(self, model: str, device: str, dtype: str) -> Workload:
         tokenizer, chance = transformers.AutoTokenizer.from_pretrained(model), random.Random(0)
@@ -72,14 +82,21 @@ class Shape:
         def group() -> Group:
             lengths = [chance.randint(self.shortest, self.longest) for _ in range(GROUP_SIZE)]
             written = [] if self.sampled else [text(length - 1) for length in lengths]
-            return Group(chat(system, text(self.own - max(0, frame - self.shared))), lengths, written=written)
+            results = [[text(self.result) for _ in range(self.turns - 1)] for _ in lengths]
+            return Group(
+                chat(system, text(self.own - max(0, frame - self.shared))), lengths, None, written, results
+            )
 
         steps = [[group() for _ in range(self.groups)] for _ in range(MOST_STEPS)]
-        return Workload(model, device, dtype, steps, self.shared + self.groups * self.own)
+        if self.sampled:  # The first step only warms up, so it is short.
+            steps[0] = [Group(chat("", text(8)), [4] * GROUP_SIZE) for _ in range(self.groups)]
+        results = GROUP_SIZE * (self.turns - 1) * self.result
+        return Workload(model, device, dtype, steps, self.shared + self.groups * (self.own + results))
 
 
 DSPY = Shape(shared=400, own=40, shortest=16, longest=32)
 LONG = Shape(shared=0, own=40, shortest=20, longest=200)
+AGENT = Shape(shared=1000, own=40, shortest=16, longest=32, groups=1, turns=5, result=24)
 MEMORY = Shape(shared=0, own=96, shortest=4000, longest=4000, groups=1, sampled=False)
 
 

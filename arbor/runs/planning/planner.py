@@ -44,11 +44,17 @@ class RunPlan:
         return trainer.holds_base_model or room >= trainer.base_model_bytes
 
     @property
+    def version_bytes(self) -> int:
+        return (
+            4 * self.trainer.adapter_parameters or BYTES[self.workload.dtype] * self.workload.size.parameters
+        )
+
+    @property
     def disk_bytes(self) -> int:
         """A version or a saved state goes only once the next is whole, so there are two of each."""
-        adapter, size = self.trainer.adapter_parameters, self.workload.size
-        version = 4 * adapter or BYTES[self.workload.dtype] * size.parameters
-        return 2 * (version + 12 * (adapter or size.parameters))
+        return 2 * (
+            self.version_bytes + 12 * (self.trainer.adapter_parameters or self.workload.size.parameters)
+        )
 
 
 class Planner:

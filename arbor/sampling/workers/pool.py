@@ -190,6 +190,8 @@ class Pool:
     async def update_weights(self, folder: Path, version: str) -> None:
         """Full weights cannot stand beside the old ones, so running samples finish and new ones wait."""
         await asyncio.to_thread(check_full_weights, folder, self.spec.model.shapes)
+        if self.spec.engine.can_stage_weights:
+            await self._on_every_worker(lambda worker: worker.stage_weights(folder))
         async with self.gate.closed(), self._lock:
             try:
                 await self._on_every_worker(lambda worker: worker.update_weights(folder, version))

@@ -21,6 +21,7 @@ _ANY_RANK = 2**31
 
 class Builtin(Engine):
     name = "builtin"
+    can_stage_weights = True
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         super().__init__(config, layout)

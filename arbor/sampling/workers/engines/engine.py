@@ -29,6 +29,8 @@ class Engine(ABC):
     name: ClassVar[str]
     # Whether a worker can give its cache's memory up for a while.
     can_release_cache: ClassVar[bool] = False
+    # Whether a worker can make new full weights ready while it samples from the old.
+    can_stage_weights: ClassVar[bool] = False
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         self._config, self._layout = config, layout
