@@ -37,7 +37,8 @@ class LanguageModel:
         if device.type == "cpu":
             # A mapped tensor would change along with its file, if someone copied another model over it.
             for tensor in [*self.module.buffers(), *(self.module.parameters() if dtype else [])]:
-                tensor.data = tensor.data.clone()
+                if not tensor.untyped_storage().resizable():  # Those that were converted are copies already.
+                    tensor.data = tensor.data.clone()
         self.dtype: torch.dtype = dtype or self.module.dtype
         self.device = device
         self.config = self.module.config.get_text_config()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Request
+from fastapi import APIRouter, BackgroundTasks, Body, Depends, FastAPI, Header, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
@@ -86,8 +86,9 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
 
     @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
-        model_path: Text, weight_version: Annotated[str | None, Body()] = None
+        afterwards: BackgroundTasks, model_path: Text, weight_version: Annotated[str | None, Body()] = None
     ) -> dict[str, Any]:
+        afterwards.add_task(lambda: scheduler.spent.clear())
         return await succeed(scheduler.update_weights(Path(model_path), weight_version))
 
     app.include_router(keyed)

@@ -45,6 +45,8 @@ class Scheduler:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
+        # What the last update has left. Freeing it takes as long as the update, so another thread does it.
+        self.spent: list[object] = []
         self._base = Adapter()
         self._model = model
         configured = model.module.generation_config.eos_token_id
@@ -143,8 +145,9 @@ class Scheduler:
             self._flush()
             if folder not in self._staged:
                 self.stage_weights(folder, self._model.read_weights(folder))
-            weights, self._model.products = self._staged.pop(folder)
+            weights, products = self._staged.pop(folder)
             self._model.assign(weights)
+            self.spent, self._model.products = [weights, self._model.products], products
             self.weight_version = version or self.weight_version
             reply.set_result({})
 

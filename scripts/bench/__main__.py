@@ -90,9 +90,8 @@ class Bench:
         report_split("TRL", theirs)
         ratios = (their["step"] / our["step"] for our, their in zip(ours, theirs, strict=True))
         print(f"  Arbor is {spread(ratios)} times as fast")
-        print(
-            f"  It computes {arbor.metrics['computed_tokens'] / arbor.metrics['distinct_tokens']:.2f} times the distinct tokens"
-        )
+        repeats = arbor.metrics["computed_tokens"] / arbor.metrics["distinct_tokens"]
+        print(f"  It computes {repeats:.2f} times the distinct tokens")
         print(f"  Publishing, and one token for a short prompt: {spread(handovers)} % of a step")
         print(f"  Resident memory, summed peaks: Arbor {memory[0]:.2f} GiB, TRL {memory[1]:.2f} GiB")
         needed = machine.least_operations(self.model, workload.prompt_tokens, workload.completion_tokens)
@@ -129,9 +128,8 @@ class Bench:
                 if step % STEPS_PER_EVALUATION == 0:
                     answers = side.answer([trip.messages for trip in trips], MAX_TOKENS)
                     if fmean(map(Trip.is_exact, trips, answers)) >= SCORE_TO_REACH:
-                        print(
-                            f"  TRL, seed {seed}: {(seconds := time.perf_counter() - started):.1f} s, {step} steps"
-                        )
+                        seconds = time.perf_counter() - started
+                        print(f"  TRL, seed {seed}: {seconds:.1f} s, {step} steps")
                         return seconds
         raise RuntimeError("TRL did not learn")
 
@@ -142,11 +140,11 @@ class Bench:
             print(f"  {name}: {spread(100 * (ratio - 1) for ratio in ratios)} %")
 
     def publishing(self) -> None:
-        """full weights of a random model with 1B parameters, from the trainer to a worker"""
+        """1B parameters of full weights, from the trainer to a worker, on the CPU in fp32"""
         model = machine.random_model(self.scratch / "billion", **machine.BILLION)
         with tempfile.TemporaryDirectory(dir=SHARED_MEMORY) as memory:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                arguments = model, self.device, self.dtype, Path(memory), self.rounds
+                arguments = model, Path(memory), self.rounds
                 writes = apart.submit(publishing.writes, *arguments).result()
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
                 copy = apart.submit(publishing.one_copy, Path(memory)).result()
@@ -154,9 +152,7 @@ class Bench:
                 *asyncio.run(publishing.stops(model, Path(memory), self.scratch, self.rounds)), strict=True
             )
         print(f"  Writing takes {spread(writes)} s, and reloading {spread(reloads)} s")
-        print(
-            f"  Sampling stops for {spread(stops)} s, or {spread(stop / copy for stop in stops)} copies in memory"
-        )
+        print(f"  Sampling stops for {spread(stops)} s: {spread(each / copy for each in stops)} copies")
 
     def memory(self) -> None:
         """one step on 8 x 4,096 tokens, with a tiny model of 151,936 tokens on the CPU"""

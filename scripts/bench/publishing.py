@@ -8,7 +8,6 @@ from statistics import median
 
 import torch
 
-from arbor.modeling.model import DTYPES
 from arbor.protocol.messages import Create, Publish
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -25,9 +24,9 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def writes(model: str, device: str, dtype: str, folder: Path, rounds: int) -> list[float]:
+def writes(model: str, folder: Path, rounds: int) -> list[float]:
     """In seconds. The last version stays in the folder."""
-    rank = Rank(Base(model, Path(model), DTYPES[dtype], torch.device(device)))
+    rank = Rank(Base(model, Path(model), torch.float32, torch.device("cpu")))
     rank.perform(Create("policy", None, 0, 1), [])
     return [_seconds(lambda: rank.perform(Publish("policy", str(folder)), [])) for _ in range(rounds)]
 
@@ -39,27 +38,29 @@ def one_copy(folder: Path) -> float:
 
 
 async def stops(model: str, folder: Path, scratch: Path, rounds: int) -> list[tuple[float, float]]:
-    """For each reload, its seconds, and by how many the slowest sample of one token exceeded a usual one."""
-    launcher, spec = await launcher_and_spec(scratch, model, {})
+    """For each reload, its seconds, and those for which one sample after another was held back."""
+    # The plan is an adapter's, since no optimizer has to fit.
+    launcher, spec = await launcher_and_spec(scratch, model, {}, lora=True)
     pool = Pool(spec, launcher, may_start=lambda: asyncio.sleep(0))
 
     async def sample() -> float:
         started = time.perf_counter()
         async with pool.gate.passage():
+            waited = time.perf_counter() - started
             await pool.generate(Generation([5], Decoding(1, 1.0)), None, Caller(None, ""))
-        return time.perf_counter() - started
+        return waited
 
     try:
         await pool.ready()
         await pool.update_weights(folder, "0")
         figures = []
         for version in range(1, 1 + rounds):
-            usual, started = median([await sample() for _ in range(5)]), time.perf_counter()
+            started = time.perf_counter()
             reload, waits = asyncio.create_task(pool.update_weights(folder, str(version))), []
             while not reload.done():
                 waits.append(await sample())
             await reload
-            figures.append((time.perf_counter() - started, max(waits) - usual))
+            figures.append((time.perf_counter() - started, sum(waits)))
         return figures
     finally:
         await pool.stop()

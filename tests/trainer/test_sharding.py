@@ -17,8 +17,11 @@ from arbor.protocol.messages import (
     ForwardBackward,
     Lora,
     OptimizerStep,
+    Publish,
+    Save,
     TeacherFolders,
 )
+from arbor.store.weights import check_full_weights, join_parts, read_shapes
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from arbor.trainer.sharding import gathered
@@ -57,6 +60,9 @@ def train(folder, adapter, lora, checkpointing, dtype, rank=0, ranks=1):
         for _ in range(2):
             perform(ForwardBackward(NAME, replace(PPO, teacher_weight=0.5)), batch)
         perform(STEP)
+    if ranks > 1 and not lora:
+        perform(Publish(NAME, str(adapter / "published")))
+        perform(Save(NAME, str(adapter / "saved"), False))
     if ranks > 1:
         held = sum(each.to_local().numel() for each in trainer.policies[NAME].current().module.parameters())
         assert held < 0.55 * tiny.load(folder).num_parameters()
@@ -105,6 +111,13 @@ def test_two_ranks_give_the_single_rank_update_on_every_kind_of_model(
     multiprocessing.spawn(train_as_rank, (tmp_path / "meeting", cases), nprocs=2)
     for case, update in zip(cases, torch.load(tmp_path / "updates.pt"), strict=True):
         assert relative_error(update, train(*case)) < (1e-4 if case[-1] == torch.float32 else 0.1), case
+    for kind, _, dtype in models:
+        published, saved = tmp_path / kind / "published", tmp_path / kind / "saved"
+        join_parts(published)
+        assert len(list(published.glob("*.safetensors"))) == 2
+        check_full_weights(published, read_shapes(tiny_model(kind)))
+        pairs = zip(*(tiny.load(folder).parameters() for folder in (published, saved)), strict=True)
+        assert all(one.to(dtype).equal(other.to(dtype)) for one, other in pairs), kind
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """The built-in worker's scheduler, stepped by hand so that batches are known."""
 
+import random
 from collections import Counter
 
 import peft
@@ -10,7 +11,7 @@ from arbor.errors import ArborError
 from arbor.modeling import tensors
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Lora, Publish
-from arbor.worker import scheduler, tree_runner
+from arbor.worker import prepacking, scheduler, tree_runner
 from arbor.worker.scheduler import Scheduler
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
@@ -183,3 +184,55 @@ def test_the_devices_cache_is_emptied_every_so_often(tiny_model, monkeypatch):
     stepper = Stepper(tiny_model("llama"))
     stepper.finish(stepper.submit([5], max_new_tokens=9))
     assert len(emptied) == 2
+
+
+@pytest.mark.parametrize("kind", tiny.HYBRIDS)
+def test_a_hybrid_is_batched_and_goes_on_from_cached_states(tiny_model, kind, monkeypatch):
+    monkeypatch.setattr(tree_runner, "_STATE_EVERY", 16)
+    stepper, model = Stepper(tiny_model(kind), capacity=8192), tiny.load(tiny_model(kind))
+    first, *_ = stepper.finish(*(stepper.submit([*PREAMBLE, own], max_new_tokens=3) for own in range(8)))
+    assert stepper.passes == [len(PREAMBLE) + 8, 8, 8]
+
+    def computed(prompt):
+        stepper.passes.clear()
+        assert_greedy(*stepper.finish(stepper.submit(prompt, max_new_tokens=2)), model, prompt)
+        return stepper.passes[0]
+
+    assert computed([*PREAMBLE, 0]) == 1
+    assert computed([*PREAMBLE, 0, *first["output_ids"], 7, 7]) == 3
+    # The first to leave a prompt in its middle goes back to the last state, and leaves one for the next.
+    assert [computed([*PREAMBLE[:21], own]) for own in (100, 101)] == [22 - 16, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_requests_that_come_at_any_time_to_a_crowded_cache_are_right(tiny_model, kind, seed, monkeypatch):
+    monkeypatch.setattr(tree_runner, "TOKENS_PER_PASS", 20)
+    monkeypatch.setattr(tree_runner, "_STATE_EVERY", 8)
+    monkeypatch.setattr(tree_runner, "_LEAST_STATES", 6)
+    chance, stepper, asked = random.Random(seed), Stepper(tiny_model(kind), capacity=90), []
+    for _ in range(30):
+        prompt = PREAMBLE[: chance.choice([1, 9, 17, 40])] + chance.choices([3, 4], k=chance.randint(0, 3))
+        asked.append((prompt, stepper.submit(prompt, priority=chance.randint(0, 2), max_new_tokens=4)))
+        if chance.random() < 0.5:
+            stepper.scheduler.iterate()
+            assert len(stepper.scheduler._runner._cache.states) <= 6
+    model = tiny.load(tiny_model(kind))
+    for prompt, reply in asked:
+        assert_greedy(*stepper.finish(reply), model, prompt)
+
+
+@pytest.mark.parametrize("published_in", [torch.bfloat16, torch.float32])
+def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path, published_in):
+    folders = [tiny.make_model(tmp_path / str(seed), "qwen2_moe", seed) for seed in range(2)]
+    tiny.load(folders[0]).to(published_in).save_pretrained(folders[0])
+    stepper = Stepper(folders[0])
+    in_16_bits = {product.func is prepacking._from_fp16 for product in stepper.model.products.values()}
+    assert in_16_bits <= {published_in == torch.bfloat16 and torch.backends.quantized.engine == "x86"}
+    (weights,) = stepper.finish(stepper.scheduler.read_weights(folders[1]))
+    stepper.scheduler.stage_weights(folders[1], weights)
+    # The first update has been staged, and the second has not.
+    for old, new in (folders, folders[::-1]):
+        assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(old), PREAMBLE)
+        stepper.finish(stepper.scheduler.update_weights(new, "new"))
+    assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(folders[0]), PREAMBLE)

@@ -34,9 +34,9 @@ def _sizes(checkpointing: bool, *tokens: int) -> list[MicroBatches]:
 
 # The fastest first. A CPU is as fast with small ones, and its memory is also other programs'.
 _ON_A_GPU = _sizes(False, 16384, 8192, 4096, 2048) + _sizes(True, 8192, 4096, 2048, 1024, 512)
-_ELSEWHERE = _sizes(False, 1024, 512) + _sizes(True, 1024, 512)
+_ELSEWHERE = _sizes(False, 768) + _sizes(True, 2048, 1024, 512)
 _GOOD_TOKENS = 8192
-_MOST_HELD_MICRO_BATCHES = 4
+_MOST_HELD_MICRO_BATCHES = 6
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def test_what_the_user_has_set_stays():
     assert vars(batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=300))) == {
         "tokens": 300,
         "checkpointing": False,
-        "held_tokens": 1200,
+        "held_tokens": 1800,
     }
     assert batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=32768)).checkpointing
     plain = batches(plan("Qwen3-8B", "2x24", gradient_checkpointing=False))
@@ -107,7 +107,8 @@ def test_what_the_user_has_set_stays():
 
 def test_a_cpu_checkpoints_only_when_it_must():
     assert vars(batches(plan("Qwen3-0.6B", replace(hardware(), memory=32 * GIB)))) == {
-        "tokens": 2048,
+        "tokens": 768,
+        "held_tokens": 4608,
         "checkpointing": False,
     }
     assert batches(plan("SmolLM2-1.7B", replace(hardware(), memory=24 * GIB))).checkpointing
