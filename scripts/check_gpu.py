@@ -47,7 +47,7 @@ from tests.jobs import finished, preferences, submit
 from tests.servers import Server, greedy_reply, ok
 from tests.training import NAME, gradient, random_groups, relative_error
 
-SECONDS = {"precision": 60, "tree": 60, "memory": 120, "learning": 130, "sharding": 130}
+SECONDS = {"precision": 60, "tree": 180, "memory": 120, "learning": 130, "sharding": 130}
 SECONDS |= {"large": 480, "hybrid": 300, "experts": 300, "speed": 190}
 # Small, but with the head size that GPU kernels are built for.
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
@@ -72,7 +72,7 @@ class Checks:
     def _gradient(
         self, folder: Path, device: str, dtype: str, lora: Lora | None = None, rows: bool = False
     ) -> dict:
-        """Of 24 completions whose prompts share 300 tokens. `rows` takes them one by one."""
+        """Of 24 completions whose prompts share 300 tokens, in micro-batches. `rows` takes them one by one."""
         preamble = [3 + index * 7 % 300 for index in range(300)]
         samples = [rollout.samples[0] for group in random_groups([8, 8, 8]) for rollout in group.rollouts]
         batch = [
@@ -80,7 +80,7 @@ class Checks:
             for each in samples
         ]
         rank = Rank(Base(str(folder), folder, DTYPES[dtype], torch.device(device)))
-        rank.perform(Create(NAME, lora, 0, 2048), [])
+        rank.perform(Create(NAME, lora, 0, 400), [])
         model = rank.policies[NAME].current()
         assert model.takes_trees, "the model does not take trees"
         assert device != "cuda" or model.attention is FlexTreeAttention, "FlexAttention does not work here"
@@ -104,7 +104,8 @@ class Checks:
 
     def tree(self) -> None:
         """the tree kernel's gradient against plain rows, both in fp32 on the device"""
-        for folder in (self._model(), self._model("mistral", sliding_window=200)):
+        windowed = (self._model(kind, sliding_window=200) for kind in ("mistral", "gemma2", "gpt_oss"))
+        for folder in (self._model(), *windowed, self._model("qwen3_5_text")):
             tree, rows = (
                 self._gradient(folder, self.layout.device, "float32", rows=rows) for rows in (False, True)
             )
