@@ -72,7 +72,7 @@ class Checks:
     def _gradient(
         self, folder: Path, device: str, dtype: str, lora: Lora | None = None, rows: bool = False
     ) -> dict:
-        """Of 24 completions whose prompts share 300 tokens, in micro-batches. `rows` takes them one by one."""
+        """Of 24 completions that share 300 tokens, in micro-batches. `rows` takes them one by one."""
         preamble = [3 + index * 7 % 300 for index in range(300)]
         samples = [rollout.samples[0] for group in random_groups([8, 8, 8]) for rollout in group.rollouts]
         batch = [

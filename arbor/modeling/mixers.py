@@ -4,6 +4,7 @@ Attention has an interface for that. A hybrid's other kernels are functions in i
 fused kernel if one is installed. They are wrapped, and behave as before outside a tree pass.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -76,7 +77,7 @@ def _delta_rule(
 
     def scan(inputs: list[Tensor], lengths: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         *vectors, g, beta = inputs
-        carrying = {"initial_state": state, "output_final_state": True} | _chunk_size(g, 64)
+        carrying = {"initial_state": state, "output_final_state": True} | _chunk_size(g, 64, "fla")
         output, final = kernel(*vectors, g=g, beta=beta, **(options | carrying))
         return output, final
 
@@ -104,17 +105,19 @@ def _state_space(
     def scan(inputs: list[Tensor], lengths: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         values, steps, keys, queries = inputs
         carrying = {"initial_states": state, "return_final_states": True}
-        carrying |= _chunk_size(steps, options["chunk_size"])
+        carrying |= _chunk_size(steps, options["chunk_size"], "mamba_ssm")
         output, final = kernel(values, steps, decay, keys, queries, **(options | carrying))
         return output, final
 
     return tree.scan(scan, values, steps, keys, queries)
 
 
-def _chunk_size(stretches: Tensor, usual: int) -> dict[str, Any]:
-    """The plain kernels pad a stretch to whole chunks. The fused ones, on CUDA, choose for themselves."""
+def _chunk_size(stretches: Tensor, usual: int, fused_package: str) -> dict[str, Any]:
+    """The plain kernels pad a stretch to whole chunks. The fused ones take only a few sizes."""
     length = stretches.shape[1]
-    return {} if stretches.is_cuda else {"chunk_size": -(-length // -(-length // usual))}
+    if stretches.is_cuda and fused_package in sys.modules:  # transformers has imported it if it can.
+        return {}
+    return {"chunk_size": math.ceil(length / math.ceil(length / usual))}
 
 
 _OVER_A_TREE: dict[str, Kernel] = {

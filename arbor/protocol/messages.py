@@ -136,6 +136,8 @@ class Create(_Operation):
     fp32_head: bool = False
     # A long rollout may keep the activations of so many tokens, if that is more than a micro-batch's.
     held_tokens: int = 0
+    # Otherwise each micro-batch computes them again.
+    holds_prefixes: bool = True
 
 
 class Forward(_Operation):

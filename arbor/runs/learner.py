@@ -126,6 +126,7 @@ class Learner(ABC):
         """How a terminated run, a finished Tinker session and a completed job all end."""
         if ending.saves_final_checkpoint and (error := await self._saver.save_named("final", {})):
             raise error
+        await self._publisher.write_last()
         self._journal.end(ending.state, ending.client_error)
 
     async def release(self, was_serving: bool, cause: ArborError | None) -> None:

@@ -25,8 +25,7 @@ class Publisher:
         """`memory_bytes` is the size of a version that may be kept in memory, or else 0."""
         self._journal, self._trainer, self._policy, self._folders = journal, trainer, policy, folders
         self._memory_bytes = memory_bytes
-        # Folders in memory, the newest last.
-        self._in_memory: list[Path] = []
+        self._in_memory: set[Path] = set()
         # Both are on the monotonic clock.
         self.last_step_at = 0.0
         self._step_began = time.monotonic()
@@ -81,21 +80,31 @@ class Publisher:
             raise WorkersFailed(str(error)) from None
         if folder:
             # The workers have the new weights, and no sample runs on older full weights.
-            older, self._in_memory = self._in_memory[:-1], self._in_memory[-1:]
+            older = [memory for memory in self._in_memory if not shared_memory.is_linked(memory, folder)]
+            self._in_memory.difference_update(older)
             await discard(*older)
 
-    async def _write(self, version: int) -> Path:
-        folder = self._folders.version(self._journal.record.id, version)
-        memory = shared_memory.new_folder(self._folders, self._memory_bytes) if self._memory_bytes else None
-        self._in_memory += [memory] if memory else []
+    async def _write(self, version: int, may_be_in_memory: bool = True) -> Path:
+        folder, memory = self._folders.version(self._journal.record.id, version), None
+        if may_be_in_memory and self._memory_bytes:
+            memory = shared_memory.new_folder(self._folders, self._memory_bytes)
         async with self._folders.writing(folder, sync=False) as staging:
-            await self._trainer.write_for_sampling(memory or staging)
             if memory:
+                self._in_memory.add(memory)
+                await self._trainer.write_for_sampling(memory)
                 shared_memory.link(memory, staging)
+            else:
+                await self._trainer.write_for_sampling(staging)
         return folder
 
+    async def write_last(self) -> None:
+        """Before a graceful end, put the last version on the disk. The one in memory may be gone."""
+        record = self._journal.record
+        if self._in_memory and record.keeps_weights and record.weights_version is not None:
+            await self._write(record.weights_version, may_be_in_memory=False)
+
     async def close(self) -> None:
-        """Move the last version to the disk, since it outlives the run."""
+        """Move the last version to the disk, if it is not there yet."""
         record = self._journal.record
         if record.keeps_weights and record.weights_version is not None and self._in_memory:
             last = self._folders.version(record.id, record.weights_version)

@@ -4,7 +4,6 @@ import asyncio
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -132,8 +131,19 @@ class TrainerLease:
             lora = Lora(
                 adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
             )
-        tokens, checkpointing, held = astuple(self._batches)
-        return Create(self._id, lora, options.seed, tokens, checkpointing, teacher, options.fp32_head, held)
+        batches = self._batches
+        return Create(
+            self._id,
+            lora,
+            options.seed,
+            batches.tokens,
+            batches.checkpointing,
+            teacher,
+            options.fp32_head,
+            batches.held_tokens,
+            # As when a rank recovers by itself, in `trainer/memory.py`.
+            holds_prefixes=batches is self.planned_batches or not batches.checkpointing,
+        )
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))

@@ -34,6 +34,10 @@ def link(memory: Path, folder: Path) -> None:
         (folder / file.name).symlink_to(file)
 
 
+def is_linked(memory: Path, folder: Path) -> bool:
+    return any(file.is_symlink() and file.readlink().parent == memory for file in folder.iterdir())
+
+
 def move_to_disk(folders: Folders, version: Path) -> bool:
     """Returns whether the version has no more need of the memory."""
     for file in filter(Path.is_symlink, list(version.glob("*"))):
@@ -41,6 +45,7 @@ def move_to_disk(folders: Folders, version: Path) -> bool:
         try:
             # After a restart of the machine the file is gone, and anyone could make one of its name.
             if not file.exists() or file.stat().st_uid != os.getuid():
+                log.warning("The weights of %s were in memory, and are gone from it", version)
                 shutil.rmtree(version)
                 break
             shutil.copyfile(file, copy)

@@ -19,5 +19,5 @@ def scaled_backward(outputs: list[Tensor], weights: list[Tensor], leaves: list[T
         if nn.utils.get_total_norm(gradients).isfinite():
             break
     for leaf, gradient in zip(leaves, gradients, strict=True):
-        leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        leaf.grad = torch.zeros_like(leaf, dtype=torch.float32) if leaf.grad is None else leaf.grad
         leaf.grad.add_(gradient, alpha=largest / scale)

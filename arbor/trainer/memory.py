@@ -19,13 +19,16 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def with_less_memory(
-    settings: Create, pack: Callable[[int], Packing], error: Exception
+    settings: Create, pack: Callable[[Create], Packing], error: Exception
 ) -> tuple[Create, str]:
     """Settings that give the same gradient in less memory, and a warning that says so."""
-    budget, failed = settings.micro_batch_tokens, pack(settings.micro_batch_tokens).micro_batches
-    while budget and pack(budget).micro_batches == failed:
+    budget, failed = settings.micro_batch_tokens, pack(settings)
+    while budget and pack(replace(settings, micro_batch_tokens=budget)).micro_batches == failed.micro_batches:
         budget //= 2
-    if budget:
+    if settings.gradient_checkpointing and any(span.first < span.last for span in failed.pieces):
+        # Their keys and values are then most of what is held.
+        settings = replace(settings, holds_prefixes=False)
+    elif budget:
         settings = replace(settings, micro_batch_tokens=budget, held_tokens=0)
     elif not settings.gradient_checkpointing:
         settings = replace(settings, gradient_checkpointing=True)
@@ -35,4 +38,5 @@ def with_less_memory(
     return settings, (
         f"the trainer ran out of memory, and goes on with micro_batch_tokens {settings.micro_batch_tokens}"
         + checkpointing
+        + ("" if settings.holds_prefixes else ", computing shared prefixes again in each micro-batch")
     )

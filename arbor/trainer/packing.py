@@ -1,6 +1,6 @@
 """Cutting a batch into shares and micro-batches, so that a rank computes each token of its share once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Packer:
         self, batch: list[TrainingSequence], takes_trees: bool = True, recurrent: bool = False
     ) -> None:
         self._batch, self._takes_trees = batch, takes_trees
-        self._for_each_turn = _TOKENS_FOR_STATES * recurrent
+        self._for_each_turn = _TOKENS_FOR_STATES if recurrent else 0
         self.tree = Tree([turn for sequence in batch for turn in sequence.turns])
         ends = accumulate(len(sequence.turns) for sequence in batch)
         # For each sequence and each of its turns, the slots that predict the completion.
@@ -68,13 +68,21 @@ class Packer:
             if not batches or cost > room:
                 cost = self._cost(index, slots)
                 # After a long prefix there is still room, or each completion would be a pass of its own.
-                room = max(budget, cost + self._takes_trees * budget // 2 * (cost > budget // 2))
+                room = max(budget, cost + budget // 2) if self._takes_trees else budget
                 batches.append([])
                 loads.append(0)
             batches[-1].append(index)
             room, loads[-1] = room - cost, loads[-1] + cost
             first[slots[first[slots] < 0]] = last[slots] = len(batches) - 1
         return Packing(batches, *self._pieces(first, last, loads))
+
+    def without_prefixes(self, packing: Packing) -> Packing:
+        """Each micro-batch computes all that it needs, so that nothing is held between them."""
+        pieces = {
+            Span(number, number): np.unique(np.concatenate([self._slots(index) for index in indices]))
+            for number, indices in enumerate(packing.micro_batches)
+        }
+        return replace(packing, pieces=pieces)
 
     def _pieces(
         self, first: Indices, last: Indices, loads: list[int]

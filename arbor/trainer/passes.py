@@ -15,13 +15,13 @@ from torch import Tensor
 from arbor.algorithms.losses import compute_loss
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
-from arbor.protocol.messages import Forward, ForwardBackward, Result, TrainingSequence, Turn
+from arbor.protocol.messages import Create, Forward, ForwardBackward, Result, TrainingSequence, Turn
 from arbor.trainer.checkpointing import keep_activations
 from arbor.trainer.float16 import scaled_backward
 from arbor.trainer.loss_inputs import tokens_of
 from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import Packer, Packing, Span
-from arbor.trainer.pieces import FILLER, Piece, Prefix, copies_of
+from arbor.trainer.pieces import FILLER, Piece, Prefix, leaves_of
 from arbor.trainer.policies import Policy
 from arbor.trainer.scoring import score
 from arbor.trainer.sharding import from_all_ranks
@@ -31,8 +31,8 @@ T = TypeVar("T")
 Steps = Generator[None, None, Result]
 
 _FILLER_TURN = Turn.of(FILLER, [0])
-# The rest of a layer's activations is its input, its keys and values, and its turn at being computed again.
-_SAVED_BY_CHECKPOINTING = 0.85
+# Of a layer's activations. It still has its input, and a prefix's keys and values with their gradients.
+_SAVED_BY_CHECKPOINTING = 0.75
 
 
 class Pass:
@@ -48,7 +48,7 @@ class Pass:
         self._backward = isinstance(operation, ForwardBackward)
         model = self._model()
         self._packer = Packer(batch, model.takes_trees, model.recurrent)
-        self._pack = partial(self._packer.pack, rank=rank, ranks=ranks)
+        self._ranks = ranks
         self._prefixes: dict[Span, Prefix] = {}
         self._computed_tokens = 0
 
@@ -62,7 +62,7 @@ class Pass:
         while True:
             try:
                 with policy.optimizer.accumulating() if self._backward else nullcontext():
-                    result = yield from self._attempt(self._pack(policy.settings.micro_batch_tokens))
+                    result = yield from self._attempt(self._pack(policy.settings))
                 return replace(result, warnings=warnings)
             except (RuntimeError, MemoryError) as error:
                 self._prefixes.clear()
@@ -78,6 +78,10 @@ class Pass:
         """For another policy's pass. The prefixes' are computed again when needed, with the same result."""
         for prefix in self._prefixes.values():
             prefix.outputs = None
+
+    def _pack(self, settings: Create) -> Packing:
+        packing = self._packer.pack(settings.micro_batch_tokens, self._rank, self._ranks)
+        return packing if settings.holds_prefixes else self._packer.without_prefixes(packing)
 
     def _attempt(self, packing: Packing) -> Steps:
         logprobs: dict[int, Tensor] = {}
@@ -175,6 +179,7 @@ class Pass:
             return model.run(lambda: compute(model))
 
     def _share_to_keep(self, span: Span) -> float:
+        """The share of the layers that keep their activations, so that all pieces together fit."""
         settings, base = self._policy.settings, self._policy.base
         if not self._backward:
             return 1
@@ -184,12 +189,13 @@ class Pass:
             return 0
         most = max(settings.held_tokens, settings.micro_batch_tokens)
         load = max([most, *self._packing.loads[span.first : span.last + 1]])
-        return 1 - (1 - most / load) / _SAVED_BY_CHECKPOINTING
+        to_save = 1 - most / load
+        return max(0, 1 - to_save / _SAVED_BY_CHECKPOINTING)
 
     def _go_backward(self, outputs: list[Tensor], gradients: list[Tensor], piece: Piece) -> None:
         if self._policy.base.dtype == torch.float16:
             scaled_backward(
-                outputs, gradients, [*self._policy.parameters.values(), *copies_of(piece.prefixes)]
+                outputs, gradients, [*self._policy.parameters.values(), *leaves_of(piece.prefixes)]
             )
         else:
             torch.autograd.backward(outputs, gradients)

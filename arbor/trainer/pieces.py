@@ -1,7 +1,7 @@
 """The forward pass over a piece of a tree, and the shared prefixes that are held between micro-batches.
 
-Later pieces read detached copies of a prefix's keys, values and states. Their gradients add up in those
-copies, and go backward through the prefix once, after its last micro-batch.
+Later pieces read a prefix's keys, values and states as detached leaves. Their gradients add up in those
+leaves, and go backward through the prefix once, after its last micro-batch.
 """
 
 from collections.abc import Hashable, Iterable
@@ -37,12 +37,12 @@ class Piece:
         if not len(self.slots):
             branch = Branch(np.arange(len(FILLER)), len(FILLER))
             return {HIDDEN: model.tree_states(FILLER, TreePass(model.attention([branch])))}
-        outputs: Outputs = {}
-        collecting = self.forks is not None
+        # Checkpointing holds `store` and calls it again, so this must go, or the graph would hold itself.
+        handed_on: Outputs | None = None if self.forks is None else {}
 
         def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            if collecting:
-                outputs["key", mixer], outputs["value", mixer] = key, value
+            if handed_on is not None:
+                handed_on["key", mixer], handed_on["value", mixer] = key, value
             return self._joined(("key", mixer), key), self._joined(("value", mixer), value)
 
         places, forks = self._places(), self.forks or []
@@ -50,11 +50,11 @@ class Piece:
         states = {int(places[slot]): state for each in self._read() for slot, state in each.states().items()}
         tree = TreePass(model.attention(branches), store, states, places[forks].tolist())
         hidden = model.tree_states(self.tree.tokens[self.slots].tolist(), tree)
+        outputs: Outputs = {HIDDEN: hidden, **(handed_on or {})}
+        handed_on = None
         for slot, state in zip(forks, tree.take_states().values(), strict=True):
             outputs.update({(slot, mixer): tensor for mixer, tensor in state.items()})
-        # Checkpointing holds `store` and calls it again, so that must let go of the graph.
-        result, outputs, collecting = outputs | {HIDDEN: hidden}, {}, False
-        return result
+        return outputs
 
     def hidden_states(self, model: LanguageModel, slots: Indices) -> tuple[Tensor, Indices]:
         """Its own and its prefixes', and the places of these slots among them."""
@@ -71,7 +71,7 @@ class Piece:
         return places
 
     def _joined(self, name: Hashable, own: Tensor) -> Tensor:
-        earlier = [prefix.copies[name].to(own.dtype) for prefix in self._read()]
+        earlier = [prefix.leaves[name] for prefix in self._read()]
         return torch.cat([*earlier, own]) if earlier else own
 
 
@@ -82,26 +82,27 @@ class Prefix:
         self.piece = piece
         # They hold the activations. Without them, the forward pass has to be made again.
         self.outputs: Outputs | None = outputs if outputs[HIDDEN].requires_grad else None
-        # In fp32, in which many gradients add up well.
-        self.copies = {
-            name: each.detach().to(torch.float32, copy=True).requires_grad_(each.requires_grad)
-            for name, each in outputs.items()
+        self.leaves = {
+            name: each.detach().requires_grad_(each.requires_grad) for name, each in outputs.items()
         }
-        # FSDP gathers a layer's weights when a gradient reaches its output, so one must always do so.
-        self.copies[HIDDEN].grad = torch.zeros_like(self.copies[HIDDEN]) if self.outputs else None
+        for leaf in self.leaves.values():
+            leaf.grad_dtype = torch.float32  # Many gradients add up in it.
+        if self.outputs:
+            # FSDP gathers a layer's weights when a gradient reaches its output, so one must always do so.
+            self.leaves[HIDDEN].grad = torch.zeros_like(self.leaves[HIDDEN], dtype=torch.float32)
 
     def states(self) -> dict[int, State]:
         states: dict[int, State] = {}
-        for name, tensor in self.copies.items():
+        for name, tensor in self.leaves.items():
             match name:
                 case (int(slot), int(mixer)):
                     states.setdefault(slot, {})[mixer] = tensor
         return states
 
     def gradients(self) -> Outputs:
-        return {name: copy.grad for name, copy in self.copies.items() if copy.grad is not None}
+        return {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
 
 
-def copies_of(prefixes: Iterable[Prefix]) -> list[Tensor]:
+def leaves_of(prefixes: Iterable[Prefix]) -> list[Tensor]:
     """Where a backward pass ends, besides the parameters."""
-    return [copy for prefix in prefixes for copy in prefix.copies.values() if copy.requires_grad]
+    return [leaf for prefix in prefixes for leaf in prefix.leaves.values() if leaf.requires_grad]

@@ -161,13 +161,12 @@ class FullPolicy(Policy):
         # A checkpoint is the same with any number of ranks. What is published, they write side by side.
         rank, ranks = rank_and_ranks()
         writers = 1 if exact else ranks
-        # Tied weights must stay one tensor for transformers to see the tie.
-        copies = {
-            each: gathered(each, dtype, _writer(name, writers)) for name, each in self.parameters.items()
-        }
+        # Tied weights must stay one tensor, on one rank, for transformers to see the tie.
+        owners = {each: _writer(name, writers) for name, each in self.parameters.items()}
+        copies = {each: gathered(each, dtype, owner) for each, owner in owners.items()}
         weights = module.state_dict(keep_vars=True).items()
-        if own := {name: copies.get(each, each) for name, each in weights if _writer(name, writers) == rank}:
-            vars(module)["should_save_on_this_rank"] = bool  # Otherwise only the first rank would.
+        if own := {name: copies.get(each, each) for name, each in weights if owners.get(each, 0) == rank}:
+            vars(module)["should_save_on_this_rank"] = lambda _: True  # Otherwise only the first would.
             module.save_pretrained(folder / f"{PART_FOLDER}{rank}" if writers > 1 else folder, state_dict=own)
         if rank == 0:
             self._tokenizer.save_pretrained(folder)

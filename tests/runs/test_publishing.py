@@ -18,8 +18,8 @@ def in_memory(storage):
     return list(shared_memory.SHARED_MEMORY.glob(f"{shared_memory._prefix(Folders(storage))}*"))
 
 
-@pytest.mark.parametrize("wanted", [True, False])
-def test_one_version_is_in_memory_while_the_run_lives_and_none_afterwards(tmp_path, llama, wanted):
+@pytest.mark.parametrize(("wanted", "removed"), [(True, False), (True, True), (False, False)])
+def test_one_version_is_in_memory_while_the_run_lives_and_none_afterwards(tmp_path, llama, wanted, removed):
     with LightServer(tmp_path, {"inference": {"publish_in_memory": wanted}}) as server:
         run = server.client.start_run(llama, lora=False, groups_per_step=1, learning_rate=1e-2)
         for number in range(3):
@@ -29,11 +29,33 @@ def test_one_version_is_in_memory_while_the_run_lives_and_none_afterwards(tmp_pa
         assert (version / "model.safetensors").is_symlink() == wanted
         eventually(lambda: len(in_memory(server.storage)) == wanted)
         _, served = greedy_reply(server, run.model)
+        if removed:  # As systemd does when the user logs out.
+            shutil.rmtree(*in_memory(server.storage))
         final = run.terminate().checkpoints["final"]
         eventually(lambda: not in_memory(server.storage))
         assert not any(map(Path.is_symlink, version.iterdir()))
         assert all(tensor.equal(weights_in(final)[name]) for name, tensor in weights_in(version).items())
         assert greedy_reply(server, run.model)[1] == pytest.approx(served, abs=1e-4)
+
+
+def test_a_version_that_goes_to_the_disk_frees_the_memory_and_a_cancelled_run_keeps_its_last(
+    tmp_path, llama, monkeypatch
+):
+    new_folder, has_room = shared_memory.new_folder, iter([True, False, True])
+    monkeypatch.setattr(
+        shared_memory, "new_folder", lambda *args: new_folder(*args) if next(has_room) else None
+    )
+    with LightServer(tmp_path) as server:
+        run = server.client.start_run(llama, lora=False, groups_per_step=1)
+        for number, count in enumerate([1, 0, 1]):
+            ok(post_fixed(server, run, number))
+            run.update_model()
+            eventually(lambda count=count: len(in_memory(server.storage)) == count)
+        _, served = greedy_reply(server, run.model)
+        run.cancel()
+        eventually(lambda: not in_memory(server.storage))
+        assert greedy_reply(server, run.model)[1] == pytest.approx(served, abs=1e-4)
+        assert weights_in(server.storage / "runs" / run.job_id / "versions" / "3")
 
 
 @pytest.mark.parametrize("machine_restarted", [False, True])

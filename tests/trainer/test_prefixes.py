@@ -11,6 +11,7 @@ from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Continue, Create, Forward, ForwardBackward, Lora, TrainingSequence, Turn
 from arbor.protocol.tokens import floats
 from arbor.runs.planning.trainer_memory import MicroBatches
+from arbor.trainer import passes
 from arbor.trainer.checkpointing import keep_activations
 from tests import tiny
 from tests.runs.planning.test_planner import plan
@@ -92,6 +93,35 @@ def test_a_prompt_of_five_times_the_budget_keeps_to_the_plan(tmp_path, kind, cha
     assert watch.peak < trainer.activation_bytes(MicroBatches(256, False))
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+def test_with_checkpointing_a_prefix_keeps_to_the_plan(tmp_path, bf16):
+    """As in Qwen3-0.6B, keys and values are together twice as wide as what passes between layers."""
+    folder = tiny.make_model(tmp_path, "qwen3", num_hidden_layers=16, num_key_value_heads=4)
+    trainer, batches = (
+        plan(folder, "2x80", {"engine": "builtin"}, bf16=bf16).trainer,
+        MicroBatches(1024, True),
+    )
+    rank = make_rank(folder, Lora(2, 2), 1024, True, torch.bfloat16 if bf16 else torch.float32)
+    with Watch() as watch:
+        rank.perform(ForwardBackward(NAME, PPO), replies(700, 40))
+    assert 0.5 < watch.peak / (trainer.activation_bytes(batches) + trainer.prefix_bytes(batches)) < 1.1
+
+
+def test_a_trainer_without_room_for_a_prefix_computes_it_again(tiny_model, monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(passes, "Prefix", no_room)
+    rank, batch = make_rank(tiny_model("qwen3_5_text"), None, 64, checkpointing=True), replies(100, count=8)
+    result = rank.perform(ForwardBackward(NAME, PPO), batch)
+    assert "computing shared prefixes again" in result.warnings[0]
+    assert result.sums["computed_tokens"] > 2 * result.sums["distinct_tokens"]
+    assert (
+        relative_error(gradient(rank), plain_gradient(tiny_model("qwen3_5_text"), weights(rank), batch))
+        < 1e-4
+    )
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_a_paused_pass_leaves_its_activations_to_the_next_and_still_ends_rightly(
@@ -117,6 +147,6 @@ def test_a_paused_pass_leaves_its_activations_to_the_next_and_still_ends_rightly
 
 def test_only_as_many_layers_are_checkpointed_as_is_asked(tmp_path):
     model = LanguageModel(tiny.make_model(tmp_path, num_hidden_layers=4), torch.float32, torch.device("cpu"))
-    for share, kept in ((1, 4), (0.6, 2), (-0.1, 0), (1, 4)):
+    for share, kept in ((1, 4), (0.6, 2), (0, 0), (1, 4)):
         keep_activations(model, share)
         assert sum("forward" not in vars(layer) for layer in model.module.model.layers) == kept

@@ -23,11 +23,13 @@ from arbor.protocol.messages import (
     Lora,
     Loss,
     OptimizerStep,
+    Publish,
     Save,
     TrainingSequence,
     Turn,
 )
-from arbor.trainer import scoring
+from arbor.store.weights import join_parts
+from arbor.trainer import policies, scoring, sharding
 from arbor.trainer.packing import Packer
 from arbor.trainer.policies import Base
 from tests import tiny
@@ -289,3 +291,21 @@ def test_the_default_adapter_leaves_a_router_alone(tmp_path, llama):
     rank = make_rank(tmp_path, LORA)
     rank.perform(ForwardBackward(NAME, PPO), irregular_sequences()[:3])
     assert {name.split(".")[-3] for name in gradient(rank)} == {"q_proj", "k_proj", "v_proj", "o_proj"}
+
+
+def test_ranks_that_publish_side_by_side_keep_tensors_that_layers_share_together(tmp_path, monkeypatch):
+    config = transformers.AutoConfig.for_model("zamba2", **tiny.SHAPE, layers_block_type=["hybrid"] * 2)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base := tmp_path / "base")
+    tiny.make_tokenizer().save_pretrained(base)
+    rank = make_rank(base)
+    for number in range(2):
+        for module in (policies, sharding):
+            monkeypatch.setattr(module, "rank_and_ranks", lambda number=number: (number, 2))
+        rank.perform(Publish(NAME, str(tmp_path / "published")), [])
+    join_parts(tmp_path / "published")
+    assert (
+        relative_error(
+            dict(tiny.load(tmp_path / "published").requires_grad_(False).named_parameters()), weights(rank)
+        )
+        == 0
+    )

@@ -99,6 +99,14 @@ class TrainerMemory:
         teachers = self.teacher.layer_activations * BYTES[self.dtype] if self.teacher else 0
         return batches.tokens * max(kept + batches.checkpointing * 1.4 * layer, teachers)
 
+    def prefix_bytes(self, batches: MicroBatches) -> float:
+        """The keys and values of a shared prefix as long as a micro-batch, and their fp32 gradients.
+
+        A trainer can do without them, so no run is refused for them.
+        """
+        numbers = 2 * self.size.attention_layers * self.size.key_heads * self.size.head_size
+        return batches.tokens * numbers * (BYTES[self.dtype] + 4)
+
     @property
     def least_step_bytes(self) -> float:
         return self.step_bytes(self._choices()[-1])
@@ -119,7 +127,8 @@ class TrainerMemory:
     def _tokens_that_fit(self, batches: MicroBatches, room: float) -> int:
         activations = self.activation_bytes(batches)
         free = room - (self.step_bytes(batches) - activations)
-        return int(batches.tokens * _SHARE_FOR_ACTIVATIONS * free / activations)
+        needed = activations + self.prefix_bytes(batches)
+        return int(batches.tokens * _SHARE_FOR_ACTIVATIONS * free / needed)
 
     def _choices(self) -> list[MicroBatches]:
         tokens, checkpointing = self.options.micro_batch_tokens, self.options.gradient_checkpointing
