@@ -63,7 +63,12 @@ TREE_MODELS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "nemotron_h": MAMBA | {"layers_block_type": ["mamba", "attention"]},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
-    "gpt_oss": {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": {
+        "max_position_embeddings": 131072,
+        "sliding_window": 5,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
 }
 # ...and one that takes plain rows, since its attention is its own.
 ROW_MODELS = {"gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 5}}

@@ -17,7 +17,7 @@ from arbor.protocol.filenames import PART_FOLDER
 Shapes = dict[str, tuple[int, ...]]
 
 # What a base model's files may hold beyond the weights of its language model.
-_NOT_TRAINED = re.compile(rf"lm_head|inv_freq|attn\.(masked_)?bias|{NOT_FOR_TEXT.pattern}")
+_NOT_TRAINED = re.compile(rf"inv_freq|attn\.(masked_)?bias|{NOT_FOR_TEXT.pattern}")
 
 
 def read_shapes(folder: Path) -> Shapes:
@@ -88,5 +88,9 @@ def check_full_weights(folder: Path, base: Shapes) -> None:
     for name, shape in shapes.items():
         if base.get(name) != shape:
             raise InvalidInput(f"{folder}: the model has no tensor {name} of shape {shape}")
-    if missing := [name for name in base if name not in shapes and not _NOT_TRAINED.search(name)]:
+    missing = [name for name in base if name not in shapes and not _NOT_TRAINED.search(name)]
+    # A base model's files may have a copy of a tied head.
+    if json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings", True):
+        missing = [name for name in missing if "lm_head" not in name]
+    if missing:
         raise InvalidInput(f"{folder} lacks the tensor {missing[0]}")

@@ -13,8 +13,6 @@ from arbor.protocol.messages import Turn
 
 # 64 MiB in fp32.
 LOGITS_PER_CHUNK = 2**24
-# The backward pass computes the logits of all earlier chunks again.
-_CHUNKS_KEPT = 2
 
 
 def score(
@@ -35,22 +33,23 @@ def score(
     order = rows.argsort(kind="stable")
 
     size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
-    counts = np.bincount(rows // size).tolist()
-    chunks = zip(
-        states[send(places[firsts], model.device)].split(size),
-        send(temperatures[firsts], model.device, torch.float32).split(size),
-        ([masks[n] for n in mask_numbers[firsts[at : at + size]]] for at in range(0, len(firsts), size)),
-        send(rows[order] % size, model.device).split(counts),
+    # The backward pass recomputes each chunk's logits, except the last one's, so that is a whole one.
+    starts = np.arange(len(firsts) - size, -size, -size).clip(min=0)[::-1]
+    sizes, chunk_of = (
+        np.diff(starts, append=len(firsts)).tolist(),
+        starts.searchsorted(rows[order], "right") - 1,
+    )
+    counts = np.bincount(chunk_of).tolist()
+    *chunks, last = zip(
+        states[send(places[firsts], model.device)].split(sizes),
+        send(temperatures[firsts], model.device, torch.float32).split(sizes),
+        ([masks[n] for n in numbers] for numbers in np.split(mask_numbers[firsts], starts[1:])),
+        send(rows[order] - starts[chunk_of], model.device).split(counts),
         send(targets[order], model.device).split(counts),
         strict=True,
     )
-    scored = [
-        _score_chunk(model, *chunk)
-        if number >= len(counts) - _CHUNKS_KEPT
-        else checkpoint(_score_chunk, model, *chunk, use_reentrant=False)
-        for number, chunk in enumerate(chunks)
-    ]
-    logprobs, entropies = zip(*scored, strict=True)
+    scored = [checkpoint(_score_chunk, model, *chunk, use_reentrant=False) for chunk in chunks]
+    logprobs, entropies = zip(*scored, _score_chunk(model, *last), strict=True)
     unsort = send(order.argsort(), model.device)
     return torch.cat(logprobs)[unsort], torch.cat(entropies)[unsort]
 

@@ -27,7 +27,7 @@ def test_its_options_are_all_there_with_the_planned_ones_and_start_the_same_run(
     assert options.keys() == ALL_OPTIONS
     assert (options["beta"], options["lora_config"]["r"], state.started_from) == (0.05, 16, llama)
     planned = ("micro_batch_tokens", "gradient_checkpointing", "max_staleness", "bf16")
-    assert [options[name] for name in planned] == [2048, False, 0, False]
+    assert [options[name] for name in planned] == [768, False, 0, False]
     del options["per_device_train_batch_size"], options["gradient_accumulation_steps"]
     assert start_run(**options).status().options.items() >= options.items()
 

@@ -79,14 +79,14 @@ def test_every_kind_of_run_computes_only_while_it_has_the_memory_and_then_frees_
 def test_a_cancelled_run_gives_the_memory_back_only_when_its_pass_has_stopped(
     server, device, llama, monkeypatch
 ):
-    compute, began, may_end = passes._compute, threading.Event(), threading.Event()
+    compute, began, may_end = passes.Pass._micro_batch, threading.Event(), threading.Event()
 
     def slow(*arguments):
         began.set()
         may_end.wait(60)
         return compute(*arguments)
 
-    monkeypatch.setattr(passes, "_compute", slow)
+    monkeypatch.setattr(passes.Pass, "_micro_batch", slow)
     server.client.start_run(llama, **LORA)  # It keeps the workers and the trainer.
     run = server.client.start_run(llama, **LORA, micro_batch_tokens=1)
     post_fixed(server, run, 0)
@@ -100,7 +100,7 @@ def test_a_cancelled_run_gives_the_memory_back_only_when_its_pass_has_stopped(
 
 
 def test_a_failed_pass_gives_the_memory_back(server, device, llama, monkeypatch):
-    monkeypatch.setattr(passes, "_compute", lambda *_: 1 / 0)
+    monkeypatch.setattr(passes.Pass, "_micro_batch", lambda *_: 1 / 0)
     server.client.start_run(llama, **LORA)
     post_fixed(server, run := server.client.start_run(llama, **LORA), 0)
     with pytest.raises(ArborError, match="ZeroDivisionError"):

@@ -101,7 +101,7 @@ def test_shared_prefixes_are_computed_once_and_logits_only_where_scored(tiny_mod
 
     rank.perform(Forward(NAME), sequences)
     assert embedded == [100 + 8 * 2]
-    assert projected == [5, 5, 5, 2]  # The eight first tokens share a row.
+    assert projected == [2, 5, 5, 5]  # The eight first tokens share a row.
     rank.perform(ForwardBackward(NAME, PPO), sequences)
     assert (
         relative_error(gradient(rank), plain_gradient(tiny_model("qwen3"), weights(rank), sequences)) < 1e-4
