@@ -74,7 +74,12 @@ class Packer:
             batches[-1].append(index)
             room, loads[-1] = room - cost, loads[-1] + cost
             first[slots[first[slots] < 0]] = last[slots] = len(batches) - 1
-        return Packing(batches, *self._pieces(first, last, loads))
+        pieces = _with_small_prefixes_joined(_pieces(first, last), most_added=budget // 4)
+        # A piece is also held through micro-batches that do not need it.
+        held = np.zeros(len(batches), int)
+        for span, slots in pieces.items():
+            held[span.first : span.last + 1] += len(slots)
+        return Packing(batches, pieces, np.maximum(held, loads).tolist())
 
     def without_prefixes(self, packing: Packing) -> Packing:
         """Each micro-batch computes all that it needs, so that nothing is held between them."""
@@ -83,18 +88,6 @@ class Packer:
             for number, indices in enumerate(packing.micro_batches)
         }
         return replace(packing, pieces=pieces)
-
-    def _pieces(
-        self, first: Indices, last: Indices, loads: list[int]
-    ) -> tuple[dict[Span, Indices], list[int]]:
-        order = np.lexsort((last, first))[np.count_nonzero(first < 0) :]
-        parts = np.split(order, 1 + np.flatnonzero(np.diff(first[order]) | np.diff(last[order])))
-        pieces = {Span(int(first[part[0]]), int(last[part[0]])): part for part in parts if len(part)}
-        # A piece is also held through micro-batches that do not need it.
-        held = np.zeros(len(loads), int)
-        for span, slots in pieces.items():
-            held[span.first : span.last + 1] += len(slots)
-        return pieces, np.maximum(held, loads).tolist()
 
     @cached_property
     def _added(self) -> dict[int, int]:
@@ -113,3 +106,21 @@ class Packer:
         if self._takes_trees:
             return len(new_slots) + self._for_each_turn * len(turns)
         return sum(len(turn.tokens) - 1 for turn in turns)
+
+
+def _pieces(first: Indices, last: Indices) -> dict[Span, Indices]:
+    """From each slot's span. Another rank's slots have -1."""
+    order = np.lexsort((last, first))[np.count_nonzero(first < 0) :]
+    parts = np.split(order, 1 + np.flatnonzero(np.diff(first[order]) | np.diff(last[order])))
+    return {Span(int(first[part[0]]), int(last[part[0]])): part for part in parts if len(part)}
+
+
+def _with_small_prefixes_joined(pieces: dict[Span, Indices], most_added: int) -> dict[Span, Indices]:
+    """A pass reads all the weights however few its tokens, so it is cheaper to hold a few tokens longer."""
+    shared = {span: slots for span, slots in pieces.items() if span.first < span.last}
+    sizes = [len(slots) for slots in shared.values()]
+    if not shared or sum(sizes) - max(sizes) > most_added:
+        return pieces
+    whole = Span(min(span.first for span in shared), max(span.last for span in shared))
+    own = {span: slots for span, slots in pieces.items() if span not in shared}
+    return own | {whole: np.sort(np.concatenate(list(shared.values())))}

@@ -86,6 +86,12 @@ def test_completions_of_a_prompt_longer_than_the_budget_are_still_computed_toget
     assert len(Packer(batch).pack(500).micro_batches) == 1
 
 
+def test_short_prompts_that_micro_batches_share_are_computed_in_one_pass():
+    batch = [TrainingSequence([Turn.of([group] * 10, [own] * 100)]) for group in range(4) for own in range(8)]
+    shared = [slots for span, slots in Packer(batch).pack(550).pieces.items() if span.first < span.last]
+    assert list(map(len, shared)) == [40]
+
+
 def test_a_model_that_takes_plain_rows_is_budgeted_by_them(tiny_model):
     rank, rows = make_rank(tiny_model("gpt_neo"), budget=500), []
     model = rank.policies[NAME].current()
