@@ -66,11 +66,13 @@ class FlexTreeAttention(Attention[BlockMask]):
             parts = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
             return [send(part, like.device, torch.int32)[None, None] for part in parts]
 
-        depths, firsts, lasts, reaches = (
-            send(values, like.device, torch.int32) for values in (depth, first, last, reach)
-        )
+        # One table, since torch's compiler for the CPU trips over the sizes of several.
+        table = np.zeros((4, max(rows, columns)), np.int32)
+        table[:3, :columns], table[3, :rows] = (first, last, reach), depth
+        facts = send(table, like.device)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            firsts, lasts, reaches, depths = facts[0], facts[1], facts[2], facts[3]
             return (firsts[key] <= query) & (query <= lasts[key]) & (depths[query] <= reaches[key])
 
         counts, tiles, full_counts, full_tiles = *listed(some & ~every), *listed(every)
