@@ -99,15 +99,18 @@ class Publisher:
 
     async def write_last(self) -> None:
         """Before a graceful end, put the last version on the disk. The one in memory may be gone."""
-        record = self._journal.record
-        if self._in_memory and record.keeps_weights and record.weights_version is not None:
-            await self._write(record.weights_version, may_be_in_memory=False)
+        if (version := self._version_to_save()) is not None:
+            await self._write(version, may_be_in_memory=False)
 
     async def close(self) -> None:
         """Move the last version to the disk, if it is not there yet."""
-        record = self._journal.record
-        if record.keeps_weights and record.weights_version is not None and self._in_memory:
-            last = self._folders.version(record.id, record.weights_version)
+        if (version := self._version_to_save()) is not None:
+            last = self._folders.version(self._journal.record.id, version)
             if not await asyncio.to_thread(shared_memory.move_to_disk, self._folders, last):
                 return
         await discard(*self._in_memory)
+
+    def _version_to_save(self) -> int | None:
+        """The last one, if it outlives the run and may be only in memory."""
+        record = self._journal.record
+        return record.weights_version if self._in_memory and record.keeps_weights else None

@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from arbor.cli.demo_task import Trip, held_out_trips
-from arbor.cli.learning_demo import MODEL
+from arbor.cli.learning_demo import HELD_OUT, MAX_TOKENS, MODEL, SCORE_TO_REACH
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
 from arbor.processes.sites import ALLOCATOR_SETTINGS
@@ -28,7 +28,7 @@ from arbor.sampling.workers.engines import engines_for
 from arbor.store.shared_memory import SHARED_MEMORY
 from scripts.bench import adapter_cost, agent_shape, machine, publishing, server_cost, workloads
 from scripts.bench.arbor_side import ArborSide
-from scripts.bench.learning import HELD_OUT, MAX_TOKENS, SCORE_TO_REACH, STEPS_PER_EVALUATION
+from scripts.bench.learning import STEPS_PER_EVALUATION
 from scripts.bench.trl_side import TrlSide
 from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMORY, Shape
 
@@ -201,7 +201,7 @@ class Bench:
         for count in (1, 4):
             with closing(ArborSide(workload)) as arbor, ThreadPoolExecutor(count) as threads:
                 runs = [arbor, *map(arbor.neighbour, range(1, count))]
-                list(threads.map(lambda run: [run.step() for _ in range(self.rounds)], runs))
+                list(threads.map(lambda run: [run.step() for _ in range(1 + self.rounds)], runs))
                 peaks.append(machine.peak_gib(arbor.processes()))
         one, four = peaks
         print(f"  Resident memory, summed peaks: {one:.2f} and {four:.2f} GiB, or {four / one:.2f} times")

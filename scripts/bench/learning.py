@@ -7,9 +7,9 @@ from statistics import fmean
 
 import arbor
 from arbor.cli.demo_task import Trip, held_out_trips, training_trips
+from arbor.cli.learning_demo import HELD_OUT, MAX_TOKENS, SCORE_TO_REACH
 
-SCORE_TO_REACH = 0.8
-HELD_OUT, MAX_TOKENS, STEPS_PER_EVALUATION = 64, 6, 2
+STEPS_PER_EVALUATION = 2
 
 
 def main(model: str, options: dict) -> None:

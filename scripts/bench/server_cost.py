@@ -18,7 +18,7 @@ def milliseconds_per_request(workload: Workload, rounds: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), instant_worker.config()) as server:
         model, figures = server.client.start_run(workload.model, lora_config=LORA).model, []
         bodies = [
-            {"model": model, "messages": group.messages, "max_tokens": 24} for group in workload.steps[0]
+            {"model": model, "messages": group.messages, "max_tokens": 24} for group in workload.steps[1]
         ]
         for _ in range(rounds):
             before = sum(server.process.cpu_times()[:2])
