@@ -40,6 +40,9 @@ def switch_to_trees(model: "LanguageModel") -> bool:
         raise InvalidInput(
             f"{model.config.model_type} models compute their logits in a way that Arbor cannot"
         )
+    # If another ending changes the first tokens' logits, the model would be trained with the answer in view.
+    if not _agree(model, model.row_states(_PROBE[:2] + PROBE_TOKENS[:6])[:2], expected[:2]):
+        raise InvalidInput("this is no causal language model: its tokens attend to later ones")
     if (
         not (wrap_kernels(type(module).__module__) or module.is_backend_compatible())
         or not set(model.layer_types) <= _KNOWN_LAYERS

@@ -85,6 +85,11 @@ def test_a_mistake_is_named(words, cause):
     assert (result.exit_code, cause in result.output) == (1, True)
 
 
+def test_an_encoder_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    test_a_mistake_is_named(["--model", str(tmp_path)], "bert is an encoder")
+
+
 @pytest.mark.parametrize(
     ("driver", "glibc", "nvcc", "lacking"),
     [

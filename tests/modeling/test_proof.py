@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from arbor.errors import InvalidInput
 from arbor.modeling import mixers, proof
 from arbor.modeling.model import LanguageModel
 from tests import tiny
@@ -34,3 +35,11 @@ def test_a_kernel_that_drops_the_state_it_is_given_is_found_out(tiny_model, monk
     monkeypatch.setattr(mixers, "_chunk_size", lambda *_: {"initial_state": None})
     assert not LanguageModel(tiny_model("qwen3_5_text"), torch.float32, CPU).takes_trees
     assert "a tree changes its logits" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_attends_to_later_tokens_is_refused(tmp_path, dtype):
+    """EmbeddingGemma is such a model, and loads as Gemma 3."""
+    tiny.make_model(tmp_path, "gemma3_text", use_bidirectional_attention=True)
+    with pytest.raises(InvalidInput, match="no causal language model"):
+        LanguageModel(tmp_path, dtype, CPU)

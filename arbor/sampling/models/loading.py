@@ -205,12 +205,15 @@ def read_config(folder: Path) -> tuple[Any, str | None]:
     """The model's config, and the method that it is quantised with."""
     import_transformers()
     import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     check_files_are_plain(folder)
     settings = json.loads((folder / "config.json").read_bytes())
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InvalidInput(f"{folder} needs custom code, and Arbor runs no code of a model's")
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if whole.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not settings.get("is_decoder"):
+        raise InvalidInput(f"{folder} is no causal language model: {whole.model_type} is an encoder")
     config = whole.get_text_config()
     quantised = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
     return whole, quantised.get("quant_method", "an unnamed method") if quantised else None
