@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from arbor.config.run import RunOptions
-from arbor.errors import Overloaded
+from arbor.errors import Overloaded, TooLarge
 from arbor.processes.waiting import together, uninterrupted
 from arbor.protocol.tracing import annotate, span
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices
@@ -60,6 +60,8 @@ class Sampler:
         return self._waiting.total()
 
     def require_room(self, choices: int, user: str | None) -> None:
+        if choices > self._max_waiting:  # Told to try again later, a client would do so for ever.
+            raise TooLarge(f"a request may have {self._max_waiting} choices (limits.waiting_requests)")
         if self._waiting[user] + choices > self._max_waiting:
             raise Overloaded(
                 f"{self._waiting[user]} choices are waiting and this request adds {choices}, "

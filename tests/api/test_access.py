@@ -240,6 +240,7 @@ def test_too_many_waiting_requests_are_refused_until_some_leave(keyed, run):
         post_group(run)
     assert sorted(request.result().status_code for request in both) == [200, 429]
     ok(keyed.chat(run.model, n=64))
+    assert "limits.waiting_requests" in refusal(keyed.chat(run.model, n=65), 413)
 
 
 def test_a_full_queue_refuses_our_clients_and_holds_old_ones(keyed, run, llama):

@@ -15,7 +15,7 @@ from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server, User
 from arbor.api.tinker.bodies import Body
 from arbor.api.tinker.sampling import Candidates, SamplingParams, Token
-from arbor.errors import InvalidInput, NotFound, TooLarge
+from arbor.errors import InvalidInput, NotFound
 from arbor.protocol.disconnects import while_connected
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Generation
@@ -65,8 +65,6 @@ async def sample(body: Sample, request: Request, server: Server, user: User) -> 
     """Accepted only once it is drawn. After a restart the SDK repeats a request, but gives up on a poll."""
     if body.structured_outputs or body.model_input_chunks or body.include_routed_experts:
         raise InvalidInput("structured_outputs, images and include_routed_experts are not supported")
-    if body.n > (most := server.config.limits.waiting_requests):  # Otherwise the SDK would wait for room.
-        raise TooLarge(f"a request may have {most} samples (limits.waiting_requests)")
     asked = SampleRequest(
         uuid.uuid4().hex,
         body.lora or body.model,

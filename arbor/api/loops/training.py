@@ -194,9 +194,8 @@ async def wait_for_operation(
 
 
 async def _started(run_id: str, server: Services, futures: Futures, user: str | None) -> bytes:
-    result = await futures.result(user, future_id(run_id))
-    if isinstance(result, dict) and "error" in result:
-        return failed(CallFailure(result["error"], result["category"] == "user"))
+    if isinstance(outcome := await futures.result(user, future_id(run_id)), CallFailure):
+        return failed(outcome)
     if not ((record := server.catalog.run(run_id, user)) and record.started):
         return failed(CallFailure("the server stopped while the run was starting", callers_fault=False))
     return done({"step": 0, "lora_rank": record.metadata.get("lora", {}).get("rank")})

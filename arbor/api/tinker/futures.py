@@ -32,6 +32,9 @@ _PAUSED_POLL_SECONDS = 5
 _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
 
+# None tells the client to ask again.
+Outcome = Result | CallFailure | None
+
 
 def call_id(model_id: str, number: int) -> str:
     return f"{number}@{model_id}"
@@ -45,7 +48,7 @@ class Futures:
     """For work that is simply asked for again if a restart loses it."""
 
     def __init__(self) -> None:
-        self._tasks: dict[tuple[str | None, str], asyncio.Task[Result | None]] = {}
+        self._tasks: dict[tuple[str | None, str], asyncio.Task[Outcome]] = {}
 
     def start(self, user: str | None, key: str, work: Callable[[], Awaitable[Result]]) -> str:
         """A repeat of `key` gets the first one's id. `work` may refuse before it returns its awaitable."""
@@ -54,7 +57,7 @@ class Futures:
             task.add_done_callback(lambda _: self._forget(user, request_id, _UNREAD_SECONDS))
         return request_id
 
-    async def result(self, user: str | None, request_id: str) -> Result | None:
+    async def result(self, user: str | None, request_id: str) -> Outcome:
         if not (task := self._tasks.get((user, request_id))):
             return None
         result = await asyncio.shield(task)
@@ -65,7 +68,7 @@ class Futures:
         asyncio.get_running_loop().call_later(seconds, self._tasks.pop, (user, request_id), None)
 
 
-async def _outcome(work: Awaitable[Result]) -> Result | None:
+async def _outcome(work: Awaitable[Result]) -> Outcome:
     try:
         return await work
     except (Overloaded, ServerStopping):
@@ -73,7 +76,7 @@ async def _outcome(work: Awaitable[Result]) -> Result | None:
     except Exception as error:  # The SDK would poll a 5xx for ever.
         if not isinstance(error, ArborError):
             log.exception("A Tinker request failed")
-        return result_of(_failure(as_arbor_error(error)), "")
+        return _failure(as_arbor_error(error))
 
 
 def _failure(error: ArborError) -> CallFailure:
@@ -101,7 +104,8 @@ async def retrieve_future(body: Poll, server: Server, futures: Pending, user: Us
                 stored = await result_of_call(server, match[2], int(match[1]), user, queue)
                 result = await asyncio.to_thread(result_of, stored, match[2]) if stored else None
             else:
-                result = await futures.result(user, body.request_id)
+                outcome = await futures.result(user, body.request_id)
+                result = result_of(outcome, "") if isinstance(outcome, CallFailure) else outcome
             if result is None:
                 raise ResultGone("this request's result has expired, or was lost in a restart of the server")
             return (
