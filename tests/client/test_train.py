@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 
 import datasets
 import openai
@@ -103,6 +104,31 @@ def test_failing_at_validation_does_not_make_a_version_the_best(server, train):
     result = train([0], rollout, validation=[3], steps=2, name="survivor")
     assert result.scores == {1: 0, 2: 0}
     assert server.client.sample(result.model, "hi", max_tokens=1)[0].policy_version == 2
+    assert train([0], rollout, validation=[3], steps=3, name="survivor").scores == {1: 0, 2: 0, 3: 0}
+
+
+@dataclass
+class DeclaredTask:
+    answer: int
+    check: object = field(default_factory=lambda: lambda: None)
+
+
+class PlainTask:
+    def __init__(self, answer):
+        self.answer, self.check = answer, object()
+
+
+@pytest.mark.parametrize("kind", [DeclaredTask, PlainTask])
+def test_validation_tasks_that_are_objects_are_told_apart_by_what_they_hold(train, kind):
+    def rollout(task, episode):
+        return task.answer if episode.is_validation else noise(task, episode)
+
+    tasks = [kind(5), kind(5), kind(3)]
+    scores = [
+        train([0], rollout, validation=[task], steps=steps, name=kind.__name__).scores
+        for steps, task in enumerate(tasks, 1)
+    ]
+    assert scores == [{0: 5, 1: 5}, {0: 5, 1: 5, 2: 5}, {2: 3, 3: 3}]
 
 
 def test_waiting_for_a_reward_function_is_no_timeout_and_requests_take_generation_kwargs(train):

@@ -14,7 +14,7 @@ from arbor.client.dspy.provider import ArborProvider, ArborReinforceJob, point_a
 from arbor.client.dspy.rollouts import ProgramRollouts, Scoring, without_json_fallback
 from arbor.client.threads import Foreground
 from arbor.client.training import scores
-from arbor.client.training.loop import Loop, Plan, Schedule
+from arbor.client.training.loop import Loop, Plan, Validation
 from arbor.client.training.runner import Runner
 from arbor.client.training.validation import evaluate
 from arbor.errors import InvalidInput
@@ -127,11 +127,11 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
                 await run.add_evaluation(version, found.metrics, found.answers)
                 await asyncio.to_thread(lambda: self._keep_if_best(job, version, found.metrics["score"]))
 
-        schedule = Schedule(self._validate_every, validate, self.validation_scores)
+        validation = Validation(self._validate_every, validate, self.validation_scores)
         plan = Plan(self._rounds, self._rollouts, self._examples, self._seed, replaces_slow_groups=False)
         async with AsyncClient._over(job.run._client._connection) as client:
             run = await client.get_run(job.run.job_id)
-            await Loop(run, await run.status(), trainset, runner, plan, schedule).train()
+            await Loop(run, await run.status(), trainset, runner, plan, validation).train()
 
     def _keep_if_best(self, job: ArborReinforceJob, version: int, score: float) -> None:
         improved = score > max(self.validation_scores.values(), default=-math.inf)

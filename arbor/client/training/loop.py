@@ -37,8 +37,8 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Validation is at the start, after every so many steps, and at the end."""
+class Validation:
+    """It is due at the start, after every so many steps, and at the end."""
 
     every: int
     validate: Callable[[int], Awaitable[None]]
@@ -61,12 +61,12 @@ class Loop:
         tasks: Sequence[Any],
         runner: Runner,
         plan: Plan,
-        schedule: Schedule | None,
+        validation: Validation | None,
     ) -> None:
         self._run, self._state, self._tasks = run, state, tasks
-        self._runner, self._plan, self._schedule = runner, plan, schedule
+        self._runner, self._plan, self._validation = runner, plan, validation
         self._order = TaskOrder(len(tasks), plan.seed, state.metadata.get(_PROGRESS, {}))
-        self._validated = set(schedule.scores if schedule else [])
+        self._validated = set(validation.scores if validation else [])
         self._groups: list[_Group] = []
         # One failure of each group that has failed as a whole since the last one that did not.
         self._failures: list[Failed] = []
@@ -161,13 +161,13 @@ class Loop:
 
     async def _validate_if_due(self) -> None:
         """No group is posted meanwhile, so the version stays the same."""
-        step, schedule = self._state.step, self._schedule
-        if not schedule or step in self._validated:
+        step, validation = self._state.step, self._validation
+        if not validation or step in self._validated:
             return
-        if not self._validated or step % schedule.every == 0 or step >= self._plan.steps:
+        if not self._validated or step % validation.every == 0 or step >= self._plan.steps:
             self._validated.add(step)
             await self._wait_for_trainer()
-            await schedule.validate(step)
+            await validation.validate(step)
             self._show()
 
     async def _wait_for_trainer(self) -> None:
@@ -187,7 +187,7 @@ class Loop:
             self._show()
 
     def _show(self) -> None:
-        scores = self._schedule.scores if self._schedule else {}
+        scores = self._validation.scores if self._validation else {}
         shown = {
             "reward": self._state.metrics.get("reward"),
             "teacher_kl": self._state.metrics.get("teacher_kl"),

@@ -15,7 +15,7 @@ class TaskOrder:
     """Endless shuffled passes over the tasks. A *position* is a place in those, and yields one group."""
 
     def __init__(self, tasks: int, seed: int, progress: dict[str, Any]) -> None:
-        """`progress` is what that method last gave, or empty."""
+        """`progress` is an earlier result of `progress()`, or empty for a new run."""
         self._tasks, self._seed = tasks, seed
         self._next: int = progress.get("next", 0)
         self._unfinished = set[int](progress.get("unfinished", []))

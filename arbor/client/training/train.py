@@ -134,9 +134,9 @@ def train(
             run = await server.start_run(os.fspath(model), **options)
             state = await run.status()
             runner = runner_for(run, state.options, client)
-            schedule = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
+            validated = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
             try:
-                await Loop(run, state, training, runner, plan, schedule).train()
+                await Loop(run, state, training, runner, plan, validated).train()
             except Exception as error:
                 await _cancel_if_empty(run, error)
                 raise
@@ -144,8 +144,8 @@ def train(
         return TrainingResult(
             job_id=run.job_id,
             name=name,
-            model=folders[BEST if schedule and BEST in folders else "final"],
-            scores=dict(sorted(schedule.scores.items())) if schedule else {},
+            model=folders[BEST if validated and BEST in folders else "final"],
+            scores=dict(sorted(validated.scores.items())) if validated else {},
             left_out=dict(runner.left_out),
         )
 

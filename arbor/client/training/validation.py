@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 from arbor.client import calls
 from arbor.client.async_client import AsyncRun
 from arbor.client.threads import gather
-from arbor.client.training.loop import Schedule
+from arbor.client.training.loop import Validation
 from arbor.client.training.outcomes import Failed, Scored, mean_metrics, scored
 from arbor.client.training.runner import Runner
 from arbor.client.training.scores import total
@@ -56,15 +57,23 @@ def _label(number: int, task: Any) -> str:
     text = task.get("prompt", task) if isinstance(task, Mapping) else task
     if isinstance(text, list) and text and isinstance(text[-1], Mapping):
         text = text[-1].get("content", text)
-    text = text if isinstance(text, str) else _as_json(text, ensure_ascii=False)
+    text = (
+        text
+        if isinstance(text, str)
+        else json.dumps(text, skipkeys=True, ensure_ascii=False, default=_text_of)
+    )
     return f"{number}. {' '.join(text.split())[:_LABEL_CHARACTERS]}".encode(errors="replace").decode()
 
 
-async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], every: int) -> Schedule:
+async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], every: int) -> Validation:
     """It goes on from the evaluations and the checkpoint that the run has already."""
     evaluations, digest = await run.evaluations(), _digest(tasks)
-    scores = {version: each["score"] for version, each in evaluations.items() if "score" in each}
     best = (await run._make(calls.checkpoint_metadata(run.job_id))).get(BEST, {})
+    scores = {
+        version: each["score"]
+        for version, each in evaluations.items()
+        if "score" in each and version >= best.get("validated_since", 0)
+    }
     if best and best.get("validation") != digest:
         log.warning(
             "Arbor: the validation tasks have changed, so earlier scores are not compared with new ones"
@@ -78,7 +87,7 @@ async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], 
         metrics, rank = evaluation.metrics, evaluation.rank
         # The checkpoint comes first: after an interruption, an evaluated version is not looked at again.
         if rank >= best.get("score", -math.inf):
-            best.update(score=rank, validation=digest)
+            best.update(score=rank, validation=digest, validated_since=min([version, *scores]))
             await run.checkpoint(BEST, best)
         await run.add_evaluation(version, metrics, evaluation.answers)
         scores[version] = metrics["score"]
@@ -86,15 +95,20 @@ async def keeping_the_best(run: AsyncRun, runner: Runner, tasks: Sequence[Any], 
         mark = ", the best so far" if rank == best["score"] else ""
         tqdm.write(f"Step {version}: validation score {scores[version]:.3f}{missing}{mark}")
 
-    return Schedule(every, validate, scores)
+    return Validation(every, validate, scores)
 
 
 def _digest(tasks: Sequence[Any]) -> str:
-    return hashlib.blake2b(_as_json(list(tasks)).encode(), digest_size=8).hexdigest()
+    text = json.dumps(list(tasks), skipkeys=True, default=_words_of)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def _as_json(value: Any, ensure_ascii: bool = True) -> str:
-    """Of another object only the type is given, since its text may differ from process to process."""
-    return json.dumps(
-        value, skipkeys=True, ensure_ascii=ensure_ascii, default=lambda each: type(each).__name__
-    )
+def _words_of(value: object) -> list[str]:
+    """Of an object's text or, if it has none of its own, of its attributes. Sorted, as a set is not."""
+    has_text = type(value).__repr__ is not object.__repr__
+    return sorted(re.findall(r"\w+", _text_of(value if has_text else getattr(value, "__dict__", value))))
+
+
+def _text_of(value: object) -> str:
+    """Without addresses, which differ from process to process."""
+    return re.sub(r" at 0x[0-9A-Fa-f]+", "", repr(value))
