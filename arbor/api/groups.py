@@ -26,7 +26,7 @@ TranscriptForm = Annotated[Form, Depends(_form)]
 @router.get("")
 async def list_groups(job_id: str, step: Number, server: Server, user: User) -> Response:
     run = server.runs.record(job_id, user)
-    stored = await server.groups.summaries(run.id, step)
+    stored = await server.database.groups.summaries(run.id, step)
     return await asyncio.to_thread(
         lambda: quick_json(
             {"data": [_described(number, step, summary) for number, summary in stored.items()]}
@@ -45,10 +45,10 @@ async def get_group(
     limit: Annotated[int, Query(ge=1, le=256)] = 32,
 ) -> Response:
     run = server.runs.record(job_id, user)
-    step, groups = server.groups.step_of(run.id, number), {}
+    step, groups = server.database.groups.step_of(run.id, number), {}
     if step is not None:
         with suppress(FileNotFoundError):  # It was pruned meanwhile.
-            groups = await server.groups.of_step(run.id, step)
+            groups = await server.database.groups.of_step(run.id, step)
     if step is None or number not in groups:
         raise NotFound(
             f"run {run.id} has no group {number}, or keeps it no longer "

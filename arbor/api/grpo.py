@@ -118,7 +118,7 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
     waits_for_room = record.dialect != Dialect.NATIVE
     posted = PostedGroup(rollouts, retry_keys, waits_for_room, *body.usable_metrics(), body.run_metadata)
     # A repeat is told that it was accepted, even after the run's end.
-    receipt = receipt_for_repeat(server.groups, record.id, posted)
+    receipt = receipt_for_repeat(server.database.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
     return await state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
 

@@ -17,18 +17,14 @@ from arbor.store.database import Database
 from arbor.store.disk_usage import DiskUsage
 from arbor.store.files import Files
 from arbor.store.folders import Folders
-from arbor.store.group_table import GroupTable
 from arbor.store.mailbox import Mailbox
 from arbor.store.records import RunRecord
-from arbor.store.tinker_call_table import TinkerCallTable
 
 
 @dataclass(frozen=True)
 class Services:
     config: ServerConfig
     database: Database
-    groups: GroupTable
-    tinker_calls: TinkerCallTable
     folders: Folders
     files: Files
     mailbox: Mailbox
@@ -45,7 +41,7 @@ class Services:
         if not record.live or not Dialect(record.dialect).polls_for_batch_ids:
             return None
         if record.id not in self._rounds:
-            self._rounds[record.id] = Rounds(self.groups.latest_retry_keys(record.id))
+            self._rounds[record.id] = Rounds(self.database.groups.latest_retry_keys(record.id))
             self.runs.live(record).released.add_done_callback(lambda _: self._rounds.pop(record.id))
         return self._rounds[record.id]
 

@@ -72,8 +72,6 @@ async def assembled(
         yield Services(
             config=config,
             database=database,
-            groups=database.groups,
-            tinker_calls=database.tinker_calls,
             folders=folders,
             files=storage.files,
             mailbox=mailbox,

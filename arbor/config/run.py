@@ -149,6 +149,10 @@ class RunOptions(Section):
         """As in transformers, `logging_steps` below 1 is a share of `max_steps`."""
         return max(1, math.ceil(self.logging_steps * (self.max_steps or 0 if self.logging_steps < 1 else 1)))
 
+    def context_within(self, context_length: int) -> int:
+        """The most tokens that a sequence may have, on a model of this context length."""
+        return min(context_length, self.max_context_length or context_length)
+
     def overridden_by(self, values: Mapping[str, Any]) -> "RunOptions":
         """These options as the defaults for what a client asked for."""
         asked = without_nulls(values)

@@ -58,7 +58,7 @@ class Learner(ABC):
         journal.set_planned(
             bf16=plan.workload.dtype == "bfloat16",
             max_staleness=planner.max_staleness(options),
-            max_context_length=min(options.max_context_length or model.context_length, model.context_length),
+            max_context_length=options.context_within(model.context_length),
             gradient_checkpointing=batches.checkpointing,
             micro_batch_tokens=batches.tokens,
         )

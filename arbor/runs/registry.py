@@ -89,6 +89,12 @@ class Registry:
             raise InvalidInput(
                 f"the name {record.name!r} is taken, and {why}; delete that run, or choose another name"
             )
+        for name in ("final", "best"):  # The second is the one that `arbor.train` keeps.
+            if other := self.checkpoints(record).run_built_on(name):
+                raise InUse(
+                    f"run {other.id} is built on the checkpoint {name}, which going on would replace; "
+                    "delete that run, or start from the checkpoint under another name"
+                )
         model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
         await self._teachers.folders_of(record)
         final = Folder.at(self._folders.checkpoint(record.id, "final"))
@@ -180,7 +186,7 @@ class Registry:
         return CheckpointIndex(self.journal(record), self._database, self._folders, self._max_snapshots)
 
     def journal(self, record: RunRecord) -> Journal:
-        """That of an ended run is good only until the caller next awaits."""
+        """An ended run gets a new one. Use it before the next await, or it may overwrite newer changes."""
         return self._runs[record.id].journal if record.id in self._runs else Journal(record, self._database)
 
     async def delete(self, record: RunRecord) -> None:
@@ -194,7 +200,7 @@ class Registry:
 
     @asynccontextmanager
     async def _undisturbed(self, record: RunRecord) -> AsyncIterator[RunRecord]:
-        """The run's record, at a moment when it is neither ending nor being gone on from."""
+        """The run's record, held while it is not releasing its devices, reopening, or starting another."""
         async with self._name_lock(record.owner, record.name):
             if (ending := self._runs.get(record.id)) and not ending.record.live:
                 await asyncio.shield(ending.released)

@@ -94,7 +94,7 @@ class Run(ABC):
         try:
             return self._model or await self._find_model()
         except ArborError:
-            self._wake()  # Which fails in the same way, and so puts the cause in the run's state.
+            self._wake()  # Waking repeats the lookup, and so shows its failure in the run's state.
             raise
 
     async def _find_model(self) -> Model:

@@ -122,7 +122,7 @@ def _require_suitable(teacher: Model, student: Model, options: RunOptions) -> No
             f"{teacher.name} is quantised with {teacher.quantisation}, which the trainer cannot load; "
             "use the model that it was made from"
         )
-    if teacher.context_length < min(student.context_length, options.max_context_length or math.inf):
+    if teacher.context_length < options.context_within(student.context_length):
         raise InvalidInput(
             f"{teacher.name} reads only {teacher.context_length} tokens; "
             "set max_context_length to that or less"

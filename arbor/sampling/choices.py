@@ -22,7 +22,7 @@ def completion_room(
     prompt_length: int, model: Model, options: RunOptions, capacity: int | None = None
 ) -> int:
     """How many tokens may follow a prompt of this length."""
-    context = min(filter(None, (model.context_length, options.max_context_length, capacity)))
+    context = options.context_within(min(model.context_length, capacity or model.context_length))
     if prompt_length >= context:
         raise ContextOverflow(
             f"This model's maximum context length is {context} tokens, but the prompt has {prompt_length}, "

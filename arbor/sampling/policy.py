@@ -102,9 +102,7 @@ class Policy:
     def step_closed(self, step: int) -> None:
         self._step = step
 
-    async def publish(
-        self, version: int, folder: Path | None, commit: Callable[[], None] = lambda: None
-    ) -> None:
+    async def publish(self, version: int, folder: Path | None, commit: Callable[[], None]) -> None:
         """Serve `folder` as `version` from now on. With no folder, the weights are the same as before.
 
         `commit` is called once the workers have them, before any sample does or the old folder goes.

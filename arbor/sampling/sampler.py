@@ -41,6 +41,8 @@ class ServedModel:
     # A live run's defaults and limits, and what keeps its samples.
     options: RunOptions = field(default_factory=RunOptions)
     recorder: Recorder | None = None
+    # Whether an untrained run answers to its base model's name.
+    stands_in: bool = False
 
 
 class Sampler:
@@ -100,7 +102,8 @@ class Sampler:
             if request.episode and earlier[0].posted:
                 recorder.warn(_KEY_OF_A_POSTED_CALL)
             return await asyncio.to_thread(_repeat, request, prompts, served, earlier)
-        choices = await self._draw(request, prompts, served, listen)
+        if not (choices := await self._draw(request, prompts, served, listen)):
+            return await self._answer(request, listen)
 
         def finish() -> Response:
             response = _response(request, prompts, choices)
@@ -113,7 +116,10 @@ class Sampler:
     async def _draw(
         self, request: SampleRequest, prompts: list[list[int]], served: ServedModel, listen: Listener | None
     ) -> list[Choice]:
+        """Draws none if the run that stood in for a base model has been trained meanwhile."""
         async with served.policy() as policy, policy.pinned(request.min_version) as (version, adapter):
+            if served.stands_in and version > request.min_version:
+                return []
             annotate(model=request.model, policy_version=version)
             pool = policy.pool
             pool.assignment.users.add(request.user)

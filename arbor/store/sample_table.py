@@ -148,7 +148,7 @@ class SampleTable:
             return _newest(sql)
 
     def mark_posted(self, numbers: Iterable[int], episodes: list[str], newest: int) -> None:
-        """`newest` is what that method gave when the episodes had been read."""
+        """`newest` is `newest()` from before the episodes were read. One begun since stays unmarked."""
         with self._transaction(sync=bool(episodes)) as sql:
             sql.executemany("UPDATE samples SET posted = 1 WHERE number = ?", zip(numbers))
             for name in episodes:

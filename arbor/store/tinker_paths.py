@@ -15,7 +15,7 @@ class TinkerPath:
     run_id: str
     kind: str
     label: str
-    # Either names any checkpoint.
+    # Only the spelling: both schemes name the same checkpoints.
     scheme: str = TINKER
 
     def __post_init__(self) -> None:

@@ -31,7 +31,8 @@ T = TypeVar("T")
 Steps = Generator[None, None, Result]
 
 _FILLER_TURN = Turn.of(FILLER, [0])
-# Of a layer's activations. It still has its input, and a prefix's keys and values with their gradients.
+# The share of a layer's activations that checkpointing frees. Its input stays, as do a prefix's keys and
+# values with their gradients.
 _SAVED_BY_CHECKPOINTING = 0.75
 
 
@@ -86,7 +87,7 @@ class Pass:
     def _attempt(self, packing: Packing) -> Steps:
         logprobs: dict[int, Tensor] = {}
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._policy.base.device))
-        self._packing = packing = _in_step(packing) if self._policy.base.sharded else packing
+        self._packing = packing = _padded_to_match_ranks(packing) if self._policy.base.sharded else packing
         # A piece comes after those that it goes on from.
         shared = sorted(
             (each for each in packing.pieces if each.first < each.last), key=lambda s: (s.first, -s.last)
@@ -201,7 +202,7 @@ class Pass:
             torch.autograd.backward(outputs, gradients)
 
 
-def _in_step(own: Packing) -> Packing:
+def _padded_to_match_ranks(own: Packing) -> Packing:
     """Each pass through a sharded layer is a collective, so all ranks take the same pieces, empty or not."""
     counts, spans = zip(*from_all_ranks((len(own.micro_batches), list(own.pieces))), strict=True)
     missing = max(counts) - len(own.micro_batches)

@@ -151,6 +151,18 @@ def test_a_terminated_run_goes_on_under_its_name_as_if_it_had_never_stopped(ligh
         server.client.start_run(llama, name=f"twice {lora}", beta=0.2)
 
 
+@pytest.mark.parametrize("checkpoint", ["best", "final"])
+def test_a_run_does_not_go_on_to_replace_anothers_base_model(light_server, llama, checkpoint):
+    server = light_server
+    with server.client.start_run(llama, name=f"base {checkpoint}", lora=False, groups_per_step=1) as run:
+        post_group(run)
+        run.checkpoint("best")
+    (other := server.client.start_run(run.status().checkpoints[checkpoint], lora=True)).cancel()
+    with pytest.raises(ArborError, match=f"{other.job_id} is built on the checkpoint {checkpoint}"):
+        server.client.start_run(llama, name=f"base {checkpoint}")
+    assert run.status().state == "succeeded"
+
+
 def test_a_cancelled_run_keeps_its_name_unless_it_never_trained(server, llama):
     (first := server.client.start_run(llama, name="taken", lora=True)).cancel()
     second = server.client.start_run(llama, name="taken", lora=True, groups_per_step=1)

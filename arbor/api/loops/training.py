@@ -105,7 +105,9 @@ async def create_trainer(
         {} if body.max_seq_len is None else {"max_context_length": body.max_seq_len}
     )
     if body.path:
-        metadata = run_to_load(TinkerPath.parse(body.path, LOOPS), False, server, user).metadata
+        metadata = run_to_load(
+            TinkerPath.parse(body.path, LOOPS), False, server, user, body.base_model
+        ).metadata
     else:
         await require_base_model(body.base_model, server, user)
         options, metadata = options | lora.options(), lora.metadata(body.base_model)

@@ -1,5 +1,6 @@
 """The REST client's routes: listing runs and checkpoints, and publishing, expiring and deleting those."""
 
+import asyncio
 import time
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -65,7 +66,7 @@ async def list_runs(page: Annotated[Page, Query()], server: Server, user: User) 
 
 @router.get("/training_runs/{model_id}")
 async def get_run(run: Run, server: Server) -> Json:
-    last = {entry["checkpoint_type"]: entry for entry in _checkpoints_of(run, server)}
+    last = {entry["checkpoint_type"]: entry for entry in await _checkpoints_of(server, run)}
     return {
         "training_run_id": run.id,
         "base_model": run.model,
@@ -82,14 +83,12 @@ async def get_run(run: Run, server: Server) -> Json:
 
 @router.get("/training_runs/{model_id}/checkpoints")
 async def list_checkpoints_of_run(run: Run, server: Server) -> Json:
-    return {"checkpoints": _checkpoints_of(run, server)}
+    return {"checkpoints": await _checkpoints_of(server, run)}
 
 
 @router.get("/checkpoints")
 async def list_checkpoints(page: Annotated[Page, Query()], server: Server, user: User) -> Json:
-    entries = [
-        entry for run in tinker_records(server.catalog, user) for entry in _checkpoints_of(run, server)
-    ]
+    entries = await _checkpoints_of(server, *tinker_records(server.catalog, user))
     return page.of("checkpoints", sorted(entries, key=lambda entry: entry["time"], reverse=True))
 
 
@@ -123,8 +122,12 @@ async def set_lifetime(checkpoint: OwnCheckpoint, body: Lifetime) -> None:
     checkpoints.set_expiry(name, body.ttl_seconds and time.time() + body.ttl_seconds)
 
 
-def _checkpoints_of(run: TinkerRecord, server: Services) -> list[Json]:
-    """Oldest first."""
+async def _checkpoints_of(server: Services, *runs: TinkerRecord) -> list[Json]:
+    """Each run's oldest first. Their sizes take a walk through their folders."""
+    return await asyncio.to_thread(lambda: [entry for run in runs for entry in _entries(run, server)])
+
+
+def _entries(run: TinkerRecord, server: Services) -> list[Json]:
     return [
         {
             "checkpoint_id": f"{address.kind}/{address.label}",

@@ -30,8 +30,7 @@ class DataChecks:
     @classmethod
     async def of(cls, run: TinkerRun) -> Self:
         model = await run.model()
-        context = min(model.context_length, run.options.max_context_length or model.context_length)
-        return cls(model.chat.vocabulary.size, context)
+        return cls(model.chat.vocabulary.size, run.options.context_within(model.context_length))
 
     def read_all(self, messages: Sequence[T], read: Callable[[T], Datum]) -> list[Datum]:
         if not messages:

@@ -134,6 +134,6 @@ async def result_of_call(
                 await asyncio.sleep(_PAUSED_POLL_SECONDS)
                 raise TimeoutError from None
     try:
-        return await server.tinker_calls.result(model_id, number)
+        return await server.database.tinker_calls.result(model_id, number)
     except FileNotFoundError:  # It has just expired.
         return None

@@ -61,8 +61,12 @@ def name_to_save(address: TinkerPath, server: Services) -> str:
     return address.name
 
 
-def run_to_load(address: TinkerPath, optimizer: bool, server: Services, user: str | None) -> RunRecord:
+def run_to_load(
+    address: TinkerPath, optimizer: bool, server: Services, user: str | None, base_model: str | None = None
+) -> RunRecord:
     source, _ = server.catalog.checkpoint(address, user)
     if optimizer and address.kind != "weights":
         raise InvalidInput(f"{address} holds no optimizer; only save_state keeps one")
+    if base_model and base_model not in (source.model, source.metadata["base_model"]):
+        raise InvalidInput(f"{address} was trained on {source.model}, not on {base_model}")
     return source

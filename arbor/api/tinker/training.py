@@ -129,11 +129,10 @@ async def create_model(body: CreateModel, server: Server, futures: Pending, user
 
 @router.post("/load_weights")
 async def load_weights(body: LoadNew | LoadInPlace, server: Server, futures: Pending, user: User) -> Promise:
-    source = run_to_load(TinkerPath.parse(body.path), body.optimizer, server, user)
+    base_model = body.base_model if isinstance(body, LoadNew) else None
+    source = run_to_load(TinkerPath.parse(body.path), body.optimizer, server, user, base_model)
     if isinstance(body, LoadInPlace):
         return await _submit(body, LoadCall(body.path, body.optimizer), server, user)
-    if body.base_model not in (None, source.model, source.metadata["base_model"]):
-        raise InvalidInput(f"{body.path} was trained on {source.model}, not on {body.base_model}")
     return _start(body, body.path, {"resume": body.optimizer}, source.metadata, server, futures, user)
 
 

@@ -30,7 +30,9 @@ class CheckpointIndex:
 
     def require_unused(self, name: str) -> None:
         if other := self.run_built_on(name):
-            raise InvalidInput(f"run {other.id} is built on the checkpoint {name}; use another name")
+            raise InvalidInput(
+                f"run {other.id} is built on the checkpoint {name}; delete that run, or use another name"
+            )
 
     def run_built_on(self, name: str) -> RunRecord | None:
         """A run that has this checkpoint as its base model, and so needs it to stay as it is."""

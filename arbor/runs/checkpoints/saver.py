@@ -28,9 +28,10 @@ _WORK_PER_SAVE = 25
 
 
 class CheckpointSaver:
-    """But for `save`, its methods raise only for the trainer's death, which recovery answers with a retry.
+    """`save` raises any failure.
 
-    Any other failure to save leaves the run alive.
+    The other methods raise only if the trainer has died, so that recovery retries them. They return or warn
+    of any other failure, and the run lives on.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class CheckpointSaver:
         self._journal, self._index, self._trainer, self._folders = journal, index, trainer, folders
         self._model, self._options, self._save_seconds = model, options, save_seconds
         self._next_state_at = time.monotonic() + save_seconds
-        # The last steps for which each was tried, with or without success.
+        # The last steps at which saving the state, and a periodic checkpoint, were attempted.
         self._state_step = self._periodic_step = 0
 
     async def save(self, name: str, checkpoint: Checkpoint, optimizer: bool) -> None:

@@ -80,7 +80,7 @@ async def _resuming(
     catalog: Catalog,
 ) -> StartingWeights:
     """With the checkpoint's optimizer, its place in the schedule, and its options."""
-    # Those of a checkpoint from an earlier release are known only while its run is in this storage.
+    # An earlier release's manifest has no options, so they come from its run, if that is still stored.
     run = catalog.run(manifest.job_id, user)
     saved = manifest.options or (run.options_to_resume if run else {})
     options = options.resuming(saved | {"lora": bool(weights.adapter), "lora_config": None}, asked)

@@ -62,7 +62,7 @@ class FeedbackReader:
         if not isinstance(posted, dict):
             return posted, {}
         weights = self.options.reward_weights
-        # Either alone is usual: a reward that does not apply to this task, or one that keeps the weight 1.
+        # A weight without a reward is usual, and so is the reverse. Both together suggest a misspelling.
         if (missing := weights.keys() - posted.keys()) and (unweighted := posted.keys() - weights.keys()):
             raise InvalidInput(
                 f"reward: it has {min(unweighted)!r} but not {min(missing)!r}, and reward_weights has the "

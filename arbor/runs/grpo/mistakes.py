@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from arbor.algorithms.rollouts import Sample
 from arbor.config.run import RunOptions
 
-# A failed turn can leave a prompt that was never sampled. So many of them, and no other, is a mistake.
+# A failed turn can leave a prompt that was never sampled. So warn only once this many all have one.
 _ROLLOUTS_BEFORE_WARNING = 8
 
 _LOWEST_ADAPTER_RATE = 1e-5

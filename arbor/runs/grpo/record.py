@@ -26,7 +26,7 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     # What the step that has not yet closed holds.
     open_groups: int = 0
     open_rollouts: int = field(default=0, name="open_items")
-    # Its skipped groups that the two above leave out, so that others take their place.
+    # Skipped groups that do not count towards the open step's size; at most `max_replaced_groups`.
     open_replaced: int = 0
     estimator_state: EstimatorState = field(default_factory=dict)
     # What looks wrong in the latest steps. Unlike warnings, these go away again.

@@ -104,6 +104,7 @@ class GrpoRun(Run):
                 weights.model,
                 self._policy,
                 recorder=Recorder(self._samples, self._journal.warn, by_base_name=True),
+                stands_in=True,
             )
         return None
 
@@ -176,7 +177,8 @@ class GrpoRun(Run):
             self._estimator.state_after, group.estimator_state, rewarded(group.rollouts)
         )
         async with self._payloads.writing(self.id, group) as payload:
-            # First, since a marked episode can still be posted, but an unmarked one would go on growing.
+            # Before the commit: after a crash, a marked episode can be posted again, but an unmarked one
+            # would take in later calls.
             await asyncio.to_thread(resolver.mark_posted)
             self._journal.add_group(
                 group, payload, posted.retry_keys, self.options, posted.run_metadata, state

@@ -61,7 +61,7 @@ class TinkerLearner(Learner):
         pending = await self._journal.call_after(self._journal.record.last_result)
         assert pending
         number, call = pending
-        # A recording that began with an evaluation could last as long as the client likes.
+        # Profile from a backward pass on: forward-only calls may never lead to the step that ends it.
         self._trainer.profiling &= isinstance(call, ForwardBackwardCall) and call.backward
         try:
             await self._recovery.retry(partial(self._carry_out, number, call))

@@ -230,7 +230,7 @@ class Pool:
             try:
                 await action(worker)
             except WorkersFailed:
-                raise  # It has answered.
+                raise  # The worker answered with an error, so it is alive and needs no restart.
             except (ProcessFailed, DeadlineExceeded):
                 await worker.process.stop()
 

@@ -8,40 +8,40 @@ from contextlib import asynccontextmanager
 from arbor.processes.waiting import Changes
 
 # How many samples may be under way together, by the number of crashes that they have been through.
-_COMPANY = (math.inf, math.inf, 16, 1)
+_LIMIT_BY_CRASHES = (math.inf, math.inf, 16, 1)
 # A sample that has been through this many was alone in the last, and so caused it.
-CRASHES_OF_A_CULPRIT = len(_COMPANY)
+CRASHES_OF_A_CULPRIT = len(_LIMIT_BY_CRASHES)
 
 
 class Quarantine:
-    """Suspects go first, and in ever smaller company, so that no other sample comes under suspicion."""
+    """Suspects go first, and ever fewer at once, so that no other sample comes under suspicion."""
 
     def __init__(self) -> None:
-        # Both count samples by the company that they may have.
+        # Both count samples by their limit on concurrent samples.
         self._waiting, self._inside = Counter[float](), Counter[float]()
         self._changes = Changes()
 
     @asynccontextmanager
     async def admitted(self, crashes: int) -> AsyncIterator[None]:
-        company = _COMPANY[crashes]
-        self._waiting[company] += 1
+        limit = _LIMIT_BY_CRASHES[crashes]
+        self._waiting[limit] += 1
         try:
-            await self._changes.until(lambda: self._may_enter(company))
+            await self._changes.until(lambda: self._may_enter(limit))
         finally:
-            self._remove(self._waiting, company)
-        self._inside[company] += 1
+            self._remove(self._waiting, limit)
+        self._inside[limit] += 1
         try:
             yield
         finally:
-            self._remove(self._inside, company)
+            self._remove(self._inside, limit)
 
-    def _may_enter(self, company: float) -> bool:
-        is_next = company == min(self._waiting)
-        return is_next and self._inside.keys() <= {company} and self._inside[company] < company
+    def _may_enter(self, limit: float) -> bool:
+        is_next = limit == min(self._waiting)
+        return is_next and self._inside.keys() <= {limit} and self._inside[limit] < limit
 
-    def _remove(self, samples: Counter[float], company: float) -> None:
-        samples[company] -= 1
-        if not samples[company]:
-            del samples[company]
-        if company not in samples or samples[company] == company - 1:
+    def _remove(self, samples: Counter[float], limit: float) -> None:
+        samples[limit] -= 1
+        if not samples[limit]:
+            del samples[limit]
+        if limit not in samples or samples[limit] == limit - 1:
             self._changes.notify()

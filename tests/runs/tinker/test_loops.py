@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
-from tests.servers import eventually, frozen, greedy_reply, ok, same_weights
+from tests.servers import eventually, frozen, greedy_reply, ok, refusal, same_weights
 from tests.tinkering import PROMPT, folder_of
 from tests.training import relative_error
 
@@ -258,6 +258,8 @@ def test_a_state_goes_on_exactly_in_a_new_client_or_in_place(sdk, server, warm):
     assert sdk(code) == [1, [2, 2, 2]]
     unbroken = saved(sdk, server)
     assert all(same_weights(unbroken, saved(sdk, server, name)) for name in ("resumed", "in_place"))
+    mismatch = {"lora_rank": 4, "base_model": "another/model", "path": sdk("path")}
+    assert "not on another/model" in refusal(server.http.post("loops/trainers", json=mismatch), 400)
     # Its step count is 0, at which the SDK would sample the base model.
     sdk("weights_only = service.create_training_client_from_state(path)")
     code = "prompt_logprobs(weights_only.save_weights_and_get_sampling_client())"
