@@ -66,10 +66,11 @@ class FlexTreeAttention(Attention[BlockMask]):
             parts = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
             return [send(part, like.device, torch.int32)[None, None] for part in parts]
 
-        # One table, since torch's compiler for the CPU trips over the sizes of several.
+        # One table with one variable size, since torch's compiler for the CPU confuses the names of more.
         table = np.zeros((4, max(rows, columns)), np.int32)
         table[:3, :columns], table[3, :rows] = (first, last, reach), depth
         facts = send(table, like.device)
+        torch._dynamo.mark_static(facts, 0)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             firsts, lasts, reaches, depths = facts[0], facts[1], facts[2], facts[3]
