@@ -80,8 +80,12 @@ def delete(
             try:
                 freed = runs.delete(run_id, checkpoint)
             except ArborError as refusal:
-                if not (cancel and refusal.code == RunNotEnded.code):
+                if refusal.code != RunNotEnded.code:
                     raise
+                if not cancel:
+                    raise RunNotEnded(
+                        f"run {run_id} has not ended; add --cancel to end and delete it"
+                    ) from None
                 runs.cancel(run_id)
                 freed = runs.delete(run_id, None)
             what = run_id if checkpoint is None else f"the checkpoint {checkpoint} of {run_id}"

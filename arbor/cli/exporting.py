@@ -20,7 +20,7 @@ from arbor.store.tinker_paths import SCHEMES, TinkerPath
 def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
     is_path = (folder := local_folder(source)) or source.startswith(("/", "~", "."))
     if name and (is_path or source.startswith(SCHEMES)):
-        raise InvalidInput("--checkpoint goes with a run's id")
+        raise InvalidInput("--checkpoint goes with a run's name or id")
     if is_path:
         if not (folder and (folder / MANIFEST_FILE).is_file()):
             raise InvalidInput(f"{source} is not a checkpoint's folder")
@@ -30,6 +30,8 @@ def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
         source, name = address.run_id, address.name
     stored = StoredRuns(storage)
     names = list((run := stored.find(source)).listed_checkpoints)
+    if not names and run.live:
+        raise NotFound(f"run {run.id} has no checkpoint yet; let it finish, or save one with run.checkpoint")
     if not names or name not in (None, *names):
         raise NotFound(f"the checkpoints of run {run.id} are: {', '.join(names) or 'none'}")
     return stored.folders.checkpoint(run.id, name or names[-1])

@@ -33,7 +33,9 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
                 console.print(f"{'' if index else label:14}{line}")
     else:
         states = list(map(stored.state, stored.records))
-        console.print(_table(states) if states else f"There are no runs in {storage}")
+        with console.capture() as table:
+            console.print(_table(states) if states else f"There are no runs in {storage}")
+        print(*map(str.rstrip, table.get().splitlines()), sep="\n")  # Padding would wrap on a terminal.
 
 
 def _table(states: list[State]) -> Table:
@@ -45,15 +47,22 @@ def _table(states: list[State]) -> Table:
         *numbers,
         "Created",
         "Name",
-        "Options that differ",
         "Model",
+        "Options that differ",
         box=None,
         pad_edge=False,
     )
     options = [_flat(state["options"]) for state in states]
-    last = {name: value for each in options for name, value in each.items()}
-    differing = {name for each in options for name, value in each.items() if value != last[name]}
-    differing.discard("suffix")  # It is in the id.
+    # Kinds have different defaults, so a run is compared with those of its own.
+    values = [
+        ((state["kind"], name), value)
+        for state, own in zip(states, options, strict=True)
+        for name, value in own.items()
+    ]
+    last = dict(values)
+    differing = {
+        key for key, value in values if value != last[key] and key[1] != "suffix"
+    }  # That is in the id.
     for state, own in zip(states, options, strict=True):
         metrics, best = state["metrics"], state["best_evaluation"]
         table.add_row(
@@ -66,8 +75,10 @@ def _table(states: list[State]) -> Table:
             decimal(state["disk_bytes"]),
             _when(state["created_at"]),
             state["name"],
-            " ".join(f"{name}={_text(value)}" for name, value in own.items() if name in differing),
             state["base_model"],
+            " ".join(
+                f"{name}={_text(value)}" for name, value in own.items() if (state["kind"], name) in differing
+            ),
         )
     return table
 

@@ -52,7 +52,10 @@ class Storage:
                 self.files = Files(self.folders, limits.file_bytes)
                 self._opened = opened.pop_all()
         except BlockingIOError:
-            raise InvalidInput(f"another Arbor server is using the storage {root}, or its database") from None
+            where = f"; it is at {url}, for --url or arbor.Client" if (url := server_url(root)) else ""
+            raise InvalidInput(
+                f"another Arbor server is using the storage {root}, or its database{where}"
+            ) from None
         except (OSError, sqlite3.Error) as error:
             raise InvalidInput(f"the storage {root} cannot be used: {error}") from None
 

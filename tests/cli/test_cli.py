@@ -48,7 +48,7 @@ def test_a_port_in_use_and_an_open_address_are_refused(server, tmp_path):
 
 
 def test_init_reports_why_the_server_did_not_start(server):
-    with pytest.raises(arbor.ArborError, match="another Arbor server is using the storage"):
+    with pytest.raises(arbor.ArborError, match=r"another Arbor server is using the storage .* it is at http"):
         arbor.init(storage_path=server.storage)
 
 

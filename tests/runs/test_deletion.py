@@ -202,7 +202,7 @@ def test_the_command_needs_no_server_and_takes_no_guess(stopped, tmp_path):
         return arbor_command("delete", *words, "--storage", storage)
 
     assert "give a whole id or name" in delete("mine", run_id[:-1], "--cancel").stderr
-    assert "has not ended" in delete("mine").stderr
+    assert "has not ended; add --cancel" in delete("mine").stderr
     assert "the checkpoint a b+c of" in delete(run_id, "--checkpoint", "a b+c").stdout
     assert delete("mine", "--cancel").stdout.startswith(f"Deleted {run_id}, which frees")
     assert (size_on_disk(storage / "runs"), rows_of(storage, run_id)) == (0, 0)

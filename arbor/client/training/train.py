@@ -1,6 +1,7 @@
 """`arbor.train`."""
 
 import inspect
+import logging
 import os
 import sys
 import uuid
@@ -27,6 +28,8 @@ from arbor.client.training.scores import Hint, Scoring, Weights
 from arbor.client.training.tasks import read_tasks
 from arbor.client.training.validation import BEST, keeping_the_best
 from arbor.errors import ArborError, InvalidInput, needing_the_server
+
+log = logging.getLogger("arbor")
 
 Tasks = Iterable[Any] | str | os.PathLike[str]
 
@@ -72,7 +75,7 @@ def train(
     config_path: str | os.PathLike[str] | None = None,
     **run_options: Any,
 ) -> TrainingResult:
-    """Train a model with GRPO until its run has `steps` steps. docs/agents.md describes the arguments.
+    """Train a model with GRPO until its run has `steps` steps. docs/python.md describes the arguments.
 
     `rollout(task, episode)` runs an agent against `episode.base_url`, and returns its score.
     """
@@ -133,6 +136,8 @@ def train(
         async with AsyncClient._over(client._connection) as server:
             run = await server.start_run(os.fspath(model), **options)
             state = await run.status()
+            if state.step >= steps > 0:
+                log.warning("Arbor: the run %r has %d steps already; ask for more to go on", name, state.step)
             runner = runner_for(run, state.options, client)
             validated = await keeping_the_best(run, runner, held_out, validate_every) if held_out else None
             try:

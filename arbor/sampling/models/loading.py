@@ -173,7 +173,9 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
         if isinstance(cause := as_arbor_error(error), StorageFull):
             raise StorageFull(f"the disk has no room for the model {name!r}: {cause}") from None
         reason = " ".join(str(error).split())
-        raise ModelNotFound(f"the model {name!r} is no run, folder or model on the hub: {reason}") from None
+        raise ModelNotFound(
+            f"the model {name!r} is no run's id, folder or model on the hub: {reason}"
+        ) from None
 
 
 def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
