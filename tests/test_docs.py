@@ -42,6 +42,16 @@ def test_the_readme_opens_with_an_agent_that_trains(server, llama, monkeypatch):
     assert server.client.get_run(result.job_id).status().metrics["grad_norm"] > 0
 
 
+def test_the_page_on_agents_trains_one_that_calls_its_tool(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
+    call = '<tool_call>\n{"name": "find_order", "arguments": {"number": 101}}\n</tool_call>'
+    model = tiny.make_scripted_model(tmp_path, [[call, "Rome, Oslo, Lima, Paris, Tokyo or Cairo", "Nowhere"]])
+    exec(blocks_of("docs/agents.md")[0].replace(MODEL, model).replace("steps=10", "steps=1"), names := {})
+    result = names["result"]
+    assert (result.left_out, list(result.scores)) == ({}, [0, 1])
+    assert server.client.get_run(result.job_id).status().metrics["grad_norm"] > 0
+
+
 def test_the_page_on_signals_trains_with_each(server, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
     tiny.make_adapter(tmp_path / "teacher", llama)
@@ -64,14 +74,19 @@ def test_the_page_on_signals_trains_with_each(server, llama, tmp_path, monkeypat
 @pytest.mark.faults
 def test_the_tutorial_goes_from_a_file_to_an_exported_model(tmp_path, monkeypatch, capsys):
     model = tiny.make_scripted_model(tmp_path / "model", [["Rome", "Paris", "Berlin"]])
-    tasks, reward, train, export, use = blocks_of("docs/tutorial.md")
+    tasks, reward, train, export, use, later = blocks_of("docs/tutorial.md")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     exec(tasks, {})
     Path("reward.py").write_text(reward)
-    for command in (train.replace(MODEL, model).replace("--steps 10", "--steps 2"), export):
+    for command in (
+        train.replace(MODEL, model).replace("--steps 10", "--steps 2"),
+        export,
+        later.splitlines()[0],
+    ):
         done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr[-3000:]
+    assert "cities" in done.stdout
     exec(use, {})
     assert capsys.readouterr().out.strip() in ("Rome", "Paris", "Berlin")
     assert Path("my-model", "model.safetensors").is_file()
