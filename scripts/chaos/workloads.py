@@ -58,6 +58,7 @@ class Episodes:
 
     OPTIONS = RunOptions.parse(
         {"lora_config": {"r": 4, "lora_alpha": 8}, "learning_rate": 1e-3, "beta": 0.01, "groups_per_step": 3}
+        | {"micro_batch_tokens": 768}  # Not left to the planner, since the unbroken run must round alike.
     )
     CLIENTS, TURNS = 2, 2
 

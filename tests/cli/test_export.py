@@ -38,7 +38,7 @@ def arbor(server):
 
 def test_runs_are_listed_and_shown_beside_a_running_server(arbor, run, llama):
     (row,) = (line.split() for line in arbor("runs").stdout.splitlines() if run.job_id in line)
-    assert (row[:5], row[-1]) == ([run.job_id, "grpo", "succeeded", "2", "1.5"], llama)
+    assert (row[:5], row[10]) == ([run.job_id, "grpo", "succeeded", "2", "1.5"], llama)
     shown = arbor("runs", run.job_id[-8:]).stdout
     assert f"early, step 1: {run.status().checkpoints['early']}" in shown
     assert "reward 1.5" in shown

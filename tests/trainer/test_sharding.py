@@ -160,7 +160,7 @@ def test_a_run_moves_between_one_rank_and_two_survives_a_kill_and_exports_whole(
         ok(post_fixed(sharded, run, 2))
         ranks[1].kill()
     middle = post(sharded, run, 3)
-    assert "the trainer failed" in str(run.terminate().warnings)
+    assert "the trainer was killed (SIGKILL)" in str(run.terminate().warnings)
     back = server.client.start_run(middle, **options)
 
     def change(folder):
