@@ -4,6 +4,9 @@ import sys
 
 import openai
 import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
 
 import arbor
 from arbor import Feedback
@@ -137,6 +140,12 @@ def test_single_replies_teach_and_so_does_their_result_as_a_teacher_without_rewa
     assert not any("reward" in step for step in steps_of(server, student.job_id))
 
 
+def next_token_logprobs(model, folder, text):
+    tokenizer, messages = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": text}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    return model(**prompt).logits[0, -1].log_softmax(-1)
+
+
 def test_a_hint_teaches_where_every_reward_is_zero(server, llama):
     rows, options = [{"prompt": "Well?", "tip": "the lazy dog"}], LEARNING | {"steps": 20, "group_size": 64}
     options |= {"reward": lambda completions, **_: [0] * len(completions), "max_completion_length": 1}
@@ -144,8 +153,14 @@ def test_a_hint_teaches_where_every_reward_is_zero(server, llama):
     result = arbor.train(llama, rows, hint=lambda row: row["tip"], client=server.client, **options)
     steps = steps_of(server, result.job_id)
     assert not any(step["skipped_groups"] or step["reward"] for step in steps)
-    first, last = (sum(step["teacher_kl"] for step in some) for some in (steps[:4], steps[-4:]))
-    assert last < 0.7 * first
+    assert all(step["teacher_kl"] for step in steps)
+    # That metric is an estimate from samples, whose noise is as large as this divergence.
+    teacher = next_token_logprobs(tiny.load(llama), llama, "Well?\n\nthe lazy dog")
+    before, after = (
+        torch.kl_div(teacher, next_token_logprobs(student, llama, "Well?"), log_target=True).sum()
+        for student in (tiny.load(llama), PeftModel.from_pretrained(tiny.load(llama), result.model))
+    )
+    assert after < 0.2 * before
 
 
 AGENT = """
