@@ -19,6 +19,6 @@ if [ "$versions" = oldest ]; then
 else
     shared='torch|transformers|tokenizers'
     grep -ohP "^Requires-Dist: \K($shared)==\S+" .venv-sglang/releases/"$versions"/sglang-*/METADATA > "$venv/pins.txt"
-    grep -vE "^($shared|huggingface_hub)==" constraints.txt >> "$venv/pins.txt"
+    grep -vE "^($shared|huggingface_hub|triton)==" constraints.txt >> "$venv/pins.txt"
     scripts/install-into.sh "$venv" --constraint "$venv/pins.txt" --editable '.[dev]'
 fi

@@ -12,9 +12,12 @@ os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT="", OTEL_EXPORTER_OTLP_TRACES_ENDP
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", RAY_USAGE_STATS_ENABLED="0")
 # Tiny models gain nothing from threads, and tests run many processes at once.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Triton's kernels then run on a CPU, in numpy.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import functools
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -25,6 +28,8 @@ from tests.light_server import LightServer
 from tests.servers import Server, post_group
 from tests.tinkering import connect
 
+# Its kernels need a GPU, yet older releases of transformers would call them for the expected values too.
+sys.modules["fla"] = None
 begin_imports()
 # A shell's background job ignores Ctrl-C, and the scripts that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -78,6 +83,14 @@ def server(tmp_path_factory, llama):
 def light_server(server_type, tmp_path_factory, llama):
     """A module that trains other models, or full weights, takes this as its `server`."""
     yield from shared(server_type(tmp_path_factory.mktemp("light")), llama)
+
+
+@pytest.fixture
+def fast_paths(monkeypatch):
+    """A CPU takes the paths of a GPU."""
+    from tests import fast
+
+    fast.turn_on(monkeypatch)
 
 
 @pytest.fixture

@@ -54,7 +54,9 @@ async def launcher_and_spec(folder, model, inference, **options):
     layout = plan_layout(config, hardware())
     planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
     found = await ModelLoader().find(str(model), lambda _: None)
-    launcher = Launcher(layout, config.timeouts, folders, Supervisor(folders.logs, layout.local_sites()))
+    launcher = Launcher(
+        layout, config.timeouts, folders, Supervisor(folders.logs, folders.compiled, layout.local_sites())
+    )
     return launcher, planner.pool_for(found.model, RunOptions.parse(options))
 
 

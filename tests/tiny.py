@@ -191,7 +191,7 @@ def make_adapter(folder, base, seed=0, layers="all-linear"):
         r=4, lora_alpha=2, target_modules=layers, init_lora_weights=False, task_type="CAUSAL_LM"
     )
     model = get_peft_model(load(base), config).eval()
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=False)
     return model
 
 

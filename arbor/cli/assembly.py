@@ -40,7 +40,7 @@ async def assembled(
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     database, folders, limits = storage.database, storage.folders, config.limits
     catalog = Catalog(database, folders, config.models)
-    supervisor = Supervisor(folders.logs, sites)
+    supervisor = Supervisor(folders.logs, folders.compiled, sites)
     launcher = Launcher(layout, config.timeouts, folders, supervisor)
     planner = Planner(layout, engines, config.inference.release_cache)
     policies = Policies(Pools(launcher, limits.models), planner.pool_to_sample)

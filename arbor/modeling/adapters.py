@@ -3,10 +3,14 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from typing import Any, cast
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from arbor.errors import InvalidInput
 from arbor.protocol.adapter_files import (
@@ -19,22 +23,72 @@ from arbor.protocol.adapter_files import (
 )
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
+Product = Callable[[Tensor], Tensor]
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Adapter:
-    """For each layer, the matrices down [inputs, rank] and up [rank, outputs]. Empty for the base model."""
+    """For each layer, the matrices down [rank, inputs] and up [outputs, rank]. Empty for the base model."""
 
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     scale: float = 1.0
+    # Where several adapters lie side by side along the rank: [tokens, rank], set for those of other tokens.
+    foreign: Tensor | None = None
+    # A stream on which its thin products run beside the layers' own. Only a CUDA graph gains from that.
+    side_stream: Any = None
 
-    def apply(self, layer: nn.Module, product: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        """The layer's own `product`, and what the adapter adds. Each call of torch counts while decoding."""
-        if not (pair := self.matrices.get(layer)):
+    @property
+    def rank(self) -> int:
+        return next((len(down) for down, _ in self.matrices.values()), 0)
+
+
+class AdaptedLayer(nn.Module):
+    """A linear layer of any class, plus an adapter's product. Its weights keep their names."""
+
+    adapter: Adapter
+    down: Tensor | None = None
+    up: Tensor
+    # A faster way to compute the layer's own product.
+    packed: Product | None = None
+
+    @staticmethod
+    def convert(layer: nn.Module) -> "AdaptedLayer":
+        layer.__class__ = _adapted_class(cast(type, type(layer)))
+        return cast(AdaptedLayer, layer)
+
+    def use(self, adapter: Adapter) -> None:
+        down, up = adapter.matrices.get(self, (None, None))
+        # Past `nn.Module`'s own assignment, which would make trained matrices part of the model.
+        vars(self).update(adapter=adapter, down=down, up=up)
+
+    def forward(self, input: Tensor) -> Tensor:
+        product = self.packed or super().forward
+        if self.down is None:
             return product(input)
-        (down, up), rows = pair, input.flatten(0, -2)
-        narrow, output = rows.mm(down), product(rows)
-        up = up if up.dtype == output.dtype else up.to(output.dtype)  # Autocast skips what works in place.
-        return output.addmm_(narrow, up, alpha=self.scale).view(*input.shape[:-1], -1)
+        rows, adapter = input.flatten(0, -2), self.adapter
+        if side := adapter.side_stream:
+            streams = torch.get_device_module(rows.device)
+            side.wait_stream(main := streams.current_stream())
+            with streams.stream(side):
+                change = linear(self._narrow(rows, self.down), self.up)
+            output = product(rows)
+            main.wait_stream(side)
+            output.add_(change, alpha=adapter.scale)
+        else:
+            narrow, output = self._narrow(rows, self.down), product(rows)
+            # Autocast skips what works in place.
+            up = self.up if self.up.dtype == output.dtype else self.up.to(output.dtype)
+            output.addmm_(narrow, up.T, alpha=adapter.scale)
+        return output.view(*input.shape[:-1], -1)
+
+    def _narrow(self, rows: Tensor, down: Tensor) -> Tensor:
+        narrow, foreign = linear(rows, down), self.adapter.foreign
+        return narrow if foreign is None else narrow.masked_fill_(foreign, 0)
+
+
+@cache
+def _adapted_class(base: type) -> type:
+    return type(f"Adapted{base.__name__}", (AdaptedLayer, base), {})
 
 
 def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -44,7 +98,7 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
 
 
 def paired(
-    weights: Mapping[str, Tensor], layers: dict[str, nn.Module], rank: int
+    weights: Mapping[str, Tensor], layers: Mapping[str, nn.Module], rank: int
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
     """The matrices of the layers that text passes through, whichever class of the model named them."""
     by_bare_name, matrices = {bare_name(name): layer for name, layer in layers.items()}, {}
@@ -56,15 +110,14 @@ def paired(
         down, up = (weights.get(key) for key in matrix_names(name))
         if down is None or up is None or (down.shape, up.shape) != matrix_shapes(layer, rank):
             raise InvalidInput(f"the adapter of {name} does not fit that layer")
-        matrices[layer] = down.T, up.T
+        matrices[layer] = down, up
     return matrices
 
 
-def read_adapter(folder: Path, layers: dict[str, nn.Module]) -> Adapter:
+def read_adapter(folder: Path, layers: Mapping[str, nn.Module]) -> Adapter:
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     matrices = paired(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
     for layer, (down, up) in matrices.items():
         weight = layer.get_parameter("weight")
-        # In these layouts their products are the fastest.
-        matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True).contiguous()
+        matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True)
     return Adapter(matrices, scale_of(config))

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from arbor.modeling.blocks import Branch, Costs, cut_into_blocks
+from arbor.modeling.blocks import Branch, Costs, Indices, cut_into_blocks
 from arbor.modeling.tensors import send
 
 Plan = TypeVar("Plan")
@@ -35,12 +36,14 @@ class Attention(ABC, Generic[Plan]):
 
     def __init__(self, branches: list[Branch]) -> None:
         self.branches = branches
-        self.positions = np.concatenate([branch.positions for branch in branches])
         self._plans: dict[int | None, Plan] = {}
+
+    @cached_property
+    def positions(self) -> Indices:
+        return np.concatenate([branch.positions for branch in self.branches])
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Queries are [the row's tokens, heads, dim], and keys and values [slots, heads, dim]."""
-        query = query.to(value.dtype)
         if scoring.window not in self._plans:
             self._plans[scoring.window] = self.plan(scoring.window, query)
         return self.attend(query, key, value, scoring, self._plans[scoring.window])

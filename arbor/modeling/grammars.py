@@ -1,36 +1,46 @@
 """Which tokens a grammar allows. The worker draws from those, and the trainer scores among the same."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import llguidance
 import llguidance.hf
+import llguidance.numpy
 import numpy as np
 import torch
 from torch import Tensor
 
 from arbor.errors import InvalidInput
+from arbor.modeling.tensors import send
 
 # One bit for each token of the vocabulary, set if the token is allowed.
 Mask = bytes
 
 
-def restricted(logits: Tensor, masks: list[Mask | None]) -> Tensor:
-    """Logits, [rows, vocabulary], with a mask or None for each row."""
-    width = next((len(mask) for mask in masks if mask), 0)
-    if not width:
+def packed(masks: list[Mask | None], vocabulary: int, device: torch.device) -> Tensor | None:
+    """A row of bytes for each mask, in which None allows all. Gives None if there is no mask at all."""
+    if not any(masks):
+        return None
+    width = -(-vocabulary // 8)
+    joined = bytearray().join(mask[:width] if mask else b"\xff" * width for mask in masks)
+    return send(np.frombuffer(joined, np.uint8).reshape(-1, width), device)
+
+
+def restricted(logits: Tensor, masks: Tensor | None) -> Tensor:
+    """Logits, [rows, vocabulary], under a row of bytes for each."""
+    if masks is None:
         return logits
-    packed = np.frombuffer(b"".join(mask or b"\xff" * width for mask in masks), np.uint8).reshape(-1, width)
-    allowed = np.unpackbits(packed, axis=1, count=logits.shape[1], bitorder="little")
-    return logits.masked_fill(torch.from_numpy(allowed == 0).to(logits.device), -torch.inf)
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
+    ruled_out = (masks[..., None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+    return logits.masked_fill(ruled_out, -torch.inf)
 
 
 class Matcher:
     """One completion's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
+        self._matcher, self.vocabulary = matcher, vocabulary
 
     def mask(self) -> Mask:
         return self._matcher.compute_bitmask()
@@ -55,6 +65,21 @@ class Matcher:
             self.advance(token)
 
 
+def next_masks(matchers: list[Matcher | None], device: torch.device) -> Tensor | None:
+    """A row of bytes for the next token of each, if any has a grammar. They are computed side by side."""
+    rows = [(matcher._matcher, row) for row, matcher in enumerate(matchers) if matcher]
+    if not rows:
+        return None
+    words = llguidance.numpy.allocate_token_bitmask(len(matchers), next(filter(None, matchers)).vocabulary)
+    llguidance.numpy.fill_next_token_bitmask_par(_threads(), rows, words)
+    return send(words.view(np.uint8), device)
+
+
+@cache
+def _threads() -> llguidance.LLExecutor:
+    return llguidance.LLExecutor()
+
+
 class Grammars:
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
@@ -62,7 +87,7 @@ class Grammars:
 
     def matcher(self, grammar: str) -> Matcher:
         """For a grammar in llguidance's dialect of Lark."""
-        return Matcher(self._compiled(grammar).deep_copy())
+        return Matcher(self._compiled(grammar).deep_copy(), self._tokens.vocab_size)
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(self._tokens, llguidance.grammar_from("lark", grammar), log_level=0)

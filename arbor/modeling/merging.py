@@ -26,12 +26,12 @@ def main(dtype: str, folder: str, adapter_folder: str, destination: str) -> None
     model = LanguageModel(Path(folder), torch.float32, torch.device("cpu"))
     adapter = read_adapter(Path(adapter_folder), model.linear_layers) if adapter_folder else Adapter()
     for layer, (down, up) in adapter.matrices.items():
-        change = adapter.scale * down @ up
+        change = adapter.scale * up @ down
         # A new tensor, so that a head leaves the embeddings that it was tied to as they are.
         layer.weight = nn.Parameter(
-            layer.get_parameter("weight") + (change.T if isinstance(layer, nn.Linear) else change)
+            layer.get_parameter("weight") + (change if isinstance(layer, nn.Linear) else change.T)
         )
-        if layer is model.module.get_output_embeddings():
+        if layer is model.head:
             model.module.config.tie_word_embeddings = model.config.tie_word_embeddings = False
     if model.module.config is model.config:
         _forget_wrapper(model.module)

@@ -1,20 +1,25 @@
 """Where a transformers model hands its token mixing to the tree pass that is under way.
 
-Attention has an interface for that. A hybrid's other kernels are functions in its module, which choose a
-fused kernel if one is installed. They are wrapped, and behave as before outside a tree pass.
+Attention has an interface for that. A hybrid's other kernels are functions in its module, which call a
+fused kernel if one is installed. They are wrapped, so that a fused kernel runs only once it is proven.
 """
 
+import inspect
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from arbor.modeling.attention import Scoring
+from arbor.modeling.compiling import for_any_length
+from arbor.modeling.generation import Generation
 from arbor.modeling.tree_pass import TreePass, under_way
 
 TREE_ATTENTION = "arbor_tree"
@@ -48,51 +53,98 @@ def _attention(
 transformers.AttentionInterface.register(TREE_ATTENTION, _attention)
 
 
+@dataclass(frozen=True)
+class _Kernels:
+    """One of a hybrid's functions as transformers writes it, and its fused kernel if that is installed."""
+
+    plain: Kernel
+    fused: Kernel | None
+
+
 def _convolution(
     tree: TreePass,
-    kernel: Kernel,
-    channels: Tensor,
+    kernels: _Kernels,
+    input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """`channels` is [1, channels, tokens]. The state is the last few inputs."""
-    reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
+    """`input` is [1, channels, tokens]."""
+    dilation = options.get("dilation", 1)
+    reach = (weight.shape[-1] - 1) * dilation
 
-    def scan(inputs: list[Tensor], lengths: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        (new,) = inputs
-        old = new.new_zeros(len(new), reach, new.shape[2]) if state is None else state.to(new.dtype)
-        both = torch.cat([old, new], dim=1)
-        last = lengths[:, None] + torch.arange(reach, device=new.device)
-        stretches = torch.arange(len(new), device=new.device)[:, None]
-        return kernel(both.mT, weight, bias, **options).mT[:, reach:], both[stretches, last]
+    def plain(rows: Tensor) -> Tensor:
+        output: Tensor = kernels.plain(rows.mT, weight, bias, **options).mT[:, reach:]
+        return output
 
-    return tree.scan(scan, channels.mT).mT
+    def compiled(rows: Tensor) -> Tensor:
+        activation = _activation(options.get("activation") or "linear")
+        return for_any_length(_sum_of_taps, tree.fast_paths)(rows, weight, bias, dilation, activation)
+
+    convolution = partial(tree.fast_paths.run, "the compiled convolution", plain, compiled)
+    return tree.convolve(convolution, reach, input.mT).mT
+
+
+_activation = cache(ACT2FN.__getitem__)
+
+
+def _sum_of_taps(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, activation: Kernel
+) -> Tensor:
+    """Compiled, this is one kernel. torch's convolution would transpose the tokens and their result."""
+    tokens = rows.shape[1] - (weight.shape[-1] - 1) * dilation
+    taps = enumerate(weight.float().unbind(-1))
+    total = sum(rows.narrow(1, number * dilation, tokens) * tap for number, tap in taps)
+    output: Tensor = activation(total if bias is None else total + bias)
+    return output.to(rows.dtype)
 
 
 def _delta_rule(
-    tree: TreePass, kernel: Kernel, *vectors: Tensor, g: Tensor, beta: Tensor, **options: Any
+    tree: TreePass,
+    chunked: _Kernels,
+    stepwise: _Kernels,
+    *vectors: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Padding leaves the state as it is, since its `g` means no decay and its `beta` no update."""
 
-    def scan(inputs: list[Tensor], lengths: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def call(kernel: Kernel, states: Tensor | None, *inputs: Tensor, **layout: Any) -> Any:
         *vectors, g, beta = inputs
-        carrying = {"initial_state": state, "output_final_state": True} | _chunk_size(g, 64, "fla")
-        output, final = kernel(*vectors, g=g, beta=beta, **(options | carrying))
-        return output, final
+        carrying = {"initial_state": states, "output_final_state": True}
+        return kernel(*vectors, g=g, beta=beta, **(options | carrying | layout))
+
+    def plain_chunks(states: Tensor | None, *inputs: Tensor) -> Any:
+        return call(chunked.plain, states, *inputs, chunk_size=_chunk_size(inputs[0], 64))
+
+    def fused_chunks(kernel: Kernel, generation: Generation, states: Tensor | None, *inputs: Tensor) -> Any:
+        output, final = call(kernel, states, *(each[None] for each in inputs), **generation.for_fla)
+        return output.squeeze(0), final
+
+    def scan(generation: Generation, *inputs: Any) -> Any:
+        # The stepwise kernels have no backward pass.
+        if generation.lengths.max() == 1 and not torch.is_grad_enabled():
+            plain = partial(generation.side_by_side, partial(call, stepwise.plain))
+            fused = stepwise.fused and partial(generation.side_by_side, partial(call, stepwise.fused))
+        else:
+            plain = partial(generation.side_by_side, plain_chunks)
+            fused = chunked.fused and partial(fused_chunks, chunked.fused, generation)
+        return _fused_if_proven(tree, "fla's fused delta rule", plain, fused, *inputs)
 
     return tree.scan(scan, *vectors, g, beta), None
 
 
 def _state_space(
     tree: TreePass,
-    kernel: Kernel,
+    kernels: _Kernels,
     values: Tensor,
     steps: Tensor,
     decay: Tensor,
     keys: Tensor,
     queries: Tensor,
     *,
+    chunk_size: int,
     dt_bias: Tensor,
     dt_softplus: bool,
     dt_limit: tuple[float, float] = (0.0, torch.inf),
@@ -102,41 +154,59 @@ def _state_space(
     steps = steps.float() + dt_bias
     steps = (nn.functional.softplus(steps) if dt_softplus else steps).clamp(*dt_limit)
 
-    def scan(inputs: list[Tensor], lengths: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        values, steps, keys, queries = inputs
-        carrying = {"initial_states": state, "return_final_states": True}
-        carrying |= _chunk_size(steps, options["chunk_size"], "mamba_ssm")
-        output, final = kernel(values, steps, decay, keys, queries, **(options | carrying))
-        return output, final
+    def call(kernel: Kernel, states: Tensor | None, values: Tensor, steps: Tensor, *rest: Tensor) -> Any:
+        chunk = _chunk_size(steps, chunk_size) if kernel is kernels.plain else chunk_size
+        carrying = {"initial_states": states, "return_final_states": True, "chunk_size": chunk}
+        return kernel(values, steps, decay, *rest, **(options | carrying))
 
-    return tree.scan(scan, values, steps, keys, queries)
+    plain, fused = partial(call, kernels.plain), kernels.fused and partial(call, kernels.fused)
+    kernel = partial(_fused_if_proven, tree, "mamba-ssm's fused scan", plain, fused)
+    return tree.scan(lambda generation, *x: generation.side_by_side(kernel, *x), values, steps, keys, queries)
 
 
-def _chunk_size(stretches: Tensor, usual: int, fused_package: str) -> dict[str, Any]:
-    """The plain kernels pad a stretch to whole chunks. The fused ones take only a few sizes."""
+def _fused_if_proven(tree: TreePass, name: str, plain: Kernel, fused: Kernel | None, *inputs: Any) -> Any:
+    return tree.fast_paths.run(name, plain, fused, *inputs) if fused else plain(*inputs)
+
+
+def _chunk_size(stretches: Tensor, usual: int) -> int:
+    """The plain kernels pad a stretch to whole chunks."""
     length = stretches.shape[1]
-    if stretches.is_cuda and fused_package in sys.modules:  # transformers has imported it if it can.
-        return {}
-    return {"chunk_size": math.ceil(length / math.ceil(length / usual))}
+    return math.ceil(length / math.ceil(length / usual))
 
 
-_OVER_A_TREE: dict[str, Kernel] = {
-    "causal_conv1d_fn": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
-}
+# What takes over which functions, and the package with their fused kernels. A layer calls the first.
+_OVER_A_TREE: list[tuple[Kernel, tuple[str, ...], str]] = [
+    (_convolution, ("causal_conv1d_fn",), "causal_conv1d"),
+    (_delta_rule, ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"), "fla"),
+    (_delta_rule, ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"), "fla"),
+    (_state_space, ("mamba2_chunk_scan",), "mamba_ssm"),
+]
 
 
 @cache
 def wrap_kernels(module_name: str) -> bool:
     """Returns whether that module of transformers has any that a tree pass can take over."""
     functions = vars(sys.modules[module_name])
-    names = _OVER_A_TREE.keys() & functions.keys()
-    functions.update({name: partial(_call, _OVER_A_TREE[name], functions[name]) for name in names})
-    return bool(names)
+    found = [row for row in _OVER_A_TREE if functions.keys() >= set(row[1])]
+    for over_a_tree, names, package in found:
+        installed = sys.modules.get(package)  # transformers has imported it if it can.
+        kernels = [
+            _Kernels(as_written(functions[name]), functions[name] if installed else None) for name in names
+        ]
+        # Older releases of transformers would hand a fused kernel even a CPU's tensors.
+        functions.update({name: each.plain for name, each in zip(names, kernels, strict=True)})
+        functions[names[0]] = partial(_call, over_a_tree, kernels)
+    return bool(found)
 
 
-def _call(over_a_tree: Kernel, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+def _call(over_a_tree: Kernel, kernels: list[_Kernels], *args: Any, **kwargs: Any) -> Any:
     tree = under_way.get()
-    return over_a_tree(tree, kernel, *args, **kwargs) if tree else kernel(*args, **kwargs)
+    return over_a_tree(tree, *kernels, *args, **kwargs) if tree else kernels[0].plain(*args, **kwargs)
+
+
+def as_written(function: Kernel) -> Kernel:
+    """A function of transformers, without the wrappers that choose another kernel for it."""
+    if isinstance(function, nn.Module):  # The package `kernels` makes one of each that it could replace.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    plain: Kernel = inspect.unwrap(function)
+    return plain

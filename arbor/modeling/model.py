@@ -1,31 +1,55 @@
 """A transformers causal language model, split into its backbone and its head."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from arbor.config.basics import DEQUANTISED_FOR_TRAINING
 from arbor.errors import InvalidInput
-from arbor.modeling.adapters import Adapter
-from arbor.modeling.attention import Attention, TreeAttention
+from arbor.modeling import tensors
+from arbor.modeling.adapters import AdaptedLayer, Adapter
+from arbor.modeling.attention import TreeAttention
 from arbor.modeling.blocks import Branch
+from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.proof import switch_to_trees
 from arbor.modeling.tensors import send
-from arbor.modeling.tree_pass import TreePass
+from arbor.modeling.tree_pass import RowAttention, TreePass
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-AttentionKind = Callable[[list[Branch]], Attention[Any]]
-Product = Callable[[Tensor], Tensor]
+AttentionKind = Callable[[list[Branch]], RowAttention]
+Tokens = Sequence[int] | NDArray[Any] | Tensor
 
 T = TypeVar("T")
 
 transformers.logging.disable_progress_bar()
+# cuDNN's attention plans anew for each shape, which takes longer than the pass that it is for.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What an architecture does to its head's outputs to make them logits."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        logits = outputs.float() if self.scale == 1 else outputs.float() * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
 class LanguageModel:
@@ -43,20 +67,21 @@ class LanguageModel:
         self.device = device
         self.config = self.module.config.get_text_config()
         self._decoder = next(m for m in self.module.children() if isinstance(m, transformers.PreTrainedModel))
-        self.linear_layers: dict[str, nn.Module] = {
-            name: layer
+        # GPT-2 and its kin wait for the device to look for padding, which no row has unmasked.
+        vars(self._decoder)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
+        self.linear_layers = {
+            name: AdaptedLayer.convert(layer)
             for name, layer in self.module.named_modules()
             # Some routers of experts are linear layers by class only, and return their choices too.
             if isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
         }
-        # What the model computes on top of its weights, which it never touches.
-        self.adapter = Adapter()
+        self.layers = [each for each in self.module.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self.head = self.module.get_output_embeddings()
+        self._adapter = Adapter()
         # Whether logits keep the precision that 16 bits would round away.
         self.fp32_head = False
-        # Faster ways to compute some of the linear layers.
-        self.products: dict[nn.Module, Product] = {}
-        for layer in self.linear_layers.values():
-            vars(layer)["forward"] = partial(self._linear, layer, layer.forward)
+        self.logit_transform = LogitTransform.of(self.config)
+        self.fast_paths = FastPaths()
         window = getattr(self.config, "sliding_window", None)
         self.layer_types = getattr(self.config, "layer_types", None) or (
             ["sliding_attention" if window else "full_attention"] * self.config.num_hidden_layers
@@ -68,49 +93,54 @@ class LanguageModel:
         self.recurrent = False
         self.takes_trees = switch_to_trees(self)
 
-    def _linear(self, layer: nn.Module, own: Product, input: Tensor) -> Tensor:
-        return self.adapter.apply(layer, self.products.get(layer, own), input)
+    @property
+    def adapter(self) -> Adapter:
+        """What the model computes on top of its weights, which it never touches."""
+        return self._adapter
+
+    @adapter.setter
+    def adapter(self, adapter: Adapter) -> None:
+        if adapter is not self._adapter:
+            self._adapter = adapter
+            for layer in self.linear_layers.values():
+                layer.use(adapter)
+
+    @property
+    def has_fast_paths(self) -> bool:
+        return self.takes_trees and self.device.type in tensors.HAS_FAST_PATHS
 
     def run(self, compute: Callable[[], T]) -> T:
         """All use of the model for one micro-batch. A sharded model must know where that begins and ends."""
         return compute()
 
-    def tree_states(self, tokens: Sequence[int], tree: TreePass) -> Tensor:
+    def tree_states(self, tokens: Tokens, tree: TreePass) -> Tensor:
         """Final hidden states, [tokens, hidden], of a tree laid out in one row."""
         positions = send(tree.attention.positions, self.device)[None]
+        tree.fast_paths = self.fast_paths
         with tree.running():
             return self._backbone(tokens, position_ids=positions, use_cache=False, windows=self._windows)[0]
 
-    def row_states(self, tokens: Sequence[int], past: dict[str, Any] | None = None) -> Tensor:
+    def row_states(self, tokens: Tokens, past: dict[str, Any] | None = None) -> Tensor:
         """Final hidden states of one plain sequence. `past` carries the model's own cache between calls."""
         states, cache = self._backbone(tokens, use_cache=past is not None, **(past or {}))
         if past is not None:
             past.update(cache)
         return states
 
-    def _backbone(self, tokens: Sequence[int], **arguments: Any) -> tuple[Tensor, dict[str, Any]]:
-        output = self._decoder(input_ids=send([tokens], self.device), **arguments)
+    def _backbone(self, tokens: Tokens, **arguments: Any) -> tuple[Tensor, dict[str, Any]]:
+        output = self._decoder(input_ids=send(tokens, self.device, torch.int64)[None], **arguments)
         # Architectures name their cache differently, but each takes it back under the name it gave.
         cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
-        return output.last_hidden_state[0], cache
+        return output.last_hidden_state.squeeze(0), cache
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = self._head(states)
-        if scale := getattr(self.config, "logit_scale", None) or getattr(
-            self.config, "lm_head_multiplier", None
-        ):
-            logits = logits * scale
-        if divisor := getattr(self.config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(self.config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        return self.logit_transform(self.head_outputs(states))
 
-    def _head(self, states: Tensor) -> Tensor:
-        head = self.module.get_output_embeddings()
+    def head_outputs(self, states: Tensor) -> Tensor:
+        head = self.head
         rounded: Tensor = head(states)
         if not self.fp32_head or rounded.dtype == torch.float32 or head in self.adapter.matrices:
-            return rounded.float()
+            return rounded
         # Kernels sum in fp32 and round last, so a second product that subtracts the first gives what rounding
         # lost. That needs no fp32 copy of the head, and no gradient of its own.
         with torch.no_grad():

@@ -5,21 +5,50 @@ model's own kernel, and begins in the state in which its parent ended.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from arbor.modeling.blocks import Branch
-from arbor.modeling.tensors import padded, send
+from arbor.modeling.generation import Generation
+from arbor.modeling.tensors import send
 
-# Takes inputs, [stretches, tokens, ...] and padded with zeros, the stretches' lengths, and the states
-# before them unless they begin at a root. Gives the outputs, and the states after them.
-Scan = Callable[[list[Tensor], Tensor, Tensor | None], tuple[Tensor, Tensor]]
+# Takes a generation, the states before its stretches or None at the roots, and its inputs. Gives the
+# outputs, and the states after the stretches.
+Scan = Callable[..., tuple[Tensor, Tensor]]
+# From [rows, reach + tokens, channels] to [rows, tokens, channels]. Its state is the last `reach` inputs.
+Convolution = Callable[[Tensor], Tensor]
 
 _ROOT = -1
+
+
+class Recurrence(Protocol):
+    """Inputs and outputs are [tokens, ...]."""
+
+    def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor: ...
+
+    def convolve(self, mixer: int, convolution: Convolution, reach: int, input: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Handover:
+    """States that go from one forward pass to another. Each mixer's are stacked in their slots' order."""
+
+    # Slots of earlier passes that branches may go on from, and what gives a mixer's states after them.
+    resumed: Sequence[int]
+    read: Callable[[int], Tensor]
+    # Slots of this pass that later ones may go on from, and what takes a mixer's states after them.
+    wanted: Sequence[int]
+    write: Callable[[int, Tensor], None]
+
+
+_NO_HANDOVER = Handover((), lambda _: torch.empty(0), (), lambda *_: None)
 
 
 @dataclass(frozen=True)
@@ -32,71 +61,120 @@ class _Stretch:
 
 
 @dataclass(frozen=True)
-class _Stack:
-    """Stretches that one call of a kernel computes side by side."""
+class _ScanPlan:
+    # The row's tokens in the order of the generations, and where each lies in that order.
+    rows: Tensor
+    places: Tensor
+    # Each with its parents' places among the states that it can go on from, unless it begins at the roots.
+    generations: list[tuple[Generation, Tensor | None]]
+    # The places of the wanted states among those of all stretches.
+    wanted: Tensor
 
-    stretches: list[_Stretch]
-    lengths: Tensor
-    longest: int
+
+@dataclass(frozen=True)
+class _ConvolutionPlan:
+    # Each stretch after the tokens that it looks back on, and where the row's tokens lie in the output.
+    rows: Tensor
+    places: Tensor
+    # The inputs that make up the wanted states.
+    wanted: Tensor
 
 
-class Recurrence:
+class TreeRecurrence:
     """The order in which one forward pass scans its tree. All layers share it."""
 
-    def __init__(self, branches: list[Branch], wanted: Collection[int], size: int, device: torch.device):
-        """The states after the `wanted` slots will be among those given back. The row has `size` tokens."""
-        self._stacks, rows = list[_Stack](), list[int]()
-        places = np.zeros(size, np.int64)
-        for stretches in _side_by_side(_stretches(branches, wanted)):
-            lengths = [len(stretch.rows) for stretch in stretches]
-            longest = padded(max(lengths), device)
-            self._stacks.append(_Stack(stretches, send(lengths, device), longest))
-            for stretch, length in zip(stretches, lengths, strict=True):
-                places[stretch.rows] = len(rows) + np.arange(length)
-                rows += [*stretch.rows, *[size] * (longest - length)]
-        self._rows, self._places = send(rows, device), send(places, device)
+    def __init__(self, branches: list[Branch], handover: Handover = _NO_HANDOVER) -> None:
+        self._branches, self._handover = branches, handover
+        self._scan_plan: _ScanPlan | None = None
+        self._convolution_plans: dict[int, _ConvolutionPlan] = {}
 
-    def __call__(
-        self, scan: Scan, inputs: list[Tensor], before: Mapping[int, Tensor]
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Inputs and outputs are [tokens, ...]. States are by slot, and `before` has earlier passes'."""
-        sizes = [len(stack.stretches) * stack.longest for stack in self._stacks]
-        with_zeros = (torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs)
-        stacked = zip(*(each.index_select(0, self._rows).split(sizes) for each in with_zeros), strict=True)
-        outputs, states = [], dict(before)
-        for stack, parts in zip(self._stacks, stacked, strict=True):
-            parents = [stretch.parent for stretch in stack.stretches]
-            initial = None if _ROOT in parents else torch.stack([states[parent] for parent in parents])
-            output, final = scan(
-                [part.unflatten(0, (len(parents), -1)) for part in parts], stack.lengths, initial
+    def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor:
+        plan = self._scan_plan = self._scan_plan or self._plan_scan(len(inputs[0]), inputs[0].device)
+        sizes = [int(generation.lengths.sum()) for generation, _ in plan.generations]
+        parts = zip(*(each.index_select(0, plan.rows).split(sizes) for each in inputs), strict=True)
+        outputs, finals, earlier = [], [], self._resumed_states(mixer)
+        for (generation, parents), own in zip(plan.generations, parts, strict=True):
+            if parents is None:
+                output, final = scan(generation, None, *own)
+                earlier.append(final)
+            else:
+                output, final = scan(generation, _joined(earlier).index_select(0, parents), *own)
+                earlier = [final]
+            outputs.append(output)
+            finals.append(final)
+        if self._handover.wanted:
+            self._handover.write(mixer, _joined(finals).index_select(0, plan.wanted))
+        return _joined(outputs).index_select(0, plan.places)
+
+    def convolve(self, mixer: int, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
+        """A token needs only its ancestors' inputs, so all generations take one call."""
+        if reach not in self._convolution_plans:
+            self._convolution_plans[reach] = self._plan_convolution(reach, len(input), input.device)
+        plan, earlier = self._convolution_plans[reach], self._resumed_states(mixer)
+        source = torch.cat([input, torch.zeros_like(input[:1]), *(each.flatten(0, 1) for each in earlier)])
+        if self._handover.wanted:
+            self._handover.write(mixer, source.index_select(0, plan.wanted).unflatten(0, (-1, reach)))
+        return convolution(source.index_select(0, plan.rows)[None]).squeeze(0).index_select(0, plan.places)
+
+    def _resumed_states(self, mixer: int) -> list[Tensor]:
+        return [self._handover.read(mixer)] if self._handover.resumed else []
+
+    def _plan_scan(self, size: int, device: torch.device) -> _ScanPlan:
+        """The first generation begins at the roots. The second goes on from it, or from earlier passes."""
+        numbers, members = {_ROOT: -1}, defaultdict(list)
+        for stretch in self._stretches:
+            numbers[stretch.end] = numbers.get(stretch.parent, 0) + 1
+            members[numbers[stretch.end]].append(stretch)
+        generations, ordered, earlier = [], list[_Stretch](), list(self._handover.resumed)
+        for number, stretches in sorted(members.items()):
+            parents = _places([each.parent for each in stretches], earlier, device) if number else None
+            generations.append(
+                (Generation(np.array([len(each.rows) for each in stretches]), device), parents)
             )
-            outputs.append(output.flatten(0, 1))
-            states.update(zip((stretch.end for stretch in stack.stretches), final, strict=True))
-        return torch.cat(outputs).index_select(0, self._places), states
+            earlier = ([] if number else earlier) + [each.end for each in stretches]
+            ordered += stretches
+        rows = np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in ordered])
+        places = np.pad(rows.argsort(), (0, size - len(rows)))
+        wanted = _places(self._handover.wanted, [each.end for each in ordered], device)
+        return _ScanPlan(send(rows, device), send(places, device), generations, wanted)
+
+    def _plan_convolution(self, reach: int, size: int, device: torch.device) -> _ConvolutionPlan:
+        """Its source is the row of `size` tokens, a token of zeros, and the resumed states."""
+        resumed = size + 1 + np.arange(len(self._handover.resumed) * reach).reshape(-1, reach)
+        last = dict(zip(self._handover.resumed, resumed, strict=True)) | {_ROOT: np.full(reach, size)}
+        rows, places, filled = [], np.zeros(size, np.int64), 0
+        for stretch in self._stretches:
+            own = np.arange(stretch.rows.start, stretch.rows.stop)
+            rows.append(np.concatenate([last[stretch.parent], own]))
+            last[stretch.end], places[own] = rows[-1][-reach:], filled + np.arange(len(own))
+            filled += len(rows[-1])
+        wanted = np.array([last[slot] for slot in self._handover.wanted], np.int64).ravel()
+        return _ConvolutionPlan(*(send(each, device) for each in (np.concatenate(rows), places, wanted)))
+
+    @cached_property
+    def _stretches(self) -> list[_Stretch]:
+        """Parents come before their children."""
+        branches = self._branches
+        parents = [int(b.path[-b.fresh - 1]) if b.fresh < len(b.path) else _ROOT for b in branches]
+        slots = np.concatenate([branch.path[-branch.fresh :] for branch in branches])
+        depths = np.concatenate([branch.positions for branch in branches])
+        bounds = np.cumsum([0, *(branch.fresh for branch in branches)])
+        parent_of_row = np.roll(slots, 1)
+        parent_of_row[bounds[:-1]] = parents
+        forks = 1 + np.flatnonzero(np.isin(slots, [*self._handover.wanted, *parents]))
+        cuts = np.union1d(bounds, forks).tolist()
+        stretches = (
+            _Stretch(depths[first], range(first, end), int(parent_of_row[first]), int(slots[end - 1]))
+            for first, end in pairwise(cuts)
+        )
+        return sorted(stretches, key=lambda stretch: stretch.depth)
 
 
-def _parent(branch: Branch) -> int:
-    return int(branch.path[-branch.fresh - 1]) if branch.fresh < len(branch.path) else _ROOT
+def _places(slots: Sequence[int], among: list[int], device: torch.device) -> Tensor:
+    place_of = {slot: place for place, slot in enumerate(among)}
+    return send([place_of[slot] for slot in slots], device, torch.int64)
 
 
-def _stretches(branches: list[Branch], wanted: Collection[int]) -> list[_Stretch]:
-    forks = {*wanted, *map(_parent, branches), *(int(branch.path[-1]) for branch in branches)}
-    stretches, first, row = [], 0, 0
-    for branch in branches:
-        parent = _parent(branch)
-        for depth, slot in zip(branch.positions, branch.path[-branch.fresh :].tolist(), strict=True):
-            row += 1
-            if slot in forks:
-                stretches.append(_Stretch(depth, range(first, row), parent, slot))
-                first, parent = row, slot
-    return stretches
-
-
-def _side_by_side(stretches: list[_Stretch]) -> list[list[_Stretch]]:
-    """Parents come before their children. Lengths in a group differ less than twofold."""
-    generations: dict[int, int] = {_ROOT: -1}
-    groups = defaultdict(list)
-    for stretch in sorted(stretches, key=lambda stretch: stretch.depth):
-        generation = generations[stretch.end] = generations.get(stretch.parent, 0) + 1
-        groups[generation, (len(stretch.rows) - 1).bit_length()].append(stretch)
-    return [groups[key] for key in sorted(groups)]
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """`torch.cat` would copy even a single one."""
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 FEW_SHAPES = {"mps"}
+# A CPU gains nothing from compiled operations, and the other fast paths need Triton.
+HAS_FAST_PATHS = {"cuda"}
 
 
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Unlike `torch.tensor(..., device=...)`, this does not wait for CUDA to finish its queue."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def empty_cache(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """All of a server's children."""
 
 import asyncio
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from arbor.processes.process import Process
 from arbor.processes.sites import HERE, Site, Sites
 
 _ENDED_REMEMBERED = 64
+_COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,10 @@ class Assignment:
 
 
 class Supervisor:
-    def __init__(self, logs: Path, sites: Sites) -> None:
+    def __init__(self, logs: Path, compiled: Path, sites: Sites) -> None:
         self._logs, self.sites = logs, sites
+        # torch would keep compiled code in the temporary folder, which a reboot or a new container empties.
+        self._settings = {_COMPILED: os.getenv(_COMPILED) or str(compiled)}
         # Those that live and the latest that have ended, oldest first.
         self.children: dict[Process, Assignment] = {}
 
@@ -48,7 +52,16 @@ class Supervisor:
     ) -> Process:
         for process in [child for child in self.children if child.ended.done()][:-_ENDED_REMEMBERED]:
             del self.children[process]
-        process = Process(name, command, self._logs, env, grace, owns, site, assignment.is_shared)
+        process = Process(
+            name,
+            command,
+            self._logs,
+            {**self._settings, **(env or {})},
+            grace,
+            owns,
+            site,
+            assignment.is_shared,
+        )
         self.children[process] = assignment
         return process
 

@@ -136,10 +136,15 @@ class Create(_Operation):
     gradient_checkpointing: bool = False
     teacher: TeacherFolders | None = None
     fp32_head: bool = False
-    # A long rollout may keep the activations of so many tokens, if that is more than a micro-batch's.
+    # There is room for the activations of so many tokens, and layers are checkpointed beyond that. 0 stands
+    # for a micro-batch's.
     held_tokens: int = 0
-    # Otherwise each micro-batch computes them again.
+    # Whether shared prefixes may be held. Otherwise each micro-batch computes them again.
     holds_prefixes: bool = True
+    # The share of a token's memory that checkpointing all layers frees.
+    saved_by_checkpointing: float = 0.75
+    # Python's time for a pass of any size, in tokens that the device computes meanwhile.
+    overhead_tokens: int = 0
 
 
 class Forward(_Operation):

@@ -59,7 +59,7 @@ class Learner(ABC):
             bf16=plan.workload.dtype == "bfloat16",
             max_staleness=planner.max_staleness(options),
             max_context_length=options.context_within(model.context_length),
-            gradient_checkpointing=batches.checkpointing,
+            gradient_checkpointing=batches.recomputed > 0,
             micro_batch_tokens=batches.tokens,
         )
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)
@@ -81,6 +81,8 @@ class Learner(ABC):
     async def work(self, lifecycle: Lifecycle) -> None:
         """Returns when the run has ended, or is draining and has trained and saved everything."""
         await together([self.policy.ready(), self._recovery.catch_up()])
+        for warning in self.policy.pool.warnings:
+            self._journal.warn(warning)
         await self._recovery.retry(self._publisher.publish_current)
         lifecycle.on(Event.CAUGHT_UP)
         while self._journal.record.live:

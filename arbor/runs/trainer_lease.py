@@ -150,6 +150,8 @@ class TrainerLease:
             batches.held_tokens,
             # As when a rank recovers by itself, in `trainer/memory.py`.
             holds_prefixes=batches is self.planned_batches or not batches.checkpointing,
+            saved_by_checkpointing=batches.saved_by_checkpointing,
+            overhead_tokens=batches.overhead_tokens,
         )
 
     async def write_for_sampling(self, folder: Path) -> None:
@@ -168,9 +170,8 @@ class TrainerLease:
 
     def use_less_memory(self) -> None:
         """From the next `reset` on."""
-        self._batches = MicroBatches(
-            max(1, self.planned_batches.tokens // 4), self.planned_batches.checkpointing
-        )
+        planned = self.planned_batches
+        self._batches = MicroBatches(max(1, planned.tokens // 4), planned.recomputed > 0)
 
     async def replace_if_dead(self) -> None:
         if self._trainer.failure.done():

@@ -57,7 +57,7 @@ def size_on_disk(folder: Path | str) -> int:
 class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.logs = root / "logs"
+        self.logs, self.compiled = root / "logs", root / "compiled"
         self._runs, self._staging = root / "runs", root / "staging"
 
     def tidy(self) -> None:

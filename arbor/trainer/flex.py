@@ -6,28 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._functorch.config
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from arbor.modeling.attention import Attention, Scoring, TreeAttention
-from arbor.modeling.model import LanguageModel
-from arbor.modeling.proof import PROBE_BRANCHES, PROBE_TOKENS
+from arbor.modeling.blocks import Branch
+from arbor.modeling.compiling import compiled
+from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.tensors import send
-from arbor.modeling.tree_pass import TreePass
 
 TILE = 128
 
 
-@functools.cache
 def _kernel() -> Any:
-    # Past this limit, torch would silently compute the whole matrix of scores.
-    torch._dynamo.config.recompile_limit = 256
-    # Otherwise the backward pass overwrites what it needs, and float16 may have to do it twice.
-    torch._functorch.config.donated_buffer = False
-    return torch.compile(flex_attention, dynamic=True)
+    return compiled(flex_attention, dynamic=True)
 
 
 def _whole_tiles(tokens: int) -> int:
@@ -81,12 +75,20 @@ class FlexTreeAttention(Attention[BlockMask]):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: BlockMask) -> Tensor:
         rows, columns = plan.shape[-2:]
+        # Padding by nothing keeps a tensor's strides, for which the kernel would be compiled again.
         padded = (
-            pad(tensor, (0, 0, 0, 0, 0, size - len(tensor))).transpose(0, 1)[None]
+            pad(tensor, (0, 0, 0, 0, 0, size - len(tensor))).contiguous().transpose(0, 1)[None]
             for tensor, size in ((query, rows), (key, columns), (value, columns))
         )
         kernel = functools.partial(
-            _kernel(), *padded, _capping(scoring.cap), block_mask=plan, scale=scoring.scale, enable_gqa=True
+            _kernel(),
+            *padded,
+            _capping(scoring.cap),
+            block_mask=plan,
+            scale=scoring.scale,
+            enable_gqa=True,
+            # A kernel for any size cannot know that sizes are whole tiles, and would check each access.
+            kernel_options={"IS_DIVISIBLE": True},
         )
         if scoring.sinks is None:
             output: Tensor = kernel()
@@ -101,29 +103,10 @@ def _capping(cap: float | None) -> Callable[..., Tensor] | None:
     return (lambda score, *_: (score / cap).tanh() * cap) if cap else None
 
 
-class _Comparison(TreeAttention):
-    """Gives what the plain kernel gives, and tries the other on the same inputs."""
-
-    fault: str | None = None
+class FlexIfProven(TreeAttention):
+    def __init__(self, paths: FastPaths, branches: list[Branch]) -> None:
+        super().__init__(branches)
+        self._paths, self._flex = paths, FlexTreeAttention(branches)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        expected = super().__call__(query, key, value, scoring)
-        if not self.fault:
-            try:
-                with torch.enable_grad():
-                    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-                    output = FlexTreeAttention(self.branches)(inputs[0], inputs[1], inputs[2], scoring)
-                    torch.autograd.grad(output.sum(), inputs, allow_unused=True)
-                if not (output - expected).float().norm() <= 0.1 * expected.float().norm():
-                    self.fault = "it computes something else"
-            except Exception as error:
-                self.fault = str(error) or repr(error)
-        return expected
-
-
-@torch.no_grad()
-def fault_of_flex(model: LanguageModel) -> str | None:
-    """Why the kernel cannot train this model here, if so."""
-    comparison = _Comparison(PROBE_BRANCHES)
-    model.run(lambda: model.tree_states(PROBE_TOKENS, TreePass(comparison)))
-    return comparison.fault
+        return self._paths.run("FlexAttention", super().__call__, self._flex, query, key, value, scoring)

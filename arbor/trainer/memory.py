@@ -29,7 +29,9 @@ def with_less_memory(
         # With checkpointing on, shared prefixes' keys and values take most of the memory.
         settings = replace(settings, holds_prefixes=False)
     elif budget:
-        settings = replace(settings, micro_batch_tokens=budget, held_tokens=0)
+        settings = replace(
+            settings, micro_batch_tokens=budget, held_tokens=min(budget, settings.held_tokens // 2)
+        )
     elif not settings.gradient_checkpointing:
         settings = replace(settings, gradient_checkpointing=True)
     else:

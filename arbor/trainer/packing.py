@@ -9,6 +9,7 @@ import numpy as np
 
 from arbor.modeling.blocks import Indices
 from arbor.protocol.messages import TrainingSequence
+from arbor.protocol.pass_costs import pass_time
 from arbor.trainer.tree import NO_SLOTS, Tree
 
 # A branch's recurrent states take about as much memory as the activations of so many tokens.
@@ -88,6 +89,14 @@ class Packer:
             for number, indices in enumerate(packing.micro_batches)
         }
         return replace(packing, pieces=pieces)
+
+    def with_or_without_prefixes(self, packing: Packing, overhead_tokens: int) -> Packing:
+        """Computing short prefixes again can take less time than their own passes."""
+
+        def time(choice: Packing) -> float:
+            return sum(pass_time(len(slots), overhead_tokens) for slots in choice.pieces.values())
+
+        return min(packing, self.without_prefixes(packing), key=time) if overhead_tokens else packing
 
     @cached_property
     def _added(self) -> dict[int, int]:

@@ -15,14 +15,16 @@ from torch import Tensor
 from arbor.algorithms.losses import compute_loss
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
-from arbor.protocol.messages import Create, Forward, ForwardBackward, Result, TrainingSequence, Turn
-from arbor.trainer.checkpointing import keep_activations
+from arbor.protocol.messages import Create, Forward, ForwardBackward, Result, Scorer, TrainingSequence, Turn
+from arbor.protocol.pass_costs import logits_per_chunk, recomputed_share
+from arbor.trainer.checkpointing import recompute_layers
 from arbor.trainer.float16 import scaled_backward
 from arbor.trainer.loss_inputs import tokens_of
 from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import Packer, Packing, Span
 from arbor.trainer.pieces import FILLER, Piece, Prefix, leaves_of
 from arbor.trainer.policies import Policy
+from arbor.trainer.rehearsal import rehearse
 from arbor.trainer.scoring import score
 from arbor.trainer.sharding import from_all_ranks
 from arbor.trainer.tree import NO_SLOTS, input_tokens
@@ -31,9 +33,6 @@ T = TypeVar("T")
 Steps = Generator[None, None, Result]
 
 _FILLER_TURN = Turn.of(FILLER, [0])
-# The share of a layer's activations that checkpointing frees. Its input stays, as do a prefix's keys and
-# values with their gradients.
-_SAVED_BY_CHECKPOINTING = 0.75
 
 
 class Pass:
@@ -47,6 +46,7 @@ class Pass:
     ) -> None:
         self._policy, self._operation, self._batch, self._rank = policy, operation, batch, rank
         self._backward = isinstance(operation, ForwardBackward)
+        self._scorer: Scorer = operation.scorer if isinstance(operation, Forward) else "policy"
         model = self._model()
         self._packer = Packer(batch, model.takes_trees, model.recurrent)
         self._ranks = ranks
@@ -59,12 +59,12 @@ class Pass:
         Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
         cannot do so, since the others would be left waiting in a collective.
         """
-        policy, warnings = self._policy, list[str]()
+        policy, slower, warnings = self._policy, self._rehearse_once(), list[str]()
         while True:
             try:
                 with policy.optimizer.accumulating() if self._backward else nullcontext():
                     result = yield from self._attempt(self._pack(policy.settings))
-                return replace(result, warnings=warnings)
+                return replace(result, warnings=slower + warnings)
             except (RuntimeError, MemoryError) as error:
                 self._prefixes.clear()
                 if policy.base.sharded or not is_out_of_memory(error):
@@ -80,9 +80,24 @@ class Pass:
         for prefix in self._prefixes.values():
             prefix.outputs = None
 
+    def _rehearse_once(self) -> list[str]:
+        """Not when the policy is created, since a worker on the same GPU may have the memory then."""
+        model, policy = self._model(), self._policy
+        if self._scorer in policy.rehearsed or not model.has_fast_paths:
+            return []
+        policy.rehearsed.add(self._scorer)
+        with policy.base.autocast():
+            rehearse(model, self._scorer == "policy", self._logits_per_chunk())
+        return model.fast_paths.warnings("training")
+
+    def _logits_per_chunk(self) -> int:
+        return logits_per_chunk(self._policy.base.device.type, self._policy.settings.micro_batch_tokens)
+
     def _pack(self, settings: Create) -> Packing:
         packing = self._packer.pack(settings.micro_batch_tokens, self._rank, self._ranks)
-        return packing if settings.holds_prefixes else self._packer.without_prefixes(packing)
+        if not settings.holds_prefixes:
+            return self._packer.without_prefixes(packing)
+        return self._packer.with_or_without_prefixes(packing, settings.overhead_tokens)
 
     def _attempt(self, packing: Packing) -> Steps:
         logprobs: dict[int, Tensor] = {}
@@ -161,37 +176,33 @@ class Pass:
             self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
             if self._policy.base.sharded:  # Each turn's pass through the layers is a collective.
                 turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
-            rows = (model.row_states(input_tokens(turn).tolist())[turn.prompt_length - 1 :] for turn in turns)
+            rows = (model.row_states(input_tokens(turn))[turn.prompt_length - 1 :] for turn in turns)
             places = np.arange(len(states := torch.cat(list(rows))))
-        return score(model, states, places, turns, self._policy.grammars)
+        return score(model, states, places, turns, self._policy.grammars, self._logits_per_chunk())
 
     def _model(self) -> LanguageModel:
         """Another policy may have had it since the last micro-batch."""
-        model = self._policy.model_of(
-            self._operation.scorer if isinstance(self._operation, Forward) else "policy"
-        )
+        model = self._policy.model_of(self._scorer)
         model.fp32_head = self._policy.settings.fp32_head
         return model
 
     def _run(self, span: Span, compute: Callable[[LanguageModel], T]) -> T:
         model = self._model()
-        keep_activations(model, self._share_to_keep(span))
+        recompute_layers(model, self._recomputed_share(span))
         with torch.set_grad_enabled(self._backward), self._policy.base.autocast():
             return model.run(lambda: compute(model))
 
-    def _share_to_keep(self, span: Span) -> float:
-        """The share of the layers that keep their activations, so that all pieces together fit."""
+    def _recomputed_share(self, span: Span) -> float:
+        """The share of the layers that must give their activations up, for all pieces together to fit."""
         settings, base = self._policy.settings, self._policy.base
         if not self._backward:
-            return 1
+            return 0
         # Each piece's activations would include a 16-bit copy of the weights.
         copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
         if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
-            return 0
-        most = max(settings.held_tokens, settings.micro_batch_tokens)
-        load = max([most, *self._packing.loads[span.first : span.last + 1]])
-        to_save = 1 - most / load
-        return max(0, 1 - to_save / _SAVED_BY_CHECKPOINTING)
+            return 1
+        load, held = max(self._packing.loads[span.first : span.last + 1]), settings.held_tokens
+        return recomputed_share(load, held or settings.micro_batch_tokens, settings.saved_by_checkpointing)
 
     def _go_backward(self, outputs: list[Tensor], gradients: list[Tensor], piece: Piece) -> None:
         if self._policy.base.dtype == torch.float16:

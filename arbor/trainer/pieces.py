@@ -13,11 +13,12 @@ from torch import Tensor
 
 from arbor.modeling.blocks import Branch, Indices
 from arbor.modeling.model import LanguageModel
-from arbor.modeling.tree_pass import State, TreePass
+from arbor.modeling.recurrence import Handover, TreeRecurrence
+from arbor.modeling.tree_pass import TreePass
 from arbor.trainer.tree import Tree
 
 HIDDEN = "hidden"
-# What a piece hands on, under HIDDEN, ("key", mixer), ("value", mixer) and (slot, mixer) for a state.
+# What a piece hands on, under HIDDEN, ("key", mixer), ("value", mixer) and ("states", mixer).
 Outputs = dict[Hashable, Tensor]
 
 # Computed by a sharded rank that has nothing to do for a piece, so that all join every collective.
@@ -45,15 +46,22 @@ class Piece:
                 handed_on["key", mixer], handed_on["value", mixer] = key, value
             return self._joined(("key", mixer), key), self._joined(("value", mixer), value)
 
-        places, forks = self._places(), self.forks or []
+        def hand_on_states(mixer: int, states: Tensor) -> None:
+            if handed_on is not None:
+                handed_on["states", mixer] = states
+
+        places, forked = self._places(), [each for each in self._read() if each.piece.forks]
         branches = [Branch(places[each.path], each.fresh) for each in self.tree.branches(self.slots)]
-        states = {int(places[slot]): state for each in self._read() for slot, state in each.states().items()}
-        tree = TreePass(model.attention(branches), store, states, places[forks].tolist())
-        hidden = model.tree_states(self.tree.tokens[self.slots].tolist(), tree)
+        handover = Handover(
+            [int(places[slot]) for each in forked for slot in each.piece.forks or []],
+            lambda mixer: torch.cat([each.leaves["states", mixer] for each in forked]),
+            places[self.forks or []].tolist(),
+            hand_on_states,
+        )
+        tree = TreePass(model.attention(branches), store, TreeRecurrence(branches, handover))
+        hidden = model.tree_states(self.tree.tokens[self.slots], tree)
         outputs: Outputs = {HIDDEN: hidden, **(handed_on or {})}
         handed_on = None
-        for slot, state in zip(forks, tree.take_states().values(), strict=True):
-            outputs.update({(slot, mixer): tensor for mixer, tensor in state.items()})
         return outputs
 
     def hidden_states(self, model: LanguageModel, slots: Indices) -> tuple[Tensor, Indices]:
@@ -90,14 +98,6 @@ class Prefix:
         if self.outputs:
             # FSDP gathers a layer's weights when a gradient reaches its output, so one must always do so.
             self.leaves[HIDDEN].grad = torch.zeros_like(self.leaves[HIDDEN], dtype=torch.float32)
-
-    def states(self) -> dict[int, State]:
-        states: dict[int, State] = {}
-        for name, tensor in self.leaves.items():
-            match name:
-                case (int(slot), int(mixer)):
-                    states.setdefault(slot, {})[mixer] = tensor
-        return states
 
     def gradients(self) -> Outputs:
         return {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}

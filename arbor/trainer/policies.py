@@ -1,13 +1,12 @@
 """The two kinds of policy: a LoRA adapter on a shared base model, and a model's full weights."""
 
 import json
-import logging
 import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from arbor.errors import InvalidInput
 from arbor.modeling.adapters import Adapter, matrix_shapes, paired, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
+from arbor.modeling.small_operations import compile_small_operations
 from arbor.protocol.adapter_files import (
     bare_name,
     layer_of,
@@ -36,12 +36,10 @@ from arbor.protocol.filenames import (
     REFERENCE_FILE,
 )
 from arbor.protocol.messages import Create, Lora, Scorer, TeacherFolders
-from arbor.trainer.flex import FlexTreeAttention, fault_of_flex
+from arbor.trainer.flex import FlexIfProven
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
 from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank, rank_and_ranks
 from arbor.trainer.targets import target_names
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,13 +64,9 @@ class Base:
         else:
             model = LanguageModel(self.folder, dtype, self.device)
             model.module.requires_grad_(trained)
-        if self.device.type == "cuda" and model.takes_trees:
-            with self.autocast():
-                fault = fault_of_flex(model)
-            if fault:
-                log.warning("Training will be slower, since FlexAttention does not work here: %s", fault)
-            else:
-                model.attention = FlexTreeAttention
+        if model.has_fast_paths:
+            compile_small_operations(model.module, model.fast_paths)
+            model.attention = partial(FlexIfProven, model.fast_paths)
         return model
 
     @cached_property
@@ -113,6 +107,8 @@ class Policy(ABC):
         self.parameters = parameters
         self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)
         self._teacher = Teacher(base, settings.teacher) if settings.teacher else None
+        # Those whose fast paths have been proven with this policy's settings.
+        self.rehearsed: set[Scorer] = set()
 
     def model_of(self, scorer: Scorer) -> LanguageModel:
         if scorer == "teacher":
@@ -193,7 +189,7 @@ class LoraPolicy(Policy):
             name: nn.Parameter(tensor.to(base.device, torch.float32, copy=True))
             for name, tensor in tensors.items()
         }
-        self._adapter_of(parameters, base.frozen)  # Refuses one that does not fit.
+        self._adapter = self._adapter_of(parameters, base.frozen)
         # The adapter that training began from, if any. It stays in main memory until a loss needs it.
         self._reference: dict[str, Tensor] = {}
         super().__init__(base, settings, parameters)
@@ -203,7 +199,7 @@ class LoraPolicy(Policy):
         return Adapter(paired(tensors, model.linear_layers, rank), scale_of(self._config))
 
     def current(self) -> LanguageModel:
-        self.base.frozen.adapter = self._adapter_of(self.parameters, self.base.frozen)
+        self.base.frozen.adapter = self._adapter
         return self.base.frozen
 
     def reference(self) -> LanguageModel:

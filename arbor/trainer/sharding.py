@@ -12,7 +12,6 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arbor.modeling.model import LanguageModel
 
@@ -41,8 +40,7 @@ class ShardedModel(LanguageModel):
         self._root: Any = _Root(self.module.requires_grad_(trained))
         mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
         precision = MixedPrecisionPolicy(compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        layers = [layer for layer in self.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        for unit in [*reversed(layers), self._root]:
+        for unit in [*reversed(self.layers), self._root]:
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
                     parameter.data = parameter.data.to(device, dtype)

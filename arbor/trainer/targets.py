@@ -9,7 +9,7 @@ from arbor.protocol.adapter_targets import GROUPS, adaptable, in_groups, tail
 def target_names(model: LanguageModel, asked: list[str] | None) -> list[str]:
     """The asked-for layers as PEFT's `target_modules`. By default, all but the head."""
     layers = adaptable(model.linear_layers, dict(model.module.named_parameters()))
-    body = {name for name in layers if model.linear_layers[name] is not model.module.get_output_embeddings()}
+    body = {name for name in layers if model.linear_layers[name] is not model.head}
     chosen = in_groups(body, asked or GROUPS)
     # A name that also fits an unchosen layer gets its parent's too: GPT-2 has attn.c_proj and mlp.c_proj.
     ambiguous = set(map(tail, body - chosen))

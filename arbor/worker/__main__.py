@@ -13,6 +13,7 @@ from arbor.modeling.model import DTYPES, LanguageModel
 from arbor.processes.garbage import end_imports
 from arbor.worker.routes import create_app
 from arbor.worker.scheduler import Scheduler
+from arbor.worker.tree_runner import TOKENS_PER_PASS
 
 
 def main() -> None:
@@ -21,6 +22,7 @@ def main() -> None:
         parser.add_argument(flag, required=True)
     for flag in ("--port", "--max-total-tokens"):
         parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--chunked-prefill-size", type=int, default=TOKENS_PER_PASS)
     parser.add_argument("--enable-fp32-lm-head", action="store_true")
     arguments = parser.parse_args()
 
@@ -28,7 +30,7 @@ def main() -> None:
     model = LanguageModel(Path(arguments.model_path), DTYPES[arguments.dtype], torch.device(arguments.device))
     model.fp32_head = arguments.enable_fp32_lm_head
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
-    scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens)
+    scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens, arguments.chunked_prefill_size)
 
     # Bound here, so that a port in use ends the process and not just the HTTP thread.
     listener = socket.create_server((arguments.host, arguments.port), backlog=2048)

@@ -1,4 +1,4 @@
-"""Tree attention over the key-value cache, with blocks of like size stacked into one call."""
+"""Plain tree attention over the key-value cache, with blocks of like size stacked into one call."""
 
 from dataclasses import dataclass
 
@@ -35,9 +35,15 @@ class _Plan:
 
 class CachedAttention(Attention[_Plan]):
     def plan(self, window: int | None, like: Tensor) -> _Plan:
-        blocks = cut_into_blocks(self.branches, _COSTS)
-        starts = dict(zip(blocks, np.cumsum([0, *(block.queries for block in blocks)]), strict=False))
-        stacks, places, filled = [], np.empty(sum(block.queries for block in blocks), np.int64), 0
+        # In the order of their paths, branches that share the most are neighbours.
+        order = sorted(range(len(self.branches)), key=lambda index: self.branches[index].path.tobytes())
+        blocks = cut_into_blocks([self.branches[index] for index in order], _COSTS)
+        bounds = np.cumsum([0, *(branch.fresh for branch in self.branches)])
+        in_order = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in order])
+        tokens = dict(
+            zip(blocks, np.split(in_order, np.cumsum([block.queries for block in blocks])), strict=False)
+        )
+        stacks, places, filled = [], np.empty(len(in_order), np.int64), 0
         for members in _stack(blocks):
             reads = [block.visibility(window) for block in members]
             queries, keys = max(block.queries for block in members), max(len(slots) for slots, _ in reads)
@@ -45,10 +51,13 @@ class CachedAttention(Attention[_Plan]):
                 padded(size, like.device) for size in (len(members), queries, keys)
             ]
             # Whole blocks of padding read what the first does, and their outputs are dropped.
-            rows, slots = np.zeros((count, queries), np.int64), np.full((count, keys), reads[0][0][0])
+            rows, slots = (
+                np.zeros((count, queries), np.int64),
+                np.full((count, keys), reads[0][0][0], np.int64),
+            )
             visible = np.ones(shape, np.bool_)
             for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
-                own = starts[block] + np.arange(block.queries)
+                own = tokens[block]
                 places[own] = filled + index * queries + np.arange(block.queries)
                 # Padding repeats the block's own slots, since an unwritten one may hold NaN.
                 rows[index], slots[index] = np.resize(own, queries), np.resize(read, keys)
@@ -57,7 +66,7 @@ class CachedAttention(Attention[_Plan]):
             filled += count * queries
             mask = additive_mask(visible[:, None, :, None], like)
             stacks.append(_Stack(send(rows, like.device), send(slots, like.device), mask))
-        # The row may be padded with copies of its last token.
+        # Any padding of the row gets the output of its last token.
         return _Plan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: _Plan) -> Tensor:

@@ -1,53 +1,90 @@
-"""The prefix cache: a trie that maps each token, in its context, to a slot of the key-value cache."""
+"""The prefix cache: radix trees that map each token, in its context, to a slot of the key-value cache."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from arbor.modeling.tree_pass import State
+import numpy as np
+
+from arbor.modeling.blocks import Indices
+from arbor.protocol.tokens import common_prefix
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Node:
-    """A token in its context. A root has no token and no slot."""
+    """A run of tokens without a fork. A root has none."""
 
     parent: "Node | None" = None
-    token: int = -1
-    slot: int = -1
+    tokens: Indices = field(default_factory=lambda: np.arange(0))
+    slots: Indices = field(default_factory=lambda: np.arange(0))
+    # The tokens from the root to its end.
+    depth: int = 0
     users: int = 0
+    # By their first tokens.
     children: dict[int, "Node"] = field(default_factory=dict)
+
+    def lineage(self) -> Iterator["Node"]:
+        """Itself and its ancestors, but for the root."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
+    def path(self) -> Indices:
+        return np.concatenate([np.arange(0), *reversed([node.slots for node in self.lineage()])])
 
 
 class PrefixCache:
-    """Tries of tokens over a fixed number of slots. What no sequence uses stays until its slot is needed."""
+    """What no sequence uses stays until its slots are needed."""
 
-    def __init__(self, capacity: int) -> None:
-        # A recurrent model can go on only from these nodes. The first is the first to be dropped.
-        self.states: OrderedDict[Node, State] = OrderedDict()
-        self._free = list(reversed(range(capacity)))
+    def __init__(self, capacity: int, on_free: Callable[[Indices], None]) -> None:
+        self._on_free = on_free
+        # A stack, which gives the lowest slots first.
+        self._free, self._free_count = np.arange(capacity)[::-1].copy(), capacity
         # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
         self._unused: OrderedDict[Node, None] = OrderedDict()
+        self._unused_count = 0
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._unused)
+        return self._free_count + self._unused_count
 
-    def take(self, node: Node, token: int) -> Node:
-        """Take hold of the child for `token`. Unless it is cached and in use, a slot must be available."""
-        if not (child := node.children.get(token)):
-            if not self._free:
-                self._evict(next(iter(self._unused)))
-            child = node.children[token] = Node(node, token, self._free.pop())
-        child.users += 1
-        self._unused.pop(child, None)
-        return child
+    def allocate(self, count: int) -> Indices:
+        """So many must be available. They are the caller's until it gives them to `extend`."""
+        while self._free_count < count:
+            self._evict(next(iter(self._unused)), count - self._free_count)
+        self._free_count -= count
+        return self._free[self._free_count : self._free_count + count][::-1].copy()
 
-    def release(self, node: Node) -> None:
-        """Let go of the path from a root to `node`."""
-        while node.parent:
+    def follow(self, node: Node, tokens: Indices) -> Node:
+        """Take hold of as many of the tokens after `node` as are cached. Returns where they end."""
+        while len(tokens) and (child := node.children.get(tokens[0])):
+            shared = common_prefix(child.tokens, tokens)
+            if not child.users:
+                self._unused_count -= shared
+            node, tokens = (child if shared == len(child.tokens) else _split(child, shared)), tokens[shared:]
+            node.users += 1
+            self._unused.pop(node, None)
+        return node
+
+    def extend(self, node: Node, tokens: Indices, slots: Indices) -> Node:
+        """Cache these tokens after `node`, and hold them. The slots of any duplicates are freed."""
+        end = self.follow(node, tokens)
+        known = end.depth - node.depth
+        self._give_back(slots[:known])
+        if known == len(tokens):
+            return end
+        leaf = Node(end, tokens[known:].copy(), slots[known:].copy(), node.depth + len(tokens), users=1)
+        end.children[int(tokens[known])] = leaf
+        return leaf
+
+    def release(self, end: Node) -> None:
+        """Let go of the path from a root to `end`."""
+        for node in end.lineage():
             node.users -= 1
             if not node.users:
                 self._unused[node] = None
-            node = node.parent
+                self._unused_count += len(node.slots)
 
     def forget(self, root: Node) -> None:
         """Free all that is unused under a root."""
@@ -56,10 +93,34 @@ class PrefixCache:
             nodes.extend(node.children.values())
         for node in nodes:
             if node in self._unused:
-                self._evict(node)
+                self._evict(node, len(node.slots))
 
-    def _evict(self, node: Node) -> None:
+    def _evict(self, node: Node, most: int) -> None:
+        """From its end, since the beginning is more likely to be asked for again."""
         assert node.parent
-        del self._unused[node], node.parent.children[node.token]
-        self.states.pop(node, None)
-        self._free.append(node.slot)
+        kept = max(0, len(node.slots) - most)
+        self._give_back(evicted := node.slots[kept:])
+        self._unused_count -= len(evicted)
+        if kept:
+            node.tokens, node.slots, node.depth = (
+                node.tokens[:kept],
+                node.slots[:kept],
+                node.depth - len(evicted),
+            )
+        else:
+            del self._unused[node], node.parent.children[node.tokens[0]]
+
+    def _give_back(self, slots: Indices) -> None:
+        self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]
+        self._free_count += len(slots)
+        self._on_free(slots)
+
+
+def _split(node: Node, at: int) -> Node:
+    """Returns a new parent with the first tokens. The node keeps its end, which its users hold it by."""
+    assert node.parent
+    depth, children = node.parent.depth + at, {int(node.tokens[at]): node}
+    first = Node(node.parent, node.tokens[:at].copy(), node.slots[:at].copy(), depth, node.users, children)
+    node.parent.children[int(first.tokens[0])] = first
+    node.parent, node.tokens, node.slots = first, node.tokens[at:], node.slots[at:]
+    return first

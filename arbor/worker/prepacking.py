@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.model import LanguageModel, Product
+from arbor.modeling.adapters import Product
+from arbor.modeling.model import LanguageModel
 
 _USUAL_BATCH = 32
 # Of a matrix's norm. fp32's own sums round as much.
@@ -24,8 +25,16 @@ def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict
     return {
         layer: _packed(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
         for name, layer in model.linear_layers.items()
-        if type(layer) is nn.Linear
+        if nn.Linear in type(layer).__bases__
     }
+
+
+def use_products(model: LanguageModel, products: dict[nn.Module, Product]) -> list[Product | None]:
+    """Returns those that the layers had."""
+    former = [layer.packed for layer in model.linear_layers.values()]
+    for layer in model.linear_layers.values():
+        layer.packed = products.get(layer)
+    return former
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Product:

@@ -49,7 +49,7 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
 
     @keyed.get("/server_info")
     async def server_info() -> dict[str, Any]:
-        return {"max_req_input_len": scheduler.capacity}
+        return {"max_req_input_len": scheduler.capacity, "failed_fast_paths": scheduler.warnings}
 
     @keyed.get("/v1/loads")
     async def loads() -> dict[str, Any]:

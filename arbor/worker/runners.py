@@ -2,21 +2,20 @@
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.model import LanguageModel
 from arbor.worker.sequence import Sequence
 
-_TOKENS_RESERVED_AHEAD = 256
+# The sequences that are ready for their next token, and their logits.
+Ready = tuple[list[Sequence], Tensor]
 
 
 class Runner(Protocol):
-    def advance(self, batch: list[Sequence]) -> dict[Sequence, Tensor]:
-        """Work on sequences of one adapter, given in the order of their places.
-
-        Returns the last hidden state of those that are ready for their next token.
-        """
+    def advance(self, batch: list[Sequence]) -> Ready | None:
+        """Work on sequences that have lanes, given in the order of their places."""
 
     def release(self, sequence: Sequence) -> None: ...
 
@@ -32,17 +31,17 @@ class RowRunner:
         self._capacity = capacity
         self._pasts: dict[Sequence, dict[str, Any]] = {}
 
-    def advance(self, batch: list[Sequence]) -> dict[Sequence, Tensor]:
-        states = {}
+    def advance(self, batch: list[Sequence]) -> Ready | None:
+        logits = {}
         for sequence in batch:
             if not self._make_room(sequence):
                 self.release(sequence)
-            elif sequence in self._pasts:
-                states[sequence] = self._model.row_states(sequence.tokens[-1:], self._pasts[sequence])[-1]
-            else:
-                self._pasts[sequence] = {}
-                states[sequence] = self._model.row_states(sequence.tokens, self._pasts[sequence])[-1].clone()
-        return states
+                continue
+            self._model.adapter = sequence.adapter
+            tokens = sequence.tokens[-1:] if sequence in self._pasts else sequence.tokens
+            states = self._model.row_states(tokens, self._pasts.setdefault(sequence, {}))
+            logits[sequence] = self._model.logits(states[-1:])
+        return (list(logits), torch.cat(list(logits.values()))) if logits else None
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt sequences behind this one, if that makes enough. They start over later."""
@@ -67,6 +66,4 @@ class RowRunner:
 
 
 def _reserved(sequence: Sequence) -> int:
-    """A request without `max_tokens` asks for the whole context, and would keep all others out."""
-    longest = len(sequence.request.input_ids) + sequence.params.max_new_tokens
-    return min(longest, len(sequence.tokens) + _TOKENS_RESERVED_AHEAD)
+    return len(sequence.tokens) + sequence.tokens_to_reserve

@@ -9,23 +9,27 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from arbor.errors import ArborError, InvalidInput
-from arbor.modeling.adapters import Adapter, read_adapter
+from arbor.modeling.adapters import Adapter, Product, read_adapter
 from arbor.modeling.grammars import Grammars
-from arbor.modeling.model import LanguageModel, Product
+from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
-from arbor.worker.decoding import Stopping, append_tokens
-from arbor.worker.prepacking import packed_products
+from arbor.worker.adapter_slots import is_finite
+from arbor.worker.prepacking import packed_products, use_products
 from arbor.worker.prompt_scores import score_prompt
+from arbor.worker.proof import prove_fast_paths
 from arbor.worker.runners import RowRunner, Runner
-from arbor.worker.sequence import GenerateRequest, Sequence
-from arbor.worker.tree_runner import TreeRunner
+from arbor.worker.sampling import Sampler
+from arbor.worker.sequence import MAX_BATCH, SPARE_LANE, GenerateRequest, Sequence
+from arbor.worker.stopping import Stopping
+from arbor.worker.tree_runner import TOKENS_PER_PASS, TreeRunner
 
-MAX_BATCH = 256
+_DIVERGED = "the model's logits are not finite: its weights have diverged"
 # Padding leaves some shapes that vary, such as those of a model's own cache, and MPS keeps a graph for each.
 _STEPS_PER_EMPTYING = 512
 
@@ -42,7 +46,9 @@ def _may_pass(error: Exception) -> bool:
 class Scheduler:
     """One thread keeps calling `iterate`. Any thread may call the rest, which take effect in order."""
 
-    def __init__(self, model: LanguageModel, tokenizer: Any, capacity: int) -> None:
+    def __init__(
+        self, model: LanguageModel, tokenizer: Any, capacity: int, tokens_per_pass: int = TOKENS_PER_PASS
+    ) -> None:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
@@ -54,9 +60,18 @@ class Scheduler:
         end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
         self._stopping = Stopping(tokenizer, end_tokens)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
-        model.products = packed_products(model, model.module.state_dict())
-        self._runner: Runner = (TreeRunner if model.takes_trees else RowRunner)(model, capacity)
+        self._sampler = Sampler(model.config.vocab_size, model.device)
+        use_products(model, packed_products(model, model.module.state_dict()))
+        if model.has_fast_paths:
+            prove_fast_paths(model)
+        self._runner: Runner = (
+            TreeRunner(model, capacity, tokens_per_pass) if model.takes_trees else RowRunner(model, capacity)
+        )
+        # In the order of their places. The first of them have lanes.
         self._sequences: list[Sequence] = []
+        self._running: list[Sequence] = []
+        self._free_lanes = list(reversed(range(MAX_BATCH)))
+        self._diverged: WeakSet[Adapter] = WeakSet()
         self._staged: dict[Path, tuple[dict[str, Tensor], dict[nn.Module, Product]]] = {}
         self._steps = itertools.count(1)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -78,6 +93,9 @@ class Scheduler:
         def admit(reply: Reply) -> None:
             self._check(request)
             adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
+            if adapter in self._diverged:
+                reply.set_exception(ArborError(_DIVERGED))
+                return
             grammar = request.sampling_params.ebnf
             matcher = None if grammar is None else self._grammars.matcher(grammar)
             scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
@@ -92,8 +110,7 @@ class Scheduler:
         def drop() -> None:
             for sequence in self._sequences:
                 if sequence.reply is reply:
-                    self._runner.release(sequence)
-                    self._sequences.remove(sequence)
+                    self._remove(sequence)
                     break
 
         if not reply.done():
@@ -103,11 +120,17 @@ class Scheduler:
     def running(self) -> int:
         return len(self._sequences)
 
+    @property
+    def warnings(self) -> list[str]:
+        return self._model.fast_paths.warnings("sampling")
+
     def load_adapter(self, name: str, folder: Path) -> Reply:
         def load(reply: Reply) -> None:
             if name in self.adapters:
                 raise InvalidInput(f"an adapter named {name} is already loaded")
-            self.adapters[name] = read_adapter(folder, self._model.linear_layers)
+            self.adapters[name] = adapter = read_adapter(folder, self._model.linear_layers)
+            if not is_finite(adapter):
+                self._diverged.add(adapter)
             reply.set_result({"loaded_adapters": list(self.adapters)})
 
         return self._submit(load)
@@ -148,7 +171,7 @@ class Scheduler:
                 self.stage_weights(folder, self._model.read_weights(folder))
             weights, products = self._staged.pop(folder)
             self._model.assign(weights)
-            self.spent, self._model.products = [weights, self._model.products], products
+            self.spent = [weights, use_products(self._model, products)]
             self.weight_version = version or self.weight_version
             reply.set_result({})
 
@@ -188,42 +211,59 @@ class Scheduler:
             raise InvalidInput(f"the request needs {length} tokens, but the cache holds {self.capacity}")
 
     def _step(self) -> None:
-        """One forward pass for each adapter in use."""
-        running = self._sequences[:MAX_BATCH]
-        for adapter in dict.fromkeys(sequence.adapter for sequence in running):
-            self._model.adapter = adapter
-            states = self._runner.advance([sequence for sequence in running if sequence.adapter is adapter])
-            if states:
-                append_tokens(list(states), self._model.logits(torch.stack(list(states.values()))))
-            for sequence in states:
-                self._finish_if_done(sequence)
-        self._sequences = [sequence for sequence in self._sequences if not sequence.reply.done()]
+        """One forward pass, and a token for each sequence that is ready for one."""
+        if (running := self._sequences[:MAX_BATCH]) != self._running:
+            self._assign_lanes(running)
+        if not (running and (ready := self._runner.advance(running))):
+            return
+        sequences, logits = ready
+        self._sampler.append_tokens(sequences, logits)
+        for sequence in self._stopping.worth_a_look(sequences):
+            self._finish_if_done(sequence)
+
+    def _assign_lanes(self, running: list[Sequence]) -> None:
+        for sequence in set(self._running).difference(running):
+            self._vacate_lane(sequence)
+        for sequence in running:
+            if sequence.lane == SPARE_LANE:
+                sequence.lane = self._free_lanes.pop()
+                self._sampler.begin(sequence)
+        self._running = running
+
+    def _vacate_lane(self, sequence: Sequence) -> None:
+        if sequence.lane != SPARE_LANE:
+            self._runner.release(sequence)
+            self._running.remove(sequence)
+            self._free_lanes.append(sequence.lane)
+            sequence.lane = SPARE_LANE
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._vacate_lane(sequence)
+        self._sequences.remove(sequence)
 
     def _finish_if_done(self, sequence: Sequence) -> None:
         sequence.first_token_at = sequence.first_token_at or time.time()
         if not math.isfinite(sequence.logprobs[-1]):
-            sequence.reply.set_exception(
-                ArborError("the model's logits are not finite: its weights have diverged")
-            )
+            sequence.reply.set_exception(ArborError(_DIVERGED))
         elif finish_reason := self._stopping.finish_reason(sequence):
             sequence.reply.set_result(self._describe(sequence, finish_reason))
         else:
             if sequence.listen:
                 sequence.listen(self._describe(sequence, None))
             return
-        self._runner.release(sequence)
+        self._remove(sequence)
 
     def _describe(self, sequence: Sequence, finish_reason: dict[str, Any] | None) -> dict[str, Any]:
         """The whole output, or for a stream its newest token. Arbor reads no text from a worker."""
         new = slice(-1 if sequence.listen else -len(sequence.logprobs), None)
-        tokens = sequence.tokens[new]
+        tokens = sequence.tokens[new].tolist()
         return {
             "output_ids": tokens,
             "meta_info": {
                 **sequence.prompt_scores,
                 "finish_reason": finish_reason,
                 "phases": sequence.phases() if finish_reason else None,
-                "cached_tokens": sequence.cached_tokens,
+                "cached_tokens": sequence.cached_tokens or 0,
                 "weight_version": self.weight_version,
                 "output_token_logprobs": list(zip(sequence.logprobs[new], tokens, itertools.repeat(None))),
                 "output_top_logprobs": [

@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -12,6 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.grammars import Matcher
+
+# Each running sequence has a *lane*: its row in the tables that a whole batch is read from.
+MAX_BATCH = 256
+# The lane of padding, and of sequences that wait.
+SPARE_LANE = MAX_BATCH
+_TOKENS_RESERVED_AHEAD = 256
 
 
 class SamplingParams(BaseModel):
@@ -61,20 +68,20 @@ class Sequence:
     serial: int = field(default_factory=itertools.count().__next__)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[float, int]]] = field(default_factory=list)
-    cached_tokens: int = 0
+    lane: int = SPARE_LANE
+    cached_tokens: int | None = None
     arrived_at: float = field(default_factory=time.time)
     first_token_at: float = 0
 
     def __post_init__(self) -> None:
         self.params = self.request.sampling_params
-        self.tokens = list(self.request.input_ids)
+        self.tokens = array("q", self.request.input_ids)
+        # In the order of work: by priority, and then by age.
+        self.place = -self.request.priority, self.serial
+        # Whether each of its tokens needs a closer look than its id and their number.
+        self.is_watched = bool(self.matcher or self.listen or self.params.stop)
         # A generator of its own makes a seeded sequence independent of its batch.
         self.random = random.Random(self.params.sampling_seed)
-
-    @property
-    def place(self) -> tuple[int, int]:
-        """In the order of work: by priority, and then by age."""
-        return -self.request.priority, self.serial
 
     def phases(self) -> dict[str, tuple[float, float]]:
         """When each began and ended, for a sequence that has just finished."""
@@ -85,4 +92,9 @@ class Sequence:
 
     @property
     def output(self) -> list[int]:
-        return self.tokens[len(self.request.input_ids) :]
+        return self.tokens[len(self.request.input_ids) :].tolist()
+
+    @property
+    def tokens_to_reserve(self) -> int:
+        """Without `max_tokens` a request asks for the whole context, and would keep all others out."""
+        return min(self.params.max_new_tokens - len(self.logprobs), _TOKENS_RESERVED_AHEAD)

@@ -1,6 +1,5 @@
 """Each attention kernel gives what a dense mask of ancestors gives."""
 
-import functools
 import random
 import shutil
 
@@ -13,7 +12,7 @@ from arbor.algorithms.losses import compute_loss
 from arbor.modeling.attention import Scoring, TreeAttention
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tree_pass import TreePass
-from arbor.protocol.messages import ForwardBackward, Lora, Loss, Turn
+from arbor.protocol.messages import ForwardBackward, Loss, Turn
 from arbor.trainer import flex
 from arbor.trainer.flex import TILE, FlexTreeAttention
 from arbor.trainer.loss_inputs import tokens_of
@@ -128,32 +127,9 @@ def test_the_flex_mask_is_the_tree_and_its_tiles_agree_with_it(seed, window):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_training_through_flex_gives_the_gradient_of_plain_rows(tiny_model, flex_on_cpu, kind):
     rank, sequences = make_rank(tiny_model(kind), budget=60), irregular_sequences()
-    assert flex.fault_of_flex(rank.policies[NAME].reference()) is None
     rank.policies[NAME].current().attention = FlexTreeAttention
     rank.perform(ForwardBackward(NAME, PPO), sequences)
     assert relative_error(gradient(rank), plain_gradient(tiny_model(kind), weights(rank), sequences)) < 1e-4
-
-
-def test_float16_can_go_backward_twice_through_the_compiled_kernel(tiny_model, monkeypatch):
-    """This backend has the compiler's rules for the backward pass, and works on a CPU."""
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    monkeypatch.setattr(flex, "_kernel", functools.cache(flex._kernel.__wrapped__))
-    plain, rank = (make_rank(tiny_model("llama"), Lora(4, 8), dtype=torch.float16) for _ in range(2))
-    with rank._base.autocast():
-        assert flex.fault_of_flex(rank.policies[NAME].current()) is None
-    rank.policies[NAME].current().attention = FlexTreeAttention
-    for each in (plain, rank):
-        each.perform(ForwardBackward(NAME, PPO), irregular_sequences()[:4])
-    assert relative_error(gradient(rank), gradient(plain)) < 0.02
-
-
-def test_a_flex_kernel_that_is_wrong_or_fails_is_found_out(tiny_model, monkeypatch):
-    model = LanguageModel(tiny_model("llama"), torch.float32, torch.device("cpu"))
-    monkeypatch.setattr(flex, "_kernel", lambda: lambda query, *_, **__: query)
-    assert flex.fault_of_flex(model) == "it computes something else"
-    monkeypatch.setattr(flex, "_kernel", lambda: 1 / 0)
-    assert flex.fault_of_flex(model) == "division by zero"
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
@@ -177,7 +153,7 @@ def test_a_micro_batch_never_reads_from_its_device(tiny_model):
     tree = Tree(turns := [turn for sequence in sequences for turn in sequence.turns])
     attention = TreeAttention(tree.branches(np.arange(len(tree.tokens))))
     states = model.tree_states(tree.tokens.tolist(), TreePass(attention))
-    logprobs, _ = score(model, states, np.concatenate(tree.predicting), turns, grammars=None)
+    logprobs, _ = score(model, states, np.concatenate(tree.predicting), turns, None, logits=2**12)
     loss = Loss("ppo", {"clip_low": 0.8, "clip_high": 1.2, "ratio_level": "sequence"}, kl_weight=0.1)
     compute_loss(tokens_of(sequences, logprobs), loss)[0].backward()
     assert all(parameter.grad.is_meta for parameter in model.module.parameters())

@@ -12,11 +12,11 @@ from arbor.protocol.messages import Continue, Create, Forward, ForwardBackward, 
 from arbor.protocol.tokens import floats
 from arbor.runs.planning.trainer_memory import MicroBatches
 from arbor.trainer import passes
-from arbor.trainer.checkpointing import keep_activations
+from arbor.trainer.checkpointing import recompute_layers
 from tests import tiny
 from tests.runs.planning.test_planner import plan
 from tests.runs.planning.test_trainer_memory import HYBRID, SHAPE
-from tests.servers import ok, text_item
+from tests.servers import hardware, ok, text_item
 from tests.trainer.test_trainer import PPO, plain_gradient
 from tests.training import NAME, gradient, make_rank, relative_error, weights
 from tests.watch import Watch
@@ -86,7 +86,7 @@ def test_a_prompt_of_five_times_the_budget_keeps_to_the_plan(tmp_path, kind, cha
     deeper = {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
     deeper |= {"layer_types": changes["layer_types"] * 3} if changes else {}
     folder = tiny.make_model(tmp_path, kind, **SHAPE | changes | deeper)
-    trainer = plan(folder, "2x80", {"engine": "builtin"}, lora=lora, bf16=False).trainer
+    trainer = plan(folder, hardware(), {"engine": "builtin"}, lora=lora, bf16=False).trainer
     rank = make_rank(folder, Lora(2, 2) if lora else None, budget=256)
     with Watch() as watch:
         rank.perform(ForwardBackward(NAME, PPO), replies(1280, count))
@@ -98,7 +98,7 @@ def test_with_checkpointing_a_prefix_keeps_to_the_plan(tmp_path, bf16):
     """As in Qwen3-0.6B, keys and values are together twice as wide as what passes between layers."""
     folder = tiny.make_model(tmp_path, "qwen3", num_hidden_layers=16, num_key_value_heads=4)
     trainer, batches = (
-        plan(folder, "2x80", {"engine": "builtin"}, bf16=bf16).trainer,
+        plan(folder, hardware(), {"engine": "builtin"}, bf16=bf16).trainer,
         MicroBatches(1024, True),
     )
     rank = make_rank(folder, Lora(2, 2), 1024, True, torch.bfloat16 if bf16 else torch.float32)
@@ -147,6 +147,6 @@ def test_a_paused_pass_leaves_its_activations_to_the_next_and_still_ends_rightly
 
 def test_only_as_many_layers_are_checkpointed_as_is_asked(tmp_path):
     model = LanguageModel(tiny.make_model(tmp_path, num_hidden_layers=4), torch.float32, torch.device("cpu"))
-    for share, kept in ((1, 4), (0.6, 2), (0, 0), (1, 4)):
-        keep_activations(model, share)
+    for share, kept in ((0, 4), (0.4, 2), (1, 0), (0, 4)):
+        recompute_layers(model, share)
         assert sum("forward" not in vars(layer) for layer in model.module.model.layers) == kept

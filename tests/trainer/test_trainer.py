@@ -2,15 +2,18 @@
 
 import math
 
+import peft
 import pytest
 import torch
 import transformers
 from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from arbor.algorithms.grpo import plan_batches
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
+from arbor.protocol import pass_costs
 from arbor.protocol.encoding import pack
 from arbor.protocol.messages import (
     Adam,
@@ -29,11 +32,12 @@ from arbor.protocol.messages import (
     Turn,
 )
 from arbor.store.weights import join_parts
-from arbor.trainer import policies, scoring, sharding
+from arbor.trainer import policies, sharding
 from arbor.trainer.packing import Packer
 from arbor.trainer.policies import Base
 from tests import tiny
 from tests.training import NAME, gradient, make_rank, random_groups, relative_error, run_step, weights
+from tests.watch import Watch
 
 PPO = Loss("ppo", {"clip_low": 0.8, "clip_high": 1.2})
 LORA = Lora(4, 8)
@@ -57,12 +61,22 @@ def plain_gradient(folder, parameters, sequences):
     model = tiny.load(folder)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(parameters[name])
+    return _gradient_of_rows(model, sequences)
+
+
+def adapters_gradient(rank, folder, sequences, scratch):
+    rank.perform(Publish(NAME, str(scratch)), [])
+    model = peft.PeftModel.from_pretrained(tiny.load(folder), scratch, is_trainable=True).eval()
+    return {name.replace(".default", ""): each for name, each in _gradient_of_rows(model, sequences).items()}
+
+
+def _gradient_of_rows(model, sequences):
     for sequence in sequences:
         logprobs = [
             tiny.logprobs(model, turn.prompt, turn.completion, turn.temperature) for turn in sequence.turns
         ]
         (-torch.tensor(sequence.advantages) * sequence.weight * torch.cat(logprobs)).sum().backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 @pytest.mark.parametrize(("budget", "checkpointing"), [(2048, False), (2048, True), (1, False), (30, True)])
@@ -89,7 +103,7 @@ def test_one_two_and_five_micro_batches_give_one_gradient(tiny_model, loss_type)
 
 
 def test_shared_prefixes_are_computed_once_and_logits_only_where_scored(tiny_model, monkeypatch):
-    monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 5 * tiny.VOCABULARY)
+    monkeypatch.setattr(pass_costs, "_LEAST_LOGITS", 5 * tiny.VOCABULARY)
     rank = make_rank(tiny_model("qwen3"))
     module, embedded, projected = rank.policies[NAME].current().module, [], []
     module.get_input_embeddings().register_forward_pre_hook(lambda _, x: embedded.append(x[0].numel()))
@@ -269,19 +283,39 @@ def test_weight_decay_spares_what_transformers_spares(tiny_model):
     assert decayed == set(transformers.Trainer.get_decay_parameter_names(None, module)) & before.keys()
 
 
-def test_logit_memory_is_bounded_by_the_chunk_with_a_large_vocabulary(tmp_path):
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_logit_memory_is_bounded_by_the_chunk_with_a_large_vocabulary(tmp_path, trains_head):
     vocabulary, length = 151_936, 512
-    rank, kept = make_rank(tiny.make_model(tmp_path, vocab_size=vocabulary), LORA), []
+    lora = Lora(4, 8, ["q_proj", "lm_head"]) if trains_head else LORA
+    rank = make_rank(tiny.make_model(tmp_path, vocab_size=vocabulary), lora)
     sequences = [TrainingSequence([Turn.of([5, index], list(range(length)))], 1.0) for index in range(2)]
 
-    def keep(tensor):
-        if tensor.shape[-1:] == (vocabulary,) and len(tensor) != tiny.SHAPE["hidden_size"]:
-            kept.append(tensor.numel())
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with Watch() as watch:
         rank.perform(ForwardBackward(NAME, PPO), sequences)
-    assert 0 < sum(kept) <= scoring.LOGITS_PER_CHUNK < 2 * length * vocabulary / 8
+    chunk = pass_costs.logits_per_chunk("cpu", 2048)
+    assert 4 * chunk < watch.peak < 4 * 4.5 * chunk < 4 * 2 * length * vocabulary / 2
+
+
+@pytest.mark.parametrize(("targets", "products"), [(["q_proj"], 2), (["q_proj", "lm_head"], 3)])
+def test_a_frozen_head_takes_two_products_and_gives_the_same_gradient(
+    tiny_model, tmp_path, monkeypatch, targets, products
+):
+    monkeypatch.setattr(pass_costs, "_LEAST_LOGITS", tiny.VOCABULARY)
+    rank, sequences = make_rank(tiny_model("gemma2"), Lora(4, 8, targets)), irregular_sequences()
+    head, calls = rank.policies[NAME].current().head.weight, []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            if operation is torch.ops.aten.mm.default and arguments[1].data_ptr() == head.data_ptr():
+                calls.append(len(arguments[0]))
+            return operation(*arguments, **options or {})
+
+    rank.perform(ForwardBackward(NAME, PPO), sequences)
+    expected = adapters_gradient(rank, tiny_model("gemma2"), sequences, tmp_path)
+    assert relative_error(gradient(rank), expected) < 1e-4
+    with Products():
+        rank.perform(ForwardBackward(NAME, PPO), [TrainingSequence([Turn.of([5], range(100))], 1.0)])
+    assert sum(calls) / 100 == pytest.approx(products, abs=0.02)
 
 
 def test_the_default_adapter_leaves_a_router_alone(tmp_path, llama):

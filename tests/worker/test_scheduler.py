@@ -11,7 +11,7 @@ from arbor.errors import ArborError
 from arbor.modeling import tensors
 from arbor.modeling.model import LanguageModel
 from arbor.protocol.messages import Lora, Publish
-from arbor.worker import prepacking, scheduler, tree_runner
+from arbor.worker import prefill, prepacking, scheduler, tree_runner
 from arbor.worker.scheduler import Scheduler
 from arbor.worker.sequence import GenerateRequest
 from tests import tiny
@@ -22,9 +22,9 @@ PREAMBLE = list(range(10, 50))
 
 
 class Stepper:
-    def __init__(self, folder, capacity=4096, dtype=torch.float32):
+    def __init__(self, folder, capacity=4096, dtype=torch.float32, tokens_per_pass=2048):
         self.model = LanguageModel(folder, dtype, torch.device("cpu"))
-        self.scheduler = Scheduler(self.model, tiny.make_tokenizer(), capacity)
+        self.scheduler = Scheduler(self.model, tiny.make_tokenizer(), capacity, tokens_per_pass)
         self.passes = []
         self.model.module.get_input_embeddings().register_forward_pre_hook(
             lambda _, inputs: self.passes.append(inputs[0].numel())
@@ -51,9 +51,8 @@ def assert_greedy(reply, model, prompt):
 
 
 @pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])
-def test_every_kind_of_model_equals_transformers_with_little_memory(tiny_model, kind, monkeypatch):
-    monkeypatch.setattr(tree_runner, "TOKENS_PER_PASS", 25)
-    stepper, model = Stepper(tiny_model(kind), capacity=100), tiny.load(tiny_model(kind))
+def test_every_kind_of_model_equals_transformers_with_little_memory(tiny_model, kind):
+    stepper, model = Stepper(tiny_model(kind), capacity=100, tokens_per_pass=25), tiny.load(tiny_model(kind))
     prompts = [PREAMBLE, [*PREAMBLE, 3], PREAMBLE, [4], PREAMBLE[::-1], [*PREAMBLE[:20], *PREAMBLE]]
     replies = stepper.finish(*(stepper.submit(prompt, max_new_tokens=20) for prompt in prompts))
     for prompt, reply in zip(prompts, replies, strict=True):
@@ -188,7 +187,7 @@ def test_the_devices_cache_is_emptied_every_so_often(tiny_model, monkeypatch):
 
 @pytest.mark.parametrize("kind", tiny.HYBRIDS)
 def test_a_hybrid_is_batched_and_goes_on_from_cached_states(tiny_model, kind, monkeypatch):
-    monkeypatch.setattr(tree_runner, "_STATE_EVERY", 16)
+    monkeypatch.setitem(prefill._STATE_EVERY, "cpu", 16)
     stepper, model = Stepper(tiny_model(kind), capacity=8192), tiny.load(tiny_model(kind))
     first, *_ = stepper.finish(*(stepper.submit([*PREAMBLE, own], max_new_tokens=3) for own in range(8)))
     assert stepper.passes == [len(PREAMBLE) + 8, 8, 8]
@@ -207,16 +206,19 @@ def test_a_hybrid_is_batched_and_goes_on_from_cached_states(tiny_model, kind, mo
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_requests_that_come_at_any_time_to_a_crowded_cache_are_right(tiny_model, kind, seed, monkeypatch):
-    monkeypatch.setattr(tree_runner, "TOKENS_PER_PASS", 20)
-    monkeypatch.setattr(tree_runner, "_STATE_EVERY", 8)
+    monkeypatch.setitem(prefill._STATE_EVERY, "cpu", 8)
     monkeypatch.setattr(tree_runner, "_LEAST_STATES", 6)
-    chance, stepper, asked = random.Random(seed), Stepper(tiny_model(kind), capacity=90), []
+    chance, stepper, asked = (
+        random.Random(seed),
+        Stepper(tiny_model(kind), capacity=90, tokens_per_pass=20),
+        [],
+    )
     for _ in range(30):
         prompt = PREAMBLE[: chance.choice([1, 9, 17, 40])] + chance.choices([3, 4], k=chance.randint(0, 3))
         asked.append((prompt, stepper.submit(prompt, priority=chance.randint(0, 2), max_new_tokens=4)))
         if chance.random() < 0.5:
             stepper.scheduler.iterate()
-            assert len(stepper.scheduler._runner._cache.states) <= 6
+            assert len(stepper.scheduler._runner._states._cached) <= 6
     model = tiny.load(tiny_model(kind))
     for prompt, reply in asked:
         assert_greedy(*stepper.finish(reply), model, prompt)
@@ -227,7 +229,7 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
     folders = [tiny.make_model(tmp_path / str(seed), "qwen2_moe", seed) for seed in range(2)]
     tiny.load(folders[0]).to(published_in).save_pretrained(folders[0])
     stepper = Stepper(folders[0])
-    in_16_bits = {product.func is prepacking._from_fp16 for product in stepper.model.products.values()}
+    in_16_bits = {each.packed.func is prepacking._from_fp16 for each in stepper.model.linear_layers.values()}
     assert in_16_bits <= {published_in == torch.bfloat16 and torch.backends.quantized.engine == "x86"}
     (weights,) = stepper.finish(stepper.scheduler.read_weights(folders[1]))
     stepper.scheduler.stage_weights(folders[1], weights)

@@ -1,42 +1,58 @@
-"""What a trainer's rank holds, and the largest micro-batches that fit beside it."""
+"""What a trainer's rank holds, and the fastest micro-batches that fit beside it."""
 
 from dataclasses import dataclass, replace
 
 from arbor.config.basics import BYTES, GIB, DType
 from arbor.config.run import RunOptions
 from arbor.processes.devices import Layout
+from arbor.protocol.pass_costs import logits_per_chunk, pass_time, recomputed_share
 from arbor.sampling.models.size import ModelSize
 from arbor.store.records import Teacher
 
-# Beyond its tensors: the CUDA context, and during a step the kernels' workspace and a chunk of logits.
+# Beyond its tensors: the CUDA context, and during a step the kernels' workspace.
 _CONTEXT_BYTES = {"cuda": 0.75 * GIB, "cpu": 0.25 * GIB, "mps": 0.25 * GIB}
-_WORKSPACE_BYTES = _CONTEXT_BYTES
+_WORKSPACE_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.1 * GIB, "mps": 0.1 * GIB}
+# The head's outputs, their gradient, and the fp32 tensors between.
+_BYTES_PER_LOGIT = 10
 # The rest is for what the estimate misses, and for a rollout that overfills its micro-batch.
 _SHARE_FOR_ACTIVATIONS = 0.8
+
+# A CPU is as fast with small micro-batches, and its memory is also other programs'.
+_SIZES_ON_A_GPU, _SIZES_ELSEWHERE = (32768, 16384, 8192, 4096, 2048, 1024, 512), (768, 512)
+_GOOD_TOKENS = 8192
+_MOST_HELD_MICRO_BATCHES = 6
+# What computing every layer again adds to a pass's time.
+_COST_OF_RECOMPUTING = 0.45
+# While Python queues one layer's kernels, an H100 trains so many parameters times tokens. The planner knows
+# only a card's memory, and takes its speed to be in proportion.
+_WORK_PER_LAYERS_OVERHEAD, _MEMORY_OF_AN_H100 = 9e11, 80 * GIB
 
 
 @dataclass(frozen=True)
 class MicroBatches:
+    """As in the trainer's `Create`."""
+
     tokens: int
+    # Whether all layers are checkpointed, however few tokens a pass has.
     checkpointing: bool
-    # A longer rollout keeps the activations of up to so many tokens, and checkpoints layers beyond that.
     held_tokens: int = 0
+    saved_by_checkpointing: float = 0.75
+    overhead_tokens: int = 0
+
+    @property
+    def recomputed(self) -> float:
+        """The share of the layers that a full micro-batch computes again."""
+        held = self.held_tokens or self.tokens
+        return 1 if self.checkpointing else recomputed_share(self.tokens, held, self.saved_by_checkpointing)
+
+    @property
+    def time_per_token(self) -> float:
+        once = pass_time(self.tokens, self.overhead_tokens) / self.tokens
+        return once * (1 + _COST_OF_RECOMPUTING * self.recomputed)
 
     def __str__(self) -> str:
-        return f"micro-batches of {self.tokens:,} tokens" + (
-            ", with checkpointing" if self.checkpointing else ""
-        )
-
-
-def _sizes(checkpointing: bool, *tokens: int) -> list[MicroBatches]:
-    return [MicroBatches(each, checkpointing) for each in tokens]
-
-
-# The fastest first. A CPU is as fast with small ones, and its memory is also other programs'.
-_ON_A_GPU = _sizes(False, 16384, 8192, 4096, 2048) + _sizes(True, 8192, 4096, 2048, 1024, 512)
-_ELSEWHERE = _sizes(False, 768) + _sizes(True, 2048, 1024, 512)
-_GOOD_TOKENS = 8192
-_MOST_HELD_MICRO_BATCHES = 6
+        layers = f", with {self.recomputed:.0%} of the layers checkpointed" if self.recomputed else ""
+        return f"micro-batches of {self.tokens:,} tokens{layers}"
 
 
 @dataclass(frozen=True)
@@ -88,16 +104,20 @@ class TrainerMemory:
         else:
             # What is gathered has a gradient, which is then summed in fp32.
             copies = gathered * (2 * width + 4) or (size.parameters * width if width < 4 else 0)
-        return _WORKSPACE_BYTES[self.layout.device] + copies + self.activation_bytes(batches)
+        logits = _BYTES_PER_LOGIT * logits_per_chunk(self.layout.device, batches.tokens)
+        return _WORKSPACE_BYTES[self.layout.device] + copies + logits + self.activation_bytes(batches)
 
     def activation_bytes(self, batches: MicroBatches) -> float:
+        size = self.size
         # Full weights are fp32, and so is what passes from layer to layer.
         between = BYTES[self.dtype] if self.options.adapter else 4
-        layer = self.size.layer_activations * (0.6 * BYTES[self.dtype] + 0.4 * between)
-        kept = self.size.layers * (self.size.hidden * between if batches.checkpointing else layer)
+        numbers = size.fused_layer_activations if self.layout.device == "cuda" else size.layer_activations
+        layer = numbers * (0.6 * BYTES[self.dtype] + 0.4 * between)
+        recomputed = batches.recomputed
+        kept = size.layers * (recomputed * size.hidden * between + (1 - recomputed) * layer)
         # A teacher has a pass of its own, without gradients, which holds one layer's at a time.
         teachers = self.teacher.layer_activations * BYTES[self.dtype] if self.teacher else 0
-        return batches.tokens * max(kept + batches.checkpointing * 1.4 * layer, teachers)
+        return batches.tokens * max(kept + recomputed * 1.4 * layer, teachers)
 
     def prefix_bytes(self, batches: MicroBatches) -> float:
         """The keys and values of a shared prefix as long as a micro-batch, and their fp32 gradients.
@@ -108,37 +128,62 @@ class TrainerMemory:
 
     @property
     def least_step_bytes(self) -> float:
-        return self.step_bytes(self._choices()[-1])
+        return self.step_bytes(self._leanest(self._sizes[-1]))
 
     @property
     def good_step_bytes(self) -> float:
         """With less, steps are much slower."""
-        good = [each for each in self._choices() if each.tokens >= _GOOD_TOKENS]
-        return min(map(self.step_bytes, good or self._choices()[:1]))
+        good = min((tokens for tokens in self._sizes if tokens >= _GOOD_TOKENS), default=None)
+        plain = MicroBatches(self._sizes[0], bool(self._checkpointing))
+        return self.step_bytes(self._leanest(good) if good else plain)
 
     def micro_batches(self, room: float) -> MicroBatches:
-        """The fastest that fit in so many bytes."""
-        *larger, least = self._choices()
-        chosen = next((each for each in larger if self._tokens_that_fit(each, room) >= each.tokens), least)
-        held = min(self._tokens_that_fit(chosen, room), _MOST_HELD_MICRO_BATCHES * chosen.tokens)
-        return replace(chosen, held_tokens=max(held, chosen.tokens))
+        """The fastest that fit in so many bytes. Larger ones make fewer passes, but may recompute layers."""
+        fitting = [size for size in self._sizes if self._tokens_that_fit(self._leanest(size), room) >= size]
+        choices = (self._within(tokens, room) for tokens in fitting or self._sizes[-1:])
+        return min(choices, key=lambda batches: batches.time_per_token)
+
+    def _within(self, tokens: int, room: float) -> MicroBatches:
+        plain, checkpointed = MicroBatches(tokens, False), MicroBatches(tokens, True)
+        held = min(self._tokens_that_fit(plain, room), _MOST_HELD_MICRO_BATCHES * tokens)
+        # A model of one or two layers saves nothing by this estimate.
+        saved = max(1 - self._bytes_for_tokens(checkpointed) / self._bytes_for_tokens(plain), 0.01)
+        least_held = tokens if self._checkpointing is False else 1
+        batches = MicroBatches(tokens, False, max(held, least_held), saved, self._overhead_tokens)
+        return replace(batches, checkpointing=self._checkpointing or batches.recomputed == 1)
 
     def _tokens_that_fit(self, batches: MicroBatches, room: float) -> int:
-        activations = self.activation_bytes(batches)
-        free = room - (self.step_bytes(batches) - activations)
-        needed = activations + self.prefix_bytes(batches)
-        return int(batches.tokens * _SHARE_FOR_ACTIVATIONS * free / needed)
+        free = room - (self.step_bytes(batches) - self.activation_bytes(batches))
+        return int(batches.tokens * _SHARE_FOR_ACTIVATIONS * free / self._bytes_for_tokens(batches))
 
-    def _choices(self) -> list[MicroBatches]:
-        tokens, checkpointing = self.options.micro_batch_tokens, self.options.gradient_checkpointing
-        if checkpointing is None and self.layout.sharded and self.layout.device == "cuda":
-            checkpointing = True  # A sharded trainer dies of a rollout that is longer than planned for.
-        return [
-            MicroBatches(
-                tokens or each.tokens, each.checkpointing if checkpointing is None else checkpointing
-            )
-            for each in (_ON_A_GPU if self.layout.device == "cuda" else _ELSEWHERE)
-        ]
+    def _bytes_for_tokens(self, batches: MicroBatches) -> float:
+        return self.activation_bytes(batches) + self.prefix_bytes(batches)
+
+    def _leanest(self, tokens: int) -> MicroBatches:
+        return MicroBatches(tokens, self._checkpointing is not False)
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        tokens = self.options.micro_batch_tokens
+        return (tokens,) if tokens else _SIZES_ON_A_GPU if self.layout.device == "cuda" else _SIZES_ELSEWHERE
+
+    @property
+    def _checkpointing(self) -> bool | None:
+        """None leaves it to the memory."""
+        if (
+            self.options.gradient_checkpointing is None
+            and self.layout.sharded
+            and self.layout.device == "cuda"
+        ):
+            return True  # A sharded trainer dies of a rollout that is longer than planned for.
+        return self.options.gradient_checkpointing
+
+    @property
+    def _overhead_tokens(self) -> int:
+        if self.layout.device != "cuda":
+            return 0
+        speed = self.layout.device_memory(self.layout.training_gpus) / _MEMORY_OF_AN_H100
+        return int(speed * _WORK_PER_LAYERS_OVERHEAD * self.size.layers / self.size.active_parameters)
 
     @property
     def _shards(self) -> int:

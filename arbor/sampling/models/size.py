@@ -24,6 +24,8 @@ class ModelSize:
     parameters: int
     # Those outside the layers: the embeddings and the head.
     outer: int
+    # Those within the layers that one token passes through, which in a mixture is not all.
+    active_parameters: int
     layers: int
     hidden: int
     context_length: int
@@ -38,6 +40,8 @@ class ModelSize:
     recurrent_state: int
     # What the largest layer keeps of a token for the backward pass.
     layer_activations: int
+    # The same on a GPU, where small operations are compiled and a delta rule has a fused kernel.
+    fused_layer_activations: int
     # The inputs plus the outputs of each layer that an adapter can cover.
     linear_layers: dict[str, int]
 
@@ -80,13 +84,21 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
         and _IN_A_LAYER.search(name)
         and not _OF_EXPERTS.search(name)
     }
-    # Fitted to the trainer's peak. Recurrent layers are taken to have no fused kernel.
-    activations = 8 * hidden + 5 * (heads + key_heads) * head_size + 40 * max(inner, default=0)
+    # Fitted to the trainer's peak.
+    attention, recurrent = (heads + key_heads) * head_size, max(inner, default=0)
+    width, routed = _mlp_widths(config, text)
+    plain = 8 * hidden + 5 * attention + 40 * recurrent + 4 * width + routed
+    is_delta_rule = _first(config, "linear_key_head_dim")
+    fused = 5 * hidden + 7 * attention // 2 + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
+    experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
+    used = min(1, _first(config, "num_experts_per_tok", "top_k_experts") / experts) or 1
+    inside = {name: math.prod(shape) for name, shape in text.items() if _IN_A_LAYER.search(name)}
     return ModelSize(
         architecture=next(iter(whole_config.architectures or []), ""),
         # MXFP4 packs two weights into each number of its blocks.
         parameters=sum(math.prod(shape) * (1 + name.endswith("_blocks")) for name, shape in shapes.items()),
         outer=sum(math.prod(shape) for name, shape in shapes.items() if not _IN_A_LAYER.search(name)),
+        active_parameters=int(sum(n * used if ".experts." in name else n for name, n in inside.items())) or 1,
         layers=layers,
         hidden=hidden,
         context_length=_first(config, "max_position_embeddings"),
@@ -98,22 +110,24 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
         ),
         latent=latent,
         recurrent_state=sum(inner) * state_size + convolutions,
-        layer_activations=activations + _mlp_activations(config, text),
+        layer_activations=plain,
+        fused_layer_activations=fused,
         linear_layers={name: matrices[name] for name in adaptable(matrices, text)}
         | {HEAD: hidden + config.vocab_size},
     )
 
 
-def _mlp_activations(config: Any, shapes: Shapes) -> int:
+def _mlp_widths(config: Any, shapes: Shapes) -> tuple[int, int]:
+    """The width that one token passes through, and the numbers that routing it to experts keeps."""
     width: int = _first(config, "intermediate_size") or 4 * config.hidden_size
     if not any(".experts." in name for name in shapes):
-        return 4 * width
+        return width, 0
     chosen, each = (
         _first(config, "num_experts_per_tok", "top_k_experts") or 1,
         _first(config, "moe_intermediate_size") or width,
     )
     shared = _first(config, "shared_expert_intermediate_size") or each * _first(config, "n_shared_experts")
-    return int(4 * shared + chosen * (4 * each + 1.5 * config.hidden_size))
+    return shared + chosen * each, int(1.5 * chosen * config.hidden_size)
 
 
 def _first(config: Any, *names: str) -> int:

@@ -58,6 +58,8 @@ class Pool:
         self._adapters: dict[str, Path] = {}
         self._weights: Path | None = None
         self._version = _BASE_VERSION
+        # What its workers say that runs should know.
+        self.warnings: dict[str, None] = {}
         self._lock = asyncio.Lock()
 
         log.info("Starting %d worker(s) for %s", len(launcher.layout.workers), spec.model.name)
@@ -122,7 +124,9 @@ class Pool:
                     await worker.load_adapter(name, folder)
             if self._dispatcher.sent:  # It replaces a dead worker, and must show that it can sample at all.
                 await self._dispatcher.send(worker, Generation([0], Decoding(1, 1.0)), None, self._version)
-            self.capacity = min(await worker.capacity(), self.capacity or self.spec.model.context_length)
+            info = await worker.info()
+            self.warnings.update(dict.fromkeys(info.failed_fast_paths))
+            self.capacity = min(info.max_req_input_len, self.capacity or self.spec.model.context_length)
             self.workers.append(worker)
         try:
             self._changes.notify()

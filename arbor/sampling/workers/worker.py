@@ -14,13 +14,19 @@ log = logging.getLogger(__name__)
 LOAD_TRIES = 5
 
 
+class WorkerInfo(msgspec.Struct):
+    # The most tokens that one sequence can have.
+    max_req_input_len: int
+    # The fast paths that the built-in worker does without.
+    failed_fast_paths: list[str] = []
+
+
 @dataclass(eq=False)
 class Worker(Service):
     released: bool = False
 
-    async def capacity(self) -> int:
-        """The most tokens that one sequence can have."""
-        return int(msgspec.json.decode(await self.request("GET", "server_info"))["max_req_input_len"])
+    async def info(self) -> WorkerInfo:
+        return msgspec.json.decode(await self.request("GET", "server_info"), type=WorkerInfo)
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self._load("load_lora_adapter", lora_name=name, lora_path=str(folder))

@@ -95,14 +95,31 @@ def test_the_chosen_micro_batch_computes_a_long_prompt_once(model, machine):
 
 
 def test_what_the_user_has_set_stays():
-    assert vars(batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=300))) == {
-        "tokens": 300,
-        "checkpointing": False,
-        "held_tokens": 1800,
-    }
-    assert batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=32768)).checkpointing
+    small = batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=300))
+    assert (small.tokens, small.recomputed, small.held_tokens) == (300, 0, 1800)
+    large = batches(plan("Qwen3-8B", "2x80", micro_batch_tokens=32768))
+    assert (large.tokens, large.recomputed > 0.8) == (32768, True)
+    assert batches(plan("Qwen3-0.6B", "2x80", gradient_checkpointing=True)).recomputed == 1
     plain = batches(plan("Qwen3-8B", "2x24", gradient_checkpointing=False))
-    assert (plain.checkpointing, plain.tokens < batches(plan("Qwen3-8B", "2x24")).tokens) == (False, True)
+    assert (plain.recomputed > 0, plain.tokens < batches(plan("Qwen3-8B", "2x24")).tokens) == (False, True)
+
+
+def test_a_gpu_takes_few_passes_and_recomputes_only_the_layers_that_memory_asks_for():
+    roomy, shared, tight = (
+        batches(plan("Qwen3-8B", machine, {"engine": "builtin"})) for machine in ("2x80", "1x80", "1x48")
+    )
+    assert (roomy.tokens, roomy.recomputed) == (8192, 0)
+    assert (shared.tokens, 0.3 < shared.recomputed < 0.7) == (8192, True)
+    assert shared.recomputed < tight.recomputed
+    # A smaller model needs more tokens to keep the GPU as busy as Python.
+    assert batches(plan("Qwen3-1.7B", "1x80")).tokens > 8192
+
+
+def test_the_built_in_worker_takes_large_prefills_where_they_leave_a_good_cache(tmp_path):
+    def has_them(model, machine):
+        return "--chunked-prefill-size" in command(plan(model, machine, {"engine": "builtin"}), tmp_path)
+
+    assert [has_them("Qwen3-8B", "1x80"), has_them("Qwen3-4B", "1x23")] == [True, False]
 
 
 def test_a_cpu_checkpoints_only_when_it_must():

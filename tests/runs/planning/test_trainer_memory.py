@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from arbor.modeling.attention import TreeAttention
 from arbor.protocol.messages import ForwardBackward, Lora, Loss, TrainingSequence, Turn
 from arbor.protocol.tokens import floats
 from arbor.runs.planning.trainer_memory import MicroBatches
-from tests import tiny
+from tests import fast, tiny
 from tests.runs.planning.test_planner import plan
+from tests.servers import hardware
 from tests.training import NAME, make_rank
 from tests.watch import Watch
 
@@ -26,7 +28,7 @@ TOKENS = 512
 )
 def test_a_pass_holds_about_what_was_planned(tmp_path, kind, changes, lora, checkpointing):
     folder = tiny.make_model(tmp_path, kind, **SHAPE | changes)
-    trainer = plan(folder, "2x80", {"engine": "builtin"}, lora=lora).trainer
+    trainer = plan(folder, hardware(), {"engine": "builtin"}, lora=lora, bf16=True).trainer
     # Full weights have a copy in bf16 too.
     planned = trainer.activation_bytes(MicroBatches(TOKENS, checkpointing)) + 2 * trainer.size.parameters * (
         not lora
@@ -36,3 +38,33 @@ def test_a_pass_holds_about_what_was_planned(tmp_path, kind, changes, lora, chec
         batch = [TrainingSequence([Turn.of([7] * (TOKENS - 31), [9] * 32)], floats(1))]
         rank.perform(ForwardBackward(NAME, Loss("cross_entropy")), batch)
     assert 0.6 < watch.peak / planned < 1.1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "changes", "lora"), [("qwen3", {}, True), ("qwen3", {}, False), ("qwen2_moe", EXPERTS, True)]
+)
+def test_compiled_operations_keep_about_what_was_planned_for_a_gpu(
+    tmp_path, monkeypatch, kind, changes, lora
+):
+    fast.turn_on(monkeypatch, "inductor")
+    folder = tiny.make_model(tmp_path, kind, **SHAPE | changes)
+    rank, kept = make_rank(folder, Lora(2, 2) if lora else None, TOKENS, False, torch.bfloat16), {}
+    # It keeps what FlexAttention's kernel does, where that one's reference keeps more.
+    rank.policies[NAME].current().attention = TreeAttention
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    def bytes_kept(tokens):
+        kept.clear()
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            rank.perform(operation, [TrainingSequence([Turn.of([7] * tokens, [9] * 2)], floats(1))])
+        return sum(each.nbytes() for each in kept.values())
+
+    operation = ForwardBackward(NAME, Loss("cross_entropy"))
+    bytes_kept(2)
+    trainer = plan(folder, "2x80", {"engine": "builtin"}, lora=lora).trainer
+    added = bytes_kept(TOKENS - 1) - bytes_kept(TOKENS // 2 - 1)
+    assert 0.75 < added / trainer.activation_bytes(MicroBatches(TOKENS // 2, False)) < 1.05

@@ -15,8 +15,12 @@ from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Setup, WorkerPlan
 log = logging.getLogger(__name__)
 
 # Unless the config says otherwise, the cache gets at most this share of the memory, and so many tokens.
-_CACHE_SHARE_OF_MEMORY, _MAX_CACHE_TOKENS = 0.125, 2**18
+_CACHE_SHARE_OF_MEMORY, _CACHE_SHARE_OF_ITS_OWN_GPU, _MAX_CACHE_TOKENS = 0.125, 0.5, 2**18
+# In smaller passes, a GPU would wait for Python.
+_LARGE_PREFILL = 8192
 _ANY_RANK = 2**31
+# Each lane of the batch has a row of slots as long as the cache.
+_TABLE_BYTES_PER_TOKEN = 4 * 256
 
 
 class Builtin(Engine):
@@ -40,18 +44,27 @@ class Builtin(Engine):
         size, width, device = workload.size, BYTES[workload.dtype], self._layout.device
         # On a CPU it keeps a second copy of the weights, laid out for its kernels.
         weights = size.parameters * (2 if device == "cpu" else 1)
-        # A new version is loaded before the old one goes.
-        adapters = 2 * workload.adapter_rank * sum(size.linear_layers.values())
+        # A new version is loaded before the old one goes. They are copied to slots: alone, and side by side.
+        adapters = 5 * workload.adapter_rank * sum(size.linear_layers.values())
         fixed = (weights + adapters) * width + (2.5 if device == "cuda" else 0.5) * GIB
-        token = size.keys_and_values * width
-        # A recurrent state is in fp32, and exists three times while a pass advances it.
-        token += 3 * 4 * size.recurrent_state // CACHE_TOKENS_PER_STATE
-        default = min(self._layout.worker_memory * _CACHE_SHARE_OF_MEMORY / token, _MAX_CACHE_TOKENS)
+        token = size.keys_and_values * width + (_TABLE_BYTES_PER_TOKEN if device == "cuda" else 0)
+        # A recurrent state is in fp32, and a pass copies those of one layer at a time.
+        token += 2 * 4 * size.recurrent_state // CACHE_TOKENS_PER_STATE
+        has_a_gpu_to_itself = device == "cuda" and not self._layout.shares_devices
+        share = _CACHE_SHARE_OF_ITS_OWN_GPU if has_a_gpu_to_itself else _CACHE_SHARE_OF_MEMORY
+        default = min(self._layout.worker_memory * share / token, _MAX_CACHE_TOKENS)
         most = self._config.max_total_tokens or max(default, MIN_CACHE_TOKENS)
         serves = replace(
             workload, adapter_rank=_ANY_RANK, adapter_layers=size.layer_names | workload.adapter_layers
         )
-        return [Setup(self, serves, fixed, token, most_cache_tokens=most)]
+        lean = Setup(self, serves, fixed, token, most_cache_tokens=most)
+        fast = replace(
+            lean,
+            fixed_bytes=fixed + _LARGE_PREFILL * size.fused_layer_activations * width,
+            good_cache_tokens=int(min(2 * _LARGE_PREFILL, most)),
+            flags=("--chunked-prefill-size", str(_LARGE_PREFILL)),
+        )
+        return [fast, lean] if device == "cuda" else [lean]
 
     def command(
         self, model: Path, plan: WorkerPlan, address: HostAndPort, key: str, scratch: Path
@@ -60,4 +73,5 @@ class Builtin(Engine):
         flags = ["--device", self._layout.device, "--model-path", str(model)]
         flags += ["--dtype", plan.setup.serves.dtype, "--host", host, "--port", str(port), "--api-key", key]
         flags += ["--enable-fp32-lm-head"] if plan.setup.serves.fp32_head else []
+        flags += plan.setup.flags
         return WorkerCommand(python("arbor.worker", *flags, "--max-total-tokens", str(plan.cache_tokens)))

@@ -1,0 +1,96 @@
+"""Faster ways to compute parts of a model. Each is used only once it has agreed with the plain way."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A probe has at least so many tokens, since the compiler tunes a kernel to the sizes that it first meets.
+PROBE_TOKENS = 512
+# Relative errors. A broken kernel is far beyond these, and rounding in 16 bits or TF32 well within them.
+_BOUND_IN_16_BITS, _BOUND_IN_32_BITS = 0.2, 0.01
+
+
+class FastPaths:
+    """What one model has tried, by name."""
+
+    def __init__(self) -> None:
+        self.proven: set[str] = set()
+        self.faults: dict[str, str] = {}
+        self.is_proving = False
+
+    @contextmanager
+    def proving(self) -> Iterator[None]:
+        """Within this block, `run` tries each fast path against its plain one."""
+        self.is_proving = True
+        try:
+            yield
+        finally:
+            self.is_proving = False
+
+    def run(self, name: str, plain: Callable[..., T], fast: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        if self.is_proving:
+            self.prove(name, partial(_compare, plain, fast, args, kwargs))
+        return (fast if name in self.proven else plain)(*args, **kwargs)
+
+    def prove(self, name: str, trial: Callable[[], None]) -> None:
+        """A trial may use the path, and raises if that does not work. One failure rules it out for good."""
+        if name not in self.faults:
+            self.proven.add(name)
+            try:
+                trial()
+            except Exception as error:
+                self.give_up(name, error)
+
+    def give_up(self, name: str, error: Exception) -> None:
+        log.warning("Doing without %s", name, exc_info=error)
+        self.proven.discard(name)
+        self.faults[name] = str(error).strip().partition("\n")[0] or repr(error)
+
+    def warnings(self, activity: str) -> list[str]:
+        return [f"{activity} is slower without {name}: {fault}" for name, fault in self.faults.items()]
+
+
+def require_agreement(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    """`dtype` is the narrowest that went into them."""
+    finite = expected.isfinite()  # A grammar makes some logprobs infinite.
+    error, size = (each.where(finite, 0).float().norm() for each in (actual - expected, expected))
+    if not error <= (_BOUND_IN_16_BITS if dtype.itemsize < 4 else _BOUND_IN_32_BITS) * size:
+        raise ArithmeticError(f"its results are off by {float(error / size):.0%}")
+
+
+def _compare(plain: Callable[..., Any], fast: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    floats = [each.dtype for each in _tensors((args, kwargs)) if each.is_floating_point()]
+    narrowest = min(floats, key=lambda dtype: dtype.itemsize)
+    expected, actual = (_outputs_and_gradient(function, args, kwargs) for function in (plain, fast))
+    for ours, theirs in zip(actual, expected, strict=True):
+        require_agreement(ours, theirs, narrowest)
+
+
+def _outputs_and_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
+    """On detached inputs, so that the pass around it notices nothing."""
+    args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
+    # These hooks hide those of gradient checkpointing, which count the tensors that are saved.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        outputs = _tensors(function(*args, **kwargs))
+    inputs, ends = ([x for x in each if x.requires_grad] for each in (_tensors((args, kwargs)), outputs))
+    if inputs and ends:
+        # Equal weights would give a norm or a softmax a gradient of zero.
+        weights = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in ends]
+        gradients = torch.autograd.grad(ends, inputs, weights, materialize_grads=True)
+        # As one vector, since a part that nearly cancels out is all rounding.
+        outputs.append(torch.cat([each.flatten() for each in gradients]))
+    return [each.detach() for each in outputs]
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]

@@ -1,0 +1,66 @@
+"""Stretches of a tree that do not depend on each other, in the layouts that recurrent kernels take."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arbor.modeling.blocks import Indices
+from arbor.modeling.tensors import padded, send
+
+# fla's kernels work through a stretch in chunks of so many tokens.
+_FLA_CHUNK = 64
+
+
+class Generation:
+    """Its inputs and outputs are [tokens, ...], with one stretch after another. All layers share it."""
+
+    def __init__(self, lengths: Indices, device: torch.device) -> None:
+        self.lengths, self._device = lengths, device
+        self._bounds = np.cumsum([0, *lengths])
+
+    @cached_property
+    def for_fla(self) -> dict[str, Tensor]:
+        """With these arguments fla takes all stretches in one call, and does not wait for the device."""
+        chunks = -(-self.lengths // _FLA_CHUNK)
+        listed = [(stretch, chunk) for stretch, count in enumerate(chunks) for chunk in range(count)]
+        return {
+            "cu_seqlens": send(self._bounds, self._device),
+            "cu_seqlens_cpu": torch.from_numpy(self._bounds),
+            "chunk_indices": send(listed, self._device),
+        }
+
+    def side_by_side(
+        self, kernel: Callable[..., tuple[Tensor, Tensor]], states: Tensor | None, *inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """For a kernel that takes states and then inputs, [stretches, tokens, ...] and padded with zeros."""
+        if self.lengths.min() == padded(int(self.lengths.max()), self._device):
+            output, final = kernel(states, *(each.unflatten(0, (len(self.lengths), -1)) for each in inputs))
+            return output.flatten(0, 1), final
+        stacks, token_places, stretch_places = self._stacks
+        with_zeros = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs]
+        outputs, finals = [], []
+        for stretches, rows in stacks:
+            stacked = (each.index_select(0, rows).unflatten(0, (len(stretches), -1)) for each in with_zeros)
+            output, final = kernel(None if states is None else states.index_select(0, stretches), *stacked)
+            outputs.append(output.flatten(0, 1))
+            finals.append(final)
+        return torch.cat(outputs).index_select(0, token_places), torch.cat(finals)[stretch_places]
+
+    @cached_property
+    def _stacks(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor, Tensor]:
+        """Stretches whose lengths differ less than twofold, and their rows. Then where the results lie."""
+        classes, padding = np.ceil(np.log2(self.lengths)), self._bounds[-1]
+        members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
+        rows = []
+        for stretches in members:
+            lengths = self.lengths[stretches, None]
+            offsets = np.arange(padded(int(lengths.max()), self._device))
+            rows.append(np.where(offsets < lengths, self._bounds[stretches, None] + offsets, padding).ravel())
+        return (
+            [(send(a, self._device), send(b, self._device)) for a, b in zip(members, rows, strict=True)],
+            send(np.concatenate(rows).argsort()[:padding], self._device),
+            send(np.concatenate(members).argsort(), self._device),
+        )

@@ -1,0 +1,75 @@
+"""Compiles a model's norms, gates and rotary embedding, each of which is several kernels as it is written.
+
+Whole layers gain little more, take three times as long to compile, and would depend on the adapter.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arbor.modeling.compiling import for_any_length
+from arbor.modeling.fast_paths import FastPaths
+from arbor.modeling.mixers import as_written
+from arbor.modeling.tree_pass import under_way
+
+_NORMS, _GATES, _ROTARY = "compiled norms", "compiled gates", "the compiled rotary embedding"
+
+
+def compile_small_operations(module: nn.Module, paths: FastPaths) -> None:
+    """They stay as they are until they are proven."""
+
+    def either(name: str, function: Callable[..., Any], owner: object) -> Callable[..., Any]:
+        return partial(paths.run, name, function, for_any_length(function, paths), owner)
+
+    for part in module.modules():
+        kind: Any = type(part)
+        # torch's own norms are one kernel already.
+        if "Norm" in kind.__name__ and kind.__module__.startswith("transformers"):
+            vars(part)["forward"] = either(_NORMS, kind.forward, part)
+        elif _is_gated_mlp(part):
+            vars(part)["forward"] = partial(_gated_mlp, part, either(_GATES, _gate, part.act_fn))
+        elif hasattr(kind, "_apply_gate"):  # A stack of experts.
+            vars(part)["_apply_gate"] = either(_GATES, kind._apply_gate, part)
+    _wrap_rotary_embedding(type(module).__module__)
+
+
+def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
+def _gated_mlp(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], input: Tensor) -> Tensor:
+    output: Tensor = mlp.down_proj(gate(mlp.gate_proj(input), mlp.up_proj(input)))
+    return output
+
+
+def _is_gated_mlp(part: nn.Module) -> bool:
+    """Whether its `forward` computes what `_gated_mlp` does, given those four parts and nothing else."""
+    parts = {"gate_proj": torch.sinh, "up_proj": torch.cosh, "down_proj": torch.neg, "act_fn": torch.abs}
+    if not all(hasattr(part, name) for name in parts):
+        return False
+    stand_in: Any = SimpleNamespace(**parts)
+    input = torch.linspace(-9, 9, 8)
+    try:
+        output = type(part).forward(stand_in, input)
+    except (AttributeError, TypeError):
+        return False
+    return torch.equal(output, _gated_mlp(stand_in, partial(_gate, stand_in.act_fn), input))
+
+
+@cache
+def _wrap_rotary_embedding(module_name: str) -> None:
+    """It is a function in transformers' module, so all models of the architecture share it."""
+    functions = vars(sys.modules[module_name])
+    if "apply_rotary_pos_emb" in functions:
+        functions["apply_rotary_pos_emb"] = partial(_rotate, as_written(functions["apply_rotary_pos_emb"]))
+
+
+def _rotate(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not (tree := under_way.get()):
+        return plain(*args, **kwargs)
+    return tree.fast_paths.run(_ROTARY, plain, for_any_length(plain, tree.fast_paths), *args, **kwargs)

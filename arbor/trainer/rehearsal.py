@@ -1,0 +1,40 @@
+"""A pass over made-up tokens, which proves a model's fast paths and compiles all that a run will need."""
+
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from arbor.modeling.blocks import Branch
+from arbor.modeling.fast_paths import PROBE_TOKENS
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.tree_pass import TreePass
+from arbor.trainer.checkpointing import recompute_layers
+from arbor.trainer.scoring import Chunk
+
+# A prompt with three replies of unequal lengths.
+_PROMPT, _ENDS = 100, [300, 430, PROBE_TOKENS + 10]
+_TOKENS = 3 + np.arange(_ENDS[-1]) % 29
+_BRANCHES = [Branch(np.arange(_ENDS[0]), _ENDS[0])] + [
+    Branch(np.r_[:_PROMPT, start:end], end - start) for start, end in pairwise(_ENDS)
+]
+
+
+def rehearse(model: LanguageModel, trains: bool, logits_per_chunk: int) -> None:
+    """It changes no gradient, since only the fast paths themselves go backward."""
+    recompute_layers(model, 1)  # To keep within the least memory that a step may have.
+    rows = min(len(_TOKENS), max(2, logits_per_chunk // model.config.vocab_size))
+    # Without gradients out here, a sharded model expects no backward pass.
+    with model.fast_paths.proving(), torch.no_grad():
+        for with_gradients in (True, False) if trains else (False,):
+            model.run(partial(_forward, model, rows, with_gradients))
+
+
+def _forward(model: LanguageModel, rows: int, with_gradients: bool) -> None:
+    with torch.set_grad_enabled(with_gradients):
+        states = model.tree_states(_TOKENS, TreePass(model.attention(_BRANCHES)))
+        for mask in (None, b"\x7f" * model.config.vocab_size):
+            Chunk(np.ones(rows), [mask] * rows, np.arange(rows), _TOKENS[:rows] % 7).score(
+                model, states[:rows]
+            )

@@ -1,0 +1,156 @@
+"""Attention that reads the cache through a table of slots, in Triton. It serves prefill and decoding alike.
+
+A program takes one *tile*: consecutive tokens of one lane, with all the query heads of one key head. While
+decoding, a tile has a single token, so its keys are split among several programs to keep the device busy.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arbor.modeling.attention import Scoring
+
+_MOST_SPLITS = 16
+_PROGRAMS_TO_FILL_A_GPU = 512
+# The least side of a matrix that `tl.dot` takes.
+_LEAST_SIDE = 16
+_NO_WINDOW = 2**30
+
+
+@triton.jit(
+    do_not_specialize=["window", "table_width"], do_not_specialize_on_alignment=["lanes", "positions"]
+)
+def _attend(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
+    table: tl.tensor, lanes: tl.tensor, positions: tl.tensor, bounds: tl.tensor,
+    outputs: tl.tensor, totals: tl.tensor,
+    scale: tl.tensor, cap: tl.tensor, window: tl.tensor, table_width: tl.tensor,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes `outputs`, [tokens, heads, splits, size], and with several splits the logs of their `totals`."""
+    tile, key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first = tl.load(bounds + tile)
+    count = (tl.load(bounds + tile + 1) - first).to(tl.int32)
+    slots = table + tl.load(lanes + first) * table_width
+    position = tl.load(positions + first).to(tl.int32)
+
+    # A row is one head of one token.
+    token, head = tl.arange(0, ROWS) // GROUP, key_head * GROUP + tl.arange(0, ROWS) % GROUP
+    rows, real = (first + token) * (KEY_HEADS * GROUP) + head, token < count
+    key_columns, value_columns = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
+    in_key, in_value = key_columns < KEY_SIZE, value_columns < VALUE_SIZE
+    query = tl.load(queries + rows[:, None] * KEY_SIZE + key_columns, real[:, None] & in_key, 0.0)
+
+    # The softmax is taken as the keys come: by the highest score so far, and the sum of the weights.
+    highest, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        highest = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), highest)
+        total += tl.where(split == 0, 1.0, 0.0)
+    output = tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
+
+    oldest, end = tl.maximum(position + 1 - window, 0), position + count
+    share = tl.cdiv(tl.cdiv(end - oldest, splits), BLOCK) * BLOCK
+    begin = oldest + split * share
+    end = tl.minimum(end, begin + share)
+    for start in range(begin, end, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        # A slot beyond the end may never have been written, and hold NaN.
+        read = places < end
+        heads = (tl.load(slots + places, read, 0).to(tl.int64) * KEY_HEADS + key_head)[:, None]
+        key = tl.load(keys + heads * KEY_SIZE + key_columns, read[:, None] & in_key, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if cap is not None:
+            scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # The hyperbolic tangent.
+        distance = (position + token)[:, None] - places[None, :]
+        scores = tl.where(read[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        value = tl.load(values + heads * VALUE_SIZE + value_columns, read[:, None] & in_value, 0.0)
+        output = tl.dot(weights.to(value.dtype), value, output * decay[:, None], input_precision="ieee")
+        highest, total = higher, total * decay + tl.sum(weights, 1)
+
+    total, parts = tl.maximum(total, 1e-30), rows * splits + split
+    output /= total[:, None]
+    tl.store(outputs + parts[:, None] * VALUE_SIZE + value_columns, output, real[:, None] & in_value)
+    if totals is not None:
+        tl.store(totals + parts, highest + tl.log(total), real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join(
+    parts: tl.tensor, totals: tl.tensor, outputs: tl.tensor, splits: tl.tensor,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Weighs each split's output by its share of the softmax."""
+    row, split, columns = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
+    own, real = row * splits + split, split < splits
+    logs = tl.load(totals + own, real, float("-inf"))
+    weights = tl.exp(logs - tl.max(logs, 0))
+    values = tl.load(
+        parts + own[:, None] * SIZE + columns[None, :], real[:, None] & (columns < SIZE)[None, :], 0.0
+    )
+    joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(outputs + row * SIZE + columns, joined, columns < SIZE)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    # For each lane and position, the slot of that token.
+    table: Tensor
+    # For each token of the row.
+    lanes: Tensor
+    positions: Tensor
+    # Where each tile begins in the row, and where the last one ends.
+    bounds: Tensor
+    # The most tokens that a tile has.
+    tokens: int
+
+
+def tokens_per_tile(query: Tensor, key: Tensor) -> int:
+    """For prefill: as many as keep a program's queries and outputs in its registers."""
+    numbers = 2**14 if _has_tensor_cores(query) else 2**11
+    rows = min(max(numbers // _width(query.shape[2]), _LEAST_SIDE), 128)
+    return max(1, rows // (query.shape[1] // key.shape[1]))
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, tiles: Tiles) -> Tensor:
+    """Queries are [tokens, heads, size], and keys and values [slots, key heads, size]."""
+    (tokens, heads, key_size), (_, key_heads, value_size) = query.shape, values.shape
+    count, group = len(tiles.bounds) - 1, heads // key_heads
+    wanted_splits = _PROGRAMS_TO_FILL_A_GPU // (count * key_heads) if tiles.tokens == 1 else 1
+    splits = min(max(wanted_splits, 1), _MOST_SPLITS)
+    parts = output = query.new_empty(tokens, heads, value_size)
+    totals = None
+    if splits > 1:
+        parts = query.new_empty(tokens, heads, splits, value_size, dtype=torch.float32)
+        totals = parts.new_empty(tokens, heads, splits)
+
+    rows, key_width, value_width = _width(tiles.tokens * group), _width(key_size), _width(value_size)
+    # The blocks of keys and values that are on their way must fit in shared memory.
+    numbers = 2**14 if _has_tensor_cores(query) else 2**13
+    block = min(max(numbers // (2 * max(key_width, value_width)), _LEAST_SIDE), 64)
+    _attend[count, key_heads, splits](
+        query.contiguous(), keys, values, scoring.sinks,
+        tiles.table, tiles.lanes, tiles.positions, tiles.bounds,
+        parts, totals,
+        scoring.scale, scoring.cap, scoring.window or _NO_WINDOW, tiles.table.shape[1],
+        key_heads, group, key_size, value_size, rows, block, key_width, value_width,
+        num_warps=8 if rows * value_width >= 2**14 else 4,
+    )  # fmt: skip
+    if splits > 1:
+        _join[tokens * heads,](parts, totals, output, splits, value_size, value_width, _MOST_SPLITS)
+    return output
+
+
+def _has_tensor_cores(query: Tensor) -> bool:
+    """float16 is for GPUs before Ampere, on which Triton multiplies in fp32 without them."""
+    return query.dtype == torch.bfloat16
+
+
+def _width(size: int) -> int:
+    """Triton's blocks have powers of two as their sides."""
+    return max(_LEAST_SIDE, 1 << (size - 1).bit_length())

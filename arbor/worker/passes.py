@@ -1,0 +1,120 @@
+"""Forward passes over the cache. On a GPU, a short one replays a graph over fixed buffers."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arbor.modeling.blocks import Indices
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.recurrence import Handover, Recurrence, TreeRecurrence
+from arbor.modeling.tensors import padded, send
+from arbor.modeling.tree_pass import TreePass
+from arbor.worker.adapter_slots import AdapterSlot
+from arbor.worker.cuda_graphs import Recorder
+from arbor.worker.experts import experts_that_never_wait
+from arbor.worker.recurrent_states import RecurrentStates, StepRecurrence
+from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, Row, SlotTable, TableAttention
+from arbor.worker.sequence import MAX_BATCH, SPARE_LANE
+
+GRAPHS = "CUDA graphs"
+# A step is padded to one of these sizes, and each has a graph.
+STEP_SIZES = (4, 16, 32, 64, 128, MAX_BATCH)
+# In a step each token reads its context by itself. Prompts that would read more are faster in tiles.
+_MOST_KEYS_FOR_PROMPTS = 2**19
+
+
+class Passes:
+    """A *step* is a pass in which each token stands alone, so that its shapes depend only on their number."""
+
+    def __init__(self, model: LanguageModel, capacity: int, states: RecurrentStates) -> None:
+        self._model, self._capacity, self._states = model, capacity, states
+        self.table = SlotTable(capacity, model.device if model.has_fast_paths else None)
+        # For each mixer, the keys and the values of all slots. The last slot is for padding.
+        self._keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
+        self._padding = np.zeros((len(FIELDS), 1), np.int64)
+        self._padding[[SLOT, LANE, STATE], 0] = capacity, SPARE_LANE, states.of_lane[SPARE_LANE]
+        # For each slot of adapters and size of step, the graph's inputs and its replay.
+        self._graphs = WeakKeyDictionary[AdapterSlot, dict[int, tuple[Tensor, Callable[[], Tensor]]]]()
+        self._step_bounds = torch.arange(MAX_BATCH + 1, device=model.device)
+
+    def step(self, row: Row, adapters: AdapterSlot) -> Tensor:
+        """Gives the final hidden state of each token, and then any of padding."""
+        tokens, paths = row.fields.shape[1], self._model.fast_paths
+        if GRAPHS in paths.proven:
+            size, graphs = (
+                next(each for each in STEP_SIZES if each >= tokens),
+                self._graphs.setdefault(adapters, {}),
+            )
+            try:
+                graphs[size] = inputs, replay = graphs.get(size) or self._capture(size, adapters)
+            except Exception as error:
+                paths.give_up(GRAPHS, error)
+            else:
+                inputs.copy_(send(self._padded(row.fields, size), inputs.device))
+                return replay()
+        return self._step(row, self._sent(row), adapters)
+
+    def prefill(self, row: Row, adapters: AdapterSlot, handover: Handover | None) -> Tensor:
+        """The same for a row that has parts of prompts. A hybrid's states go through `handover`."""
+        if not handover and self._suits_a_graph(row):
+            return self.step(row, adapters)
+        inputs = self._sent(row)
+        attention = TableAttention(self._model.fast_paths, self.table, row, inputs, None)
+        recurrence = TreeRecurrence(attention.branches, handover) if handover else None
+        return self._forward(inputs, adapters, attention, recurrence)
+
+    def _suits_a_graph(self, row: Row) -> bool:
+        """An agent's next turn often adds a few tokens, and a group's later requests add one each."""
+        tokens = row.fields.shape[1]
+        if GRAPHS not in self._model.fast_paths.proven or tokens > STEP_SIZES[-1]:
+            return False
+        read_again = row.fields[POSITION].sum() - row.fields[POSITION, row.bounds[:-1]].sum()
+        return bool(read_again <= _MOST_KEYS_FOR_PROMPTS)
+
+    def _capture(self, size: int, adapters: AdapterSlot) -> tuple[Tensor, Callable[[], Tensor]]:
+        """On nothing but padding, since the runs before a capture must change no sequence's state."""
+        row = Row(self._padding.repeat(size, 1), np.arange(size + 1))
+        inputs = send(row.fields, self._model.device).clone()
+        adapters.adapter.side_stream = self._recorder.side_stream
+        try:
+            with experts_that_never_wait(self._model):
+                return inputs, self._recorder.record(partial(self._step, row, inputs, adapters))
+        finally:
+            adapters.adapter.side_stream = None
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self._model.device)
+
+    def _step(self, row: Row, inputs: Tensor, adapters: AdapterSlot) -> Tensor:
+        bounds = self._step_bounds[: inputs.shape[1] + 1]
+        attention = TableAttention(self._model.fast_paths, self.table, row, inputs, bounds)
+        return self._forward(inputs, adapters, attention, StepRecurrence(self._states, inputs[STATE]))
+
+    def _forward(
+        self, inputs: Tensor, adapters: AdapterSlot, attention: TableAttention, recurrence: Recurrence | None
+    ) -> Tensor:
+        def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            if mixer not in self._keys_and_values:
+                keys, values = (like.new_empty(self._capacity + 1, *like.shape[1:]) for like in (key, value))
+                self._keys_and_values[mixer] = keys, values
+            keys, values = self._keys_and_values[mixer]
+            return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+        slots = inputs[SLOT]
+        if self.table.on_device is not None:
+            self.table.on_device[inputs[LANE], inputs[POSITION]] = slots.int()
+        self._model.adapter = adapters.adapter
+        adapters.assign(inputs[OWNER])
+        return self._model.tree_states(inputs[TOKEN], TreePass(attention, store, recurrence))
+
+    def _sent(self, row: Row) -> Tensor:
+        device = self._model.device
+        return send(self._padded(row.fields, padded(row.fields.shape[1], device)), device)
+
+    def _padded(self, fields: Indices, size: int) -> Indices:
+        return np.concatenate([fields, self._padding.repeat(size - fields.shape[1], 1)], axis=1)

@@ -1,0 +1,72 @@
+"""The parts of prompts that the next forward pass computes. No token is computed twice in it."""
+
+import numpy as np
+
+from arbor.modeling.blocks import Indices
+from arbor.worker.recurrent_states import RecurrentStates
+from arbor.worker.row import FIELDS, LANE, POSITION, SLOT, TOKEN
+from arbor.worker.sequence import Sequence
+
+# A recurrent state is large, so within a prompt only one in so many is kept. On a GPU, each also costs a
+# call of the kernel in every layer.
+_STATE_EVERY = {"cuda": 1024, "cpu": 128, "mps": 128}
+
+
+class Prefill:
+    def __init__(self, budget: int, capacity: int, states: RecurrentStates | None, device: str) -> None:
+        self.room = budget
+        self._states, self._state_every = states, _STATE_EVERY[device]
+        # The fields of each branch's tokens, as in a `Row`.
+        self.branches: dict[Sequence, Indices] = {}
+        # The sequences whose last token it computes, and that token's place in the row.
+        self.ready: dict[Sequence, int] = {}
+        # For each slot that it computes, 1 more than its place in the row.
+        self._places, self.tokens = np.zeros(capacity, np.int32), 0
+        # For `RecurrentStates.handover`.
+        self.resumed: dict[int, int] = {}
+        self._wanted: dict[int, int] = {}
+        # Slots whose states to cache, and whether another prompt is likely to go on from just there.
+        self._marks: dict[int, bool] = {}
+
+    def usable(self, cached: Indices, length: int) -> int:
+        """How many of its `cached` slots a sequence of this length can go on from."""
+        computed = self._places[cached] > 0
+        usable = computed | (self._states.of_slot[cached] >= 0 if self._states else True)
+        # The cache holds no hidden states, so the last token is always computed.
+        usable[length - 1 :] = computed[length - 1 :]
+        return 1 + int(np.flatnonzero(usable).max(initial=-1))
+
+    def add(self, sequence: Sequence, tokens: Indices, path: Indices, start: int, cached: int) -> None:
+        """Compute its `path` from `start` on. The cache had so many of its tokens before."""
+        if self._states:
+            self._plan_states(self._states, sequence, path, start, cached)
+        if count := len(path) - start:
+            fields = self.branches[sequence] = np.zeros((len(FIELDS), count), np.int64)
+            fields[TOKEN], fields[POSITION] = tokens[start : len(path)], np.arange(start, len(path))
+            fields[SLOT], fields[LANE] = path[start:], sequence.lane
+            self._places[path[start:]] = 1 + self.tokens + np.arange(count)
+            self.tokens, self.room = self.tokens + count, self.room - count
+        if len(path) == len(tokens):
+            self.ready[sequence] = self._places[path[-1]] - 1
+
+    def wanted_states(self, states: RecurrentStates) -> dict[int, int]:
+        """Reserves places for those that are worth caching."""
+        for slot, likely in sorted(self._marks.items(), key=lambda mark: not mark[1]):
+            if (place := states.reserve(slot, likely)) is not None:
+                self._wanted[place] = slot
+        return self._wanted
+
+    def _plan_states(
+        self, states: RecurrentStates, sequence: Sequence, path: Indices, start: int, cached: int
+    ) -> None:
+        prompt, parent = len(sequence.request.input_ids), int(path[start - 1])
+        if start and not self._places[parent]:
+            self.resumed[parent] = states.resume(parent)
+        elif 0 < start < prompt:
+            self._marks[parent] = True
+        # Others often branch where this prompt leaves the cache. An equal one goes on from its last but one.
+        likely = {cached, prompt - 1}
+        for depth in {*likely, *range(0, len(path) + 1, self._state_every)}:
+            if start < depth <= min(len(path), prompt - 1):
+                self._marks[int(path[depth - 1])] = depth in likely
+        self._wanted[states.give_to_lane(sequence.lane)] = int(path[-1])

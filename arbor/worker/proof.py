@@ -1,0 +1,62 @@
+"""The worker's proof at load: made-up sequences go through its fast paths, and through the plain ones."""
+
+from concurrent.futures import Future
+
+import torch
+from torch import Tensor
+
+from arbor.modeling.adapters import Adapter, matrix_shapes
+from arbor.modeling.fast_paths import PROBE_TOKENS, require_agreement
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.small_operations import compile_small_operations
+from arbor.modeling.tensors import empty_cache
+from arbor.worker.passes import GRAPHS
+from arbor.worker.row import KERNEL
+from arbor.worker.sequence import GenerateRequest, SamplingParams, Sequence
+from arbor.worker.tree_runner import TreeRunner
+
+_RANK = 8
+
+
+@torch.inference_mode()
+def prove_fast_paths(model: LanguageModel) -> None:
+    paths, adapter = model.fast_paths, _random_adapter(model)
+    compile_small_operations(model.module, paths)
+    with paths.proving():
+        expected = _logits(model, adapter)
+    if KERNEL in paths.proven:
+        paths.prove(GRAPHS, lambda: require_agreement(_logits(model, adapter), expected, model.dtype))
+    model.adapter = Adapter()
+    empty_cache(model.device)
+
+
+def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
+    """Of two steps after a prefill, on a cache of their own. Two prompts fork, and one has the base model."""
+    tokens = [3 + index % 29 for index in range(PROBE_TOKENS)]
+    prompts = [(tokens, adapter), (tokens[:70] + tokens[:9], adapter), (tokens[5:12], Adapter())]
+    params = SamplingParams(max_new_tokens=3)
+    sequences = [
+        Sequence(GenerateRequest(input_ids=prompt, sampling_params=params), own, Future(), lane=lane)
+        for lane, (prompt, own) in enumerate(prompts)
+    ]
+    runner, steps = TreeRunner(model, 2 * PROBE_TOKENS), list[Tensor]()
+    while len(steps) < params.max_new_tokens:
+        if ready := runner.advance(sequences):
+            steps.append(ready[1])
+            for sequence in ready[0]:
+                sequence.tokens.append(tokens[len(steps) + 4 * sequence.lane])
+    return torch.cat(steps[1:])
+
+
+def _random_adapter(model: LanguageModel) -> Adapter:
+    """It moves each layer's output by about a tenth of its input."""
+    adapter, chance = Adapter(scale=0.1), torch.Generator(model.device).manual_seed(0)
+    for layer in model.linear_layers.values():
+        down, up = (
+            torch.randn(shape, generator=chance, device=model.device)
+            .mul_(shape[1] ** -0.5)
+            .to(layer.get_parameter("weight"))
+            for shape in matrix_shapes(layer, _RANK)
+        )
+        adapter.matrices[layer] = down, up
+    return adapter

@@ -1,0 +1,105 @@
+"""A hybrid's recurrent states, in a pool of fixed size: one for each running sequence, the rest cached."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arbor.modeling.blocks import Indices
+from arbor.modeling.generation import Generation
+from arbor.modeling.recurrence import Convolution, Handover, Scan
+from arbor.modeling.tensors import send
+from arbor.worker.sequence import SPARE_LANE
+
+
+class RecurrentStates:
+    """A state is known by its *place* in the pool. A cached one belongs to the slot that it comes after."""
+
+    def __init__(self, count: int, slots: int) -> None:
+        # The place of each lane that has none, such as that of padding.
+        self._spare = count
+        self.of_lane, self.of_slot = np.full(SPARE_LANE + 1, self._spare), np.full(slots, -1)
+        # The slots that have a state. The first is the first to lose it.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._free = list(reversed(range(count)))
+        self._pools: dict[int, Tensor] = {}
+
+    def give_to_lane(self, lane: int) -> int:
+        self.of_lane[lane] = place = self._allocate()
+        return place
+
+    def take_from_lane(self, lane: int, slot: int) -> None:
+        """Its state, which comes after this slot, stays cached for the conversation's next turn."""
+        place, self.of_lane[lane] = self.of_lane[lane], self._spare
+        self._drop(slot)
+        self._cache(slot, place, likely=True)
+
+    def resume(self, slot: int) -> int:
+        self._cached.move_to_end(slot)
+        return int(self.of_slot[slot])
+
+    def reserve(self, slot: int, likely: bool) -> int | None:
+        """A place for the state after this slot. Only one that is likely to be used displaces another."""
+        if slot in self._cached or not (self._free or (likely and self._cached)):
+            return None
+        self._cache(slot, place := self._allocate(), likely)
+        return place
+
+    def drop(self, slots: Indices) -> None:
+        for slot in slots[self.of_slot[slots] >= 0].tolist():
+            self._drop(slot)
+
+    def handover(self, resumed: dict[int, int], wanted: dict[int, int], device: torch.device) -> Handover:
+        """For a pass that reads `resumed`, which has places by slot, and fills `wanted`, slots by place."""
+        sources, targets = (send([*each], device, torch.int64) for each in (resumed.values(), wanted))
+        return Handover(
+            list(resumed),
+            lambda mixer: self.read(mixer, sources),
+            list(wanted.values()),
+            lambda mixer, states: self.write(mixer, targets, states),
+        )
+
+    def read(self, mixer: int, places: Tensor) -> Tensor:
+        return self._pools[mixer].index_select(0, places)
+
+    def write(self, mixer: int, places: Tensor, states: Tensor) -> None:
+        if mixer not in self._pools:
+            self._pools[mixer] = states.new_empty(self._spare + 1, *states.shape[1:])
+            self._pools[mixer][self._spare] = 0
+        self._pools[mixer].index_copy_(0, places, states.to(self._pools[mixer].dtype))
+
+    def _allocate(self) -> int:
+        if not self._free:
+            self._drop(next(iter(self._cached)))
+        return self._free.pop()
+
+    def _cache(self, slot: int, place: int, likely: bool) -> None:
+        self.of_slot[slot], self._cached[slot] = place, None
+        self._cached.move_to_end(slot, last=likely)
+
+    def _drop(self, slot: int) -> None:
+        if slot in self._cached:
+            del self._cached[slot]
+            self._free.append(int(self.of_slot[slot]))
+            self.of_slot[slot] = -1
+
+
+@dataclass(frozen=True)
+class StepRecurrence:
+    """For a decoding step, in which each token advances a state of its own."""
+
+    states: RecurrentStates
+    places: Tensor
+
+    def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor:
+        generation = Generation(np.ones(len(self.places), np.int64), self.places.device)
+        output, after = scan(generation, self.states.read(mixer, self.places), *inputs)
+        self.states.write(mixer, self.places, after)
+        return output
+
+    def convolve(self, mixer: int, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
+        rows = torch.cat([self.states.read(mixer, self.places), input[:, None]], dim=1)
+        self.states.write(mixer, self.places, rows[:, 1:])
+        return convolution(rows)[:, 0]

@@ -1,0 +1,95 @@
+"""The tokens of one forward pass, and their attention over the cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from arbor.modeling.attention import Scoring
+from arbor.modeling.blocks import Branch, Indices
+from arbor.modeling.fast_paths import FastPaths
+from arbor.modeling.tensors import send
+from arbor.worker.attention import CachedAttention
+from arbor.worker.sequence import SPARE_LANE
+
+KERNEL = "the attention kernel"
+# What a row says of each token. OWNER is its adapter's number, and STATE the place of its lane's state.
+FIELDS = TOKEN, POSITION, SLOT, LANE, OWNER, STATE = range(6)
+
+
+class SlotTable:
+    """For each lane and position, the slot that holds that token's keys and values."""
+
+    def __init__(self, capacity: int, kernels_device: torch.device | None) -> None:
+        self.on_host: NDArray[Any] = np.empty((SPARE_LANE + 1, capacity), np.int32)
+        # The attention kernel's copy. Each pass enters its own tokens there.
+        self.on_device = None
+        if kernels_device:
+            self.on_device = torch.zeros(self.on_host.shape, dtype=torch.int32, device=kernels_device)
+
+    def set_path(self, lane: int, slots: Indices) -> None:
+        self.on_host[lane, : len(slots)] = slots
+        if self.on_device is not None:
+            self.on_device[lane, : len(slots)] = send(slots, self.on_device.device)
+
+
+@dataclass(frozen=True)
+class Row:
+    # [fields, tokens]. A branch is consecutive tokens of one lane.
+    fields: Indices
+    # Where each branch begins, and where the last one ends.
+    bounds: Indices
+
+    def branches(self, table: SlotTable) -> list[Branch]:
+        lanes, ends = self.fields[[LANE, POSITION]][:, self.bounds[1:] - 1].tolist()
+        counts = np.diff(self.bounds).tolist()
+        return [Branch(table.on_host[a, : b + 1], n) for a, b, n in zip(lanes, ends, counts, strict=True)]
+
+
+class TableAttention:
+    """By the kernel once that is proven, and otherwise by blocks. Only blocks need to know the paths."""
+
+    def __init__(self, paths: FastPaths, table: SlotTable, row: Row, inputs: Tensor, bounds: Tensor | None):
+        """`inputs` are the row's fields on the device. A step has `bounds` there too, of one token a tile."""
+        self._paths, self._table, self._row, self._inputs = paths, table, row, inputs
+        self._step_bounds, self._prefill_bounds = bounds, dict[int, Tensor]()
+        self.positions = inputs[POSITION]
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        return self._row.branches(self._table)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return self._paths.run(KERNEL, self._by_blocks, self._by_kernel, query, key, value, scoring)
+
+    @cached_property
+    def _blocks(self) -> CachedAttention:
+        return CachedAttention(self.branches)
+
+    def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return self._blocks(query, key, value, scoring)
+
+    def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        from arbor.worker import attention_kernel  # Triton comes only with torch's builds for GPUs.
+
+        assert self._table.on_device is not None
+        tokens, bounds = 1, self._step_bounds
+        if bounds is None:
+            tokens = attention_kernel.tokens_per_tile(query, key)
+            bounds = self._cut_into_tiles(tokens)
+        tiles = attention_kernel.Tiles(
+            self._table.on_device, self._inputs[LANE], self.positions, bounds, tokens
+        )
+        return attention_kernel.attend(query, key, value, scoring, tiles)
+
+    def _cut_into_tiles(self, tokens: int) -> Tensor:
+        if tokens not in self._prefill_bounds:
+            bounds = self._row.bounds
+            offsets = np.arange(bounds[-1]) - np.repeat(bounds[:-1], np.diff(bounds))
+            starts = np.flatnonzero(offsets % tokens == 0)
+            self._prefill_bounds[tokens] = send(np.append(starts, bounds[-1]), self._inputs.device)
+        return self._prefill_bounds[tokens]

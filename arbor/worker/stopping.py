@@ -1,0 +1,58 @@
+"""Knowing when a sequence is finished."""
+
+import math
+from functools import cache, partial
+from typing import Any
+
+from arbor.worker.sequence import Sequence
+
+
+class Stopping:
+    def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._letter = tokenizer.encode("a", add_special_tokens=False)[-1]
+        self._letter_text = self._decode([self._letter])
+        self._end_tokens = end_tokens
+        self._text_of_token = cache(lambda token: self._text_of([token]))
+
+    def worth_a_look(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Quickly leaves out most of those for which their newest token changes nothing."""
+        return [
+            each
+            for each in sequences
+            if each.is_watched
+            or not 1 < len(each.logprobs) < each.params.max_new_tokens
+            or each.tokens[-1] in self._end_tokens
+            or each.tokens[-1] in each.params.stop_token_ids
+            or not math.isfinite(each.logprobs[-1])
+        ]
+
+    def finish_reason(self, sequence: Sequence) -> dict[str, Any] | None:
+        params, last = sequence.params, sequence.tokens[-1]
+        if sequence.matcher and (error := sequence.matcher.error):
+            return {
+                "type": "abort",
+                "message": f"the grammar cannot be followed: {error}",
+                "status_code": 400,
+            }
+        if not params.ignore_eos and (last in self._end_tokens or last in params.stop_token_ids):
+            return {"type": "stop", "matched": last}
+        if any(self._may_complete(stop, last) for stop in params.stop):
+            # A token holds at least one byte, so this many cover any stop string.
+            reach = min(len(sequence.logprobs), 1 + max(len(stop.encode()) for stop in params.stop))
+            tail = self._text_of(sequence.tokens[-reach:].tolist())
+            if found := [stop for stop in params.stop if stop in tail]:
+                return {"type": "stop", "matched": min(found, key=tail.find)}
+        if len(sequence.logprobs) >= params.max_new_tokens:
+            return {"type": "length"}
+        return None
+
+    def _may_complete(self, stop: str, token: int) -> bool:
+        """A token that is part of a character decodes to the replacement character."""
+        text = self._text_of_token(token)
+        return stop[-1:] in text or "\ufffd" in text
+
+    def _text_of(self, tokens: list[int]) -> str:
+        """After a letter, since SentencePiece drops the space at the beginning of a text."""
+        text: str = self._decode([self._letter, *tokens])
+        return text.removeprefix(self._letter_text)
