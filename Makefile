@@ -36,15 +36,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 demo: install
 	$(BIN)/arbor demo
 
-bench: install
-	$(BIN)/python -m scripts.bench
-
 bundle:
 	PYTHON=$(PYTHON) scripts/make-bundle.sh bundle
 
-# With BUNDLE=DIR it installs nothing, and takes torch, transformers and accelerate from $(PYTHON).
-check-gpu: $(if $(BUNDLE),,install)
-	$(if $(BUNDLE),scripts/with-bundle.sh $(BUNDLE) $(PYTHON),$(BIN)/python) -m scripts.check_gpu $(ARGS)
+# With BUNDLE=DIR these install nothing, and take torch, transformers and accelerate from $(PYTHON).
+bench check-gpu: $(if $(BUNDLE),,install)
+	$(if $(BUNDLE),scripts/with-bundle.sh $(BUNDLE) $(PYTHON),$(BIN)/python) -m scripts.$(subst -,_,$@) $(ARGS)
 
 test: install
 	$(BIN)/pytest

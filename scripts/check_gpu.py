@@ -16,8 +16,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 import torch
+from torch._dynamo.utils import counters
 
 from arbor.cli.forecast import plan_for
 from arbor.config.basics import GIB
@@ -25,7 +27,7 @@ from arbor.config.loading import load_config
 from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
-from arbor.modeling.model import DTYPES
+from arbor.modeling.model import DTYPES, LanguageModel
 from arbor.processes.devices import Layout, detect_hardware, plan_layout
 from arbor.processes.process import Process
 from arbor.processes.sites import python
@@ -34,21 +36,24 @@ from arbor.protocol.tokens import floats
 from arbor.runs.planning.planner import RunPlan
 from arbor.sampling.models.outline import Outline, outline_of
 from arbor.sampling.workers.engines import engines_for
-from arbor.trainer.flex import FlexTreeAttention
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
+from arbor.worker.passes import GRAPHS
+from arbor.worker.row import KERNEL
 from scripts import plans, published
 from scripts.bench import machine
-from scripts.bench.__main__ import Bench, report_split
+from scripts.bench.__main__ import Bench
 from scripts.bench.arbor_side import ArborSide
+from scripts.bench.figures import report_split
 from scripts.bench.workloads import DSPY
+from scripts.check_worker import CheckedWorker
 from tests import tiny
 from tests.jobs import finished, preferences, submit
 from tests.servers import Server, greedy_reply, ok
-from tests.training import NAME, gradient, random_groups, relative_error
+from tests.training import NAME, changing_batch, gradient, random_groups, relative_error
 
-SECONDS = {"precision": 60, "tree": 180, "memory": 120, "learning": 130, "sharding": 130}
-SECONDS |= {"large": 480, "hybrid": 300, "experts": 300, "speed": 190}
+SECONDS = {"precision": 180, "tree": 480, "compiling": 240, "worker": 480, "memory": 180}
+SECONDS |= {"learning": 240, "sharding": 240, "large": 600, "hybrid": 480, "experts": 360, "speed": 300}
 # Small, but with the head size that GPU kernels are built for.
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 
@@ -57,6 +62,16 @@ def require(what: str, value: float, low: float = 0, high: float = 1) -> None:
     print(f"  {what}: {value:.2g} (must be from {low:g} to {high:g})")
     if not low <= value <= high:
         sys.exit(1)
+
+
+def require_fast_paths(model: LanguageModel, *names: str) -> None:
+    """fla refuses to go backward on Hopper before Triton 3.7.1, and the plain kernel is then right."""
+    faults = {name: fault for name, fault in model.fast_paths.faults.items() if "upgrade Triton" not in fault}
+    for name in model.fast_paths.faults.keys() - faults.keys():
+        print(f"  Without {name}, which needs a later Triton")
+    missing = set(names) - model.fast_paths.proven if model.has_fast_paths else set()
+    assert not faults, f"fast paths do not work here: {faults}"
+    assert not missing, f"fast paths were not tried: {missing}"
 
 
 @dataclass
@@ -83,11 +98,11 @@ class Checks:
         rank.perform(Create(NAME, lora, 0, 400), [])
         model = rank.policies[NAME].current()
         assert model.takes_trees, "the model does not take trees"
-        assert device != "cuda" or model.attention is FlexTreeAttention, "FlexAttention does not work here"
         if rows:
             model.takes_trees = False
             model.module.set_attn_implementation("eager")
         rank.perform(ForwardBackward(NAME, Loss("cross_entropy")), batch)
+        require_fast_paths(model, "FlexAttention", "compiled norms", "compiled logprobs")
         return {name: tensor.cpu() for name, tensor in gradient(rank).items()}
 
     def precision(self) -> None:
@@ -109,7 +124,53 @@ class Checks:
             tree, rows = (
                 self._gradient(folder, self.layout.device, "float32", rows=rows) for rows in (False, True)
             )
-            require(f"Relative error on {folder.name}", relative_error(tree, rows), high=2e-3)
+            # fla multiplies fp32 in TF32.
+            bound = 1e-2 if folder.name == "qwen3_5_text" and self.layout.device == "cuda" else 2e-3
+            require(f"Relative error on {folder.name}", relative_error(tree, rows), high=bound)
+
+    def compiling(self) -> None:
+        """twenty steps of changing lengths compile nothing after the first"""
+        folder, layout = self._model("qwen3"), self.layout
+        large = [TrainingSequence([Turn.of([own] * 200, range(300))], floats(1)) for own in range(64)]
+        for lora in (Lora(8, 16), None)[: 1 + (layout.dtype != "float16")]:
+            rank, graphs = (
+                Rank(Base(str(folder), folder, DTYPES[layout.dtype], torch.device(layout.device))),
+                [],
+            )
+            rank.perform(Create(NAME, lora, 0, 2**15), [])
+            for step in range(20):
+                for operation in (ForwardBackward(NAME, Loss("ppo")), Forward(NAME))[: 1 + (step > 9)]:
+                    rank.perform(operation, changing_batch(step))
+                graphs.append(counters["stats"]["unique_graphs"])
+            # What no compiled variant fits would otherwise run uncompiled, without a word.
+            with patch("arbor.modeling.compiling._OUTSIDE_A_PROOF", "fail_on_recompile"):
+                rank.perform(ForwardBackward(NAME, Loss("ppo")), large)
+            require_fast_paths(
+                rank.policies[NAME].current(), "compiled gates", "the compiled rotary embedding"
+            )
+            require(
+                f"Graphs beyond the first step's {graphs[0]}",
+                counters["stats"]["unique_graphs"] - graphs[0],
+                high=0,
+            )
+
+    def worker(self) -> None:
+        """the built-in worker's kernel and graphs against transformers, with adapters and sampling options"""
+        dtype, windowed = self.layout.dtype, {"sliding_window": 200}
+        cases = [("llama", "float32", {"head_dim": 96}), ("llama", "float16", {}), ("qwen3", dtype, {})]
+        cases += [("gemma2", "float32", windowed), ("gpt_oss", "float32", windowed), ("qwen2_moe", dtype, {})]
+        for kind, precision, changes in [*cases, ("qwen3_5_text", dtype, {}), ("nemotron_h", "float32", {})]:
+            folder = self._model(kind, **changes)
+            worker = CheckedWorker(folder, DTYPES[precision], torch.device(self.layout.device))
+            for seed, name in enumerate(["first", "second"]):
+                worker.load_adapter(name, seed)
+            errors = [worker.mean_error([None, "first", "second"], 20), worker.mean_error(["first"], 3)]
+            graphs, bound = worker.graphs, 1e-4 if precision == "float32" else 0.05
+            errors.append(worker.mean_error(["second"], 3))
+            require(f"Mean error of a logprob on {kind} in {precision}", max(errors), high=bound)
+            assert worker.graphs == graphs, "another version of the adapter was captured anew"
+            assert worker.follows_penalties_and_a_grammar()
+            require_fast_paths(worker.model, KERNEL, GRAPHS)
 
     def memory(self) -> None:
         """a pass keeps to the planner's estimate, and the trainer then gives the memory back"""
@@ -120,7 +181,7 @@ class Checks:
         plan = self._plan(outline_of(str(folder)))
         trainer, batches = plan.trainer, plan.micro_batches_beside(plan.workers)
         rank = Rank(Base(str(folder), folder, DTYPES[trainer.dtype], torch.device("cuda")))
-        rank.perform(Create(NAME, Lora(16, 64), 0, batches.tokens, batches.checkpointing), [])
+        rank.perform(batches.applied_to(Create(NAME, Lora(16, 64), 0, 1)), [])
         batch = [
             TrainingSequence([Turn.of([own] * 256, [5] * 256)], floats(1))
             for own in range(batches.tokens // 512)
@@ -192,6 +253,10 @@ class Checks:
                 samples = run.sample("the quick brown fox " * 100, n=16, max_tokens=32, ignore_eos=True)
                 run.step(samples, list(range(16)))
                 gaps.append(run.update_model().metrics["logprob_gap"])
+            slower = [
+                each for each in run.status().warnings if "slower without" in each and "Triton" not in each
+            ]
+            assert not slower, slower
             run.terminate()  # Its workers stay. A small GPU has no room for two adapters' optimizers.
             pairs = preferences(8)
             finished(server, submit(server, folder, pairs, "dpo", pairs, n_epochs=1, batch_size=8))
@@ -279,6 +344,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(machine.one_cache_of_compiled_code())
     engine = load_config(arguments.arbor_config).inference.model_dump(include={"engine", "command", "args"})
     layout = plan_layout(config := ServerConfig.parse({"inference": engine}), detect_hardware())
     with tempfile.TemporaryDirectory() as scratch:

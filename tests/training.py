@@ -8,7 +8,7 @@ import torch
 from arbor.algorithms.grpo import train_step
 from arbor.algorithms.rollouts import Group, Rollout, Sample
 from arbor.algorithms.updates import TrainablePolicy
-from arbor.protocol.messages import Create, OptimizerStep, Turn
+from arbor.protocol.messages import Create, OptimizerStep, TrainingSequence, Turn
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from tests.tiny import VOCABULARY
@@ -75,3 +75,16 @@ def random_groups(sizes, temperature=1.0, seed=0):
         ]
         groups.append(Group(rollouts))
     return groups
+
+
+def changing_batch(step):
+    """With lengths of one token, of whole tiles, and equal to the model's own sizes. Grammars come late."""
+    chance = random.Random(step)
+
+    def tokens(count):
+        return chance.choices(range(3, 300), k=count)
+
+    prompt = tokens([1, 16, 64, 127, 128, 256, 320][step % 7])
+    lengths = [1] if step % 5 == 0 else [chance.choice([1, 2, 17, 65, 129]) for _ in range(1 + step % 4)]
+    grammar = "start: /(.|\\n)*/" if step > 12 else None
+    return [TrainingSequence([Turn.of(prompt, tokens(n), 0.7, grammar)], chance.gauss()) for n in lengths]

@@ -116,6 +116,8 @@ def _delta_rule(
         return kernel(*vectors, g=g, beta=beta, **(options | carrying | layout))
 
     def plain_chunks(states: Tensor | None, *inputs: Tensor) -> Any:
+        if inputs[0].shape[1] == 1 and states is not None:
+            return _delta_step(states, *inputs, normalises=options.get("use_qk_l2norm_in_kernel", False))
         return call(chunked.plain, states, *inputs, chunk_size=_chunk_size(inputs[0], 64))
 
     def fused_chunks(kernel: Kernel, generation: Generation, states: Tensor | None, *inputs: Tensor) -> Any:
@@ -123,16 +125,29 @@ def _delta_rule(
         return output.squeeze(0), final
 
     def scan(generation: Generation, *inputs: Any) -> Any:
-        # The stepwise kernels have no backward pass.
+        # The stepwise kernel has no backward pass.
         if generation.lengths.max() == 1 and not torch.is_grad_enabled():
-            plain = partial(generation.side_by_side, partial(call, stepwise.plain))
             fused = stepwise.fused and partial(generation.side_by_side, partial(call, stepwise.fused))
         else:
-            plain = partial(generation.side_by_side, plain_chunks)
             fused = chunked.fused and partial(fused_chunks, chunked.fused, generation)
+        plain = partial(generation.side_by_side, plain_chunks)
         return _fused_if_proven(tree, "fla's fused delta rule", plain, fused, *inputs)
 
     return tree.scan(scan, *vectors, g, beta), None
+
+
+def _delta_step(states: Tensor, *inputs: Tensor, normalises: bool) -> tuple[Tensor, Tensor]:
+    """For one token. transformers' kernels go over the states twice as often, and decoding waits for that."""
+    query, key, value, g, beta = (each[:, 0].float() for each in inputs)
+    vectors = torch.stack([key, query], dim=2).repeat_interleave(value.shape[1] // key.shape[1], dim=1)
+    if normalises:
+        vectors = vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    (key, query), decayed = vectors.unbind(2), states * g.exp().reshape(*value.shape[:2], -1, 1)
+    for_key, for_query = (vectors @ decayed).unbind(2)
+    change = (value - for_key) * beta[..., None]
+    output = (for_query + (query * key).sum(-1, keepdim=True) * change) * key.shape[-1] ** -0.5
+    update = decayed.addcmul if torch.is_grad_enabled() else decayed.addcmul_
+    return output[:, None].to(inputs[0].dtype), update(key[..., None], change[:, :, None])
 
 
 def _state_space(

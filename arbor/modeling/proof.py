@@ -69,7 +69,8 @@ def switch_to_trees(model: "LanguageModel") -> bool:
 def _fault_of_trees(model: "LanguageModel", expected: Tensor) -> str | None:
     embedded: list[Tensor] = []
     handed_on: dict[int, Tensor] = {}
-    handover = Handover((), handed_on.__getitem__, _PATH[-1:], handed_on.__setitem__)
+    # A state that is wanted before the last token makes that token a step of its own, as in decoding.
+    handover = Handover((), handed_on.__getitem__, _PATH[-2:], handed_on.__setitem__)
     tree = TreePass(TreeAttention(_BRANCHES), recurrence=TreeRecurrence(_BRANCHES, handover))
     with model.module.get_input_embeddings().register_forward_hook(
         lambda _, __, output: embedded.append(output.requires_grad_())

@@ -139,20 +139,17 @@ class TrainerLease:
                 adapter.r, adapter.lora_alpha, targets, adapter.use_rslora, str(like) if like else None
             )
         batches = self._batches
-        return Create(
+        settings = Create(
             self._id,
             lora,
             options.seed,
             batches.tokens,
-            batches.checkpointing,
-            teacher,
-            options.fp32_head,
-            batches.held_tokens,
+            teacher=teacher,
+            fp32_head=options.fp32_head,
             # As when a rank recovers by itself, in `trainer/memory.py`.
             holds_prefixes=batches is self.planned_batches or not batches.checkpointing,
-            saved_by_checkpointing=batches.saved_by_checkpointing,
-            overhead_tokens=batches.overhead_tokens,
         )
+        return batches.applied_to(settings)
 
     async def write_for_sampling(self, folder: Path) -> None:
         await self._perform(Publish(self._id, str(folder)))

@@ -39,7 +39,7 @@ ALL_EXPERTS_FUNCTIONS.register(_EVERY_EXPERT, _every_expert)
 @contextmanager
 def experts_that_never_wait(model: LanguageModel) -> Iterator[None]:
     usual = model.config._experts_implementation
-    model.config._experts_implementation = usual if _has_grouped_kernel(model) else _EVERY_EXPERT
+    model.config._experts_implementation = "grouped_mm" if _has_grouped_kernel(model) else _EVERY_EXPERT
     try:
         yield
     finally:

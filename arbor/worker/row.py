@@ -25,16 +25,25 @@ class SlotTable:
     """For each lane and position, the slot that holds that token's keys and values."""
 
     def __init__(self, capacity: int, kernels_device: torch.device | None) -> None:
-        self.on_host: NDArray[Any] = np.empty((SPARE_LANE + 1, capacity), np.int32)
-        # The attention kernel's copy. Each pass enters its own tokens there.
+        self.on_host: NDArray[Any] = np.zeros((SPARE_LANE + 1, 0), np.int32)
+        # The attention kernel's copy, which cannot grow under a graph. Each pass enters its own tokens there.
         self.on_device = None
         if kernels_device:
-            self.on_device = torch.zeros(self.on_host.shape, dtype=torch.int32, device=kernels_device)
+            self.on_device = torch.zeros(SPARE_LANE + 1, capacity, dtype=torch.int32, device=kernels_device)
 
     def set_path(self, lane: int, slots: Indices) -> None:
+        self._widen_to(len(slots))
         self.on_host[lane, : len(slots)] = slots
         if self.on_device is not None:
             self.on_device[lane, : len(slots)] = send(slots, self.on_device.device)
+
+    def extend_paths(self, lanes: Indices, positions: Indices, slots: Indices) -> None:
+        self._widen_to(1 + int(positions.max(initial=0)))
+        self.on_host[lanes, positions] = slots
+
+    def _widen_to(self, length: int) -> None:
+        if length > (width := self.on_host.shape[1]):
+            self.on_host = np.pad(self.on_host, [(0, 0), (0, max(length + 256, 2 * width) - width)])
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from arbor.modeling.blocks import Indices
@@ -15,6 +17,14 @@ from arbor.worker.sequence import MAX_BATCH, Sequence
 _STRETCH = 256
 _OPTIONS = _TEMPERATURE, _GREEDY, _TOP_K, _TOP_P, _MIN_P, _FREQUENCY, _PRESENCE, _REPETITION, _TOP = range(9)
 _PENALTIES, _NO_PENALTIES = slice(_FREQUENCY, _REPETITION + 1), (0, 0, 1)
+
+
+class Drawn(NamedTuple):
+    """For each row of a batch."""
+
+    lanes: Indices
+    tokens: Indices
+    logprobs: NDArray[np.float32]
 
 
 class Sampler:
@@ -37,7 +47,7 @@ class Sampler:
             counts = np.bincount(np.array(sequence.output, np.int64), minlength=self._vocabulary)
             self._counts[sequence.lane] = send(counts, self._device)
 
-    def append_tokens(self, sequences: list[Sequence], logits: Tensor) -> None:
+    def append_tokens(self, sequences: list[Sequence], logits: Tensor) -> Drawn:
         lanes = np.array([sequence.lane for sequence in sequences])
         options = self._options[lanes]
         draws = [1 - sequence.random.random() for sequence in sequences]
@@ -71,9 +81,16 @@ class Sampler:
         results = [tokens, probabilities.gather(-1, tokens).log()]
         results += logits.log_softmax(-1).topk(top) if top else []
         # Any id is exact in fp32, so one copy brings everything back.
-        _append(sequences, torch.cat(results, dim=1).cpu().numpy(), options[:, _TOP].astype(int))
+        on_host = torch.cat(results, dim=1).cpu().numpy()
+        drawn = Drawn(lanes, on_host[:, 0].astype(np.int64), on_host[:, 1])
+        _append(sequences, drawn)
+        for row in np.flatnonzero(options[:, _TOP]):
+            values, ids = on_host[row, 2:].reshape(2, -1)[:, : int(options[row, _TOP])].tolist()
+            pairs = zip(values, map(int, ids), strict=True)
+            sequences[row].top_logprobs.append([pair for pair in pairs if pair[0] > -math.inf])
+        return drawn
 
-    def _rows(self, lanes: Indices, wanted: np.ndarray) -> Tensor | None:
+    def _rows(self, lanes: Indices, wanted: NDArray[np.bool_]) -> Tensor | None:
         """The rows of the batch that are wanted, if any, and their lanes."""
         return send(np.stack([np.flatnonzero(wanted), lanes[wanted]]), self._device) if wanted.any() else None
 
@@ -83,35 +100,33 @@ class Sampler:
         return torch.empty(MAX_BATCH, self._vocabulary, device=self._device)
 
 
-def _append(sequences: list[Sequence], results: np.ndarray, tops: Indices) -> None:
-    """A row of `results` has the token, its logprob, the highest logprobs, and their tokens."""
-    tokens, logprobs = results[:, 0].astype(int).tolist(), results[:, 1].tolist()
-    for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
+def _append(sequences: list[Sequence], drawn: Drawn) -> None:
+    for sequence, token, logprob in zip(
+        sequences, drawn.tokens.tolist(), drawn.logprobs.tolist(), strict=True
+    ):
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
         if sequence.matcher:
             sequence.matcher.advance(token)
-    for row in np.flatnonzero(tops):
-        values, ids = results[row, 2:].reshape(2, -1)[:, : tops[row]].tolist()
-        pairs = zip(values, map(int, ids), strict=True)
-        sequences[row].top_logprobs.append([pair for pair in pairs if pair[0] > -math.inf])
 
 
 def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
     """Invert the cumulative sum, first by stretches and then within one. Summing it whole is far slower."""
-
-    def pick(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """The entry at this share of the total, and how far into the entry that is. Shares are in (0, 1]."""
-        cumulative = weights.cumsum(-1)
-        point = share * cumulative[:, -1:]
-        entry = torch.searchsorted(cumulative, point).clamp_(max=weights.shape[1] - 1)
-        beyond = (cumulative.gather(-1, entry) - point) / weights.gather(-1, entry)
-        return entry, (1 - beyond).clamp_(min=1e-7)
-
     width = math.gcd(probabilities.shape[1], _STRETCH)
     stretches = probabilities.unflatten(1, (-1, width))
-    stretch, share = pick(stretches.sum(-1), draws)
-    return stretch * width + pick(stretches.take_along_dim(stretch[:, None], 1)[:, 0], share)[0]
+    weights = stretches.sum(-1)
+    stretch, point, cumulative = _pick(weights, draws)
+    share = 1 - (cumulative.gather(-1, stretch) - point) / weights.gather(-1, stretch)
+    first = torch.arange(0, weights.numel(), weights.shape[1], device=weights.device)
+    within = stretches.flatten(0, 1).index_select(0, first + stretch[:, 0])
+    return _pick(within, share.clamp_(min=1e-7))[0].add_(stretch, alpha=width)
+
+
+def _pick(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For shares of the total in (0, 1]: the entry there, that point of the cumulative sum, and the sum."""
+    cumulative = weights.cumsum(-1)
+    points = shares * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points).clamp_(max=weights.shape[1] - 1), points, cumulative
 
 
 def _penalised(

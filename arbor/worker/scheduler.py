@@ -58,7 +58,7 @@ class Scheduler:
         self._model = model
         configured = model.module.generation_config.eos_token_id
         end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-        self._stopping = Stopping(tokenizer, end_tokens)
+        self._stopping = Stopping(tokenizer, end_tokens - {None}, model.config.vocab_size)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
         self._sampler = Sampler(model.config.vocab_size, model.device)
         use_products(model, packed_products(model, model.module.state_dict()))
@@ -217,8 +217,8 @@ class Scheduler:
         if not (running and (ready := self._runner.advance(running))):
             return
         sequences, logits = ready
-        self._sampler.append_tokens(sequences, logits)
-        for sequence in self._stopping.worth_a_look(sequences):
+        drawn = self._sampler.append_tokens(sequences, logits)
+        for sequence in self._stopping.worth_a_look(sequences, drawn):
             self._finish_if_done(sequence)
 
     def _assign_lanes(self, running: list[Sequence]) -> None:
@@ -228,6 +228,7 @@ class Scheduler:
             if sequence.lane == SPARE_LANE:
                 sequence.lane = self._free_lanes.pop()
                 self._sampler.begin(sequence)
+                self._stopping.begin(sequence)
         self._running = running
 
     def _vacate_lane(self, sequence: Sequence) -> None:

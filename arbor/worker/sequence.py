@@ -78,8 +78,6 @@ class Sequence:
         self.tokens = array("q", self.request.input_ids)
         # In the order of work: by priority, and then by age.
         self.place = -self.request.priority, self.serial
-        # Whether each of its tokens needs a closer look than its id and their number.
-        self.is_watched = bool(self.matcher or self.listen or self.params.stop)
         # A generator of its own makes a seeded sequence independent of its batch.
         self.random = random.Random(self.params.sampling_seed)
 

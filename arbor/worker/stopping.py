@@ -1,31 +1,42 @@
 """Knowing when a sequence is finished."""
 
-import math
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from arbor.worker.sequence import Sequence
+import numpy as np
+
+from arbor.worker.sampling import Drawn
+from arbor.worker.sequence import MAX_BATCH, Sequence
 
 
 class Stopping:
-    def __init__(self, tokenizer: Any, end_tokens: set[int]) -> None:
+    def __init__(self, tokenizer: Any, end_tokens: set[int], vocabulary: int) -> None:
         self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._letter = tokenizer.encode("a", add_special_tokens=False)[-1]
         self._letter_text = self._decode([self._letter])
         self._end_tokens = end_tokens
+        self._ends_some_sequence = np.zeros(vocabulary, np.bool_)
+        self._tokens_until_a_look = np.zeros(MAX_BATCH, np.int64)
         self._text_of_token = cache(lambda token: self._text_of([token]))
 
-    def worth_a_look(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Quickly leaves out most of those for which their newest token changes nothing."""
-        return [
-            each
-            for each in sequences
-            if each.is_watched
-            or not 1 < len(each.logprobs) < each.params.max_new_tokens
-            or each.tokens[-1] in self._end_tokens
-            or each.tokens[-1] in each.params.stop_token_ids
-            or not math.isfinite(each.logprobs[-1])
-        ]
+    def begin(self, sequence: Sequence) -> None:
+        """For a sequence that has just got its lane."""
+        self._tokens_until_a_look[sequence.lane] = 1
+        ends = [*self._end_tokens, *sequence.params.stop_token_ids]
+        self._ends_some_sequence[[end for end in ends if 0 <= end < len(self._ends_some_sequence)]] = True
+
+    def worth_a_look(self, sequences: list[Sequence], drawn: Drawn) -> Iterator[Sequence]:
+        """Leaves out most of those for which their newest token changes nothing."""
+        waits = self._tokens_until_a_look
+        waits[drawn.lanes] -= 1
+        due = (
+            (waits[drawn.lanes] == 0) | self._ends_some_sequence[drawn.tokens] | ~np.isfinite(drawn.logprobs)
+        )
+        for each in (sequences[row] for row in np.flatnonzero(due)):
+            is_watched = each.matcher or each.listen or each.params.stop
+            waits[each.lane] = 1 if is_watched else each.params.max_new_tokens - len(each.logprobs)
+            yield each
 
     def finish_reason(self, sequence: Sequence) -> dict[str, Any] | None:
         params, last = sequence.params, sequence.tokens[-1]

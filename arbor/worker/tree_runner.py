@@ -55,7 +55,7 @@ class TreeRunner:
 
         counts = [fields.shape[1] for fields in prompts.values()] + [1] * len(decoding)
         row = Row(np.concatenate([*prompts.values(), next_tokens], axis=1), np.cumsum([0, *counts]))
-        adapters = self._adapters.holding(dict.fromkeys([sequence.adapter for sequence in sequences]))
+        adapters = self._adapters.holding({sequence.adapter: None for sequence in sequences})
         if adapters.mixes:
             row.fields[OWNER] = np.repeat([adapters.numbers[each.adapter] for each in sequences], counts)
         places = np.arange(row.bounds[-1] - len(decoding), row.bounds[-1])
@@ -136,7 +136,8 @@ class TreeRunner:
         fields[LANE] = [sequence.lane for sequence in decoding]
         lanes = fields[LANE]
         fields[POSITION], fields[STATE] = self._lengths[lanes], self._states.of_lane[lanes]
-        fields[SLOT] = self._table.on_host[lanes, fields[POSITION]] = self._cache.allocate(len(decoding))
+        fields[SLOT] = self._cache.allocate(len(decoding))
+        self._table.extend_paths(lanes, fields[POSITION], fields[SLOT])
         self._lengths[lanes] += 1
         return fields
 

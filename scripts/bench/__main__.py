@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -21,29 +20,23 @@ from statistics import fmean, median
 
 from arbor.cli.demo_task import Trip, held_out_trips
 from arbor.cli.learning_demo import HELD_OUT, MAX_TOKENS, MODEL, SCORE_TO_REACH
+from arbor.config.loading import load_config
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
 from arbor.processes.sites import ALLOCATOR_SETTINGS
-from arbor.sampling.workers.engines import engines_for
 from arbor.store.shared_memory import SHARED_MEMORY
-from scripts.bench import adapter_cost, agent_shape, machine, publishing, server_cost, workloads
+from scripts.bench import adapter_cost, agent_shape, machine, publishing, scheduling, server_cost, workloads
 from scripts.bench.arbor_side import ArborSide
+from scripts.bench.figures import report_split, spread
+from scripts.bench.gpu import GpuBench
 from scripts.bench.learning import STEPS_PER_EVALUATION
 from scripts.bench.trl_side import TrlSide
 from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMORY, Shape
+from tests import tiny
 
 PARTS = ["dspy", "long", "hybrid", "agent", "demo", "adapter", "publishing", "memory"]
-PARTS += ["server", "episodes", "scaling", "sharing", "dashboard"]
-
-
-def spread(figures: Iterable[float]) -> str:
-    figures = list(figures)
-    return f"{median(figures):.3g} ({min(figures):.3g} to {max(figures):.3g})"
-
-
-def report_split(name: str, steps: list[dict[str, float]]) -> None:
-    split = ", ".join(f"{part} {median(s[part] for s in steps):.3g}" for part in steps[0] if part != "step")
-    print(f"  {name}: {spread(step['step'] for step in steps)} s a step: {split}")
+PARTS += ["scheduler", "server", "episodes", "scaling", "sharing", "dashboard"]
+GPU_PARTS = ["decoding", "training", "steps"]
 
 
 @dataclass
@@ -170,6 +163,14 @@ class Bench:
             print(f"  {name}: {peaks[-1]:.2f} GiB at its peak, {idle:.2f} before the step; {seconds:.0f} s")
         print(f"  Arbor takes {peaks[0] / peaks[1]:.2f} and {peaks[0] / peaks[2]:.2f} of those")
 
+    def scheduler(self) -> None:
+        """the built-in worker's step for 256 sequences, with a model that answers at once"""
+        folder, contexts = tiny.make_model(self.scratch / "instant"), (1000, 32000)
+        times = [[scheduling.milliseconds_per_step(folder, n) for n in contexts] for _ in range(self.rounds)]
+        for context, each in zip(contexts, zip(*times, strict=True), strict=True):
+            print(f"  After {context:,} tokens: {spread(each)} ms")
+        print(f"  The longer context takes {spread(long / short for short, long in times)} times as long")
+
     def server(self) -> None:
         """256 clients with the DSPy shape's prompts, and a worker that answers at once"""
         figures = server_cost.milliseconds_per_request(DSPY.on(self.model, "cpu", "float32"), self.rounds)
@@ -221,37 +222,48 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m scripts.bench",
-        description="Arbor against TRL without vLLM. All parts take about two hours on two cores.\n\n"
-        + "\n".join(f"{name:9} {getattr(Bench, name).__doc__}" for name in PARTS),
+        description="Arbor against TRL without vLLM. A CPU's parts take about two hours on two cores.\n\n"
+        + "\n".join(f"{name:10} {getattr(Bench, name).__doc__}" for name in PARTS)
+        + "\n\nOn a GPU, these are the default:\n\n"
+        + "\n".join(f"{name:10} {getattr(GpuBench, name).__doc__}" for name in GPU_PARTS),
         epilog="docs/performance.md has the method.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument("--parts", nargs="+", choices=PARTS + GPU_PARTS)
     parser.add_argument(
         "--rounds", type=int, choices=range(1, 21), default=5, metavar="1..20", help="default: 5"
     )
     parser.add_argument(
         "--model", default=MODEL, help="a hub name, a folder, or `random` for 1.5B parameters"
     )
+    parser.add_argument(
+        "--arbor-config", type=Path, metavar="FILE", help="for the inference.command of SGLang"
+    )
     arguments = parser.parse_args()
 
     # Arbor gives its children these allocator settings, so TRL gets them too.
     os.environ.update(ALLOCATOR_SETTINGS, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
-    os.environ.update(machine.first_gpu_only())
-    layout = plan_layout(config := ServerConfig(), detect_hardware())
-    engine = engines_for(config.inference, layout)[0].name
-    print(f"On {layout.device} in {layout.dtype}, with {layout.hardware.threads} threads and {engine}")
+    os.environ.update(machine.first_gpu_only() | machine.one_cache_of_compiled_code())
+    began = time.monotonic()
+    inference = load_config(arguments.arbor_config).inference.model_dump(include={"command", "args"})
+    layout = plan_layout(config := ServerConfig.parse({"inference": inference}), detect_hardware())
+    devices = ", ".join(gpu.name for gpu in layout.hardware.gpus) or layout.device
+    print(f"On {devices} in {layout.dtype}, with {layout.hardware.threads} threads")
     print("Figures are medians, with their range in brackets")
     with tempfile.TemporaryDirectory() as scratch:
-        model, parts = arguments.model, arguments.parts
+        model, parts = arguments.model, arguments.parts or (GPU_PARTS if layout.device == "cuda" else PARTS)
+        gpu_bench = GpuBench(layout, config.inference, arguments.rounds, Path(scratch))
+        gpu_bench.compile_all_at_once(parts)
         if model == "random":
             model = machine.random_model(Path(scratch, "large"), **machine.LARGE)
             parts = [part for part in parts if part != "demo"]
             print("The demo is left out, since a random model cannot learn it")
         bench = Bench(model, layout.device, layout.dtype, arguments.rounds, Path(scratch))
         for name in parts:
-            print(f"{name}: {getattr(bench, name).__doc__}", flush=True)
-            getattr(bench, name)()
+            part = getattr(gpu_bench if name in GPU_PARTS else bench, name)
+            print(f"{name}: {part.__doc__}", flush=True)
+            part()
+        print(f"That took {(time.monotonic() - began) / 60:.1f} minutes")
 
 
 if __name__ == "__main__":

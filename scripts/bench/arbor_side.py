@@ -15,10 +15,12 @@ from tests.servers import Server, ok, text_item
 class ArborSide:
     name = "Arbor"
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, inference: dict | None = None) -> None:
         self._workload, self._folder = workload, tempfile.TemporaryDirectory()
         config = {"device": "cpu" if workload.device == "cpu" else "auto", "dtype": workload.dtype}
-        self._server = Server(Path(self._folder.name), config)
+        self._server = Server(
+            Path(self._folder.name), config | ({"inference": inference} if inference else {})
+        )
         self._start(workload.seed)
 
     def _start(self, seed: int) -> None:
@@ -82,5 +84,7 @@ class ArborSide:
         return [trainer, *{server, *server.children(recursive=True)} - {trainer}]
 
     def close(self) -> None:
+        for warning in self._run.status().warnings:
+            print(f"  Arbor warned: {warning}")
         self._server.__exit__()
         self._folder.cleanup()

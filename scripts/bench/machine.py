@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 import transformers
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from tests import tiny
 
@@ -29,6 +30,11 @@ BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8, "initializer_ra
 def first_gpu_only() -> dict[str, str]:
     """TRL refuses to start with several in one process, and the race is on equal hardware."""
     return {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+
+
+def one_cache_of_compiled_code() -> dict[str, str]:
+    """Otherwise each new server would compile anew, into its own storage."""
+    return {"TORCHINDUCTOR_CACHE_DIR": cache_dir()}
 
 
 def random_model(folder: Path, **shape: float) -> str:

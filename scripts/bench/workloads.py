@@ -88,7 +88,10 @@ class Shape:
             )
 
         steps = [[group() for _ in range(self.groups)] for _ in range(MOST_STEPS)]
-        if self.sampled:  # The first step only warms up, so it is short.
+        # The first step only warms up. On a GPU, TRL's attention plans once for each length that it meets.
+        if device == "cuda":
+            steps[0][0].lengths[0] = self.longest
+        elif self.sampled:
             steps[0] = [Group(chat("", text(8)), [4] * GROUP_SIZE) for _ in range(self.groups)]
         results = GROUP_SIZE * (self.turns - 1) * self.result
         return Workload(model, device, dtype, steps, self.shared + self.groups * (self.own + results))

@@ -1,7 +1,6 @@
 """The trainer's fast paths: proven before they are used, compiled once, and with the plain gradient."""
 
 import itertools
-import random
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ from arbor.trainer import flex
 from tests import fast, tiny
 from tests.trainer.test_prefixes import episodes, replies
 from tests.trainer.test_trainer import PPO, adapters_gradient, irregular_sequences, plain_gradient
-from tests.training import NAME, gradient, make_rank, relative_error, weights
+from tests.training import NAME, changing_batch, gradient, make_rank, relative_error, weights
 
 LORA = Lora(4, 8)
 FLEX, FLA = "FlexAttention", "fla's fused delta rule"
@@ -63,19 +62,6 @@ def test_the_gradient_is_that_of_plain_rows(fast_paths, tiny_model, tmp_path, ki
         else plain_gradient(folder, weights(rank), batch)
     )
     assert relative_error(gradient(rank), plain) < 1e-4
-
-
-def changing_batch(step):
-    """With lengths of one token, of whole tiles, and equal to the model's own sizes. Grammars come late."""
-    chance = random.Random(step)
-
-    def tokens(count):
-        return chance.choices(range(3, 300), k=count)
-
-    prompt = tokens([1, 16, 64, 127, 128, 256, 320][step % 7])
-    lengths = [1] if step % 5 == 0 else [chance.choice([1, 2, 17, 65, 129]) for _ in range(1 + step % 4)]
-    grammar = "start: /(.|\\n)*/" if step > 12 else None
-    return [TrainingSequence([Turn.of(prompt, tokens(n), 0.7, grammar)], chance.gauss()) for n in lengths]
 
 
 @pytest.mark.parametrize(

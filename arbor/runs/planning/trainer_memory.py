@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from arbor.config.basics import BYTES, GIB, DType
 from arbor.config.run import RunOptions
 from arbor.processes.devices import Layout
+from arbor.protocol.messages import Create
 from arbor.protocol.pass_costs import logits_per_chunk, pass_time, recomputed_share
 from arbor.sampling.models.size import ModelSize
 from arbor.store.records import Teacher
@@ -49,6 +52,16 @@ class MicroBatches:
     def time_per_token(self) -> float:
         once = pass_time(self.tokens, self.overhead_tokens) / self.tokens
         return once * (1 + _COST_OF_RECOMPUTING * self.recomputed)
+
+    def applied_to(self, settings: Create) -> Create:
+        return structs.replace(
+            settings,
+            micro_batch_tokens=self.tokens,
+            gradient_checkpointing=self.checkpointing,
+            held_tokens=self.held_tokens,
+            saved_by_checkpointing=self.saved_by_checkpointing,
+            overhead_tokens=self.overhead_tokens,
+        )
 
     def __str__(self) -> str:
         layers = f", with {self.recomputed:.0%} of the layers checkpointed" if self.recomputed else ""
