@@ -20,6 +20,7 @@ _OUTSIDE_A_PROOF = "eager_on_recompile"
 def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
     # Importing these takes a second, which a CPU never needs to spend.
     from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
     from torch.fx.experimental import _config as shapes_config
 
     # A function has a variant for each model, precision and mode, and torch's own limit is 8.
@@ -30,6 +31,8 @@ def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..
     shapes_config.use_duck_shape = False
     # Otherwise the backward pass overwrites what it needs, and float16 may have to do it twice.
     autograd_config.donated_buffer = False
+    # This fusion holds only on one side of some number of tokens, so the other side would run uncompiled.
+    inductor_config.triton.mix_order_reduction = False
     return torch.compile(function, dynamic=dynamic, fullgraph=True)
 
 

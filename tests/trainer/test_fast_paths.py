@@ -1,6 +1,9 @@
 """The trainer's fast paths: proven before they are used, compiled once, and with the plain gradient."""
 
+import asyncio
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ from torch._dynamo.utils import counters
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from arbor.modeling import compiling, mixers
+from arbor.processes.sites import HERE, Sites
+from arbor.processes.supervisor import Assignment, Supervisor
 from arbor.protocol import pass_costs
 from arbor.protocol.messages import (
     Adam,
@@ -20,7 +25,10 @@ from arbor.protocol.messages import (
     Turn,
 )
 from arbor.trainer import flex
+from arbor.worker import attention_kernel
 from tests import fast, tiny
+from tests.light_server import LightServer
+from tests.servers import post_group
 from tests.trainer.test_prefixes import episodes, replies
 from tests.trainer.test_trainer import PPO, adapters_gradient, irregular_sequences, plain_gradient
 from tests.training import NAME, changing_batch, gradient, make_rank, relative_error, weights
@@ -194,3 +202,33 @@ def test_short_prefixes_are_computed_again_where_a_pass_costs_more_than_they_do(
 
     assert [passes_and_repeats(30, 0), passes_and_repeats(30, 200)] == [(3, False), (2, True)]
     assert not passes_and_repeats(600, 200)[1]
+
+
+@pytest.mark.long
+def test_flas_own_kernels_give_the_plain_gradient_and_logprobs(tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.trainer.interpreted_fla", tmp_path], check=True)
+
+
+def test_a_run_says_which_fast_paths_it_does_without(uncompiled, tmp_path, llama, monkeypatch):
+    monkeypatch.setattr(flex, "_kernel", lambda: 1 / 0)
+    monkeypatch.setattr(attention_kernel, "attend", lambda *_: 1 / 0)
+    with LightServer(tmp_path, {"inference": {"max_total_tokens": 4096}}) as server:
+        post_group(run := server.client.start_run(llama, lora=True, groups_per_step=1, learning_rate=1e-3))
+        assert run.update_model().metrics["logprob_gap"] < 1e-4
+        assert run.status().warnings == [
+            "sampling is slower without the attention kernel: division by zero",
+            "training is slower without FlexAttention: division by zero",
+        ]
+
+
+def test_compiled_code_is_kept_in_the_storage_unless_the_user_names_a_folder(tmp_path, monkeypatch):
+    async def folder_of_a_child():
+        supervisor = Supervisor(tmp_path, tmp_path / "compiled", Sites([HERE], [HERE]))
+        child = supervisor.start("child", ["printenv", "TORCHINDUCTOR_CACHE_DIR"], Assignment("model"))
+        await asyncio.wrap_future(child.ended)
+        return child.log.read_text().splitlines()[-1]
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    assert asyncio.run(folder_of_a_child()) == str(tmp_path / "compiled")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
+    assert asyncio.run(folder_of_a_child()) == "/elsewhere"

@@ -1,5 +1,7 @@
 """Two FSDP2 ranks, on the CPU."""
 
+import sys
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -25,7 +27,7 @@ from arbor.store.weights import check_full_weights, join_parts, read_shapes
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 from arbor.trainer.sharding import gathered
-from tests import tiny
+from tests import fast, tiny
 from tests.servers import HELLO, Server, eventually, frozen, greedy_reply, ok, post_fixed, refusal, weights_in
 from tests.trainer.test_trainer import PPO, irregular_sequences
 from tests.training import NAME, relative_error
@@ -42,6 +44,7 @@ def train(folder, adapter, lora, checkpointing, dtype, rank=0, ranks=1):
         result = trainer.perform(operation, list(batch))
         while result.unfinished:
             result = trainer.perform(Continue(NAME), [])
+        assert not result.warnings, result.warnings
         return result.logprobs
 
     def weights():
@@ -69,7 +72,10 @@ def train(folder, adapter, lora, checkpointing, dtype, rank=0, ranks=1):
     return {name: after - before[name] for name, after in weights().items()}
 
 
-def train_as_rank(rank, meeting, cases):
+def train_as_rank(rank, meeting, cases, as_on_a_gpu):
+    if as_on_a_gpu:
+        sys.modules["fla"] = None  # As in `conftest.py`.
+        fast.turn_on(pytest.MonkeyPatch())
     distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     updates = [train(*case, rank, 2) for case in cases]
     if rank == 0:
@@ -95,10 +101,15 @@ OTHERS += [
 
 
 @pytest.mark.parametrize(
-    "models", [COMMON, pytest.param(OTHERS, marks=pytest.mark.long)], ids=["common", "others"]
+    ("models", "as_on_a_gpu"),
+    [
+        pytest.param(COMMON, False, id="common"),
+        pytest.param(OTHERS, False, id="others", marks=pytest.mark.long),
+        pytest.param([COMMON[2], OTHERS[-1]], True, id="fast paths", marks=pytest.mark.long),
+    ],
 )
 def test_two_ranks_give_the_single_rank_update_on_every_kind_of_model(
-    tiny_model, tmp_path, monkeypatch, models
+    tiny_model, tmp_path, monkeypatch, models, as_on_a_gpu
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     for kind, *_ in models:
@@ -108,7 +119,7 @@ def test_two_ranks_give_the_single_rank_update_on_every_kind_of_model(
         for kind, *settings in models
         for lora in (Lora(4, 8), None)
     ]
-    multiprocessing.spawn(train_as_rank, (tmp_path / "meeting", cases), nprocs=2)
+    multiprocessing.spawn(train_as_rank, (tmp_path / "meeting", cases, as_on_a_gpu), nprocs=2)
     for case, update in zip(cases, torch.load(tmp_path / "updates.pt"), strict=True):
         assert relative_error(update, train(*case)) < (1e-4 if case[-1] == torch.float32 else 0.1), case
     for kind, _, dtype in models:

@@ -1,11 +1,14 @@
 """The built-in worker's scheduler, stepped by hand so that batches are known."""
 
 import random
+import sys
+import tracemalloc
 from collections import Counter
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from arbor.errors import ArborError
 from arbor.modeling import tensors
@@ -238,3 +241,94 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
         assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(old), PREAMBLE)
         stepper.finish(stepper.scheduler.update_weights(new, "new"))
     assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(folders[0]), PREAMBLE)
+
+
+OPTIONS = [
+    {"temperature": 0},
+    {"temperature": 0.5, "top_k": 4},
+    {"temperature": 1, "top_p": 0.3},
+    {"temperature": 1, "min_p": 0.5},
+    {"temperature": 1, "frequency_penalty": -3, "presence_penalty": 1, "repetition_penalty": 1.5},
+    {"temperature": 1, "ebnf": "start: /[0-9]{40}/"},
+    {"temperature": 2},
+]
+
+
+def test_a_batch_of_every_option_gives_each_what_it_gets_alone_and_waits_for_none_by_itself(tiny_model):
+    def submit(stepper, seed):
+        params = OPTIONS[seed] | {"sampling_seed": seed, "max_new_tokens": 12, "ignore_eos": True}
+        request = GenerateRequest(input_ids=[7, seed], sampling_params=params, top_logprobs_num=seed % 3)
+        return stepper.scheduler.generate(request)
+
+    def outcome(reply):
+        tops = reply["meta_info"]["output_top_logprobs"]
+        return reply["output_ids"], [[token for _, token, _ in top] for top in tops]
+
+    stepper, seeds = Stepper(tiny_model("qwen3")), range(len(OPTIONS))
+    alone = [stepper.finish(submit(stepper, seed))[0] for seed in seeds]
+    replies = [submit(stepper, seed) for seed in seeds]
+    stepper.scheduler.iterate()
+    with Watch() as watch:
+        stepper.scheduler.iterate()
+    assert not {"item", "_local_scalar_dense", "is_nonzero", "nonzero"} & {
+        each[0]._opname for each in watch.shapes
+    }
+    assert list(map(outcome, stepper.finish(*replies))) == list(map(outcome, alone))
+    assert [len(top) for top in outcome(alone[2])[1]] == [2] * 12
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_one_that_loses_its_lane_goes_on_with_its_penalties(tiny_model, kind, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_BATCH", 2)
+    stepper, penalised = Stepper(tiny_model(kind)), {"frequency_penalty": 2, "max_new_tokens": 30}
+    (unbroken,) = stepper.finish(stepper.submit([5, 6], **penalised))
+    displaced = stepper.submit([5, 6], **penalised)
+    for _ in range(15):
+        stepper.scheduler.iterate()
+    stepper.finish(
+        *(stepper.submit([own], priority=1, presence_penalty=1, max_new_tokens=20) for own in (8, 9))
+    )
+    assert not displaced.done()
+    assert stepper.finish(displaced)[0]["output_ids"] == unbroken["output_ids"]
+
+
+def test_adapters_share_a_pass_and_one_that_has_diverged_spoils_no_other(tiny_model, tmp_path):
+    stepper, models = Stepper(tiny_model("llama")), {None: tiny.load(tiny_model("llama"))}
+    for seed, name in enumerate(["sound", "down", "up"]):
+        models[name] = tiny.make_adapter(tmp_path / name, tiny_model("llama"), seed)
+        weights = load_file(file := tmp_path / name / "adapter_model.safetensors")
+        for key in weights:
+            if {"down": "lora_A", "up": "lora_B"}.get(name, "none") in key:
+                weights[key] = torch.full_like(weights[key], torch.inf)
+        save_file(weights, file)
+        stepper.finish(stepper.scheduler.load_adapter(name, tmp_path / name))
+    replies = {name: stepper.submit(PREAMBLE, name, max_new_tokens=3) for name in models}
+    for name in (None, "sound"):
+        assert_greedy(*stepper.finish(replies[name]), models[name], PREAMBLE)
+    assert ["diverged" in str(replies[name].exception()) for name in ("down", "up")] == [True, True]
+    assert stepper.passes == [3 * len(PREAMBLE), 2, 2]
+
+
+def test_a_step_runs_no_more_python_after_a_long_context_than_after_a_short_one(tiny_model):
+    def lines_of_a_step(context):
+        stepper, lines = Stepper(tiny_model("llama"), 2**16, tokens_per_pass=2**16), []
+        stepper.model.tree_states = lambda tokens, _: torch.ones(len(tokens), 64)
+        for own in range(4):
+            stepper.submit([own] * context)
+        for _ in range(3):
+            stepper.scheduler.iterate()
+
+        def trace(*_):
+            lines.append(1)
+            return trace
+
+        tracemalloc.start()
+        sys.settrace(trace)
+        stepper.scheduler.iterate()
+        sys.settrace(None)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return len(lines), peak
+
+    (short, few_bytes), (long, more_bytes) = map(lines_of_a_step, (1000, 16000))
+    assert (long, more_bytes < 1.2 * few_bytes) == (short, True)
