@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from arbor.modeling.adapters import Adapter, matrix_shapes
+from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 
@@ -31,7 +32,7 @@ class AdapterSlot:
         # The adapters that it holds, and for each column of the rank the number of its own.
         self.numbers: WeakKeyDictionary[Adapter, int] = WeakKeyDictionary()
         self._owners = torch.zeros(rank, dtype=torch.int64, device=model.device)
-        self.mixes = mixes
+        self._model, self.mixes = model, mixes
 
     def fill(self, adapters: Collection[Adapter]) -> None:
         targets, first = [matrix for pair in self.adapter.matrices.values() for matrix in pair], 0
@@ -47,10 +48,11 @@ class AdapterSlot:
         owners = np.repeat(np.arange(len(adapters)), [adapter.rank for adapter in adapters])
         self._owners[: len(owners)] = send(owners, self._owners.device)
 
-    def assign(self, numbers: Tensor) -> None:
-        """Says for each token of the next products whose it is."""
+    def use_for(self, numbers: Indices | Tensor) -> None:
+        """Set the model to compute these adapters, for tokens that belong to those of these numbers."""
+        self._model.adapter = self.adapter
         if self.mixes:
-            self.adapter.foreign = numbers[:, None] != self._owners
+            self.adapter.foreign = send(numbers, self._owners.device)[:, None] != self._owners
 
 
 class AdapterSlots:

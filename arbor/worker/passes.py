@@ -45,10 +45,8 @@ class Passes:
         """Gives the final hidden state of each token, and then any of padding."""
         tokens, paths = row.fields.shape[1], self._model.fast_paths
         if GRAPHS in paths.proven:
-            size, graphs = (
-                next(each for each in STEP_SIZES if each >= tokens),
-                self._graphs.setdefault(adapters, {}),
-            )
+            size = next(each for each in STEP_SIZES if each >= tokens)
+            graphs = self._graphs.setdefault(adapters, {})
             try:
                 graphs[size] = inputs, replay = graphs.get(size) or self._capture(size, adapters)
             except Exception as error:
@@ -108,8 +106,7 @@ class Passes:
         slots = inputs[SLOT]
         if self.table.on_device is not None:
             self.table.on_device[inputs[LANE], inputs[POSITION]] = slots.int()
-        self._model.adapter = adapters.adapter
-        adapters.assign(inputs[OWNER])
+        adapters.use_for(inputs[OWNER])
         return self._model.tree_states(inputs[TOKEN], TreePass(attention, store, recurrence))
 
     def _sent(self, row: Row) -> Tensor:

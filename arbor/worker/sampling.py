@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from arbor.modeling.blocks import Indices
 from arbor.modeling.grammars import next_masks, restricted
 from arbor.modeling.tensors import send
+from arbor.protocol.tokens import Floats
 from arbor.worker.sequence import MAX_BATCH, Sequence
 
 _STRETCH = 256
-_OPTIONS = _TEMPERATURE, _GREEDY, _TOP_K, _TOP_P, _MIN_P, _FREQUENCY, _PRESENCE, _REPETITION, _TOP = range(9)
+# The columns of a lane's options.
+_TEMPERATURE, _GREEDY, _TOP_K, _TOP_P, _MIN_P, _TOP_LOGPROBS, _FREQUENCY, _PRESENCE, _REPETITION = range(9)
 _PENALTIES, _NO_PENALTIES = slice(_FREQUENCY, _REPETITION + 1), (0, 0, 1)
 
 
@@ -24,7 +25,7 @@ class Drawn(NamedTuple):
 
     lanes: Indices
     tokens: Indices
-    logprobs: NDArray[np.float32]
+    logprobs: Floats
 
 
 class Sampler:
@@ -32,7 +33,7 @@ class Sampler:
 
     def __init__(self, vocabulary: int, device: torch.device) -> None:
         self._vocabulary, self._device = vocabulary, device
-        self._options = np.zeros((MAX_BATCH, len(_OPTIONS)), np.float32)
+        self._options = np.zeros((MAX_BATCH, _REPETITION + 1), np.float32)
 
     def begin(self, sequence: Sequence) -> None:
         """For a sequence that has just got its lane."""
@@ -42,7 +43,7 @@ class Sampler:
         options[[_TEMPERATURE, _GREEDY]] = 1 if params.greedy else params.temperature, params.greedy
         options[[_TOP_K, _TOP_P, _MIN_P]] = truncation
         options[_PENALTIES] = params.frequency_penalty, params.presence_penalty, params.repetition_penalty
-        options[_TOP] = min(sequence.request.top_logprobs_num, self._vocabulary)
+        options[_TOP_LOGPROBS] = min(sequence.request.top_logprobs_num, self._vocabulary)
         if (options[_PENALTIES] != _NO_PENALTIES).any():
             counts = np.bincount(np.array(sequence.output, np.int64), minlength=self._vocabulary)
             self._counts[sequence.lane] = send(counts, self._device)
@@ -54,45 +55,29 @@ class Sampler:
         # [rows, 1] for each option, and then the draws.
         columns = send(np.column_stack([options, draws]).T[..., None], self._device, torch.float32)
 
-        penalised = self._rows(lanes, (options[:, _PENALTIES] != _NO_PENALTIES).any(1))
-        if penalised is not None:
-            rows, own_lanes = penalised
+        penalised = np.flatnonzero((options[:, _PENALTIES] != _NO_PENALTIES).any(1))
+        if len(penalised):
+            rows, own_lanes = send(np.stack([penalised, lanes[penalised]]), self._device)
             logits[rows] = _penalised(logits[rows], self._counts[own_lanes], *columns[_PENALTIES, rows])
-        matchers = [sequence.matcher for sequence in sequences]
-        logits = restricted(logits, next_masks(matchers, self._device))
+        logits = restricted(logits, next_masks([sequence.matcher for sequence in sequences], self._device))
         probabilities = logits.div_(columns[_TEMPERATURE]).softmax(-1)
-
-        if options[:, _MIN_P].any():
-            probabilities.masked_fill_(
-                probabilities < columns[_MIN_P] * probabilities.amax(-1, keepdim=True), 0
-            )
-        truncated = (options[:, _TOP_K] < self._vocabulary) | (options[:, _TOP_P] < 1)
-        if (chosen := self._rows(lanes, truncated)) is not None:
-            rows, most = chosen[0], int(options[truncated, _TOP_K].max())
-            probabilities[rows] = _truncated(probabilities[rows], most, *columns[_TOP_K : _TOP_P + 1, rows])
+        _truncate(probabilities, options, columns)
         tokens = _draw(probabilities, columns[-1])
         if options[:, _GREEDY].any():
             tokens = probabilities.argmax(-1, keepdim=True).where(columns[_GREEDY] > 0, tokens)
-        if penalised is not None:
-            rows, own_lanes = penalised
+        if len(penalised):
             self._counts[own_lanes, tokens[rows, 0]] += 1
 
-        top = int(options[:, _TOP].max())
         results = [tokens, probabilities.gather(-1, tokens).log()]
-        results += logits.log_softmax(-1).topk(top) if top else []
+        if most := int(options[:, _TOP_LOGPROBS].max()):
+            results += logits.log_softmax(-1).topk(most)
         # Any id is exact in fp32, so one copy brings everything back.
         on_host = torch.cat(results, dim=1).cpu().numpy()
         drawn = Drawn(lanes, on_host[:, 0].astype(np.int64), on_host[:, 1])
         _append(sequences, drawn)
-        for row in np.flatnonzero(options[:, _TOP]):
-            values, ids = on_host[row, 2:].reshape(2, -1)[:, : int(options[row, _TOP])].tolist()
-            pairs = zip(values, map(int, ids), strict=True)
-            sequences[row].top_logprobs.append([pair for pair in pairs if pair[0] > -math.inf])
+        for row in np.flatnonzero(options[:, _TOP_LOGPROBS]):
+            _append_top_logprobs(sequences[row], *on_host[row, 2:].reshape(2, -1))
         return drawn
-
-    def _rows(self, lanes: Indices, wanted: NDArray[np.bool_]) -> Tensor | None:
-        """The rows of the batch that are wanted, if any, and their lanes."""
-        return send(np.stack([np.flatnonzero(wanted), lanes[wanted]]), self._device) if wanted.any() else None
 
     @cached_property
     def _counts(self) -> Tensor:
@@ -101,13 +86,17 @@ class Sampler:
 
 
 def _append(sequences: list[Sequence], drawn: Drawn) -> None:
-    for sequence, token, logprob in zip(
-        sequences, drawn.tokens.tolist(), drawn.logprobs.tolist(), strict=True
-    ):
+    tokens, logprobs = drawn.tokens.tolist(), drawn.logprobs.tolist()
+    for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
         if sequence.matcher:
             sequence.matcher.advance(token)
+
+
+def _append_top_logprobs(sequence: Sequence, logprobs: Floats, tokens: Floats) -> None:
+    pairs = zip(logprobs[: sequence.request.top_logprobs_num].tolist(), map(int, tokens), strict=False)
+    sequence.top_logprobs.append([pair for pair in pairs if pair[0] > -math.inf])
 
 
 def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
@@ -124,7 +113,8 @@ def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
 
 def _pick(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For shares of the total in (0, 1]: the entry there, that point of the cumulative sum, and the sum."""
-    cumulative = weights.cumsum(-1)
+    # A GPU sums in a tree. In fp32, its rounding would now and then give a token that is ruled out a share.
+    cumulative = weights.cumsum(-1, dtype=torch.float64 if weights.is_cuda else None)
     points = shares * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points).clamp_(max=weights.shape[1] - 1), points, cumulative
 
@@ -137,8 +127,16 @@ def _penalised(
     return torch.where(lowered < 0, lowered * repetition, lowered / repetition).where(counts > 0, logits)
 
 
-def _truncated(probabilities: Tensor, most: int, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Zeroes what top-k and top-p rule out. As in SGLang, top-p counts the mass before top-k."""
-    kept, tokens = probabilities.topk(most)
-    beyond = (torch.arange(most, device=kept.device) >= top_k) | (kept.cumsum(-1) - kept > top_p)
-    return torch.zeros_like(probabilities).scatter_(-1, tokens, kept.masked_fill_(beyond, 0))
+def _truncate(probabilities: Tensor, options: Floats, columns: Tensor) -> None:
+    """Zero what min-p, top-k and top-p rule out. As in SGLang, top-p counts the mass before top-k."""
+    if options[:, _MIN_P].any():
+        least = columns[_MIN_P] * probabilities.amax(-1, keepdim=True)
+        probabilities.masked_fill_(probabilities < least, 0)
+    # Sorting is slow, so only the rows that need it are sorted.
+    wanted = np.flatnonzero((options[:, _TOP_K] < probabilities.shape[1]) | (options[:, _TOP_P] < 1))
+    if len(wanted):
+        rows, most = send(wanted, probabilities.device), int(options[wanted, _TOP_K].max())
+        kept, tokens = probabilities[rows].topk(most)
+        beyond_k = torch.arange(most, device=kept.device) >= columns[_TOP_K, rows]
+        kept.masked_fill_(beyond_k | (kept.cumsum(-1) - kept > columns[_TOP_P, rows]), 0)
+        probabilities.index_fill_(0, rows, 0)[rows[:, None], tokens] = kept

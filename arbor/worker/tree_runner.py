@@ -10,7 +10,7 @@ from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.recurrence import Handover
 from arbor.modeling.tensors import send
-from arbor.worker.adapter_slots import AdapterSlots
+from arbor.worker.adapter_slots import AdapterSlot, AdapterSlots
 from arbor.worker.passes import Passes
 from arbor.worker.prefill import Prefill
 from arbor.worker.prefix_cache import Node, PrefixCache
@@ -48,30 +48,24 @@ class TreeRunner:
         while self._cache.available < len(self._decoding):
             self.release(self._last_running())
         prefill = self._read_prompts(batch) if len(self._decoding) < len(batch) else None
+        prompts, ending = (prefill.branches, prefill.ready) if prefill else ({}, {})
         decoding = list(self._decoding)
         next_tokens = self._next_tokens(decoding)
-        prompts, ending = (prefill.branches, prefill.ready) if prefill else ({}, {})
-        sequences, ready = [*prompts, *decoding], [*ending, *decoding]
+        row, adapters = self._row([*prompts, *decoding], [*prompts.values(), next_tokens])
 
-        counts = [fields.shape[1] for fields in prompts.values()] + [1] * len(decoding)
-        row = Row(np.concatenate([*prompts.values(), next_tokens], axis=1), np.cumsum([0, *counts]))
-        adapters = self._adapters.holding({sequence.adapter: None for sequence in sequences})
-        if adapters.mixes:
-            row.fields[OWNER] = np.repeat([adapters.numbers[each.adapter] for each in sequences], counts)
+        # Where the sequences that are ready have their last tokens in the row.
         places = np.arange(row.bounds[-1] - len(decoding), row.bounds[-1])
         if prefill:
-            hidden = self._passes.prefill(row, adapters, self._handover(prefill, next_tokens))
             places = np.concatenate([np.array([*ending.values()], np.int64), places])
+            hidden = self._passes.prefill(row, adapters, self._handover(prefill, next_tokens))
             hidden = hidden.index_select(0, send(places, hidden.device))
             self._decoding.update(dict.fromkeys(ending))
         else:
             hidden = self._passes.step(row, adapters)[: len(decoding)]
-        if not ready:
+        if not len(places):
             return None
-        if adapters.mixes:
-            adapters.assign(send(row.fields[OWNER, places], hidden.device))
-        self._model.adapter = adapters.adapter  # A graph's replay does not set it.
-        return ready, self._model.logits(hidden)
+        adapters.use_for(row.fields[OWNER, places])
+        return [*ending, *decoding], self._model.logits(hidden)
 
     def release(self, sequence: Sequence) -> None:
         if not (node := self._held.pop(sequence, None)):
@@ -140,6 +134,15 @@ class TreeRunner:
         self._table.extend_paths(lanes, fields[POSITION], fields[SLOT])
         self._lengths[lanes] += 1
         return fields
+
+    def _row(self, sequences: list[Sequence], parts: list[Indices]) -> tuple[Row, AdapterSlot]:
+        """`parts` has the fields of each prompt, and then those of all the decoding sequences' tokens."""
+        counts = [part.shape[1] for part in parts[:-1]] + [1] * parts[-1].shape[1]
+        row = Row(np.concatenate(parts, axis=1), np.cumsum([0, *counts]))
+        adapters = self._adapters.holding({sequence.adapter: None for sequence in sequences})
+        if adapters.mixes:
+            row.fields[OWNER] = np.repeat([adapters.numbers[each.adapter] for each in sequences], counts)
+        return row, adapters
 
     def _handover(self, prefill: Prefill, next_tokens: Indices) -> Handover | None:
         if not self._model.recurrent:
