@@ -38,7 +38,7 @@ from arbor.sampling.models.outline import Outline, outline_of
 from arbor.sampling.workers.engines import engines_for
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
-from arbor.worker.passes import GRAPHS
+from arbor.worker.forward_passes import GRAPHS
 from arbor.worker.row import KERNEL
 from scripts import plans, published
 from scripts.bench import machine

@@ -22,7 +22,7 @@ class CheckedWorker:
 
     @property
     def graphs(self) -> int:
-        return sum(map(len, self._scheduler._runner._passes._graphs.values()))
+        return len(self._scheduler._runner._passes._graphs)
 
     def load_adapter(self, name: str, seed: int) -> None:
         folder = self._folder.with_name(f"{self._folder.name}-{seed}")

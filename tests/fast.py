@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from arbor.modeling import compiling, tensors
 from arbor.modeling.attention import softmax_beside
-from arbor.worker import attention_kernel, passes, scheduler
+from arbor.worker import attention_kernel, forward_passes, scheduler
 
 aten = torch.ops.aten
 # On a GPU, these wait for the device or copy from the host. A capture can do neither.
@@ -29,7 +29,7 @@ def turn_on(monkeypatch, backend="aot_eager"):
     compiling.compiled.cache_clear()
     torch.compiler.reset()
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(passes, "Recorder", Recorder)
+    monkeypatch.setattr(forward_passes, "GraphRecorder", GraphRecorder)
     monkeypatch.setattr(scheduler, "packed_products", lambda *_: {})
     for name in ("_attend", "_join"):
         monkeypatch.setattr(attention_kernel, name, _TapedKernel(getattr(attention_kernel, name)))
@@ -136,7 +136,7 @@ class _TapedKernel:
         self._kernel[grid](*arguments, **options)
 
 
-class Recorder:
+class GraphRecorder:
     def __init__(self, device):
         self.side_stream = torch.cpu.Stream()
         # Each function that it was given.

@@ -169,7 +169,8 @@ def _described(plan: RunPlan, model: Outline, changes: Changes, reason: str) -> 
         True,
         reason,
         changes,
-        options | {"micro_batch_tokens": batches.tokens, "gradient_checkpointing": batches.recomputed > 0},
+        options
+        | {"micro_batch_tokens": batches.tokens, "gradient_checkpointing": batches.checkpoints_some_layers},
         workers.setup.engine.name,
         plan.workload.dtype,
         workers.cache_tokens,

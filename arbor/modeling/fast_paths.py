@@ -48,6 +48,9 @@ class FastPaths:
             self.proven.add(name)
             try:
                 trial()
+            except torch.OutOfMemoryError:  # It says nothing about the path.
+                self.proven.discard(name)
+                raise
             except Exception as error:
                 self.give_up(name, error)
 

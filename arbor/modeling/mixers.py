@@ -19,7 +19,7 @@ from transformers.activations import ACT2FN
 
 from arbor.modeling.attention import Scoring
 from arbor.modeling.compiling import for_any_length
-from arbor.modeling.generation import Generation
+from arbor.modeling.stretches import Stretches
 from arbor.modeling.tree_pass import TreePass, under_way
 
 TREE_ATTENTION = "arbor_tree"
@@ -120,13 +120,13 @@ def _delta_rule(
             return _delta_step(states, *inputs, normalises=options.get("use_qk_l2norm_in_kernel", False))
         return call(chunked.plain, states, *inputs, chunk_size=_chunk_size(inputs[0], 64))
 
-    def fused_chunks(kernel: Kernel, generation: Generation, states: Tensor | None, *inputs: Tensor) -> Any:
+    def fused_chunks(kernel: Kernel, generation: Stretches, states: Tensor | None, *inputs: Tensor) -> Any:
         output, final = call(kernel, states, *(each[None] for each in inputs), **generation.for_fla)
         return output.squeeze(0), final
 
-    def scan(generation: Generation, *inputs: Any) -> Any:
-        # The stepwise kernel has no backward pass.
-        if generation.lengths.max() == 1 and not torch.is_grad_enabled():
+    def scan(generation: Stretches, *inputs: Any) -> Any:
+        # Only the worker takes the stepwise kernel, which has no backward pass.
+        if generation.lengths.max() == 1 and torch.is_inference_mode_enabled():
             fused = stepwise.fused and partial(generation.side_by_side, partial(call, stepwise.fused))
         else:
             fused = chunked.fused and partial(fused_chunks, chunked.fused, generation)

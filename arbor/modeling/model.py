@@ -139,12 +139,13 @@ class LanguageModel:
     def head_outputs(self, states: Tensor) -> Tensor:
         head = self.head
         rounded: Tensor = head(states)
-        if not self.fp32_head or rounded.dtype == torch.float32 or head in self.adapter.matrices:
+        if not self.fp32_head or rounded.dtype == torch.float32:
             return rounded
         # Kernels sum in fp32 and round last, so a second product that subtracts the first gives what rounding
         # lost. That needs no fp32 copy of the head, and no gradient of its own.
         with torch.no_grad():
-            product = rounded if head.bias is None else rounded - head.bias.to(rounded)
+            is_bare = head.bias is None and head not in self.adapter.matrices
+            product = rounded if is_bare else states.to(rounded.dtype) @ head.weight.to(rounded.dtype).T
             lost = torch.addmm(product, states, head.weight.T, beta=-1)
         return rounded.float() + lost
 

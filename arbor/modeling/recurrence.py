@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from arbor.modeling.blocks import Branch
-from arbor.modeling.generation import Generation
+from arbor.modeling.stretches import Stretches
 from arbor.modeling.tensors import send
 
 # Takes a generation, the states before its stretches or None at the roots, and its inputs. Gives the
@@ -66,7 +66,7 @@ class _ScanPlan:
     rows: Tensor
     places: Tensor
     # Each with its parents' places among the states that it can go on from, unless it begins at the roots.
-    generations: list[tuple[Generation, Tensor | None]]
+    generations: list[tuple[Stretches, Tensor | None]]
     # The places of the wanted states among those of all stretches.
     wanted: Tensor
 
@@ -128,9 +128,7 @@ class TreeRecurrence:
         generations, ordered, earlier = [], list[_Stretch](), list(self._handover.resumed)
         for number, stretches in sorted(members.items()):
             parents = _places([each.parent for each in stretches], earlier, device) if number else None
-            generations.append(
-                (Generation(np.array([len(each.rows) for each in stretches]), device), parents)
-            )
+            generations.append((Stretches(np.array([len(each.rows) for each in stretches]), device), parents))
             earlier = ([] if number else earlier) + [each.end for each in stretches]
             ordered += stretches
         rows = np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in ordered])

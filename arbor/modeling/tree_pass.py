@@ -32,7 +32,7 @@ class RowAttention(Protocol):
 class TreePass:
     """A *mixer* is one use of attention, a convolution or a recurrence. They are numbered as they come."""
 
-    # Those of the model that makes the pass.
+    # The model sets its fast paths here as it begins the pass.
     fast_paths: FastPaths
 
     def __init__(

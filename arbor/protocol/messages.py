@@ -145,6 +145,8 @@ class Create(_Operation):
     saved_by_checkpointing: float = 0.75
     # Python's time for a pass of any size, in tokens that the device computes meanwhile.
     overhead_tokens: int = 0
+    # `held_tokens` counts on fast paths, whose activations take this share of the plain paths' memory.
+    memory_of_fast_paths: float = 1.0
 
 
 class Forward(_Operation):

@@ -59,7 +59,7 @@ class Learner(ABC):
             bf16=plan.workload.dtype == "bfloat16",
             max_staleness=planner.max_staleness(options),
             max_context_length=options.context_within(model.context_length),
-            gradient_checkpointing=batches.recomputed > 0,
+            gradient_checkpointing=batches.checkpoints_some_layers,
             micro_batch_tokens=batches.tokens,
         )
         self._recovery = Recovery(journal, self._trainer, self._folders, self._replay)

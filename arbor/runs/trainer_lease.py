@@ -168,7 +168,7 @@ class TrainerLease:
     def use_less_memory(self) -> None:
         """From the next `reset` on."""
         planned = self.planned_batches
-        self._batches = MicroBatches(max(1, planned.tokens // 4), planned.recomputed > 0)
+        self._batches = MicroBatches(max(1, planned.tokens // 4), planned.checkpoints_some_layers)
 
     async def replace_if_dead(self) -> None:
         if self._trainer.failure.done():

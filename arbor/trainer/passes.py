@@ -59,9 +59,10 @@ class Pass:
         Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
         cannot do so, since the others would be left waiting in a collective.
         """
-        policy, slower, warnings = self._policy, self._rehearse_once(), list[str]()
+        policy, slower, warnings = self._policy, list[str](), list[str]()
         while True:
             try:
+                slower += self._rehearse_once()
                 with policy.optimizer.accumulating() if self._backward else nullcontext():
                     result = yield from self._attempt(self._pack(policy.settings))
                 return replace(result, warnings=slower + warnings)
@@ -85,9 +86,9 @@ class Pass:
         model, policy = self._model(), self._policy
         if self._scorer in policy.rehearsed or not model.has_fast_paths:
             return []
-        policy.rehearsed.add(self._scorer)
         with policy.base.autocast():
             rehearse(model, self._scorer == "policy", self._logits_per_chunk())
+        policy.rehearsed.add(self._scorer)
         return model.fast_paths.warnings("training")
 
     def _logits_per_chunk(self) -> int:
@@ -201,8 +202,11 @@ class Pass:
         copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
         if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
             return 1
-        load, held = max(self._packing.loads[span.first : span.last + 1]), settings.held_tokens
-        return recomputed_share(load, held or settings.micro_batch_tokens, settings.saved_by_checkpointing)
+        held, model = settings.held_tokens or settings.micro_batch_tokens, self._model()
+        if not model.has_fast_paths or model.fast_paths.faults:
+            held = int(held * settings.memory_of_fast_paths)
+        load = max(self._packing.loads[span.first : span.last + 1])
+        return recomputed_share(load, held, settings.saved_by_checkpointing)
 
     def _go_backward(self, outputs: list[Tensor], gradients: list[Tensor], piece: Piece) -> None:
         if self._policy.base.dtype == torch.float16:

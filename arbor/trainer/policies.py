@@ -107,7 +107,7 @@ class Policy(ABC):
         self.parameters = parameters
         self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)
         self._teacher = Teacher(base, settings.teacher) if settings.teacher else None
-        # Those whose fast paths have been proven with this policy's settings.
+        # The scorers whose models have proven their fast paths with this policy's settings.
         self.rehearsed: set[Scorer] = set()
 
     def model_of(self, scorer: Scorer) -> LanguageModel:

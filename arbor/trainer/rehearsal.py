@@ -19,12 +19,14 @@ _TOKENS = 3 + np.arange(_ENDS[-1]) % 29
 _BRANCHES = [Branch(np.arange(_ENDS[0]), _ENDS[0])] + [
     Branch(np.r_[:_PROMPT, start:end], end - start) for start, end in pairwise(_ENDS)
 ]
+# Enough rows of logits to fill a GPU, for which the compiler then makes one kernel and not several.
+_MOST_ROWS = 300
 
 
 def rehearse(model: LanguageModel, trains: bool, logits_per_chunk: int) -> None:
     """It changes no gradient, since only the fast paths themselves go backward."""
     recompute_layers(model, 1)  # To keep within the least memory that a step may have.
-    rows = min(len(_TOKENS), max(2, logits_per_chunk // model.config.vocab_size))
+    rows = min(_MOST_ROWS, max(2, logits_per_chunk // model.config.vocab_size))
     # Without gradients out here, a sharded model expects no backward pass.
     with model.fast_paths.proving(), torch.no_grad():
         for with_gradients in (True, False) if trains else (False,):

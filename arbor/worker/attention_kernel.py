@@ -31,7 +31,7 @@ def _attend(
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `outputs`, [tokens, heads, splits, size], and with several splits the logs of their `totals`."""
+    """Writes `outputs`, [tokens, heads, splits, size], and for `_join` the logs of their `totals`."""
     tile, key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first = tl.load(bounds + tile)
     count = (tl.load(bounds + tile + 1) - first).to(tl.int32)
@@ -121,11 +121,11 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, tiles:
     """Queries are [tokens, heads, size], and keys and values [slots, key heads, size]."""
     (tokens, heads, key_size), (_, key_heads, value_size) = query.shape, values.shape
     count, group = len(tiles.bounds) - 1, heads // key_heads
-    wanted_splits = _PROGRAMS_TO_FILL_A_GPU // (count * key_heads) if tiles.tokens == 1 else 1
-    splits = min(max(wanted_splits, 1), _MOST_SPLITS)
     parts = output = query.new_empty(tokens, heads, value_size)
-    totals = None
-    if splits > 1:
+    splits, totals = 1, None
+    # Even with a single split, so that the kernel which was proven serves every size of batch.
+    if tiles.tokens == 1:
+        splits = min(max(_PROGRAMS_TO_FILL_A_GPU // (count * key_heads), 1), _MOST_SPLITS)
         parts = query.new_empty(tokens, heads, splits, value_size, dtype=torch.float32)
         totals = parts.new_empty(tokens, heads, splits)
 
@@ -141,7 +141,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, tiles:
         key_heads, group, key_size, value_size, rows, block, key_width, value_width,
         num_warps=8 if rows * value_width >= 2**14 else 4,
     )  # fmt: skip
-    if splits > 1:
+    if totals is not None:
         _join[tokens * heads,](parts, totals, output, splits, value_size, value_width, _MOST_SPLITS)
     return output
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Recorder:
+class GraphRecorder:
     def __init__(self, device: torch.device) -> None:
         # A capture cannot use the default stream. The other is for work that may run beside the rest.
         self._stream, self.side_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)

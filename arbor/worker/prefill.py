@@ -22,7 +22,7 @@ class Prefill:
         self.ready: dict[Sequence, int] = {}
         # For each slot that it computes, 1 more than its place in the row.
         self._places, self.tokens = np.zeros(capacity, np.int32), 0
-        # For `RecurrentStates.handover`.
+        # The places of the recurrent states that it reads by slot, and the slots of those it writes by place.
         self.resumed: dict[int, int] = {}
         self._wanted: dict[int, int] = {}
         # Slots whose states to cache, and whether another prompt is likely to go on from just there.
@@ -64,7 +64,8 @@ class Prefill:
             self.resumed[parent] = states.resume(parent)
         elif 0 < start < prompt:
             self._marks[parent] = True
-        # Others often branch where this prompt leaves the cache. An equal one goes on from its last but one.
+        # Other prompts often branch where this one leaves the cache, and an equal prompt needs the state
+        # before its last token.
         likely = {cached, prompt - 1}
         for depth in {*likely, *range(0, len(path) + 1, self._state_every)}:
             if start < depth <= min(len(path), prompt - 1):

@@ -1,5 +1,6 @@
 """The worker's proof at load: made-up sequences go through its fast paths, and through the plain ones."""
 
+import gc
 from concurrent.futures import Future
 
 import torch
@@ -10,7 +11,7 @@ from arbor.modeling.fast_paths import PROBE_TOKENS, require_agreement
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.small_operations import compile_small_operations
 from arbor.modeling.tensors import empty_cache
-from arbor.worker.passes import GRAPHS
+from arbor.worker.forward_passes import GRAPHS
 from arbor.worker.row import KERNEL
 from arbor.worker.sequence import GenerateRequest, SamplingParams, Sequence
 from arbor.worker.tree_runner import TreeRunner
@@ -27,6 +28,7 @@ def prove_fast_paths(model: LanguageModel) -> None:
     if KERNEL in paths.proven:
         paths.prove(GRAPHS, lambda: require_agreement(_logits(model, adapter), expected, model.dtype))
     model.adapter = Adapter()
+    gc.collect()  # The probes' caches and graphs.
     empty_cache(model.device)
 
 

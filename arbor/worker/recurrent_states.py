@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from arbor.modeling.blocks import Indices
-from arbor.modeling.generation import Generation
 from arbor.modeling.recurrence import Convolution, Handover, Scan
+from arbor.modeling.stretches import Stretches
 from arbor.modeling.tensors import send
 from arbor.worker.sequence import SPARE_LANE
 
@@ -94,7 +94,7 @@ class StepRecurrence:
     places: Tensor
 
     def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor:
-        generation = Generation(np.ones(len(self.places), np.int64), self.places.device)
+        generation = Stretches(np.ones(len(self.places), np.int64), self.places.device)
         output, after = scan(generation, self.states.read(mixer, self.places), *inputs)
         self.states.write(mixer, self.places, after)
         return output

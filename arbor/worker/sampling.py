@@ -14,7 +14,9 @@ from arbor.modeling.tensors import send
 from arbor.protocol.tokens import Floats
 from arbor.worker.sequence import MAX_BATCH, Sequence
 
-_STRETCH = 256
+_SEGMENT = 256
+# A sort takes some 30 bytes for each logit.
+_ROWS_PER_SORT = 64
 # The columns of a lane's options.
 _TEMPERATURE, _GREEDY, _TOP_K, _TOP_P, _MIN_P, _TOP_LOGPROBS, _FREQUENCY, _PRESENCE, _REPETITION = range(9)
 _PENALTIES, _NO_PENALTIES = slice(_FREQUENCY, _REPETITION + 1), (0, 0, 1)
@@ -28,7 +30,7 @@ class Drawn(NamedTuple):
     logprobs: Floats
 
 
-class Sampler:
+class BatchSampler:
     """As in SGLang, logprobs come after penalties and temperature, and before min-p, top-k and top-p."""
 
     def __init__(self, vocabulary: int, device: torch.device) -> None:
@@ -100,15 +102,15 @@ def _append_top_logprobs(sequence: Sequence, logprobs: Floats, tokens: Floats) -
 
 
 def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
-    """Invert the cumulative sum, first by stretches and then within one. Summing it whole is far slower."""
-    width = math.gcd(probabilities.shape[1], _STRETCH)
-    stretches = probabilities.unflatten(1, (-1, width))
-    weights = stretches.sum(-1)
-    stretch, point, cumulative = _pick(weights, draws)
-    share = 1 - (cumulative.gather(-1, stretch) - point) / weights.gather(-1, stretch)
+    """Invert the cumulative sum, first by segments and then within one. Summing it whole is far slower."""
+    width = math.gcd(probabilities.shape[1], _SEGMENT)
+    segments = probabilities.unflatten(1, (-1, width))
+    weights = segments.sum(-1)
+    segment, point, cumulative = _pick(weights, draws)
+    share = 1 - (cumulative.gather(-1, segment) - point) / weights.gather(-1, segment)
     first = torch.arange(0, weights.numel(), weights.shape[1], device=weights.device)
-    within = stretches.flatten(0, 1).index_select(0, first + stretch[:, 0])
-    return _pick(within, share.clamp_(min=1e-7))[0].add_(stretch, alpha=width)
+    within = segments.flatten(0, 1).index_select(0, first + segment[:, 0])
+    return _pick(within, share.clamp_(min=1e-7))[0].add_(segment, alpha=width)
 
 
 def _pick(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,8 +136,9 @@ def _truncate(probabilities: Tensor, options: Floats, columns: Tensor) -> None:
         probabilities.masked_fill_(probabilities < least, 0)
     # Sorting is slow, so only the rows that need it are sorted.
     wanted = np.flatnonzero((options[:, _TOP_K] < probabilities.shape[1]) | (options[:, _TOP_P] < 1))
-    if len(wanted):
-        rows, most = send(wanted, probabilities.device), int(options[wanted, _TOP_K].max())
+    for first in range(0, len(wanted), _ROWS_PER_SORT):
+        some = wanted[first : first + _ROWS_PER_SORT]
+        rows, most = send(some, probabilities.device), int(options[some, _TOP_K].max())
         kept, tokens = probabilities[rows].topk(most)
         beyond_k = torch.arange(most, device=kept.device) >= columns[_TOP_K, rows]
         kept.masked_fill_(beyond_k | (kept.cumsum(-1) - kept > columns[_TOP_P, rows]), 0)

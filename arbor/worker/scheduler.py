@@ -19,12 +19,12 @@ from arbor.modeling.adapters import Adapter, Product, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
-from arbor.worker.adapter_slots import is_finite
+from arbor.worker.adapter_buffers import is_finite
 from arbor.worker.prepacking import packed_products, use_products
 from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.proof import prove_fast_paths
 from arbor.worker.runners import RowRunner, Runner
-from arbor.worker.sampling import Sampler
+from arbor.worker.sampling import BatchSampler
 from arbor.worker.sequence import MAX_BATCH, SPARE_LANE, GenerateRequest, Sequence
 from arbor.worker.stopping import Stopping
 from arbor.worker.tree_runner import TOKENS_PER_PASS, TreeRunner
@@ -60,7 +60,7 @@ class Scheduler:
         end_tokens = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
         self._stopping = Stopping(tokenizer, end_tokens - {None}, model.config.vocab_size)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
-        self._sampler = Sampler(model.config.vocab_size, model.device)
+        self._sampler = BatchSampler(model.config.vocab_size, model.device)
         use_products(model, packed_products(model, model.module.state_dict()))
         if model.has_fast_paths:
             prove_fast_paths(model)

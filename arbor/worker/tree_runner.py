@@ -1,5 +1,6 @@
 """Advancing a batch of sequences as one tree over a shared cache."""
 
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,8 +11,8 @@ from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.recurrence import Handover
 from arbor.modeling.tensors import send
-from arbor.worker.adapter_slots import AdapterSlot, AdapterSlots
-from arbor.worker.passes import Passes
+from arbor.worker.adapter_buffers import AdapterBuffer, AdapterBuffers
+from arbor.worker.forward_passes import ForwardPasses
 from arbor.worker.prefill import Prefill
 from arbor.worker.prefix_cache import Node, PrefixCache
 from arbor.worker.recurrent_states import RecurrentStates
@@ -34,13 +35,16 @@ class TreeRunner:
         # Each running sequence of a hybrid has a recurrent state, and the rest of those are for the cache.
         self._most_running = 3 * states // 4 if model.recurrent else MAX_BATCH
         self._cache = PrefixCache(capacity, self._states.drop)
-        self._passes, self._adapters = Passes(model, capacity, self._states), AdapterSlots(model)
+        self._passes = ForwardPasses(model, capacity, self._states)
+        self._adapters = AdapterBuffers(model, before_growing=self._passes.drop_graphs)
         self._table = self._passes.table
         # Each adapter has a tree of its own, so none can see another's state.
         self._roots: WeakKeyDictionary[Adapter, Node] = WeakKeyDictionary()
         # How far each running sequence holds its tree, and those of them that lack only their newest token.
         self._held: dict[Sequence, Node] = {}
         self._decoding: dict[Sequence, None] = {}
+        # The first that found no room. It is not looked at again until another sequence comes or goes.
+        self._blocked: Sequence | None = None
         # For each lane, how many of its tokens have been computed.
         self._lengths = np.zeros(MAX_BATCH, np.int64)
 
@@ -68,6 +72,7 @@ class TreeRunner:
         return [*ending, *decoding], self._model.logits(hidden)
 
     def release(self, sequence: Sequence) -> None:
+        self._blocked = None
         if not (node := self._held.pop(sequence, None)):
             return
         self._decoding.pop(sequence, None)
@@ -84,10 +89,13 @@ class TreeRunner:
             self._cache.forget(root)
 
     def _read_prompts(self, batch: list[Sequence]) -> Prefill | None:
+        waiting = (sequence for sequence in batch if sequence not in self._decoding)
+        if (first := next(waiting)) is self._blocked:
+            return None
         device, states = self._model.device.type, self._states if self._model.recurrent else None
         prefill = Prefill(self._tokens_per_pass, self._capacity, states, device)
-        for sequence in batch:
-            if sequence not in self._decoding and not (prefill.room and self._read_prompt(sequence, prefill)):
+        for sequence in chain([first], waiting):
+            if not (prefill.room and self._read_prompt(sequence, prefill)):
                 break
         return prefill if prefill.branches else None
 
@@ -99,6 +107,7 @@ class TreeRunner:
         cached, self._lengths[sequence.lane] = node.depth, 0
         if not self._make_room(sequence, len(tokens) - cached + sequence.tokens_to_reserve):
             self.release(sequence)
+            self._blocked = sequence
             return False
         start = prefill.usable(node.path(), len(tokens))
         end = self._lengths[sequence.lane] = min(len(tokens), start + prefill.room)
@@ -135,7 +144,7 @@ class TreeRunner:
         self._lengths[lanes] += 1
         return fields
 
-    def _row(self, sequences: list[Sequence], parts: list[Indices]) -> tuple[Row, AdapterSlot]:
+    def _row(self, sequences: list[Sequence], parts: list[Indices]) -> tuple[Row, AdapterBuffer]:
         """`parts` has the fields of each prompt, and then those of all the decoding sequences' tokens."""
         counts = [part.shape[1] for part in parts[:-1]] + [1] * parts[-1].shape[1]
         row = Row(np.concatenate(parts, axis=1), np.cumsum([0, *counts]))

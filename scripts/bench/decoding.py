@@ -46,13 +46,15 @@ def report(
             f"{sequences} sequences: {1000 * step:.1f} ms a step, or {step / floor:.1f} times the floor of "
             f"{1000 * floor:.1f}; prefill at {tokens / prefill:,.0f} tokens a second"
         )
+    _, step = _sample(scheduler, device, sizes[0], shared, own, top_p=0.95)
+    yield f"{sizes[0]} sequences with top_p: {1000 * step:.1f} ms a step"
 
 
 def _sample(
-    scheduler: Scheduler, device: torch.device, count: int, shared: int, own: int
+    scheduler: Scheduler, device: torch.device, count: int, shared: int, own: int, **options: float
 ) -> tuple[float, float]:
     """The seconds until each sequence has a token, and those of a step from then on."""
-    params, replies = {"max_new_tokens": _NEW, "ignore_eos": True}, []
+    params, replies = {"max_new_tokens": _NEW, "ignore_eos": True} | options, []
     for _ in range(count // _GROUP):
         beginning = random.choices(range(3, 300), k=shared)
         for _ in range(_GROUP):

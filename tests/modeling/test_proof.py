@@ -6,8 +6,8 @@ import transformers
 
 from arbor.errors import InvalidInput
 from arbor.modeling import proof
-from arbor.modeling.generation import Generation
 from arbor.modeling.model import LanguageModel
+from arbor.modeling.stretches import Stretches
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -33,9 +33,9 @@ def test_a_recurrence_that_arbor_does_not_know_takes_rows_even_if_its_logits_see
 
 
 def test_a_kernel_that_drops_the_state_it_is_given_is_found_out(tiny_model, monkeypatch, caplog):
-    side_by_side = Generation.side_by_side
+    side_by_side = Stretches.side_by_side
     monkeypatch.setattr(
-        Generation, "side_by_side", lambda self, kernel, _, *x: side_by_side(self, kernel, None, *x)
+        Stretches, "side_by_side", lambda self, kernel, _, *x: side_by_side(self, kernel, None, *x)
     )
     assert not LanguageModel(tiny_model("qwen3_5_text"), torch.float32, CPU).takes_trees
     assert "a tree changes its logits" in caplog.text

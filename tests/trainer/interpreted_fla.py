@@ -10,7 +10,7 @@ from triton.runtime.autotuner import Autotuner
 from arbor.modeling import compiling
 from arbor.protocol.messages import ForwardBackward
 from arbor.trainer import flex
-from arbor.worker import attention_kernel, passes
+from arbor.worker import attention_kernel, forward_passes
 from tests import fast, tiny
 from tests.trainer.test_prefixes import replies
 from tests.trainer.test_trainer import PPO, plain_gradient
@@ -50,8 +50,11 @@ def main(folder):
     assert relative_error(gradient(rank), plain_gradient(folder, weights(rank), batch)) < 1e-4
 
     # A tape cannot record fla's kernels.
-    passes.Recorder.record, attention_kernel.attend = lambda _, compute: compute, fast.dense_attend
-    passes.STEP_SIZES = (4,)
+    forward_passes.GraphRecorder.record, attention_kernel.attend = (
+        lambda _, compute: compute,
+        fast.dense_attend,
+    )
+    forward_passes.STEP_SIZES = (4,)
     stepper, prompts = Stepper(folder, 256), [PREAMBLE * 2, [*PREAMBLE, 3], [5]]
     assert (stepper.scheduler.warnings, FLA in stepper.model.fast_paths.proven) == ([], True)
     answers = stepper.finish(*(stepper.submit(prompt, max_new_tokens=3) for prompt in prompts))

@@ -232,3 +232,28 @@ def test_compiled_code_is_kept_in_the_storage_unless_the_user_names_a_folder(tmp
     assert asyncio.run(folder_of_a_child()) == str(tmp_path / "compiled")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
     assert asyncio.run(folder_of_a_child()) == "/elsewhere"
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_a_rehearsal_that_runs_out_of_memory_is_made_again(uncompiled, tiny_model, monkeypatch):
+    def fail_once():
+        monkeypatch.setattr(flex, "_kernel", lambda: flex.flex_attention)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(flex, "_kernel", fail_once)
+    rank = make_rank(tiny_model("llama"), LORA)
+    (warning,) = rank.perform(ForwardBackward(NAME, PPO), irregular_sequences()).warnings
+    assert ("ran out of memory" in warning, FLEX in paths_of(rank).proven) == (True, True)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("works", "checkpointed"), [(True, 0), (False, 2)])
+def test_without_a_fast_path_more_layers_are_checkpointed(
+    uncompiled, tiny_model, monkeypatch, works, checkpointed
+):
+    monkeypatch.setattr(flex, "_kernel", lambda: flex.flex_attention if works else None)
+    rank = make_rank(tiny_model("llama"), LORA, budget=200)
+    policy = rank.policies[NAME]
+    policy.settings = replace(policy.settings, memory_of_fast_paths=0.4)
+    rank.perform(ForwardBackward(NAME, PPO), replies(170, count=1))
+    assert sum("forward" in vars(layer) for layer in policy.current().layers) == checkpointed

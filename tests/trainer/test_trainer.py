@@ -13,6 +13,7 @@ from arbor.algorithms.grpo import plan_batches
 from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
+from arbor.modeling.adapters import Adapter
 from arbor.protocol import pass_costs
 from arbor.protocol.encoding import pack
 from arbor.protocol.messages import (
@@ -233,11 +234,13 @@ def test_bf16_computes_nearly_the_same_gradient_into_fp32_weights(tiny_model, lo
 
 
 @pytest.mark.parametrize("kind", ["llama", "granite"])
-@pytest.mark.parametrize("trained", [False, True])
-def test_an_fp32_head_gives_the_logits_that_fp32_would_of_the_same_states(tiny_model, kind, trained):
+@pytest.mark.parametrize(("trained", "adapted"), [(False, False), (True, False), (False, True)])
+def test_an_fp32_head_gives_the_logits_that_fp32_would_of_the_same_states(tiny_model, kind, trained, adapted):
     model = (base := Base("", tiny_model(kind), torch.bfloat16, torch.device("cpu"))).load(trained)
     states, head = torch.randn(5, 64).bfloat16().requires_grad_(), model.module.get_output_embeddings()
     exact = states.float() @ head.weight.bfloat16().float().T / getattr(model.config, "logits_scaling", 1)
+    if adapted:  # As for the tokens of other adapters, where a worker mixes one on the head with them.
+        model.adapter = Adapter({head: (torch.zeros(8, 64), torch.zeros(tiny.VOCABULARY, 8))})
     errors, gradients = [], []
     for model.fp32_head in (False, True):
         with base.autocast():

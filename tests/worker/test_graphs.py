@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from arbor.modeling import compiling
-from arbor.worker import attention_kernel, passes, proof
-from arbor.worker.passes import GRAPHS
+from arbor.worker import attention_kernel, forward_passes, proof
+from arbor.worker.forward_passes import GRAPHS
 from arbor.worker.row import KERNEL
 from tests import fast, tiny
 from tests.runs.test_families import FAMILIES
@@ -26,7 +26,7 @@ ALWAYS_INTERPRETED = ["gemma2", "gpt_oss", "deepseek_v3"]
 def small_sizes(monkeypatch):
     for module in (compiling, proof):
         monkeypatch.setattr(module, "PROBE_TOKENS", 72)
-    monkeypatch.setattr(passes, "STEP_SIZES", (4, 16))
+    monkeypatch.setattr(forward_passes, "STEP_SIZES", (4, 16))
     monkeypatch.setattr(attention_kernel, "_MOST_SPLITS", 2)
     monkeypatch.setattr(attention_kernel, "attend", fast.dense_attend)
 
@@ -58,7 +58,11 @@ def test_replayed_steps_give_transformers_logprobs_whatever_the_lengths_and_the_
             assert_greedy(reply, expected, prompt)
         (step,) = recorded(stepper)
         # The step itself, on what its buffers hold by now. The tape refuses whatever reads back.
-        with torch.inference_mode(), passes.experts_that_never_wait(stepper.model), fast.Tape() as tape:
+        with (
+            torch.inference_mode(),
+            forward_passes.experts_that_never_wait(stepper.model),
+            fast.Tape() as tape,
+        ):
             step()
         outlines.append(list(tape.outline()))
         stepper.finish(stepper.scheduler.unload_adapter("a"))
@@ -120,8 +124,8 @@ def _forgetful(recorder, compute):
     [
         (attention_kernel, "attend", lambda query, *_: query, f"without {KERNEL}: its results are off by"),
         (attention_kernel, "attend", lambda *_: 1 / 0, f"without {KERNEL}: division by zero"),
-        (fast.Recorder, "record", _forgetful, f"without {GRAPHS}: its results are off by"),
-        (fast.Recorder, "record", lambda *_: 1 / 0, f"without {GRAPHS}: division by zero"),
+        (fast.GraphRecorder, "record", _forgetful, f"without {GRAPHS}: its results are off by"),
+        (fast.GraphRecorder, "record", lambda *_: 1 / 0, f"without {GRAPHS}: division by zero"),
     ],
 )
 def test_a_path_that_is_wrong_or_fails_gives_way_to_the_plain_one(
@@ -140,3 +144,31 @@ def test_a_model_that_reads_from_its_device_does_without_graphs(tmp_path):
     stepper = Stepper(tmp_path, 256)
     assert [*stepper.model.fast_paths.faults] == [GRAPHS]
     assert_greedy(*stepper.finish(stepper.submit(PREAMBLE, max_new_tokens=3)), tiny.load(tmp_path), PREAMBLE)
+
+
+def test_buffers_grow_to_what_was_needed_and_no_graph_outlives_that(tiny_model, tmp_path):
+    stepper, models = Stepper(tiny_model("qwen3"), 256), {}
+    runner = stepper.scheduler._runner
+    for name, layers in {"a": ["q_proj"], "b": ["up_proj"], "c": ["q_proj"]}.items():
+        models[name] = tiny.make_adapter(tmp_path / name, tiny_model("qwen3"), ord(name), layers)
+        stepper.finish(stepper.scheduler.load_adapter(name, tmp_path / name))
+    graphs = []
+    for names in ("a", "ab", "c", "b", "a", "abc", "bc"):
+        replies = stepper.finish(*(stepper.submit([5], name, max_new_tokens=2) for name in names))
+        for name, reply in zip(names, replies, strict=True):
+            assert_greedy(reply, models[name], [5])
+        graphs.append(len(runner._passes._graphs))
+    assert graphs == [1, 2, 2, 1, 1, 1, 1]
+    assert sorted(each.adapter.rank for each in runner._adapters._buffers.values()) == [8, 16]
+
+
+def test_a_capture_that_runs_out_of_memory_is_tried_again(tiny_model, monkeypatch):
+    stepper, record = Stepper(tiny_model("llama"), 256), fast.GraphRecorder.record
+
+    def fail_once(*_):
+        monkeypatch.setattr(fast.GraphRecorder, "record", record)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(fast.GraphRecorder, "record", fail_once)
+    assert_greedy(*stepper.finish(stepper.submit([5], max_new_tokens=3)), tiny.load(tiny_model("llama")), [5])
+    assert (stepper.scheduler.warnings, len(recorded(stepper))) == ([], 1)

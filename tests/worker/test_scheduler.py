@@ -309,11 +309,11 @@ def test_adapters_share_a_pass_and_one_that_has_diverged_spoils_no_other(tiny_mo
     assert stepper.passes == [3 * len(PREAMBLE), 2, 2]
 
 
-def test_a_step_runs_no_more_python_after_a_long_context_than_after_a_short_one(tiny_model):
+def test_a_step_does_no_more_after_a_long_context_even_while_one_waits_for_room(tiny_model):
     def lines_of_a_step(context):
-        stepper, lines = Stepper(tiny_model("llama"), 2**16, tokens_per_pass=2**16), []
+        stepper, lines = Stepper(tiny_model("llama"), 4 * context + 100, tokens_per_pass=2**16), []
         stepper.model.tree_states = lambda tokens, _: torch.ones(len(tokens), 64)
-        for own in range(4):
+        for own in range(5):
             stepper.submit([own] * context)
         for _ in range(3):
             stepper.scheduler.iterate()

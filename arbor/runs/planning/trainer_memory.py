@@ -41,12 +41,17 @@ class MicroBatches:
     held_tokens: int = 0
     saved_by_checkpointing: float = 0.75
     overhead_tokens: int = 0
+    memory_of_fast_paths: float = 1.0
 
     @property
     def recomputed(self) -> float:
         """The share of the layers that a full micro-batch computes again."""
         held = self.held_tokens or self.tokens
         return 1 if self.checkpointing else recomputed_share(self.tokens, held, self.saved_by_checkpointing)
+
+    @property
+    def checkpoints_some_layers(self) -> bool:
+        return self.recomputed > 0
 
     @property
     def time_per_token(self) -> float:
@@ -61,6 +66,7 @@ class MicroBatches:
             held_tokens=self.held_tokens,
             saved_by_checkpointing=self.saved_by_checkpointing,
             overhead_tokens=self.overhead_tokens,
+            memory_of_fast_paths=self.memory_of_fast_paths,
         )
 
     def __str__(self) -> str:
@@ -124,8 +130,7 @@ class TrainerMemory:
         size = self.size
         # Full weights are fp32, and so is what passes from layer to layer.
         between = BYTES[self.dtype] if self.options.adapter else 4
-        numbers = size.fused_layer_activations if self.layout.device == "cuda" else size.layer_activations
-        layer = numbers * (0.6 * BYTES[self.dtype] + 0.4 * between)
+        layer = self._layer_activations * (0.6 * BYTES[self.dtype] + 0.4 * between)
         recomputed = batches.recomputed
         kept = size.layers * (recomputed * size.hidden * between + (1 - recomputed) * layer)
         # A teacher has a pass of its own, without gradients, which holds one layer's at a time.
@@ -161,8 +166,9 @@ class TrainerMemory:
         held = min(self._tokens_that_fit(plain, room), _MOST_HELD_MICRO_BATCHES * tokens)
         # A model of one or two layers saves nothing by this estimate.
         saved = max(1 - self._bytes_for_tokens(checkpointed) / self._bytes_for_tokens(plain), 0.01)
+        fast = self._layer_activations / self.size.layer_activations
         least_held = tokens if self._checkpointing is False else 1
-        batches = MicroBatches(tokens, False, max(held, least_held), saved, self._overhead_tokens)
+        batches = MicroBatches(tokens, False, max(held, least_held), saved, self._overhead_tokens, fast)
         return replace(batches, checkpointing=self._checkpointing or batches.recomputed == 1)
 
     def _tokens_that_fit(self, batches: MicroBatches, room: float) -> int:
@@ -174,6 +180,12 @@ class TrainerMemory:
 
     def _leanest(self, tokens: int) -> MicroBatches:
         return MicroBatches(tokens, self._checkpointing is not False)
+
+    @property
+    def _layer_activations(self) -> int:
+        return (
+            self.size.fused_layer_activations if self.layout.device == "cuda" else self.size.layer_activations
+        )
 
     @property
     def _sizes(self) -> tuple[int, ...]:

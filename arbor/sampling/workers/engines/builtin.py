@@ -44,12 +44,12 @@ class Builtin(Engine):
         size, width, device = workload.size, BYTES[workload.dtype], self._layout.device
         # On a CPU it keeps a second copy of the weights, laid out for its kernels.
         weights = size.parameters * (2 if device == "cpu" else 1)
-        # A new version is loaded before the old one goes. They are copied to slots: alone, and side by side.
+        # A new version is loaded before the old one goes. Buffers hold them alone, and side by side.
         adapters = 5 * workload.adapter_rank * sum(size.linear_layers.values())
         fixed = (weights + adapters) * width + (2.5 if device == "cuda" else 0.5) * GIB
         token = size.keys_and_values * width + (_TABLE_BYTES_PER_TOKEN if device == "cuda" else 0)
-        # A recurrent state is in fp32, and a pass copies those of one layer at a time.
-        token += 2 * 4 * size.recurrent_state // CACHE_TOKENS_PER_STATE
+        # A recurrent state is in fp32. A quarter more is for the copies that a pass makes, a layer at a time.
+        token += 5 * size.recurrent_state // CACHE_TOKENS_PER_STATE
         has_a_gpu_to_itself = device == "cuda" and not self._layout.shares_devices
         share = _CACHE_SHARE_OF_ITS_OWN_GPU if has_a_gpu_to_itself else _CACHE_SHARE_OF_MEMORY
         default = min(self._layout.worker_memory * share / token, _MAX_CACHE_TOKENS)

@@ -4,8 +4,7 @@ Several adapters lie side by side along the rank, and each token's product leave
 One pass therefore serves them all.
 """
 
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,13 +16,13 @@ from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 
-# A GPU's fast products need a multiple of this.
-_LEAST_RANK = 8
-_MOST_SLOTS = 8
+# A GPU's fast products need a rank that is a multiple of this.
+_RANK_STEP = 8
 
 
-class AdapterSlot:
-    def __init__(self, model: LanguageModel, layers: frozenset[nn.Module], rank: int, mixes: bool) -> None:
+class AdapterBuffer:
+    def __init__(self, model: LanguageModel, layers: set[nn.Module], rank: int, mixes: bool) -> None:
+        self._model, self.mixes = model, mixes
         # What the model computes with. Its `up` matrices are in the layout whose product is the fastest.
         self.adapter = Adapter()
         for layer in layers:
@@ -32,7 +31,6 @@ class AdapterSlot:
         # The adapters that it holds, and for each column of the rank the number of its own.
         self.numbers: WeakKeyDictionary[Adapter, int] = WeakKeyDictionary()
         self._owners = torch.zeros(rank, dtype=torch.int64, device=model.device)
-        self._model, self.mixes = model, mixes
 
     def fill(self, adapters: Collection[Adapter]) -> None:
         targets, first = [matrix for pair in self.adapter.matrices.values() for matrix in pair], 0
@@ -55,22 +53,30 @@ class AdapterSlot:
             self.adapter.foreign = send(numbers, self._owners.device)[:, None] != self._owners
 
 
-class AdapterSlots:
-    def __init__(self, model: LanguageModel) -> None:
-        self._slot_for = lru_cache(_MOST_SLOTS)(lambda *layout: AdapterSlot(model, *layout))
-        self._latest: AdapterSlot | None = None
+class AdapterBuffers:
+    """One for the base model, one for a single adapter and one for several. They only grow."""
 
-    def holding(self, adapters: Collection[Adapter]) -> AdapterSlot:
-        if self._latest is None or set(self._latest.numbers) != set(adapters):
-            layers = frozenset(layer for adapter in adapters for layer in adapter.matrices)
-            rank = max(_LEAST_RANK, 1 << (sum(adapter.rank for adapter in adapters) - 1).bit_length())
-            self._latest = self._slot_for(layers, rank, len(adapters) > 1)
-            if not set(self._latest.numbers) >= set(adapters):
-                self._latest.fill(adapters)
-        return self._latest
+    def __init__(self, model: LanguageModel, before_growing: Callable[[], None]) -> None:
+        self._model, self._before_growing = model, before_growing
+        # By whether they have any matrices, and whether they mix adapters.
+        self._buffers: dict[tuple[bool, bool], AdapterBuffer] = {}
+
+    def holding(self, adapters: Collection[Adapter]) -> AdapterBuffer:
+        kind = _, mixes = any(adapter.matrices for adapter in adapters), len(adapters) > 1
+        buffer = self._buffers.get(kind)
+        if buffer and all(adapter in buffer.numbers for adapter in adapters):
+            return buffer
+        layers = {layer for adapter in adapters for layer in adapter.matrices}
+        rank = -(-sum(adapter.rank for adapter in adapters) // _RANK_STEP) * _RANK_STEP
+        if buffer and not (layers <= buffer.adapter.matrices.keys() and rank <= buffer.adapter.rank):
+            self._before_growing()
+            layers, rank, buffer = layers.union(buffer.adapter.matrices), max(rank, buffer.adapter.rank), None
+        buffer = self._buffers[kind] = buffer or AdapterBuffer(self._model, layers, rank, mixes)
+        buffer.fill(adapters)
+        return buffer
 
 
 def is_finite(adapter: Adapter) -> bool:
-    """One that is not would spoil the others in its slot, since 0 times infinity is not 0."""
+    """One that is not would spoil the others in its buffer, since 0 times infinity is not 0."""
     ups = [up for _, up in adapter.matrices.values()]
     return bool((nn.utils.get_total_norm(ups, torch.inf) * adapter.scale).isfinite())

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from arbor.modeling.model import LanguageModel
 from arbor.modeling.recurrence import Handover, Recurrence, TreeRecurrence
 from arbor.modeling.tensors import padded, send
 from arbor.modeling.tree_pass import TreePass
-from arbor.worker.adapter_slots import AdapterSlot
-from arbor.worker.cuda_graphs import Recorder
+from arbor.worker.adapter_buffers import AdapterBuffer
+from arbor.worker.cuda_graphs import GraphRecorder
 from arbor.worker.experts import experts_that_never_wait
 from arbor.worker.recurrent_states import RecurrentStates, StepRecurrence
 from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, Row, SlotTable, TableAttention
@@ -27,7 +26,7 @@ STEP_SIZES = (4, 16, 32, 64, 128, MAX_BATCH)
 _MOST_KEYS_FOR_PROMPTS = 2**19
 
 
-class Passes:
+class ForwardPasses:
     """A *step* is a pass in which each token stands alone, so that its shapes depend only on their number."""
 
     def __init__(self, model: LanguageModel, capacity: int, states: RecurrentStates) -> None:
@@ -37,33 +36,38 @@ class Passes:
         self._keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
         self._padding = np.zeros((len(FIELDS), 1), np.int64)
         self._padding[[SLOT, LANE, STATE], 0] = capacity, SPARE_LANE, states.of_lane[SPARE_LANE]
-        # For each slot of adapters and size of step, the graph's inputs and its replay.
-        self._graphs = WeakKeyDictionary[AdapterSlot, dict[int, tuple[Tensor, Callable[[], Tensor]]]]()
+        # For each buffer of adapters and size of step, the graph's inputs and its replay.
+        self._graphs: dict[tuple[AdapterBuffer, int], tuple[Tensor, Callable[[], Tensor]]] = {}
         self._step_bounds = torch.arange(MAX_BATCH + 1, device=model.device)
 
-    def step(self, row: Row, adapters: AdapterSlot) -> Tensor:
+    def step(self, row: Row, adapters: AdapterBuffer) -> Tensor:
         """Gives the final hidden state of each token, and then any of padding."""
         tokens, paths = row.fields.shape[1], self._model.fast_paths
         if GRAPHS in paths.proven:
-            size = next(each for each in STEP_SIZES if each >= tokens)
-            graphs = self._graphs.setdefault(adapters, {})
+            key = _, size = adapters, next(each for each in STEP_SIZES if each >= tokens)
             try:
-                graphs[size] = inputs, replay = graphs.get(size) or self._capture(size, adapters)
+                self._graphs[key] = inputs, replay = self._graphs.get(key) or self._capture(size, adapters)
             except Exception as error:
-                paths.give_up(GRAPHS, error)
+                self.drop_graphs()
+                if not isinstance(error, torch.OutOfMemoryError):  # That may pass.
+                    paths.give_up(GRAPHS, error)
             else:
                 inputs.copy_(send(self._padded(row.fields, size), inputs.device))
                 return replay()
         return self._step(row, self._sent(row), adapters)
 
-    def prefill(self, row: Row, adapters: AdapterSlot, handover: Handover | None) -> Tensor:
-        """The same for a row that has parts of prompts. A hybrid's states go through `handover`."""
+    def prefill(self, row: Row, adapters: AdapterBuffer, handover: Handover | None) -> Tensor:
+        """Like `step`, for a row that has parts of prompts. A hybrid's states go through `handover`."""
         if not handover and self._suits_a_graph(row):
             return self.step(row, adapters)
         inputs = self._sent(row)
         attention = TableAttention(self._model.fast_paths, self.table, row, inputs, None)
         recurrence = TreeRecurrence(attention.branches, handover) if handover else None
         return self._forward(inputs, adapters, attention, recurrence)
+
+    def drop_graphs(self) -> None:
+        """All at once, since the end of one frees cuBLAS's workspace, which the others use too."""
+        self._graphs.clear()
 
     def _suits_a_graph(self, row: Row) -> bool:
         """An agent's next turn often adds a few tokens, and a group's later requests add one each."""
@@ -73,7 +77,7 @@ class Passes:
         read_again = row.fields[POSITION].sum() - row.fields[POSITION, row.bounds[:-1]].sum()
         return bool(read_again <= _MOST_KEYS_FOR_PROMPTS)
 
-    def _capture(self, size: int, adapters: AdapterSlot) -> tuple[Tensor, Callable[[], Tensor]]:
+    def _capture(self, size: int, adapters: AdapterBuffer) -> tuple[Tensor, Callable[[], Tensor]]:
         """On nothing but padding, since the runs before a capture must change no sequence's state."""
         row = Row(self._padding.repeat(size, 1), np.arange(size + 1))
         inputs = send(row.fields, self._model.device).clone()
@@ -85,16 +89,20 @@ class Passes:
             adapters.adapter.side_stream = None
 
     @cached_property
-    def _recorder(self) -> Recorder:
-        return Recorder(self._model.device)
+    def _recorder(self) -> GraphRecorder:
+        return GraphRecorder(self._model.device)
 
-    def _step(self, row: Row, inputs: Tensor, adapters: AdapterSlot) -> Tensor:
+    def _step(self, row: Row, inputs: Tensor, adapters: AdapterBuffer) -> Tensor:
         bounds = self._step_bounds[: inputs.shape[1] + 1]
         attention = TableAttention(self._model.fast_paths, self.table, row, inputs, bounds)
         return self._forward(inputs, adapters, attention, StepRecurrence(self._states, inputs[STATE]))
 
     def _forward(
-        self, inputs: Tensor, adapters: AdapterSlot, attention: TableAttention, recurrence: Recurrence | None
+        self,
+        inputs: Tensor,
+        adapters: AdapterBuffer,
+        attention: TableAttention,
+        recurrence: Recurrence | None,
     ) -> Tensor:
         def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             if mixer not in self._keys_and_values:

@@ -14,7 +14,7 @@ from arbor.modeling.tensors import padded, send
 _FLA_CHUNK = 64
 
 
-class Generation:
+class Stretches:
     """Its inputs and outputs are [tokens, ...], with one stretch after another. All layers share it."""
 
     def __init__(self, lengths: Indices, device: torch.device) -> None:
