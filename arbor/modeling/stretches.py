@@ -1,6 +1,7 @@
 """Stretches of a tree that do not depend on each other, in the layouts that recurrent kernels take."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -14,8 +15,21 @@ from arbor.modeling.tensors import padded, send
 _FLA_CHUNK = 64
 
 
+@dataclass(frozen=True)
+class _Stacks:
+    """Stretches whose lengths differ less than twofold are padded to one length, and share a call."""
+
+    # For each stack, its stretches and its number of tokens with padding.
+    members: list[Tensor]
+    sizes: list[int]
+    # The tokens of all stacks, and where each token and each stretch lies among the results.
+    rows: Tensor
+    token_places: Tensor
+    stretch_places: Tensor
+
+
 class Stretches:
-    """Its inputs and outputs are [tokens, ...], with one stretch after another. All layers share it."""
+    """One generation, which all layers share. Inputs and outputs are [tokens, ...], stretch after stretch."""
 
     def __init__(self, lengths: Indices, device: torch.device) -> None:
         self.lengths, self._device = lengths, device
@@ -39,19 +53,24 @@ class Stretches:
         if self.lengths.min() == padded(int(self.lengths.max()), self._device):
             output, final = kernel(states, *(each.unflatten(0, (len(self.lengths), -1)) for each in inputs))
             return output.flatten(0, 1), final
-        stacks, token_places, stretch_places = self._stacks
-        with_zeros = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs]
+        stacks = self._stacks
+        with_zeros = (torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs)
+        parts = zip(
+            *(each.index_select(0, stacks.rows).split(stacks.sizes) for each in with_zeros), strict=True
+        )
         outputs, finals = [], []
-        for stretches, rows in stacks:
-            stacked = (each.index_select(0, rows).unflatten(0, (len(stretches), -1)) for each in with_zeros)
-            output, final = kernel(None if states is None else states.index_select(0, stretches), *stacked)
+        for members, own in zip(stacks.members, parts, strict=True):
+            initial = None if states is None else states.index_select(0, members)
+            output, final = kernel(initial, *(each.unflatten(0, (len(members), -1)) for each in own))
             outputs.append(output.flatten(0, 1))
             finals.append(final)
-        return torch.cat(outputs).index_select(0, token_places), torch.cat(finals)[stretch_places]
+        return (
+            torch.cat(outputs).index_select(0, stacks.token_places),
+            torch.cat(finals).index_select(0, stacks.stretch_places),
+        )
 
     @cached_property
-    def _stacks(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor, Tensor]:
-        """Stretches whose lengths differ less than twofold, and their rows. Then where the results lie."""
+    def _stacks(self) -> _Stacks:
         classes, padding = np.ceil(np.log2(self.lengths)), self._bounds[-1]
         members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
         rows = []
@@ -59,8 +78,10 @@ class Stretches:
             lengths = self.lengths[stretches, None]
             offsets = np.arange(padded(int(lengths.max()), self._device))
             rows.append(np.where(offsets < lengths, self._bounds[stretches, None] + offsets, padding).ravel())
-        return (
-            [(send(a, self._device), send(b, self._device)) for a, b in zip(members, rows, strict=True)],
+        return _Stacks(
+            [send(each, self._device) for each in members],
+            [len(each) for each in rows],
+            send(np.concatenate(rows), self._device),
             send(np.concatenate(rows).argsort()[:padding], self._device),
             send(np.concatenate(members).argsort(), self._device),
         )
