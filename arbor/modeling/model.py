@@ -30,8 +30,6 @@ Tokens = Sequence[int] | NDArray[Any] | Tensor
 T = TypeVar("T")
 
 transformers.logging.disable_progress_bar()
-# cuDNN's attention plans anew for each shape, which takes longer than the pass that it is for.
-torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,8 @@ class LanguageModel:
 
     def __init__(self, folder: Path, dtype: torch.dtype | None, device: torch.device) -> None:
         """Without a dtype, it has that of its files, and its parameters stay mapped from them."""
+        # cuDNN's attention plans anew for each shape, which takes longer than the pass that it is for.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.module = _read(folder, dtype).to(device).requires_grad_(False)
         if device.type == "cpu":
             # A mapped tensor would change along with its file, if someone copied another model over it.

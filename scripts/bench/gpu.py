@@ -123,7 +123,7 @@ class GpuBench:
 
     def _compile(self, case: Case) -> None:
         few = {"sizes": (8,)} if case.report.func is decoding.report else {"batches": [training.PROBE]}
-        list(case.report(case.model, torch.device("cuda"), DTYPES[self.layout.dtype], **few))
+        list(case.report(case.model, torch.device(self.layout.device), DTYPES[self.layout.dtype], **few))
 
     def _report(self, part: str) -> None:
         device = torch.device(self.layout.device)
