@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from arbor.client.dspy import ArborGRPO as ArborGRPO
     from arbor.client.dspy import ArborProvider as ArborProvider
     from arbor.client.judge import Judge
-    from arbor.client.training.episodes import Episode
+    from arbor.client.rollouts.episodes import Episode
     from arbor.client.training.train import TrainingResult, train
     from arbor.processes.embedded import init, shutdown
 
@@ -40,7 +40,7 @@ __all__ = [
 _HOMES = {"init": "processes.embedded", "shutdown": "processes.embedded"}
 _HOMES |= dict.fromkeys(["ArborGRPO", "ArborProvider"], "client.dspy")
 _HOMES |= dict.fromkeys(["train", "TrainingResult"], "client.training.train")
-_HOMES |= {"Episode": "client.training.episodes", "Judge": "client.judge"}
+_HOMES |= {"Episode": "client.rollouts.episodes", "Judge": "client.judge"}
 
 
 def __getattr__(name: str) -> object:

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from arbor.modeling.attention import Scoring
+from arbor.modeling.attention import ScoreSettings
 from arbor.worker.attention_kernel import Tiles, attend, tokens_per_tile
 
 # Compute capabilities, and the KiB of shared memory that a program may have there.
@@ -35,7 +35,7 @@ def compiled_for(capability: int, dtype: torch.dtype, shape: tuple, decoding: bo
         torch.empty(4, count, size, dtype=dtype)
         for count, size in ((heads, key_size), (key_heads, key_size), (key_heads, value_size))
     )
-    scoring = Scoring(0.1, 128, 30.0, torch.empty(heads, dtype=dtype)) if extras else Scoring(0.1)
+    scoring = ScoreSettings(0.1, 128, 30.0, torch.empty(heads, dtype=dtype)) if extras else ScoreSettings(0.1)
     indices, tokens = torch.arange(5), 1 if decoding else tokens_per_tile(query, keys)
     kernels, run = [], JITFunction.run
     driver.set_active(

@@ -6,7 +6,7 @@ import random
 import torch
 
 from arbor.algorithms.grpo import train_step
-from arbor.algorithms.rollouts import Group, Rollout, Sample
+from arbor.algorithms.rollouts import Group, Rollout, SampledTurn
 from arbor.algorithms.updates import TrainablePolicy
 from arbor.protocol.messages import Create, OptimizerStep, TrainingSequence, Turn
 from arbor.trainer.operations import Rank
@@ -68,7 +68,7 @@ def random_groups(sizes, temperature=1.0, seed=0):
         completions = [opening[: index % 3] + tokens(1, 10) for index in range(size)]
         rollouts = [
             Rollout(
-                [Sample(Turn.of(prompt, completion, temperature), "stop" if index else "length")],
+                [SampledTurn(Turn.of(prompt, completion, temperature), "stop" if index else "length")],
                 source.random(),
             )
             for index, completion in enumerate(completions)

@@ -12,7 +12,7 @@ from arbor.algorithms.losses import LOSS_TYPES
 from arbor.algorithms.metrics import Metrics, finite, means
 from arbor.algorithms.normalisers import UpdateSize
 from arbor.algorithms.rewards import is_masked, reward_std, total_rewards
-from arbor.algorithms.rollouts import Group, Rollout, Sample
+from arbor.algorithms.rollouts import Group, Rollout, SampledTurn
 from arbor.algorithms.schedules import learning_rate, rollouts_per_update
 from arbor.algorithms.updates import NOT_FINITE, StepResult, TrainablePolicy, token_counts, update
 from arbor.config.run import RunOptions
@@ -106,7 +106,7 @@ def _sequence(rollout: Rollout, advantages: TokenAdvantages, weight: float) -> T
     return TrainingSequence([sample.turn for sample in rollout.samples], floats(advantages), weight, logprobs)
 
 
-def _sampler_logprobs(sample: Sample) -> Floats:
+def _sampler_logprobs(sample: SampledTurn) -> Floats:
     if sample.logprobs is None:
         return np.full(sample.turn.completion_length, math.nan, np.float32)
     return sample.logprobs

@@ -23,7 +23,7 @@ class Exchange(Struct, frozen=True):
     setting: TokenChain | None = None
 
 
-class Sample(Struct, frozen=True):
+class SampledTurn(Struct, frozen=True):
     """One turn as it was drawn, exactly as the trainer will see it."""
 
     turn: Turn
@@ -47,7 +47,7 @@ class Hint(Struct, frozen=True):
 class Rollout(Struct, frozen=True):
     """One attempt at a task: the samples of the turns that earned a reward together."""
 
-    samples: list[Sample]
+    samples: list[SampledTurn]
     # For all its turns alike. If named rewards were posted, this is their weighted sum.
     reward: float | None
     named_rewards: dict[str, float] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 
 from arbor.api.groups import TranscriptForm
-from arbor.api.messages import Episode
+from arbor.api.messages import EpisodeText
 from arbor.api.runs import quick_json
 from arbor.api.services import Server, User
 from arbor.config.section import Section
@@ -20,7 +20,7 @@ router = APIRouter()
 
 
 class _EpisodeName(Section):
-    episode: Episode
+    episode: EpisodeText
 
 
 @dataclass(frozen=True)

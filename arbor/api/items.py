@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from arbor.api.messages import AssistantReply, Episode, Messages, Metadata, Name
+from arbor.api.messages import AssistantReply, EpisodeText, Messages, Metadata, Name
 from arbor.config.run import MAX_NAMED_REWARDS, Reward, RewardName
 from arbor.config.section import Section
 from arbor.runs.grpo.feedback import Feedback
@@ -28,7 +28,7 @@ _Named = Annotated[dict[RewardName, Reward | None], Field(max_length=MAX_NAMED_R
 
 class RolloutSource(Section):
     sample_ids: Annotated[list[Name], Field(min_length=1)] | None = None
-    episode: Episode | None = None
+    episode: EpisodeText | None = None
     may_be_empty: bool = False
     messages: Messages | None = None
     completion: AssistantReply | None = None

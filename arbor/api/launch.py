@@ -16,22 +16,22 @@ log = logging.getLogger(__name__)
 router = APIRouter(prefix="/chat")
 
 
-class Launch(BaseModel):
+class LaunchBody(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: Name
     launch_kwargs: dict[str, Any] | None = None
 
 
-class Kill(BaseModel):
+class KillBody(BaseModel):
     job_id: Name = "*"
 
 
-_EVERYTHING = Kill()
+_EVERYTHING = KillBody()
 
 
 @router.post("/launch")
-async def launch(body: Launch, server: Server, user: User) -> dict[str, Any]:
+async def launch(body: LaunchBody, server: Server, user: User) -> dict[str, Any]:
     name = bare_model_name(body.model)
     warnings = [
         f"{key!r} has no effect: the server's config decides how models are served"
@@ -45,7 +45,7 @@ async def launch(body: Launch, server: Server, user: User) -> dict[str, Any]:
 
 
 @router.post("/kill")
-async def kill(server: Server, user: User, body: Kill = _EVERYTHING) -> dict[str, Any]:
+async def kill(server: Server, user: User, body: KillBody = _EVERYTHING) -> dict[str, Any]:
     """What is in use is left alone. What is unloaded starts again when it is next asked for."""
     count = await server.model_names.unload(
         None if body.job_id == "*" else bare_model_name(body.job_id), user

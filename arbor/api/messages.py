@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
-from arbor.sampling.models.conversation import Message, ToolCall, said
-from arbor.sampling.models.parsing import Reply
+from arbor.chat.conversation import Message, ParsedToolCall, make_message
+from arbor.chat.parsing import Reply
 
 # The constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
 Text = Annotated[str, Field(min_length=0)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 # It travels in a header too, where anything else would not arrive as it was sent.
-Episode = Annotated[Name, Field(pattern=r"^[!-~]+$")]
+EpisodeText = Annotated[Name, Field(pattern=r"^[!-~]+$")]
 
 
 def _valid_unicode(value: dict[str, Any]) -> dict[str, Any]:
@@ -61,12 +61,12 @@ class FunctionCall(BaseModel):
     name: Name
     arguments: Text | JsonObject = ""
 
-    def plain(self) -> ToolCall:
+    def plain(self) -> ParsedToolCall:
         """Clients send arguments as a JSON string, and templates want the object."""
         if isinstance(self.arguments, str):
             with contextlib.suppress(ValueError):
-                return ToolCall(self.name, _valid_unicode(json.loads(self.arguments or "{}")))
-        return ToolCall(self.name, self.arguments)
+                return ParsedToolCall(self.name, _valid_unicode(json.loads(self.arguments or "{}")))
+        return ParsedToolCall(self.name, self.arguments)
 
 
 class MessageToolCall(BaseModel):
@@ -124,7 +124,7 @@ class ChatMessage(AssistantReply):
             {"id": call.id, "type": "function", "function": vars(call.function.plain())}
             for call in self.tool_calls or []
         ]
-        return said(
+        return make_message(
             self.role,
             self.content,
             reasoning_content=self.reasoning_content,

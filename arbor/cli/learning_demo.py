@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from arbor.cli.demo_task import Trip, held_out_trips, training_trips
-from arbor.client.training.episodes import Episode
+from arbor.client.rollouts.episodes import Episode
 from arbor.client.training.train import train
 from arbor.errors import ArborError
 from arbor.processes import embedded

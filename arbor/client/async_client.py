@@ -12,7 +12,7 @@ from arbor.client import calls
 from arbor.client.calls import Answers, Metrics, Prompt, Rollout, Score
 from arbor.client.connection import CONCURRENT_REQUESTS, Call, Connection
 from arbor.client.holding import Hold, id_of_this_process
-from arbor.client.threads import gather
+from arbor.client.threads import gather_or_cancel
 from arbor.client.types import Receipt, RunState, Sample
 from arbor.config.basics import DEFAULT_URL
 from arbor.errors import ArborError, NotFound
@@ -46,7 +46,7 @@ class AsyncClient:
             async with room:
                 return await self.sample(model, prompt, **params)
 
-        return await gather(map(sample, prompts))
+        return await gather_or_cancel(map(sample, prompts))
 
     async def start_run(self, model: str, **options: Any) -> "AsyncRun":
         return await self._start_run(model, options, id_of_this_process())

@@ -26,7 +26,7 @@ class _DaemonThreads(ThreadPoolExecutor):
         return future
 
 
-async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Unlike asyncio's, it cancels the others when one raises."""
     tasks = list(map(asyncio.create_task, coroutines))
     try:

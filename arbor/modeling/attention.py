@@ -16,7 +16,7 @@ Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreSettings:
     """How a layer turns the products of its queries and keys into weights."""
 
     scale: float
@@ -42,7 +42,7 @@ class Attention(ABC, Generic[Plan]):
     def positions(self) -> Indices:
         return np.concatenate([branch.positions for branch in self.branches])
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
         """Queries are [the row's tokens, heads, dim], and keys and values [slots, heads, dim]."""
         if scoring.window not in self._plans:
             self._plans[scoring.window] = self.plan(scoring.window, query)
@@ -52,7 +52,9 @@ class Attention(ABC, Generic[Plan]):
     def plan(self, window: int | None, like: Tensor) -> Plan: ...
 
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: Plan) -> Tensor: ...
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: Plan
+    ) -> Tensor: ...
 
 
 def softmax_beside(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -81,7 +83,7 @@ class _Tile:
         """From [key heads, tokens, group, dim]. The heads of a group are more queries of its key head."""
         return tensor[:, self.rows].flatten(1, 2)
 
-    def scores(self, query: Tensor, key: Tensor, scoring: Scoring, shift: Tensor | None) -> Tensor:
+    def scores(self, query: Tensor, key: Tensor, scoring: ScoreSettings, shift: Tensor | None) -> Tensor:
         if shift is None:
             return scoring.capped(
                 torch.baddbmm(query.new_zeros(()), query, key.mT, beta=0, alpha=scoring.scale)
@@ -113,7 +115,7 @@ class TreeAttention(Attention[list[_Tile]]):
         return tiles
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: list[_Tile]
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: list[_Tile]
     ) -> Tensor:
         grouped = query.unflatten(1, (key.shape[1], -1))
         by_head = (tensor.transpose(0, 1).contiguous() for tensor in (grouped, key, value))
@@ -131,7 +133,7 @@ class _AttendByTiles(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        scoring: Scoring,
+        scoring: ScoreSettings,
         tiles: list[_Tile],
     ) -> Tensor:
         parts, shifts = [], []

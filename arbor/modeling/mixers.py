@@ -17,7 +17,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from arbor.modeling.attention import Scoring
+from arbor.modeling.attention import ScoreSettings
 from arbor.modeling.compiling import for_any_length
 from arbor.modeling.stretches import Stretches
 from arbor.modeling.tree_pass import TreePass, under_way
@@ -46,7 +46,7 @@ def _attention(
     tree = under_way.get()
     assert tree
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    scoring = Scoring(scaling or query.shape[-1] ** -0.5, windows[module.layer_idx], softcap, s_aux)
+    scoring = ScoreSettings(scaling or query.shape[-1] ** -0.5, windows[module.layer_idx], softcap, s_aux)
     return tree.attend(query, key, value, scoring).unsqueeze(0), None
 
 

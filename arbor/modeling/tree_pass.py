@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from arbor.modeling.attention import Scoring
+from arbor.modeling.attention import ScoreSettings
 from arbor.modeling.blocks import Branch, Indices
 from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.recurrence import Convolution, Recurrence, Scan, TreeRecurrence
@@ -26,7 +26,7 @@ class RowAttention(Protocol):
     @property
     def positions(self) -> Indices | Tensor: ...
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor: ...
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor: ...
 
 
 class TreePass:
@@ -58,7 +58,7 @@ class TreePass:
         """For running a layer again, as gradient checkpointing does."""
         return partial(self.running, self._mixer)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
         keys, values = self._store(self._next_mixer(), key.to(value.dtype), value)
         return self.attention(query.to(value.dtype), keys, values, scoring)
 

@@ -17,7 +17,7 @@ from arbor.errors import ArborError
 from arbor.processes.process import Process
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Assignment, Supervisor
-from arbor.processes.waiting import first, raising
+from arbor.processes.waiting import race, raise_on_failure
 from arbor.protocol.tracking import Entry, FeedEnd
 from arbor.runs.grpo.transcripts import with_advantages
 from arbor.runs.journal import Journal
@@ -70,7 +70,7 @@ class Trackers:
         )
         try:
             try:
-                await first(self._feed(feed, socket, process), raising(process.failure))
+                await race(self._feed(feed, socket, process), raise_on_failure(process.failure))
             finally:
                 self._followed.remove(record.id)
             process.expect_exit()

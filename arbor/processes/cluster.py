@@ -23,7 +23,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from arbor.config.server import ServerConfig
 from arbor.errors import DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.devices import Hardware, Layout, plan_layout
-from arbor.processes.node import ACTOR_SETTINGS, Node
+from arbor.processes.node import ACTOR_SETTINGS, NodeActor
 from arbor.processes.sites import LOST, HostAndPort, Launch, Site, Sites
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class RaySite(Site):
             "memory": others.pop("memory", None),
         }
         settings = {"scheduling_strategy": self._strategy, "runtime_env": {"env_vars": ACTOR_SETTINGS}}
-        node: Any = ray.remote(Node)
+        node: Any = ray.remote(NodeActor)
         return node.options(**share, resources=others, **settings).remote(*self._arguments)
 
     def _replace(self, lost: Any) -> None:

@@ -18,7 +18,7 @@ from arbor.processes.sites import LOOPBACK_INTERFACE, Here, HostAndPort, Launch,
 ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
-class Node:
+class NodeActor:
     """Its children see what it sees: the GPUs and the number of threads that Ray has given it."""
 
     def __init__(self, ranks: int, has_peers: bool) -> None:

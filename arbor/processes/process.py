@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
 from arbor.processes.sites import HERE, KILLED, LOST, Launch, Site
-from arbor.processes.waiting import Failure, unless
+from arbor.processes.waiting import Failure, wait_unless_failed
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Process:
 
         reporting = asyncio.create_task(report())
         try:
-            result = await unless(self.failure, ready, seconds, "starting")
+            result = await wait_unless_failed(self.failure, ready, seconds, "starting")
         except DeadlineExceeded as error:
             raise await self.stop(f"{error} (timeouts.start)") from None
         finally:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Failure = asyncio.Future[ArborError]
 
 
-async def unless(failure: Failure, work: Awaitable[T], seconds: float, what: str) -> T:
+async def wait_unless_failed(failure: Failure, work: Awaitable[T], seconds: float, what: str) -> T:
     """The result of `work`, unless `failure` comes first or `seconds` pass."""
     task = asyncio.ensure_future(work)
     try:
@@ -32,7 +32,7 @@ async def unless(failure: Failure, work: Awaitable[T], seconds: float, what: str
         task.cancel()
 
 
-async def first(*work: Awaitable[Any]) -> None:
+async def race(*work: Awaitable[Any]) -> None:
     """Wait for one to finish or raise, then for the others to be cancelled."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
@@ -45,11 +45,11 @@ async def first(*work: Awaitable[Any]) -> None:
         task.result()
 
 
-async def raising(failure: Failure) -> None:
+async def raise_on_failure(failure: Failure) -> None:
     raise copy_of(await asyncio.shield(failure))
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but when one fails the others are cancelled."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

@@ -11,7 +11,7 @@ from arbor.runs.finetune.record import JobRecord
 from arbor.runs.finetune.run import JobRun
 from arbor.runs.grpo.record import GrpoRecord
 from arbor.runs.grpo.run import GrpoRun
-from arbor.runs.run import Run
+from arbor.runs.run import LiveRun
 from arbor.runs.tinker.record import TinkerRecord
 from arbor.runs.tinker.run import TinkerRun
 from arbor.sampling.models.model import Model
@@ -22,7 +22,7 @@ from arbor.store.records import RunRecord
 class Kind:
     record: type[RunRecord]
     # Takes a record of that type.
-    run: Callable[[Any, RunContext, Model | None], Run]
+    run: Callable[[Any, RunContext, Model | None], LiveRun]
 
 
 # The keys are stored in each record, so they never change.

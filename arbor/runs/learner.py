@@ -6,7 +6,7 @@ from functools import partial
 
 from arbor.config.run import RunOptions
 from arbor.errors import ArborError, ProcessFailed, as_arbor_error
-from arbor.processes.waiting import together
+from arbor.processes.waiting import gather_or_cancel
 from arbor.protocol.tracing import span
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.saver import CheckpointSaver
@@ -80,7 +80,7 @@ class Learner(ABC):
 
     async def work(self, lifecycle: Lifecycle) -> None:
         """Returns when the run has ended, or is draining and has trained and saved everything."""
-        await together([self.policy.ready(), self._recovery.catch_up()])
+        await gather_or_cancel([self.policy.ready(), self._recovery.catch_up()])
         for warning in self.policy.pool.warnings:
             self._journal.warn(warning)
         await self._recovery.retry(self._publisher.publish_current)

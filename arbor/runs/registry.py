@@ -23,7 +23,7 @@ from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal, ended
 from arbor.runs.kinds import KINDS
 from arbor.runs.options import require_same, resolve
-from arbor.runs.run import Run
+from arbor.runs.run import LiveRun
 from arbor.sampling.models.model import Folder, Model
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
@@ -40,7 +40,7 @@ class Registry:
         self._teachers, self._max_snapshots = context.teachers, context.limits.snapshots
         self._deleter = Deleter(self._database, self._folders, self._policies.unload_under)
         # Oldest first. A run stays until it has released its devices, which is just after its end.
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, LiveRun] = {}
         # The models that new runs have named, until they are stored or refused.
         self._starting_from: list[str] = []
         self._naming: WeakValueDictionary[tuple[str | None, str | None], asyncio.Lock] = WeakValueDictionary()
@@ -53,12 +53,12 @@ class Registry:
                 log.info("Run %s goes on from step %d", record.id, record.policy_version)
                 self._add(record)
 
-    def _add(self, record: RunRecord, model: Model | None = None) -> Run:
+    def _add(self, record: RunRecord, model: Model | None = None) -> LiveRun:
         run = self._runs[record.id] = KINDS[record.kind].run(record, self._context, model)
         run.released.add_done_callback(lambda _: self._runs.pop(run.id))
         return run
 
-    async def start(self, new: NewRun) -> Run:
+    async def start(self, new: NewRun) -> LiveRun:
         """Returns once the run can sample and train or, if it queues to start, once it is on disk."""
         run = self._repeat_of(new) or await (self._by_name(new) if new.name else self._create(new))
         if not new.record_type.queues_to_start:
@@ -66,11 +66,11 @@ class Registry:
             await run.holder.claim(new.holder)
         return run
 
-    def _repeat_of(self, new: NewRun) -> Run | None:
+    def _repeat_of(self, new: NewRun) -> LiveRun | None:
         same = (run for run in self.living(new.user) if run.record.retry_key == new.retry_key)
         return next(same, None) if new.retry_key else None
 
-    async def _by_name(self, new: NewRun) -> Run:
+    async def _by_name(self, new: NewRun) -> LiveRun:
         """The user's run of this name, which goes on even if it was terminated, or else a new one."""
         async with self._name_lock(new.user, new.name):
             if not (record := self._catalog.named_run(new.name, new.user)):
@@ -116,7 +116,7 @@ class Registry:
                     "delete that run, or start from the checkpoint under another name"
                 )
 
-    async def _reopen(self, record: RunRecord) -> Run:
+    async def _reopen(self, record: RunRecord) -> LiveRun:
         """Its checkpoint `final` becomes the state that it recovers from, as after a restart."""
         self._require_can_go_on(record)
         model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
@@ -134,14 +134,14 @@ class Registry:
         log.info("Run %s goes on from step %d", record.id, record.policy_version)
         return self._add(record, model)
 
-    async def _create(self, new: NewRun) -> Run:
+    async def _create(self, new: NewRun) -> LiveRun:
         self._starting_from.append(new.model)
         try:
             return await self._prepare_and_store(new)
         finally:
             self._starting_from.remove(new.model)
 
-    async def _prepare_and_store(self, new: NewRun) -> Run:
+    async def _prepare_and_store(self, new: NewRun) -> LiveRun:
         if new.id and self._catalog.run(new.id, None):
             raise InvalidInput(f"the run {new.id} exists already")
         start = await find_starting_weights(
@@ -180,14 +180,14 @@ class Registry:
             if run.is_idle(idle_seconds) and not self._policies.make_room(spec):
                 await run.park(idle_seconds)
 
-    def max_staleness(self, run: Run) -> int:
+    def max_staleness(self, run: LiveRun) -> int:
         return self._planner.max_staleness(run.options)
 
-    def living(self, user: str | None) -> list[Run]:
+    def living(self, user: str | None) -> list[LiveRun]:
         """Oldest first."""
         return [run for run in self._runs.values() if run.record.live and run.record.visible_to(user)]
 
-    def find(self, run_id: str, user: str | None) -> Run | None:
+    def find(self, run_id: str, user: str | None) -> LiveRun | None:
         run = self._runs.get(run_id)
         return run if run and run.record.visible_to(user) else None
 
@@ -198,12 +198,12 @@ class Registry:
             raise NotFound(f"there is no run {run_id!r}")
         return record
 
-    def live(self, record: RunRecord) -> Run:
+    def live(self, record: RunRecord) -> LiveRun:
         if not record.live:
             raise ended(record)
         return self._runs[record.id]
 
-    def controlled(self, record: RunRecord) -> Run:
+    def controlled(self, record: RunRecord) -> LiveRun:
         """A live run that takes its work and its orders from a client."""
         record.require_client_control()
         return self.live(record)

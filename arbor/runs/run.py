@@ -19,7 +19,7 @@ from arbor.errors import (
     as_arbor_error,
     copy_of,
 )
-from arbor.processes.waiting import Activity, first, raising, together
+from arbor.processes.waiting import Activity, gather_or_cancel, race, raise_on_failure
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.context import RunContext
 from arbor.runs.holder import Holder
@@ -38,7 +38,7 @@ from arbor.store.records import PublicState, RunRecord
 log = logging.getLogger(__name__)
 
 
-class Run(ABC):
+class LiveRun(ABC):
     """Each kind adds its way of accepting work, and the learner that does the work."""
 
     def __init__(self, journal: Journal, context: RunContext, model: Model | None) -> None:
@@ -245,7 +245,7 @@ class Run(ABC):
             self._lifecycle.on(Event.ENDED)
             with suppress(StorageFull, OSError):
                 await self._checkpoints.expire()
-            ending = str(ended(self.record)).replace("run", "Run", 1)
+            ending = str(ended(self.record)).replace("run", "LiveRun", 1)
             log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ending)
 
     async def _stay_awake(self, context: RunContext) -> None:
@@ -253,15 +253,15 @@ class Run(ABC):
         cause = None
         try:
             # Looked up anew, since its files may have changed while the run was parked.
-            finding = together([self._find_model(), context.teachers.folders_of(self.record)])
-            await first(finding, self._changes.until(self._is_over))
+            finding = gather_or_cancel([self._find_model(), context.teachers.folders_of(self.record)])
+            await race(finding, self._changes.until(self._is_over))
             if not self._is_over():
                 model = await self.model()
                 self._learner = learner = self._new_learner(model, context)
                 self._lifecycle.on(Event.GOT_DEVICES)
                 context.on_wake(self._journal, self._lifecycle, self.options, model)
-                workers_fail = raising(learner.policy.pool.failure)
-                await first(learner.work(self._lifecycle), workers_fail, self._changes.until(self._is_over))
+                workers_fail = raise_on_failure(learner.policy.pool.failure)
+                await race(learner.work(self._lifecycle), workers_fail, self._changes.until(self._is_over))
         except Exception as error:
             if not isinstance(error, ArborError):
                 log.exception("Run %s", self.id)

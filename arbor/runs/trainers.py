@@ -13,7 +13,7 @@ from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFail
 from arbor.processes.devices import Layout
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Assignment, Supervisor
-from arbor.processes.waiting import Changes, Failure, raising, together, unless
+from arbor.processes.waiting import Changes, Failure, gather_or_cancel, raise_on_failure, wait_unless_failed
 from arbor.protocol.encoding import pack
 from arbor.protocol.messages import READY, Command, Continue, Operation, Result, Status, TrainingSequence
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, ServerEnd
@@ -106,11 +106,11 @@ class Trainer:
 
     async def ready(self) -> None:
         try:
-            await together(
+            await gather_or_cancel(
                 each.starting(self._answered(READY), self._timeouts.start) for each in self._processes
             )
         except ProcessFailed:
-            await raising(self.failure)
+            await raise_on_failure(self.failure)
 
     def send(self, operation: Operation) -> None:
         """Queue an operation whose answer is of no interest."""
@@ -145,11 +145,13 @@ class Trainer:
 
     async def _ask(self, command: Command, batch: bytes | None) -> list[Status]:
         if self.failure.done():
-            await raising(self.failure)
+            await raise_on_failure(self.failure)
         self._answers[command.id] = []
         try:
             self._sockets.send(command, batch)
-            return await unless(self.failure, self._answered(command.id), self._timeouts.step, "its work")
+            return await wait_unless_failed(
+                self.failure, self._answered(command.id), self._timeouts.step, "its work"
+            )
         except DeadlineExceeded as error:
             await self.kill(f"{error} (timeouts.step)")
             raise copy_of(await asyncio.shield(self.failure)) from None
@@ -160,11 +162,11 @@ class Trainer:
 
     async def kill(self, why: str) -> None:
         """Its runs take this as any other death of their trainer."""
-        await together(process.stop(why) for process in self._processes)
+        await gather_or_cancel(process.stop(why) for process in self._processes)
 
     async def stop(self) -> None:
         try:
-            await together(process.stop() for process in self._processes)
+            await gather_or_cancel(process.stop() for process in self._processes)
         finally:
             self._listener.cancel()
             self._sockets.close()

@@ -5,14 +5,14 @@ import random
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Conversation, Prompt
+from arbor.chat.grammar import reply_grammar
+from arbor.chat.parsing import Reply
+from arbor.chat.replies import ReplyFormat, ReplyStream
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow
-from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.conversation import Conversation, Prompt
-from arbor.sampling.models.grammar import reply_grammar
 from arbor.sampling.models.model import Model
-from arbor.sampling.models.parsing import Reply
-from arbor.sampling.models.replies import ReplyFormat, ReplyStream
 from arbor.sampling.requests import ChoiceDelta, SampleRequest, part_id
 from arbor.sampling.workers.generation import Decoding, Generation
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from arbor.sampling.models.conversation import prompt_key
+from arbor.chat.conversation import prompt_key
 from arbor.sampling.requests import SampleRequest
 
 # For each setting that narrows a draw, the values that leave too little to explore.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arbor.errors import ArborError, InvalidInput, copy_of
-from arbor.processes.waiting import Activity, BackgroundTasks, Changes, uninterrupted, unless
+from arbor.processes.waiting import Activity, BackgroundTasks, Changes, uninterrupted, wait_unless_failed
 from arbor.sampling.models.model import Weights
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -80,7 +80,9 @@ class Policy:
                 waiting = self._changes.until(
                     lambda: self._serves(min_version) or self._max_staleness is None
                 )
-                await unless(self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version")
+                await wait_unless_failed(
+                    self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version"
+                )
             async with self.pool.gate.passage():
                 if self._closed:
                     raise copy_of(self._closed)

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from arbor.algorithms.rollouts import Exchange, Sample
+from arbor.algorithms.rollouts import Exchange, SampledTurn
+from arbor.chat.conversation import prompt_key, reply_key
+from arbor.chat.dialogue import exchanges_of
 from arbor.errors import RunEnded
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import floats
 from arbor.sampling.episode_watch import EpisodeWatch
-from arbor.sampling.models.conversation import prompt_key, reply_key
-from arbor.sampling.models.dialogue import exchanges_of
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Generation
 from arbor.store.sample_table import NewSample, SampleTable, TopLogprobs
@@ -17,7 +17,7 @@ from arbor.store.sample_table import NewSample, SampleTable, TopLogprobs
 
 @dataclass(frozen=True)
 class Recorded:
-    sample: Sample
+    sample: SampledTurn
     top_logprobs: TopLogprobs | None
 
     def fill(self, generation: Generation) -> None:
@@ -69,7 +69,7 @@ class Recorder:
 
 def _new_sample(request: SampleRequest, key: bytes, choice: ChoiceDelta, exchange: Exchange) -> NewSample:
     generation, decoding = choice.generation, choice.generation.decoding
-    sample = Sample(
+    sample = SampledTurn(
         Turn.of(generation.prompt, generation.tokens, decoding.scoring_temperature, decoding.grammar),
         generation.finish_reason or "stop",
         floats(generation.logprobs),

@@ -4,11 +4,11 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Message, Prompt, make_message
+from arbor.chat.grammar import ReplyRules
+from arbor.chat.parsing import Reply
 from arbor.protocol.episodes import EpisodeName
-from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.conversation import Message, Prompt, said
-from arbor.sampling.models.grammar import ReplyRules
-from arbor.sampling.models.parsing import Reply
 from arbor.sampling.workers.generation import Generation
 
 # Half of the hexadecimal digits in a response's id.
@@ -80,7 +80,9 @@ class ChoiceDelta:
             {"id": call_id, "type": "function", "function": vars(call)}
             for call_id, call in zip(self.call_ids, self.reply.tool_calls, strict=True)
         ]
-        return said("assistant", self.reply.content, reasoning_content=self.reply.reasoning, tool_calls=calls)
+        return make_message(
+            "assistant", self.reply.content, reasoning_content=self.reply.reasoning, tool_calls=calls
+        )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from arbor.config.run import RunOptions
 from arbor.errors import Overloaded, TooLarge
-from arbor.processes.waiting import together, uninterrupted
+from arbor.processes.waiting import gather_or_cancel, uninterrupted
 from arbor.protocol.tracing import annotate, span
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices
 from arbor.sampling.exploration import exploring
@@ -135,7 +135,7 @@ class Sampler:
                 request.user, request.id if len(choices) >= _CHOICES_FOR_OWN_LINE else request.model
             )
             generate = partial(pool.generate, adapter=adapter, caller=caller)
-            await together(choice.draw(generate) for choice in choices)
+            await gather_or_cancel(choice.draw(generate) for choice in choices)
 
         def finish() -> Response:
             response = _response(request, prompts, choices)

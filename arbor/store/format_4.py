@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Raw, msgpack
 
 from arbor.algorithms.finetuning import Example
-from arbor.algorithms.rollouts import Group, Rollout, Sample
+from arbor.algorithms.rollouts import Group, Rollout, SampledTurn
 from arbor.config.server import Limits
 from arbor.protocol.encoding import pack
 from arbor.protocol.messages import Turn
@@ -105,9 +105,9 @@ def _repack_dataset(folders: Folders, run_id: str) -> None:
         folders.write_synced(file.with_name(DATASET_FILE), msgpack.encode(Dataset(training, validation)))
 
 
-def _sample(old: dict[str, Any]) -> Sample:
+def _sample(old: dict[str, Any]) -> SampledTurn:
     turn, logprobs = Turn.of(old["prompt"], old["completion"], old["temperature"]), old.get("logprobs")
-    return Sample(
+    return SampledTurn(
         turn,
         old["finish_reason"],
         None if logprobs is None else floats(logprobs),
@@ -116,5 +116,5 @@ def _sample(old: dict[str, Any]) -> Sample:
     )
 
 
-def _identity(samples: list[Sample]) -> int:
+def _identity(samples: list[SampledTurn]) -> int:
     return hash(tuple((sample.turn.tokens.key, sample.policy_version) for sample in samples))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
-from arbor.algorithms.rollouts import Sample
+from arbor.algorithms.rollouts import SampledTurn
 from arbor.config.server import Limits
 from arbor.errors import EpisodeIncomplete, RunEnded
 from arbor.protocol.encoding import decode, encode
@@ -56,7 +56,7 @@ TopLogprobs = list[list[tuple[float, int, str | None]]]
 class NewSample:
     id: str
     content_key: bytes
-    sample: Sample
+    sample: SampledTurn
     # Kept only to answer a repeat of the request.
     top_logprobs: TopLogprobs | None = None
 
@@ -69,7 +69,7 @@ class StoredSample:
     by_base_name: bool
     # Whether an earlier group has trained on it.
     posted: bool
-    sample: Sample
+    sample: SampledTurn
 
 
 class SampleTable:
@@ -210,7 +210,11 @@ def _where(sql: sqlite3.Connection, clause: str, *values: str | bytes | int) -> 
     rows = sql.execute(f"SELECT number, id, by_base_name, posted, sample FROM samples WHERE {clause}", values)
     return [
         StoredSample(
-            number, sample_id, bool(by_base_name), bool(posted), decode(body, Sample, TokenTable(sql).find)
+            number,
+            sample_id,
+            bool(by_base_name),
+            bool(posted),
+            decode(body, SampledTurn, TokenTable(sql).find),
         )
         for number, sample_id, by_base_name, posted, body in rows.fetchall()
     ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from arbor.modeling.attention import Attention, Scoring, TreeAttention
+from arbor.modeling.attention import Attention, ScoreSettings, TreeAttention
 from arbor.modeling.blocks import Branch
 from arbor.modeling.compiling import compiled
 from arbor.modeling.fast_paths import FastPaths
@@ -73,7 +73,9 @@ class FlexTreeAttention(Attention[BlockMask]):
         counts, tiles, full_counts, full_tiles = *listed(some & ~every), *listed(every)
         return BlockMask.from_kv_blocks(counts, tiles, full_counts, full_tiles, TILE, sees)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: BlockMask) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: BlockMask
+    ) -> Tensor:
         rows, columns = plan.shape[-2:]
         # Padding by nothing keeps a tensor's strides, for which the kernel would be compiled again.
         padded = (
@@ -108,5 +110,5 @@ class FlexIfProven(TreeAttention):
         super().__init__(branches)
         self._paths, self._flex = paths, FlexTreeAttention(branches)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
         return self._paths.run("FlexAttention", super().__call__, self._flex, query, key, value, scoring)

@@ -24,7 +24,7 @@ from arbor.protocol.messages import (
     WriteProfile,
 )
 from arbor.trainer.passes import Pass, Steps
-from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, Policy
+from arbor.trainer.policies import Base, FullPolicy, LoraPolicy, TrainedPolicy
 from arbor.trainer.profiling import Profiler
 
 
@@ -37,7 +37,7 @@ class Rank:
         self._profiler = Profiler(base.device, rank)
         # Ranks that share the weights must pause at the same place, which their clocks would not ensure.
         self._time_slice_seconds = 0 if base.sharded else time_slice_seconds
-        self.policies: dict[str, Policy] = {}
+        self.policies: dict[str, TrainedPolicy] = {}
         self._unfinished: dict[str, tuple[Pass, Steps]] = {}
 
     def is_collective(self, operation: Operation) -> bool:

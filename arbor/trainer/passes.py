@@ -24,7 +24,7 @@ from arbor.trainer.loss_inputs import tokens_of
 from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import Packer, Packing, Span
 from arbor.trainer.pieces import FILLER, HIDDEN, ROUTING, Piece, Prefix, leaves_of
-from arbor.trainer.policies import Policy
+from arbor.trainer.policies import TrainedPolicy
 from arbor.trainer.rehearsal import rehearse
 from arbor.trainer.routing import named_sums, routing_gradient, routing_of
 from arbor.trainer.scoring import score
@@ -40,7 +40,7 @@ _FILLER_TURN = Turn.of(FILLER, [0])
 class Pass:
     def __init__(
         self,
-        policy: Policy,
+        policy: TrainedPolicy,
         operation: Forward | ForwardBackward,
         batch: list[TrainingSequence],
         rank: int,

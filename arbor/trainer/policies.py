@@ -83,7 +83,7 @@ class Base:
         return Grammars(self.tokenizer, config.get_text_config().vocab_size)
 
 
-class Teacher:
+class LoadedTeacher:
     """Fixed weights that score a policy's tokens. An adapter of the policy's own base model shares it."""
 
     def __init__(self, base: Base, folders: TeacherFolders) -> None:
@@ -96,7 +96,7 @@ class Teacher:
         return self._model
 
 
-class Policy(ABC):
+class TrainedPolicy(ABC):
     def __init__(
         self, base: Base, settings: Create, parameters: dict[str, nn.Parameter], sharded: bool = False
     ) -> None:
@@ -106,15 +106,15 @@ class Policy(ABC):
         self.settings = settings
         self.parameters = parameters
         self.optimizer = (ShardedOptimizer if sharded else Optimizer)(parameters)
-        self._teacher: Teacher | None = None
+        self._teacher: LoadedTeacher | None = None
         if settings.teacher and not settings.teacher.on_demand:
-            self._teacher = Teacher(base, settings.teacher)
+            self._teacher = LoadedTeacher(base, settings.teacher)
         # The scorers whose models have proven their fast paths with this policy's settings.
         self.rehearsed: set[Scorer] = set()
 
     def model_of(self, scorer: Scorer) -> LanguageModel:
         if scorer == "teacher" and self.settings.teacher:
-            self._teacher = self._teacher or Teacher(self.base, self.settings.teacher)
+            self._teacher = self._teacher or LoadedTeacher(self.base, self.settings.teacher)
             return self._teacher.model()
         return self.current() if scorer == "policy" else self.reference()
 
@@ -146,7 +146,7 @@ class Policy(ABC):
             self.optimizer.load(folder / OPTIMIZER_FILE)
 
 
-class FullPolicy(Policy):
+class FullPolicy(TrainedPolicy):
     def __init__(self, base: Base, settings: Create) -> None:
         self._model = base.load(trained=True)
         super().__init__(base, settings, dict(self._model.module.named_parameters()), base.sharded)
@@ -179,7 +179,7 @@ def _writer(name: str, writers: int) -> int:
     return (int(layer[1]) + 1) % writers if layer else 0
 
 
-class LoraPolicy(Policy):
+class LoraPolicy(TrainedPolicy):
     """Every rank has the whole adapter, even of a sharded model."""
 
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:

@@ -11,7 +11,7 @@ from arbor.modeling.fast_paths import PROBE_TOKENS
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tree_pass import TreePass
 from arbor.trainer.checkpointing import recompute_layers
-from arbor.trainer.scoring import Chunk
+from arbor.trainer.scoring import LogitChunk
 
 # A prompt with three replies of unequal lengths.
 _PROMPT, _ENDS = 100, [300, 430, PROBE_TOKENS + 10]
@@ -37,6 +37,6 @@ def _forward(model: LanguageModel, rows: int, with_gradients: bool) -> None:
     with torch.set_grad_enabled(with_gradients):
         states = model.tree_states(_TOKENS, TreePass(model.attention(_BRANCHES)))
         for mask in (None, b"\x7f" * model.config.vocab_size):
-            Chunk(np.ones(rows), [mask] * rows, np.arange(rows), _TOKENS[:rows] % 7).score(
+            LogitChunk(np.ones(rows), [mask] * rows, np.arange(rows), _TOKENS[:rows] % 7).score(
                 model, states[:rows]
             )

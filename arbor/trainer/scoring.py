@@ -19,7 +19,7 @@ from arbor.protocol.messages import Turn
 
 
 @dataclass(frozen=True)
-class Chunk:
+class LogitChunk:
     """Rows of logits, and the tokens that are scored in them."""
 
     temperatures: NDArray[np.float64]
@@ -71,7 +71,7 @@ def score(
     results = []
     for part, (start, end) in zip(predicting, pairwise(bounds), strict=True):
         own, scored = firsts[start:end], slice(*rows.searchsorted([start, end]))
-        chunk = Chunk(
+        chunk = LogitChunk(
             temperatures[own], [masks[n] for n in mask_numbers[own]], rows[scored] - start, targets[scored]
         )
         if by_slopes:
@@ -97,7 +97,7 @@ class _BySlopes(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, model: LanguageModel, chunk: Chunk) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, states: Tensor, model: LanguageModel, chunk: LogitChunk) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             logprobs, entropies = chunk.score(model, leaf := states.detach().requires_grad_())
         ctx.save_for_backward(*torch.autograd.grad(logprobs, leaf, torch.ones_like(logprobs)))

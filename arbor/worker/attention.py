@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from arbor.modeling.attention import Attention, Scoring, additive_mask, softmax_beside
+from arbor.modeling.attention import Attention, ScoreSettings, additive_mask, softmax_beside
 from arbor.modeling.blocks import Block, Costs, cut_into_blocks
 from arbor.modeling.tensors import padded, send
 
@@ -69,7 +69,9 @@ class CachedAttention(Attention[_Plan]):
         # Any padding of the row gets the output of its last token.
         return _Plan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, plan: _Plan) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: _Plan
+    ) -> Tensor:
         heads, outputs = key.shape[1], []
         for stack in plan.stacks:
             # The heads of a group are just more queries of its key head.

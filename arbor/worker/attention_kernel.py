@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arbor.modeling.attention import Scoring
+from arbor.modeling.attention import ScoreSettings
 
 _MOST_SPLITS = 16
 _PROGRAMS_TO_FILL_A_GPU = 512
@@ -117,7 +117,7 @@ def tokens_per_tile(query: Tensor, key: Tensor) -> int:
     return max(1, rows // (query.shape[1] // key.shape[1]))
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, tiles: Tiles) -> Tensor:
+def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreSettings, tiles: Tiles) -> Tensor:
     """Queries are [tokens, heads, size], and keys and values [slots, key heads, size]."""
     (tokens, heads, key_size), (_, key_heads, value_size) = query.shape, values.shape
     count, group = len(tiles.bounds) - 1, heads // key_heads

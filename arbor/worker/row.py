@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from arbor.modeling.attention import Scoring
+from arbor.modeling.attention import ScoreSettings
 from arbor.modeling.blocks import Branch, Indices
 from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.tensors import send
@@ -72,17 +72,17 @@ class TableAttention:
     def branches(self) -> list[Branch]:
         return self._row.branches(self._table)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
         return self._paths.run(KERNEL, self._by_blocks, self._by_kernel, query, key, value, scoring)
 
     @cached_property
     def _blocks(self) -> CachedAttention:
         return CachedAttention(self.branches)
 
-    def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
         return self._blocks(query, key, value, scoring)
 
-    def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
         from arbor.worker import attention_kernel  # Triton comes only with torch's builds for GPUs.
 
         assert self._table.on_device is not None

@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from arbor.algorithms.advantages import GroupBaseline
 from arbor.algorithms.rewards import shaped_reward
-from arbor.algorithms.rollouts import Group, Rollout, Sample
+from arbor.algorithms.rollouts import Group, Rollout, SampledTurn
 from arbor.algorithms.schedules import learning_rate
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Turn
 
 
 def rollout(reward, length=1, finish_reason="stop"):
-    return Rollout([Sample(Turn.of([1], [1] * length), finish_reason)], reward)
+    return Rollout([SampledTurn(Turn.of([1], [1] * length), finish_reason)], reward)
 
 
 def groups(*rewards):

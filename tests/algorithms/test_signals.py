@@ -3,13 +3,13 @@
 import pytest
 
 from arbor.algorithms.advantages import estimator_for
-from arbor.algorithms.rollouts import Group, Hint, Rollout, Sample
+from arbor.algorithms.rollouts import Group, Hint, Rollout, SampledTurn
 from arbor.config.run import RunOptions
 from arbor.protocol.messages import Turn
 
 
 def rollout(reward=None, turn_rewards=None, turns=1, length=1, **more):
-    samples = [Sample(Turn.of([1], [1] * length), "stop")] * len(turn_rewards or range(turns))
+    samples = [SampledTurn(Turn.of([1], [1] * length), "stop")] * len(turn_rewards or range(turns))
     return Rollout(samples, reward, turn_rewards=turn_rewards, **more)
 
 

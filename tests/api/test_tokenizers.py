@@ -2,9 +2,9 @@
 
 import pytest
 
-from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.conversation import Conversation, said
-from arbor.sampling.models.writing import reply_tokens, text_tokens
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Conversation, make_message
+from arbor.chat.writing import reply_tokens, text_tokens
 from tests import tiny
 from tests.servers import HELLO, ok, refusal
 
@@ -54,7 +54,7 @@ def test_the_bytes_of_a_texts_tokens_add_up_to_it(make):
 def test_a_reply_has_the_tokens_that_it_has_within_the_whole_conversation(template):
     tokenizer = tiny.sentencepiece_tokenizer(template=template)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|end|>"], special_tokens=True)
-    chat, reply = Chat(tokenizer, 1000), said("assistant", "Yes, é.")
+    chat, reply = Chat(tokenizer, 1000), make_message("assistant", "Yes, é.")
     tokens = chat.prompt(Conversation(HELLO)) + reply_tokens(chat, Conversation(HELLO), reply)
     assert tokens == tokenizer.apply_chat_template([*HELLO, reply])["input_ids"][: len(tokens)]
 
@@ -82,4 +82,6 @@ def test_a_token_without_an_embedding_is_refused(server, tmp_path):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["<image>"])
     tokenizer.save_pretrained(tiny.make_model(tmp_path))
-    assert "does not have" in refusal(server.chat(str(tmp_path), messages=[said("user", "<image>")]), 400)
+    assert "does not have" in refusal(
+        server.chat(str(tmp_path), messages=[make_message("user", "<image>")]), 400
+    )

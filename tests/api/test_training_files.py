@@ -6,9 +6,9 @@ import re
 import pytest
 
 from arbor.api.fine_tuning.lines import read_lines
+from arbor.chat.chat import Chat
+from arbor.chat.writing import reply_tokens
 from arbor.errors import InvalidInput
-from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.writing import reply_tokens
 from tests import tiny
 from tests.jobs import chat, demonstrations, jsonl, preferences
 

@@ -82,7 +82,7 @@ def test_a_model_learns_not_to_overflow_and_every_task_counts_in_its_score(train
 def test_a_timeout_counts_against_a_model_that_is_still_called_but_not_for_a_tool_that_hangs(
     server, train, monkeypatch
 ):
-    monkeypatch.setattr("arbor.client.training.runner._SLOW_SECONDS", 60)  # No other group takes its place.
+    monkeypatch.setattr("arbor.client.rollouts.runner._SLOW_SECONDS", 60)  # No other group takes its place.
     turn, released, stopped = itertools.count(), threading.Event(), threading.Event()
 
     def rollout(task, episode):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from arbor.api.fine_tuning.lines import read_lines
-from arbor.client.training.prompts import with_prompts
-from arbor.client.training.tasks import read_tasks
+from arbor.client.rollouts.prompts import with_prompts
+from arbor.client.tasks.reading import read_tasks
 from arbor.errors import InvalidInput
 
 

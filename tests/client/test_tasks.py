@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from arbor.client.training.tasks import read_tasks
+from arbor.client.tasks.reading import read_tasks
 from arbor.errors import InvalidInput
 
 TASKS = [{"prompt": "café", "answer": "007"}, {"prompt": "b", "answer": "NA"}]
@@ -153,6 +153,6 @@ def test_parquet_without_pyarrow_says_to_install_it(read, monkeypatch):
 
 
 def test_importing_the_reader_loads_no_table_library():
-    code = "import sys, arbor.client.training.tasks; print(*sys.modules)"
+    code = "import sys, arbor.client.tasks.reading; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"datasets", "pandas", "pyarrow"} & set(modules)

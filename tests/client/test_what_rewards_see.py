@@ -13,20 +13,20 @@ from hypothesis import strategies as st
 from trl.rewards import think_format_reward
 
 import arbor
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Conversation, make_message
+from arbor.chat.writing import reply_tokens
+from arbor.client.rollouts.bounded_calls import BoundedCaller
+from arbor.client.rollouts.conversations import score_episodes
+from arbor.client.rollouts.outcomes import Scored
+from arbor.client.rollouts.prompts import PromptRollouts
+from arbor.client.rollouts.reward_functions import RewardFunctions
 from arbor.client.threads import Foreground
-from arbor.client.training.bounded_calls import BoundedCaller
-from arbor.client.training.conversations import score_episodes
-from arbor.client.training.outcomes import Scored
-from arbor.client.training.prompts import PromptRollouts
-from arbor.client.training.reward_functions import RewardFunctions
 from arbor.errors import InvalidInput
-from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.conversation import Conversation, said
-from arbor.sampling.models.writing import reply_tokens
 from arbor.sampling.workers.pool import Pool
 from tests import tiny
+from tests.chat.test_templates import TOOLS
 from tests.light_server import LightServer
-from tests.sampling.models.test_templates import TOOLS
 from tests.servers import HELLO, groups_of, ok
 
 ONE_STEP = {"steps": 1, "group_size": 2, "groups_per_step": 1}
@@ -79,7 +79,7 @@ def sampled(chat, tools, turn):
     for parts in ({"reasoning_content": turn["reasoning"], "tool_calls": tools and calls}, {}):
         try:
             tokens = reply_tokens(
-                chat, Conversation(HELLO, tools), said("assistant", turn["content"], **parts)
+                chat, Conversation(HELLO, tools), make_message("assistant", turn["content"], **parts)
             )
         except InvalidInput:
             continue
@@ -94,7 +94,7 @@ def in_trls_form(reply):
         for call in reply.get("tool_calls") or []
     ]
     parts = {"reasoning_content": reply.get("reasoning_content"), "tool_calls": calls}
-    return said("assistant", reply["content"] or "", **parts)
+    return make_message("assistant", reply["content"] or "", **parts)
 
 
 def given_to_a_reward(server, job_id, score):
@@ -129,8 +129,10 @@ def test_random_conversations_whole_or_cut_off_reach_a_reward_as_they_were(
     def check(turns):
         episode, sent, expected, calls = uuid.uuid4().hex, [], [], []
         for turn in turns:
-            new = [said("tool", turn["said"], tool_call_id=call["id"], name="forecast") for call in calls]
-            new = new or [said("user", f"{turn['said']}?")]
+            new = [
+                make_message("tool", turn["said"], tool_call_id=call["id"], name="forecast") for call in calls
+            ]
+            new = new or [make_message("user", f"{turn['said']}?")]
             script[:] = [drawn := sampled(chat, tools, turn)]
             headers = {"X-Arbor-Episode": episode}
             response = server.chat(run.model, headers, messages=sent + new, tools=tools, max_tokens=None)
@@ -194,12 +196,14 @@ def test_a_string_argument_stays_a_string_and_a_result_keeps_its_spaces_and_its_
 
     def rollout(task, episode):
         first = episode.sample(HELLO, tools=TOOLS)
-        result = said("tool", "  wet\n", tool_call_id=first.tool_calls[0].id, name="forecast")
+        result = make_message("tool", "  wet\n", tool_call_id=first.tool_calls[0].id, name="forecast")
         episode.sample([*HELLO, first.message, result], tools=TOOLS)
 
     ((prompt, (reply, result, _)), _), _ = seen_in_training(server, model, [0], rollout)
     assert (prompt, reply["tool_calls"][0]["function"]["arguments"]) == (HELLO, {"code": "75011"})
-    assert result == said("tool", "  wet\n", tool_call_id=reply["tool_calls"][0]["id"], name="forecast")
+    assert result == make_message(
+        "tool", "  wet\n", tool_call_id=reply["tool_calls"][0]["id"], name="forecast"
+    )
 
 
 class LosesTheFirstReply(httpx.HTTPTransport):

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import flex_attention
 
 from arbor.algorithms.losses import compute_loss
-from arbor.modeling.attention import Scoring, TreeAttention
+from arbor.modeling.attention import ScoreSettings, TreeAttention
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tree_pass import TreePass
 from arbor.protocol.messages import ForwardBackward, Loss, Turn
@@ -71,7 +71,7 @@ def flex_on_cpu(monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", [TreeAttention, CachedAttention])
 def test_blocks_give_the_dense_result(kind, seed, window):
-    tree, scoring = bushy_tree(seed), Scoring(0.25, window)
+    tree, scoring = bushy_tree(seed), ScoreSettings(0.25, window)
     torch.testing.assert_close(kind(tree)(*inputs(tree), scoring), dense(tree, *inputs(tree), scoring))
 
 
@@ -81,7 +81,7 @@ def test_blocks_give_the_dense_result(kind, seed, window):
 def test_capped_scores_and_sinks_give_the_dense_result_and_its_gradient(flex_on_cpu, kind, cap, sinks):
     tree = bushy_tree(1, prompt=40)
     leaves = [each.requires_grad_() for each in (*inputs(tree), torch.arange(6.0))][: 3 + sinks]
-    scoring = Scoring(0.25, 30, cap, leaves[3] if sinks else None)
+    scoring = ScoreSettings(0.25, 30, cap, leaves[3] if sinks else None)
     actual, expected = kind(tree)(*leaves[:3], scoring), dense(tree, *leaves[:3], scoring)
     torch.testing.assert_close(actual, expected)
     weights = torch.randn_like(actual)
@@ -94,8 +94,8 @@ def test_large_scores_lose_no_more_in_bf16_than_in_torchs_own_kernel():
     query, key, value = inputs(tree)
     query[..., 0] = key[..., 0] = 30  # As in Qwen2's first layer, every score is in the hundreds.
     tensors = [tensor.bfloat16() for tensor in (query, key, value)]
-    exact = dense(tree, *(tensor.float() for tensor in tensors), Scoring(0.25))
-    assert (TreeAttention(tree)(*tensors, Scoring(0.25)) - exact).norm() < 0.01 * exact.norm()
+    exact = dense(tree, *(tensor.float() for tensor in tensors), ScoreSettings(0.25))
+    assert (TreeAttention(tree)(*tensors, ScoreSettings(0.25)) - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("window", WINDOWS)
@@ -137,7 +137,7 @@ def test_training_through_flex_gives_the_gradient_of_plain_rows(tiny_model, flex
 def test_the_compiled_flex_kernel_gives_the_dense_result_at_any_size():
     for seed, window in enumerate([None, 300, None]):
         tree = bushy_tree(seed, prompt=300 * seed)
-        scoring = Scoring(0.25, window)
+        scoring = ScoreSettings(0.25, window)
         actual = FlexTreeAttention(tree)(*inputs(tree), scoring)
         torch.testing.assert_close(actual, dense(tree, *inputs(tree), scoring))
 

@@ -7,8 +7,8 @@ import transformers
 
 from arbor.modeling.model import LanguageModel
 from tests import tiny
+from tests.chat.test_templates import with_tools_listed
 from tests.jobs import final_of, finished, steps_of, submit
-from tests.sampling.models.test_templates import with_tools_listed
 from tests.servers import HELLO, ok
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arbor.algorithms.rollouts import Sample
+from arbor.algorithms.rollouts import SampledTurn
 from arbor.config.server import Limits
 from arbor.errors import EpisodeIncomplete
 from arbor.protocol.messages import Turn
@@ -19,7 +19,7 @@ def table_in(folder, run="run", **limits):
 
 
 def add(table, name, episode=None, prompt=(1, 2), asked_at=None):
-    sample = Sample(Turn.of(prompt, [3]), "stop", floats([-0.5]), 0)
+    sample = SampledTurn(Turn.of(prompt, [3]), "stop", floats([-0.5]), 0)
     table.add([NewSample(name, b"", sample)], episode, asked_at or time.time())
 
 

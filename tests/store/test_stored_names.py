@@ -5,11 +5,11 @@ from typing import get_args
 import msgspec
 
 from arbor.api.dialects import fingerprint
+from arbor.chat.conversation import ParsedToolCall
+from arbor.chat.parsing import Reply
 from arbor.runs.grpo.feedback import Feedback
 from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
 from arbor.runs.kinds import KINDS, decode_record
-from arbor.sampling.models.conversation import ToolCall
-from arbor.sampling.models.parsing import Reply
 from arbor.store.tinker_calls import TinkerCall, TinkerResult
 
 COMMON = {"id": "run", "model": "model", "options": {}, "created_at": 0.0, "dialect": "native"}
@@ -57,6 +57,6 @@ def test_each_kind_of_record_reads_and_writes_its_stored_fields():
 
 
 def test_a_groups_fingerprint_is_the_one_in_stored_retry_keys():
-    text = ByText([{"role": "user", "content": "é"}], Reply("a", "b", [ToolCall("add", {"x": 1})]))
+    text = ByText([{"role": "user", "content": "é"}], Reply("a", "b", [ParsedToolCall("add", {"x": 1})]))
     group = [PostedRollout(source, Feedback(0.5)) for source in (text, ByIds(["one:0"]), ByEpisode("e"))]
     assert fingerprint(group) == "5c518258b9a3605dc1f02de677a7c8c9"

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arbor.modeling.attention import Scoring, TreeAttention
+from arbor.modeling.attention import ScoreSettings, TreeAttention
 from arbor.protocol.messages import Forward, TrainingSequence, Turn
 from arbor.trainer.packing import Packer
 from arbor.trainer.tree import Tree, input_tokens
@@ -45,7 +45,7 @@ def test_each_token_attends_to_exactly_its_ancestors_within_the_window(batch, wi
     # With equal scores and one-hot values, the output shows which slots were seen.
     zeros, one_hot = torch.zeros(size, 1, size), torch.eye(size)[:, None]
     seen = TreeAttention(tree.branches(np.arange(len(tree.tokens))))(
-        zeros, zeros, one_hot, Scoring(1, window)
+        zeros, zeros, one_hot, ScoreSettings(1, window)
     )[:, 0]
     expected = [
         sorted(branch.path[: position + 1][-(window or size) :])

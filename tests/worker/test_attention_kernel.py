@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from arbor.modeling.attention import Scoring
+from arbor.modeling.attention import ScoreSettings
 from arbor.worker.attention_kernel import Tiles, attend, tokens_per_tile
 
 SLOTS = 700
@@ -55,7 +55,7 @@ def test_it_equals_plain_attention(shape, options, dtype, decoding):
         written = torch.cat(paths).unique()
         cache[written] = torch.randn_like(cache[written])
     sinks = torch.randn(heads).to(dtype) if options.get("sinks") else None
-    scoring = Scoring(key_size**-0.5, options.get("window"), options.get("cap"), sinks)
+    scoring = ScoreSettings(key_size**-0.5, options.get("window"), options.get("cap"), sinks)
 
     tokens, ends = 1 if decoding else tokens_per_tile(query, keys), np.cumsum([n for *_, n in branches])
     starts = [at for end, (*_, n) in zip(ends, branches, strict=True) for at in range(end - n, end, tokens)]

@@ -14,13 +14,13 @@ from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of
 from arbor.api.messages import ChatMessage, Text
 from arbor.api.openai.chat import ChatTool
 from arbor.api.openai.requests import TemplateOptions
+from arbor.chat.conversation import Conversation
 from arbor.config.section import Section
 from arbor.errors import InvalidInput, describe_problems
 from arbor.protocol.padding import remove_padding
 from arbor.runs.finetune.creation import Line, Turns
 from arbor.runs.finetune.record import Method
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
-from arbor.sampling.models.conversation import Conversation
 
 _ONE_OBJECT_EACH = "Each line must be one whole object, or the file one array of objects"
 

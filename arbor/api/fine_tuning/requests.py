@@ -33,14 +33,14 @@ class Supervised(Section):
     hyperparameters: Hyperparameters = Hyperparameters()
 
 
-class Dpo(Section):
+class DpoMethod(Section):
     hyperparameters: DpoHyperparameters = DpoHyperparameters()
 
 
 class MethodChoice(Section):
     type: Method
     supervised: Supervised = Supervised()
-    dpo: Dpo = Dpo()
+    dpo: DpoMethod = DpoMethod()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from arbor.chat.layout import common_part
 from arbor.runs.finetune.record import Method
-from arbor.sampling.models.layout import common_part
 
 Json = dict[str, Any]
 

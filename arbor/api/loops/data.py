@@ -51,7 +51,7 @@ class LoopsDatum(Body):
     routed_experts_ref: None = None
 
 
-class Pass(Body):
+class PassBody(Body):
     data: list[LoopsDatum]
     loss_fn: LoopsLoss = "cross_entropy"
     loss_fn_config: dict[str, StrictBool | float] | None = None

@@ -14,7 +14,7 @@ from arbor.api.openai.requests import Count
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server, User
 from arbor.api.tinker.bodies import Body
-from arbor.api.tinker.sampling import Candidates, SamplingParams, Token
+from arbor.api.tinker.sampling import Candidates, SamplingSettings, Token
 from arbor.errors import InvalidInput, NotFound
 from arbor.protocol.disconnects import while_connected
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
@@ -28,12 +28,12 @@ Json = dict[str, Any]
 _CLOSE = {"Connection": "close"}
 
 
-class NewSampler(Body):
+class SamplerBody(Body):
     base_model: Name | None = None
     model_path: Name | None = None
 
 
-class Sample(SamplingParams):
+class LoopsSampleBody(SamplingSettings):
     model: Name
     lora: Name | None = None
     prompt: list[int]
@@ -54,14 +54,14 @@ class Sample(SamplingParams):
 
 
 @router.post("/samplers")
-async def create_sampler(body: NewSampler, request: Request, server: Server, user: User) -> Json:
+async def create_sampler(body: SamplerBody, request: Request, server: Server, user: User) -> Json:
     if name := body.model_path or body.base_model:
         await server.catalog.find(name, user)
     return {"sampler": {"id": "sampler", "base_url": str(request.url_for("create_sampler"))}}
 
 
 @router.post("/samplers/sample", status_code=202)
-async def sample(body: Sample, request: Request, server: Server, user: User) -> Response:
+async def sample(body: LoopsSampleBody, request: Request, server: Server, user: User) -> Response:
     """Accepted only once it is drawn. After a restart the SDK repeats a request, but gives up on a poll."""
     if body.structured_outputs or body.model_input_chunks or body.include_routed_experts:
         raise InvalidInput("structured_outputs, images and include_routed_experts are not supported")

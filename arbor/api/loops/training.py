@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field
 
 from arbor.api.dialects import Dialect
-from arbor.api.loops.data import Pass
+from arbor.api.loops.data import PassBody
 from arbor.api.loops.results import done, failed, outcome_of
 from arbor.api.messages import Name
 from arbor.api.parsing import LargeBodyRoute
@@ -20,7 +20,7 @@ from arbor.api.tinker.bodies import Body, Number, Seconds
 from arbor.api.tinker.checks import DataChecks
 from arbor.api.tinker.futures import POLL_SECONDS, Futures, Pending, future_id, result_of_call
 from arbor.api.tinker.runs import driven_run, name_to_save, require_base_model, run_to_load, start_run
-from arbor.api.tinker.training import AdamParams, Lora
+from arbor.api.tinker.training import AdamParams, LoraSettings
 from arbor.errors import InvalidInput, NotFound
 from arbor.runs.creation import new_run_id
 from arbor.runs.tinker.run import TinkerRun
@@ -52,20 +52,20 @@ class Init(Body):
     lora_rank: int
 
 
-class OptimStep(Body):
+class LoopsOptimStepBody(Body):
     adam_params: AdamParams
 
 
-class Save(Body):
+class SaveBody(Body):
     name: Name
     ttl_seconds: Seconds | None = None
 
 
-class Load(Body):
+class LoadBody(Body):
     path: Name
 
 
-class Caller:
+class Submitter:
     """Who drives which run."""
 
     def __init__(self, run: TinkerRun, key: str) -> None:
@@ -75,11 +75,11 @@ class Caller:
         return {"operation_id": str(await self.run.accept(self._key, call))}
 
 
-async def _caller(run_id: str, server: Server, user: User, key: RetryKey = None) -> Caller:
-    return Caller(driven_run(server, run_id, user, Dialect.LOOPS), key or secrets.token_hex(16))
+async def _caller(run_id: str, server: Server, user: User, key: RetryKey = None) -> Submitter:
+    return Submitter(driven_run(server, run_id, user, Dialect.LOOPS), key or secrets.token_hex(16))
 
 
-Calling = Annotated[Caller, Depends(_caller)]
+Calling = Annotated[Submitter, Depends(_caller)]
 
 
 @router.post("/sessions")
@@ -100,7 +100,7 @@ async def create_trainer(
     """The SDK gives this five minutes, and an operation an hour. So the run starts in the background."""
     if body.base_checkpoint:
         raise InvalidInput("base_checkpoint is not supported; give that model as base_model")
-    lora = Lora(rank=body.lora_rank, seed=body.seed, train_unembed=False)
+    lora = LoraSettings(rank=body.lora_rank, seed=body.seed, train_unembed=False)
     options = {"resume": False} | (
         {} if body.max_seq_len is None else {"max_context_length": body.max_seq_len}
     )
@@ -133,47 +133,47 @@ async def init(run_id: str, body: Init, server: Server, user: User) -> Json:
 
 
 @router.post(f"{TRAINER}/forward", status_code=202)
-async def forward(body: Pass, caller: Calling) -> Json:
+async def forward(body: PassBody, caller: Calling) -> Json:
     return await caller.submit(await asyncio.to_thread(body.call, await DataChecks.of(caller.run), False))
 
 
 @router.post(f"{TRAINER}/forward_backward", status_code=202)
-async def forward_backward(body: Pass, caller: Calling) -> Json:
+async def forward_backward(body: PassBody, caller: Calling) -> Json:
     return await caller.submit(await asyncio.to_thread(body.call, await DataChecks.of(caller.run), True))
 
 
 @router.post(f"{TRAINER}/optim_step", status_code=202)
-async def optim_step(body: OptimStep, caller: Calling) -> Json:
+async def optim_step(body: LoopsOptimStepBody, caller: Calling) -> Json:
     return await caller.submit(body.adam_params.call())
 
 
 @router.post(f"{TRAINER}/save_state", status_code=202)
-async def save_state(body: Save, caller: Calling, server: Server) -> Json:
+async def save_state(body: SaveBody, caller: Calling, server: Server) -> Json:
     return await caller.submit(_saving(TinkerPath(caller.run.id, "weights", body.name), body, server))
 
 
 @router.post(f"{TRAINER}/save_weights_for_sampler", status_code=202)
-async def save_weights_for_sampler(body: Save, caller: Calling, server: Server) -> Json:
+async def save_weights_for_sampler(body: SaveBody, caller: Calling, server: Server) -> Json:
     return await caller.submit(_saving(TinkerPath(caller.run.id, "sampler_weights", body.name), body, server))
 
 
-def _saving(address: TinkerPath, body: Save, server: Services) -> SaveCall:
+def _saving(address: TinkerPath, body: SaveBody, server: Services) -> SaveCall:
     now = time.time()
     checkpoint = Checkpoint(0, now, expires_at=body.ttl_seconds and now + body.ttl_seconds)
     return SaveCall(name_to_save(address, server), checkpoint, address.kind == "weights", overwrite=True)
 
 
 @router.post(f"{TRAINER}/load_state", status_code=202)
-async def load_state(body: Load, caller: Calling, server: Server, user: User) -> Json:
+async def load_state(body: LoadBody, caller: Calling, server: Server, user: User) -> Json:
     return await caller.submit(_loading(body, False, server, user))
 
 
 @router.post(f"{TRAINER}/load_state_with_optimizer", status_code=202)
-async def load_state_with_optimizer(body: Load, caller: Calling, server: Server, user: User) -> Json:
+async def load_state_with_optimizer(body: LoadBody, caller: Calling, server: Server, user: User) -> Json:
     return await caller.submit(_loading(body, True, server, user))
 
 
-def _loading(body: Load, optimizer: bool, server: Services, user: str | None) -> LoadCall:
+def _loading(body: LoadBody, optimizer: bool, server: Services, user: str | None) -> LoadCall:
     run_to_load(TinkerPath.parse(body.path, LOOPS), optimizer, server, user)
     return LoadCall(body.path, optimizer)
 

@@ -15,9 +15,9 @@ from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Hea
 from arbor.api.openai.tools import Function, JsonSchema, reply_rules, response_schema
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
+from arbor.chat.conversation import Conversation
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
-from arbor.sampling.models.conversation import Conversation
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 
 router = APIRouter(route_class=LargeBodyRoute)

@@ -14,14 +14,14 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from arbor.api.dialects import bare_model_name
 from arbor.api.episodes import Address, EpisodeAddress
-from arbor.api.messages import Episode, JsonObject, Name, Text
+from arbor.api.messages import EpisodeText, JsonObject, Name, Text
 from arbor.api.openai.tools import ToolChoice
 from arbor.api.services import RetryKey, User
+from arbor.chat.conversation import Prompt
+from arbor.chat.grammar import ReplyRules
 from arbor.config.section import Section, without_nulls
 from arbor.errors import InvalidInput
 from arbor.protocol.episodes import EpisodeName
-from arbor.sampling.models.conversation import Prompt
-from arbor.sampling.models.grammar import ReplyRules
 from arbor.sampling.requests import DIGEST_LENGTH, SampleRequest
 
 MAX_CHOICES = 1024
@@ -79,7 +79,7 @@ async def _headers(
     user: User,
     address: EpisodeAddress,
     x_min_policy_version: Annotated[int, Header(ge=0)] = 0,
-    x_arbor_episode: Annotated[Episode | None, Header()] = None,
+    x_arbor_episode: Annotated[EpisodeText | None, Header()] = None,
     x_session_id: Annotated[str | None, Header()] = None,
     retry_key: RetryKey = None,
     # OpenAI's and Anthropic's SDKs send it, in every language.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from arbor.api.openai.delivery import Json, Writer, token_logprobs
-from arbor.sampling.models.conversation import ToolCall
+from arbor.chat.conversation import ParsedToolCall
 from arbor.sampling.requests import ChoiceDelta, Response, part_id
 
 
@@ -89,7 +89,7 @@ class ResponseWriter(Writer):
             yield self._about_item("content_part.done", content_index=0, part=part)
             yield self._finish(content=[part])
 
-    def _call(self, call_id: str, call: ToolCall) -> Iterator[Json]:
+    def _call(self, call_id: str, call: ParsedToolCall) -> Iterator[Json]:
         item = {"type": "function_call", "call_id": call_id, "name": call.name}
         yield from self._open("fc", item | {"arguments": ""})
         arguments = json.dumps(call.arguments)

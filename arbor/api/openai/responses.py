@@ -14,8 +14,8 @@ from arbor.api.openai.response_events import ResponseWriter
 from arbor.api.openai.tools import Function, JsonSchema, reply_rules, response_schema
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
+from arbor.chat.conversation import Conversation
 from arbor.config.section import Section
-from arbor.sampling.models.conversation import Conversation
 from arbor.sampling.requests import SampleRequest
 
 router = APIRouter(route_class=LargeBodyRoute)

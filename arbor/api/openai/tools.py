@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from arbor.api.messages import JsonObject, Name, Text
+from arbor.chat.grammar import ReplyRules
+from arbor.chat.schemas import Schema
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
-from arbor.sampling.models.grammar import ReplyRules
-from arbor.sampling.models.schemas import Schema
 
 
 class Function(Section):

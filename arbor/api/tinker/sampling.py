@@ -32,26 +32,26 @@ Candidates = Annotated[int, Field(ge=0, le=128)]
 _EMPTY_CELL = -99999.0
 
 
-class NewSampler(Body):
+class SamplingSessionBody(Body):
     session_id: Name
     sampling_session_seq_id: Number
     base_model: Name | None = None
     model_path: Name | None = None
 
 
-class Chunk(Body):
+class TextChunk(Body):
     type: Literal["encoded_text"] = "encoded_text"
     tokens: list[int]
 
 
 class ModelInput(Body):
-    chunks: list[Chunk]
+    chunks: list[TextChunk]
 
     def tokens(self) -> list[int]:
         return [token for chunk in self.chunks for token in chunk.tokens]
 
 
-class SamplingParams(Body):
+class SamplingSettings(Body):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     seed: int | None = None
     stop: Annotated[
@@ -73,12 +73,12 @@ class SamplingParams(Body):
         return fields | {"ignore_eos": self.stop == []}
 
 
-class Sample(Body):
+class TinkerSampleBody(Body):
     sampling_session_id: Annotated[str, Field(min_length=1, max_length=8192)]
     seq_id: Number
     prompt: ModelInput
     num_samples: Count = 1
-    sampling_params: SamplingParams = SamplingParams()
+    sampling_params: SamplingSettings = SamplingSettings()
     prompt_logprobs: bool = False
     prompt_logprobs_last_n: Annotated[int, Field(ge=1)] | None = None
     topk_prompt_logprobs: Candidates = 0
@@ -88,7 +88,7 @@ class Sample(Body):
 
 
 @router.post("/create_sampling_session")
-async def create_sampling_session(body: NewSampler, server: Server, user: User) -> dict[str, str]:
+async def create_sampling_session(body: SamplingSessionBody, server: Server, user: User) -> dict[str, str]:
     if not (name := body.model_path or body.base_model):
         raise InvalidInput("a sampler needs a base_model or a model_path")
     await server.catalog.find(name, user)
@@ -124,7 +124,7 @@ def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
 
 
 @router.post("/asample")
-async def asample(body: Sample, server: Server, futures: Pending, user: User) -> dict[str, Any]:
+async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user: User) -> dict[str, Any]:
     if body.target_prompt_logprobs or body.prompt_alt_tokens_k:
         raise InvalidInput("target_prompt_logprobs and prompt_alt_tokens_k are not supported; use forward")
     prompt, params = await asyncio.to_thread(body.prompt.tokens), body.sampling_params
@@ -158,7 +158,7 @@ async def asample(body: Sample, server: Server, futures: Pending, user: User) ->
     }
 
 
-def _encode(response: Response, body: Sample) -> bytes:
+def _encode(response: Response, body: TinkerSampleBody) -> bytes:
     generations = [choice.generation for choice in response.choices]
     sequences = [
         wire.SampledSequence(

@@ -35,7 +35,7 @@ LORA_ALPHA = 32
 Promise = dict[str, str]
 
 
-class Lora(Body):
+class LoraSettings(Body):
     rank: Annotated[int, Field(ge=1, le=1024)]
     seed: Number | None = None
     train_attn: bool = True
@@ -54,11 +54,11 @@ class Lora(Body):
         }
 
 
-class Adam(Body):
+class OptimizerKind(Body):
     type: Literal["adamw"] = "adamw"
 
 
-class AdamParams(Adam):
+class AdamParams(OptimizerKind):
     learning_rate: NonNegativeFloat = 1e-4
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
@@ -76,12 +76,12 @@ class NewModel(Body):
     session_id: Name
     model_seq_id: Number
     user_metadata: Labels = Field(default_factory=dict)
-    optimizer_config: Adam = Adam()
+    optimizer_config: OptimizerKind = OptimizerKind()
 
 
 class CreateModel(NewModel):
     base_model: Name
-    lora_config: Lora
+    lora_config: LoraSettings
 
 
 class OfModel(Body):
@@ -105,7 +105,7 @@ class LoadInPlace(Numbered, Source):
     """Loads into an existing run, as version 0.38 of the SDK does."""
 
 
-class OptimStep(Numbered):
+class TinkerOptimStepBody(Numbered):
     adam: AdamParams = Field(validation_alias=AliasChoices("adam_params", "optimizer_params"))
 
 
@@ -174,7 +174,7 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
 
 
 @router.post("/optim_step")
-async def optim_step(body: OptimStep, server: Server, user: User) -> Promise:
+async def optim_step(body: TinkerOptimStepBody, server: Server, user: User) -> Promise:
     return await _submit(body, body.adam.call(), server, user)
 
 

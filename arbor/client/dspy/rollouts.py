@@ -14,7 +14,7 @@ import dspy
 from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError, LMError
 
-from arbor.client.training.outcomes import Attempt, Failed, Outcome, Scored, timed_out
+from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored, timed_out
 from arbor.client.types import Feedback
 from arbor.errors import EpisodeClosed, InvalidInput
 from arbor.protocol.episodes import EpisodeName

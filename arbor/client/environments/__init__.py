@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 from arbor.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from arbor.client.training.episodes import Episode
+    from arbor.client.rollouts.episodes import Episode
 
 Score = float | dict[str, float] | None
 

@@ -9,11 +9,11 @@ from reasoning_gym.factory import DATASETS, create_dataset
 from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 
 from arbor.client.environments import VALIDATION_TASKS, Environment, refuse_unknown, sampling_params
-from arbor.client.training.bounded_calls import call_from_rollout
+from arbor.client.rollouts.bounded_calls import call_from_rollout
 from arbor.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from arbor.client.training.episodes import Episode
+    from arbor.client.rollouts.episodes import Episode
 
 # The library's own seed is random, which would give a resumed run another validation set.
 _DEFAULTS = {"seed": 0, "size": 100_000}

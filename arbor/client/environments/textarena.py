@@ -15,7 +15,7 @@ from arbor.client.environments import VALIDATION_TASKS, Environment, refuse_unkn
 from arbor.errors import ArborError, ContextOverflow, InvalidInput
 
 if TYPE_CHECKING:
-    from arbor.client.training.episodes import Episode
+    from arbor.client.rollouts.episodes import Episode
 
 _TRAINING_GAMES = 100_000
 _MAX_MOVES = 50

@@ -18,7 +18,7 @@ from arbor.client.environments import VALIDATION_TASKS, Environment, refuse_unkn
 from arbor.errors import ArborError, InvalidInput
 
 if TYPE_CHECKING:
-    from arbor.client.training.episodes import Episode
+    from arbor.client.rollouts.episodes import Episode
 
 _TASKS_OF_AN_ENDLESS_SET = 4096
 _RUNTIMES = get_args(RuntimeConfig)[0]

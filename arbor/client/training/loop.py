@@ -10,11 +10,11 @@ from tqdm.auto import tqdm
 
 from arbor.client import calls
 from arbor.client.async_client import AsyncRun
+from arbor.client.rollouts.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
+from arbor.client.rollouts.runner import RolloutRunner
+from arbor.client.rollouts.scores import total
 from arbor.client.threads import cancel_all
 from arbor.client.training.order import TaskOrder
-from arbor.client.training.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
-from arbor.client.training.runner import Runner
-from arbor.client.training.scores import total
 from arbor.client.training.validation import Validator
 from arbor.client.types import RunState
 from arbor.errors import ArborError, InvalidInput
@@ -53,7 +53,7 @@ class Loop:
         run: AsyncRun,
         state: RunState,
         tasks: Sequence[Any],
-        runner: Runner,
+        runner: RolloutRunner,
         plan: Plan,
         validator: Validator | None,
     ) -> None:

@@ -18,23 +18,23 @@ from arbor.client import calls
 from arbor.client.async_client import AsyncClient, AsyncRun
 from arbor.client.client import Client
 from arbor.client.environments import load_environment
-from arbor.client.threads import Foreground
-from arbor.client.training.bounded_calls import BoundedCaller
-from arbor.client.training.commands import command_rollout
-from arbor.client.training.conversations import score_episodes
-from arbor.client.training.episodes import EpisodeRollouts, RolloutFunction
-from arbor.client.training.loop import Loop, Plan
-from arbor.client.training.measure import measure_of
-from arbor.client.training.prompts import PromptRollouts, with_prompts
-from arbor.client.training.reward_functions import (
+from arbor.client.evaluation.measure import measure_of
+from arbor.client.evaluation.scoring_code import facts_of
+from arbor.client.rollouts.bounded_calls import BoundedCaller
+from arbor.client.rollouts.commands import command_rollout
+from arbor.client.rollouts.conversations import score_episodes
+from arbor.client.rollouts.episodes import EpisodeRollouts, RolloutFunction
+from arbor.client.rollouts.prompts import PromptRollouts, with_prompts
+from arbor.client.rollouts.reward_functions import (
     RewardFunction,
     RewardFunctions,
     named_functions,
 )
-from arbor.client.training.runner import Runner
-from arbor.client.training.scores import Hint, Scoring, Weights
-from arbor.client.training.scoring_code import facts_of
-from arbor.client.training.tasks import read_tasks
+from arbor.client.rollouts.runner import RolloutRunner
+from arbor.client.rollouts.scores import Hint, Scorer, Weights
+from arbor.client.tasks.reading import read_tasks
+from arbor.client.threads import Foreground
+from arbor.client.training.loop import Loop, Plan
 from arbor.client.training.validation import ValidationPlan, Validator
 from arbor.client.types import RunState
 from arbor.errors import ArborError, InvalidInput, needing_the_server
@@ -149,16 +149,18 @@ def train(
     async def hint_for(task: Any) -> str | None:
         return await caller.call("hint", partial(hint, task)) if callable(hint) else hint
 
-    def runner_for(run: AsyncRun, in_effect: dict[str, Any], client: Client) -> Runner:
+    def runner_for(run: AsyncRun, in_effect: dict[str, Any], client: Client) -> RolloutRunner:
         rewards = RewardFunctions(functions, steps, caller)
         has_teacher = bool(in_effect["teacher"] and in_effect["teacher_weight"])
         rescore = partial(score_episodes, run, rewards) if function and functions else None
-        scoring = Scoring(
+        scoring = Scorer(
             weights, held_out_weights, has_teacher, hint_for if hint else None, rescore, failure_score
         )
         if not function:
-            return Runner(PromptRollouts(run, rewards, sampling), scoring, concurrency)
-        return Runner(EpisodeRollouts(function, client, run, caller, rollout_timeout), scoring, concurrency)
+            return RolloutRunner(PromptRollouts(run, rewards, sampling), scoring, concurrency)
+        return RolloutRunner(
+            EpisodeRollouts(function, client, run, caller, rollout_timeout), scoring, concurrency
+        )
 
     async def train_in(run: AsyncRun, client: Client) -> TrainingResult:
         state = await run.status()

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 
 from arbor.client import calls
 from arbor.client.async_client import AsyncRun
+from arbor.client.evaluation.held_out import Measurement, evaluate
+from arbor.client.evaluation.measure import what_differs
+from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.threads import cancel_all
-from arbor.client.training.evaluation import Evaluation, evaluate
-from arbor.client.training.measure import what_differs
-from arbor.client.training.runner import Runner
 from arbor.errors import ArborError, StorageFull
 from arbor.protocol.episodes import validation_checkpoint
 
@@ -43,7 +43,9 @@ class ValidationPlan:
 
 
 class Validator:
-    def __init__(self, run: AsyncRun, runner: Runner, plan: ValidationPlan, trains_adapter: bool) -> None:
+    def __init__(
+        self, run: AsyncRun, runner: RolloutRunner, plan: ValidationPlan, trains_adapter: bool
+    ) -> None:
         self._run, self._runner, self._plan, self._trains_adapter = run, runner, plan, trains_adapter
         # Of each version that has been validated in this series.
         self.scores: dict[int, float] = {}
@@ -155,7 +157,7 @@ class Validator:
             if aside:
                 await self._run.delete_checkpoint(aside)
 
-    async def _keep(self, version: int, evaluation: Evaluation, aside: str | None) -> None:
+    async def _keep(self, version: int, evaluation: Measurement, aside: str | None) -> None:
         self._failure_score = min(self._failure_score, evaluation.failure_score)
         for earlier, metrics in list(self._metrics.items()):
             if metrics.get("failure_score", -math.inf) > self._failure_score:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from arbor.algorithms.finetuning import Example
+from arbor.chat.conversation import Conversation, Message
+from arbor.chat.writing import reply_tokens, text_tokens
 from arbor.config.run import LearningRates, RunOptions
 from arbor.errors import InvalidInput
 from arbor.protocol.encoding import pack
@@ -17,8 +19,6 @@ from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.creation import NewRun
 from arbor.runs.finetune.record import Job, JobRecord, Method
 from arbor.sampling.choices import completion_room
-from arbor.sampling.models.conversation import Conversation, Message
-from arbor.sampling.models.writing import reply_tokens, text_tokens
 from arbor.store.datasets import Dataset
 from arbor.store.folders import Folders
 

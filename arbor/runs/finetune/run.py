@@ -4,11 +4,11 @@ from arbor.runs.context import RunContext
 from arbor.runs.finetune.learner import JobLearner
 from arbor.runs.finetune.record import Job, JobRecord
 from arbor.runs.journal import Journal
-from arbor.runs.run import Run
+from arbor.runs.run import LiveRun
 from arbor.sampling.models.model import Model
 
 
-class JobRun(Run):
+class JobRun(LiveRun):
     def __init__(self, record: JobRecord, context: RunContext, model: Model | None) -> None:
         super().__init__(Journal(record, context.database), context, model)
         self._job: Job = record.job

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from arbor.algorithms.rollouts import Hint, Rollout, Sample
+from arbor.algorithms.rollouts import Hint, Rollout, SampledTurn
+from arbor.chat.hints import hinted_turns
 from arbor.config.run import MAX_REWARD, RunOptions
 from arbor.errors import InvalidInput
-from arbor.sampling.models.hints import hinted_turns
 from arbor.sampling.models.model import Model
 from arbor.store.records import Teacher
 
@@ -31,7 +31,7 @@ class FeedbackReader:
     options: RunOptions
     teacher: Teacher | None
 
-    def rollout(self, samples: list[Sample], sample_ids: list[str], feedback: Feedback) -> Rollout:
+    def rollout(self, samples: list[SampledTurn], sample_ids: list[str], feedback: Feedback) -> Rollout:
         """Each refusal begins with the name of a field."""
         reward, named = self._reward(feedback.reward)
         advantage = feedback.advantage
@@ -74,7 +74,7 @@ class FeedbackReader:
             raise InvalidInput(f"reward: the weighted sum is beyond {MAX_REWARD:g}")
         return sum(parts) if parts else None, named
 
-    def _hint(self, text: str, samples: list[Sample]) -> Hint | None:
+    def _hint(self, text: str, samples: list[SampledTurn]) -> Hint | None:
         """None if it makes a call longer than the teacher can read."""
         turns = hinted_turns(self.model.chat, samples, text)
         longest = max(len(turn.tokens) for turn in turns)
@@ -100,7 +100,7 @@ def _one_for_each(name: str, numbers: list[float] | None, turns: int) -> list[fl
     return numbers
 
 
-def _require_known_to(teacher: Teacher, samples: list[Sample]) -> None:
+def _require_known_to(teacher: Teacher, samples: list[SampledTurn]) -> None:
     """Models with one tokenizer differ in how many spare embeddings they have, and those can be drawn."""
     if (highest := max(sample.turn.tokens.array().max() for sample in samples)) >= teacher.embeddings:
         raise InvalidInput(f"teacher: the item has the token id {highest}, which the teacher does not have")

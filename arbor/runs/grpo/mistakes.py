@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from arbor.algorithms.rollouts import Sample
+from arbor.algorithms.rollouts import SampledTurn
 
 # A failed turn can leave a prompt that was never sampled. So warn only once this many all have one.
 _ROLLOUTS_BEFORE_WARNING = 8
@@ -50,7 +50,7 @@ class PromptTally:
     rollouts: int = 0
     sampled_prompts: int = 0
 
-    def mistakes_after(self, rollouts: int, sampled: list[Sample]) -> list[str]:
+    def mistakes_after(self, rollouts: int, sampled: list[SampledTurn]) -> list[str]:
         self.rollouts += rollouts
         self.sampled_prompts += len(sampled)
         found = {

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from arbor.algorithms.rollouts import Rollout, Sample
+from arbor.algorithms.rollouts import Rollout, SampledTurn
+from arbor.chat.conversation import Conversation, Message, make_message, prompt_key, reply_key
+from arbor.chat.dialogue import exchanges_of
+from arbor.chat.parsing import Reply
+from arbor.chat.writing import reply_tokens
 from arbor.errors import InvalidInput, NotFound
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import DistinctLinks, TokenChain
 from arbor.runs.grpo import mistakes
 from arbor.runs.grpo.feedback import Feedback, FeedbackReader, whole_id
 from arbor.sampling.choices import completion_room
-from arbor.sampling.models.conversation import Conversation, Message, prompt_key, reply_key, said
-from arbor.sampling.models.dialogue import exchanges_of
-from arbor.sampling.models.parsing import Reply
-from arbor.sampling.models.writing import reply_tokens
 from arbor.sampling.workers.generation import Decoding
 from arbor.store.sample_table import SampleTable, StoredSample
 
@@ -65,7 +65,7 @@ class GroupResolver:
         self._reader, self._posted, self._is_for_training = reader, posted, is_for_training
         self.warnings: set[str] = set()
         # Each rollout's own samples or, if its text had to be tokenised, any sample of the same prompt.
-        self.sampled: list[Sample] = []
+        self.sampled: list[SampledTurn] = []
         self._distinct, self._trained_tokens = DistinctLinks(), 0
         # The numbers of each rollout's samples.
         self._numbers: set[tuple[int, ...]] = set()
@@ -104,7 +104,7 @@ class GroupResolver:
             self.warnings.add(mistakes.HINT_TOO_LONG)
         return rollout
 
-    def _samples(self, source: ByIds | ByEpisode | ByText) -> tuple[list[Sample], list[str]]:
+    def _samples(self, source: ByIds | ByEpisode | ByText) -> tuple[list[SampledTurn], list[str]]:
         """With their ids, which text that was not sampled here lacks."""
         match source:
             case ByIds(sample_ids):
@@ -151,17 +151,19 @@ class GroupResolver:
         # Once they run out the last is taken again, since DSPy fills a group up with copies.
         return candidates[: self._equal_texts[text_key]][-1:]
 
-    def _tokenize(self, text: ByText) -> Sample:
+    def _tokenize(self, text: ByText) -> SampledTurn:
         if text.reply.tool_calls:
             raise InvalidInput(
                 "a completion with tool calls equals no sample of this run; post its sample_ids"
             )
         chat, conversation = self._model.chat, Conversation(text.messages)
-        reply = said("assistant", text.reply.content, reasoning_content=text.reply.reasoning)
+        reply = make_message("assistant", text.reply.content, reasoning_content=text.reply.reasoning)
         completion = reply_tokens(chat, conversation, reply)
         temperature = Decoding(len(completion), self._options.temperature).scoring_temperature
         (exchange,) = exchanges_of(conversation, [reply])
-        return Sample(Turn.of(chat.prompt(conversation), completion, temperature), "stop", exchange=exchange)
+        return SampledTurn(
+            Turn.of(chat.prompt(conversation), completion, temperature), "stop", exchange=exchange
+        )
 
     def _refuse_reuse(self, source: ByIds | ByEpisode | ByText, stored: list[StoredSample]) -> None:
         """Rollouts that branch from common turns are no mistake, and nor are equal texts."""
@@ -179,7 +181,7 @@ class GroupResolver:
         elif reused and self._is_for_training:
             raise InvalidInput(mistakes.REUSED)
 
-    def _within_limits(self, samples: list[Sample]) -> list[Sample]:
+    def _within_limits(self, samples: list[SampledTurn]) -> list[SampledTurn]:
         samples = list(map(self._truncated, samples))
         for sample in samples:
             self._distinct.add(sample.turn.tokens)
@@ -188,7 +190,7 @@ class GroupResolver:
             raise InvalidInput(f"a group may have {MAX_TOKENS_PER_GROUP:,} tokens")
         return samples
 
-    def _truncated(self, sample: Sample) -> Sample:
+    def _truncated(self, sample: SampledTurn) -> SampledTurn:
         """Posted text, and samples of the base model's name, have not met the run's limits yet."""
         turn = sample.turn
         room = completion_room(turn.prompt_length, self._model, self._options)

@@ -22,7 +22,7 @@ from arbor.runs.grpo.mistakes import PromptTally
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.journal import ended
-from arbor.runs.run import Run
+from arbor.runs.run import LiveRun
 from arbor.sampling.episode_watch import EpisodeWatch
 from arbor.sampling.models.loading import copy_tokenizer
 from arbor.sampling.models.model import Model, Weights
@@ -76,7 +76,7 @@ def receipt_for_repeat(groups: GroupTable, run_id: str, posted: PostedGroup) -> 
     return Receipt(f"{run_id}:{number}", "duplicate", "it was accepted before") if number else None
 
 
-class GrpoRun(Run):
+class GrpoRun(LiveRun):
     _journal: GrpoJournal
 
     def __init__(self, record: GrpoRecord, context: RunContext, model: Model | None) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 from arbor.algorithms.advantages import estimator_for
 from arbor.algorithms.distillation import is_taught
 from arbor.algorithms.rewards import TurnValues, is_masked, shaped_reward, shaped_turn_rewards
-from arbor.algorithms.rollouts import Group, Rollout, Sample
+from arbor.algorithms.rollouts import Group, Rollout, SampledTurn
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Message, make_message
+from arbor.chat.dialogue import PROMPT, dialogue, lines_of
 from arbor.config.run import RunOptions
 from arbor.protocol.tokens import common_prefix
-from arbor.sampling.models.chat import Chat
-from arbor.sampling.models.conversation import Message, said
-from arbor.sampling.models.dialogue import PROMPT, dialogue, lines_of
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def transcript(
     }
 
 
-def described_turns(samples: list[Sample], chat: Chat | None, form: Form) -> list[dict[str, object]]:
+def described_turns(samples: list[SampledTurn], chat: Chat | None, form: Form) -> list[dict[str, object]]:
     """`prompt` and `completion` are the very tokens that are trained on, and need a `chat` to be read."""
     turns: list[dict[str, object]] = [
         {
@@ -100,7 +100,7 @@ def described_turns(samples: list[Sample], chat: Chat | None, form: Form) -> lis
     return turns
 
 
-def _texts(samples: list[Sample], chat: Chat, new_only: bool) -> Iterator[dict[str, object]]:
+def _texts(samples: list[SampledTurn], chat: Chat, new_only: bool) -> Iterator[dict[str, object]]:
     before, pieces = np.empty(0, np.int32), list[bytes]()
     for sample in samples:
         tokens, length = sample.turn.tokens.array(), sample.turn.prompt_length
@@ -116,17 +116,17 @@ def _joined(pieces: list[bytes]) -> str:
     return b"".join(pieces).decode(errors="replace")
 
 
-def _lines(sample: Sample, chat: Chat | None) -> list[str]:
+def _lines(sample: SampledTurn, chat: Chat | None) -> list[str]:
     if sample.exchange:
         return lines_of(sample.exchange)
     assert chat
     completion = [token for token in sample.turn.completion.tolist() if token not in chat.end_tokens]
     prompt, reply = map(chat.vocabulary.text, (sample.turn.prompt.tolist(), completion))
-    return [json.dumps(said(PROMPT, prompt)), json.dumps(said("assistant", reply))]
+    return [json.dumps(make_message(PROMPT, prompt)), json.dumps(make_message("assistant", reply))]
 
 
 def _shown(message: Message) -> Message:
     """In the HTTP API's words."""
     calls = [{"id": call["id"], **call["function"]} for call in message.get("tool_calls", [])]
     rest = {key: value for key, value in message.items() if key not in ("reasoning_content", "tool_calls")}
-    return said(**rest, reasoning=message.get("reasoning_content"), tool_calls=calls)
+    return make_message(**rest, reasoning=message.get("reasoning_content"), tool_calls=calls)

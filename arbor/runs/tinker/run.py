@@ -5,7 +5,7 @@ from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
-from arbor.runs.run import Run
+from arbor.runs.run import LiveRun
 from arbor.runs.tinker.learner import TinkerLearner
 from arbor.runs.tinker.record import TinkerJournal, TinkerRecord
 from arbor.sampling.models.model import Model
@@ -21,7 +21,7 @@ class NewTinkerRun(NewRun):
         return TinkerRecord(**self._common_fields("tinker", start, ranks))
 
 
-class TinkerRun(Run):
+class TinkerRun(LiveRun):
     _journal: TinkerJournal
 
     def __init__(self, record: TinkerRecord, context: RunContext, model: Model | None) -> None:

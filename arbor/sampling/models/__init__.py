@@ -1,1 +1,1 @@
-"""What a model's name stands for, and its text: chat templates, and the parsing of replies."""
+"""What a model's name stands for: its files, its size, and who may use it."""

@@ -11,11 +11,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from arbor.chat.chat import Chat
+from arbor.chat.templates import require_usable_template, template_text
 from arbor.errors import Forbidden, ModelNotFound
-from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.loading import ModelLoader, local_folder
 from arbor.sampling.models.model import Model, Weights
-from arbor.sampling.models.templates import require_usable_template, template_text
 from arbor.store.database import Database
 from arbor.store.folders import Folders
 from arbor.store.records import Checkpoint, RunRecord

@@ -14,9 +14,9 @@ from typing import Any
 
 from tokenizers.models import BPE
 
+from arbor.chat.chat import Chat
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, StorageFull, as_arbor_error
 from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, GENERATION_CONFIG
-from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
 from arbor.sampling.models.size import size_of
 from arbor.sampling.models.standalone import side_files_in

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from arbor.chat.chat import Chat
 from arbor.errors import BaseModelChanged
-from arbor.sampling.models.chat import Chat
 from arbor.sampling.models.size import ModelSize
 from arbor.store.fingerprints import fingerprint
 from arbor.store.weights import Shapes

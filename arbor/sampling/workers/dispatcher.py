@@ -10,7 +10,7 @@ from functools import partial
 import msgspec
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
-from arbor.processes.waiting import together
+from arbor.processes.waiting import gather_or_cancel
 from arbor.protocol.tracing import add_past_span, annotate, span
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.fair_queue import Caller, FairQueue
@@ -92,7 +92,7 @@ class Dispatcher:
         """A connection breaks a moment before its worker's end is known, so each is asked if it lives."""
         if not self._roll_call or self._roll_call.done():
             self._roll_call = asyncio.create_task(
-                together([each.answers_or_ends() for each in self._workers])
+                gather_or_cancel([each.answers_or_ends() for each in self._workers])
             )
         await asyncio.shield(self._roll_call)
         return next((each.process.failure.result() for each in workers if each.process.failure.done()), None)

@@ -12,7 +12,16 @@ from typing import TypeVar
 from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, WorkersFailed
 from arbor.processes.sites import HERE, HostAndPort, Site
 from arbor.processes.supervisor import Assignment
-from arbor.processes.waiting import Changes, Failure, Gate, first, raising, together, uninterrupted, unless
+from arbor.processes.waiting import (
+    Changes,
+    Failure,
+    Gate,
+    gather_or_cancel,
+    race,
+    raise_on_failure,
+    uninterrupted,
+    wait_unless_failed,
+)
 from arbor.sampling.workers.dispatcher import Dispatcher
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -94,7 +103,7 @@ class Pool:
                     await service.wait_until_ready()
                     sent, ready_at = self._dispatcher.sent, time.monotonic()
                     try:
-                        await first(serve(service), service.watch())
+                        await race(serve(service), service.watch())
                     finally:
                         # After a death with samples under way, the fault may be one of theirs.
                         if self._dispatcher.sent > sent or time.monotonic() > ready_at + _PROVEN_SECONDS:
@@ -130,7 +139,7 @@ class Pool:
             self.workers.append(worker)
         try:
             self._changes.notify()
-            await raising(worker.process.failure)
+            await raise_on_failure(worker.process.failure)
         finally:
             self.workers.remove(worker)
             self._changes.notify()
@@ -157,7 +166,7 @@ class Pool:
     async def _reachable(self, workers: int) -> None:
         up = self._changes.until(lambda: self._endpoint(workers))
         # Each try has a deadline of its own, with a better message than this one.
-        await unless(
+        await wait_unless_failed(
             self.failure, up, (START_TRIES + 1) * self._launcher.timeouts.start + 60, "starting the workers"
         )
 
@@ -238,7 +247,7 @@ class Pool:
             except (ProcessFailed, DeadlineExceeded):
                 await worker.process.stop()
 
-        await together(map(attempt, self.workers))
+        await gather_or_cancel(map(attempt, self.workers))
 
     def fail(self, error: ArborError) -> None:
         """Whatever the cause, the pool's runs can go on with other workers."""

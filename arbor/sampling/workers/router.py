@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from arbor.processes.waiting import unless
+from arbor.processes.waiting import wait_unless_failed
 from arbor.sampling.workers.service import Service, poll
 
 _CHANGE_SECONDS = 120
@@ -33,4 +33,6 @@ class Router(Service):
                 added.add(url)
             return self.urls == wanted()
 
-        await unless(self.process.failure, poll(settled), _CHANGE_SECONDS, "changing the router's workers")
+        await wait_unless_failed(
+            self.process.failure, poll(settled), _CHANGE_SECONDS, "changing the router's workers"
+        )

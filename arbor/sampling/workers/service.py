@@ -13,7 +13,7 @@ import msgspec
 from arbor.config.server import Timeouts
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.process import Process
-from arbor.processes.waiting import unless
+from arbor.processes.waiting import wait_unless_failed
 
 REPLY_SECONDS = 3600
 _POLL_SECONDS = _FIRST_BACKOFF_SECONDS = 0.1
@@ -60,7 +60,9 @@ class Service:
                 raise ArborError(f"the {name} answered {route} with {response.status}: {_message(reply)}")
             return reply
 
-        return await unless(self.process.failure, exchange(), REPLY_SECONDS, f"the {name}'s {route}")
+        return await wait_unless_failed(
+            self.process.failure, exchange(), REPLY_SECONDS, f"the {name}'s {route}"
+        )
 
     async def _healthy(self) -> bool:
         try:
@@ -74,14 +76,16 @@ class Service:
 
     async def answers_or_ends(self) -> None:
         with contextlib.suppress(ArborError):
-            await unless(self.process.failure, poll(self._healthy), self.timeouts.health, "a health check")
+            await wait_unless_failed(
+                self.process.failure, poll(self._healthy), self.timeouts.health, "a health check"
+            )
 
     async def watch(self) -> None:
         """Raises when the process ends, and ends it if it stops answering."""
         seconds = self.timeouts.health
         try:
             while True:
-                await unless(self.process.failure, poll(self._healthy), seconds, "a health check")
+                await wait_unless_failed(self.process.failure, poll(self._healthy), seconds, "a health check")
                 await asyncio.wait([self.process.failure], timeout=seconds / 4)
         except DeadlineExceeded as error:
             raise await self.process.stop(f"{error} (timeouts.health)") from None

@@ -7,7 +7,7 @@ import pytest
 
 import arbor
 from arbor.algorithms.symptoms import WINDOW
-from arbor.sampling.models.chat import Chat
+from arbor.chat.chat import Chat
 from tests.light_server import LightServer
 from tests.servers import HELLO, ok, post_group, refusal
 

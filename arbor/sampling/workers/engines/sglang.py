@@ -19,7 +19,7 @@ from arbor.processes.sites import LOOPBACK, HostAndPort, python
 from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines import sglang_adapters, sglang_memory
 from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
-from arbor.sampling.workers.engines.sglang_memory import LIMITS, Limits
+from arbor.sampling.workers.engines.sglang_memory import LIMITS, BatchLimits
 from arbor.sampling.workers.pool_spec import Setup, WorkerPlan, Workload
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
@@ -105,7 +105,7 @@ class SGLang(Engine):
         choices = LIMITS if self._layout.device == "cuda" else LIMITS[:1]
         return [self._setup(workload, self._with_users_flags(limits)) for limits in choices]
 
-    def _setup(self, workload: Workload, limits: Limits) -> Setup:
+    def _setup(self, workload: Workload, limits: BatchLimits) -> Setup:
         devices, memory, flags = self._config.tensor_parallel, self._layout.worker_memory, list[str]()
         if workload.adapter_rank:
             rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
@@ -140,7 +140,7 @@ class SGLang(Engine):
             flags=tuple(flags),
         )
 
-    def _with_users_flags(self, limits: Limits) -> Limits:
+    def _with_users_flags(self, limits: BatchLimits) -> BatchLimits:
         asked = {field: self._number(flag) for field, flag in _FLAGS_OF_LIMITS.items()}
         numbers: dict[str, Any] = {field: int(number) for field, number in asked.items() if number}
         if numbers.get("prefill_tokens", 0) < 0:

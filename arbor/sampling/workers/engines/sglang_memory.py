@@ -15,7 +15,7 @@ _LEAST_STATES = 10
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     """How much a worker does at once."""
 
     prefill_tokens: int
@@ -31,15 +31,15 @@ class Limits:
 
 # The fastest first. The last has less in reserve than SGLang would ever choose itself.
 LIMITS = [
-    Limits(8192, 512, 4, 64, good_cache_tokens=262144),
-    Limits(4096, 128, 4, 64, good_cache_tokens=65536),
-    Limits(2048, 64, 4, 64, good_cache_tokens=32768),
-    Limits(2048, 64, 2, 1, good_cache_tokens=2 * MIN_CACHE_TOKENS),
-    Limits(1024, 32, 2, 1, good_cache_tokens=MIN_CACHE_TOKENS, floor=False),
+    BatchLimits(8192, 512, 4, 64, good_cache_tokens=262144),
+    BatchLimits(4096, 128, 4, 64, good_cache_tokens=65536),
+    BatchLimits(2048, 64, 4, 64, good_cache_tokens=32768),
+    BatchLimits(2048, 64, 2, 1, good_cache_tokens=2 * MIN_CACHE_TOKENS),
+    BatchLimits(1024, 32, 2, 1, good_cache_tokens=MIN_CACHE_TOKENS, floor=False),
 ]
 
 
-def reserve_bytes(limits: Limits, size: ModelSize, devices: int, device_bytes: int) -> float:
+def reserve_bytes(limits: BatchLimits, size: ModelSize, devices: int, device_bytes: int) -> float:
     """What it leaves free for activations and CUDA graphs. The terms are those of its `memory_hook.py`."""
     graphs = 2 * limits.requests + (1536 if size.latent else 512)
     mebibytes = 512 + 1.5 * limits.prefill_tokens + 128 * devices + graphs

@@ -1,0 +1,1 @@
+"""Between conversations and tokens: chat templates, the parsing of replies, and grammars."""

@@ -1,0 +1,98 @@
+"""The grammar of a tool's arguments, in the layout of a chat template."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from arbor.chat.lark import Lark, can_enforce, either
+from arbor.chat.layout import KeyedArguments, common_part
+from arbor.chat.schemas import Schema, alternatives, choices_of, standing_alone, with_changed
+from arbor.errors import InvalidInput
+
+_DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
+_ZONE = r"(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+# llguidance knows formats only within JSON's quotes.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME + _ZONE,
+    "date-time": f"{_DATE}T{_TIME}{_ZONE}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[\w.+-]+@[\w-]+(\.[\w-]+)+",
+    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:\S+",
+}
+
+
+def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | None, lenient: bool) -> str:
+    if lenient:
+        parameters = with_changed(parameters, "pattern", lambda text: text if can_enforce(text) else None)
+    if keyed:
+        return _KeyedGrammar(lark, parameters, keyed, lenient).arguments()
+    # A function takes no arguments but its own, though its schema may not say so.
+    closed = {"additionalProperties": False} if "properties" in parameters or not parameters else {}
+    # llguidance refuses any keyword beside a recursive reference.
+    return lark.json(
+        parameters if "$ref" in parameters else {"type": "object"} | closed | parameters, lenient
+    )
+
+
+class _KeyedGrammar:
+    """Strings are written as the template writes them, and other values as JSON."""
+
+    def __init__(self, lark: Lark, parameters: Schema, layout: KeyedArguments, lenient: bool) -> None:
+        self._lark, self._parameters, self._layout, self._lenient = lark, parameters, layout, lenient
+
+    def arguments(self) -> str:
+        return either(map(self._object, alternatives(self._parameters, self._parameters)))
+
+    def _object(self, schema: Schema) -> str:
+        """The arguments come in the schema's order, and any that is not required may be left out."""
+        lark, layout = self._lark, self._layout
+        # From the argument at hand to the last: if none has been written yet, and if some have.
+        as_first = as_later = '""'
+        for key, value in reversed(schema.get("properties", {}).items()):
+            argument = lark.rule(self._argument(key, value))
+            first = f"{lark.literal(layout.before_first)} {argument} {as_later}"
+            later = f"{lark.literal(layout.between)} {argument}"
+            if key not in schema.get("required", []):
+                first, later = either([first, as_first]), f"({later})?"
+            as_first, as_later = lark.rule(first), lark.rule(f"{later} {as_later}")
+        return as_first
+
+    def _argument(self, key: str, schema: Any) -> str:
+        # Literals that begin alike must be cut alike, since llguidance takes the longest and never goes back.
+        shared = common_part(self._layout.around_string[0], self._layout.around_other[0])
+        ways = (way for each in alternatives(schema, self._parameters) for way in self._ways(each, shared))
+        return f"{self._lark.literal(key + shared)} {either(ways)}"
+
+    def _ways(self, schema: Schema, written: str) -> Iterator[str]:
+        lark, (opening, closing) = self._lark, self._layout.around_string
+        opening = opening.removeprefix(written)
+        if (choices := choices_of(schema)) is not None:
+            yield from (lark.literal(opening + each + closing) for each in choices if isinstance(each, str))
+            if others := [each for each in choices if not isinstance(each, str)]:
+                yield self._json({"enum": others}, written)
+            return
+        if schema.get("type", "string") == "string":
+            yield f"{lark.literal(opening)} {lark.text_until(closing, self._patterns(schema))}"
+        if schema.get("type") != "string":
+            yield self._json(schema, written)
+
+    def _json(self, schema: Schema, written: str) -> str:
+        lark, (opening, closing) = self._lark, self._layout.around_other
+        value = lark.json(standing_alone(schema, self._parameters), self._lenient)
+        return f"{lark.literal(opening.removeprefix(written))} {value} {lark.literal(closing)}"
+
+    def _patterns(self, schema: Schema) -> Iterator[str]:
+        if self._layout.escapes:
+            yield r"([^\\]|\\[\\nrt])*"
+        if "minLength" in schema or "maxLength" in schema:
+            yield f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"
+        if pattern := schema.get("pattern"):
+            # In JSON Schema, a pattern without anchors may match anywhere.
+            before, after = (
+                "" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$")
+            )
+            yield f"{before}({pattern.removeprefix('^').removesuffix('$')}){after}"
+        if schema.get("format") in _FORMATS:
+            yield _FORMATS[schema["format"]].replace(r"\d", "[0-9]")
+        elif "format" in schema and not self._lenient:
+            raise InvalidInput(f"the JSON schema cannot be enforced: unknown format {schema['format']}")

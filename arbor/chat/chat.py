@@ -1,0 +1,119 @@
+"""A model's tokenizer and chat template."""
+
+import copy
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from arbor.chat.conversation import Conversation, Prompt
+from arbor.chat.layout import ReplyLayout
+from arbor.chat.parsing import Part, PartEndings
+from arbor.chat.probing import Probe
+from arbor.chat.rendering import Template
+from arbor.chat.vocabulary import Vocabulary
+from arbor.errors import ContextOverflow, InvalidInput
+
+# Enough of a prompt to hold the mark that opens or closes reasoning.
+_PROMPT_END_TOKENS = 48
+
+
+class Chat:
+    def __init__(
+        self,
+        tokenizer: Any,
+        context_length: int,
+        configured_ends: Iterable[int] = (),
+        embeddings: int | None = None,
+    ) -> None:
+        """`configured_ends` are the tokens at which the model's own files tell an engine to stop."""
+        self.tokenizer, self.template = tokenizer, Template(tokenizer)
+        self.vocabulary = Vocabulary(tokenizer, embeddings or len(tokenizer), context_length)
+        ends = [tokenizer.eos_token_id, *configured_ends]
+        self._configured_ends = [token for token in dict.fromkeys(ends) if token is not None]
+        if not self._configured_ends:
+            raise InvalidInput("neither the model's tokenizer nor its config has an eos_token")
+        self.probe = Probe(self.template, self.vocabulary, self._configured_ends)
+
+    def with_template(self, template: str) -> "Chat":
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = template
+        return Chat(tokenizer, self.vocabulary.context_length, self._configured_ends, self.vocabulary.size)
+
+    @cached_property
+    def layout(self) -> ReplyLayout:
+        return self.probe.layout()
+
+    @cached_property
+    def marks(self) -> PartEndings:
+        return PartEndings(self.layout)
+
+    @property
+    def end_of_text(self) -> int:
+        return self._configured_ends[0]
+
+    @cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Every token that ends a sample."""
+        return tuple(dict.fromkeys([*self._configured_ends, *sorted(self.layout.end_tokens)]))
+
+    @cached_property
+    def hidden_in_plain_text(self) -> frozenset[int]:
+        return self.vocabulary.special_tokens.union(self.end_tokens)
+
+    @cached_property
+    def hidden_in_replies(self) -> frozenset[int]:
+        """Where special tokens can mark reasoning or calls, one that is out of place stays to be seen."""
+        if not (self.layout.reasoning or self.layout.calls):
+            return self.hidden_in_plain_text
+        return frozenset([*self.end_tokens, self.tokenizer.pad_token_id])
+
+    def prompt(self, prompt: Prompt) -> list[int]:
+        match prompt:
+            case Conversation():
+                tokens = self.vocabulary.encode(self.prompt_text(prompt))
+            case str():
+                has_bos = self.tokenizer.bos_token and prompt.startswith(self.tokenizer.bos_token)
+                tokens = self.vocabulary.encode(prompt, add_special_tokens=not has_bos)
+            case list():
+                tokens = prompt
+        if len(tokens) > 2 * (limit := self.vocabulary.context_length):
+            raise ContextOverflow(
+                f"This model's maximum context length is {limit} tokens, "
+                "but the prompt has more than twice that"
+            )
+        if not tokens:
+            raise InvalidInput("the prompt is empty")
+        return self.vocabulary.require_known(tokens)
+
+    def prompt_text(self, conversation: Conversation) -> str:
+        if conversation.tools and self.template.source and not self.layout.calls:
+            raise InvalidInput(
+                "tools: the chat template does not show how this model writes tool calls; "
+                'give its run the option chat_template, such as "qwen3_instruct_2507"'
+            )
+        return self.template.render(conversation, add_generation_prompt=not conversation.prefilled)
+
+    def is_whole_prompt(self, text: str) -> bool:
+        """Whether a data set's text has the template applied already, or there is none to apply."""
+        if not self.template.source:
+            return True
+        opening, before_reply = self._marks_of_a_prompt
+        bare = text.removeprefix(self.tokenizer.bos_token or "").lstrip()
+        return bool((opening and bare.startswith(opening)) or (before_reply and before_reply in text))
+
+    @cached_property
+    def _marks_of_a_prompt(self) -> tuple[str, str]:
+        return self.probe.marks_of_a_prompt(self.tokenizer.bos_token or "")
+
+    def end_of(self, prompt: list[int]) -> str:
+        return self.vocabulary.text(prompt[-_PROMPT_END_TOKENS:])
+
+    def part_after(self, conversation: Conversation, prompt: list[int]) -> Part:
+        """The part of its reply that the model goes on with."""
+        reasoning = self.layout.reasoning
+        if not conversation.prefilled:
+            return "opened" if reasoning and reasoning.is_opened_by(self.end_of(prompt)) else "start"
+        begun = conversation.messages[-1]["content"]
+        if reasoning and begun.rfind(reasoning.opening.strip()) > begun.rfind(reasoning.ending.strip()):
+            return "reasoning"
+        return "content" if begun else "start"

@@ -1,0 +1,89 @@
+"""Storing what was said in a turn, and reading a rollout's turns as one conversation."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from arbor.algorithms.rollouts import Exchange
+from arbor.chat.conversation import Conversation, Message, make_message
+from arbor.protocol.tokens import TokenChain
+
+# The role of a prompt that is plain text.
+PROMPT = "prompt"
+
+
+def exchanges_of(prompt: Conversation | str, replies: Iterable[Message]) -> list[Exchange]:
+    """One for each reply to the prompt."""
+    if isinstance(prompt, str):
+        messages, setting = [make_message(PROMPT, prompt)], None
+    else:
+        others = {name: value for name, value in vars(prompt).items() if name != "messages"}
+        messages, setting = prompt.messages, TokenChain.of_text(json.dumps(others))
+    lines = "".join(json.dumps(message) + "\n" for message in messages)
+    return [Exchange(TokenChain.of_text(lines + json.dumps(reply)), setting) for reply in replies]
+
+
+def conversation_of(exchange: Exchange | None) -> Conversation | None:
+    """What the reply answered, unless that was plain text."""
+    if not (exchange and exchange.setting):
+        return None
+    *messages, _ = map(json.loads, lines_of(exchange))
+    return Conversation(messages, **json.loads(exchange.setting.text()))
+
+
+def lines_of(exchange: Exchange) -> list[str]:
+    return exchange.messages.text().split("\n")
+
+
+@dataclass(frozen=True)
+class DialogueTurn:
+    # The index of the earlier turn whose conversation this one goes on with.
+    continues: int | None
+    # Those that no earlier turn had.
+    messages: list[Message]
+    reply: Message
+
+
+class _Node:
+    """The end of a conversation, in the tree of all that a rollout's turns began with."""
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node] = {}
+        # By the index of each turn that replied here, with its reply.
+        self.replies: dict[int, Message] = {}
+        # If its last message sends a reply back, the index of the turn that made that reply.
+        self.follows_turn: int | None = None
+
+
+def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
+    """Each turn is given as its lines: its messages and then its reply, in JSON."""
+    root, plain_text = _Node(), ""
+    for index, (*lines, last_line) in enumerate(turns):
+        node, continues, new, reply = root, None, [], json.loads(last_line)
+        for line in lines:
+            if line not in node.children:
+                node.children[line], message = _Node(), json.loads(line)
+                replies = node.replies if message["role"] == "assistant" else {}
+                echoes = [turn for turn, each in replies.items() if _is_echo(message, each)]
+                node.children[line].follows_turn = max(echoes or replies, default=None)
+                if not echoes:
+                    new.append(message)
+            node = node.children[line]
+            continues = continues if node.follows_turn is None else node.follows_turn
+        node.replies[index] = reply
+        if new and new[0]["role"] == PROMPT:
+            text = new[0]["content"]
+            shared = len(os.path.commonprefix([plain_text, text]))  # noqa: RUF071 (these are no paths)
+            continues, new = index - 1 if shared else None, [make_message(PROMPT, text[shared:])]
+            plain_text = text + reply["content"]
+        yield DialogueTurn(continues, new, reply)
+
+
+def _is_echo(message: Message, reply: Message) -> bool:
+    """Frameworks trim a reply, drop its reasoning and give its calls new ids before they send it back."""
+
+    def essence(each: Message) -> tuple[str, list[object]]:
+        return each["content"].strip(), [call["function"] for call in each.get("tool_calls", [])]
+
+    return essence(message) == essence(reply)

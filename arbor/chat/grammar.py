@@ -1,0 +1,105 @@
+"""What a request demands of a reply, and the grammar that holds a sample to it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from arbor.chat.arguments import arguments_grammar
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Conversation, Tool
+from arbor.chat.features import NAME
+from arbor.chat.lark import Lark, either, regex
+from arbor.chat.layout import CallLayout
+from arbor.chat.schemas import Schema, parameters_of
+from arbor.errors import InvalidInput
+
+_LINE_BREAKS = r"\n{1,2}"
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    tool_choice: Literal["none", "auto", "required"] = "none"
+    # The tools that may be called. None for all.
+    only: frozenset[str] | None = None
+    # The tools whose arguments must fit their schemas, even in a call that is not forced.
+    strict: frozenset[str] = frozenset()
+    parallel_calls: bool = True
+    # What the content must fit, as JSON.
+    schema: Schema | None = None
+
+    def callable_tools(self, conversation: Conversation) -> list[Tool]:
+        tools = [] if self.tool_choice == "none" else conversation.tools
+        return [tool for tool in tools if self.only is None or tool["function"]["name"] in self.only]
+
+    @property
+    def allows_free_text(self) -> bool:
+        return self.tool_choice != "required" and self.schema is None
+
+
+def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[int], chat: Chat) -> str | None:
+    """None if the reply is free."""
+    tools = rules.callable_tools(conversation)
+    if rules.allows_free_text and not (tools and (rules.strict or rules.only is not None)):
+        return None
+    try:
+        return _ReplyGrammar(rules, conversation, chat).text(chat.end_of(prompt))
+    except (InvalidInput, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # SDKs mark tools as strict unasked, so that alone is never a reason to refuse a request.
+        if rules.allows_free_text and rules.only is None:
+            return None
+        if isinstance(error, InvalidInput):
+            raise
+        raise InvalidInput(f"tools: a schema is malformed: {error!r}") from None
+
+
+class _ReplyGrammar:
+    def __init__(self, rules: ReplyRules, conversation: Conversation, chat: Chat) -> None:
+        self._rules, self._conversation, self._layout = rules, conversation, chat.layout
+        self._lark, self._tools = Lark(chat.vocabulary), rules.callable_tools(conversation)
+
+    def text(self, end_of_prompt: str) -> str:
+        if self._conversation.prefilled:
+            raise InvalidInput("a prefilled reply cannot be held to a schema or to tool_choice")
+        return self._lark.grammar(f"{self._reasoning(end_of_prompt)} {either(self._answers())}")
+
+    def _reasoning(self, prompt: str) -> str:
+        if not (marks := self._layout.reasoning):
+            return ""
+        lark, line_breaks = self._lark, f"{regex(_LINE_BREAKS)}?"
+        # Reasoning that nobody asked for could use up the `max_tokens` of a short answer in JSON.
+        if not (self._tools or self._conversation.template_options.get("enable_thinking")):
+            return lark.literal(marks.ending) if marks.is_opened_by(prompt) else ""
+        if marks.is_closed_by(prompt):
+            return "" if prompt.endswith("\n") else line_breaks
+        rest = f"{lark.text_until(marks.ending.rstrip())} {line_breaks}"
+        return rest if marks.is_opened_by(prompt) else f"({lark.literal(marks.opening)} {rest})?"
+
+    def _answers(self) -> list[str]:
+        lark, rules, layout, calls = self._lark, self._rules, self._layout, self._layout.calls
+        opening, answers = lark.literal(layout.content_opening), []
+        ending = f"{lark.literal(layout.content_ending)} <[{layout.end_token}]>"
+        if rules.tool_choice != "required" and rules.schema is not None:
+            answers.append(f"{opening} {lark.json(rules.schema)} {ending}")
+        if not (self._tools and calls):
+            return answers
+        if not rules.allows_free_text:
+            return [*answers, f"{lark.literal(calls.opening)} {self._calls(calls)}"]
+        # Content may lead up to a call, unless the template gives content an opening of its own.
+        lead = lark.literal if layout.content_opening.strip() else lark.text_until
+        return [
+            f"{opening} {lark.text(without=calls.opening)} {ending}",
+            f"{lead(calls.opening)} {self._calls(calls)}",
+        ]
+
+    def _calls(self, layout: CallLayout) -> str:
+        """From the first name on."""
+        lark = self._lark
+        call = lark.rule(either(self._call(tool, layout) for tool in self._tools))
+        more = f"({lark.with_any_id(layout.between)} {call})*" if layout.between else ""
+        ending = f"{lark.with_any_id(layout.ending)} <[{layout.end_token}]>"
+        return f"{call} {more if self._rules.parallel_calls else ''} {ending}"
+
+    def _call(self, tool: Tool, layout: CallLayout) -> str:
+        name = tool["function"]["name"]
+        lenient = name not in self._rules.strict or self._rules.allows_free_text
+        arguments = arguments_grammar(self._lark, parameters_of(tool), layout.keyed, lenient)
+        return f"{self._lark.with_any_id(name + layout.after_name.replace(NAME, name))} {arguments}"

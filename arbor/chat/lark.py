@@ -1,0 +1,106 @@
+"""Writing a grammar in llguidance's dialect of Lark, which both engines and the trainer read."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher
+
+from arbor.chat.features import CALL_ID
+from arbor.chat.vocabulary import Vocabulary
+from arbor.errors import InvalidInput
+
+_ANY = "(?s:.*)"
+# With free whitespace, a weak model can fill its whole budget with it.
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance reads the longest literal that it can, and never goes back. A call that begins like a JSON
+# answer must therefore be cut where that answer's own literals are.
+_JSON_KEY = re.compile(r'(\{)("\w+")')
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return f"({' | '.join(alternatives)})"
+
+
+def regex(pattern: str) -> str:
+    """Within slashes, so each slash and line break that is not yet escaped must be."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
+
+
+def can_enforce(pattern: str) -> bool:
+    """Not one that looks ahead or behind, for example."""
+    return not _problem_with(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}")
+
+
+class Lark:
+    """Its methods return expressions, and keep the definitions that those need."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._names: dict[str, str] = {}
+
+    def grammar(self, start: str) -> str:
+        """Refuses what llguidance cannot enforce."""
+        lines = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
+        if problem := _problem_with(grammar := "\n".join(lines)):
+            raise InvalidInput(f"the JSON schema cannot be enforced: {problem}")
+        return grammar
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"rule{len(self._names)}")
+
+    def literal(self, text: str) -> str:
+        """Text does not match a special token that is spelled the same, so those go by id."""
+        parts: list[str] = []
+        for piece in self._vocabulary.split_at_tags(text):
+            if isinstance(piece, int):
+                parts.append(f"<[{piece}]>")
+            else:
+                parts += map(_quoted, filter(None, _JSON_KEY.split(piece)))
+        return " ".join(parts) or '""'
+
+    def with_any_id(self, text: str) -> str:
+        """A literal in which the model makes up any call's id."""
+        return f" {regex(f'[a-zA-Z0-9]{{{len(CALL_ID)}}}')} ".join(map(self.literal, text.split(CALL_ID)))
+
+    def text(self, without: str, patterns: Iterable[str] = ()) -> str:
+        """Any text in which `without` does not begin, and that matches these regular expressions."""
+        return self._terminal(self._text(without, patterns))
+
+    def text_until(self, closing: str, patterns: Iterable[str] = ()) -> str:
+        """Such text and then `closing`, as one terminal, or the text would run on into it."""
+        head = self._head(closing)
+        terminal = self._terminal(f"({self._text(closing, patterns)}) {_quoted(head)}")
+        return f"{terminal} {self.literal(closing.removeprefix(head))}"
+
+    def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
+        """With `lenient`, keywords that cannot be enforced are passed over instead of refused."""
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': _COMPACT | {'lenient': lenient}})}")
+
+    def _text(self, without: str, patterns: Iterable[str]) -> str:
+        # Replies are parsed as text, so a special token must not be spelled out either.
+        markers = re.findall(r"<[^<>\n]*>|[^<\s]+|<", without)[:1]
+        barred = [f"~({regex(_ANY)} {_quoted(marker)} {regex(_ANY)})" for marker in markers]
+        return " & ".join([*map(regex, [_ANY, *patterns]), *barred])
+
+    def _head(self, text: str) -> str:
+        """What comes before the first special token."""
+        first = next(iter(self._vocabulary.split_at_tags(text)), "")
+        return first if isinstance(first, str) else ""
+
+    def _terminal(self, body: str) -> str:
+        return self._names.setdefault(body, f"TEXT{len(self._names)}")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+@lru_cache(maxsize=256)
+def _problem_with(grammar: str) -> str:
+    """llguidance's error, without the lines that quote the grammar."""
+    error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar))
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(re.split(r"\n\s*\d+ \|", error)[0].split()))

@@ -1,0 +1,133 @@
+"""Telling a reply's reasoning, content and tool calls apart, as its text arrives.
+
+Only the template's own marks are taken out. What cannot be read as anything else is content.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import regex
+
+from arbor.chat.calls import call_reader
+from arbor.chat.conversation import ParsedToolCall, Tool
+from arbor.chat.layout import ReplyLayout
+from arbor.chat.marks import GAP, HARMONY_CONTENT, NEVER, after_text, is_harmony, loosely
+
+# "start" is where reasoning or content may open, and "opened" is just after reasoning has.
+Part = Literal["start", "opened", "reasoning", "content"]
+# These parts have no text of their own, and give way to another where none of their marks stands.
+_GIVES_WAY_TO: dict[Part, Part] = {"start": "content", "opened": "reasoning"}
+
+
+@dataclass
+class Reply:
+    """A whole reply, or the next piece of one."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ParsedToolCall] = field(default_factory=list)
+
+    def after(self, shown: "Reply") -> "Reply":
+        return Reply(
+            self.content[len(shown.content) :], self.reasoning[len(shown.reasoning) :], self.tool_calls
+        )
+
+
+class PartEndings:
+    """For each part of a reply, a pattern for what ends it. A group's name says what comes next."""
+
+    def __init__(self, layout: ReplyLayout) -> None:
+        reasoning, calls = layout.reasoning, layout.calls
+        self.calls = call_reader(calls) if calls else None
+        lead_opening, lead_ending = calls.around_content if calls else ("", "")
+        openings = "|".join(filter(None, map(_opening, [layout.content_opening, lead_opening])))
+        if calls and is_harmony(calls):
+            openings = HARMONY_CONTENT
+        ending = after_text(layout.content_ending) if layout.content_ending.strip() else layout.content_ending
+        marks: dict[Part, dict[str, str]] = {
+            "start": {"content": openings},
+            "opened": {"reasoning": r"\n"},
+            "reasoning": {},
+            "content": {"start": loosely(lead_ending), "content": ending and rf"{ending}\Z"},
+        }
+        if reasoning:
+            marks["start"] |= {"opened": GAP + loosely(reasoning.opening), "start": r"\n+"}
+            marks["reasoning"] = {"start": after_text(reasoning.ending)}
+        self.without_calls = {part: _any_of(named) for part, named in marks.items()}
+        head = {"calls": rf"\s{{0,4}}(?:{self.calls.head})"} if self.calls else {}
+        self.with_calls = self.without_calls | {
+            part: _any_of(marks[part] | head) for part in _GIVES_WAY_TO.values()
+        }
+
+
+class ReplyParser:
+    def __init__(self, marks: PartEndings, part: Part, tools: list[Tool]) -> None:
+        """`part` is where the prompt has left off. Without tools, a call is content."""
+        self._marks, self._part, self._tools = marks, part, tools
+        self._patterns = marks.with_calls if tools else marks.without_calls
+        self._held = ""
+
+    def feed(self, text: str) -> Reply:
+        """Gives what is certain. From a call on the rest waits, since the call may prove malformed."""
+        piece = Reply()
+        self._held += text
+        self._advance(piece, more=True)
+        return piece
+
+    def finish(self, text: str, has_ended: bool) -> Reply:
+        """Gives the rest. `has_ended` is false for a reply that was cut off."""
+        piece = Reply()
+        self._held += text
+        self._advance(piece, more=False)
+        # A call within reasoning is only a thought, unless the model never closes its reasoning.
+        while self._part == "reasoning" and (
+            end := self._marks.without_calls["reasoning"].search(self._held)
+        ):
+            piece.reasoning += self._held[: end.start()]
+            self._part, self._held = "start", self._held[end.end() :]
+            self._advance(piece, more=False)
+        if self._held:
+            piece.tool_calls = self._take_calls(has_ended)
+            self._patterns = self._marks.without_calls
+            self._advance(piece, more=False)
+        return piece
+
+    def _advance(self, piece: Reply, more: bool) -> None:
+        while self._held:
+            pattern, held = self._patterns[self._part], self._held
+            found = (pattern.match if self._part in _GIVES_WAY_TO else pattern.search)(held, partial=more)
+            if not found and self._part in _GIVES_WAY_TO:
+                self._part = _GIVES_WAY_TO[self._part]
+                continue
+            certain = found.start() if found else len(held)
+            if self._part == "reasoning":
+                piece.reasoning += held[:certain]
+            else:
+                piece.content += held[:certain]
+            # A mark at the very end may be unfinished, or go on.
+            if not found or found.groupdict().get("calls") or (more and found.end() == len(held)):
+                self._held = held[certain:]
+                return
+            self._part = next(part for part in self._patterns if found.groupdict().get(part))
+            self._held = held[found.end() :]
+
+    def _take_calls(self, has_ended: bool) -> list[ParsedToolCall]:
+        assert self._marks.calls
+        try:
+            calls, around = self._marks.calls.read(self._held.lstrip(), self._tools, has_ended)
+        except (ValueError, RecursionError):
+            return []
+        # Models put commas or semicolons between calls even where their template has none.
+        self._part, self._held = "content", around.lstrip("\n") if around.strip(" \t\n,;") else ""
+        return calls
+
+
+def _opening(text: str) -> str:
+    """The template's own spacing is part of a mark, and may be missing."""
+    if not text.strip():
+        return regex.escape(text)
+    return r"\s?" * text[0].isspace() + loosely(text)
+
+
+def _any_of(named: dict[str, str]) -> regex.Pattern[str]:
+    return regex.compile("|".join(f"(?P<{name}>{each})" for name, each in named.items() if each) or NEVER)

@@ -1,0 +1,200 @@
+"""Finding a template's layout, by having it write replies whose parts are known words."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from arbor.chat.conversation import Conversation, Message, make_message
+from arbor.chat.features import (
+    ANSWERED,
+    ASKED,
+    CONTENT,
+    FOLLOW_UP,
+    NAME,
+    QUESTION,
+    REASONING,
+    RESULT,
+    TOOLS,
+    probe_call,
+)
+from arbor.chat.layout import (
+    TAG,
+    CallLayout,
+    KeyedArguments,
+    ReasoningLayout,
+    ReplyLayout,
+    common_part,
+)
+from arbor.chat.rendering import Template
+from arbor.chat.vocabulary import Vocabulary
+from arbor.errors import InvalidInput
+
+_KEY, _OTHER_KEY, _STRING, _NUMBER, _OTHER_NUMBER = "probe_a", "probe_b", "probe_string", 70707, 80808
+_NUMBERS = {_KEY: _NUMBER, _OTHER_KEY: _OTHER_NUMBER}
+# Some templates never write reasoning, and only cut it out of a reply's content by one of these endings.
+_CUSTOMARY_REASONING = (
+    ReasoningLayout("<think>\n", "\n</think>\n\n"),
+    ReasoningLayout("<|channel>thought\n", "\n<channel|>"),
+)
+
+
+class Probe:
+    def __init__(self, template: Template, vocabulary: Vocabulary, configured_ends: list[int]) -> None:
+        """The first of `configured_ends` ends a reply if the template has no token for that."""
+        self._template, self._vocabulary, self._configured_ends = template, vocabulary, configured_ends
+
+    def layout(self) -> ReplyLayout:
+        layout = ReplyLayout(self._configured_ends[0])
+        # What a template refuses to write, or writes in another shape, is left out of its layout.
+        with suppress(InvalidInput, ValueError):
+            layout = self._content_layout()
+            layout = replace(layout, calls=self._call_layout(layout))
+            layout = self._with_content_before_calls(layout)
+        return layout
+
+    def answer(self, reply: Message, reasoning: ReasoningLayout | None) -> str:
+        """What the template writes for this reply after its reasoning."""
+        text = self._reply(reply | {"reasoning_content": REASONING})
+        before, ending, after = text.partition(reasoning.ending.strip()) if reasoning else (text, "", "")
+        return after.lstrip("\n") if ending and (REASONING in before or not before.strip()) else text
+
+    def ending_of_content(self) -> str:
+        return self._reply(make_message("assistant", CONTENT)).partition(CONTENT)[2]
+
+    def marks_of_a_prompt(self, bos: str) -> tuple[str, str]:
+        """The tag that a prompt begins with after any BOS, and the tags that end its question.
+
+        Either is empty if the template has only ordinary text there.
+        """
+        before, _, after = self._template.render(Conversation([ASKED]), True).partition(QUESTION)
+        opening = re.match(TAG, before.removeprefix(bos).lstrip())
+        # What follows these marks differs with the template's options, such as `enable_thinking`.
+        with suppress(InvalidInput):
+            after = common_part(
+                after, self._render([make_message("assistant", CONTENT), make_message("user", FOLLOW_UP)])
+            )
+        return opening[0] if opening else "", after.strip() if re.search(TAG, after) else ""
+
+    def _content_layout(self) -> ReplyLayout:
+        before, last = self._reply(make_message("assistant", CONTENT)).split(CONTENT)
+        reasoning, opening = self._reasoning_layout(before)
+        earlier = self._until_next(
+            make_message("assistant", CONTENT), make_message("user", FOLLOW_UP)
+        ).partition(CONTENT)[2]
+        # A tag that also ends reasoning ends a part of the reply, and not the turn.
+        inner = self._vocabulary.tags_in(reasoning.ending) if reasoning else []
+        in_both, when_last, when_earlier = (
+            [tag for tag in self._vocabulary.tags_in(text) if tag not in inner]
+            for text in (common_part(last, earlier), last, earlier)
+        )
+        candidates = in_both or when_last or when_earlier or self._configured_ends
+        end = next(filter(self._configured_ends.__contains__, candidates), candidates[0])
+        layout = ReplyLayout(end, opening, self._before(end, last), reasoning)
+        if when_earlier and not in_both and when_earlier == self._vocabulary.tags_in(earlier):
+            return replace(layout, earlier_end_token=when_earlier[0])
+        return layout
+
+    def _reasoning_layout(self, before_content: str) -> tuple[ReasoningLayout | None, str]:
+        """Also gives what opens content: the text before it, but for any empty block of reasoning."""
+        reasoning = next((each for each in _CUSTOMARY_REASONING if self._mentions(each)), None)
+        # Some templates keep reasoning only beside a call.
+        for answer in (
+            make_message("assistant", CONTENT),
+            make_message("assistant", tool_calls=[probe_call({})]),
+        ):
+            with suppress(InvalidInput, ValueError, IndexError):
+                text = self._render([answer | {"reasoning_content": REASONING}])
+                before, after = text.split(REASONING)
+                opening = before.removeprefix(self._render([], add_generation_prompt=True))
+                if opening == before or not opening.strip():  # The prompt has opened it.
+                    opening = re.findall(rf"(?:{TAG})[^<\[]*$", before)[0]
+                ending = (
+                    after.partition(CONTENT)[0]
+                    if answer["content"]
+                    else re.findall(rf"^\s*(?:{TAG})", after)[0]
+                )
+                reasoning = ReasoningLayout(opening, ending)
+                break
+        if not reasoning or not (tags := re.findall(TAG, reasoning.ending)):
+            return None, before_content
+        opening = before_content.rpartition(tags[0])[2].lstrip("\n")
+        return replace(reasoning, ending=reasoning.ending.removesuffix(opening)), opening
+
+    def _mentions(self, reasoning: ReasoningLayout) -> bool:
+        return any(mark.strip() in self._template.source for mark in (reasoning.opening, reasoning.ending))
+
+    def _call_layout(self, layout: ReplyLayout) -> CallLayout:
+        opening, empty = self._calls({}).split(NAME, 1)
+        if layout.reasoning:
+            opening = opening.rpartition(layout.reasoning.ending.strip())[2]
+        end = self._end_of_calls(layout, empty)
+        empty, filled = (self._before(end, self._calls(each).split(NAME, 1)[1]) for each in ({}, _NUMBERS))
+        as_json = re.escape(json.dumps(_NUMBERS)).replace(r"\ ", " ?")
+        if len(around := re.split(as_json, filled)) == 2:
+            (after_name, ending), keyed, empty_call = around, None, around[0] + "{}"
+        else:
+            ending = common_part(empty, filled, backwards=True)
+            after_name = empty_call = empty.removesuffix(ending)
+            keyed = self._keyed_arguments(filled.removeprefix(after_name).removesuffix(ending))
+        between = None
+        with suppress(InvalidInput, ValueError):
+            between, _ = self._calls({}, {}).split(NAME, 1)[1].removeprefix(empty_call).split(NAME, 1)
+        return CallLayout(opening.lstrip("\n"), after_name, keyed, between, ending, end)
+
+    def _end_of_calls(self, layout: ReplyLayout, last: str) -> int:
+        tags = self._vocabulary.tags_in(last)
+        if known := [tag for tag in tags if tag in (layout.end_token, *self._configured_ends)]:
+            return known[0]
+        if layout.end_token in self._vocabulary.tags_in(self.ending_of_content()):
+            return tags[-1] if tags else layout.end_token
+        # This template leaves it to the next message to end a turn.
+        reply = make_message("assistant", tool_calls=[probe_call({})])
+        following = self._until_next(reply, ANSWERED).partition(NAME)[2].removeprefix(last)
+        return next(iter(self._vocabulary.tags_in(following)), layout.end_token)
+
+    def _keyed_arguments(self, two_numbers: str) -> KeyedArguments:
+        words = f"{_KEY}|{_OTHER_KEY}|{_NUMBER}|{_OTHER_NUMBER}|{_STRING}"
+        before_first, before_other, to_next_key, _, after_other = re.split(words, two_numbers)
+        between = to_next_key.removeprefix(after_other)
+        _, before_string, to_next_key, _, _ = re.split(words, self._calls(_NUMBERS | {_KEY: _STRING}))
+        around_string = before_string, to_next_key.removesuffix(between)
+        escapes = "\\n" in self._calls({_KEY: "two\nlines"})
+        return KeyedArguments(before_first, between, around_string, (before_other, after_other), escapes)
+
+    def _with_content_before_calls(self, layout: ReplyLayout) -> ReplyLayout:
+        assert layout.calls
+        before, after = self._reply(make_message("assistant", CONTENT, tool_calls=[probe_call({})])).split(
+            CONTENT
+        )
+        ending, _ = after.split(layout.calls.opening + NAME, 1)
+        if layout.reasoning:
+            before = before.rpartition(layout.reasoning.ending.strip())[2]
+        return replace(
+            layout, calls=replace(layout.calls, around_content=(before.lstrip("\n"), ending.strip()))
+        )
+
+    def _before(self, end_token: int, text: str) -> str:
+        before, end, _ = text.partition(self._vocabulary.text([end_token]))
+        return before if end else text.rstrip()
+
+    def _calls(self, *arguments: dict[str, Any]) -> str:
+        return self._reply(make_message("assistant", tool_calls=list(map(probe_call, arguments))))
+
+    def _reply(self, reply: Message) -> str:
+        """From where it departs from the prompt."""
+        text = self._render([reply])
+        prompt = self._render([], add_generation_prompt=True, with_tools="tool_calls" in reply)
+        return text.removeprefix(common_part(text, prompt))
+
+    def _until_next(self, reply: Message, following: Message) -> str:
+        return re.split(f"{FOLLOW_UP}|{RESULT}", self._render([reply, following]))[0]
+
+    def _render(
+        self, messages: list[Message], add_generation_prompt: bool = False, with_tools: bool = False
+    ) -> str:
+        """What follows the question."""
+        tools = TOOLS if with_tools or any("tool_calls" in each for each in messages) else []
+        conversation = Conversation([ASKED, *messages], tools, {"enable_thinking": True})
+        return self._template.render(conversation, add_generation_prompt).rpartition(QUESTION)[2]

@@ -1,0 +1,83 @@
+"""Having a chat template write a conversation, with nothing left out in silence."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from arbor.chat.conversation import Conversation, make_message
+from arbor.chat.features import (
+    FEATURES,
+    FOLLOW_UP,
+    RESULT,
+    Feature,
+    Rewrite,
+    developer_as_system,
+    with_results_paired,
+)
+from arbor.errors import InvalidInput
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.source = str(tokenizer.chat_template or "")
+
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
+        if not self.source:
+            raise InvalidInput(
+                "the model has no chat template: use /v1/completions, an instruction-tuned model, "
+                "or a run with the option chat_template"
+            )
+        rewrites, lacking = self._abilities
+        conversation = developer_as_system(conversation)
+        for feature in lacking:
+            if any(feature.needed_by(message, place) for place, message in enumerate(conversation.messages)):
+                raise InvalidInput(f"the model's chat template cannot write {feature.name}")
+        return self._apply(with_results_paired(conversation), rewrites, add_generation_prompt)
+
+    @cached_property
+    def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
+        """The rewrites that this template needs, and the features that it lacks even so."""
+        rewrites, lacking = list[Rewrite](), list[Feature]()
+        for feature in FEATURES:
+            ways = [rewrites, *([rewrite, *rewrites] for rewrite in feature.rewrites)]
+            if (working := next((way for way in ways if self._writes(feature, way)), None)) is None:
+                lacking.append(feature)
+            else:
+                rewrites = working
+        return rewrites, lacking
+
+    def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
+        with suppress(InvalidInput):
+            text = self._apply(example := feature.example, rewrites, add_generation_prompt=False)
+            if example.messages[-1]["role"] == "tool":  # The conversation must be able to go on from there.
+                messages = [
+                    *example.messages,
+                    make_message("assistant", FOLLOW_UP),
+                    make_message("user", FOLLOW_UP),
+                ]
+                self._apply(replace(example, messages=messages), rewrites, add_generation_prompt=True)
+            if feature.ends_like:
+                prompts = (self._apply(each, rewrites, True) for each in (example, feature.ends_like))
+                if len({prompt.rpartition(RESULT)[2] for prompt in prompts}) > 1:
+                    return False
+            return all(word in text for word in feature.words)
+        return False
+
+    def _apply(self, conversation: Conversation, rewrites: list[Rewrite], add_generation_prompt: bool) -> str:
+        for rewrite in rewrites:
+            conversation = rewrite(conversation)
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    conversation.messages,
+                    tools=conversation.tools or None,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=conversation.prefilled,
+                    **conversation.template_options,
+                )
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None

@@ -1,0 +1,42 @@
+"""The run option `chat_template`: a template in place of the model's own."""
+
+import difflib
+import importlib.util
+import re
+from pathlib import Path
+
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Conversation
+from arbor.chat.features import ASKED
+from arbor.errors import Forbidden, InvalidInput
+
+
+def template_text(option: str, only_by_name: bool) -> str:
+    """The option is Jinja, or the name of a template that trl ships."""
+    if "{{" in option:
+        if only_by_name:
+            raise Forbidden(
+                "chat_template: a server whose config lists its models takes a template only by name"
+            )
+        return option
+    trl = importlib.util.find_spec("trl")
+    assert trl and trl.origin  # noqa: PT018
+    files = {file.stem: file for file in Path(trl.origin).parent.glob("chat_templates/*.jinja")}
+    if option not in files:
+        similar = difflib.get_close_matches(option[:100], files) or ["qwen3_instruct_2507"]
+        raise InvalidInput(
+            f"chat_template: {option[:100]!r} is neither Jinja nor the name of one of trl's templates, "
+            f"such as {', '.join(similar)}"
+        )
+    return files[option].read_text("utf-8")
+
+
+def require_usable_template(chat: Chat) -> None:
+    """A model that has to spell the end of its turn out as text would never be stopped there."""
+    chat.prompt_text(Conversation([ASKED]))
+    ending = chat.probe.ending_of_content()
+    if re.search(r"<\S+>", ending) and not chat.vocabulary.tags_in(ending):
+        raise InvalidInput(
+            f"chat_template: it ends a reply with {ending.strip()!r}, which is not a token of this model; "
+            f"choose one that ends with {chat.tokenizer.eos_token} or another of its special tokens"
+        )

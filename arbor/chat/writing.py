@@ -1,0 +1,107 @@
+"""The tokens of a reply that was not sampled here: one from a training file, or one posted as text."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from arbor.chat.chat import Chat
+from arbor.chat.conversation import Conversation, Message
+from arbor.chat.parsing import ReplyParser
+from arbor.errors import InvalidInput
+
+
+def text_tokens(chat: Chat, prompt: str, completion: str) -> tuple[list[int], list[int]]:
+    """Of both, without a chat template. As in TRL, the tokenizer's EOS ends the text."""
+    vocabulary = chat.vocabulary
+    completion = completion.removesuffix(vocabulary.text([chat.end_of_text]))
+    before = vocabulary.encode(prompt, add_special_tokens=True)
+    if len(before) > 1 and before[-1] == chat.end_of_text:  # Some tokenizers are set to add it.
+        before.pop()
+    tokens = [*before, *vocabulary.encode_after(prompt, completion), chat.end_of_text]
+    # Nothing predicts a text's first token, unless the tokenizer puts a BOS before it.
+    start = len(before) or 1
+    return chat.prompt(tokens[:start]), vocabulary.require_known(tokens[start:])
+
+
+def reply_tokens(chat: Chat, conversation: Conversation, reply: Message) -> list[int]:
+    """What the template writes after this prompt for this reply, up to the token that ends the turn."""
+    return _ReplyWriter(chat, conversation, reply).tokens()
+
+
+class _ReplyWriter:
+    def __init__(self, chat: Chat, conversation: Conversation, reply: Message) -> None:
+        self._chat, self._layout, self._conversation = chat, chat.layout, conversation
+        self._prompt, marks = chat.prompt_text(conversation), chat.layout.reasoning
+        self._is_opened = bool(marks and marks.is_opened_by(self._prompt))
+        self._is_closed = bool(marks and marks.is_closed_by(self._prompt))
+        self._reply = self._with_reasoning_apart(reply)
+        self._reasoning = self._reply.get("reasoning_content", "")
+        self._calls = reply.get("tool_calls", [])
+        calls = self._layout.calls
+        self._end = calls.end_token if calls and self._calls else self._layout.end_token
+
+    def tokens(self) -> list[int]:
+        if self._calls and not self._layout.calls:
+            raise InvalidInput("the model's chat template cannot write tool calls")
+        if self._reasoning and not self._layout.reasoning:
+            raise InvalidInput("the model's chat template cannot write reasoning")
+        if self._reasoning and self._is_closed:
+            raise InvalidInput(
+                "the model's chat template cannot write reasoning after this prompt, which turns it off; "
+                'a training file can set "chat_template_kwargs": {"enable_thinking": true}'
+            )
+        if (text := self._as_last_turn()) is None:
+            text = self._part_by_part()
+        vocabulary = self._chat.vocabulary
+        return vocabulary.require_known([*vocabulary.encode_after(self._prompt, text), self._end])
+
+    def _with_reasoning_apart(self, reply: Message) -> Message:
+        """Reasoning may stand in the content, between the template's own tags."""
+        if not (marks := self._layout.reasoning) or self._is_closed or "reasoning_content" in reply:
+            return reply
+        thought, ending, content = reply["content"].lstrip().partition(marks.ending.strip())
+        if not (ending and (self._is_opened or thought.startswith(marks.opening.strip()))):
+            return reply
+        thought = thought.removeprefix(marks.opening.strip()).strip("\n")
+        return reply | {"content": content.lstrip("\n"), "reasoning_content": thought}
+
+    def _as_last_turn(self) -> str | None:
+        """None if that does not follow on from the prompt, or loses a part. Many drop their open <think>."""
+        with suppress(InvalidInput):
+            whole = replace(self._conversation, messages=[*self._conversation.messages, self._reply])
+            text = self._chat.template.render(whole, add_generation_prompt=False)
+            if text.startswith(self._prompt):
+                text = self._without_end(text.removeprefix(self._prompt))
+                return text if self._reads_back(text) else None
+        return None
+
+    def _part_by_part(self) -> str:
+        layout, text = self._layout, ""
+        if layout.reasoning and (self._is_opened or self._reasoning):
+            opening = "" if self._is_opened else layout.reasoning.opening
+            text = opening + self._reasoning + layout.reasoning.ending
+        if not self._calls:
+            return text + layout.content_opening + str(self._reply["content"]) + layout.content_ending
+        text += self._without_end(self._chat.probe.answer(self._reply, layout.reasoning))
+        if not self._reads_back(text):
+            what = "content beside tool calls" if self._reply["content"] else "these tool calls"
+            raise InvalidInput(f"the model's chat template cannot write {what} so that they can be read back")
+        return text
+
+    def _without_end(self, text: str) -> str:
+        body, end, _ = text.rpartition(self._chat.vocabulary.text([self._end]))
+        return body if end else text.rstrip()
+
+    def _reads_back(self, text: str) -> bool:
+        """But for spacing, which templates trim, and the arguments' types, which some do not write."""
+        # A call has what the parser needs of its tool, which the line need not declare.
+        parser = ReplyParser(self._chat.marks, "opened" if self._is_opened else "start", self._calls)
+        read = parser.finish(text, has_ended=True)
+        wanted, found = [self._reasoning, self._reply["content"]], [read.reasoning, read.content]
+        if self._calls:  # gpt-oss writes the content before a call as reasoning.
+            wanted, found = ["".join(wanted)], ["".join(found)]
+        same_calls = [call.name for call in read.tool_calls] == [
+            call["function"]["name"] for call in self._calls
+        ]
+        return same_calls and ["".join(each.split()) for each in found] == [
+            "".join(each.split()) for each in wanted
+        ]

@@ -1,0 +1,1 @@
+"""Rolling tasks out and scoring them, for training and for evaluation."""

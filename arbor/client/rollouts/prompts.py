@@ -1,0 +1,81 @@
+"""Rolling out rows that have a prompt, with one call for a whole group."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from arbor.client import calls
+from arbor.client.async_client import AsyncRun
+from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored
+from arbor.client.rollouts.reward_functions import RewardFunctions
+from arbor.client.types import Feedback
+from arbor.errors import InvalidInput
+from arbor.protocol.episodes import EpisodeName
+
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
+
+
+def with_prompts(rows: Sequence[Any]) -> list[dict[str, Any]]:
+    """As a table has them: each row has every column, and None for those that it lacked."""
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, Mapping) or not isinstance(row.get("prompt"), str | list):
+            found = f"has {', '.join(map(repr, row))}" if isinstance(row, Mapping) else f"is {row!r:.100}"
+            raise InvalidInput(
+                f'without a rollout, each row needs a "prompt": text, or a list of messages. '
+                f"Row {number} {found}"
+            )
+    empty = dict.fromkeys(column for row in rows for column in row)
+    return [
+        {**empty, **row, "prompt": _prompt(number, row["prompt"])} for number, row in enumerate(rows, start=1)
+    ]
+
+
+def _prompt(number: int, prompt: str | list[Any]) -> str | list[Any]:
+    """A CSV file holds messages as text, in JSON or as Python prints them."""
+    if not (isinstance(prompt, str) and _MESSAGES_AS_TEXT.fullmatch(prompt)):
+        return prompt
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return list(read(prompt.strip()))
+    raise InvalidInput(
+        f"the prompt of row {number} looks like a list of messages that was saved as text, but cannot be "
+        "read as one; save the rows as JSON Lines"
+    )
+
+
+@dataclass(frozen=True)
+class PromptRollouts:
+    run: AsyncRun
+    rewards: RewardFunctions
+    sampling: dict[str, Any]
+
+    def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
+        # In training no episode is needed, since each choice is a rollout.
+        validating = episodes[0] if episodes[0].validated_version is not None else None
+        return [self._attempt(task, len(episodes), validating)]
+
+    async def _attempt(self, row: Mapping[str, Any], count: int, episode: str | None) -> list[Outcome]:
+        try:
+            call = calls.sample_row(self.run.model, row["prompt"], episode, self.sampling | {"n": count})
+            reply = await self.run._make(call)
+            choices = reply["choices"]
+            group = [Scored([f"{reply['id']}:{choice['index']}"], Feedback()) for choice in choices]
+            return await self.rewards.score(group, _columns(row, choices), reply["policy_version"])
+        except Exception as error:
+            return [Failed.in_scoring(error)] * count
+
+
+def _columns(row: Mapping[str, Any], choices: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    columns = {key: [deepcopy(value) for _ in choices] for key, value in row.items()}
+    columns.pop("completion", None)
+    prompts = columns.pop("prompt")
+    return columns | {
+        "prompts": prompts,
+        "completions": [choice["completion"] for choice in choices],
+        "completion_ids": [choice["token_ids"] for choice in choices],
+    }

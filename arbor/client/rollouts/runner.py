@@ -1,0 +1,100 @@
+"""Running attempts: so many at once, and keeping count of those that fail."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter, deque
+from statistics import median
+from typing import Any
+
+from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Rollouts
+from arbor.client.rollouts.scores import Scorer
+from arbor.client.threads import gather_or_cancel
+from arbor.protocol.episodes import EpisodeName
+
+log = logging.getLogger("arbor")
+
+# An attempt is slow once it has taken this many times as long as most do, and this many seconds more.
+_SLOW_FACTOR, _SLOW_SECONDS = 3, 2
+_DURATIONS_KEPT = 256
+_STRAGGLER_SHARE = 0.25
+
+
+class RolloutRunner:
+    def __init__(self, rollouts: Rollouts, scoring: Scorer, concurrency: int) -> None:
+        self.scoring, self._rollouts = scoring, rollouts
+        self._room = asyncio.Semaphore(concurrency)
+        # Validation queues here first, so that training's attempts do not wait behind all of it.
+        self._room_to_validate = asyncio.Semaphore(concurrency)
+        self._durations = deque[float](maxlen=_DURATIONS_KEPT)
+        self._reported: set[tuple[str, type, bool]] = set()
+        # By cause: the rollouts that were left out, and those that got the score for a failure.
+        self.left_out, self.failed = Counter[str](), Counter[str]()
+        # Of validation: its tasks that have not finished, when the last one did, and the longest duration.
+        self._validating, self._validated_at, self._longest_validation = 0, 0.0, 0.0
+
+    async def roll_out(self, task: Any, position: int, count: int, starts: list[float]) -> list[Outcome]:
+        """A group to train on. `starts` is kept filled with the times when its running attempts began."""
+        episodes = [EpisodeName.for_training(position, member) for member in range(count)]
+        attempts = self._rollouts.attempts(task, episodes)
+        try:
+            parts = await gather_or_cancel(self._run(attempt, starts) for attempt in attempts)
+        finally:
+            for attempt in attempts:
+                attempt.close()  # Python warns of one that was cancelled before it began.
+        outcomes = [outcome for part in parts for outcome in part]
+        outcomes = await self.scoring.finish(task, outcomes, is_validation=False)
+        for failure in (each for each in outcomes if isinstance(each, Failed)):
+            self.count(failure, is_scored=bool(failure.rollout))
+        return self.scoring.with_failures_scored(outcomes)
+
+    async def validate(self, task: Any, version: int) -> Outcome:
+        self._validating, self._validated_at = self._validating + 1, time.monotonic()
+        try:
+            async with self._room_to_validate, self._room:
+                began = time.monotonic()
+                (attempt,) = self._rollouts.attempts(task, [EpisodeName.for_validation(version)])
+                outcomes = await attempt
+            (outcome,) = await self.scoring.finish(task, outcomes, is_validation=True)
+        finally:
+            self._validating, self._validated_at = self._validating - 1, time.monotonic()
+        if isinstance(outcome, Failed):
+            self.count(outcome, is_scored=True)
+        else:
+            self._longest_validation = max(self._longest_validation, self._validated_at - began)
+        return outcome
+
+    async def _run(self, attempt: Attempt, starts: list[float]) -> list[Outcome]:
+        async with self._room:
+            starts.append(began := time.monotonic())
+            try:
+                outcomes = await attempt
+            finally:
+                starts.remove(began)
+        # Failures say little of how long a rollout takes.
+        if not all(isinstance(outcome, Failed) for outcome in outcomes):
+            self._durations.append(time.monotonic() - began)
+        return outcomes
+
+    def only_stragglers_validate(self, tasks: int) -> bool:
+        """Whether few of so many tasks are left, and those have taken far longer than any that finished."""
+        longest = max([self._longest_validation, *self._durations])
+        is_stalled = time.monotonic() - self._validated_at > _SLOW_FACTOR * longest + _SLOW_SECONDS
+        return bool(longest) and is_stalled and self._validating <= math.ceil(_STRAGGLER_SHARE * tasks)
+
+    def slow_if_begun_before(self) -> float:
+        if not self._durations:
+            return -math.inf
+        return time.monotonic() - _SLOW_FACTOR * median(self._durations) - _SLOW_SECONDS
+
+    def count(self, failure: Failed, is_scored: bool = False) -> None:
+        """The first failure of each kind is logged, with its traceback."""
+        (self.failed if is_scored else self.left_out)[failure.why] += 1
+        if (kind := (failure.why, type(failure.error), is_scored)) not in self._reported:
+            self._reported.add(kind)
+            what = "scores a rollout as a failure" if is_scored else "leaves a rollout out"
+            traceback = failure.error if failure.why == "raised" else None
+            log.warning(
+                "Arbor %s, and will only count others like it: %s", what, failure.error, exc_info=traceback
+            )

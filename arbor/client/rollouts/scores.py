@@ -1,0 +1,162 @@
+"""From what users' functions return to the feedback that is posted."""
+
+import json
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from arbor.client.calls import item_fields
+from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, scored
+from arbor.client.types import Feedback
+
+Weights = Mapping[str, float]
+Hint = str | Callable[[Any], str | None]
+
+# Named scores are shown in a rollout's metadata, which the server refuses if it is large.
+_MAX_SHOWN_BYTES = 4096
+_ADVANTAGE_AS_A_NAME = (
+    "a score named 'advantage' would be added to the reward. For an advantage, return "
+    "Feedback(advantage=...) or, from a command, a list with one for each call"
+)
+
+
+def feedback_of(score: Any) -> Feedback:
+    """A score is a number, a dict of named numbers, a `Feedback` or None. Raises for any other."""
+    feedback = score if isinstance(score, Feedback) else Feedback(score)
+    for name, reward in _by_name(feedback).items():
+        if reward is not None:
+            require_number(reward, f"the score {name!r}" if name else "a score")
+    if isinstance(score, Mapping) and "advantage" in score:
+        raise ValueError(_ADVANTAGE_AS_A_NAME)
+    fields = item_fields(feedback)
+    json.dumps(fields, allow_nan=False)  # So that only this rollout fails for what cannot be sent.
+    return Feedback(**fields)
+
+
+def require_number(value: Any, what: str = "a score") -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{what} is a number, a dict of numbers or None, not {value!r:.100}")
+    if not math.isfinite(value):
+        raise ValueError(f"{what} must be finite, not {value}; None stands for one that is missing")
+    return float(value)
+
+
+def merged(parts: Mapping[str, Feedback]) -> Feedback:
+    """The feedback of several functions on one rollout. A plain reward takes its function's name."""
+    rewards, metadata = dict[str, float | None](), dict[str, Any]()
+    for name, part in parts.items():
+        named = {key or name: value for key, value in _by_name(part).items()}
+        if twice := named.keys() & rewards.keys():
+            raise ValueError(f"{name} gives a score named {min(twice)!r}, and so does another function")
+        rewards |= named
+        metadata |= part.metadata or {}
+
+    def only(key: str) -> Any:
+        if len(given := [name for name, part in parts.items() if getattr(part, key) is not None]) > 1:
+            raise ValueError(f"both {given[0]} and {given[1]} give {key}, and only one may")
+        return getattr(parts[given[0]], key) if given else None
+
+    hint = "\n\n".join(part.hint for part in parts.values() if part.hint)
+    return Feedback(
+        rewards or None,
+        call_rewards=only("call_rewards"),
+        advantage=only("advantage"),
+        hint=hint or None,
+        metadata=metadata or None,
+    )
+
+
+def total(feedback: Feedback) -> float | None:
+    """Of feedback that is ready to be posted. None if it has no reward."""
+    assert not isinstance(feedback.reward, Mapping)
+    if (of_calls := feedback.call_rewards) is None:
+        return feedback.reward
+    return (feedback.reward or 0) + sum(of_calls.values() if isinstance(of_calls, Mapping) else of_calls)
+
+
+def _by_name(feedback: Feedback) -> Mapping[str, float | None]:
+    """A plain reward has the empty name."""
+    return feedback.reward if isinstance(feedback.reward, Mapping) else {"": feedback.reward}
+
+
+@dataclass
+class Scorer:
+    """What is left to do once all of a group's attempts are over.
+
+    Named scores are added up here and not by the server, so that a run can go on with other weights.
+    """
+
+    weights: Weights = field(default_factory=dict)
+    validation_weights: Weights = field(default_factory=dict)
+    has_teacher: bool = False
+    hint_for: Callable[[Any], Awaitable[str | None]] | None = None
+    # Adds to the feedback on a task's rollouts, which it sees together.
+    rescore: Callable[[Any, list[Scored]], Awaitable[list[Outcome]]] | None = None
+    # What a failure scores. None follows the scores so far.
+    fixed_failure_score: float | None = None
+    # The lowest score in training so far, or 0 if that is lower.
+    lowest: float = 0
+    # Once any rollout has rewarded a call, one that says nothing is taken to have earned nothing.
+    _rewards_calls: bool = field(default=False, init=False)
+
+    async def finish(self, task: Any, outcomes: list[Outcome], is_validation: bool) -> list[Outcome]:
+        if self.rescore and (good := scored(outcomes)):
+            outcomes = [
+                *(each for each in outcomes if isinstance(each, Failed)),
+                *await self.rescore(task, good),
+            ]
+        self._rewards_calls |= any(each.feedback.call_rewards is not None for each in scored(outcomes))
+        try:
+            hint = await self.hint_for(task) if self.hint_for and not is_validation else None
+            return [
+                self._ready(each, hint, is_validation) if isinstance(each, Scored) else each
+                for each in outcomes
+            ]
+        except Exception as error:
+            return [Failed.in_scoring(error)] * len(outcomes)
+
+    def failure_score(self, scores: list[float]) -> float:
+        """Beside these scores. No failure then does better than a rollout that has finished."""
+        return min([0, *scores]) if self.fixed_failure_score is None else self.fixed_failure_score
+
+    def with_failures_scored(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """For a group to train on. The failures that the model caused count against it."""
+        self.lowest = min([self.lowest, *(total(each.feedback) or 0 for each in scored(outcomes))])
+        score = self.failure_score([self.lowest])
+        return [
+            Scored(
+                each.rollout,
+                Feedback(score if each.score is None else each.score, metadata={"failure": each.why}),
+                each.metrics,
+            )
+            if isinstance(each, Failed) and each.rollout
+            else each
+            for each in outcomes
+        ]
+
+    def _ready(self, outcome: Scored, hint: str | None, is_validation: bool) -> Outcome:
+        given, weights = outcome.feedback, self.validation_weights if is_validation else self.weights
+        named = {name: value for name, value in _by_name(given).items() if value is not None}
+        if named and (unknown := weights.keys() - _by_name(given).keys()):
+            message = f"reward_weights names {min(unknown)!r}, which the score {given.reward!r} does not have"
+            return Failed("raised", ValueError(message))
+        parts = [weight * value for name, value in named.items() if (weight := weights.get(name, 1))]
+        shown = {"scores": named} if len(named) > 1 and len(json.dumps(named)) <= _MAX_SHOWN_BYTES else {}
+        feedback = replace(
+            given,
+            reward=sum(parts) if parts else None,
+            call_rewards={} if self._rewards_calls and given == Feedback() else given.call_rewards,
+            hint=given.hint or hint,
+            metadata={**shown, **(given.metadata or {})} or None,
+        )
+        teaches = self.has_teacher or feedback.hint or feedback.advantage is not None
+        if total(feedback) is None and (is_validation or not teaches):
+            return Failed("unscored", ValueError(f"the score is {given.reward!r}{self._why_none(named)}"))
+        charted = {f"reward/{name}": value for name, value in named.items() if name}
+        return Scored(outcome.rollout, feedback, outcome.metrics | charted)
+
+    def _why_none(self, named: Mapping[str, float]) -> str:
+        if named:
+            return ", and none of its numbers has a weight"
+        return ", and the task has no hint" if self.hint_for else "; is a `return` missing?"

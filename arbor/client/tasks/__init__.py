@@ -1,0 +1,1 @@
+"""The tasks that a user gives, from a collection, a table or a file."""
