@@ -23,8 +23,8 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
 	touch $@
 
-.venv-clients/libraries: scripts/install-old-clients.sh scripts/install-environments.sh
-	PYTHON=$(PYTHON) PYTHON_3_12=$(PYTHON_3_12) scripts/install-old-clients.sh .venv-clients
+.venv-clients/libraries: scripts/install-clients.sh scripts/install-environments.sh
+	PYTHON=$(PYTHON) PYTHON_3_12=$(PYTHON_3_12) scripts/install-clients.sh .venv-clients
 	PYTHON=$(PYTHON) scripts/install-environments.sh .venv-clients
 	touch $@
 

@@ -9,43 +9,37 @@ from typing import TYPE_CHECKING
 from arbor.errors import ArborError, needing_the_server
 
 if TYPE_CHECKING:
-    from arbor.client import AsyncClient, AsyncRun, Client, Feedback, Receipt, Run, RunState, Sample, ToolCall
-    from arbor.client.dspy import ArborGRPO as ArborGRPO
-    from arbor.client.dspy import ArborProvider as ArborProvider
-    from arbor.client.judge import Judge
-    from arbor.client.rollouts.episodes import Episode
-    from arbor.client.training.train import TrainingResult, train
-    from arbor.processes.embedded import init, shutdown
+    from arbor.client.client import AsyncClient as AsyncClient, Client as Client
+    from arbor.client.dspy import ArborGRPO as ArborGRPO, ArborProvider as ArborProvider
+    from arbor.client.judge import Judge as Judge
+    from arbor.client.rollouts.episodes import Episode as Episode
+    from arbor.client.run import AsyncRun as AsyncRun, Run as Run
+    from arbor.client.samples import Sample as Sample, ToolCall as ToolCall
+    from arbor.client.training.train import TrainingResult as TrainingResult, train as train
+    from arbor.processes.embedded import init as init, shutdown as shutdown
+    from arbor.protocol.feedback import Feedback as Feedback, Receipt as Receipt
+    from arbor.protocol.run_state import RunState as RunState
 
-# Without the two that need DSPy, which is an extra.
-__all__ = [
-    "ArborError",
-    "AsyncClient",
-    "AsyncRun",
-    "Client",
-    "Episode",
-    "Feedback",
-    "Judge",
-    "Receipt",
-    "Run",
-    "RunState",
-    "Sample",
-    "ToolCall",
-    "TrainingResult",
-    "init",
-    "shutdown",
-    "train",
-]
-
-_HOMES = {"init": "processes.embedded", "shutdown": "processes.embedded"}
-_HOMES |= dict.fromkeys(["ArborGRPO", "ArborProvider"], "client.dspy")
-_HOMES |= dict.fromkeys(["train", "TrainingResult"], "client.training.train")
-_HOMES |= {"Episode": "client.rollouts.episodes", "Judge": "client.judge"}
+_NAMES_BY_MODULE = {
+    "client.client": ["AsyncClient", "Client"],
+    "client.dspy": ["ArborGRPO", "ArborProvider"],
+    "client.judge": ["Judge"],
+    "client.rollouts.episodes": ["Episode"],
+    "client.run": ["AsyncRun", "Run"],
+    "client.samples": ["Sample", "ToolCall"],
+    "client.training.train": ["TrainingResult", "train"],
+    "processes.embedded": ["init", "shutdown"],
+    "protocol.feedback": ["Feedback", "Receipt"],
+    "protocol.run_state": ["RunState"],
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+# `from arbor import *` leaves out the names that need DSPy, which is an extra.
+__all__ = ["ArborError", *(name for name, module in _MODULES.items() if module != "client.dspy")]
 
 
 def __getattr__(name: str) -> object:
-    # Lazy, because every child process imports this package and needs none of these.
-    if name not in __all__ and name not in _HOMES:
+    # Names are imported on first use, because child processes import this package and need none of them.
+    if name not in _MODULES:
         raise AttributeError(f"module 'arbor' has no attribute {name!r}")
     with needing_the_server(f"arbor.{name}"):
-        return getattr(importlib.import_module(f"arbor.{_HOMES.get(name, 'client')}"), name)
+        return getattr(importlib.import_module(f"arbor.{_MODULES[name]}"), name)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes light environments in DIR, which install-old-clients.sh has made: one with the agent frameworks,
+# Makes light environments in DIR, which install-clients.sh has made: one with the agent frameworks,
 # and two with only Arbor's client, as pip would install it.
 set -euo pipefail
 
@@ -12,7 +12,7 @@ environment() {
     "$target/bin/uv" pip install --quiet --python "$target/$name/bin/python" "$@"
 }
 
-environment agents httpx msgspec tqdm anthropic==2.25.0 langchain==1.7.1 langchain-openai==1.8.11 \
+environment agents httpx msgspec psutil tqdm anthropic==2.25.0 langchain==1.7.1 langchain-openai==1.8.11 \
     openai==3.76.1 openai-agents==0.30.0 pydantic-ai-slim==2.84.0
 client=$(dirname "$0")/../client
 environment client-only --compile-bytecode --reinstall-package arbor-rl-client "$client"

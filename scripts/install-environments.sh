@@ -14,7 +14,7 @@ environment() {
     name=$1
     shift
     "${PYTHON:-python3}" -m venv --without-pip "$target/$name"
-    "$target/bin/uv" pip install --quiet --python "$target/$name/bin/python" httpx msgspec tqdm typer "$@"
+    "$target/bin/uv" pip install --quiet --python "$target/$name/bin/python" httpx msgspec psutil tqdm typer "$@"
 }
 
 environment reasoning-gym reasoning-gym==0.1.25

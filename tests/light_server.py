@@ -19,8 +19,9 @@ import transformers
 import uvicorn
 import uvloop
 
-from arbor.api.app import create_app
+from arbor.api.app import http_server
 from arbor.cli.assembly import assembled
+from arbor.config.basics import WORKER_KEY_VARIABLE
 from arbor.config.loading import load_config
 from arbor.modeling import model as modeling
 from arbor.processes.devices import plan_layout
@@ -61,7 +62,10 @@ class Child:
     """A trainer or a worker. To a test it looks like a `psutil.Process`."""
 
     def __init__(self, launch, ended):
-        self.module, self.flags = launch.command[2], dict(itertools.pairwise(launch.command))
+        self.module, self.flags = (
+            launch.command[2],
+            dict(itertools.pairwise(launch.command)) | launch.environment,
+        )
         self._launch, self._ended = launch, ended
         self._alive, self._ending, self._thawed = True, threading.Lock(), threading.Event()
         self._thawed.set()
@@ -125,7 +129,7 @@ class Child:
         scheduler = Scheduler(model, tokenizer, int(self.flags["--max-total-tokens"]))
         self._interrupt = scheduler.flush_cache
         listener = socket.create_server((LOOPBACK, int(self.flags["--port"])))
-        http = _http_server(create_worker_app(scheduler, self.flags["--api-key"]))
+        http = _http_server(create_worker_app(scheduler, self.flags[WORKER_KEY_VARIABLE]))
         threading.Thread(target=http.run, args=([listener],), daemon=True).start()
         try:
             while self._may_go_on():
@@ -167,7 +171,7 @@ class LightServer(Server):
         engines, sites = engines_for(config.inference, layout), Sites([self._site], [self._site])
         with contextlib.closing(Storage(config.storage_path, config.limits, decode_record)) as storage:
             async with assembled(config, layout, engines, sites, storage) as self.services:
-                self._http = _http_server(create_app(self.services, LOOPBACK))
+                self._http = http_server(self.services, LOOPBACK)
                 storage.announce(self.url)
                 ready.set()
                 await self._http.serve([listener])

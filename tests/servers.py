@@ -18,6 +18,7 @@ import yaml
 from safetensors.torch import load_file
 
 import arbor
+from arbor.config.basics import WORKER_KEY_VARIABLE
 from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import Gpu, Hardware, plan_layout
@@ -133,24 +134,29 @@ class Server:
         found = {}
         for guard in self.process.children():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if flag in (flags := dict(itertools.pairwise(guard.cmdline()))):
+                if flag in (flags := dict(itertools.pairwise(guard.cmdline())) | guard.environ()):
                     found |= dict.fromkeys(guard.children()[:1], flags)
         return found
 
     def routers(self):
         """Each router's process, and a client for talking to it directly."""
-        return self._clients_of("--prometheus-port")
+        return self._clients_of("--disable-retries")
 
     def workers(self):
         return self._clients_of("--model-path")
 
     def _clients_of(self, flag):
         services = self.supervised(flag).items()
-        return {p: _client(flags["--port"], flags["--api-key"]) for p, flags in services if "--port" in flags}
+        return {p: _client(flags["--port"], key_among(flags)) for p, flags in services if "--port" in flags}
 
     def listening_addresses(self):
         processes = [self.process, *self.process.children(recursive=True)]
         return {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+def key_among(flags):
+    """A worker's or a router's, from its flags and its environment."""
+    return flags.get(WORKER_KEY_VARIABLE) or yaml.safe_load(Path(flags["--config"]).read_text())["api-key"]
 
 
 def small_disk(folder):

@@ -12,28 +12,34 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from arbor.api.episodes import owner_of_episode
 from arbor.api.failures import report
-from arbor.config.server import ServerConfig
+from arbor.api.services import Services
 from arbor.errors import ArborError, Forbidden, ServerStopping, TooLarge, Unauthenticated
+from arbor.store.episode_keys import EPISODE_KEY_PREFIX
 
 
 class AccessMiddleware:
-    """Puts the sender's name in the scope as `user`: None on a server without keys."""
+    """Puts the sender's name in the scope as `user`, which is None on a server without keys."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig, host: str, keyless: str) -> None:
+    def __init__(self, app: ASGIApp, server: Services, host: str, keyless: str) -> None:
         """Paths that begin with `keyless` hold a secret of their own, and get no `user`."""
-        self._app, self._config, self._host, self._keyless = app, config, host.lower(), keyless
-        # Looking up a digest takes a time that tells nothing of the key.
-        self._users = {_digest(key.get_secret_value()): user for user, key in config.api_keys.items()}
+        self._app, self._server, self._config = app, server, server.config
+        self._host, self._keyless = host.lower(), keyless
+        # Keys are looked up by their digests, so that the time of a lookup tells nothing of a key.
+        self._users = {_digest(key.get_secret_value()): user for user, key in self._config.api_keys.items()}
+        self._is_for_one_account = not (self._users or self._config.allow_unauthenticated)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
             return await self._app(scope, receive, send)
+        # Anthropic's SDK adds a `/v1` to its base URL, even to one that ends with it.
+        scope["path"] = re.sub(r"/v1(?=/v1/(messages|models))", "", scope["path"])
         request, answering = Request(scope, receive), False
 
         async def receive_again() -> Message:
             if len(unread) > 1:
-                await asyncio.sleep(0)  # An upload is parsed piece by piece, and must let others go on.
+                await asyncio.sleep(0)  # An upload is parsed piece by piece, and must let other requests run.
             return unread.popleft() if unread else await receive()
 
         async def answer(message: Message) -> None:
@@ -44,7 +50,7 @@ class AccessMiddleware:
         try:
             self._check_origin(request.headers)
             if not scope["path"].startswith(self._keyless):
-                scope["user"] = self._identify(request.headers)
+                scope["user"] = await self._identify(request)
             unread = await self._read_body(request)
             await self._app(scope, receive_again, answer)
         except ClientDisconnect:
@@ -62,7 +68,7 @@ class AccessMiddleware:
         if origin is not None and origin.lower().partition("://")[2] != host:
             raise Forbidden(f"requests from web pages of another origin ({origin}) are refused")
         # DNS rebinding: a web page can point its own host name at this machine, and so pass as same-origin.
-        if not (self._users or self._config.allow_unauthenticated or self._is_local(host)):
+        if self._is_for_one_account and not self._is_local(host):
             raise Forbidden(
                 f"a server without keys answers to localhost and IP addresses, not to {host}; "
                 "set api_keys, or allow_unauthenticated: true"
@@ -74,17 +80,22 @@ class AccessMiddleware:
             return bool(ipaddress.ip_address(name))
         return name in ("", "localhost", self._host) or name.endswith(".localhost")
 
-    def _identify(self, headers: Headers) -> str | None:
+    async def _identify(self, request: Request) -> str | None:
+        keys = _offered_keys(request.headers)
+        if episode_keys := [key for key in keys if key.startswith(EPISODE_KEY_PREFIX)]:
+            owner = await owner_of_episode(request.scope["path"], episode_keys[0], self._server)
+            return owner if self._users else None
+        if self._is_for_one_account:
+            connection = request.scope["state"].get("connection")
+            if not (connection and await connection.is_from_own_account()):
+                raise Forbidden(
+                    "a server without keys answers only the account that started it; "
+                    "to share it, set api_keys in its config file"
+                )
         if not self._users:
             return None
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        # Tinker's SDK refuses a key without its prefix.
-        offered = [key := headers.get("x-api-key", ""), key.removeprefix("tml-"), token.strip()]
-        if scheme.lower() == "basic":
-            with contextlib.suppress(ValueError):
-                offered += base64.b64decode(token).decode().split(":", 1)
-        # Any one will do, since SDKs insist on sending a placeholder.
-        for key in offered:
+        # Any one of the offered keys will do, since SDKs insist on sending a placeholder too.
+        for key in keys:
             if user := self._users.get(_digest(key)):
                 return user
         raise Unauthenticated(
@@ -105,6 +116,17 @@ class AccessMiddleware:
         last = pieces.pop()["body"] if pieces else b""
         pieces.append({"type": "http.request", "body": last})
         return pieces
+
+
+def _offered_keys(headers: Headers) -> list[str]:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    header_key = headers.get("x-api-key", "")
+    # Tinker's SDK refuses a key that lacks the prefix `tml-`, so its users put that before their key.
+    keys = [header_key, header_key.removeprefix("tml-"), token.strip()]
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            keys += base64.b64decode(token).decode().split(":", 1)
+    return keys
 
 
 def _digest(key: str) -> bytes:

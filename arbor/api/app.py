@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+import uvicorn
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -14,7 +15,6 @@ from arbor.api import (
     fine_tuning,
     groups,
     grpo,
-    launch,
     loops,
     monitoring,
     openai,
@@ -23,11 +23,24 @@ from arbor.api import (
     tinker,
 )
 from arbor.api.access import AccessMiddleware
-from arbor.api.dialects import PathFixMiddleware
+from arbor.api.arbor_ai import launch
+from arbor.api.connections import ConnectionProtocol
 from arbor.api.failures import report
 from arbor.api.services import Services
 from arbor.api.tracing import TracingMiddleware
 from arbor.errors import ArborError
+
+
+def http_server(services: Services, host: str) -> uvicorn.Server:
+    settings = uvicorn.Config(
+        create_app(services, host),
+        http=ConnectionProtocol,
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=600,
+        timeout_graceful_shutdown=2,
+    )
+    return uvicorn.Server(settings)
 
 
 def create_app(services: Services, host: str) -> FastAPI:
@@ -42,8 +55,7 @@ def create_app(services: Services, host: str) -> FastAPI:
         app.include_router(module.router)
     tinker.serve_on(app)
     loops.serve_on(app)
-    app.add_middleware(PathFixMiddleware)
-    app.add_middleware(AccessMiddleware, config=services.config, host=host, keyless=tinker.DOWNLOADS)
+    app.add_middleware(AccessMiddleware, server=services, host=host, keyless=tinker.DOWNLOADS)
     app.add_middleware(TracingMiddleware)
     for kind in (ArborError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, report)

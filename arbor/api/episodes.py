@@ -1,6 +1,8 @@
 """An episode's own address, under which the sampling routes need no header and ignore `model`."""
 
 import asyncio
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,12 +11,15 @@ from fastapi import APIRouter, Depends, Request, Response
 from arbor.api.groups import TranscriptForm
 from arbor.api.messages import EpisodeText
 from arbor.api.runs import quick_json
-from arbor.api.services import Server, User
+from arbor.api.services import Server, Services, User
 from arbor.config.section import Section
+from arbor.errors import Forbidden, RunEnded, Unauthenticated
 from arbor.runs.grpo.lookup import live_grpo_run
+from arbor.runs.grpo.run import GrpoRun
 from arbor.runs.grpo.transcripts import described_turns
 
 ADDRESS = "/runs/{job_id}/episodes/{episode:path}/v1"
+_PATH_AT_ADDRESS = re.compile("/runs/(?P<run_id>[^/]+)/episodes/(?P<name>.+)/v1/")
 
 router = APIRouter()
 
@@ -41,15 +46,28 @@ async def _address(request: Request, server: Server, user: User) -> Address | No
 EpisodeAddress = Annotated[Address | None, Depends(_address)]
 
 
+async def owner_of_episode(path: str, key: str, server: Services) -> str | None:
+    """The user for whom a request with an episode's key samples. The key works at no other address."""
+    if not (address := _PATH_AT_ADDRESS.match(path)):
+        raise Forbidden("an episode's key can only sample, at its episode's base_url")
+    run = server.runs.find(address["run_id"], None)
+    with suppress(RunEnded):
+        if isinstance(run, GrpoRun) and run.record.live and await run.is_episodes_key(address["name"], key):
+            return run.record.owner
+    raise Unauthenticated("this key is for another episode, or its episode has ended")
+
+
+@router.post("/runs/{job_id}/episodes/{name:path}/open")
+async def open_episode(
+    job_id: str, name: EpisodeText, server: Server, user: User, holder: str | None = None
+) -> Response:
+    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
+    return quick_json({"api_key": await run.open_episode(name, holder)})
+
+
 @router.post("/runs/{job_id}/episodes/{name:path}/close")
 async def close_episode(job_id: str, name: str, server: Server, user: User) -> Response:
-    """For a rollout that has failed. Later calls are refused."""
-    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
-    activity = run.episodes.close(name)
-    last_call = {"overflowed": activity.overflowed, "idle_seconds": activity.calls.idle_seconds}
-    return quick_json(
-        last_call | {"sample_ids": [each.id for each in await asyncio.to_thread(run.episode, name)]}
-    )
+    return quick_json(await live_grpo_run(server.runs, server.runs.record(job_id, user)).close_episode(name))
 
 
 @router.get("/runs/{job_id}/episodes/{name:path}")

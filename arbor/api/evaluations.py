@@ -14,7 +14,7 @@ from arbor.api.services import Server, User
 from arbor.config.run import NonNegativeInt, Reward
 from arbor.config.section import Section
 from arbor.errors import InvalidInput, NotFound
-from arbor.runs.grpo.feedback import Feedback
+from arbor.protocol.feedback import Feedback
 from arbor.runs.grpo.lookup import live_grpo_run
 from arbor.runs.grpo.posted_rollouts import PostedRollout
 from arbor.runs.grpo.transcripts import described_turns

@@ -8,24 +8,27 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from arbor.algorithms.metrics import MAX_METRICS
-from arbor.api.dialects import Dialect, bare_model_name, fingerprint, read_initialization
+from arbor.api.arbor_ai.clients import with_checkpoint_objects
+from arbor.api.arbor_ai.initialization import ARBOR_AI_CLIENTS, read_initialization
+from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.items import Item
 from arbor.api.messages import Metadata, Name
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.refused_groups import StepRoute
-from arbor.api.runs import RunState, state_of
+from arbor.api.runs import state_of
 from arbor.api.services import RetryKey, Server, Services, User
 from arbor.config.run import MAX_REWARD
 from arbor.config.section import Section, without_nulls
-from arbor.runs.grpo.lookup import live_grpo_run, newest_grpo_record
+from arbor.runs.grpo.lookup import live_grpo_run
 from arbor.runs.grpo.run import NewGrpoRun, PostedGroup, receipt_for_repeat
-from arbor.runs.journal import ended
 from arbor.runs.options import as_given
 from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/fine_tuning/grpo", route_class=LargeBodyRoute)
 
 MAX_GROUP_SIZE = 4096
+
+Json = dict[str, Any]
 
 
 class Initialize(BaseModel):
@@ -46,9 +49,7 @@ class RunRequest(Section):
     holder: Name | None = None
 
     def record(self, server: Services, user: str | None) -> RunRecord:
-        record = (
-            server.runs.record(self.job_id, user) if self.job_id else newest_grpo_record(server.catalog, user)
-        )
+        record = server.arbor_ai.run_for(self.job_id, user)
         if record.live:
             server.runs.live(record).holder.require(self.holder)
         return record
@@ -59,7 +60,7 @@ class Step(RunRequest):
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     metrics: dict[str, Any] = Field(default_factory=dict)
     run_metadata: Metadata | None = None
-    # Old clients send these.
+    # arbor-ai's clients send these two fields, which have no effect.
     model: str | None = None
     update_inference_model: bool | None = None
 
@@ -92,13 +93,13 @@ class EndRun(RunRequest):
     client_error: Name | None = None
 
 
-# Old clients send no body at all.
-_NEWEST, _END_NEWEST = RunRequest(), EndRun()
+# DSPy 2.6 sends some requests without a body.
+_NO_BODY = EndRun()
 
 
 @router.post("/initialize")
-async def initialize(body: Initialize, server: Server, user: User, key: RetryKey = None) -> RunState:
-    asked = read_initialization(body.model_extra or {})
+async def initialize(body: Initialize, server: Server, user: User, key: RetryKey = None) -> Json:
+    asked = read_initialization(body.model_extra or {}, has_holder=bool(body.holder))
     new = NewGrpoRun(
         model=bare_model_name(body.model),
         layers={
@@ -107,74 +108,77 @@ async def initialize(body: Initialize, server: Server, user: User, key: RetryKey
             "client": as_given(body.defaults or {}),
         },
         holder=body.holder,
-        dialect=asked.dialect,
+        client_kind=asked.client_kind,
         warnings=asked.warnings,
         user=user,
         retry_key=key,
         name=body.name,
     )
-    return await state_of((await server.runs.start(new)).record, server)
+    return await _answer((await server.runs.start(new)).id, server, user)
 
 
-async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> RunState:
+async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> Json:
     rollouts = await asyncio.to_thread(lambda: [rollout.posted() for rollout in body.batch])
     record = body.record(server, user)
     retry_keys = [f"key:{key}"] if key else []
-    if record.live and (rounds := server.rounds(record)) and isinstance(body.batch_id, int):
-        retry_keys.append(rounds.retry_key(body.batch_id, await asyncio.to_thread(fingerprint, rollouts)))
-    elif body.batch_id is not None:
-        retry_keys.append(f"batch:{body.batch_id}")
-    # Old clients wait for room in the queue, since one that is refused silently loses its round.
-    waits_for_room = record.dialect != Dialect.NATIVE
+    if body.batch_id is not None:
+        of_content = await server.arbor_ai.retry_key(record, body.batch_id, rollouts)
+        retry_keys.append(of_content or f"batch:{body.batch_id}")
+    # arbor-ai's clients never retry, so refusing one for a full queue would lose its round.
+    waits_for_room = record.client_kind in ARBOR_AI_CLIENTS
     posted = PostedGroup(rollouts, retry_keys, waits_for_room, *body.usable_metrics(), body.run_metadata)
     # A repeat is told that it was accepted, even after the run's end.
     receipt = receipt_for_repeat(server.database.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
-    return await state_of(server.runs.record(record.id, user), server) | {"receipt": asdict(receipt)}
+    return await _answer(record.id, server, user) | {"receipt": asdict(receipt)}
 
 
 router.add_api_route("/step", step, methods=["POST"], route_class_override=StepRoute)
 
 
 @router.post("/status")
-async def status(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+async def status(server: Server, user: User, body: RunRequest = _NO_BODY) -> Json:
     record = body.record(server, user)
-    if not record.live and Dialect(record.dialect).polls_for_batch_ids:
-        raise ended(record)  # Such a client never reads `state`, and would poll for ever.
-    if rounds := server.rounds(record):
-        rounds.polled()
-    return await state_of(record, server)
+    server.arbor_ai.note_poll(record)
+    return await _answer(record.id, server, user)
 
 
 @router.post("/update_model")
-async def update_model(server: Server, user: User, body: RunRequest = _NEWEST) -> RunState:
+async def update_model(server: Server, user: User, body: RunRequest = _NO_BODY) -> Json:
     record = body.record(server, user)
     if record.state != "succeeded":
         await server.runs.controlled(record).flush()
-    return await state_of(server.runs.record(record.id, user), server)
+    return await _answer(record.id, server, user)
 
 
 @router.post("/checkpoint")
-async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> RunState:
+async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> Json:
     run = server.runs.controlled(body.record(server, user))
     if body.copy_of:
         await server.runs.checkpoints(run.record).copy(body.copy_of, body.checkpoint_name, body.metadata)
     else:
         await run.checkpoint(body.checkpoint_name, body.metadata)
-    return await state_of(run.record, server)
+    record, path = run.record, server.folders.checkpoint(run.id, body.checkpoint_name)
+    return with_checkpoint_objects(await _answer(run.id, server, user), record) | {"path": str(path)}
 
 
 @router.post("/terminate")
-async def terminate(server: Server, user: User, body: EndRun = _END_NEWEST) -> RunState:
+async def terminate(server: Server, user: User, body: EndRun = _NO_BODY) -> Json:
     record = body.record(server, user)
     if record.state != "succeeded":
         await server.runs.controlled(record).terminate(body.client_error)
-    return await state_of(server.runs.record(record.id, user), server)
+    return await _answer(record.id, server, user)
 
 
 @router.post("/cancel")
-async def cancel(server: Server, user: User, body: EndRun = _END_NEWEST) -> RunState:
+async def cancel(server: Server, user: User, body: EndRun = _NO_BODY) -> Json:
     record = body.record(server, user)
     if record.live:
         await server.runs.live(record).cancel(body.client_error)
-    return await state_of(server.runs.record(record.id, user), server)
+    return await _answer(record.id, server, user)
+
+
+async def _answer(run_id: str, server: Services, user: str | None) -> Json:
+    record = server.runs.record(run_id, user)
+    for_arbor_ai = server.arbor_ai.state_fields(record)
+    return vars(await state_of(record, server)) | for_arbor_ai

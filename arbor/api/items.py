@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 from arbor.api.messages import AssistantReply, EpisodeText, Messages, Metadata, Name
 from arbor.config.run import MAX_NAMED_REWARDS, Reward, RewardName
 from arbor.config.section import Section
-from arbor.runs.grpo.feedback import Feedback
+from arbor.protocol.feedback import Feedback
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, ByEpisode, ByIds, ByText, PostedRollout
 
 MAX_HINT_CHARACTERS = 2**18
@@ -61,6 +61,11 @@ class Item(RolloutSource):
 
     def posted(self) -> PostedRollout:
         hint = self.hint.strip() if self.hint else None
-        return PostedRollout(
-            self.source(), Feedback(self.reward, self.call_rewards, self.advantage, hint, self.metadata)
+        feedback = Feedback(
+            self.reward,
+            call_rewards=self.call_rewards,
+            advantage=self.advantage,
+            hint=hint,
+            metadata=self.metadata,
         )
+        return PostedRollout(self.source(), feedback)

@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Services
 from arbor.errors import ArborError
-from arbor.runs.grpo.lookup import live_grpo_run, newest_grpo_record
+from arbor.runs.grpo.lookup import live_grpo_run
 
 
 class StepRoute(LargeBodyRoute):
@@ -37,6 +37,5 @@ async def _end_episodes(request: Request) -> None:
     server: Services = request.app.state.services
     body, user = await asyncio.to_thread(json.loads, await request.body()), request.scope["user"]
     if names := [item["episode"] for item in body["batch"] if isinstance(item.get("episode"), str)]:
-        job_id = body.get("job_id")
-        record = server.runs.record(str(job_id), user) if job_id else newest_grpo_record(server.catalog, user)
+        record = server.arbor_ai.run_for(str(body.get("job_id") or ""), user)
         await live_grpo_run(server.runs, record).end_episodes(names)

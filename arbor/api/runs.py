@@ -1,14 +1,15 @@
 """Reading and deleting runs."""
 
 import asyncio
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from arbor.api.dialects import Dialect
 from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
+from arbor.protocol.run_state import RunState
 from arbor.runs.description import described, described_checkpoints
 from arbor.store.folders import size_on_disk
 from arbor.store.records import RunRecord
@@ -16,7 +17,6 @@ from arbor.store.records import RunRecord
 router = APIRouter()
 
 Number = Annotated[int, Query(ge=0, lt=2**63)]
-RunState = dict[str, Any]
 
 
 def quick_json(value: object) -> Response:
@@ -27,21 +27,21 @@ def quick_json(value: object) -> Response:
 @router.get("/runs")
 async def list_runs(server: Server, user: User) -> Response:
     runs = list(server.catalog.runs(user))
-    of_server = [_known_to_server(run, server) for run in runs]
+    of_live_runs = [_of_live_run(run, server) for run in runs]
     sizes = await server.disk_usage.of_runs(runs)
 
     def states() -> list[RunState]:
         return [
-            described(run, server.folders, size) | more
-            for run, size, more in zip(runs, sizes, of_server, strict=True)
+            replace(described(run, server.folders, size), **more)
+            for run, size, more in zip(runs, sizes, of_live_runs, strict=True)
         ]
 
     return await asyncio.to_thread(lambda: quick_json({"data": states()}))
 
 
 @router.get("/runs/{job_id}")
-async def get_run(job_id: str, server: Server, user: User) -> RunState:
-    return await state_of(server.runs.record(job_id, user), server)
+async def get_run(job_id: str, server: Server, user: User) -> Response:
+    return quick_json(await state_of(server.runs.record(job_id, user), server))
 
 
 @router.delete("/runs/{job_id}")
@@ -94,40 +94,20 @@ async def delete_checkpoint(job_id: str, name: str, server: Server, user: User) 
 
 
 async def state_of(run: RunRecord, server: Services) -> RunState:
-    of_server = _known_to_server(run, server)
-    return described(run, server.folders, await server.disk_usage.of_run(run)) | of_server
+    of_live_run = _of_live_run(run, server)
+    return replace(described(run, server.folders, await server.disk_usage.of_run(run)), **of_live_run)
 
 
-def _known_to_server(run: RunRecord, server: Services) -> RunState:
-    state: RunState = {
-        "status": "success",
-        "waiting_for": None,
-        "max_staleness": None,
-        "pending_batch_ids": [],
-    }
-    if run.dialect == Dialect.ARBOR_AI:
-        state["checkpoints"] = {name: _as_for_arbor_ai(run, name, server) for name in run.listed_checkpoints}
+def _of_live_run(run: RunRecord, server: Services) -> dict[str, Any]:
+    """The fields of a run's state that only its server knows."""
     if not run.live:
-        return state
-    live, rounds = server.runs.live(run), server.rounds(run)
+        return {}
+    live = server.runs.live(run)
     cause = str(live.blocked_by) if live.blocked_by else None
-    return state | {
+    return {
         "state": live.state,
         "waiting_for": cause if live.state == "queued" else None,
-        # Waiting its turn is a job's normal course. Another run's client is refused meanwhile.
+        # For a fine-tuning job, waiting for devices is normal and no error.
         "error": None if live.state == "queued" and run.queues_to_start else cause or run.public_error,
         "max_staleness": server.runs.max_staleness(live),
-        "pending_batch_ids": rounds.offer() if rounds else [run.group_counts.accepted],
-    }
-
-
-def _as_for_arbor_ai(run: RunRecord, name: str, server: Services) -> dict[str, Any]:
-    saved = run.checkpoints[name]
-    return {
-        "checkpoint_name": name,
-        "checkpoint_dir": str(server.folders.checkpoint(run.id, name)),
-        "global_step": saved.step,
-        "requested": True,
-        "metadata": saved.metadata,
-        "timestamp": saved.created_at,
     }

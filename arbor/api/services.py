@@ -1,11 +1,11 @@
 """What the routes work with."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Header, Request
 
-from arbor.api.dialects import Dialect, Rounds
+from arbor.api.arbor_ai.clients import ArborAiClients
 from arbor.api.messages import Name
 from arbor.config.server import ServerConfig
 from arbor.monitoring.processes import ProcessList
@@ -18,7 +18,6 @@ from arbor.store.disk_usage import DiskUsage
 from arbor.store.files import Files
 from arbor.store.folders import Folders
 from arbor.store.mailbox import Mailbox
-from arbor.store.records import RunRecord
 
 
 @dataclass(frozen=True)
@@ -34,16 +33,7 @@ class Services:
     runs: Registry
     model_names: ModelNames
     processes: ProcessList
-    _rounds: dict[str, Rounds] = field(default_factory=dict)
-
-    def rounds(self, record: RunRecord) -> Rounds | None:
-        """For a live run whose client polls for batch ids."""
-        if not record.live or not Dialect(record.dialect).polls_for_batch_ids:
-            return None
-        if record.id not in self._rounds:
-            self._rounds[record.id] = Rounds(self.database.groups.latest_retry_keys(record.id))
-            self.runs.live(record).released.add_done_callback(lambda _: self._rounds.pop(record.id))
-        return self._rounds[record.id]
+    arbor_ai: ArborAiClients
 
 
 async def _services(request: Request) -> Services:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
+from arbor.api.arbor_ai.clients import ArborAiClients
 from arbor.api.services import Services
 from arbor.config.server import ServerConfig
 from arbor.monitoring.processes import ProcessList
@@ -80,6 +81,7 @@ async def assembled(
             sampler=Sampler(model_names.resolve, limits.waiting_requests),
             runs=runs,
             model_names=model_names,
+            arbor_ai=ArborAiClients(runs, database),
             processes=ProcessList(supervisor, catalog),
         )
     finally:

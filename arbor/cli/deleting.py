@@ -8,10 +8,10 @@ import typer
 from rich.filesize import decimal
 
 from arbor.cli.stored_runs import StoredRuns
-from arbor.client import Client
-from arbor.client.types import RunState
+from arbor.client.client import Client
 from arbor.config.server import ServerConfig
 from arbor.errors import ArborError, InvalidInput, NotFound, RunNotEnded
+from arbor.protocol.run_state import RunState
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal
@@ -72,7 +72,6 @@ def delete(
             client = opened.enter_context(Client(url))
             ids, runs = _ids_of(wanted, client.list_runs()), _OnServer(client)
         else:
-            # Opening a storage upgrades it, which a mistyped name must not do.
             ids = _ids_of(wanted, StoredRuns(config.storage_path).records)
             storage = Storage(config.storage_path, config.limits, decode_record, config.database_path)
             runs = _InStorage(opened.enter_context(closing(storage)), config.limits.snapshots)

@@ -49,14 +49,12 @@ def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
 
 
 def _result_of(run: RunRecord, stored: StoredRuns) -> str:
-    """What `arbor.train` and `ArborGRPO` return: the best, unless the run went on without validation."""
+    """The checkpoint of the best evaluated version, or the newest if the run went on without evaluations."""
     listed, best = run.listed_checkpoints, run.best_evaluation
-    evaluated = max((each.policy_version for each in stored.evaluations(run)), default=0)
-    if best and ("final" not in listed or listed["final"].step <= evaluated):
-        names = ("best", "model_checkpoint_best", f"model_checkpoint_step_{best.policy_version}")
-        if name := next(filter(listed.__contains__, names), None):
-            return name
-    return next(reversed(listed))
+    last_evaluated = max((each.policy_version for each in stored.evaluations(run)), default=0)
+    went_on = "final" in listed and listed["final"].step > last_evaluated
+    of_best = [name for name, saved in listed.items() if best and saved.step == best.policy_version]
+    return of_best[0] if of_best and not went_on else next(reversed(listed))
 
 
 def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType) -> str:
@@ -75,7 +73,7 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
             if not as_adapter:
                 _write_whole_model(copy, folder, whole, dtype)
             result = copy if as_adapter else whole
-            set_sampling(result, (manifest and manifest.options) or {})
+            set_sampling(result, manifest.options if manifest else {})
             # safetensors makes them readable by their owner alone.
             for file in result.glob("*.safetensors"):
                 file.chmod(result.stat().st_mode & 0o666)

@@ -9,10 +9,9 @@ import sys
 from concurrent.futures import Future
 from contextlib import closing
 
-import uvicorn
 import uvloop
 
-from arbor.api.app import create_app
+from arbor.api.app import http_server
 from arbor.api.services import Services
 from arbor.cli.assembly import assembled
 from arbor.cli.logs import configure_logging, take_over_libraries_logs
@@ -40,8 +39,8 @@ def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hard
     wanted = 65536 if sys.platform == "linux" else 10240
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
+    config.share_hub_cache()
     with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
-        config.share_hub_cache()
         import_transformers()  # Now, while the hardware is probed, rather than for the first request.
         layout, sites = _take_devices(config, storage, hardware)
         take_over_libraries_logs()
@@ -102,12 +101,8 @@ def _url_of(listener: socket.socket) -> str:
 
 
 async def _answer_requests(services: Services, listener: socket.socket, host: str) -> None:
-    app = create_app(services, host)
-    settings = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_keep_alive=600, timeout_graceful_shutdown=2
-    )
+    server = http_server(services, host)
     # Once it has stopped, uvicorn raises the signal again, which must not cut the clean-up short.
-    server = uvicorn.Server(settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
 

@@ -1,17 +1,19 @@
-"""The runs in a storage. This only reads, so it works beside a server or without one."""
+"""Reading the runs in a storage, beside its server or without one."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from arbor.errors import InvalidInput, NotFound
+from arbor.protocol.evaluations import Evaluation
 from arbor.runs.description import described
 from arbor.runs.kinds import decode_record
 from arbor.store.database import read_evaluations, read_records
 from arbor.store.folders import Folders, size_on_disk
-from arbor.store.records import Evaluation, RunRecord
-from arbor.store.storage import DATABASE_FILE, is_in_use
+from arbor.store.records import RunRecord
+from arbor.store.storage import DATABASE_FILE, is_in_use, upgrade
 
 
 class StoredRuns:
@@ -19,6 +21,7 @@ class StoredRuns:
         self._file, self.folders = storage / DATABASE_FILE, Folders(storage)
         if not self._file.exists():
             raise NotFound(f"no server has used the storage {storage}; name another with --storage")
+        upgrade(storage, decode_record)
         self._has_server = is_in_use(storage)
         self.records = list(map(decode_record, read_records(self._file)))
 
@@ -34,7 +37,7 @@ class StoredRuns:
         return found[0]
 
     def state(self, run: RunRecord) -> dict[str, Any]:
-        state = described(run, self.folders, size_on_disk(self.folders.run(run.id)))
+        state = asdict(described(run, self.folders, size_on_disk(self.folders.run(run.id))))
         if state["state"] == "running" and not self._has_server:
             state["state"] = "interrupted" if run.is_held else "parked"
         return state

@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from arbor.client import Client
+from arbor.client.client import Client
 from arbor.client.training.train import train
 from arbor.errors import InvalidInput
 

@@ -1,63 +1,94 @@
-"""Sampling from a server, and training on it."""
+"""Sampling from a server, and starting runs on it."""
 
+import asyncio
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from types import TracebackType
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, Self, TypeVar
+from urllib.parse import quote
 
 import httpx
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncClient
-from arbor.client.calls import Answers, Metrics, Prompt, Rollout, Score
-from arbor.client.connection import Call, Connection
-from arbor.client.holding import Hold, id_of_this_process
+from arbor.client import bodies
+from arbor.client.bodies import Prompt
+from arbor.client.connection import CONCURRENT_REQUESTS, ApiRequest, Connection
+from arbor.client.holding import id_of_this_process
+from arbor.client.operations import Asynchronous, Blocking, operation
+from arbor.client.run import AsyncRun, Run, read_state
+from arbor.client.samples import Sample
 from arbor.client.threads import Foreground
-from arbor.client.types import Receipt, RunState, Sample
 from arbor.config.basics import DEFAULT_URL
-from arbor.errors import ArborError, NotFound
+from arbor.protocol.gathering import gather_or_cancel
+from arbor.protocol.run_state import RunState
 
 T = TypeVar("T")
 
 
-class Client:
-    """A connection to an Arbor server. It can be shared between threads."""
-
+class _ClientOperations:
     def __init__(
         self, base_url: str = DEFAULT_URL, api_key: str | None = None, *, retry_seconds: float = 300
     ) -> None:
         """Once the server has answered, a request waits up to `retry_seconds` for it to come back."""
         self._connection = Connection(base_url, api_key, retry_seconds)
-        self._http = httpx.Client(**self._connection.http_settings())
 
+    @operation
     def sample(
-        self, model: str, prompt: Prompt, *, episode: str | None = None, **params: Any
-    ) -> list[Sample]:
+        self, /, model: str, prompt: Prompt, *, episode: str | None = None, **params: Any
+    ) -> ApiRequest[list[Sample]]:
         """Complete a user's message, or a list of messages. `params` are OpenAI's, such as `n`."""
-        return self._make(calls.sample(model, prompt, episode, params))
+        return bodies.sampling(model, prompt, episode, params)
+
+    @operation
+    def list_runs(self) -> ApiRequest[list[RunState]]:
+        """The states of the user's runs, newest first."""
+        return ApiRequest("GET", "runs", lambda reply: list(map(read_state, reply["data"])))
+
+    @operation
+    def _state_of(self, job_id: str) -> ApiRequest[RunState]:
+        return ApiRequest("GET", f"runs/{quote(job_id, safe='')}", read_state)
+
+    @operation
+    def _initialize(self, model: str, options: dict[str, Any], holder: str) -> ApiRequest[RunState]:
+        teacher = {"teacher": bodies.located(options["teacher"])} if options.get("teacher") else {}
+        body = {"model": bodies.located(model), **options, **teacher, "holder": holder}
+        return ApiRequest("POST", "fine_tuning/grpo/initialize", read_state, body)
+
+    @operation
+    def _request(self, /, method: str, route: str, body: object = None, **headers: str) -> ApiRequest[Any]:
+        return ApiRequest(method, route, lambda reply: reply, body, headers)
+
+
+def _warn_of(state: RunState) -> RunState:
+    for warning in state.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return state
+
+
+class Client(_ClientOperations, Blocking):
+    """A connection to an Arbor server. It can be shared between threads."""
+
+    def __init__(
+        self, base_url: str = DEFAULT_URL, api_key: str | None = None, *, retry_seconds: float = 300
+    ) -> None:
+        super().__init__(base_url, api_key, retry_seconds=retry_seconds)
+        self._http = httpx.Client(**self._connection.http_settings())
 
     def sample_many(self, model: str, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
         """`sample` for each prompt, all at once, so that the server can batch them."""
 
         async def sample_all(prompts: list[Prompt]) -> list[list[Sample]]:
-            async with AsyncClient._over(self._connection) as client:
+            async with self._for_asyncio() as client:
                 return await client.sample_many(model, prompts, **params)
 
         return Foreground().run(sample_all(list(prompts)))
 
-    def start_run(self, model: str, **options: Any) -> "Run":
+    def start_run(self, model: str, **options: Any) -> Run:
         """Start a GRPO run, and wait until it can sample. This script holds it while the `Run` exists."""
-        state = self._make(calls.start_run(model, options, holder := id_of_this_process()))
-        for warning in state.warnings:
-            warnings.warn(warning, stacklevel=2)
-        return Run(self, state, holder)
+        holder = id_of_this_process()
+        return Run(self, _warn_of(self._initialize(model, options, holder)), holder)
 
-    def get_run(self, job_id: str) -> "Run":
-        return Run(self, self._make(calls.get_run(job_id)))
-
-    def list_runs(self) -> list[RunState]:
-        """Newest first."""
-        return self._make(calls.list_runs())
+    def get_run(self, job_id: str) -> Run:
+        return Run(self, self._state_of(job_id))
 
     def close(self) -> None:
         self._http.close()
@@ -68,91 +99,48 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _upload(self, name: str, content: bytes) -> str:
-        form = httpx.Request("POST", "/", files={"file": (name, content)})
-        headers = {"Content-Type": form.headers["Content-Type"]}
-        return self._make(Call("POST", "files", lambda reply: str(reply["id"]), form.read(), headers))
+    def _for_asyncio(self) -> "AsyncClient":
+        client = AsyncClient()
+        client._connection = self._connection
+        return client
 
-    def _request(self, method: str, route: str, body: object = None) -> Any:
-        return self._make(Call(method, route, lambda reply: reply, body))
-
-    def _make(self, call: Call[T]) -> T:
-        return self._connection.make(self._http, call)
+    def _send(self, request: ApiRequest[T]) -> T:
+        return self._connection.send(self._http, request)
 
 
-class Run:
-    """A GRPO run, from `Client.start_run` or `Client.get_run`. Leaving a `with` block terminates it."""
+class AsyncClient(_ClientOperations, Asynchronous):
+    """`Client` for asyncio."""
 
-    def __init__(self, client: Client, state: RunState, holder: str | None = None) -> None:
-        self._client, self._make = client, client._make
-        self.job_id = state.job_id
-        self.model = state.current_model
-        self._address = {"job_id": self.job_id, "holder": holder}
-        self._hold = Hold(client._connection, self.job_id, holder, user=self) if holder else None
+    @cached_property
+    def _http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(**self._connection.http_settings())
 
-    def sample(self, prompt: Prompt, *, episode: str | None = None, **params: Any) -> list[Sample]:
-        return self._client.sample(self.model, prompt, episode=episode, **params)
+    async def sample_many(self, model: str, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
+        room = asyncio.Semaphore(CONCURRENT_REQUESTS)
 
-    def sample_many(self, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
-        return self._client.sample_many(self.model, prompts, **params)
+        async def sample(prompt: Prompt) -> list[Sample]:
+            async with room:
+                return await self.sample(model, prompt, **params)
 
-    def step(
-        self,
-        rollouts: Sequence[Rollout],
-        rewards: Sequence[Score] | None = None,
-        *,
-        metrics: Metrics | None = None,
-    ) -> Receipt:
-        """Post one group. A rollout whose reward is None is left out. A teacher needs no `rewards`."""
-        return self._make(calls.step(self._address, rollouts, rewards, metrics))
+        return await gather_or_cancel(map(sample, prompts))
 
-    def status(self) -> RunState:
-        return self._make(calls.get_run(self.job_id))
+    async def start_run(self, model: str, **options: Any) -> AsyncRun:
+        return await self._start_run(model, options, id_of_this_process())
 
-    def episode(self, name: str) -> list[dict[str, Any]]:
-        """The episode's calls so far."""
-        return self._make(calls.episode(self.job_id, name))
+    async def _start_run(self, model: str, options: dict[str, Any], holder: str) -> AsyncRun:
+        return AsyncRun(self, _warn_of(await self._initialize(model, options, holder)), holder)
 
-    def add_evaluation(self, policy_version: int, metrics: Metrics, answers: Answers | None = None) -> None:
-        """`answers` has a rollout and its reward by a name for its task, to compare versions by."""
-        self._make(calls.add_evaluation(self.job_id, policy_version, metrics, answers))
+    async def get_run(self, job_id: str) -> AsyncRun:
+        return AsyncRun(self, await self._state_of(job_id))
 
-    def evaluations(self) -> dict[int, dict[str, float]]:
-        """By policy version."""
-        return self._make(calls.evaluations(self.job_id))
+    async def close(self) -> None:
+        await self._http.aclose()
 
-    def update_model(self) -> RunState:
-        """Wait until every group posted so far is trained and served."""
-        return self._make(calls.command(self._address, "update_model"))
-
-    def checkpoint(self, name: str, metadata: Mapping[str, Any] | None = None) -> str:
-        """Save the weights after the steps closed so far, and return their folder on the server."""
-        return self._make(calls.checkpoint(self._address, name, metadata))
-
-    def terminate(self) -> RunState:
-        """Train what is left, save the checkpoint `final` and free the trainer. Sampling goes on working."""
-        return self._make(calls.command(self._address, "terminate"))
-
-    def cancel(self) -> RunState:
-        """End the run at once, without a checkpoint."""
-        return self._make(calls.command(self._address, "cancel"))
-
-    def delete(self) -> int:
-        """Delete a run that has ended, with all that is stored of it. Returns the bytes freed."""
-        return self._make(calls.delete(self.job_id))
-
-    def delete_checkpoint(self, name: str) -> int:
-        """Returns the bytes freed."""
-        return self._make(calls.delete(self.job_id, name))
-
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        try:
-            # Even after an error or Ctrl-C, what was learned is worth saving.
-            if not self.status()._was_given_up:
-                self._make(calls.command(self._address, "terminate", error))
-        except ArborError as refusal:
-            if error is None and refusal.code != NotFound.code:  # The block may have deleted the run.
-                raise
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _send(self, request: ApiRequest[T]) -> T:
+        return await self._connection.send_async(self._http, request)

@@ -25,7 +25,7 @@ _tls_settings = cache(httpx.create_ssl_context)
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class ApiRequest(Generic[T]):
     """A request and the way to read its answer, so that both clients can make it."""
 
     method: str
@@ -70,9 +70,9 @@ class Connection:
 
     @property
     def key(self) -> str:
-        """For another SDK, which insists on having one."""
+        """The user's key, wherever it was given. Empty without one."""
         user, password = self._auth or ("", "")
-        return password or user or self._key or "none"
+        return password or user or self._key
 
     def http_settings(self) -> dict[str, Any]:
         return {
@@ -85,23 +85,23 @@ class Connection:
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=CONCURRENT_REQUESTS),
         }
 
-    def make(self, http: httpx.Client, call: Call[T]) -> T:
-        arguments, waited = call.arguments(), 0.0
+    def send(self, http: httpx.Client, request: ApiRequest[T]) -> T:
+        arguments, waited = request.arguments(), 0.0
         while True:
             try:
                 if self._is_final(response := http.request(**arguments), waited):
-                    return call.answer(response)
+                    return request.answer(response)
             except httpx.TransportError as error:
                 self._raise_if_final(error, waited)
             time.sleep(pause := _pause_after(waited))
             waited += pause
 
-    async def make_async(self, http: httpx.AsyncClient, call: Call[T]) -> T:
-        arguments, waited = call.arguments(), 0.0
+    async def send_async(self, http: httpx.AsyncClient, request: ApiRequest[T]) -> T:
+        arguments, waited = request.arguments(), 0.0
         while True:
             try:
                 if self._is_final(response := await http.request(**arguments), waited):
-                    return call.answer(response)
+                    return request.answer(response)
             except httpx.TransportError as error:
                 self._raise_if_final(error, waited)
             await asyncio.sleep(pause := _pause_after(waited))

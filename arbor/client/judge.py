@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
-from arbor.client.types import Feedback
 from arbor.errors import InvalidInput, JudgeFailed
+from arbor.protocol.feedback import Feedback
 
 Message = Mapping[str, Any]
 # A text stands for one message: the user's in a prompt, and the assistant's in a completion.

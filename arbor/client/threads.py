@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -24,22 +24,6 @@ class _DaemonThreads(ThreadPoolExecutor):
         future = Future[T]()
         _start_daemon(partial(_settle, future, partial(function, *args, **kwargs)))
         return future
-
-
-async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Unlike asyncio's, it cancels the others when one raises."""
-    tasks = list(map(asyncio.create_task, coroutines))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel_all(tasks)
-
-
-async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    tasks = list(tasks)
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Foreground:

@@ -26,7 +26,7 @@ class Collector:
         yield GaugeMetricFamily("arbor_waiting_choices", "Choices waiting or being sampled", sampler.waiting)
         for name, total in sampler.totals.items():
             yield CounterMetricFamily(f"arbor_{name}", "Over all sampling requests that were answered", total)
-        states = Counter((run.public_kind, self.live_states.get(run.id, run.public_state)) for run in runs)
+        states = Counter((run.kind, self.live_states.get(run.id, run.public_state)) for run in runs)
         yield _gauge("runs", "Runs in the storage", ["kind", "state"], states)
         children = Counter((child.name, child.state) for child in self.processes)
         yield _gauge("processes", "Child processes, with the latest ended", ["name", "state"], children)

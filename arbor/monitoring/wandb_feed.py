@@ -64,10 +64,14 @@ class Trackers:
         if earlier:  # Two trackers must not write one run.
             await asyncio.wait(earlier)
         record, socket = feed.journal.record, FeedEnd()
-        command = python("arbor.monitoring.wandb_tracker", socket.address, json.dumps(self._arguments(feed)))
-        process = self._supervisor.start(
-            "tracker", command, Assignment(record.model, {record.id}, {record.owner}), owns=socket.folder
-        )
+        command = python("arbor.monitoring.wandb_tracker", socket.address)
+        # The run's name and options go through the environment, since any account can read a command line.
+        environment = {
+            "ARBOR_WANDB_ARGUMENTS": json.dumps(self._arguments(feed)),
+            "WANDB_ERROR_REPORTING": "false",
+        }
+        assignment = Assignment(record.model, {record.id}, {record.owner})
+        process = self._supervisor.start("tracker", command, assignment, environment, owns=socket.folder)
         try:
             try:
                 await race(self._feed(feed, socket, process), raise_on_failure(process.failure))
@@ -91,7 +95,7 @@ class Trackers:
             "name": record.id,
             "project": os.getenv("WANDB_PROJECT", "arbor"),
             "dir": os.getenv("WANDB_DIR", str(self._storage)),
-            "config": {"model": record.model, "kind": record.public_kind} | record.options,
+            "config": {"model": record.model, "kind": record.kind} | record.options,
         } | record.wandb_arguments
 
     async def _feed(self, feed: _Feed, socket: FeedEnd, process: Process) -> None:

@@ -1,6 +1,7 @@
 """Logs one run to Weights & Biases. In a process of its own, nothing that it waits for holds training up."""
 
 import json
+import os
 import sys
 
 import wandb
@@ -8,10 +9,12 @@ import wandb
 from arbor.protocol.tracking import COLUMNS, TrackerEnd
 
 
-def main(address: str, arguments: str) -> None:
+def main(address: str) -> None:
     settings = wandb.Settings(console="off", disable_git=True, disable_code=True)
     server = TrackerEnd(address)
-    with wandb.init(**json.loads(arguments), resume="allow", settings=settings) as run:
+    with wandb.init(
+        **json.loads(os.environ["ARBOR_WANDB_ARGUMENTS"]), resume="allow", settings=settings
+    ) as run:
         # wandb names the step that comes next.
         last = max(0, run.step - 1)
         while entry := server.entry_after(last):

@@ -38,15 +38,18 @@ def main(grace: float, command: list[str]) -> int:
         threading.Thread(target=end_after, args=(wait,), daemon=True).start()
     ending.wait()
 
+    # Listed now, since outside Linux a process is nobody's descendant once its parent has ended.
+    descendants = psutil.Process().children(recursive=True)
     child.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(grace)
-    while descendants := psutil.Process().children(recursive=True):
+    while descendants := descendants or psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         child.wait()
         psutil.wait_procs(descendants, timeout=1)
+        descendants = []
     code = child.wait()
     return code if code >= 0 else 128 - code
 

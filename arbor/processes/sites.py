@@ -107,7 +107,7 @@ class Here(Site):
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
         settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | _MPS_LIMITS | os.environ | _PYTHON_SETTINGS
         try:
-            launch.log.parent.mkdir(parents=True, exist_ok=True)
+            launch.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with launch.log.open("ab") as output:
                 guard = subprocess.Popen(
                     python("arbor.processes.guard", str(launch.grace), launch.owns, *launch.command),

@@ -1,7 +1,7 @@
 """MessagePack for values that hold arrays and token chains, both on ZMQ and on disk."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from msgspec import Raw, msgpack
@@ -60,8 +60,4 @@ def decode(data: bytes | Raw, kind: type[T], find_chain: Callable[[bytes], Token
             return find_chain(bytes(content))
         return np.frombuffer(content, _ARRAY_TYPES[code]).copy()
 
-    def convert(_: type, part: Any) -> TokenChain | np.ndarray:
-        # Up to database format 3, arrays were stored as lists.
-        return part if isinstance(part, TokenChain) else np.asarray(part)
-
-    return msgpack.decode(data, type=kind, ext_hook=extension, dec_hook=convert)
+    return msgpack.decode(data, type=kind, ext_hook=extension)

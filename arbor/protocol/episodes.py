@@ -2,7 +2,17 @@
 
 import re
 import uuid
+from dataclasses import dataclass
 from typing import Self
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClosedEpisode:
+    sample_ids: list[str]
+    # Whether the episode's last call to the model did not fit the context.
+    overflowed: bool
+    # The time since the episode's last call ended, or 0 while a call is under way.
+    idle_seconds: float
 
 
 class EpisodeName(str):

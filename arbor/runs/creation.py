@@ -11,7 +11,7 @@ from arbor.config.run import GRPO_RATES, LearningRates
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.options import Layers, Resolved, require_sound, without_effect
 from arbor.store.folders import Folders
-from arbor.store.records import RunRecord
+from arbor.store.records import ClientKind, RunRecord
 
 
 def new_run_id(prefix: str, label: str | None) -> str:
@@ -26,7 +26,7 @@ class NewRun(ABC):
     model: str
     # The options that the request gives, and the defaults for the others.
     layers: Layers
-    dialect: str
+    client_kind: ClientKind
     user: str | None
     retry_key: str | None
     # For a client that chooses the id itself.
@@ -60,7 +60,7 @@ class NewRun(ABC):
             "asked": dict(self.layers["request"]),
             "sources": start.sources,
             "created_at": time.time(),
-            "dialect": self.dialect,
+            "client_kind": self.client_kind,
             "metadata": self.metadata or start.metadata,
             "trained_metadata": start.metadata,
             "owner": self.user,

@@ -14,10 +14,11 @@ from opentelemetry.context import Context
 from arbor.algorithms.metrics import MAX_METRICS, Metrics
 from arbor.errors import InvalidInput, RunEnded, StorageFull
 from arbor.processes.waiting import Changes
+from arbor.protocol.evaluations import Evaluation, best_of
 from arbor.protocol.tracing import current_parent
 from arbor.store.database import Database
 from arbor.store.evaluation_table import StoredAnswers
-from arbor.store.records import Checkpoint, Evaluation, RunRecord, State, best_of
+from arbor.store.records import Checkpoint, RunRecord, State
 
 log = logging.getLogger(__name__)
 

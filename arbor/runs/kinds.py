@@ -25,18 +25,16 @@ class Kind:
     run: Callable[[Any, RunContext, Model | None], LiveRun]
 
 
-# The keys are stored in each record, so they never change.
 KINDS = {
     "grpo": Kind(GrpoRecord, GrpoRun),
-    "instructed": Kind(TinkerRecord, TinkerRun),
+    "tinker": Kind(TinkerRecord, TinkerRun),
     "supervised": Kind(JobRecord, JobRun),
     "dpo": Kind(JobRecord, JobRun),
 }
 
 
 class _StoredKind(msgspec.Struct):
-    # Database format 1 had only GRPO runs, and did not say so.
-    kind: str = "grpo"
+    kind: str
 
 
 def decode_record(stored: bytes) -> RunRecord:

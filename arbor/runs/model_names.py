@@ -13,14 +13,10 @@ class ModelNames:
     def __init__(self, runs: Registry, catalog: Catalog, policies: Policies) -> None:
         self._runs, self._catalog, self._policies = runs, catalog, policies
 
-    async def resolve(self, name: str, user: str | None, frozen: bool = False) -> ServedModel:
-        """With `frozen`, no run stands in for a base model."""
+    async def resolve(self, name: str, user: str | None) -> ServedModel:
         if (run := self._runs.find(name, user)) and (served := await run.served_model()):
             return served
         key, weights = await self._fixed(name, user)
-        for run in reversed([] if frozen else self._runs.living(user)):
-            if served := await run.stand_in_for(key, weights):
-                return served
         return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
 
     async def unload(self, name: str | None, user: str | None) -> int:

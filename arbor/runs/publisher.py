@@ -15,6 +15,7 @@ from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.policy import Policy
 from arbor.store import shared_memory
 from arbor.store.folders import Folders, discard
+from arbor.store.shared_memory import MemoryFolder
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Publisher:
         """`memory_bytes` is the size of a version that may be kept in memory, or else 0."""
         self._journal, self._trainer, self._policy, self._folders = journal, trainer, policy, folders
         self._memory_bytes = memory_bytes
-        self._in_memory: set[Path] = set()
+        self._in_memory: set[MemoryFolder] = set()
         # Both are on the monotonic clock.
         self.last_step_at = 0.0
         self._step_began = time.monotonic()
@@ -82,19 +83,18 @@ class Publisher:
             raise WorkersFailed(str(error)) from None
         if folder:
             # The workers have the new weights, and no sample runs on older full weights.
-            older = [memory for memory in self._in_memory if not shared_memory.is_linked(memory, folder)]
-            self._in_memory.difference_update(older)
-            await discard(*older)
+            older = [memory for memory in self._in_memory if not memory.is_linked_from(folder)]
+            await self._free(older)
 
     async def _write(self, version: int, may_be_in_memory: bool = True) -> Path:
         folder, memory = self._folders.version(self._journal.record.id, version), None
         if may_be_in_memory and self._memory_bytes:
-            memory = shared_memory.new_folder(self._folders, self._memory_bytes)
+            memory = MemoryFolder.create(self._folders, self._memory_bytes)
         async with self._folders.writing(folder, sync=False) as staging:
             if memory:
                 self._in_memory.add(memory)
-                await self._trainer.write_for_sampling(memory)
-                shared_memory.link(memory, staging)
+                await self._trainer.write_for_sampling(memory.weights)
+                memory.link_from(staging)
             else:
                 await self._trainer.write_for_sampling(staging)
         return folder
@@ -109,8 +109,14 @@ class Publisher:
         if (version := self._version_to_save()) is not None:
             last = self._folders.version(self._journal.record.id, version)
             if not await asyncio.to_thread(shared_memory.move_to_disk, self._folders, last):
-                return
-        await discard(*self._in_memory)
+                while self._in_memory:
+                    self._in_memory.pop().unlock()
+        await self._free(list(self._in_memory))
+
+    async def _free(self, folders: list[MemoryFolder]) -> None:
+        for memory in folders:
+            self._in_memory.remove(memory)
+            await asyncio.to_thread(memory.delete)
 
     def _version_to_save(self) -> int | None:
         """The last one, if it outlives the run and may be only in memory."""

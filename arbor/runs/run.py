@@ -20,6 +20,7 @@ from arbor.errors import (
     copy_of,
 )
 from arbor.processes.waiting import Activity, gather_or_cancel, race, raise_on_failure
+from arbor.protocol.run_state import PublicState
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.context import RunContext
 from arbor.runs.holder import Holder
@@ -28,12 +29,11 @@ from arbor.runs.learner import Learner
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.recovery import keep_saved_state
 from arbor.runs.requests import CheckpointRequest, Request, Requests, TerminationRequest
-from arbor.sampling.models.model import Model, Weights
-from arbor.sampling.policies import Key
+from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.sampler import ServedModel
 from arbor.store.folders import discard
-from arbor.store.records import PublicState, RunRecord
+from arbor.store.records import RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -109,10 +109,6 @@ class LiveRun(ABC):
         """What answers to the run's id, if the run does so itself."""
         return ServedModel(await self.model(), self._policy, self.options)
 
-    async def stand_in_for(self, key: Key, weights: Weights) -> ServedModel | None:
-        """What answers to another model's name, if the run wants to answer in that model's place."""
-        return None
-
     @asynccontextmanager
     async def _policy(self) -> AsyncIterator[Policy]:
         with self._activity.using():
@@ -127,6 +123,10 @@ class LiveRun(ABC):
         await self._wake_until(lambda: self.record.started or not self.record.live)
         if not self.record.started:
             raise copy_of(self._lifecycle.last_error or ended(self.record))
+
+    async def hand_to(self, holder: str | None) -> None:
+        """Make this client the run's holder, unless another that is alive holds it."""
+        await self.holder.claim(holder)
 
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""

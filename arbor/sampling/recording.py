@@ -34,8 +34,6 @@ class Recorder:
 
     table: SampleTable
     episodes: EpisodeWatch
-    # Whether the request named the base model, which the run stands in for.
-    by_base_name: bool = False
 
     def record(self, request: SampleRequest, choices: list[ChoiceDelta], asked_at: float) -> None:
         samples = []
@@ -45,7 +43,7 @@ class Recorder:
             exchanges = exchanges_of(sent, (choice.message for choice in own))
             samples += [_new_sample(request, key, *each) for each in zip(own, exchanges, strict=True)]
         with suppress(RunEnded):
-            self.table.add(samples, request.episode, asked_at, self.by_base_name)
+            self.table.add(samples, request.episode, asked_at)
 
     def original_of(self, retry: SampleRequest) -> str | None:
         """The id of the newest equal request in the retry's episode."""

@@ -37,8 +37,6 @@ class SampleRequest:
     # Whether it came to its episode's address, which an agent calls with its production settings.
     at_address: bool = False
     user: str | None = None
-    # Whether a base model's name must mean the base model, even while a new run stands in for it.
-    frozen: bool = False
     # Whether a repeat of the request has the same id, and so must get the same samples.
     repeatable: bool = False
     # How often an SDK has sent this call of an episode before, if the SDK says.

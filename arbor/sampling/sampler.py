@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -39,15 +39,11 @@ class ServedModel:
     set_by_run: frozenset[str] = frozenset()
     # Given a live run's policy, the one of an earlier version that is still being validated.
     earlier_policy: Callable[[Policy, int], Awaitable[Policy]] | None = None
-    # Whether an untrained run answers to its base model's name.
-    stands_in: bool = False
 
 
 class Sampler:
-    def __init__(
-        self, find: Callable[[str, str | None, bool], Awaitable[ServedModel]], max_waiting: int
-    ) -> None:
-        """`find` takes a request's `model`, `user` and `frozen`. `max_waiting` is for each user."""
+    def __init__(self, find: Callable[[str, str | None], Awaitable[ServedModel]], max_waiting: int) -> None:
+        """`find` takes a request's `model` and `user`. `max_waiting` is for each user."""
         self._find = find
         self._waiting, self._max_waiting = Counter[str | None](), max_waiting
         self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)
@@ -72,7 +68,7 @@ class Sampler:
         if not request.retries:
             return request
         original = next((each for each in self._answering if each.startswith(request.stem)), None)
-        if not original and (recorder := (await self._find(request.model, request.user, False)).recorder):
+        if not original and (recorder := (await self._find(request.model, request.user)).recorder):
             original = await asyncio.to_thread(recorder.original_of, request)
         return replace(request, id=original, repeatable=True) if original else request
 
@@ -83,7 +79,10 @@ class Sampler:
         try:
             async with self._answering.setdefault(request.id, asyncio.Lock()):
                 with span("sample", choices=request.choices):
-                    response = await self._answer(request, listen)
+                    asked_at = time.time()
+                    served = await self._find(request.model, request.user)
+                    with _watching_episode(served, request):
+                        response = await self._answer(served, request, listen, asked_at)
         finally:
             self._waiting[request.user] -= request.choices
         self.totals.update(
@@ -93,18 +92,9 @@ class Sampler:
         )
         return response
 
-    async def _answer(self, request: SampleRequest, listen: Listener | None) -> Response:
-        asked_at = time.time()
-        served = await self._find(request.model, request.user, request.frozen)
-        recorder, episode = served.recorder, request.episode
-        with recorder.episodes.calling(episode) if recorder and episode else nullcontext():
-            response = await self._answer_from(served, request, listen, asked_at)
-        return response or await self._answer(request, listen)
-
-    async def _answer_from(
+    async def _answer(
         self, served: ServedModel, request: SampleRequest, listen: Listener | None, asked_at: float
-    ) -> Response | None:
-        """None if the run that stood in for a base model has been trained meanwhile."""
+    ) -> Response:
         recorder = served.recorder
 
         def prepare() -> tuple[SampleRequest, list[list[int]], list[Recorded] | None]:
@@ -114,14 +104,12 @@ class Sampler:
             if not recorder:
                 return request, prompts, None
             earlier = recorder.earlier_answer(request) if request.repeatable else None
-            return request if served.stands_in else exploring(request, served.set_by_run), prompts, earlier
+            return exploring(request, served.set_by_run), prompts, earlier
 
         request, prompts, earlier = await asyncio.to_thread(prepare)
         if earlier:
             return await asyncio.to_thread(_repeat, request, prompts, served, earlier)
         async with _pinned(served, request) as (policy, version, adapter):
-            if served.stands_in and version > request.min_version:
-                return None
             annotate(model=request.model, policy_version=version)
             pool = policy.pool
             pool.assignment.users.add(request.user)
@@ -144,6 +132,12 @@ class Sampler:
             return response
 
         return await uninterrupted(asyncio.to_thread(finish))
+
+
+def _watching_episode(served: ServedModel, request: SampleRequest) -> AbstractContextManager[None]:
+    if served.recorder and request.episode:
+        return served.recorder.episodes.calling(request.episode)
+    return nullcontext()
 
 
 @asynccontextmanager

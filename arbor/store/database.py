@@ -17,17 +17,22 @@ from msgspec.structs import replace
 
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput, StorageFull
+from arbor.protocol.evaluations import Evaluation
 from arbor.store.evaluation_table import EvaluationTable, evaluations_in
 from arbor.store.folders import Folders, relocated
 from arbor.store.group_table import GroupTable
 from arbor.store.payloads import Payloads
-from arbor.store.records import DecodeRecord, Evaluation, RunRecord, StepRecord
-from arbor.store.schema import RUN_TABLES, check_format, migrate
+from arbor.store.records import DecodeRecord, RunRecord, StepRecord
+from arbor.store.schema import MIGRATIONS, RUN_TABLES, check_format, migrate
 from arbor.store.tinker_call_table import TinkerCallTable
 from arbor.store.transactions import transaction
 
 _RESERVE_BYTES = 2**19
-_FORMAT_WITH_EVALUATIONS = 5
+
+
+def is_outdated(file: Path) -> bool:
+    with _reading(file) as connection:
+        return check_format(connection) < len(MIGRATIONS)
 
 
 def read_records(file: Path) -> list[bytes]:
@@ -38,17 +43,14 @@ def read_records(file: Path) -> list[bytes]:
 
 def read_evaluations(file: Path, run_id: str) -> list[Evaluation]:
     with _reading(file) as connection:
-        return (
-            evaluations_in(connection, run_id) if check_format(connection) >= _FORMAT_WITH_EVALUATIONS else []
-        )
+        return evaluations_in(connection, run_id)
 
 
 @contextmanager
 def _reading(file: Path) -> Iterator[sqlite3.Connection]:
-    """A database of any format so far, which a server may be using. Nothing is changed."""
+    """A read-only connection, which works while a server uses the database."""
     try:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as connection:
-            check_format(connection)
             yield connection
     except sqlite3.Error as error:
         raise InvalidInput(f"{file.parent} is not a storage that can be read: {error}") from None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from msgspec import json
 
 from arbor.algorithms.rollouts import Rollout
+from arbor.protocol.evaluations import Evaluation
 from arbor.store.payloads import Payload, Payloads
-from arbor.store.records import Evaluation
 
 # By the client's name for the task.
 Answers = dict[str, Rollout]
@@ -23,11 +23,12 @@ class StoredAnswers:
 
 
 def evaluations_in(sql: sqlite3.Connection, run_id: str) -> list[Evaluation]:
-    rows = sql.execute("SELECT * FROM evaluations WHERE run_id = ? ORDER BY policy_version", (run_id,))
-    # `arbor runs` also reads databases that are not migrated, which lack the later columns.
-    return [
-        Evaluation(version, at, json.decode(metrics), *later[2:]) for _, version, at, metrics, *later in rows
-    ]
+    rows = sql.execute(
+        "SELECT policy_version, created_at, metrics, answers, series FROM evaluations "
+        "WHERE run_id = ? ORDER BY policy_version",
+        (run_id,),
+    )
+    return [Evaluation(version, at, json.decode(metrics), *rest) for version, at, metrics, *rest in rows]
 
 
 class EvaluationTable:

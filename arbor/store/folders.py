@@ -62,11 +62,11 @@ class Folders:
 
     def tidy(self) -> None:
         """Undo what the last server left half done. The caller must hold the storage's lock."""
-        self._staging.mkdir(exist_ok=True)
+        self._staging.mkdir(mode=0o700, exist_ok=True)
         for old in self._runs.glob("*/*/.*.replaced"):
             _settle(old.with_name(old.stem[1:]), trash=self.scratch())
         shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir(exist_ok=True)
+        self._staging.mkdir(mode=0o700, exist_ok=True)
 
     def settle_deletions(self, runs: list[RunRecord]) -> None:
         """After a crash in `deleting`, put back what the records still have, and delete the rest."""

@@ -1,6 +1,5 @@
 """What a checkpoint's folder says of itself, in `arbor.json`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,7 @@ from arbor.errors import InvalidInput
 from arbor.protocol.filenames import MANIFEST_FILE
 from arbor.store.records import RunRecord
 
-# Entry n - 1 turns a manifest of format n into one of the next. Stored checkpoints are never rewritten.
-MANIFEST_UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
-CHECKPOINT_FORMAT = len(MANIFEST_UPGRADES) + 1
+CHECKPOINT_FORMAT = 1
 
 
 class Manifest(msgspec.Struct):
@@ -26,8 +23,8 @@ class Manifest(msgspec.Struct):
     revision: str | None = None
     # Whether a run that starts from it takes up its optimizer and schedule.
     resumable: bool = True
-    # The run options that such a run takes too. Checkpoints of earlier releases have none.
-    options: dict[str, Any] | None = None
+    # The run options that a run takes over when it resumes the checkpoint.
+    options: dict[str, Any] = {}
     # The run's metadata at that step, which such a run begins with. It has the loop's place in the data.
     metadata: dict[str, Any] = {}
 
@@ -54,6 +51,4 @@ def read_manifest(folder: Path) -> Manifest | None:
     fields = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes())
     if fields["format"] > CHECKPOINT_FORMAT:
         raise InvalidInput(f"{folder} has checkpoint format {fields['format']}, from a newer Arbor")
-    for upgrade in MANIFEST_UPGRADES[fields["format"] - 1 :]:
-        fields = upgrade(fields)
     return msgspec.convert(fields, Manifest)

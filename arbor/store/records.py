@@ -1,7 +1,6 @@
 """What is stored of every run. Each kind of run adds its own part, in `runs/<kind>/record.py`.
 
-Records are stored by field name. A new field needs a default, a renamed one `field(name=...)` with its
-stored name, and any other change a migration.
+Records are stored by field name. A new field needs a default, and any other change needs a migration.
 """
 
 import time
@@ -11,13 +10,12 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 
 from arbor.config.run import ALL_OPTIONS, RunOptions, Source
+from arbor.protocol.evaluations import BestEvaluation
+from arbor.protocol.run_state import PublicState
 
 State = Literal["starting", "running", "succeeded", "failed", "cancelled"]
-# A run's `state` as users get it, which also tells what a live run is doing.
-PublicState = State | Literal["queued", "parked", "blocked", "interrupted"]
-
-# The metrics by which evaluations are ranked, in the order of preference. For each, higher is better.
-_SCORES = ("score", "accuracy", "reward")
+# What started a run: Arbor's own client, plain HTTP requests, or another project's client.
+ClientKind = Literal["arbor", "http", "dspy-2.6", "arbor-ai", "tinker", "loops"]
 
 
 class Checkpoint(Struct, frozen=True):
@@ -41,45 +39,9 @@ class Checkpoint(Struct, frozen=True):
 
 class StepRecord(Struct, frozen=True):
     step: int
-    # None for a step from before database format 3.
+    # None if the time was not recorded.
     finished_at: float | None
     metrics: dict[str, float]
-
-
-class Evaluation(Struct, frozen=True):
-    """What a client measured of one policy version."""
-
-    policy_version: int
-    created_at: float
-    metrics: dict[str, float]
-    # How many tasks' answers are kept with it.
-    answers: int = 0
-    # The client's name for the way that it was measured. Scores of different series are not compared.
-    series: str | None = None
-
-    def is_joined_by(self, series: str | None) -> bool:
-        """Otherwise what comes in that series takes its place."""
-        return series in (None, self.series)
-
-
-class BestEvaluation(Struct, frozen=True):
-    policy_version: int
-    metric: str
-    value: float
-
-
-def best_of(evaluations: list[Evaluation]) -> BestEvaluation | None:
-    """Within the series of the newest one that has a score."""
-    scored = [each for each in evaluations if each.metrics.keys() & set(_SCORES)]
-    series = max(scored, key=lambda each: each.created_at).series if scored else None
-    evaluations = [each for each in scored if each.series == series]
-    for metric in _SCORES:
-        if scores := [
-            (each.metrics[metric], each.policy_version) for each in evaluations if metric in each.metrics
-        ]:
-            value, version = max(scores)
-            return BestEvaluation(version, metric, value)
-    return None
 
 
 class Parent(Struct, frozen=True):
@@ -143,8 +105,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     model: str
     options: dict[str, Any]
     created_at: float
-    # Which kind of client started the run. Only the API gives this a meaning.
-    dialect: str
+    client_kind: ClientKind
     # What that client wants kept with the run.
     metadata: dict[str, Any] = field(default_factory=dict)
     # The metadata that came with the last group that was trained, which a checkpoint hands on.
@@ -292,10 +253,6 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     def require_client_control(self) -> None:
         """Raises if clients cannot feed, flush, checkpoint or terminate the run."""
-
-    @property
-    def public_kind(self) -> str:
-        return self.kind
 
     @property
     def public_warnings(self) -> list[str]:

@@ -6,9 +6,10 @@ thread may make one.
 
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import msgpack
 
@@ -17,11 +18,14 @@ from arbor.config.server import Limits
 from arbor.errors import EpisodeIncomplete, RunEnded
 from arbor.protocol.encoding import decode, encode
 from arbor.protocol.tokens import KEY_BYTES, TokenChain
-from arbor.store import episode_table, token_table
+from arbor.store import episode_keys, episode_table, token_table
+from arbor.store.episode_keys import EpisodeKeys
 from arbor.store.episode_table import EpisodeTable, episode_key
 from arbor.store.folders import Folders
 from arbor.store.token_table import TokenTable
 from arbor.store.transactions import transaction
+
+T = TypeVar("T")
 
 # Holding the file exclusively, SQLite needs no shared memory, and so works on a network file system too.
 _SCHEMA = f"""
@@ -34,7 +38,6 @@ CREATE TABLE IF NOT EXISTS samples (
     id TEXT NOT NULL,
     content_key BLOB NOT NULL,
     episode BLOB,
-    by_base_name INTEGER NOT NULL,
     posted INTEGER NOT NULL,
     chain BLOB NOT NULL, -- The keys of the chains that the sample holds, one after another.
     sample BLOB NOT NULL,
@@ -45,6 +48,7 @@ CREATE INDEX IF NOT EXISTS samples_by_content ON samples (content_key);
 CREATE INDEX IF NOT EXISTS samples_by_episode ON samples (episode) WHERE episode IS NOT NULL;
 {token_table.SCHEMA}
 {episode_table.SCHEMA}
+{episode_keys.SCHEMA}
 COMMIT;
 """
 
@@ -65,8 +69,6 @@ class NewSample:
 class StoredSample:
     number: int
     id: str
-    # Whether it was asked of the base model's name, while the run stood in for that.
-    by_base_name: bool
     # Whether an earlier group has trained on it.
     posted: bool
     sample: SampledTurn
@@ -108,9 +110,7 @@ class SampleTable:
             if self._connection:
                 self._connection.close()
 
-    def add(
-        self, samples: list[NewSample], episode: str | None, asked_at: float, by_base_name: bool = False
-    ) -> None:
+    def add(self, samples: list[NewSample], episode: str | None, asked_at: float) -> None:
         """Store one request's samples, and expire the oldest beyond the limits."""
         self._folders.require_room()
         # Without a sync, a power cut could take a turn out of the middle of an episode.
@@ -129,8 +129,8 @@ class SampleTable:
                 top_logprobs = new.top_logprobs and msgpack.encode(new.top_logprobs)
                 chains = b"".join(chain.key for chain in held)
                 sql.execute(
-                    "INSERT INTO samples VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?)",
-                    (number, new.id, new.content_key, key, by_base_name, chains, body, top_logprobs),
+                    "INSERT INTO samples VALUES (?, ?, ?, ?, 0, ?, ?, ?)",
+                    (number, new.id, new.content_key, key, chains, body, top_logprobs),
                 )
             self._expire(sql, numbers[-1])
 
@@ -158,6 +158,11 @@ class SampleTable:
         with self._transaction(sync=bool(names)) as sql:
             for name in names:
                 EpisodeTable(sql).mark_posted(name, newest)
+                EpisodeKeys(sql).revoke(name)
+
+    def with_keys(self, use: Callable[[EpisodeKeys], T]) -> T:
+        with self._transaction() as sql:
+            return use(EpisodeKeys(sql))
 
     def is_in_open(self, episode: str, stored: StoredSample) -> bool:
         """Whether a sample that was drawn under this name belongs to the episode that is under way."""
@@ -207,16 +212,10 @@ class SampleTable:
 
 
 def _where(sql: sqlite3.Connection, clause: str, *values: str | bytes | int) -> list[StoredSample]:
-    rows = sql.execute(f"SELECT number, id, by_base_name, posted, sample FROM samples WHERE {clause}", values)
+    rows = sql.execute(f"SELECT number, id, posted, sample FROM samples WHERE {clause}", values)
     return [
-        StoredSample(
-            number,
-            sample_id,
-            bool(by_base_name),
-            bool(posted),
-            decode(body, SampledTurn, TokenTable(sql).find),
-        )
-        for number, sample_id, by_base_name, posted, body in rows.fetchall()
+        StoredSample(number, sample_id, bool(posted), decode(body, SampledTurn, TokenTable(sql).find))
+        for number, sample_id, posted, body in rows.fetchall()
     ]
 
 

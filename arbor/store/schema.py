@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from arbor.errors import InvalidInput
-from arbor.store import format_4, format_7
+from arbor.store import format_4, format_7, format_8
 from arbor.store.folders import Folders
 
 log = logging.getLogger(__name__)
@@ -87,11 +87,12 @@ MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
     ALTER TABLE evaluations ADD COLUMN answers INTEGER NOT NULL DEFAULT 0;
     """,
     format_7.migrate,
+    format_8.migrate,
 ]
 
 
 # Beside `runs`, these have rows of a run's, under `run_id`.
-RUN_TABLES = ("steps", "groups", "retry_keys", "instructions", "answers", "evaluations")
+RUN_TABLES = ("steps", "groups", "retry_keys", "tinker_calls", "tinker_results", "evaluations")
 
 
 def check_format(connection: sqlite3.Connection) -> int:

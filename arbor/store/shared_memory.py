@@ -1,16 +1,16 @@
-"""Published full weights in memory-backed files, to which their folder in the storage has links.
+"""Published full weights in memory-backed files, to which their version's folder in the storage has links.
 
-The folder's path holds throughout, so nothing else needs to know. When the run stops publishing, the files
-move into it.
+When the run stops publishing, the files move into that folder, so no other code needs to know of them.
 """
 
-import hashlib
+import fcntl
 import logging
 import os
 import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import psutil
 
@@ -19,31 +19,54 @@ from arbor.store.folders import Folders
 log = logging.getLogger(__name__)
 
 SHARED_MEMORY = Path("/dev/shm")
+_PREFIX, _STORAGE_LINK = "arbor-weights-", "storage"
 
 
-def new_folder(folders: Folders, size: int) -> Path | None:
-    """An empty folder, if so many bytes fit with as much to spare."""
-    with suppress(OSError):
-        if min(shutil.disk_usage(SHARED_MEMORY).free, psutil.virtual_memory().available // 2) >= 2 * size:
-            return Path(tempfile.mkdtemp(prefix=_prefix(folders), dir=SHARED_MEMORY))
-    return None
+class MemoryFolder:
+    """A private folder in shared memory. It is locked while its server lives, and links to its storage."""
 
+    def __init__(self, root: Path) -> None:
+        """Raises BlockingIOError if a living server has the folder."""
+        self._root, self.weights = root, root / "weights"
+        self._lock = os.open(root, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.unlock()
+            raise
 
-def link(memory: Path, folder: Path) -> None:
-    for file in memory.iterdir():
-        (folder / file.name).symlink_to(file)
+    @classmethod
+    def create(cls, folders: Folders, size: int) -> Self | None:
+        """None unless `size` bytes fit into memory with as much again to spare."""
+        with suppress(OSError):
+            if min(shutil.disk_usage(SHARED_MEMORY).free, psutil.virtual_memory().available // 2) >= 2 * size:
+                folder = cls(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=SHARED_MEMORY)))
+                (folder._root / _STORAGE_LINK).symlink_to(folders.root.resolve())
+                folder.weights.mkdir()
+                return folder
+        return None
 
+    def link_from(self, version: Path) -> None:
+        for file in self.weights.iterdir():
+            (version / file.name).symlink_to(file)
 
-def is_linked(memory: Path, folder: Path) -> bool:
-    return any(file.is_symlink() and file.readlink().parent == memory for file in folder.iterdir())
+    def is_linked_from(self, version: Path) -> bool:
+        return any(file.is_symlink() and file.readlink().parent == self.weights for file in version.iterdir())
+
+    def unlock(self) -> None:
+        os.close(self._lock)
+
+    def delete(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+        self.unlock()
 
 
 def move_to_disk(folders: Folders, version: Path) -> bool:
-    """Returns whether the version has no more need of the memory."""
+    """Returns whether the version no longer needs its files in memory."""
     for file in filter(Path.is_symlink, list(version.glob("*"))):
         copy = folders.scratch()
         try:
-            # After a restart of the machine the file is gone, and anyone could make one of its name.
+            # A reboot empties shared memory, and any account could then make a file of the same name.
             if not file.exists() or file.stat().st_uid != os.getuid():
                 log.warning("The weights of %s were in memory, and are gone from it", version)
                 shutil.rmtree(version)
@@ -58,12 +81,13 @@ def move_to_disk(folders: Folders, version: Path) -> bool:
 
 
 def tidy(folders: Folders) -> None:
-    """Move what a killed server left to the disk. The caller must hold the storage's lock."""
+    """Free the memory that killed servers left for this storage, or for one since moved or deleted."""
     moved = [move_to_disk(folders, version) for version in folders.all_versions()]
-    if all(moved):
-        for memory in SHARED_MEMORY.glob(f"{_prefix(folders)}*"):
-            shutil.rmtree(memory, ignore_errors=True)
-
-
-def _prefix(folders: Folders) -> str:
-    return f"arbor-{hashlib.blake2b(bytes(folders.root.resolve()), digest_size=8).hexdigest()}-"
+    if not all(moved):
+        return
+    for root in SHARED_MEMORY.glob(f"{_PREFIX}*/"):
+        storage = root / _STORAGE_LINK
+        with suppress(OSError):
+            is_left_over = not (storage / "runs").exists() or storage.samefile(folders.root)
+            if root.lstat().st_uid == os.getuid() and storage.is_symlink() and is_left_over:
+                MemoryFolder(root).delete()

@@ -13,13 +13,14 @@ import psutil
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
 from arbor.store import shared_memory
-from arbor.store.database import Database, read_records
+from arbor.store.database import Database, is_outdated, read_records
 from arbor.store.files import Files
 from arbor.store.folders import Folders
 from arbor.store.records import DecodeRecord
 
 DATABASE_FILE = "arbor.db"
 _LOCK_FILE, _URL_FILE = "lock", "url"
+_FOLDERS = ("runs", "files", "staging", "logs", "mailbox", "compiled", "hub", "wandb")
 
 # SQLite's write-ahead log needs shared memory, which these cannot give.
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "fuse.")
@@ -36,12 +37,16 @@ class Storage:
         try:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _make_private(root / _LOCK_FILE)
                 opened.enter_context(_locked(root / _LOCK_FILE))
-                (root / _URL_FILE).unlink(missing_ok=True)
+                _make_private(root / _URL_FILE)
+                (root / _URL_FILE).write_text("")
                 if database:
                     _link(root / DATABASE_FILE, database)
                 if (root / DATABASE_FILE).is_symlink():
-                    opened.enter_context(_locked(Path(f"{_linked(root / DATABASE_FILE)}.lock")))
+                    _make_private(lock := Path(f"{_linked(root / DATABASE_FILE)}.lock"))
+                    opened.enter_context(_locked(lock))
+                _shut_others_out(root)
                 self.folders = Folders(root)
                 self.folders.tidy()
                 shared_memory.tidy(self.folders)
@@ -68,6 +73,12 @@ class Storage:
             (self.folders.root / _URL_FILE).write_text(f"{socket.gethostname()} {url}")
 
 
+def upgrade(root: Path, decode_record: DecodeRecord) -> None:
+    """Migrate a storage of an earlier format, as its next server would."""
+    if is_outdated(root / DATABASE_FILE):
+        Storage(root, Limits(), decode_record).close()
+
+
 def is_in_use(root: Path) -> bool:
     with suppress(FileNotFoundError), (root / _LOCK_FILE).open() as lock:
         try:
@@ -83,6 +94,25 @@ def server_url(root: Path) -> str | None:
         host, _, url = (root / _URL_FILE).read_text().partition(" ")
         return url if host == socket.gethostname() and is_in_use(root) else None
     return None
+
+
+def _shut_others_out(root: Path) -> None:
+    """Make each part of the storage private. The root stays as it is: it may be a team's folder."""
+    for name in _FOLDERS:
+        (root / name).mkdir(mode=0o700, exist_ok=True)
+        _make_private(root / name)
+    # SQLite gives a new write-ahead log the mode of its database.
+    database = (root / DATABASE_FILE).resolve()
+    for file in [database, *filter(Path.exists, (Path(f"{database}-wal"), Path(f"{database}-shm")))]:
+        _make_private(file)
+
+
+def _make_private(path: Path) -> None:
+    """Creates an empty file if the path does not exist."""
+    if not path.exists():
+        path.touch(mode=0o600)
+    if (mode := path.stat().st_mode) & 0o077:
+        path.chmod(mode & ~0o077)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Tinker runs' calls, in the table `instructions`, and their results, in the table `answers`.
+"""The calls of Tinker runs, and their results.
 
 Writes happen within `Database.saving`, for the record that counts the call or the result. A call or a
 result that holds data for each token is given as a payload.
@@ -26,53 +26,56 @@ class TinkerCallTable:
 
     def add(self, run_id: str, number: int, step: int, call: TinkerCall | Payload) -> None:
         self._sql.execute(
-            "INSERT INTO instructions VALUES (?, ?, ?, ?, ?, ?)", (run_id, number, step, *_columns(call))
+            "INSERT INTO tinker_calls VALUES (?, ?, ?, ?, ?, ?)", (run_id, number, step, *_columns(call))
         )
 
     async def after(self, run_id: str, number: int) -> tuple[int, TinkerCall] | None:
         """The next call and its number. Of the finished calls, only those that a replay needs are left."""
         row = self._sql.execute(
-            "SELECT number, body, payload FROM instructions WHERE run_id = ? AND number > ? "
+            "SELECT number, body, payload FROM tinker_calls WHERE run_id = ? AND number > ? "
             "ORDER BY number LIMIT 1",
             (run_id, number),
         ).fetchone()
         return (row[0], await self._read(run_id, row[1], row[2], TinkerCall)) if row else None
 
     def bytes_after(self, run_id: str, step: int) -> int:
-        query = "SELECT total(size) FROM instructions WHERE run_id = ? AND step > ?"
+        query = "SELECT total(size) FROM tinker_calls WHERE run_id = ? AND step > ?"
         return int(self._sql.execute(query, (run_id, step)).fetchone()[0])
 
     def drop(self, run_id: str, number: int) -> None:
-        self._delete("instructions", "run_id = ? AND number = ?", run_id, number)
+        self._delete("tinker_calls", "run_id = ? AND number = ?", run_id, number)
 
     def drop_step(self, run_id: str, step: int) -> None:
-        self._delete("instructions", "run_id = ? AND step = ?", run_id, step)
+        self._delete("tinker_calls", "run_id = ? AND step = ?", run_id, step)
 
     def prune(self, run: RunRecord) -> None:
         """Drop the calls that no replay will read."""
         if run.live:
-            self._delete("instructions", "run_id = ? AND step <= ?", run.id, run.saved_step)
+            self._delete("tinker_calls", "run_id = ? AND step <= ?", run.id, run.saved_step)
         else:
-            self._delete("instructions", "run_id = ?", run.id)
+            self._delete("tinker_calls", "run_id = ?", run.id)
 
     def add_result(self, run_id: str, number: int, result: TinkerResult | Payload) -> None:
         """Older results make way for it."""
-        self._delete("answers", "given_at < ?", time.time() - _RESULT_SECONDS)
-        query = "SELECT total(size), min(number) FROM answers WHERE run_id = ? AND payload IS NOT NULL"
+        self._delete("tinker_results", "given_at < ?", time.time() - _RESULT_SECONDS)
+        query = "SELECT total(size), min(number) FROM tinker_results WHERE run_id = ? AND payload IS NOT NULL"
         while (kept := self._sql.execute(query, (run_id,)).fetchone())[0] > self._result_bytes:
-            self._delete("answers", "run_id = ? AND number = ?", run_id, kept[1])
+            self._delete("tinker_results", "run_id = ? AND number = ?", run_id, kept[1])
         self._sql.execute(
-            "INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", (run_id, number, time.time(), *_columns(result))
+            "INSERT INTO tinker_results VALUES (?, ?, ?, ?, ?, ?)",
+            (run_id, number, time.time(), *_columns(result)),
         )
 
     async def result(self, run_id: str, number: int) -> TinkerResult | None:
         row = self._sql.execute(
-            "SELECT body, payload FROM answers WHERE run_id = ? AND number = ?", (run_id, number)
+            "SELECT body, payload FROM tinker_results WHERE run_id = ? AND number = ?", (run_id, number)
         ).fetchone()
         return await self._read(run_id, row[0], row[1], TinkerResult) if row else None
 
     def payloads(self, run_id: str) -> set[str]:
-        queries = (f"SELECT payload FROM {table} WHERE run_id = ?" for table in ("instructions", "answers"))
+        queries = (
+            f"SELECT payload FROM {table} WHERE run_id = ?" for table in ("tinker_calls", "tinker_results")
+        )
         return {name for query in queries for (name,) in self._sql.execute(query, (run_id,))}
 
     async def _read(self, run_id: str, body: bytes, payload: str | None, kind: Any) -> Any:

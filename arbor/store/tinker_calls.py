@@ -1,6 +1,6 @@
 """The calls of a Tinker training client, and their results, as they are stored.
 
-Tags and field names are part of the database's format, so they stay when a class or a field is renamed.
+They are stored by the names of their classes and fields, so renaming one needs a migration.
 """
 
 from typing import Literal
@@ -28,7 +28,7 @@ class Datum(Struct, frozen=True):
     ratio_mask: Floats | None = None
 
 
-class ForwardBackwardCall(Struct, tag="Learn", frozen=True):
+class ForwardBackwardCall(Struct, tag=True, frozen=True):
     """Compute a loss and, if `backward`, add its gradient to the step's."""
 
     data: list[Datum]
@@ -54,7 +54,7 @@ class ForwardBackwardCall(Struct, tag="Learn", frozen=True):
         return sum(int(datum.advantages.reshape(len(datum.tokens), -1).any(1).sum()) for datum in self.data)
 
 
-class OptimStepCall(Struct, tag="Optimize", frozen=True):
+class OptimStepCall(Struct, tag=True, frozen=True):
     learning_rate: float
     betas: tuple[float, float]
     epsilon: float
@@ -62,14 +62,14 @@ class OptimStepCall(Struct, tag="Optimize", frozen=True):
     max_grad_norm: float
 
 
-class SaveCall(Struct, tag="Keep", frozen=True):
+class SaveCall(Struct, tag=True, frozen=True):
     name: str
     checkpoint: Checkpoint
     optimizer: bool = False
     overwrite: bool = False
 
 
-class LoadCall(Struct, tag="Restore", frozen=True):
+class LoadCall(Struct, tag=True, frozen=True):
     source: str
     optimizer: bool
 
@@ -81,7 +81,7 @@ def closes_step(call: TinkerCall) -> bool:
     return isinstance(call, OptimStepCall | LoadCall)
 
 
-class ForwardBackwardResult(Struct, tag="Scored", frozen=True):
+class ForwardBackwardResult(Struct, tag=True, frozen=True):
     loss: float
     # These two have an entry for each datum.
     logprobs: list[Floats]
@@ -91,23 +91,23 @@ class ForwardBackwardResult(Struct, tag="Scored", frozen=True):
     averaged: bool = False
 
 
-class OptimStepResult(Struct, tag="Stepped", frozen=True):
+class OptimStepResult(Struct, tag=True, frozen=True):
     metrics: dict[str, float]
     # As in the run's record, once the call is done.
     optimizer_steps: int = 0
 
 
-class SaveResult(Struct, tag="Kept", frozen=True):
+class SaveResult(Struct, tag=True, frozen=True):
     name: str
     checkpoint: Checkpoint
 
 
-class LoadResult(Struct, tag="Restored", frozen=True):
+class LoadResult(Struct, tag=True, frozen=True):
     source: str
     optimizer_steps: int = 0
 
 
-class CallFailure(Struct, tag="Failed", frozen=True):
+class CallFailure(Struct, tag=True, frozen=True):
     message: str
     callers_fault: bool
 

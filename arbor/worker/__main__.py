@@ -1,6 +1,7 @@
 """Start a worker. The flags are SGLang's."""
 
 import argparse
+import os
 import socket
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import transformers
 import uvicorn
 
+from arbor.config.basics import WORKER_KEY_VARIABLE
 from arbor.modeling.model import DTYPES, LanguageModel
 from arbor.processes.garbage import end_imports
 from arbor.worker.routes import create_app
@@ -18,7 +20,7 @@ from arbor.worker.tree_runner import TOKENS_PER_PASS
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for flag in ("--model-path", "--dtype", "--device", "--host", "--api-key"):
+    for flag in ("--model-path", "--dtype", "--device", "--host"):
         parser.add_argument(flag, required=True)
     for flag in ("--port", "--max-total-tokens"):
         parser.add_argument(flag, type=int, required=True)
@@ -34,7 +36,7 @@ def main() -> None:
 
     # Bound here, so that a port in use ends the process and not just the HTTP thread.
     listener = socket.create_server((arguments.host, arguments.port), backlog=2048)
-    app = create_app(scheduler, arguments.api_key)
+    app = create_app(scheduler, os.environ[WORKER_KEY_VARIABLE])
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600))
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
     while True:

@@ -1,8 +1,7 @@
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from arbor.algorithms.advantages import GroupBaseline
 from arbor.algorithms.rewards import shaped_reward

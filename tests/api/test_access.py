@@ -14,7 +14,7 @@ import pytest
 import schemathesis
 
 import arbor
-from tests.api.test_dialects import DSPY_3_0_3
+from tests.api.test_arbor_ai import DSPY_2_6
 from tests.jobs import demonstrations, finished, submit
 from tests.servers import HELLO, Server, eventually, frozen, ok, post_fixed, post_group, refusal, text_item
 
@@ -95,14 +95,15 @@ def test_a_key_works_in_each_of_its_places(keyed, run, monkeypatch):
 
 def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
     samples = run.sample("hello", n=2, max_tokens=2, episode="e")
+    plain = ok(keyed.grpo("initialize", model=llama, lora=True))["job_id"]
     folder = Path(run.checkpoint("best"))
     (shelf / "link").symlink_to(folder)
     job = {"job_id": run.job_id}
     bodies = {"step": {"batch": [text_item("a", 1)]}, "checkpoint": {"checkpoint_name": "best"}}
     for route in ("step", "status", "update_model", "checkpoint", "terminate", "cancel"):
-        for named in (job, {}):
-            answer = bob.post(f"fine_tuning/grpo/{route}", json=named | bodies.get(route, {}))
-            assert "there is no run" in refusal(answer, 404)
+        body = bodies.get(route, {})
+        assert "there is no run" in refusal(bob.post(f"fine_tuning/grpo/{route}", json=job | body), 404)
+        assert "job_id" in refusal(bob.post(f"fine_tuning/grpo/{route}", json=body), 400)
     for path in (f"runs/{run.job_id}", f"runs/{run.job_id}/steps", f"models/{run.job_id}"):
         refusal(bob.get(path), 404)
     assert ok(bob.get("runs"))["data"] == []
@@ -119,7 +120,6 @@ def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
         assert "not one of this server's" in refusal(chat(bob, name), 403)
         refusal(bob.post("fine_tuning/grpo/initialize", json={"model": str(name)}), 403)
 
-    # The base model's name reaches only one's own untrained run.
     ok(keyed.chat(llama))
     foreign, usage = map(ok(chat(bob, llama)).get, ("id", "usage"))
     assert usage["prompt_tokens_details"]["cached_tokens"] == 0
@@ -129,7 +129,8 @@ def test_a_user_reaches_nothing_of_another(keyed, run, bob, llama, shelf):
         refusal(bob.post("fine_tuning/grpo/step", json={"batch": [source | {"reward": 1}]}), 404)
     ok(bob.post("fine_tuning/grpo/cancel"))
     assert his not in [state.job_id for state in keyed.client.list_runs()]
-    assert run.status().state == "running"
+    assert run.status().state == keyed.client.get_run(plain).status().state == "running"
+    ok(keyed.grpo("cancel"))
 
 
 def test_files_jobs_groups_and_logs_are_their_users_own(keyed, run, bob, llama):
@@ -225,12 +226,14 @@ def test_counts_past_their_limits_are_refused(keyed, run):
     item = {"sample_ids": [sample.id], "reward": 1}
     assert "n: " in refusal(keyed.chat(run.model, n=1025), 400)
     assert "at most 4096" in refusal(keyed.grpo("step", batch=[item] * 4097), 400)
-    assert "1024 calls" in refusal(keyed.grpo("step", batch=[item | {"sample_ids": [sample.id] * 1025}]), 400)
+    assert "1024 calls" in refusal(
+        keyed.grpo("step", job_id=run.job_id, batch=[item | {"sample_ids": [sample.id] * 1025}]), 400
+    )
     essay = [{"role": "user", "content": "word " * 500_000}]
     assert "more than twice" in refusal(keyed.chat(run.model, messages=essay), 400)
     for _ in range(2):
         run.sample("hello", n=50, max_tokens=1)
-    assert "expired" in refusal(keyed.grpo("step", batch=[item]), 404)
+    assert "expired" in refusal(keyed.grpo("step", job_id=run.job_id, batch=[item]), 404)
 
 
 def test_too_many_waiting_requests_are_refused_until_some_leave(keyed, run):
@@ -243,8 +246,8 @@ def test_too_many_waiting_requests_are_refused_until_some_leave(keyed, run):
     assert "limits.waiting_requests" in refusal(keyed.chat(run.model, n=65), 413)
 
 
-def test_a_full_queue_refuses_our_clients_and_holds_old_ones(keyed, run, llama):
-    options = DSPY_3_0_3 | {"lora": True, "per_device_train_batch_size": 4}
+def test_a_full_queue_refuses_our_clients_and_holds_dspys(keyed, run, llama):
+    options = DSPY_2_6 | {"lora": True, "per_device_train_batch_size": 4}
     old = keyed.client.get_run(ok(keyed.grpo("initialize", model=llama, **options))["job_id"])
     with ThreadPoolExecutor() as threads:
         with frozen(*keyed.children("arbor.trainer")):
@@ -266,7 +269,9 @@ def test_no_request_that_the_schema_suggests_gets_a_5xx(keyed, llama, examples):
     )
     statuses = set()
     for operation in (result.ok() for result in schema.get_all_operations()):
-        run = keyed.client.start_run(llama, lora=True, groups_per_step=1)
+        run = keyed.client.get_run(
+            ok(keyed.grpo("initialize", model=llama, lora=True, groups_per_step=1))["job_id"]
+        )
         post_group(run)
         strategies = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 

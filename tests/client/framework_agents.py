@@ -31,7 +31,6 @@ def weather(city: Literal["Rome", "Oslo"]) -> str:
 async def openai_agents(episode, responses):
     import agents
 
-    agents.set_tracing_disabled(True)
     client = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key)
     agent = agents.Agent(
         name="forecaster",
@@ -42,6 +41,7 @@ async def openai_agents(episode, responses):
         output_type=Report,
         model_settings=agents.ModelSettings(tool_choice="required", parallel_tool_calls=False),
     )
+    assert agents.trace("probe").export() is None, "the SDK would upload its traces"
     result = await agents.Runner.run(agent, QUESTION, max_turns=30)
     return result.final_output, result.context_wrapper.usage.output_tokens
 

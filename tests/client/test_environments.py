@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -346,7 +347,7 @@ def test_verifiers_trains_on_this_machine_whatever_its_environment_asks_for(
     assert len({line.split()[0] for line in (tmp_path / "hosts").read_text().splitlines()}) >= 7
 
 
-def train_on_spirals(url, model):
+def train_on_puzzles(url, model):
     import arbor
 
     sizes = {
@@ -356,10 +357,49 @@ def train_on_spirals(url, model):
         "max_replaced_groups": 0,
         "reward_timeout": 0.5,
     }
-    result = arbor.train(model, env="reasoning-gym:spiral_matrix?size=4", client=arbor.Client(url), **sizes)
+    result = arbor.train(model, env="reasoning-gym:puzzle24?size=4", client=arbor.Client(url), **sizes)
     return list(result.scores.values()), result.left_out
 
 
 def test_an_answer_that_keeps_its_scorer_busy_scores_nothing(call_with, server, tmp_path_factory):
     model = tiny.make_scripted_model(tmp_path_factory.mktemp("power"), [["9**9**9"]])
-    assert call_with("reasoning-gym", train_on_spirals, server.url, model) == [[0, 0], {}]
+    assert call_with("reasoning-gym", train_on_puzzles, server.url, model) == [[0, 0], {}]
+
+
+def score_code_and_answers(sign):
+    import inspect
+    import re
+
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    from arbor.client.environments.reasoning_gym import _score
+
+    program = f"open({sign!r}, 'w')"
+    spelt = "+".join(f"chr({ord(letter)})" for letter in program)
+    attacks = [
+        program,
+        f"exec({spelt})",
+        f"[{program}]",
+        f"3! + {program}",
+        f"\u00a0{program}",
+        f"S({program!r})",
+    ]
+    scores = {}
+    for name, (kind, _) in DATASETS.items():
+        if re.search(r"\b(eval|exec|parse_expr|sympify)\(\w*answer\)?", inspect.getsource(kind.score_answer)):
+            dataset = create_dataset(name, seed=0, size=20)
+            # A space keeps each right answer from merely equalling the stored one.
+            right = [_score(dataset, entry["answer"] + " ", entry) for entry in dataset]
+            exact = min(_score(dataset, entry["answer"], entry) for entry in dataset)
+            scores[name] = exact, max(_score(dataset, attack, dataset[0]) for attack in attacks), min(right)
+    return scores
+
+
+def test_no_scorer_runs_an_answer_as_code_and_each_still_knows_a_right_one(call_with, tmp_path):
+    scores = call_with("reasoning-gym", score_code_and_answers, str(tmp_path / "ran"))
+    assert not (tmp_path / "ran").exists()
+    assert len(scores) == 9
+    assert all(exact == 1 and of_code <= 0.01 for exact, of_code, _ in scores.values())
+    assert all(
+        scores[name][2] == 1 for name in scores if re.search("integration|polynomial|countdown|24", name)
+    )

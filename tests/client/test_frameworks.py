@@ -23,7 +23,9 @@ NAMES = ["anthropic"] + [
     for framework in ("openai_agents", "langchain", "pydantic_ai")
     for route in ("chat", "responses")
 ]
-NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+NO_TRACING = {"LANGSMITH_TRACING": "false"}
+# Arbor must turn the Agents SDK's tracing off. Should it fail to, an upload meets this closed port.
+NO_TRACING |= {"HTTPS_PROXY": "http://127.0.0.1:1", "OPENAI_API_KEY": ""}
 NO_TRACING |= dict.fromkeys(["OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"], "http://127.0.0.1:1")
 
 

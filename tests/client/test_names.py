@@ -9,7 +9,6 @@ import time
 import pytest
 
 import arbor
-from arbor.client import calls
 from tests import tiny
 from tests.client.test_train import noise, tasks_trained
 from tests.servers import eventually, post_group
@@ -79,20 +78,23 @@ def test_scores_begin_afresh_when_they_are_measured_differently(server, train, c
 
 
 def test_a_script_that_dies_between_saving_the_best_and_its_evaluation_loses_neither(train, monkeypatch):
-    def dies_at_version_one(job_id, version, *more):
+    def dies_at_version_one(job_id, version, *more, **series):
         if version == 1:
             scores[1] = -5  # Sampling is noisy, so another validation would not give the same score.
             raise SystemError("killed")
-        return add_evaluation(job_id, version, *more)
+        return add_evaluation(job_id, version, *more, **series)
 
     def rollout(task, episode):
         sample = episode.sample("hi")
         return scores[sample.policy_version] if episode.is_validation else sample.logprobs[0]
 
     scores = [-1, 0, -1]
-    add_evaluation, options = calls.add_evaluation, {"validation": [0], "validate_every": 1, "steps": 2}
+    add_evaluation, options = (
+        arbor.AsyncRun.add_evaluation,
+        {"validation": [0], "validate_every": 1, "steps": 2},
+    )
     with monkeypatch.context() as patch, pytest.raises(SystemError):  # noqa: PT012
-        patch.setattr(calls, "add_evaluation", dies_at_version_one)
+        patch.setattr(arbor.AsyncRun, "add_evaluation", dies_at_version_one)
         train([0], rollout, **options)
     assert train([0], rollout, **options).scores == {0: -1, 1: 0, 2: -1}
 

@@ -10,8 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+from opentelemetry.proto.collector.trace.v1 import (
+    trace_service_pb2 as otlp,
+    trace_service_pb2_grpc as otlp_grpc,
+)
 
 from tests.servers import Server, eventually, ok, post_group, text_item
 

@@ -1,7 +1,6 @@
 import random
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from arbor.protocol.encoding import pack, unpack
 from arbor.protocol.messages import Turn

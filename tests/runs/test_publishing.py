@@ -7,6 +7,7 @@ import pytest
 
 from arbor.store import shared_memory
 from arbor.store.folders import Folders
+from arbor.store.shared_memory import MemoryFolder
 from tests import tiny
 from tests.light_server import LightServer
 from tests.servers import eventually, greedy_reply, ok, post_fixed, weights_in
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.skipif(not shared_memory.SHARED_MEMORY.is_dir(), reason
 
 
 def in_memory(storage):
-    return list(shared_memory.SHARED_MEMORY.glob(f"{shared_memory._prefix(Folders(storage))}*"))
+    links = shared_memory.SHARED_MEMORY.glob("arbor-weights-*/")
+    return [each for each in links if (each / "storage").resolve() == storage]
 
 
 @pytest.mark.parametrize(("wanted", "removed"), [(True, False), (True, True), (False, False)])
@@ -41,10 +43,8 @@ def test_one_version_is_in_memory_while_the_run_lives_and_none_afterwards(tmp_pa
 def test_a_version_that_goes_to_the_disk_frees_the_memory_and_a_cancelled_run_keeps_its_last(
     tmp_path, llama, monkeypatch
 ):
-    new_folder, has_room = shared_memory.new_folder, iter([True, False, True])
-    monkeypatch.setattr(
-        shared_memory, "new_folder", lambda *args: new_folder(*args) if next(has_room) else None
-    )
+    new_folder, has_room = MemoryFolder.create, iter([True, False, True])
+    monkeypatch.setattr(MemoryFolder, "create", lambda *args: new_folder(*args) if next(has_room) else None)
     with LightServer(tmp_path) as server:
         run = server.client.start_run(llama, lora=False, groups_per_step=1)
         for number, count in enumerate([1, 0, 1]):
@@ -58,28 +58,40 @@ def test_a_version_that_goes_to_the_disk_frees_the_memory_and_a_cancelled_run_ke
         assert weights_in(server.storage / "runs" / run.job_id / "versions" / "3")
 
 
-@pytest.mark.parametrize("machine_restarted", [False, True])
-def test_what_a_killed_server_left_in_memory_is_moved_to_the_disk(tmp_path, llama, machine_restarted):
-    (folders := Folders(tmp_path)).tidy()
-    memory, _half_written = (shared_memory.new_folder(folders, 1) for _ in range(2))
-    shutil.copytree(llama, memory, dirs_exist_ok=True)
-    (version := folders.version("run", 1)).mkdir(parents=True)
-    shared_memory.link(memory, version)
-    if machine_restarted:
-        shutil.rmtree(memory)
+@pytest.mark.parametrize("since", ["nothing", "reboot", "move"])
+def test_what_a_killed_server_left_in_memory_is_moved_to_the_disk(tmp_path, llama, since):
+    root = tmp_path / "storage"
+    (version := Folders(root).version("run", 1)).mkdir(parents=True)
+    memory, half_written = (MemoryFolder.create(Folders(root), 1) for _ in range(2))
+    shutil.copytree(llama, memory.weights, dirs_exist_ok=True)
+    memory.link_from(version)
+    half_written.unlock()
+    memory.delete() if since == "reboot" else memory.unlock()
+    folders = Folders(root.rename(tmp_path / "moved") if since == "move" else root)
+    folders.tidy()
     shared_memory.tidy(folders)
-    assert not in_memory(tmp_path)
-    if machine_restarted:
+    assert not in_memory(root)
+    if since == "reboot":
         assert not version.exists()
     else:
-        assert tiny.load(version).lm_head.weight.equal(tiny.load(llama).lm_head.weight)
+        assert tiny.load(folders.version("run", 1)).lm_head.weight.equal(tiny.load(llama).lm_head.weight)
+
+
+def test_a_server_frees_the_memory_of_deleted_storages_but_of_no_other(tmp_path):
+    roots = {name: tmp_path / name for name in ("deleted", "killed", "in another container", "own")}
+    for name in ("killed", "own"):
+        (roots[name] / "runs").mkdir(parents=True)
+    memory = {name: MemoryFolder.create(Folders(root), 1) for name, root in roots.items() if name != "own"}
+    memory["deleted"].unlock()
+    memory["killed"].unlock()
+    shared_memory.tidy(Folders(roots["own"]))
+    assert [name for name, root in roots.items() if in_memory(root)] == ["killed", "in another container"]
+    memory["in another container"].delete()
+    shared_memory.tidy(Folders(roots["killed"]))
 
 
 def test_weights_that_do_not_fit_go_to_the_disk(tmp_path):
-    assert (
-        shared_memory.new_folder(Folders(tmp_path), shutil.disk_usage(shared_memory.SHARED_MEMORY).free)
-        is None
-    )
+    assert MemoryFolder.create(Folders(tmp_path), shutil.disk_usage(shared_memory.SHARED_MEMORY).free) is None
 
 
 def test_a_run_that_is_cancelled_after_a_reboot_keeps_its_saved_state(tmp_path, llama):

@@ -36,8 +36,9 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
             found = ok(server.http.get(f"runs/{state['job_id']}"))
             # A later release may have more options.
             found["options"] = {name: found["options"][name] for name in state.get("options", [])}
-            # `state` has taken these two in.
-            state = {key: value for key, value in state.items() if key not in ("parked", "condition")}
+            # The changelog has the upgrade steps for these fields.
+            gone = ("parked", "condition", "status", "pending_batch_ids")
+            state = {key: value for key, value in state.items() if key not in gone}
             assert {key: found[key] for key in state} == state
             assert (
                 ok(server.http.get(f"runs/{state['job_id']}/steps"))["data"][-1]["metrics"]

@@ -2,8 +2,7 @@ import time
 from contextlib import closing
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from arbor.algorithms.rollouts import SampledTurn
 from arbor.config.server import Limits

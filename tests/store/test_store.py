@@ -14,7 +14,7 @@ from arbor.store import folders, manifests, schema
 from arbor.store.schema import MIGRATIONS
 from arbor.store.storage import Storage
 
-RUN = GrpoRecord(id="run", model="model", options={}, created_at=0, dialect="native")
+RUN = GrpoRecord(id="run", model="model", options={}, created_at=0, client_kind="http")
 
 
 def test_storage_is_refused_while_in_use_and_when_it_is_from_a_newer_arbor(tmp_path):
@@ -68,15 +68,10 @@ def test_a_migration_is_applied_once_and_whole_or_not_at_all(tmp_path, monkeypat
     assert open_with(added).execute("SELECT id, label FROM runs").fetchall() == [("run", "old")]
 
 
-def test_an_older_manifest_is_upgraded_and_a_newer_one_refused(tmp_path, monkeypatch):
+def test_a_newer_manifest_is_refused(tmp_path):
     (tmp_path / "arbor.json").write_text('{"format": 2, "something": "else"}')
     with pytest.raises(InvalidInput, match="format 2, from a newer Arbor"):
         manifests.read_manifest(tmp_path)
-    manifests.write_manifest(tmp_path, replace(RUN, policy_version=3))
-    monkeypatch.setattr(
-        manifests, "MANIFEST_UPGRADES", [lambda fields: fields | {"step": fields["step"] + 1}]
-    )
-    assert manifests.read_manifest(tmp_path).step == 4
 
 
 @pytest.mark.parametrize("renames", [1, 2])

@@ -2,8 +2,7 @@ from itertools import chain
 
 import numpy as np
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from arbor.modeling.attention import ScoreSettings, TreeAttention
 from arbor.protocol.messages import Forward, TrainingSequence, Turn

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fastapi import APIRouter, Request
 
-from arbor.api.dialects import Dialect, bare_model_name
+from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.fine_tuning.lines import read_lines
 from arbor.api.fine_tuning.pages import Json, Limit, page
 from arbor.api.fine_tuning.requests import CreateJob
@@ -31,7 +31,7 @@ async def create_job(
     new = NewJob(
         model=bare_model_name(body.model),
         layers=layers,
-        dialect=Dialect.NATIVE,
+        client_kind="http",
         user=user,
         retry_key=key,
         metadata=body.metadata or {},

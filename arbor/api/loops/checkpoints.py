@@ -7,9 +7,8 @@ from fastapi import APIRouter, Depends, Query, Request
 
 from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
-from arbor.api.tinker.bodies import Body
-from arbor.api.tinker.checkpoints import date
-from arbor.api.tinker.downloads import links_to
+from arbor.api.training_sdks.bodies import Body, date
+from arbor.api.training_sdks.downloads import links_to
 from arbor.runs.tinker.lookup import tinker_record
 from arbor.store.records import RunRecord
 from arbor.store.tinker_paths import LOOPS, TinkerPath

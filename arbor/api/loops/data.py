@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import NonNegativeInt, StrictBool
 
-from arbor.api.tinker.bodies import Body
-from arbor.api.tinker.checks import (
+from arbor.api.training_sdks.bodies import Body, ModelInput
+from arbor.api.training_sdks.checks import (
     Array,
     DataChecks,
     columns_of,
@@ -15,7 +15,6 @@ from arbor.api.tinker.checks import (
     require_finite,
     require_names,
 )
-from arbor.api.tinker.sampling import ModelInput
 from arbor.errors import InvalidInput
 from arbor.protocol.tokens import floats
 from arbor.store.tinker_calls import NO_TARGET, Datum, ForwardBackwardCall

@@ -13,12 +13,13 @@ from arbor.api.messages import Name
 from arbor.api.openai.requests import Count
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server, User
-from arbor.api.tinker.bodies import Body
-from arbor.api.tinker.sampling import Candidates, SamplingSettings, Token
+from arbor.api.training_sdks.bodies import Body, Candidates, SamplingSettings, Token
+from arbor.api.training_sdks.runs import use_checkpoint
 from arbor.errors import InvalidInput, NotFound
 from arbor.protocol.disconnects import while_connected
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Generation
+from arbor.store.tinker_paths import SCHEMES, TinkerPath
 
 router = APIRouter(route_class=LargeBodyRoute)
 
@@ -65,16 +66,17 @@ async def sample(body: LoopsSampleBody, request: Request, server: Server, user: 
     """Accepted only once it is drawn. After a restart the SDK repeats a request, but gives up on a poll."""
     if body.structured_outputs or body.model_input_chunks or body.include_routed_experts:
         raise InvalidInput("structured_outputs, images and include_routed_experts are not supported")
+    if (name := body.lora or body.model).startswith(SCHEMES):
+        use_checkpoint(TinkerPath.parse(name), server, user)
     asked = SampleRequest(
         uuid.uuid4().hex,
-        body.lora or body.model,
+        name,
         [body.prompt],
         body.n,
         body.max_tokens,
         body.seed,
         body.decoding(),
         user=user,
-        frozen=True,
     )
     choices = (await while_connected(request, server.sampler.sample(asked))).choices
 

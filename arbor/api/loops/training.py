@@ -10,18 +10,17 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field
 
-from arbor.api.dialects import Dialect
 from arbor.api.loops.data import PassBody
 from arbor.api.loops.results import done, failed, outcome_of
 from arbor.api.messages import Name
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import RetryKey, Server, Services, User
-from arbor.api.tinker.bodies import Body, Number, Seconds
-from arbor.api.tinker.checks import DataChecks
-from arbor.api.tinker.futures import POLL_SECONDS, Futures, Pending, future_id, result_of_call
-from arbor.api.tinker.runs import driven_run, name_to_save, require_base_model, run_to_load, start_run
-from arbor.api.tinker.training import AdamParams, LoraSettings
+from arbor.api.training_sdks.bodies import AdamParams, Body, LoraSettings, Number, Seconds
+from arbor.api.training_sdks.checks import DataChecks
+from arbor.api.training_sdks.futures import POLL_SECONDS, Futures, Pending, future_id, result_of_call
+from arbor.api.training_sdks.runs import driven_run, name_to_save, require_base_model, run_to_load, start_run
 from arbor.errors import InvalidInput, NotFound
+from arbor.runs.checkpoints.index import SNAPSHOT_SECONDS
 from arbor.runs.creation import new_run_id
 from arbor.runs.tinker.run import TinkerRun
 from arbor.store.records import Checkpoint
@@ -59,6 +58,8 @@ class LoopsOptimStepBody(Body):
 class SaveBody(Body):
     name: Name
     ttl_seconds: Seconds | None = None
+    # Set by `save_weights_and_get_sampling_client`, which makes up a new name for every save.
+    bump_version: bool = False
 
 
 class LoadBody(Body):
@@ -76,7 +77,7 @@ class Submitter:
 
 
 async def _caller(run_id: str, server: Server, user: User, key: RetryKey = None) -> Submitter:
-    return Submitter(driven_run(server, run_id, user, Dialect.LOOPS), key or secrets.token_hex(16))
+    return Submitter(driven_run(server, run_id, user, "loops"), key or secrets.token_hex(16))
 
 
 Calling = Annotated[Submitter, Depends(_caller)]
@@ -113,7 +114,7 @@ async def create_trainer(
         options, metadata = options | lora.options(), lora.metadata(body.base_model)
     metadata = metadata | {"user_metadata": {"name": body.name} if body.name else {}}
     run_id = new_run_id("loops", body.name)
-    start_run(run_id, body.path or body.base_model, options, metadata, Dialect.LOOPS, server, futures, user)
+    start_run(run_id, body.path or body.base_model, options, metadata, "loops", server, futures, user)
     url = f"{request.url_for('create_trainer')}/{run_id}"
     return {"run": {"id": run_id, "base_model": body.base_model, "base_url": url}}
 
@@ -159,7 +160,8 @@ async def save_weights_for_sampler(body: SaveBody, caller: Calling, server: Serv
 
 def _saving(address: TinkerPath, body: SaveBody, server: Services) -> SaveCall:
     now = time.time()
-    checkpoint = Checkpoint(0, now, expires_at=body.ttl_seconds and now + body.ttl_seconds)
+    seconds = SNAPSHOT_SECONDS if body.bump_version else body.ttl_seconds
+    checkpoint = Checkpoint(0, now, snapshot=body.bump_version, expires_at=seconds and now + seconds)
     return SaveCall(name_to_save(address, server), checkpoint, address.kind == "weights", overwrite=True)
 
 

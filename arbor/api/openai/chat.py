@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -86,6 +87,8 @@ async def chat_completions(
     body: ChatBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
     request = await asyncio.to_thread(body.sample_request, headers)
+    if run_id := server.arbor_ai.run_sampled_as(body.model, request.user):
+        request = replace(request, model=run_id)
     return await deliver(connection, server.sampler, request, partial(ChatWriter, body=body), body.stream)
 
 

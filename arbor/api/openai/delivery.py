@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
-from fastapi import Request
-from fastapi import Response as HttpResponse
+from fastapi import Request, Response as HttpResponse
 from fastapi.responses import StreamingResponse
 
 from arbor.errors import ArborError

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from fastapi import Depends, Header
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from arbor.api.dialects import bare_model_name
+from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.episodes import Address, EpisodeAddress
 from arbor.api.messages import EpisodeText, JsonObject, Name, Text
 from arbor.api.openai.tools import ToolChoice

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 
 from fastapi import Depends, FastAPI
 
-from arbor.api.tinker import checkpoints, downloads, futures, sampling, sessions, training
+from arbor.api.tinker import checkpoints, results, sampling, sessions, training
+from arbor.api.training_sdks import downloads, futures
 from arbor.errors import DevicesBusy, InvalidInput, RunEnded
 
 PREFIX = "/api/v1"
@@ -23,5 +24,5 @@ async def _without_conflicts() -> AsyncIterator[None]:
 def serve_on(app: FastAPI) -> None:
     app.state.futures, app.state.links = futures.Futures(), downloads.Links()
     app.state.finished_sessions = deque(maxlen=sessions.REMEMBERED_AS_FINISHED)
-    for module in (sessions, training, sampling, futures, checkpoints, downloads):
+    for module in (sessions, training, sampling, results, checkpoints, downloads):
         app.include_router(module.router, prefix=PREFIX, dependencies=[Depends(_without_conflicts)])

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Request
 
 from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
-from arbor.api.tinker.bodies import Body, Seconds
+from arbor.api.training_sdks.bodies import Body, Seconds, date
+from arbor.api.training_sdks.downloads import LINK_SECONDS, links_to
 from arbor.errors import NotFound
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.tinker.lookup import tinker_record, tinker_records
@@ -145,5 +145,12 @@ def _entries(run: TinkerRecord, server: Services) -> list[Json]:
     ]
 
 
-def date(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)
+@router.get(f"{CHECKPOINT}/external_weights_urls")
+async def make_links(
+    model_id: str, kind: str, label: str, request: Request, server: Server, user: User
+) -> dict[str, Any]:
+    urls = links_to(TinkerPath(model_id, kind, label), request, server, user)
+    return {
+        "urls": {name: url for name, (url, _) in urls.items()},
+        "expires": date(time.time() + LINK_SECONDS),
+    }

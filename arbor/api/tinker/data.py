@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from arbor.api.tinker.checks import (
+from arbor.api.tinker.wire import NUMPY_TYPES
+from arbor.api.training_sdks.checks import (
     Array,
     DataChecks,
     columns_of,
@@ -14,7 +15,6 @@ from arbor.api.tinker.checks import (
     require_finite,
     require_names,
 )
-from arbor.api.tinker.wire import NUMPY_TYPES
 from arbor.errors import InvalidInput
 from arbor.protocol.tokens import floats
 from arbor.store.tinker_calls import Datum, ForwardBackwardCall, TinkerLoss

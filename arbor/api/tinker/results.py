@@ -1,11 +1,20 @@
-"""The results of calls, in the forms that the SDK reads."""
+"""Polling for the result of a request, which comes in the form that the SDK reads."""
 
-from typing import Any
+import asyncio
+import re
+from contextlib import suppress
 
 import numpy as np
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 
+from arbor.api.messages import Name
+from arbor.api.services import Server, User
 from arbor.api.tinker import wire
 from arbor.api.tinker.samplers import SamplerId
+from arbor.api.training_sdks.bodies import Body
+from arbor.api.training_sdks.futures import POLL_SECONDS, Pending, Result, result_of_call
+from arbor.errors import ResultGone
 from arbor.store.tinker_calls import (
     CallFailure,
     ForwardBackwardResult,
@@ -16,8 +25,7 @@ from arbor.store.tinker_calls import (
 )
 from arbor.store.tinker_paths import TinkerPath
 
-# JSON, or a protobuf message.
-Result = dict[str, Any] | bytes
+router = APIRouter()
 
 
 def result_of(result: TinkerResult, model_id: str) -> Result:
@@ -52,3 +60,32 @@ def _output(result: ForwardBackwardResult) -> bytes:
         loss_fn_output_type="ArrayRecord", loss_fn_outputs=records, metrics={"loss:sum": result.loss}
     )
     return bytes(wire.ForwardBackwardOutput.serialize(output))
+
+
+def call_id(model_id: str, number: int) -> str:
+    return f"{number}@{model_id}"
+
+
+class Poll(Body):
+    request_id: Name
+
+
+@router.post("/retrieve_future")
+async def retrieve_future(body: Poll, server: Server, futures: Pending, user: User) -> Response:
+    queue = {"queue_state": "active"}
+    with suppress(TimeoutError):
+        async with asyncio.timeout(POLL_SECONDS):
+            if match := re.fullmatch(r"([0-9]{1,18})@(.+)", body.request_id):
+                stored = await result_of_call(server, match[2], int(match[1]), user, queue)
+                result = await asyncio.to_thread(result_of, stored, match[2]) if stored else None
+            else:
+                outcome = await futures.result(user, body.request_id)
+                result = result_of(outcome, "") if isinstance(outcome, CallFailure) else outcome
+            if result is None:
+                raise ResultGone("this request's result has expired, or was lost in a restart of the server")
+            return (
+                Response(result, media_type=wire.MEDIA_TYPE)
+                if isinstance(result, bytes)
+                else JSONResponse(result)
+            )
+    return JSONResponse(queue, 408)

@@ -4,30 +4,27 @@ import asyncio
 import math
 import uuid
 from collections.abc import Awaitable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import Field
 
 from arbor.api.messages import Name
 from arbor.api.openai.requests import Count
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.bodies import Body, Number
-from arbor.api.tinker.futures import Pending
-from arbor.api.tinker.results import Result
 from arbor.api.tinker.samplers import SamplerId
+from arbor.api.training_sdks.bodies import Body, Candidates, ModelInput, Number, SamplingSettings
+from arbor.api.training_sdks.futures import Pending, Result
+from arbor.api.training_sdks.runs import use_checkpoint
 from arbor.errors import InvalidInput, ModelNotFound
 from arbor.sampling.requests import Response, SampleRequest
 from arbor.sampling.workers.generation import TokenLogprob
 from arbor.store.tinker_paths import SCHEMES, TinkerPath
 
 router = APIRouter(route_class=LargeBodyRoute)
-
-Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
-Candidates = Annotated[int, Field(ge=0, le=128)]
 
 _EMPTY_CELL = -99999.0
 
@@ -37,40 +34,6 @@ class SamplingSessionBody(Body):
     sampling_session_seq_id: Number
     base_model: Name | None = None
     model_path: Name | None = None
-
-
-class TextChunk(Body):
-    type: Literal["encoded_text"] = "encoded_text"
-    tokens: list[int]
-
-
-class ModelInput(Body):
-    chunks: list[TextChunk]
-
-    def tokens(self) -> list[int]:
-        return [token for chunk in self.chunks for token in chunk.tokens]
-
-
-class SamplingSettings(Body):
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    seed: int | None = None
-    stop: Annotated[
-        Annotated[list[Name], Field(max_length=32)] | Annotated[list[Token], Field(max_length=1024)] | None,
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ] = None
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1
-    top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1
-
-    def decoding(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {
-            "temperature": self.temperature,
-            "top_k": self.top_k or -1,
-            "top_p": self.top_p,
-        }
-        if self.stop:
-            fields["stop" if isinstance(self.stop[0], str) else "stop_token_ids"] = tuple(self.stop)
-        return fields | {"ignore_eos": self.stop == []}
 
 
 class TinkerSampleBody(Body):
@@ -115,11 +78,9 @@ async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, 
 def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
     """The name of its model, provided that this still stands for the same weights."""
     if sampler.saved_at is not None:
-        run, checkpoint = server.catalog.checkpoint(address := TinkerPath.parse(sampler.model), user)
+        checkpoint = use_checkpoint(TinkerPath.parse(sampler.model), server, user)
         if checkpoint.created_at != sampler.saved_at:
-            raise ModelNotFound(f"{address} was saved again after this sampling client was made")
-        if checkpoint.snapshot:
-            server.runs.checkpoints(run).renew_snapshot(address.name)
+            raise ModelNotFound(f"{sampler.model} was saved again after this sampling client was made")
     return sampler.model
 
 
@@ -141,7 +102,6 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         params.seed,
         decoding,
         user=user,
-        frozen=True,
     )
 
     async def sample() -> Result:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 
 from arbor.api.messages import Name, Text
 from arbor.api.services import Server, User
-from arbor.api.tinker.bodies import Body
+from arbor.api.training_sdks.bodies import Body
 from arbor.errors import NotFound, ResultGone
 from arbor.runs.tinker.lookup import live_runs_of_session
 

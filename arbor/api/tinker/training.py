@@ -1,75 +1,42 @@
 """The training client's routes. Each starts a run, or stores a call for one."""
 
 import asyncio
-import secrets
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
 from google.protobuf.message import DecodeError
-from pydantic import AfterValidator, AliasChoices, Field, NonNegativeFloat
+from pydantic import AfterValidator, AliasChoices, Field
 
-from arbor.api.dialects import Dialect
 from arbor.api.messages import Name
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.bodies import Body, Labels, Number, Seconds
-from arbor.api.tinker.checks import DataChecks
 from arbor.api.tinker.data import read_forward_backward
-from arbor.api.tinker.downloads import check_recipient
-from arbor.api.tinker.futures import Futures, Pending, call_id
-from arbor.api.tinker.runs import driven_run, name_to_save, require_base_model, run_to_load, start_run
+from arbor.api.tinker.results import call_id
 from arbor.api.tinker.sessions import model_id
-from arbor.config.run import Fraction
+from arbor.api.training_sdks.bodies import (
+    AdamParams,
+    Body,
+    Labels,
+    LoraSettings,
+    Number,
+    OptimizerKind,
+    Seconds,
+)
+from arbor.api.training_sdks.checks import DataChecks
+from arbor.api.training_sdks.downloads import check_recipient
+from arbor.api.training_sdks.futures import Futures, Pending
+from arbor.api.training_sdks.runs import driven_run, name_to_save, require_base_model, run_to_load, start_run
 from arbor.errors import InvalidInput
 from arbor.runs.checkpoints.index import SNAPSHOT_SECONDS
 from arbor.runs.tinker.lookup import live_tinker_run
 from arbor.store.records import Checkpoint
-from arbor.store.tinker_calls import LoadCall, OptimStepCall, SaveCall, TinkerCall
+from arbor.store.tinker_calls import SaveCall, TinkerCall
 from arbor.store.tinker_paths import TinkerPath
 
 router = APIRouter()
 
-LORA_ALPHA = 32
-
 Promise = dict[str, str]
-
-
-class LoraSettings(Body):
-    rank: Annotated[int, Field(ge=1, le=1024)]
-    seed: Number | None = None
-    train_attn: bool = True
-    train_mlp: bool = True
-    train_unembed: bool = True
-
-    def metadata(self, base_model: str) -> dict[str, Any]:
-        return {"base_model": base_model, "lora": self.model_dump(exclude={"seed"})}
-
-    def options(self) -> dict[str, Any]:
-        parts = {"all-attention": self.train_attn, "all-mlp": self.train_mlp, "lm_head": self.train_unembed}
-        layers = [name for name, trained in parts.items() if trained]
-        return {
-            "lora_config": {"r": self.rank, "lora_alpha": LORA_ALPHA, "target_modules": layers},
-            "seed": secrets.randbits(63) if self.seed is None else self.seed,
-        }
-
-
-class OptimizerKind(Body):
-    type: Literal["adamw"] = "adamw"
-
-
-class AdamParams(OptimizerKind):
-    learning_rate: NonNegativeFloat = 1e-4
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.95
-    # A smaller one is 0 in fp32.
-    eps: Annotated[float, Field(ge=1e-37)] = 1e-12
-    weight_decay: NonNegativeFloat = 0
-    grad_clip_norm: NonNegativeFloat = 0
-
-    def call(self) -> OptimStepCall:
-        betas = self.beta1, self.beta2
-        return OptimStepCall(self.learning_rate, betas, self.eps, self.weight_decay, self.grad_clip_norm)
 
 
 class NewModel(Body):
@@ -92,17 +59,10 @@ class Numbered(OfModel):
     seq_id: Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class Source(Body):
+class LoadWeights(NewModel):
     path: Name
     optimizer: bool
-
-
-class LoadNew(NewModel, Source):
     base_model: Name | None = None
-
-
-class LoadInPlace(Numbered, Source):
-    """Loads into an existing run, as version 0.38 of the SDK does."""
 
 
 class TinkerOptimStepBody(Numbered):
@@ -128,11 +88,8 @@ async def create_model(body: CreateModel, server: Server, futures: Pending, user
 
 
 @router.post("/load_weights")
-async def load_weights(body: LoadNew | LoadInPlace, server: Server, futures: Pending, user: User) -> Promise:
-    base_model = body.base_model if isinstance(body, LoadNew) else None
-    source = run_to_load(TinkerPath.parse(body.path), body.optimizer, server, user, base_model)
-    if isinstance(body, LoadInPlace):
-        return await _submit(body, LoadCall(body.path, body.optimizer), server, user)
+async def load_weights(body: LoadWeights, server: Server, futures: Pending, user: User) -> Promise:
+    source = run_to_load(TinkerPath.parse(body.path), body.optimizer, server, user, body.base_model)
     return _start(body, body.path, {"resume": body.optimizer}, source.metadata, server, futures, user)
 
 
@@ -147,7 +104,7 @@ def _start(
 ) -> Promise:
     run_id = model_id(body.session_id, body.model_seq_id, user)
     metadata = metadata | {"user_metadata": body.user_metadata}
-    return {"request_id": start_run(run_id, model, options, metadata, Dialect.TINKER, server, futures, user)}
+    return {"request_id": start_run(run_id, model, options, metadata, "tinker", server, futures, user)}
 
 
 @router.post("/get_info")
@@ -167,7 +124,7 @@ async def forward_backward(request: Request, server: Server, user: User) -> Prom
     try:
         message = await asyncio.to_thread(wire.ForwardBackwardRequest.pb().FromString, await request.body())
     except DecodeError:
-        raise InvalidInput("the body must be a protobuf message, as tinker 0.38 and later send it") from None
+        raise InvalidInput("the body must be a protobuf message; upgrade the tinker SDK") from None
     body = Numbered.parse({"model_id": message.model_id, "seq_id": message.seq_id})
     checks = await DataChecks.of(live_tinker_run(server.runs, body.model_id, user))
     return await _submit(body, await asyncio.to_thread(read_forward_backward, message, checks), server, user)
@@ -203,5 +160,5 @@ async def _save(body: SaveWeights, kind: str, server: Services, user: str | None
 
 
 async def _submit(body: Numbered, call: TinkerCall, server: Services, user: str | None) -> Promise:
-    await driven_run(server, body.model_id, user, Dialect.TINKER).accept(body.seq_id, call)
+    await driven_run(server, body.model_id, user, "tinker").accept(body.seq_id, call)
     return {"request_id": call_id(body.model_id, body.seq_id)}

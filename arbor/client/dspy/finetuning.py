@@ -4,10 +4,12 @@ import json
 import time
 from typing import Any
 
+import httpx
 from dspy.clients.provider import TrainingJob
 from dspy.clients.utils_finetune import TrainingStatus
 
-from arbor.client.client import Client, Run
+from arbor.client.client import Client
+from arbor.client.run import Run
 from arbor.errors import ArborError
 
 _HYPERPARAMETERS = ("n_epochs", "batch_size", "learning_rate_multiplier")
@@ -28,7 +30,11 @@ class ArborTrainingJob(TrainingJob):  # type: ignore[misc]
         body.setdefault(
             "hyperparameters", {key: settings[key] for key in _HYPERPARAMETERS if key in settings}
         )
-        file = client._upload("train_data", "".join(json.dumps(each) + "\n" for each in examples).encode())
+        content = "".join(json.dumps(each) + "\n" for each in examples).encode()
+        form = httpx.Request("POST", "/", files={"file": ("train_data", content)})
+        file = client._request(
+            "POST", "files", form.read(), **{"Content-Type": form.headers["Content-Type"]}
+        )["id"]
         try:
             job = client._request("POST", "fine_tuning/jobs", body | {"model": model, "training_file": file})
         finally:

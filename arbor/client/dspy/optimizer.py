@@ -6,7 +6,6 @@ from typing import Any, Literal
 import dspy
 from dspy.teleprompt.teleprompt import Teleprompter
 
-from arbor.client.async_client import AsyncClient
 from arbor.client.dspy.provider import ArborProvider, ArborReinforceJob, point_at
 from arbor.client.dspy.rollouts import ProgramRollouts, calling_episodes, without_json_fallback
 from arbor.client.rollouts.runner import RolloutRunner
@@ -123,7 +122,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         reported = trainset if self._report_train and valset is not trainset else []
         validation = ValidationPlan(valset, self._validate_every, "", self._name_for_best, reported)
         plan = Plan(self._rounds, self._rollouts, self._seed, replaces_slow_groups=False)
-        async with AsyncClient._over(job.run._client._connection) as client:
+        async with job.run._client._for_asyncio() as client:
             run = await client.get_run(job.run.job_id)
             state = await run.status()
             validator = Validator(run, runner, validation, state.options["lora"])

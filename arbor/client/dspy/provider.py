@@ -7,11 +7,12 @@ from typing import Any
 import dspy
 from dspy.clients.provider import Provider, ReinforceJob
 
-from arbor.client.client import Client, Run
+from arbor.client.client import Client
 from arbor.client.dspy.finetuning import ArborTrainingJob
-from arbor.client.types import RunState
+from arbor.client.run import Run
 from arbor.errors import InvalidInput
 from arbor.protocol.dspy_repeats import RepeatFilter
+from arbor.protocol.run_state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -103,13 +104,6 @@ class ArborProvider(Provider):  # type: ignore[misc]
         self.ReinforceJob, self.TrainingJob = ArborReinforceJob, ArborTrainingJob
         # Each model's LM settings. `finetune` gets only a name, but DSPy passes the LM to `kill` just before.
         self._settings: dict[str, dict[str, Any]] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A saved program's provider may be from a release that had fewer attributes."""
-        ArborProvider.__init__(self)
-        self.__dict__ |= {
-            name: value for name, value in state.items() if name not in ("finetunable", "TrainingJob")
-        }
 
     def finetune(
         self,

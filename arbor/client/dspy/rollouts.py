@@ -15,9 +15,9 @@ from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError, LMError
 
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored, timed_out
-from arbor.client.types import Feedback
 from arbor.errors import EpisodeClosed, InvalidInput
 from arbor.protocol.episodes import EpisodeName
+from arbor.protocol.feedback import Feedback
 
 _NO_CALL = Failed("made_no_call", InvalidInput("the program never called the LM that is being trained"))
 

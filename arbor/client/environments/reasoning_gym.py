@@ -1,5 +1,6 @@
 """Reasoning Gym: generated questions, each answered in one turn."""
 
+import ast
 import dataclasses
 import re
 import threading
@@ -19,6 +20,23 @@ if TYPE_CHECKING:
 _DEFAULTS = {"seed": 0, "size": 100_000}
 _SCORING_SECONDS = 10
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+# The scorers of these tasks hand the model's answer to `eval`, or to SymPy's parser, which calls `eval`.
+SCORED_WITH_EVAL = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
+SCORED_WITH_SYMPY = {
+    "countdown",
+    "puzzle24",
+    "polynomial_multiplication",
+    "simple_integration",
+    "intermediate_integration",
+}
+# Numbers, operators, one-letter variables and functions of mathematics: no attribute, string or other name.
+_FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|cbrt|[Aa]bs|pi|Rational"
+_FORMULA = re.compile(
+    rf"(?:\d*\.?\d+(?:e[-+]?\d+)?|[-+*/^(),!\s]|(?:{_FUNCTIONS}|[A-Za-z]\d*)\b)++", re.ASCII
+)
+# A scorer gets this text in place of an answer that is code, and scores it as an unparsable answer.
+_NO_ANSWER = "?"
 
 
 def load(name: str, settings: dict[str, Any]) -> Environment:
@@ -67,11 +85,26 @@ class _Split:
 
 
 def _score(dataset: Any, answer: str, entry: Any) -> float:
+    if answer != entry["answer"] and _would_run_as_code(answer, entry["metadata"].get("source_dataset")):
+        answer = _NO_ANSWER
     try:
         return float(call_from_rollout(lambda: dataset.score_answer(answer, entry), _SCORING_SECONDS))
     except Exception:
         # Some scorers fail or hang on an answer of the wrong form. Unscored, that would never be discouraged.
         return 0.0
+
+
+def _would_run_as_code(answer: str, task: str | None) -> bool:
+    if task in SCORED_WITH_SYMPY:
+        return not _FORMULA.fullmatch(answer)
+    if task in SCORED_WITH_EVAL:
+        try:
+            ast.literal_eval(answer.strip())
+        except Exception as error:
+            return not isinstance(
+                error, SyntaxError
+            )  # `eval` cannot run what does not parse, such as a grid.
+    return False
 
 
 def _answers(reply: str) -> set[str]:

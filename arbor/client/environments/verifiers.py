@@ -134,8 +134,8 @@ def _refuse_what_cannot_run(environment: Any, task: Any, settings: dict[str, Any
 def _model_context(episode: "Episode") -> Any:
     client = EvalClientConfig(
         base_url=episode.base_url,
-        # verifiers reads its key from a variable, and overwrites one of these two headers with it.
-        api_key_var="ARBOR_API_KEY",
+        # verifiers reads a key from this variable, and overwrites one of the two headers below with it.
+        api_key_var="ARBOR_UNSET_KEY",
         headers={"Authorization": f"Bearer {episode.api_key}", "X-API-Key": episode.api_key},
     )
     return vf.ModelContext(episode.model, client, vf.Sampling(**sampling_params(episode)))

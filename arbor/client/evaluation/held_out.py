@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from arbor.client import calls
+from arbor.client.bodies import Answers
 from arbor.client.evaluation.measure import text_of
 from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.rollouts.scores import total
-from arbor.client.threads import gather_or_cancel
+from arbor.protocol.gathering import gather_or_cancel
 
 _KEPT_ANSWERS, _LABEL_CHARACTERS = 64, 160
 
@@ -20,7 +20,7 @@ _KEPT_ANSWERS, _LABEL_CHARACTERS = 64, 160
 class Measurement:
     metrics: dict[str, float]
     # To the first tasks.
-    answers: calls.Answers
+    answers: Answers
     # What each task that failed was given, or would have been.
     failure_score: float
 

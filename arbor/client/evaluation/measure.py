@@ -18,7 +18,7 @@ def measure_of(tasks: Sequence[Any], settings: object, facts_of_code: list[str])
 
 def what_differs(measure: str, earlier: str | None) -> str:
     if not earlier:
-        return "an earlier release did not record how it measured"
+        return "the checkpoint best does not say how it was measured"
     pairs = zip(_PARTS, measure.split("-"), earlier.split("-"), strict=False)
     return f"validation has other {' and '.join(part for part, new, old in pairs if new != old)} now"
 

@@ -3,41 +3,68 @@
 import asyncio
 import json
 import os
+import re
 import signal
+import sys
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 from arbor.client.rollouts.episodes import Episode, RolloutFunction
-from arbor.client.types import Feedback
 from arbor.errors import ProcessFailed
+from arbor.protocol.feedback import Feedback
 
 _TAIL_BYTES = 4000
+# The guard ends the agent and its children when the guard's input closes, as it does if this process dies.
+_GUARD = [sys.executable, "-P", "-m", "arbor.processes.guard", "0"]
 
 
 def command_rollout(command: str) -> RolloutFunction:
     async def rollout(task: Any, episode: Episode) -> Any:
-        # Files, since a pipe stays open for as long as any child that the command leaves behind.
         with (
-            tempfile.TemporaryFile() as given,
+            tempfile.TemporaryDirectory(prefix="arbor-task-") as folder,
             tempfile.TemporaryFile() as out,
             tempfile.TemporaryFile() as err,
         ):
-            given.write(json.dumps(task, default=str).encode() + b"\n")
-            given.seek(0)
-            process = await asyncio.create_subprocess_shell(
-                command, given, out, err, env=os.environ | episode.env, start_new_session=True
+            task_file = Path(folder, "task.json")
+            task_file.write_text(json.dumps(task, default=str) + "\n")
+            shell = ["sh", "-c", 'exec sh -c "$1" < "$0"', str(task_file), command]
+            guard = await asyncio.create_subprocess_exec(
+                *[*_GUARD, folder, *shell],
+                stdin=asyncio.subprocess.PIPE,
+                stdout=out,
+                stderr=err,
+                env=_environment_for(episode),
+                start_new_session=True,
             )
             try:
-                status = await process.wait()
+                status = await guard.wait()
             finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                await _end(guard)
             if status:
                 raise ProcessFailed(f"`{command}` ended with status {status}:\n{_tail(err)}")
             return _score(command, _tail(out).rpartition("\n")[2].strip())
 
     return rollout
+
+
+def _environment_for(episode: Episode) -> dict[str, str]:
+    """The script's environment with the episode's settings, less any variable that has the user's key."""
+    own_key = episode._run._client._connection.key
+    holds_key = re.compile(rf"(^|^tml-|[:/ ]){re.escape(own_key)}($|@|:)").search
+    return {
+        name: value for name, value in os.environ.items() if not (own_key and holds_key(value))
+    } | episode.env
+
+
+async def _end(guard: asyncio.subprocess.Process) -> None:
+    assert guard.stdin
+    guard.stdin.close()
+    await guard.wait()
+    # The agent may have killed its guard, and on macOS a guard cannot adopt orphans.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(guard.pid, signal.SIGKILL)
 
 
 def _score(command: str, line: str) -> Any:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncRun
 from arbor.client.rollouts.episodes import own_copy
 from arbor.client.rollouts.outcomes import NO_CALL, Failed, Outcome, Scored
 from arbor.client.rollouts.reward_functions import RewardFunctions
-from arbor.client.threads import gather_or_cancel
+from arbor.client.run import AsyncRun
+from arbor.protocol.gathering import gather_or_cancel
 
 Message = dict[str, Any]
 
@@ -18,10 +17,9 @@ async def score_episodes(
 ) -> list[Outcome]:
     """A prompt is the messages of an episode's first call, and a completion is all that followed."""
     try:
-        reads = (
-            calls.episode(run.job_id, str(each.rollout), new_only=True, as_messages=True) for each in group
+        episodes = await gather_or_cancel(
+            run.episode(str(each.rollout), new_only=True, as_messages=True) for each in group
         )
-        episodes = await gather_or_cancel(map(run._make, reads))
         if not (called := [each for each, episode in zip(group, episodes, strict=True) if episode]):
             return [NO_CALL] * len(group)
         episodes = list(filter(None, episodes))

@@ -2,34 +2,49 @@
 
 import asyncio
 import inspect
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncRun
-from arbor.client.calls import Prompt
-from arbor.client.client import Client
+from arbor.client.bodies import Prompt
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored, timed_out
 from arbor.client.rollouts.scores import feedback_of, require_number
-from arbor.client.types import ClosedEpisode, Feedback, Sample
+from arbor.client.run import AsyncRun, Run
+from arbor.client.samples import Sample
 from arbor.client.users_loop import on_users_loop
 from arbor.errors import ArborError, ContextOverflow, InvalidInput
-from arbor.protocol.episodes import EpisodeName
+from arbor.protocol.episodes import ClosedEpisode, EpisodeName
+from arbor.protocol.feedback import Feedback
+
+# Unless these variables are set, agents' libraries send each rollout, or reports of it, to their makers.
+_NO_AGENTS_SDK_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
+_NO_UPLOADS = (_NO_AGENTS_SDK_TRACING, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DO_NOT_TRACK")
+
+
+def turn_off_agents_sdk_tracing() -> None:
+    """OpenAI's Agents SDK would upload each rollout. A user who wants that sets the SDK's variable to 0."""
+    if _NO_AGENTS_SDK_TRACING not in os.environ:
+        os.environ[_NO_AGENTS_SDK_TRACING] = "1"
+        # The SDK reads its variable only once, and may have done so already.
+        if set_tracing_disabled := getattr(sys.modules.get("agents"), "set_tracing_disabled", None):
+            set_tracing_disabled(True)
 
 
 class Episode:
     """One rollout's way to the model. Every call to `base_url` is a part of the rollout."""
 
-    def __init__(self, client: Client, job_id: str, name: EpisodeName) -> None:
-        self._client = client
+    def __init__(self, run: Run, name: EpisodeName, api_key: str) -> None:
+        self._run = run
         self.name = str(name)
-        self.base_url = str(client._connection.url.join(f"../runs/{job_id}/episodes/{self.name}/v1"))
-        self.api_key = client._connection.key
-        self.model = job_id
+        self.base_url = str(run._client._connection.url.join(f"../runs/{run.job_id}/episodes/{name}/v1"))
+        # This key can only sample at `base_url`, and only until the rollout ends.
+        self.api_key = api_key
+        self.model = run.job_id
         self.is_validation = name.validated_version is not None
         # Each with the id of its call.
         self._call_rewards: list[tuple[str, float]] = []
@@ -45,18 +60,18 @@ class Episode:
             "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
             "ANTHROPIC_API_KEY": self.api_key,
             "ANTHROPIC_MODEL": self.model,
-            # The Agents SDK would send each rollout to OpenAI, along with the key above.
-            "OPENAI_AGENTS_DISABLE_TRACING": "1",
+            "ARBOR_API_KEY": self.api_key,
+            **{name: os.getenv(name, "1") for name in _NO_UPLOADS},
         }
 
     def sample(self, prompt: Prompt, **params: Any) -> Sample:
         """One reply, for a rollout that needs no SDK. It blocks."""
-        return self._client.sample(self.model, prompt, episode=self.name, n=1, **params)[0]
+        return self._run.sample(prompt, episode=self.name, n=1, **params)[0]
 
     def reward(self, value: float, call: Sample | str | None = None) -> None:
         """Reward one call: a sample, a response's id or, by default, the episode's last call to finish."""
         if call is None:
-            if not (last := self._client._make(calls.episode(self.model, self.name, last=True))):
+            if not (last := self._run.episode(self.name, last=True)):
                 raise InvalidInput("episode.reward is for the call that was just made, and there is none yet")
             call = str(last[0]["id"])
         self._call_rewards.append((call if isinstance(call, str) else call.id, require_number(value)))
@@ -76,7 +91,8 @@ RolloutFunction = Callable[[Any, Episode], Any]
 @dataclass(frozen=True)
 class EpisodeRollouts:
     function: RolloutFunction
-    client: Client
+    # The same run twice: users' functions block, and the loop that calls them does not.
+    blocking_run: Run
     run: AsyncRun
     caller: BoundedCaller
     timeout: float | None
@@ -86,16 +102,20 @@ class EpisodeRollouts:
 
     async def _attempt(self, task: Any, name: EpisodeName) -> list[Outcome]:
         try:
+            episode = Episode(self.blocking_run, name, await self.run.open_episode(name))
+        except ArborError as error:
+            return [Failed("raised", error)]
+        try:
             async with asyncio.timeout(self.timeout):
-                outcome = await self._roll_out(task, Episode(self.client, self.run.job_id, name))
+                outcome = await self._roll_out(task, episode)
         except TimeoutError:
             outcome = None
+        closed = await self._close(name)
         if isinstance(outcome, Scored) and outcome.feedback != Feedback():
             return [outcome]
-        closed = await self._close(name)
         if closed.overflowed and closed.sample_ids:
-            error = ContextOverflow("the rollout's conversation outgrew the model's context")
-            return [Failed("overflowed", error, closed.sample_ids)]
+            overflow = ContextOverflow("the rollout's conversation outgrew the model's context")
+            return [Failed("overflowed", overflow, closed.sample_ids)]
         return [outcome or timed_out(self.timeout, closed.sample_ids, closed.idle_seconds)]
 
     async def _roll_out(self, task: Any, episode: Episode) -> Outcome:
@@ -113,9 +133,9 @@ class EpisodeRollouts:
             return Failed("raised", error)
 
     async def _close(self, name: str) -> ClosedEpisode:
-        """The server knows why an episode's calls ended, whatever SDK or program made them."""
+        """Revokes the episode's key. The server also says why its calls ended, whatever program made them."""
         try:
-            return await self.run._make(calls.close_episode(self.run.job_id, name))
+            return await self.run.close_episode(name)
         except ArborError:
             return ClosedEpisode(sample_ids=[], overflowed=False, idle_seconds=0)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
-from arbor.client.calls import Rollout
-from arbor.client.types import Feedback
+from arbor.client.bodies import Rollout
 from arbor.errors import InvalidInput, JudgeFailed
 from arbor.protocol.episodes import EpisodeName
+from arbor.protocol.feedback import Feedback
 
 # An agent that has not called the model for longer than this is waiting for something else.
 _LONGEST_PAUSE_SECONDS = 120

@@ -9,13 +9,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncRun
+from arbor.client.bodies import sampling_of_row
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored
 from arbor.client.rollouts.reward_functions import RewardFunctions
-from arbor.client.types import Feedback
+from arbor.client.run import AsyncRun
 from arbor.errors import InvalidInput
 from arbor.protocol.episodes import EpisodeName
+from arbor.protocol.feedback import Feedback
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
@@ -61,8 +61,8 @@ class PromptRollouts:
 
     async def _attempt(self, row: Mapping[str, Any], count: int, episode: str | None) -> list[Outcome]:
         try:
-            call = calls.sample_row(self.run.model, row["prompt"], episode, self.sampling | {"n": count})
-            reply = await self.run._make(call)
+            params = self.sampling | {"n": count}
+            reply = await self.run._send(sampling_of_row(self.run.model, row["prompt"], episode, params))
             choices = reply["choices"]
             group = [Scored([f"{reply['id']}:{choice['index']}"], Feedback()) for choice in choices]
             return await self.rewards.score(group, _columns(row, choices), reply["policy_version"])

@@ -10,9 +10,9 @@ from typing import Any
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.outcomes import Outcome, Scored
 from arbor.client.rollouts.scores import feedback_of, merged
-from arbor.client.threads import gather_or_cancel
-from arbor.client.types import Feedback
 from arbor.errors import InvalidInput
+from arbor.protocol.feedback import Feedback
+from arbor.protocol.gathering import gather_or_cancel
 
 RewardFunction = Callable[..., Any]
 

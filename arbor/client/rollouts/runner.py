@@ -10,8 +10,8 @@ from typing import Any
 
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Rollouts
 from arbor.client.rollouts.scores import Scorer
-from arbor.client.threads import gather_or_cancel
 from arbor.protocol.episodes import EpisodeName
+from arbor.protocol.gathering import gather_or_cancel
 
 log = logging.getLogger("arbor")
 

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from arbor.client.calls import item_fields
+from arbor.client.bodies import item_fields
 from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, scored
-from arbor.client.types import Feedback
+from arbor.errors import InvalidInput
+from arbor.protocol.feedback import Feedback, weighted_sum
 
 Weights = Mapping[str, float]
 Hint = str | Callable[[Any], str | None]
@@ -138,14 +139,14 @@ class Scorer:
     def _ready(self, outcome: Scored, hint: str | None, is_validation: bool) -> Outcome:
         given, weights = outcome.feedback, self.validation_weights if is_validation else self.weights
         named = {name: value for name, value in _by_name(given).items() if value is not None}
-        if named and (unknown := weights.keys() - _by_name(given).keys()):
-            message = f"reward_weights names {min(unknown)!r}, which the score {given.reward!r} does not have"
-            return Failed("raised", ValueError(message))
-        parts = [weight * value for name, value in named.items() if (weight := weights.get(name, 1))]
+        try:
+            reward = weighted_sum(_by_name(given), weights) if named else None
+        except InvalidInput as error:
+            return Failed("raised", error)
         shown = {"scores": named} if len(named) > 1 and len(json.dumps(named)) <= _MAX_SHOWN_BYTES else {}
         feedback = replace(
             given,
-            reward=sum(parts) if parts else None,
+            reward=reward,
             call_rewards={} if self._rewards_calls and given == Feedback() else given.call_rewards,
             hint=given.hint or hint,
             metadata={**shown, **(given.metadata or {})} or None,

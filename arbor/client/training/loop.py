@@ -8,16 +8,16 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncRun
 from arbor.client.rollouts.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.rollouts.scores import total
-from arbor.client.threads import cancel_all
+from arbor.client.run import AsyncRun
 from arbor.client.training.order import TaskOrder
 from arbor.client.training.validation import Validator
-from arbor.client.types import RunState
 from arbor.errors import ArborError, InvalidInput
+from arbor.protocol.feedback import Receipt
+from arbor.protocol.gathering import cancel_all
+from arbor.protocol.run_state import RunState
 
 log = logging.getLogger("arbor")
 
@@ -153,8 +153,8 @@ class Loop:
         bookkeeping = {"batch_id": position, "run_metadata": {_PROGRESS: progress}}
         rollouts, feedback = [each.rollout for each in good], [each.feedback for each in good]
         try:
-            receipt = await self._run._make(
-                calls.step(self._run._address, rollouts, feedback, metrics, **bookkeeping)
+            receipt: Receipt = await self._run._send(
+                self._run._step(rollouts, feedback, metrics, **bookkeeping)
             )
         except ArborError as error:
             if error.status == InvalidInput.status:

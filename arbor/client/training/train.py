@@ -14,8 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncClient, AsyncRun
 from arbor.client.client import Client
 from arbor.client.environments import load_environment
 from arbor.client.evaluation.measure import measure_of
@@ -23,7 +21,7 @@ from arbor.client.evaluation.scoring_code import facts_of
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.commands import command_rollout
 from arbor.client.rollouts.conversations import score_episodes
-from arbor.client.rollouts.episodes import EpisodeRollouts, RolloutFunction
+from arbor.client.rollouts.episodes import EpisodeRollouts, RolloutFunction, turn_off_agents_sdk_tracing
 from arbor.client.rollouts.prompts import PromptRollouts, with_prompts
 from arbor.client.rollouts.reward_functions import (
     RewardFunction,
@@ -32,12 +30,13 @@ from arbor.client.rollouts.reward_functions import (
 )
 from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.rollouts.scores import Hint, Scorer, Weights
+from arbor.client.run import AsyncRun, Run
 from arbor.client.tasks.reading import read_tasks
 from arbor.client.threads import Foreground
 from arbor.client.training.loop import Loop, Plan
 from arbor.client.training.validation import ValidationPlan, Validator
-from arbor.client.types import RunState
 from arbor.errors import ArborError, InvalidInput, needing_the_server
+from arbor.protocol.run_state import RunState
 
 log = logging.getLogger("arbor")
 
@@ -149,7 +148,7 @@ def train(
     async def hint_for(task: Any) -> str | None:
         return await caller.call("hint", partial(hint, task)) if callable(hint) else hint
 
-    def runner_for(run: AsyncRun, in_effect: dict[str, Any], client: Client) -> RolloutRunner:
+    def runner_for(run: AsyncRun, in_effect: dict[str, Any], blocking_run: Run) -> RolloutRunner:
         rewards = RewardFunctions(functions, steps, caller)
         has_teacher = bool(in_effect["teacher"] and in_effect["teacher_weight"])
         rescore = partial(score_episodes, run, rewards) if function and functions else None
@@ -159,7 +158,7 @@ def train(
         if not function:
             return RolloutRunner(PromptRollouts(run, rewards, sampling), scoring, concurrency)
         return RolloutRunner(
-            EpisodeRollouts(function, client, run, caller, rollout_timeout), scoring, concurrency
+            EpisodeRollouts(function, blocking_run, run, caller, rollout_timeout), scoring, concurrency
         )
 
     async def train_in(run: AsyncRun, client: Client) -> TrainingResult:
@@ -167,7 +166,7 @@ def train(
         _require_trainable_to(steps, state)
         if state.step >= steps > 0:
             log.warning("Arbor: the run %r has %d steps already; ask for more to go on", name, state.step)
-        runner, validator = runner_for(run, state.options, client), None
+        runner, validator = runner_for(run, state.options, Run(client, state)), None
         if held_out:
             measure = measure_of(held_out, [settings, held_out_weights], code)
             validator = Validator(
@@ -186,12 +185,14 @@ def train(
         )
 
     async def in_a_run(client: Client) -> TrainingResult:
-        async with AsyncClient._over(client._connection) as server:
+        async with client._for_asyncio() as server:
             # An id for this call alone, so that another thread's call under the name is refused too.
             run = await server._start_run(os.fspath(model), options, holder=uuid.uuid4().hex)
             async with _leaving(run):
                 return await train_in(run, client)
 
+    if function:
+        turn_off_agents_sdk_tracing()
     _allow_open_files(_FILES_PER_ROLLOUT * concurrency)
     own_server = {"storage_path": storage_path, "config_path": config_path}
     with _connected(client, {key: path for key, path in own_server.items() if path}) as connected:
@@ -294,7 +295,7 @@ async def _leaving(run: AsyncRun) -> AsyncIterator[None]:
     except Exception as error:
         with suppress(ArborError):
             if not (await run.status()).groups["accepted"]:
-                await run._make(calls.command(run._address, "cancel", error))
+                await run._send(run._command("cancel", error))
         run._hold.release(error)
         raise
 

@@ -11,14 +11,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from arbor.client import calls
-from arbor.client.async_client import AsyncRun
+from arbor.client.bodies import Answers
 from arbor.client.evaluation.held_out import Measurement, evaluate
 from arbor.client.evaluation.measure import what_differs
 from arbor.client.rollouts.runner import RolloutRunner
-from arbor.client.threads import cancel_all
+from arbor.client.run import AsyncRun
 from arbor.errors import ArborError, StorageFull
 from arbor.protocol.episodes import validation_checkpoint
+from arbor.protocol.evaluations import best_version
+from arbor.protocol.gathering import cancel_all
 
 log = logging.getLogger("arbor")
 
@@ -65,7 +66,7 @@ class Validator:
 
     async def take_up(self) -> None:
         """Go on from what an earlier call has left in the run, as far as it was measured in the same way."""
-        checkpoints = await self._run._make(calls.checkpoints(self._run.job_id))
+        checkpoints = {each["name"]: each for each in await self._run._list("checkpoints")}
         if best := checkpoints.get(BEST):
             await self._take_up_best(best["step"], best["metadata"])
         for name, saved in checkpoints.items():
@@ -79,13 +80,17 @@ class Validator:
 
     async def _take_up_best(self, version: int, metadata: dict[str, Any]) -> None:
         if metadata.get("measure") != self._plan.measure:
-            await self._save(earlier := f"{BEST}-{version}", metadata, copy_of=BEST)
+            await self._run.checkpoint(earlier := f"{BEST}-{version}", metadata, copy_of=BEST)
             await self._run.delete_checkpoint(BEST)
             cause = what_differs(self._plan.measure, metadata.get("measure"))
             log.warning("Arbor: %s, so its scores begin afresh. The old best is kept as %s", cause, earlier)
             return
         self._series, self.best, self._best_version = metadata["series"], BEST, version
-        self._metrics = await self._run._make(calls.scored_in(self._run.job_id, self._series))
+        self._metrics = {
+            each["policy_version"]: each["metrics"]
+            for each in await self._run._list("evaluations")
+            if each["series"] == self._series and "score" in each["metrics"]
+        }
         self.scores = {each: metrics["score"] for each, metrics in self._metrics.items()}
         self._failure_score = min(
             each.get("failure_score", math.inf) for each in [{}, *self._metrics.values()]
@@ -135,7 +140,7 @@ class Validator:
     async def _set_version_aside(self, version: int) -> None:
         """On a full disk it is not, and training waits."""
         try:
-            await self._save(validation_checkpoint(version), {"measure": self._plan.measure})
+            await self._run.checkpoint(validation_checkpoint(version), {"measure": self._plan.measure})
             self._set_aside.add(version)
         except ArborError as error:
             if error.code != StorageFull.code:
@@ -145,9 +150,7 @@ class Validator:
         plan = self._plan
         if plan.training_tasks:
             score = (await evaluate(self._runner, plan.training_tasks, version)).metrics["score"]
-            await self._run._make(
-                calls.add_evaluation(self._run.job_id, version, {"training_score": score}, None, self._series)
-            )
+            await self._run.add_evaluation(version, {"training_score": score}, series=self._series)
             tqdm.write(f"Step {version}: training score {score:.3f}")
         evaluation = await evaluate(self._runner, plan.tasks, version) if plan.tasks else None
         async with self._saving:
@@ -164,11 +167,13 @@ class Validator:
                 await self._store(earlier, self._with_failures_alike(metrics, metrics["failure_score"]))
         metrics = self._with_failures_alike(evaluation.metrics, evaluation.failure_score)
         score, failed, best = metrics["score"], metrics["failed"], self._best_version
-        is_best = best is None or (score, version) > (self.scores[best], best)
+        is_best = best is None or best_version({best: self.scores[best], version: score}) == version
         # The checkpoint comes first, and has all that it takes to store the evaluation after an interruption.
         if is_best and (name := self._plan.name_for_best(version)):
             found = {"score": score, "metrics": metrics}
-            await self._save(name, found | {"measure": self._plan.measure, "series": self._series}, aside)
+            await self._run.checkpoint(
+                name, found | {"measure": self._plan.measure, "series": self._series}, copy_of=aside
+            )
             self.best = name
         self._best_version = version if is_best else best
         await self._store(version, metrics, evaluation.answers)
@@ -184,11 +189,6 @@ class Validator:
         drop = (given - self._failure_score) * metrics["failed"] / len(self._plan.tasks)
         return metrics | {"score": metrics["score"] - drop, "failure_score": self._failure_score}
 
-    async def _store(
-        self, version: int, metrics: dict[str, float], answers: calls.Answers | None = None
-    ) -> None:
-        await self._run._make(calls.add_evaluation(self._run.job_id, version, metrics, answers, self._series))
+    async def _store(self, version: int, metrics: dict[str, float], answers: Answers | None = None) -> None:
+        await self._run.add_evaluation(version, metrics, answers, series=self._series)
         self._metrics[version], self.scores[version] = metrics, metrics["score"]
-
-    async def _save(self, name: str, metadata: dict[str, Any], copy_of: str | None = None) -> None:
-        await self._run._make(calls.checkpoint(self._run._address, name, metadata, copy_of))

@@ -65,7 +65,7 @@ async def find_starting_weights(
     manifest = read_manifest(folder.path)
     adds_adapter = asked.adapter and not weights.adapter
     resumed = manifest if manifest and manifest.resumable and wanted.resume and not adds_adapter else None
-    saved = _saved_options(resumed, user, catalog) if resumed else {}
+    saved = dict(resumed.options) if resumed else {}
     if weights.adapter:
         adapter = _options_of(await asyncio.to_thread(check_adapter, weights.adapter.path, model.shapes))
         _require_no_other(asked, adapter)
@@ -144,12 +144,6 @@ async def _fingerprint_of(weights: Weights) -> str:
 
 def _about_the_adapter(layers: Layers) -> dict[str, Any]:
     return {key: value for key, value in layers["request"].items() if key in _ADAPTER}
-
-
-def _saved_options(manifest: Manifest, user: str | None, catalog: Catalog) -> dict[str, Any]:
-    """An earlier release's manifest has no options, so they come from its run, if that is still stored."""
-    run = catalog.run(manifest.job_id, user)
-    return dict(manifest.options or (run.options_to_resume if run else {}))
 
 
 def _parent(folder: Folder, manifest: Manifest | None, folders: Folders) -> Parent | None:

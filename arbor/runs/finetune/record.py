@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from arbor.algorithms.finetuning import Dpo, Objective, Sft
 from arbor.errors import InvalidInput, ModelNotFound
@@ -33,7 +33,7 @@ class Job(Struct, frozen=True):
     batch_size: int
     learning_rate_multiplier: float
     # None in a supervised job.
-    dpo_beta: float | None = field(default=None, name="beta")
+    dpo_beta: float | None = None
     # Arguments for `wandb.init`.
     wandb: dict[str, Any] | None = None
     # In one epoch: the examples, and the tokens that carry loss.

@@ -1,26 +1,16 @@
 """What a client says of a rollout, checked against the turns that the rollout turns out to have."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from arbor.algorithms.rollouts import Hint, Rollout, SampledTurn
 from arbor.chat.hints import hinted_turns
 from arbor.config.run import MAX_REWARD, RunOptions
 from arbor.errors import InvalidInput
+from arbor.protocol.feedback import Feedback, weighted_sum
 from arbor.sampling.models.model import Model
 from arbor.store.records import Teacher
-
-
-@dataclass(frozen=True)
-class Feedback:
-    reward: float | dict[str, float | None] | None = None
-    # One for each turn, or for some turns by the ids of their samples.
-    call_rewards: list[float] | dict[str, float] | None = None
-    # For all turns, or one for each.
-    advantage: float | list[float] | None = None
-    hint: str | None = None
-    metadata: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,13 +31,13 @@ class FeedbackReader:
             named,
             _turn_rewards(feedback.call_rewards, sample_ids, len(samples)),
             [advantage] * len(samples)
-            if isinstance(advantage, float)
+            if isinstance(advantage, int | float)
             else _one_for_each("advantage", advantage, len(samples)),
             self._hint(feedback.hint, samples) if feedback.hint else None,
             json.dumps(feedback.metadata) if feedback.metadata else None,
         )
-        said = (feedback.reward, feedback.call_rewards, advantage, feedback.hint or None)
-        if all(each is None for each in said) and not self.teacher:
+        signals = (feedback.reward, feedback.call_rewards, advantage, feedback.hint or None)
+        if all(each is None for each in signals) and not self.teacher:
             raise InvalidInput(
                 "reward: Field required, unless the item has call_rewards, an advantage or a hint, "
                 "or its run has a teacher"
@@ -57,22 +47,14 @@ class FeedbackReader:
         return rollout
 
     def _reward(
-        self, posted: float | dict[str, float | None] | None
+        self, posted: float | Mapping[str, float | None] | None
     ) -> tuple[float | None, dict[str, float]]:
-        if not isinstance(posted, dict):
+        if not isinstance(posted, Mapping):
             return posted, {}
-        weights = self.options.reward_weights
-        # A weight without a reward is usual, and so is the reverse. Both together suggest a misspelling.
-        if (missing := weights.keys() - posted.keys()) and (unweighted := posted.keys() - weights.keys()):
-            raise InvalidInput(
-                f"reward: it has {min(unweighted)!r} but not {min(missing)!r}, and reward_weights has the "
-                "reverse. If neither is misspelt, post null for a reward that does not apply"
-            )
-        named = {name: value for name, value in posted.items() if value is not None}
-        parts = [weight * value for name, value in named.items() if (weight := weights.get(name, 1))]
-        if abs(sum(parts)) > MAX_REWARD:
+        total = weighted_sum(posted, self.options.reward_weights)
+        if abs(total or 0) > MAX_REWARD:
             raise InvalidInput(f"reward: the weighted sum is beyond {MAX_REWARD:g}")
-        return sum(parts) if parts else None, named
+        return total, {name: value for name, value in posted.items() if value is not None}
 
     def _hint(self, text: str, samples: list[SampledTurn]) -> Hint | None:
         """None if it makes a call longer than the teacher can read."""
@@ -82,9 +64,9 @@ class FeedbackReader:
 
 
 def _turn_rewards(
-    posted: list[float] | dict[str, float] | None, sample_ids: list[str], turns: int
+    posted: Sequence[float] | Mapping[str, float] | None, sample_ids: list[str], turns: int
 ) -> list[float] | None:
-    if not isinstance(posted, dict):
+    if not isinstance(posted, Mapping):
         return _one_for_each("call_rewards", posted, turns)
     places, rewards = {sample_id: place for place, sample_id in enumerate(sample_ids)}, [0.0] * turns
     for sample_id, reward in posted.items():
@@ -94,10 +76,10 @@ def _turn_rewards(
     return rewards
 
 
-def _one_for_each(name: str, numbers: list[float] | None, turns: int) -> list[float] | None:
+def _one_for_each(name: str, numbers: Sequence[float] | None, turns: int) -> list[float] | None:
     if numbers is not None and len(numbers) != turns:
         raise InvalidInput(f"{name}: it has {len(numbers)} number(s), but the item has {turns} call(s)")
-    return numbers
+    return None if numbers is None else list(numbers)
 
 
 def _require_known_to(teacher: Teacher, samples: list[SampledTurn]) -> None:

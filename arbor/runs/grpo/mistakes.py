@@ -37,10 +37,6 @@ HINT_TOO_LONG = (
 UNNAMED_REWARD = (
     "reward_weights has no effect on a reward that is a plain number; post an object of named ones"
 )
-ONLY_BASE_NAME = (
-    "an episode's calls all named the base model, which the run stands in for only until its first step. "
-    "Sample from the run's current_model"
-)
 
 
 @dataclass

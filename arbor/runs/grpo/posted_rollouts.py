@@ -1,9 +1,7 @@
 """How a posted rollout finds its tokens: by sample ids, by an episode's name, or by its text."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from dataclasses import dataclass
 
 from arbor.algorithms.rollouts import Rollout, SampledTurn
 from arbor.chat.conversation import Conversation, Message, make_message, prompt_key, reply_key
@@ -11,10 +9,11 @@ from arbor.chat.dialogue import exchanges_of
 from arbor.chat.parsing import Reply
 from arbor.chat.writing import reply_tokens
 from arbor.errors import InvalidInput, NotFound
+from arbor.protocol.feedback import Feedback
 from arbor.protocol.messages import Turn
-from arbor.protocol.tokens import DistinctLinks, TokenChain
+from arbor.protocol.tokens import DistinctLinks
 from arbor.runs.grpo import mistakes
-from arbor.runs.grpo.feedback import Feedback, FeedbackReader, whole_id
+from arbor.runs.grpo.feedback import FeedbackReader, whole_id
 from arbor.sampling.choices import completion_room
 from arbor.sampling.workers.generation import Decoding
 from arbor.store.sample_table import SampleTable, StoredSample
@@ -34,8 +33,8 @@ class ByIds:
 @dataclass(frozen=True)
 class ByEpisode:
     episode: str
-    # Whether it is left out if it has no samples, rather than refused. Retry keys hold this class's repr.
-    may_be_empty: bool = field(default=False, repr=False)
+    # Whether an episode without samples is left out of its group, rather than refused.
+    may_be_empty: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,10 +131,6 @@ class GroupResolver:
         if not (stored := self._table.by_episode(name, MAX_TURNS_PER_ROLLOUT + 1)):
             raise NotFound(f"run {self._run_id} has no episode {name!r}: {_WHY_MISSING}")
         _require_few_turns(len(stored))
-        # Beside calls to the run, a call to the base model is meant for that model, as a judge's is.
-        if own := [each for each in stored if not each.by_base_name]:
-            return own
-        self.warnings.add(mistakes.ONLY_BASE_NAME)
         return stored
 
     def _by_text(self, prompt: bytes, reply: Reply) -> list[StoredSample]:
@@ -161,9 +156,10 @@ class GroupResolver:
         completion = reply_tokens(chat, conversation, reply)
         temperature = Decoding(len(completion), self._options.temperature).scoring_temperature
         (exchange,) = exchanges_of(conversation, [reply])
-        return SampledTurn(
-            Turn.of(chat.prompt(conversation), completion, temperature), "stop", exchange=exchange
-        )
+        prompt = chat.prompt(conversation)
+        room = completion_room(len(prompt), self._model, self._options)
+        turn = Turn.of(prompt, completion[:room], temperature)
+        return SampledTurn(turn, "stop" if len(completion) <= room else "length", exchange=exchange)
 
     def _refuse_reuse(self, source: ByIds | ByEpisode | ByText, stored: list[StoredSample]) -> None:
         """Rollouts that branch from common turns are no mistake, and nor are equal texts."""
@@ -182,23 +178,12 @@ class GroupResolver:
             raise InvalidInput(mistakes.REUSED)
 
     def _within_limits(self, samples: list[SampledTurn]) -> list[SampledTurn]:
-        samples = list(map(self._truncated, samples))
         for sample in samples:
             self._distinct.add(sample.turn.tokens)
             self._trained_tokens += sample.turn.completion_length
         if max(self._distinct.tokens, self._trained_tokens) > MAX_TOKENS_PER_GROUP:
             raise InvalidInput(f"a group may have {MAX_TOKENS_PER_GROUP:,} tokens")
         return samples
-
-    def _truncated(self, sample: SampledTurn) -> SampledTurn:
-        """Posted text, and samples of the base model's name, have not met the run's limits yet."""
-        turn = sample.turn
-        room = completion_room(turn.prompt_length, self._model, self._options)
-        if turn.completion_length <= room:
-            return sample
-        turn = replace(turn, tokens=TokenChain.of(turn.tokens.array()[: turn.prompt_length + room]))
-        logprobs = None if sample.logprobs is None else sample.logprobs[:room]
-        return replace(sample, turn=turn, logprobs=logprobs, finish_reason="length")
 
 
 def _require_few_turns(turns: int) -> None:

@@ -24,7 +24,7 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     skipped: int = 0
     # What the step that has not yet closed holds.
     open_groups: int = 0
-    open_rollouts: int = field(default=0, name="open_items")
+    open_rollouts: int = 0
     # Skipped groups that do not count towards the open step's size; at most `max_replaced_groups`.
     open_replaced: int = 0
     estimator_state: EstimatorState = field(default_factory=dict)

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from arbor.algorithms.advantages import estimator_for, rewarded
 from arbor.algorithms.metrics import Metrics
@@ -12,7 +12,9 @@ from arbor.algorithms.rollouts import Group, Rollout
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput, NotFound, Overloaded, RunEnded, StorageFull
 from arbor.processes.waiting import uninterrupted
-from arbor.protocol.episodes import validation_checkpoint
+from arbor.protocol.episodes import ClosedEpisode, validation_checkpoint
+from arbor.protocol.evaluations import Evaluation
+from arbor.protocol.feedback import Receipt
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
@@ -25,15 +27,13 @@ from arbor.runs.journal import ended
 from arbor.runs.run import LiveRun
 from arbor.sampling.episode_watch import EpisodeWatch
 from arbor.sampling.models.loading import copy_tokenizer
-from arbor.sampling.models.model import Model, Weights
-from arbor.sampling.policies import Key
+from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.recording import Recorder
 from arbor.sampling.sampler import ServedModel
 from arbor.store.evaluation_table import MAX_ANSWERS, StoredAnswers
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
-from arbor.store.records import Evaluation
 from arbor.store.sample_table import SampleTable, StoredSample
 
 
@@ -60,20 +60,11 @@ class PostedGroup:
     run_metadata: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True)
-class Receipt:
-    group_id: str
-    outcome: Literal["queued", "skipped", "duplicate"]
-    reason: str | None = None
-    exact: int = 0
-    retokenized: int = 0
-    stale: int = 0
-    empty: int = 0
-
-
 def receipt_for_repeat(groups: GroupTable, run_id: str, posted: PostedGroup) -> Receipt | None:
     number = next(filter(None, (groups.number_for(run_id, key) for key in posted.retry_keys)), None)
-    return Receipt(f"{run_id}:{number}", "duplicate", "it was accepted before") if number else None
+    if not number:
+        return None
+    return Receipt(group_id=f"{run_id}:{number}", outcome="duplicate", reason="it was accepted before")
 
 
 class GrpoRun(LiveRun):
@@ -115,18 +106,6 @@ class GrpoRun(LiveRun):
         weights = await self._catalog.find(str(self._checkpoints.folder(name)), self.record.owner)
         return self._policies.fixed(weights, weights, current.pool.spec if weights.adapter else None)
 
-    async def stand_in_for(self, key: Key, weights: Weights) -> ServedModel | None:
-        """Until its first step, the run answers to its base model's name, which older DSPy clients use."""
-        untrained = self.record.step == 0 and self.record.saved_step is None
-        if untrained and not self.phase.is_parked and key == Weights(await self.model()):
-            return ServedModel(
-                weights.model,
-                self._policy,
-                recorder=Recorder(self._samples, self.episodes, by_base_name=True),
-                stands_in=True,
-            )
-        return None
-
     def episode(self, name: str) -> list[StoredSample]:
         """Its samples so far. It blocks."""
         return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
@@ -134,6 +113,35 @@ class GrpoRun(LiveRun):
     def last_of_episode(self, name: str) -> list[StoredSample]:
         """Empty if it has no sample. It blocks."""
         return self._samples.by_episode(name, 1, newest_first=True)
+
+    async def open_episode(self, name: str, holder: str | None) -> str:
+        """Returns an API key that can only sample in this episode, and only until it is closed or posted."""
+        self.holder.require(holder)
+        return await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.issue(name, holder))
+
+    async def is_episodes_key(self, name: str, key: str) -> bool:
+        if self.record.client_error:  # The script that ran the episode has died.
+            return False
+        return await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.is_valid(name, key))
+
+    async def close_episode(self, name: str) -> ClosedEpisode:
+        """Refuse the episode's later calls, and say how its last call went."""
+        activity = self.episodes.close(name)
+        idle_seconds = activity.calls.idle_seconds
+        await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.revoke(name))
+        samples = await asyncio.to_thread(self.episode, name)
+        return ClosedEpisode(
+            sample_ids=[each.id for each in samples],
+            overflowed=activity.overflowed,
+            idle_seconds=idle_seconds,
+        )
+
+    async def hand_to(self, holder: str | None) -> None:
+        await super().hand_to(holder)
+        with suppress(RunEnded, StorageFull):
+            await asyncio.to_thread(
+                self._samples.with_keys, lambda keys: keys.revoke_all_but_those_of(holder)
+            )
 
     async def end_episodes(self, names: list[str]) -> None:
         """Their names begin afresh with their next samples."""
@@ -245,6 +253,12 @@ def _receipt(group_id: str, group: Group, posted: int) -> Receipt:
     left_out = f"{group.stale} rollout(s) were left out for being older than max_sample_age"
     reason = "; ".join(filter(None, [left_out if group.stale else None, group.skipped]))
     exact = sum(rollout.samples[0].logprobs is not None for rollout in group.rollouts)
-    outcome: Literal["queued", "skipped"] = "skipped" if group.skipped else "queued"
-    empty = posted - len(group.rollouts) - group.stale
-    return Receipt(group_id, outcome, reason or None, exact, len(group.rollouts) - exact, group.stale, empty)
+    return Receipt(
+        group_id=group_id,
+        outcome="skipped" if group.skipped else "queued",
+        reason=reason or None,
+        exact=exact,
+        retokenized=len(group.rollouts) - exact,
+        stale=group.stale,
+        empty=posted - len(group.rollouts) - group.stale,
+    )

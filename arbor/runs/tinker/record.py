@@ -44,13 +44,13 @@ class TinkerRecord(RunRecord, frozen=True, kw_only=True):
         {*SHARED_OPTIONS, "lora", "lora_config", "bf16", "seed"}
     )
 
-    kind: str = "instructed"
+    kind: str = "tinker"
     # The client numbers its calls. These are the last that was accepted, and the last that has its result.
-    last_call: int = field(default=0, name="instructed")
-    last_result: int = field(default=0, name="answered")
-    last_call_at: float | None = field(default=None, name="instructed_at")
+    last_call: int = 0
+    last_result: int = 0
+    last_call_at: float | None = None
     # Set when the client's session has finished: the state that the run takes after its last result.
-    final_state: State | None = field(default=None, name="ending")
+    final_state: State | None = None
     # Loops does not send its calls in the order of their numbers. The server numbers those, and knows a
     # repeat by its Idempotency-Key. Oldest first.
     numbers_by_key: dict[str, int] = field(default_factory=dict)
@@ -73,10 +73,6 @@ class TinkerRecord(RunRecord, frozen=True, kw_only=True):
     def keeps_weights(self) -> bool:
         # The SDK starts a run for each download, and each would leave a copy of the weights behind.
         return self.live or self.step > 0
-
-    @property
-    def public_kind(self) -> str:
-        return "tinker"
 
     def awaits_result(self, number: int) -> bool:
         return self.last_result < number <= self.last_call

@@ -5,8 +5,8 @@ The user is None on a server without keys, and then owns everything.
 
 import asyncio
 import os
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,7 +44,8 @@ class Catalog:
         found = self._checkpoint(address.run_id, address.name, user)
         if found and found[0].has_tinker_paths:
             return found
-        if address.kind == "snapshots":
+        # Loops ends the name of a snapshot with 32 random digits.
+        if address.kind == "snapshots" or re.search("-[0-9a-f]{32}$", address.label):
             raise ModelNotFound(
                 "this sampler's weights are gone: they last while their run lives, for a day after their "
                 "last use, and while among its `limits.snapshots` latest used. Save them under a name"
@@ -78,19 +79,9 @@ class Catalog:
         return text
 
     async def chat_of(self, run: RunRecord) -> Chat | None:
-        """For reading what a run has stored. None for one of an earlier release that has lost its model."""
-        copies = [
-            self._folders.tokenizer(run.id),
-            *(self._folders.checkpoint(run.id, name) for name in run.listed_checkpoints),
-        ]
-        if copy := next((folder for folder in copies if any(folder.glob("tokenizer*"))), None):
-            return await self._models.chat_in(copy, run.revision, run.chat_template)
-        # Other weights in a local folder do not matter here.
-        commit = None if Path(run.model).is_absolute() else run.revision
-        with suppress(ModelNotFound):
-            model = (await self.find(run.model, run.owner, commit)).model
-            return (await self.with_template(model, run.chat_template)).chat
-        return None
+        """The run's own copy of its tokenizer, for reading its stored tokens. None if it has no copy."""
+        copy = self._folders.tokenizer(run.id)
+        return await self._models.chat_in(copy, run.revision, run.chat_template) if copy.is_dir() else None
 
     def serves(self, run: RunRecord) -> bool:
         """Whether the run's id is a model. A user may have removed its folder."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import aiohttp
 
+from arbor.config.basics import WORKER_KEY_VARIABLE
 from arbor.config.server import Timeouts
 from arbor.processes.devices import Layout
 from arbor.processes.sites import LOOPBACK, HostAndPort, Site, free_port, python
@@ -55,12 +56,15 @@ class Launcher:
     def router(self, assignment: Assignment, address: HostAndPort) -> Router:
         host, port = address
         flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
+        # The router's counters of requests cannot be turned off, and would listen on every interface.
         flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
         # The pool knows which workers are up, and retries by itself.
         flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]
-        flags += ["--request-timeout-secs", str(REPLY_SECONDS), "--api-key", self._key]
-        command = python("sglang_router.launch_router", *flags)
-        process = self._supervisor.start("router", command, assignment, grace=0)
+        flags += ["--request-timeout-secs", str(REPLY_SECONDS)]
+        command = python("arbor.sampling.workers.router_main", *flags)
+        process = self._supervisor.start(
+            "router", command, assignment, {WORKER_KEY_VARIABLE: self._key}, grace=0
+        )
         return Router(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
 
     async def close(self) -> None:

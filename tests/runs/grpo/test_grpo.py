@@ -131,9 +131,8 @@ def test_a_request_waits_for_the_version_it_asks_for_unless_that_cannot_come(ser
         assert "cancelled" in refusal(never.result(), 400)
 
 
-def test_the_base_name_reaches_a_run_only_until_its_first_step(server, start_run, llama):
+def test_the_base_models_name_never_reaches_a_run(server, start_run, llama):
     run = start_run()
-    assert run.step(server.client.sample(llama, "hello", n=2, max_tokens=4), [0, 1]).exact == 2
     with pytest.raises(ArborError, match="has no sample"):
         run.step(server.client.sample(llama, "hello", n=2, max_tokens=4), [0, 1])
 
@@ -261,19 +260,6 @@ def test_any_episode_name_works_through_the_client(server, start_run):
         run.sample("hello", episode=name, max_tokens=2)
     assert run.step(names, [0, 1]).exact == 2
     assert "x-arbor-episode" in refusal(server.chat(run.model, {"X-Arbor-Episode": "a b"}), 400)
-
-
-def test_samples_of_the_base_name_meet_the_runs_limits_when_posted(server, start_run, llama):
-    run = start_run(max_completion_length=3)
-    run.step(server.client.sample(llama, "hello", n=2, max_tokens=9, seed=0), [0, 1])
-    metrics = run.update_model().metrics
-    assert (metrics["max_completion_length"], metrics["truncated_fraction"]) == (3, 1)
-
-
-def test_a_run_that_was_refused_is_not_the_newest(server, start_run, llama):
-    run = start_run()
-    refusal(server.grpo("initialize", model=llama, lora_config={"target_modules": ["w_proj"]}), 400)
-    assert ok(server.grpo("status"))["job_id"] == run.job_id
 
 
 def test_a_repeated_initialize_gives_the_same_run(server, llama):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.clients
 ROOT = Path(__file__).parents[3]
 PYTHON = ROOT / ".venv-clients" / "loops" / "bin" / "python"
 KEYS = {"alice": "alices-key", "bob": "bobs-key"}
-CONFIG = {"api_keys": KEYS, "limits": {"queued_groups": 6}}
+CONFIG = {"api_keys": KEYS, "limits": {"queued_groups": 6, "snapshots": 3}}
 
 
 class SdkError(Exception):
@@ -234,6 +234,20 @@ def test_samples_follow_the_saved_weights(sdk, server, warm, llama):
     assert sdk("prompt_logprobs(service.create_sampling_client(base_model=model))") == pytest.approx(
         base, abs=1e-4
     )
+
+
+def test_sampling_clients_keep_only_the_latest_used_weights_and_named_saves_stay(sdk, server, warm):
+    sdk("client.save_weights_for_sampler('named').result()")
+    sdk("samplers = [client.save_weights_and_get_sampling_client() for _ in range(3)]; sample(samplers[0])")
+    sdk("samplers += [client.save_weights_and_get_sampling_client() for _ in range(2)]")
+    folders = (server.storage / "runs" / sdk("client.run_id") / "checkpoints").glob(
+        "sampler_weights-default-*"
+    )
+    assert len(list(folders)) == 3
+    assert sdk("len(sample(samplers[0]).sequences)") == 1
+    with pytest.raises(SdkError, match="Save them under a name"):
+        sdk("sample(samplers[1])")
+    assert "named" in sdk("[each.checkpoint_id for each in client.list_checkpoints()]")
 
 
 def test_a_reply_that_repeats_its_prompt_keeps_its_tokens(sdk):

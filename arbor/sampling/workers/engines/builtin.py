@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from arbor.config.basics import BYTES, CACHE_TOKENS_PER_STATE, GIB
+from arbor.config.basics import BYTES, CACHE_TOKENS_PER_STATE, GIB, WORKER_KEY_VARIABLE
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
@@ -71,7 +71,8 @@ class Builtin(Engine):
     ) -> WorkerCommand:
         host, port = address
         flags = ["--device", self._layout.device, "--model-path", str(model)]
-        flags += ["--dtype", plan.setup.serves.dtype, "--host", host, "--port", str(port), "--api-key", key]
+        flags += ["--dtype", plan.setup.serves.dtype, "--host", host, "--port", str(port)]
         flags += ["--enable-fp32-lm-head"] if plan.setup.serves.fp32_head else []
         flags += plan.setup.flags
-        return WorkerCommand(python("arbor.worker", *flags, "--max-total-tokens", str(plan.cache_tokens)))
+        flags += ["--max-total-tokens", str(plan.cache_tokens)]
+        return WorkerCommand(python("arbor.worker", *flags), {WORKER_KEY_VARIABLE: key})

@@ -1,6 +1,7 @@
 """SGLang, for NVIDIA GPUs."""
 
 import importlib.util
+import itertools
 import math
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import llguidance
+import yaml
 
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
@@ -44,6 +46,10 @@ def _own_llguidance(scratch: Path) -> str:
     return str(folder)
 
 
+def _without_config_file(words: list[str]) -> list[str]:
+    return [word for before, word in itertools.pairwise(["", *words]) if "--config" not in (before, word)]
+
+
 class SGLang(Engine):
     name = "sglang"
     can_release_cache = True
@@ -60,6 +66,8 @@ class SGLang(Engine):
         self._program = os.path.expanduser(program)  # noqa: PTH111 (pathlib raises for an unknown user)
         if not shutil.which(self._program):
             raise InvalidInput(f"inference.command: {program} is not a program")
+        if self._is_set("--api-key") or self._is_set("--admin-api-key"):
+            raise InvalidInput("inference.args: Arbor chooses the workers' key, so leave that flag out")
 
     @staticmethod
     def is_installed(config: InferenceConfig) -> bool:
@@ -155,14 +163,27 @@ class SGLang(Engine):
     ) -> WorkerCommand:
         host, port = address
         fixed = ["--model-path", str(model), "--dtype", plan.setup.serves.dtype]
-        fixed += ["--host", host, "--port", str(port), "--api-key", key, "--admin-api-key", key]
+        fixed += ["--host", host, "--port", str(port), "--config", str(self._file_with(key, scratch))]
         # The trainer scores a sample under its grammar, with this library.
         fixed += ["--grammar-backend", "llguidance"]
         if limit := plan.cache_tokens if plan.leaves_room_for_a_trainer else self._config.max_total_tokens:
             fixed += ["--max-total-tokens", str(limit)]
         # The last of a repeated flag wins, so the user's can override the defaults and not the fixed ones.
-        words = [self._program, *self._arguments, *self._default_flags(plan), *self._config.args, *fixed]
-        return WorkerCommand(words, self._environment(scratch))
+        words = [*self._arguments, *self._default_flags(plan), *self._config.args]
+        return WorkerCommand(
+            [self._program, *_without_config_file(words), *fixed], self._environment(scratch)
+        )
+
+    def _file_with(self, key: str, scratch: Path) -> Path:
+        """A config file for SGLang, which can keep the key off its command line only in that way.
+
+        SGLang takes one such file, so the settings of the user's own go into it too.
+        """
+        named = [value for flag, value in itertools.pairwise(self._own_words) if flag == "--config"]
+        settings = (yaml.safe_load(Path(named[-1]).read_bytes()) or {}) if named else {}
+        file = scratch.with_suffix(".yaml")
+        file.write_text(yaml.safe_dump(settings | {"api-key": key, "admin-api-key": key}))
+        return file
 
     def _default_flags(self, plan: WorkerPlan) -> list[str]:
         devices, workload = self._config.tensor_parallel, plan.setup.serves

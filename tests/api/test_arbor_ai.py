@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from arbor.api.dialects import Dialect, Rounds, bare_model_name, read_initialization
+from arbor.api.arbor_ai.initialization import read_initialization
+from arbor.api.arbor_ai.names import bare_model_name
+from arbor.api.arbor_ai.rounds import Rounds
 from arbor.runs.options import as_given, require_sound, resolve
 from tests.servers import eventually, ok, post_group, refusal, text_item
 
@@ -28,14 +30,11 @@ COMMON = {
     "logging_steps": 10,
 }
 GPUS = {"gpu_config": {"type": "multi", "multi": {"num_inference_gpus": 1, "num_training_gpus": 1}}}
-DSPY_3_0_3 = COMMON | {"num_iterations": 1, "lora": False, "max_context_length": None}
-DSPY_2_6 = DSPY_3_0_3 | {"suffix": "dspy", "update_interval": 10}
-DSPY_3_0_4 = GPUS | {
-    "trainer_config": COMMON | {"warmup_steps": 10, "max_steps": 500},
-    "inference_config": {"model": "m", "max_context_length": 512},
-}
+DSPY_2_6 = COMMON | {"num_iterations": 1, "lora": False, "max_context_length": None}
+DSPY_2_6 |= {"suffix": "dspy", "update_interval": 10}
 ARBOR_AI = GPUS | {
-    "trainer_config": DSPY_3_0_4["trainer_config"]
+    "trainer_config": COMMON
+    | {"warmup_steps": 10, "max_steps": 500}
     | {"loss_type": "dapo", "mask_truncated_completions": True, "weight_decay": 0.0, "num_training_gpus": 1}
     | {"max_seq_len": 512, "soft_completion_penalty_length": None, "lora_config": {"r": 4}},
     "inference_config": {"model": "m", "max_seq_len": 512},
@@ -44,38 +43,34 @@ ARBOR_AI = GPUS | {
 
 
 @pytest.mark.parametrize(
-    ("body", "dialect"),
+    ("body", "client_kind"),
     [
-        (DSPY_2_6, Dialect.DSPY_FLAT),
-        (DSPY_3_0_3, Dialect.DSPY_FLAT),
-        (DSPY_3_0_4, Dialect.DSPY_NESTED),
-        (ARBOR_AI, Dialect.ARBOR_AI),
-        ({"trainer_config": {"bf16": False, "loss_type": "grpo"}, "beta": 0.04}, Dialect.NATIVE),
+        (DSPY_2_6, "dspy-2.6"),
+        (ARBOR_AI, "arbor-ai"),
+        ({"trainer_config": {"bf16": False, "loss_type": "grpo"}, "beta": 0.04}, "http"),
     ],
 )
-def test_every_generation_of_initialize_is_understood(body, dialect):
-    asked = read_initialization(body)
+def test_each_clients_initialize_is_understood(body, client_kind):
+    asked = read_initialization(body, has_holder=False)
     resolved = resolve({"request": as_given(asked.options)})
     require_sound(resolved, None, 2**20, earlier_steps=0)
     options = resolved.options
-    assert (asked.dialect, options.beta) == (dialect, 0.04)
-    assert (options.bf16, options.max_staleness) == (
-        (False, None) if dialect is Dialect.NATIVE else (None, 0)
-    )
+    assert (asked.client_kind, options.beta) == (client_kind, 0.04)
+    assert (options.bf16, options.max_staleness) == ((False, None) if client_kind == "http" else (None, 0))
 
 
 @pytest.mark.parametrize(
     ("name", "bare"),
     [
         ("openai/arbor:Qwen/Qwen3-8B", "Qwen/Qwen3-8B"),
-        ("huggingface/Qwen/Qwen3-8B", "Qwen/Qwen3-8B"),
-        ("local:/models/x", "/models/x"),
+        ("openai/Qwen/Qwen3-8B", "Qwen/Qwen3-8B"),
+        ("arbor:/models/x", "/models/x"),
         ("openai/grpo-0123456789ab", "grpo-0123456789ab"),
         ("openai/gpt-oss-20b", "openai/gpt-oss-20b"),
         ("openai/arbor:openai/gpt-oss-20b", "openai/gpt-oss-20b"),
     ],
 )
-def test_old_prefixes_are_removed_but_publishers_stay(name, bare):
+def test_dspys_prefixes_are_removed_but_publishers_stay(name, bare):
     assert bare_model_name(name) == bare
 
 
@@ -106,19 +101,36 @@ def test_a_polling_client_has_each_group_trained_once_and_is_stopped_when_its_ru
     assert "terminated" in refusal(server.grpo("status", **job), 409)
 
 
-@pytest.mark.parametrize("path", ["/v1fine_tuning/grpo/status", "/fine_tuning/grpo/status"])
-def test_a_base_url_without_its_last_slash_works(server, start_run, path):
-    run = start_run()
-    assert ok(server.http.post(f"http://127.0.0.1:{server.port}{path}"))["job_id"] == run.job_id
+def test_calls_without_a_job_id_reach_only_runs_that_plain_http_started(server_type, tmp_path, llama):
+    with server_type(tmp_path) as server:
+        ours = server.client.start_run(llama, lora=True)
+        assert "job_id" in refusal(server.http.post("fine_tuning/grpo/terminate"), 400)
+        theirs = ok(server.grpo("initialize", model=llama, lora=True))
+        newer = server.client.start_run(llama, lora=True)
+        refusal(server.grpo("initialize", model=llama, lora_config={"target_modules": ["w_proj"]}), 400)
+        ended = ok(server.http.post("fine_tuning/grpo/terminate"))
+        assert (ended["job_id"], ended["status"]) == (theirs["job_id"], "success")
+        assert ours.status().state == newer.status().state == "running"
+        assert not ok(server.grpo("status", job_id=ours.job_id)).keys() & {"status", "pending_batch_ids"}
+
+
+def test_dspy_2_6_samples_its_first_round_from_its_run_even_if_that_holds_all_workers(
+    server_type, tmp_path, llama
+):
+    with server_type(tmp_path, {"limits": {"models": 1}}) as server:
+        ok(server.grpo("initialize", model=llama, **DSPY_2_6))
+        replies = [ok(server.chat(f"arbor:{llama}")) for _ in range(2)]
+        refusal(server.chat(llama), 409)
+        batch = [{"sample_ids": [reply["id"]], "reward": index} for index, reply in enumerate(replies)]
+        assert ok(server.grpo("step", model=llama, batch=batch))["receipt"]["exact"] == 2
+        refusal(server.chat(f"arbor:{llama}"), 409)
 
 
 def test_launch_starts_a_model_and_kill_stops_it_but_no_live_run(server, start_run, tiny_model):
     run, model = start_run(), str(tiny_model("qwen3"))
 
     def workers():
-        return [
-            flags for flags in server.supervised("--api-key").values() if flags.get("--model-path") == model
-        ]
+        return [flags for flags in server.supervised("--port").values() if flags.get("--model-path") == model]
 
     reply = ok(server.http.post("chat/launch", json={"model": model, "launch_kwargs": {"timeout": 5}}))
     assert "timeout" in reply["warnings"][0]

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from arbor.api.dialects import Dialect
 from arbor.api.services import Services
-from arbor.api.tinker.futures import Futures
-from arbor.api.tinker.results import Result
+from arbor.api.training_sdks.futures import Futures, Result
 from arbor.errors import InvalidInput
 from arbor.runs.tinker.lookup import live_tinker_run
 from arbor.runs.tinker.record import SHARED_OPTIONS
 from arbor.runs.tinker.run import NewTinkerRun, TinkerRun
-from arbor.store.records import RunRecord
+from arbor.store.records import Checkpoint, ClientKind, RunRecord
 from arbor.store.tinker_paths import TinkerPath
 
 
@@ -19,7 +17,7 @@ def start_run(
     model: str,
     options: dict[str, Any],
     metadata: dict[str, Any],
-    dialect: Dialect,
+    client_kind: ClientKind,
     server: Services,
     futures: Futures,
     user: str | None,
@@ -30,8 +28,8 @@ def start_run(
         model=model,
         layers={"request": options, "server": shared},
         # Only Tinker's SDK sends heartbeats, under its session's id.
-        holder=run_id.partition(":")[0] if dialect is Dialect.TINKER else None,
-        dialect=dialect,
+        holder=run_id.partition(":")[0] if client_kind == "tinker" else None,
+        client_kind=client_kind,
         user=user,
         retry_key=run_id,
         id=run_id,
@@ -49,10 +47,10 @@ async def require_base_model(name: str, server: Services, user: str | None) -> N
         raise InvalidInput(f"{name} is an adapter; use create_training_client_from_state")
 
 
-def driven_run(server: Services, run_id: str, user: str | None, dialect: Dialect) -> TinkerRun:
+def driven_run(server: Services, run_id: str, user: str | None, client_kind: ClientKind) -> TinkerRun:
     """The two SDKs number their calls differently, so one would take the other's for repeats."""
-    if (run := live_tinker_run(server.runs, run_id, user)).record.dialect != dialect:
-        raise InvalidInput(f"run {run_id} takes calls only from the {run.record.dialect} SDK")
+    if (run := live_tinker_run(server.runs, run_id, user)).record.client_kind != client_kind:
+        raise InvalidInput(f"run {run_id} takes calls only from the {run.record.client_kind} SDK")
     return run
 
 
@@ -60,6 +58,14 @@ def name_to_save(address: TinkerPath, server: Services) -> str:
     for part in (address.label, address.name):
         server.folders.checkpoint(address.run_id, part)  # Refuses a bad name.
     return address.name
+
+
+def use_checkpoint(address: TinkerPath, server: Services, user: str | None) -> Checkpoint:
+    """Find a checkpoint to sample. A snapshot that is in use does not expire."""
+    run, checkpoint = server.catalog.checkpoint(address, user)
+    if checkpoint.snapshot:
+        server.runs.checkpoints(run).renew_snapshot(address.name)
+    return checkpoint
 
 
 def run_to_load(

@@ -2,16 +2,13 @@
 
 import asyncio
 import secrets
-import time
 from pathlib import Path
-from typing import Any
 
 import pyrage
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 
-from arbor.api.services import Server, Services, User
-from arbor.api.tinker.checkpoints import CHECKPOINT, date
+from arbor.api.services import Server, Services
 from arbor.errors import NotFound, Unauthenticated
 from arbor.store.tinker_paths import TinkerPath
 
@@ -39,17 +36,6 @@ def _files(address: TinkerPath, server: Services, user: str | None) -> tuple[dic
         ".age" if recipients else "",
     )
     return {file.name + suffix: file for file in sorted(folder.glob("*")) if file.is_file()}, recipients
-
-
-@router.get(f"{CHECKPOINT}/external_weights_urls")
-async def make_links(
-    model_id: str, kind: str, label: str, request: Request, server: Server, user: User
-) -> dict[str, Any]:
-    urls = links_to(TinkerPath(model_id, kind, label), request, server, user)
-    return {
-        "urls": {name: url for name, (url, _) in urls.items()},
-        "expires": date(time.time() + LINK_SECONDS),
-    }
 
 
 def links_to(

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict
 
-from arbor.api.dialects import bare_model_name
+from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.messages import Name
 from arbor.api.services import Server, User
 from arbor.config.section import without_nulls

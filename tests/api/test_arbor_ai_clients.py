@@ -1,4 +1,4 @@
-"""Every generation of unmodified client, each in its own environment, against a real server."""
+"""DSPy 2.6's provider and arbor-ai's client, unmodified and each in its own environment."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ KEY = "alices-key"
 
 @pytest.fixture(scope="module")
 def server(server_type, tmp_path_factory):
-    # dspy 3.0.4 has no way of its own to ask for an adapter.
+    # arbor-ai's client drops the option `lora`.
     config = {"training": {"defaults": {"lora": True}}, "api_keys": {"alice": KEY}}
     with server_type(tmp_path_factory.mktemp("server"), config, KEY) as server:
         yield server
@@ -31,28 +31,23 @@ def model(server, dspy_model):
 
 
 @pytest.mark.parametrize(
-    ("environment", "optimizer", "adapter", "slash"),
+    ("environment", "optimizer", "adapter"),
     [
-        pytest.param("dspy-2.6.27", "GRPO", "chat", "", marks=pytest.mark.long),
-        ("dspy-3.0.3", "GRPO", "chat", "/"),
-        ("dspy-3.0.4", "GRPO", "chat", ""),
-        ("dspy-3.0.4", "GRPO", "unset", "/"),
-        ("arbor-ai-on-dspy-3.4.1", "ArborGRPO", "chat", "/"),
-        pytest.param("arbor-ai-on-dspy-3.4.1", "GRPO", "chat", "", marks=pytest.mark.long),
-        pytest.param("arbor-ai-on-dspy-3.5.1", "GRPO", "unset", "/", marks=pytest.mark.long),
+        ("dspy-2.6.27", "GRPO", "chat"),
+        ("arbor-ai-on-dspy-3.4.1", "ArborGRPO", "chat"),
+        ("arbor-ai-on-dspy-3.4.1", "GRPO", "unset"),
+        pytest.param("arbor-ai-on-dspy-3.5.1", "GRPO", "unset", marks=pytest.mark.long),
     ],
 )
-def test_the_client_trains_checkpoints_terminates_and_samples(
-    server, model, environment, optimizer, adapter, slash
-):
+def test_the_client_trains_checkpoints_terminates_and_samples(server, model, environment, optimizer, adapter):
     python = ENVIRONMENTS / environment / "bin" / "python"
     provider = "dspy" if environment.startswith("dspy") else "arbor-ai"
     command = [
         python,
         "-P",
-        TESTS / "old_client.py",
+        TESTS / "arbor_ai_client.py",
         # Their control calls send no key, so it goes in the URL.
-        server.url.replace("//", f"//alice:{KEY}@").rstrip("/") + slash,
+        server.url.replace("//", f"//alice:{KEY}@"),
         model,
         provider,
         optimizer,
@@ -71,17 +66,5 @@ def test_the_client_trains_checkpoints_terminates_and_samples(
     assert {"last", "final"} <= run.checkpoints.keys()
     weights = load_file(Path(run.checkpoints["final"], "adapter_model.safetensors"))
     assert any(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
-    mismatched = environment == "dspy-3.0.4" and adapter == "unset"
+    mismatched = environment == "arbor-ai-on-dspy-3.4.1" and adapter == "unset"
     assert any("dspy.configure" in warning for warning in run.warnings) == mismatched
-
-
-def test_the_oldest_tinker_sdk_trains_loads_in_place_and_samples(server, model):
-    python = ENVIRONMENTS / "tinker-0.38.0" / "bin" / "python"
-    command = [python, TESTS / "old_tinker.py", server.url, KEY, model]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr[-3000:]
-    report = json.loads(result.stdout.splitlines()[-1])
-    assert report["trained"] == [report["trained"][0]] * 3
-    assert report["sampled"] == pytest.approx(report["trained"][0], abs=1e-3)
-    assert (len(report["tokens"]), report["listed"]) == (6, True)
-    assert "another base model or adapter" in report["refusal"]

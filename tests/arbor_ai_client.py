@@ -1,6 +1,6 @@
-"""Trains through an unmodified old client, in that client's environment, and prints what it sent.
+"""Trains through an unmodified client of arbor-ai's server, in its environment, and prints what it sent.
 
-python old_client.py BASE_URL MODEL {dspy,arbor-ai} {GRPO,ArborGRPO} {chat,unset}
+python arbor_ai_client.py BASE_URL MODEL {dspy,arbor-ai} {GRPO,ArborGRPO} {chat,unset}
 """
 
 import importlib.util

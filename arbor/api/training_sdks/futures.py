@@ -3,27 +3,18 @@
 import asyncio
 import hashlib
 import logging
-import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi import Depends, Request
 
-from arbor.api.messages import Name
-from arbor.api.services import Server, Services, User
-from arbor.api.tinker import wire
-from arbor.api.tinker.bodies import Body
-from arbor.api.tinker.results import Result, result_of
-from arbor.errors import ArborError, Overloaded, ResultGone, ServerStopping, as_arbor_error
+from arbor.api.services import Services
+from arbor.errors import ArborError, Overloaded, ServerStopping, as_arbor_error
 from arbor.runs.journal import ended
 from arbor.runs.tinker.lookup import awaits_result, live_tinker_run
 from arbor.store.tinker_calls import CallFailure, TinkerResult
 
 log = logging.getLogger(__name__)
-
-router = APIRouter()
 
 # Tinker gives a poll 45 s and Loops 35 s. Both send the next at once.
 POLL_SECONDS = 30
@@ -32,12 +23,10 @@ _PAUSED_POLL_SECONDS = 5
 _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
 
+# JSON, or a protobuf message.
+Result = dict[str, Any] | bytes
 # None tells the client to ask again.
 Outcome = Result | CallFailure | None
-
-
-def call_id(model_id: str, number: int) -> str:
-    return f"{number}@{model_id}"
 
 
 def future_id(key: str) -> str:
@@ -89,31 +78,6 @@ async def _futures(request: Request) -> Futures:
 
 
 Pending = Annotated[Futures, Depends(_futures)]
-
-
-class Poll(Body):
-    request_id: Name
-
-
-@router.post("/retrieve_future")
-async def retrieve_future(body: Poll, server: Server, futures: Pending, user: User) -> Response:
-    queue = {"queue_state": "active"}
-    with suppress(TimeoutError):
-        async with asyncio.timeout(POLL_SECONDS):
-            if match := re.fullmatch(r"([0-9]{1,18})@(.+)", body.request_id):
-                stored = await result_of_call(server, match[2], int(match[1]), user, queue)
-                result = await asyncio.to_thread(result_of, stored, match[2]) if stored else None
-            else:
-                outcome = await futures.result(user, body.request_id)
-                result = result_of(outcome, "") if isinstance(outcome, CallFailure) else outcome
-            if result is None:
-                raise ResultGone("this request's result has expired, or was lost in a restart of the server")
-            return (
-                Response(result, media_type=wire.MEDIA_TYPE)
-                if isinstance(result, bytes)
-                else JSONResponse(result)
-            )
-    return JSONResponse(queue, 408)
 
 
 async def result_of_call(

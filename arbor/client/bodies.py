@@ -1,0 +1,100 @@
+"""Turning what users pass to the clients into the bodies of requests."""
+
+import os
+import re
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from arbor.client.connection import ApiRequest
+from arbor.client.samples import Sample, read_samples
+from arbor.protocol.feedback import Feedback
+
+Prompt = str | Sequence[Mapping[str, Any]]
+# A sample, its id or its response's, several of those, or an episode's name.
+Rollout = Sample | str | Sequence[Sample | str]
+Metrics = Mapping[str, float | None]
+# A number, named numbers, or more. None leaves its rollout out.
+Score = float | Mapping[str, float | None] | Feedback | None
+# A rollout and its reward, by a name for its task.
+Answers = Mapping[str, tuple[Rollout, float]]
+Json = dict[str, Any]
+
+_RESPONSE_ID = re.compile(r"(chatcmpl-|cmpl-|resp_|msg_)[0-9a-f]{32}(:\d+)?")
+
+
+def sampling(model: str, prompt: Prompt, episode: str | None, params: Json) -> ApiRequest[list[Sample]]:
+    body = {"model": located(model), "messages": _messages(prompt), "logprobs": True, **params}
+    return ApiRequest("POST", "chat/completions", read_samples, body, _in_episode(episode))
+
+
+def sampling_of_row(model: str, prompt: Prompt, episode: str | None, params: Json) -> ApiRequest[Json]:
+    body = {"model": model, "messages": _messages(prompt), "is_text": isinstance(prompt, str), **params}
+    return ApiRequest("POST", "rows/completions", dict, body, _in_episode(episode))
+
+
+def batch(rollouts: Sequence[Rollout], rewards: Sequence[Score] | None) -> list[Json]:
+    rewards = [Feedback()] * len(rollouts) if rewards is None else rewards
+    if len(rollouts) != len(rewards):
+        raise ValueError(f"there are {len(rollouts)} rollouts but {len(rewards)} rewards")
+    pairs = zip(rollouts, rewards, strict=True)
+    items = [source(rollout) | item_fields(reward) for rollout, reward in pairs if reward is not None]
+    if rewards and not items:
+        raise ValueError("every reward is None, which leaves nothing to post")
+    return items
+
+
+def item_fields(score: Score) -> dict[str, Any]:
+    """As plain Python values, whatever arrays or tensors held the numbers."""
+    feedback = score if isinstance(score, Feedback) else Feedback(score)
+    reward = feedback.reward
+    try:
+        converted = {
+            "reward": _floats(reward) if isinstance(reward, Mapping | None) else float(reward),
+            "call_rewards": _floats(feedback.call_rewards),
+            "advantage": _floats(feedback.advantage),
+        }
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{score!r:.200} is no reward ({error}). A reward is a number or a dict of named numbers, "
+            "and call_rewards, an advantage or a hint go in an arbor.Feedback"
+        ) from None
+    fields = converted | {"hint": feedback.hint, "metadata": feedback.metadata and dict(feedback.metadata)}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _floats(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): None if each is None else float(each) for name, each in value.items()}
+    if isinstance(value := value.tolist() if hasattr(value, "tolist") else value, list | tuple):
+        return list(map(float, value))
+    return None if value is None else float(value)
+
+
+def numbers(metrics: Metrics | None) -> dict[str, float]:
+    return {name: float(value) for name, value in (metrics or {}).items() if value is not None}
+
+
+def located(model: str | os.PathLike[str]) -> str:
+    """A folder's name must mean the same to the server, whose working directory may be another."""
+    return os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)  # noqa: PTH100, PTH112
+
+
+def _messages(prompt: Prompt) -> list[Mapping[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def _in_episode(name: str | None) -> dict[str, str]:
+    return {} if name is None else {"X-Arbor-Episode": episode_name(name)}
+
+
+def episode_name(name: str) -> str:
+    return quote(name, safe=string.punctuation)
+
+
+def source(rollout: Rollout) -> dict[str, Any]:
+    if isinstance(rollout, str) and not _RESPONSE_ID.fullmatch(rollout):
+        return {"episode": episode_name(rollout), "may_be_empty": True}
+    samples = [rollout] if isinstance(rollout, Sample | str) else rollout
+    return {"sample_ids": [each if isinstance(each, str) else each.id for each in samples]}

@@ -1,0 +1,208 @@
+"""A client's handle on a run."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+from urllib.parse import quote, urlencode
+
+import msgspec
+
+from arbor.client import bodies
+from arbor.client.bodies import Answers, Json, Metrics, Prompt, Rollout, Score
+from arbor.client.connection import ApiRequest
+from arbor.client.holding import Hold, what_stopped
+from arbor.client.operations import Asynchronous, Blocking, operation
+from arbor.client.samples import Sample
+from arbor.errors import ArborError, InvalidInput, NotFound
+from arbor.protocol.episodes import ClosedEpisode
+from arbor.protocol.feedback import Receipt
+from arbor.protocol.run_state import RunState
+
+
+def read_state(reply: Json) -> RunState:
+    return msgspec.convert(reply, RunState)
+
+
+class _RunOperations:
+    def __init__(self, client: Any, state: RunState, holder: str | None = None) -> None:
+        """`client` is a `Client` or an `AsyncClient`. With a `holder` id, this object holds the run."""
+        self._client, self._send = client, client._send
+        self.job_id = state.job_id
+        self.model = state.current_model
+        self._holder = holder
+        self._hold = Hold(client._connection, self.job_id, holder, user=self) if holder else None
+        self._route = f"runs/{quote(self.job_id, safe='')}"
+
+    @operation
+    def sample(
+        self, /, prompt: Prompt, *, episode: str | None = None, **params: Any
+    ) -> ApiRequest[list[Sample]]:
+        return bodies.sampling(self.model, prompt, episode, params)
+
+    @operation
+    def step(
+        self,
+        rollouts: Sequence[Rollout],
+        rewards: Sequence[Score] | None = None,
+        *,
+        metrics: Metrics | None = None,
+    ) -> ApiRequest[Receipt]:
+        """Post one group. A rollout whose reward is None is left out. A teacher needs no `rewards`."""
+        return self._step(rollouts, rewards, metrics)
+
+    @operation
+    def status(self) -> ApiRequest[RunState]:
+        return ApiRequest("GET", self._route, read_state)
+
+    @operation
+    def episode(self, /, name: str, **flags: bool) -> ApiRequest[list[Json]]:
+        """The episode's calls so far. `flags` are the HTTP route's, such as `as_messages`."""
+        return ApiRequest(
+            "GET", f"{self._episode_route(name)}?{urlencode(flags)}", lambda reply: reply["data"]
+        )
+
+    @operation
+    def open_episode(self, name: str) -> ApiRequest[str]:
+        """Returns an API key that can only sample at the episode's address, until it is closed or posted."""
+        query = urlencode({"holder": self._holder} if self._holder else {})
+        return ApiRequest("POST", f"{self._episode_route(name)}/open?{query}", lambda reply: reply["api_key"])
+
+    @operation
+    def close_episode(self, name: str) -> ApiRequest[ClosedEpisode]:
+        """Refuse the episode's later calls. It can still be posted."""
+        route = f"{self._episode_route(name)}/close"
+        return ApiRequest("POST", route, lambda reply: msgspec.convert(reply, ClosedEpisode))
+
+    @operation
+    def add_evaluation(
+        self,
+        policy_version: int,
+        metrics: Metrics,
+        answers: Answers | None = None,
+        *,
+        series: str | None = None,
+    ) -> ApiRequest[None]:
+        """`answers` maps a name for each task to a rollout and its reward, by which versions are compared."""
+        items = [
+            {"task": task, "reward": float(reward)} | bodies.source(rollout)
+            for task, (rollout, reward) in (answers or {}).items()
+        ]
+        body = {"policy_version": policy_version, "metrics": bodies.numbers(metrics), "answers": items}
+        return ApiRequest("POST", f"{self._route}/evaluations", lambda _: None, body | {"series": series})
+
+    @operation
+    def evaluations(self) -> ApiRequest[dict[int, dict[str, float]]]:
+        """The metrics of each evaluated policy version."""
+        route = f"{self._route}/evaluations"
+        return ApiRequest(
+            "GET", route, lambda reply: {each["policy_version"]: each["metrics"] for each in reply["data"]}
+        )
+
+    @operation
+    def update_model(self) -> ApiRequest[RunState]:
+        """Wait until every group posted so far is trained and served."""
+        return self._command("update_model")
+
+    @operation
+    def checkpoint(
+        self, name: str, metadata: Mapping[str, Any] | None = None, *, copy_of: str | None = None
+    ) -> ApiRequest[str]:
+        """Save the weights after the steps closed so far, or copy another checkpoint. Returns its folder."""
+        body = self._body(checkpoint_name=name, metadata=dict(metadata or {}), copy_of=copy_of)
+        return ApiRequest("POST", "fine_tuning/grpo/checkpoint", lambda reply: reply["path"], body)
+
+    @operation
+    def terminate(self) -> ApiRequest[RunState]:
+        """Train what is left, save the checkpoint `final` and free the trainer. Sampling goes on working."""
+        return self._command("terminate")
+
+    @operation
+    def cancel(self) -> ApiRequest[RunState]:
+        """End the run at once, without a checkpoint."""
+        return self._command("cancel")
+
+    @operation
+    def delete(self) -> ApiRequest[int]:
+        """Delete a run that has ended, with all that is stored of it. Returns the bytes freed."""
+        return ApiRequest("DELETE", self._route, lambda reply: reply["freed_bytes"])
+
+    @operation
+    def delete_checkpoint(self, name: str) -> ApiRequest[int]:
+        """Returns the bytes freed."""
+        # A URL drops a name of only dots, which would leave the address of the whole run.
+        if not name.strip("."):
+            raise InvalidInput(f"{name!r} is not a checkpoint's name")
+        route = f"{self._route}/checkpoints/{quote(name, safe='')}"
+        return ApiRequest("DELETE", route, lambda reply: reply["freed_bytes"])
+
+    @operation
+    def _list(self, what: str) -> ApiRequest[list[Json]]:
+        """The run's `checkpoints` or `evaluations`, with all their fields."""
+        return ApiRequest("GET", f"{self._route}/{what}", lambda reply: reply["data"])
+
+    def _step(
+        self,
+        rollouts: Sequence[Rollout],
+        rewards: Sequence[Score] | None,
+        metrics: Metrics | None,
+        **more: Any,
+    ) -> ApiRequest[Receipt]:
+        body = self._body(batch=bodies.batch(rollouts, rewards), metrics=bodies.numbers(metrics), **more)
+        return ApiRequest(
+            "POST", "fine_tuning/grpo/step", lambda reply: msgspec.convert(reply["receipt"], Receipt), body
+        )
+
+    def _command(self, name: str, error: BaseException | None = None) -> ApiRequest[RunState]:
+        """With the `error` that ended the script, a terminated or cancelled run shows as interrupted."""
+        cause = {"client_error": stopped} if (stopped := what_stopped(error)) else {}
+        return ApiRequest("POST", f"fine_tuning/grpo/{name}", read_state, self._body(**cause))
+
+    def _body(self, **fields: Any) -> Json:
+        return {"job_id": self.job_id, "holder": self._holder, **fields}
+
+    def _episode_route(self, name: str) -> str:
+        return f"{self._route}/episodes/{quote(bodies.episode_name(name), safe='')}"
+
+
+def _was_given_up(state: RunState) -> bool:
+    return state.ended_at is not None and state.state in ("cancelled", "interrupted")
+
+
+@contextmanager
+def _ending_block(error: BaseException | None) -> Iterator[None]:
+    """A failure to terminate must not hide the block's own error, and the block may have deleted the run."""
+    try:
+        yield
+    except ArborError as refusal:
+        if error is None and refusal.code != NotFound.code:
+            raise
+
+
+class Run(_RunOperations, Blocking):
+    """A GRPO run. Leaving a `with` block terminates it, even after an error, to save what was learned."""
+
+    def sample_many(self, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
+        return list(self._client.sample_many(self.model, prompts, **params))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with _ending_block(error):
+            if not _was_given_up(self.status()):
+                self._send(self._command("terminate", error))
+
+
+class AsyncRun(_RunOperations, Asynchronous):
+    """`Run` for asyncio."""
+
+    async def sample_many(self, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
+        return list(await self._client.sample_many(self.model, prompts, **params))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with _ending_block(error):
+            if not _was_given_up(await self.status()):
+                await self._send(self._command("terminate", error))

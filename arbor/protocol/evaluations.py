@@ -1,0 +1,46 @@
+"""What clients measure of a run's policy versions, and which version is the best."""
+
+from msgspec import Struct
+
+# The metrics by which evaluations are ranked, in the order of preference. For each, higher is better.
+_SCORES = ("score", "accuracy", "reward")
+
+
+class Evaluation(Struct, frozen=True):
+    """What a client measured of one policy version."""
+
+    policy_version: int
+    created_at: float
+    metrics: dict[str, float]
+    # How many tasks' answers are kept with the evaluation.
+    answers: int = 0
+    # The client's name for its way of measuring. Scores of different series are never compared.
+    series: str | None = None
+
+    def is_joined_by(self, series: str | None) -> bool:
+        """Whether new metrics of `series` add to this evaluation, rather than replace it."""
+        return series in (None, self.series)
+
+
+class BestEvaluation(Struct, frozen=True):
+    policy_version: int
+    metric: str
+    value: float
+
+
+def best_version(scores: dict[int, float]) -> int:
+    """The policy version with the highest score. Among equal scores, the latest version is the best."""
+    return max(scores, key=lambda version: (scores[version], version))
+
+
+def best_of(evaluations: list[Evaluation]) -> BestEvaluation | None:
+    """The best evaluation within the series that was scored most recently."""
+    scored = [each for each in evaluations if each.metrics.keys() & set(_SCORES)]
+    series = max(scored, key=lambda each: each.created_at).series if scored else None
+    comparable = [each for each in scored if each.series == series]
+    for metric in _SCORES:
+        scores = {each.policy_version: each.metrics[metric] for each in comparable if metric in each.metrics}
+        if scores:
+            version = best_version(scores)
+            return BestEvaluation(version, metric, scores[version])
+    return None

@@ -1,0 +1,54 @@
+"""What a client says of its rollouts, and what the server answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from arbor.errors import InvalidInput
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What is said of a rollout, where one number is not enough. docs/rewards.md describes the fields."""
+
+    reward: float | Mapping[str, float | None] | None = None
+    _: KW_ONLY
+    # A reward for each of the rollout's calls to the model, or for some calls by their ids.
+    call_rewards: Sequence[float] | Mapping[str, float] | None = None
+    # An advantage to train on as it is: one for all the rollout's calls, or one for each.
+    advantage: float | Sequence[float] | None = None
+    # Text that only the teacher sees.
+    hint: str | None = None
+    metadata: Mapping[str, Any] | None = None
+
+
+def weighted_sum(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
+    """A rollout's reward from its named rewards, or None if none counts. A weight defaults to 1."""
+    # A weight without a reward is usual, and so is the reverse. Both together suggest a misspelling.
+    if (missing := weights.keys() - rewards.keys()) and (unweighted := rewards.keys() - weights.keys()):
+        raise InvalidInput(
+            f"reward: it has {min(unweighted)!r} but not {min(missing)!r}, and reward_weights has the "
+            "reverse. If neither is misspelt, give None or null for a reward that does not apply"
+        )
+    parts = [
+        weights.get(name, 1) * reward
+        for name, reward in rewards.items()
+        if reward is not None and weights.get(name) != 0
+    ]
+    return sum(parts) if parts else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """What became of a posted group."""
+
+    group_id: str
+    outcome: Literal["queued", "skipped", "duplicate"]
+    reason: str | None
+    # How many rollouts train on the very tokens that were sampled, and how many on posted text.
+    exact: int = 0
+    retokenized: int = 0
+    # How many rollouts were left out for being older than the run's `max_sample_age`.
+    stale: int = 0
+    # How many episodes were left out for having no calls.
+    empty: int = 0
