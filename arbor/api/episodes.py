@@ -42,7 +42,7 @@ async def _address(request: Request, server: Server, user: User) -> Address | No
     return Address(run.id, _EpisodeName.parse({"episode": request.path_params["episode"]}).episode)
 
 
-# None for a request to a plain route.
+# The run and episode in a request's URL, or None for a request to a plain `/v1` route.
 EpisodeAddress = Annotated[Address | None, Depends(_address)]
 
 

@@ -35,13 +35,14 @@ async def report(request: Request, error: Exception) -> JSONResponse:
     body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": None, "code": code}}
     if request.scope["path"].endswith(("/v1/messages", "/v1/messages/count_tokens")):
         body = anthropic_error(status, message)
-    # The openai SDK would repeat any 409 or 5xx, and mostly get the same answer.
+    # OpenAI's SDK would retry every 409 and 5xx, so this header names the statuses that are worth it.
     headers = {"x-should-retry": "true" if status in (429, 503) else "false"}
     if status == 401:
         headers["WWW-Authenticate"] = 'Basic realm="Arbor"'
     if request.scope["path"].startswith("/v1/loops/"):
         body["detail"] = message
-        # The SDK repeats a 400 or a 404 for an hour without these. Of busy servers, it waits only for a 502.
+        # Without these headers, the Loops SDK retries a 400 or a 404 for an hour. It waits for a busy server
+        # only if the status is 502.
         headers |= {"X-Baseten-Error-Source": "06", "X-Baseten-Error-Code": code}
         status = 502 if status in (429, 503) else status
     return JSONResponse(body, status, headers)

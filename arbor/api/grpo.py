@@ -32,7 +32,7 @@ Json = dict[str, Any]
 
 
 class Initialize(BaseModel):
-    """The other keys are the run's options."""
+    """The body that starts a run. Any key that is not listed here is one of the run's options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -45,7 +45,7 @@ class Initialize(BaseModel):
 
 class RunRequest(Section):
     job_id: Name | None = None
-    # The client's id, if it holds the run. It is refused if another has taken its place.
+    # The id of the client that holds the run. The request is refused if another has taken it over.
     holder: Name | None = None
 
     def record(self, server: Services, user: str | None) -> RunRecord:
@@ -65,7 +65,7 @@ class Step(RunRequest):
     update_inference_model: bool | None = None
 
     def usable_metrics(self) -> tuple[dict[str, float], list[str]]:
-        """Those that can be kept, and a warning if there are others."""
+        """The posted metrics that can be stored, and a warning if others had to be dropped."""
         posted = without_nulls(self.metrics)
         usable = {
             name: float(value)
@@ -127,7 +127,7 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
     # arbor-ai's clients never retry, so refusing one for a full queue would lose its round.
     waits_for_room = record.client_kind in ARBOR_AI_CLIENTS
     posted = PostedGroup(rollouts, retry_keys, waits_for_room, *body.usable_metrics(), body.run_metadata)
-    # A repeat is told that it was accepted, even after the run's end.
+    # A retried post gets its receipt even after the run has ended.
     receipt = receipt_for_repeat(server.database.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
     return await _answer(record.id, server, user) | {"receipt": asdict(receipt)}

@@ -14,7 +14,7 @@ MAX_HINT_CHARACTERS = 2**18
 
 
 def _by_form(forms: dict[type, Any]) -> BeforeValidator:
-    """A plain union's refusal would speak of each of its forms. Any other value is taken for the first."""
+    """Validates a value as the form for its type, since a union's error would list all its forms."""
     readers = {kind: TypeAdapter(form) for kind, form in forms.items()}
     return BeforeValidator(
         lambda value: readers.get(type(value), readers[next(iter(forms))]).validate_python(value)

@@ -14,7 +14,7 @@ _LARGE_BYTES = 2**16
 
 
 class _ParsedRequest(Request):
-    """Given an instance of its body's model, FastAPI does not check it again."""
+    """A request whose body is parsed already. FastAPI does not validate an instance of its model again."""
 
     def __init__(self, request: Request, content: bytes, parsed: BaseModel) -> None:
         super().__init__(request.scope, request.receive)
@@ -28,7 +28,7 @@ class _ParsedRequest(Request):
 
 
 class LargeBodyRoute(APIRoute):
-    """For routes whose body, if they have one, is one pydantic model."""
+    """A route that parses a large body in a thread. Its body, if any, must be one pydantic model."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -45,9 +45,9 @@ class LargeBodyRoute(APIRoute):
 
 
 def _parse(content: bytes, model: type[BaseModel]) -> BaseModel | None:
-    """None for what is not JSON, which FastAPI has words for."""
+    """Parse and validate a body. Returns None for invalid JSON, so that FastAPI reports that itself."""
     try:
-        # Python switches threads only in Python code, which the hook gives it after each object.
+        # The hook does nothing but run Python code, which lets other threads run during a long parse.
         return model.model_validate(json.loads(content, object_hook=lambda fields: fields))
     except ValidationError as error:
         problems = error.errors(include_input=False)

@@ -16,7 +16,7 @@ from arbor.runs.grpo.lookup import live_grpo_run
 
 
 class StepRoute(LargeBodyRoute):
-    """A route of its own, since a body that fails its validation never reaches the route's function."""
+    """Ends a refused group's episodes, even if its body fails validation and never reaches the handler."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

@@ -19,7 +19,7 @@ router = APIRouter(route_class=LargeBodyRoute)
 
 
 class RowBody(ChatBody):
-    # Whether the row's prompt is text, which `messages` then holds as the user's.
+    # Whether the row's prompt is plain text. That text is then sent as the user's only message.
     is_text: bool = False
 
 
@@ -49,7 +49,8 @@ class _RowWriter(ChatWriter):
         return {"index": delta.index, "completion": self._completion(delta), "token_ids": tokens}
 
     def _completion(self, delta: ChoiceDelta) -> Any:
-        """TRL parses a reply only where there are tools, or the tokenizer says how."""
+        """The completion as TRL gives it to rewards: parsed only with tools or a tokenizer's response schema.
+        """
         tokenizer = delta.chat.tokenizer
         is_parsed = self._has_tools or any(
             getattr(tokenizer, name, None) for name in ("response_template", "response_schema")

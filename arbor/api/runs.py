@@ -20,7 +20,8 @@ Number = Annotated[int, Query(ge=0, lt=2**63)]
 
 
 def quick_json(value: object) -> Response:
-    """For long answers: FastAPI's own encoding would hold the server up for a second."""
+    """A JSON response through msgspec. FastAPI's encoder would block the server for a second on a long one.
+    """
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 

@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The server's shared objects, and the request's user, as dependencies of the routes."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -47,6 +47,6 @@ async def _user(request: Request) -> str | None:
 
 
 Server = Annotated[Services, Depends(_services)]
-# None on a server without keys.
+# The name of the request's user, or None on a server without keys.
 User = Annotated[str | None, Depends(_user)]
 RetryKey = Annotated[Name | None, Header(alias="Idempotency-Key")]

@@ -16,7 +16,7 @@ class TracingMiddleware:
         self._app, self._propagator = app, TraceContextTextMapPropagator()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The dashboard and health checks ask all the time, and start no work.
+        # Untraced GET requests get no span, since the dashboard and health checks make them all the time.
         if scope["type"] != "http" or (
             scope["method"] != "POST" and "traceparent" not in Headers(scope=scope)
         ):

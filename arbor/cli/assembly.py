@@ -30,7 +30,7 @@ from arbor.store.disk_usage import DiskUsage
 from arbor.store.mailbox import Mailbox
 from arbor.store.storage import Storage
 
-# For work beside the event loop. There are many, so that short work does not queue behind long work.
+# The size of the server's thread pool. It is large, so that short work never queues behind long work.
 _THREADS = 32
 
 
@@ -86,6 +86,6 @@ async def assembled(
         )
     finally:
         housekeeping.stop()
-        # Runs go first, or they would take the end of their workers for a failure.
+        # Runs are closed before their workers, whose end they would otherwise take for a failure.
         await runs.close()
         await asyncio.gather(policies.close(), trackers.close())

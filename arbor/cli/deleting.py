@@ -92,7 +92,7 @@ def delete(
 
 
 def _ids_of(wanted: list[str], runs: Sequence[RunState | RunRecord]) -> list[str]:
-    """Newest first, as `runs` are, since a run may be built on an older one."""
+    """The ids of the runs that the user named, newest first, since a run may be built on an older one."""
     ids = [run.job_id if isinstance(run, RunState) else run.id for run in runs]
     chosen = set()
     for text in wanted:

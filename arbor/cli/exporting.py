@@ -27,7 +27,7 @@ _TRIES, _PAUSE_SECONDS = 20, 0.05
 
 def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
     if not ((folder := local_folder(source)) and (folder / MANIFEST_FILE).is_file()):
-        time.sleep(_PAUSE_SECONDS)  # A checkpoint is missing between the two renames that replace it.
+        time.sleep(_PAUSE_SECONDS)  # The folder may be missing for a moment while it is saved again.
         folder = local_folder(source)
     is_path = folder or source.startswith(("/", "~", "."))
     if name and (is_path or source.startswith(SCHEMES)):
@@ -58,7 +58,7 @@ def _result_of(run: RunRecord, stored: StoredRuns) -> str:
 
 
 def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType) -> str:
-    """The destination appears whole or not at all. Returns what it holds, in words."""
+    """Export a checkpoint, whole or not at all. Returns a description, such as "an adapter", for the user."""
     try:
         destination = destination.expanduser().resolve()
         if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
@@ -74,7 +74,7 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
                 _write_whole_model(copy, folder, whole, dtype)
             result = copy if as_adapter else whole
             set_sampling(result, manifest.options if manifest else {})
-            # safetensors makes them readable by their owner alone.
+            # safetensors makes its files readable by their owner alone, so they get the folder's permissions.
             for file in result.glob("*.safetensors"):
                 file.chmod(result.stat().st_mode & 0o666)
             result.rename(destination)
@@ -84,7 +84,7 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
 
 
 def _copy_of_one_save(folder: Path, copy: Path) -> Path:
-    """Without the optimizer. A live run may save the checkpoint again at any moment."""
+    """Copy a checkpoint without its optimizer. If a live run saves it again meanwhile, copy it anew."""
     for _ in range(_TRIES):
         before = Folder.at(folder)
         with suppress(FileNotFoundError, shutil.Error):
@@ -119,7 +119,7 @@ def _write_whole_model(copy: Path, original: Path, destination: Path, dtype: DTy
 
 
 def _base_of_full_weights(weights: Weights, original: Path) -> Model | None:
-    """With the checkpoint's template. None if it is gone, which full weights can do without."""
+    """A full-weights checkpoint's base model, with the checkpoint's template. None if that model is gone."""
     manifest, chat = read_manifest(weights.model.folder.path), weights.model.chat
     with suppress(ArborError):
         if manifest:

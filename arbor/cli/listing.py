@@ -35,7 +35,8 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
         states = list(map(stored.state, stored.records))
         with console.capture() as table:
             console.print(_table(states) if states else f"There are no runs in {storage}")
-        print(*map(str.rstrip, table.get().splitlines()), sep="\n")  # Padding would wrap on a terminal.
+        # Trailing spaces would wrap on a terminal.
+        print(*map(str.rstrip, table.get().splitlines()), sep="\n")
 
 
 def _table(states: list[State]) -> Table:
@@ -53,7 +54,7 @@ def _table(states: list[State]) -> Table:
         pad_edge=False,
     )
     options = [_flat(state["options"]) for state in states]
-    # Kinds have different defaults, so a run is compared with those of its own.
+    # Each kind of run has its own defaults, so options are compared only among runs of one kind.
     values = [
         ((state["kind"], name), value)
         for state, own in zip(states, options, strict=True)
@@ -62,7 +63,7 @@ def _table(states: list[State]) -> Table:
     last = dict(values)
     differing = {
         key for key, value in values if value != last[key] and key[1] != "suffix"
-    }  # That is in the id.
+    }  # The suffix is not listed, since it is in the run's id.
     for state, own in zip(states, options, strict=True):
         metrics, best = state["metrics"], state["best_evaluation"]
         table.add_row(
@@ -133,7 +134,7 @@ def _flat(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(value: object) -> str:
-    """As `arbor train --option` takes it. A long one, such as a template, is cut."""
+    """An option's value as `arbor train --option` takes it. A long value, such as a template, is cut."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     text = (
         value

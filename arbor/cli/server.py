@@ -34,14 +34,14 @@ _CLEAN_UP_SECONDS = 8
 def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hardware] | None) -> None:
     """`hardware` describes this machine. It is None on a Ray cluster, whose nodes describe themselves."""
     configure_logging()
-    # Every sample in flight is a socket. Children inherit the limit.
+    # Raise the limit on open files, since every sample in flight is a socket. Children inherit it.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if sys.platform == "linux" else 10240
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
     config.share_hub_cache()
     with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
-        import_transformers()  # Now, while the hardware is probed, rather than for the first request.
+        import_transformers()  # Imported while the hardware is probed, so that no request waits for it.
         layout, sites = _take_devices(config, storage, hardware)
         take_over_libraries_logs()
         with exporting_spans():
@@ -91,7 +91,7 @@ async def _serve(
             storage.announce(_url_of(listener))
             await _answer_requests(services, listener, host)
         finally:
-            # If anything holds the exit up, such as a download, this ends it. Guards then end the children.
+            # The alarm kills the server if something, such as a download, holds up its exit.
             signal.alarm(_CLEAN_UP_SECONDS)
 
 
@@ -102,7 +102,7 @@ def _url_of(listener: socket.socket) -> str:
 
 async def _answer_requests(services: Services, listener: socket.socket, host: str) -> None:
     server = http_server(services, host)
-    # Once it has stopped, uvicorn raises the signal again, which must not cut the clean-up short.
+    # uvicorn raises the signal again after it has stopped. This handler keeps that from killing the clean-up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
 

@@ -12,12 +12,12 @@ from arbor.client.samples import Sample, read_samples
 from arbor.protocol.feedback import Feedback
 
 Prompt = str | Sequence[Mapping[str, Any]]
-# A sample, its id or its response's, several of those, or an episode's name.
+# How a rollout is named: by a sample, a sample's or response's id, several of those, or an episode.
 Rollout = Sample | str | Sequence[Sample | str]
 Metrics = Mapping[str, float | None]
-# A number, named numbers, or more. None leaves its rollout out.
+# A rollout's score: a number, named numbers or a `Feedback`. None leaves the rollout out.
 Score = float | Mapping[str, float | None] | Feedback | None
-# A rollout and its reward, by a name for its task.
+# An evaluation's answers: for each task's name, a rollout and its reward.
 Answers = Mapping[str, tuple[Rollout, float]]
 Json = dict[str, Any]
 
@@ -46,7 +46,7 @@ def batch(rollouts: Sequence[Rollout], rewards: Sequence[Score] | None) -> list[
 
 
 def item_fields(score: Score) -> dict[str, Any]:
-    """As plain Python values, whatever arrays or tensors held the numbers."""
+    """A score as the fields of a posted item, in plain Python numbers even if it held arrays or tensors."""
     feedback = score if isinstance(score, Feedback) else Feedback(score)
     reward = feedback.reward
     try:
@@ -77,7 +77,7 @@ def numbers(metrics: Metrics | None) -> dict[str, float]:
 
 
 def located(model: str | os.PathLike[str]) -> str:
-    """A folder's name must mean the same to the server, whose working directory may be another."""
+    """Make a local folder's path absolute, since the server may have another working directory."""
     return os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)  # noqa: PTH100, PTH112
 
 

@@ -18,15 +18,15 @@ T = TypeVar("T")
 
 CONCURRENT_REQUESTS = 128
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
-# From a proxy in front of the server, and from the server as it stops.
+# The statuses that a restarting server gives, or a proxy in front of it.
 _RESTARTING = (502, 503)
-# Making one takes longer than most requests.
+# The TLS context is made once, since making it takes longer than most requests.
 _tls_settings = cache(httpx.create_ssl_context)
 
 
 @dataclass(frozen=True)
 class ApiRequest(Generic[T]):
-    """A request and the way to read its answer, so that both clients can make it."""
+    """A request to the server and the way to read its answer. Both clients can send one."""
 
     method: str
     route: str
@@ -35,7 +35,7 @@ class ApiRequest(Generic[T]):
     headers: dict[str, str] = field(default_factory=dict)
 
     def arguments(self) -> dict[str, Any]:
-        # Unlike httpx's own encoding this lets NaN through, for the server to say where it is.
+        # `json.dumps` lets NaN through, unlike httpx's encoder, so that the server can name the field.
         as_is = self.body is None or isinstance(self.body, bytes)
         return {
             "method": self.method,
@@ -80,7 +80,7 @@ class Connection:
             "auth": self._auth,
             "headers": {"Content-Type": "application/json"} | ({"X-API-Key": self._key} if self._key else {}),
             "verify": _tls_settings(),
-            # The server puts a deadline on all that it waits for.
+            # Requests have no read timeout, since the server puts a deadline on all that it waits for.
             "timeout": httpx.Timeout(None, connect=30),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=CONCURRENT_REQUESTS),
         }

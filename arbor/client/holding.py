@@ -13,7 +13,7 @@ import httpx
 from arbor.client.connection import Connection
 
 _BEAT_SECONDS, _REQUEST_SECONDS, _RELEASE_SECONDS = 1, 10, 0.5
-# The run has ended, is gone, or is held by another client.
+# The statuses that stop the heartbeats: the run has ended, is deleted, or is held by another client.
 _OVER = (404, 409)
 _PROCESS = uuid.uuid4().hex
 
@@ -23,7 +23,7 @@ def id_of_this_process() -> str:
 
 
 def what_stopped(error: BaseException | None) -> str | None:
-    """None if the script did not fail."""
+    """The exception that stopped a script, in words, or None if the script did not fail."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return None
     return f"{type(error).__name__}: {error}".removesuffix(": ")[:500].encode(errors="replace").decode()
@@ -31,7 +31,7 @@ def what_stopped(error: BaseException | None) -> str | None:
 
 class Hold:
     def __init__(self, connection: Connection, job_id: str, holder: str, user: object) -> None:
-        """It lasts until `release`, or for as long as `user` exists."""
+        """Sends heartbeats for a run until `release` is called, or the object `user` is garbage."""
         self._route = f"runs/{quote(job_id, safe='')}/holder/{holder}"
         self._released = threading.Event()
         self._cause: str | None = None
@@ -40,7 +40,7 @@ class Hold:
         weakref.finalize(user, self._let_go)
 
     def release(self, error: BaseException | None) -> None:
-        """With an error, the run is shown as interrupted."""
+        """Stop the heartbeats. With an `error`, the server shows the run as interrupted."""
         if not self._released.is_set():
             self._cause = what_stopped(error)
             self._released.set()
@@ -48,7 +48,7 @@ class Hold:
                 self._thread.join(_RELEASE_SECONDS)
 
     def _let_go(self) -> None:
-        """When Python exits, it has noted the exception that ended the script, if one did."""
+        """Release the run. At Python's exit, `sys.last_value` has any exception that ended the script."""
         self.release(None if threading.main_thread().is_alive() else getattr(sys, "last_value", None))
 
     def _beat(self, connection: Connection) -> None:

@@ -14,14 +14,14 @@ from arbor.errors import InvalidInput, JudgeFailed
 from arbor.protocol.feedback import Feedback
 
 Message = Mapping[str, Any]
-# A text stands for one message: the user's in a prompt, and the assistant's in a completion.
+# A prompt or completion. Plain text is one message: the user's or the assistant's.
 Messages = str | Sequence[Message]
 
 _HIGHEST_SCORE = 10
 _MAX_QUOTE_CHARACTERS = 60
 _MAX_REASON_CHARACTERS = 400
 _PAUSES_SECONDS = (1, 4)
-# What a judge's tokenizer could take for the end of a message, such as <|im_end|> or [/INST].
+# Matches the start of a special token such as <|im_end|> or [/INST], which a rollout must not inject.
 _TAG_OPENING = re.compile(r"<(?=[|\uff5c]|/?[\w:]+\|?>)|\[(?=/?[A-Z_]+\])")
 
 _INSTRUCTIONS = """\
@@ -62,7 +62,7 @@ class Judge:
         self.__name__, self._url = name, url.copy_with(path=url.path.rstrip("/") + "/chat/completions")
         self._instructions = _INSTRUCTIONS.format(highest=_HIGHEST_SCORE, rubric=rubric.strip())
         self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-        # As text, they are part of what tells one way of measuring a score from another.
+        # The parameters are kept as JSON text, so that changing them counts as changing the reward's code.
         self._params, self._timeout = json.dumps({"model": model, **params}), timeout
 
     async def __call__(
@@ -101,7 +101,7 @@ class Judge:
             time.sleep(pauses.pop(0))
 
     def _reply(self, content: str) -> str:
-        """Raises ValueError or httpx's errors for what another try may mend."""
+        """The judge model's reply. ValueError and httpx's errors mean that another try may succeed."""
         headers = self._headers | {"Content-Type": "application/json"}
         response = httpx.post(self._url, content=content, headers=headers, timeout=self._timeout)
         problem = f"its server answered {response.status_code}: {response.text[:500]}"
@@ -141,7 +141,7 @@ def _all_equal(messages: Sequence[Message]) -> bool:
 
 
 def _format(numbers: list[str]) -> dict[str, Any]:
-    """A server that follows it cannot miss an attempt. The score comes last, so as to use the rest."""
+    """The JSON schema for the judge's reply: every attempt, each with its reason before its score."""
     score = {"type": "integer", "enum": list(range(_HIGHEST_SCORE + 1))}
     # Without the quote, a small model loses track of which attempt it is scoring.
     quote, reason = _text(_MAX_QUOTE_CHARACTERS), _text(_MAX_REASON_CHARACTERS)
@@ -151,7 +151,7 @@ def _format(numbers: list[str]) -> dict[str, Any]:
 
 
 def _text(max_characters: int) -> dict[str, Any]:
-    """A small model may never end a text. OpenAI's strict mode takes a pattern, but no maxLength."""
+    """A schema for text of bounded length, as a pattern, since OpenAI's strict mode has no maxLength."""
     return {"type": "string", "pattern": f"^.{{0,{max_characters}}}$"}
 
 

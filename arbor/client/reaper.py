@@ -1,6 +1,7 @@
-"""Kills its parent if Ctrl-C has no effect there: `PRESSES SIGNAL...`. It imports nothing of Arbor.
+"""A process that kills its parent script if Ctrl-C has no effect there. It imports nothing of Arbor.
 
-Its input gets the number of each signal that the parent receives, even while no Python code can run there.
+Its standard input gets the number of each signal that the parent receives, even while no Python code can run
+there. Its arguments are how many signals to wait for, and which signals count.
 """
 
 import os
@@ -19,7 +20,7 @@ def main(presses: int, *numbers: int) -> None:
             return
         if received[0] in numbers:
             presses -= 1
-            os.write(1, received)  # For the parent's watchdog, which may still be able to help.
+            os.write(1, received)  # The parent's watchdog is told, and may still stop the code.
     deadline = time.monotonic() + _GRACE_SECONDS
     while select.select([0], [], [], max(0, deadline - time.monotonic()))[0]:
         if not os.read(0, 4096):

@@ -128,7 +128,7 @@ class _RunOperations:
 
     @operation
     def delete_checkpoint(self, name: str) -> ApiRequest[int]:
-        """Returns the bytes freed."""
+        """Delete one of the run's checkpoints. Returns the bytes freed."""
         # A URL drops a name of only dots, which would leave the address of the whole run.
         if not name.strip("."):
             raise InvalidInput(f"{name!r} is not a checkpoint's name")

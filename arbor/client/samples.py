@@ -22,7 +22,7 @@ class Sample:
     tool_calls: list[ToolCall] = field(default_factory=list, hash=False)
     # The logprob of each token, or None if the request turned logprobs off.
     logprobs: list[float] | None = field(default=None, hash=False, repr=False)
-    # None unless the request had `return_token_ids`.
+    # The reply's token ids, or None unless the request had `return_token_ids`.
     token_ids: list[int] | None = field(default=None, hash=False, repr=False)
     # The reply as an entry for the next prompt's messages.
     message: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)

@@ -18,7 +18,7 @@ _CLEAN_UP_SECONDS, _SIGNAL_SECONDS = 1, 0.2
 
 
 class _DaemonThreads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. A call that never returns holds up neither other calls nor Python's exit."""
+    """Runs each call in a daemon thread, so one that hangs blocks neither other calls nor Python's exit."""
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = Future[T]()
@@ -35,14 +35,14 @@ class Foreground:
         self._one_at_a_time = asyncio.Lock()
 
     def run_users_code(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """As `run`, for a coroutine that uses `call`. Ctrl-C then ends the script whatever that code does."""
+        """Run a coroutine that calls users' functions, under a watchdog that makes sure Ctrl-C ends them."""
         with Watchdog() if Watchdog.is_possible() else nullcontext() as self._watchdog:
             return self.run(coroutine)
 
     async def call(self, function: Callable[[], T], timeout: float | None) -> T:
-        """Call a user's function, in the main thread if that is the one that waits. Raises TimeoutError."""
+        """Call a user's function, in the main thread if possible. Raises TimeoutError after `timeout`."""
         if not self._watchdog:
-            # No other thread can be interrupted, so the function gets one that can be abandoned.
+            # Only the main thread can be interrupted, so the function runs in a thread that can be abandoned.
             async with self._one_at_a_time, asyncio.timeout(timeout):
                 return await asyncio.to_thread(function)
         future, watched = Future[T](), partial(self._watchdog.call, function, timeout)
@@ -50,14 +50,15 @@ class Foreground:
         return await asyncio.wrap_future(future)
 
     def _next_job(self) -> Callable[[], object]:
-        """A signal that reaches another thread does not end a wait, so each wait is short."""
+        """The main thread's next job. The wait is short, since a signal to another thread would not end it.
+        """
         try:
             return self._jobs.get(timeout=_SIGNAL_SECONDS)
         except queue.Empty:
             return lambda: None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """An interrupt cancels the coroutine, and gives it a moment to clean up."""
+        """Run a coroutine to its end. Ctrl-C cancels it, and gives it a moment to clean up."""
         interrupted, result = Future[None](), Future[T]()
 
         async def until_interrupted() -> T:
@@ -101,7 +102,7 @@ def _settle(
         return
     try:
         future.set_result(function())
-    except StopIteration as error:  # asyncio cannot carry this one, and would wait for ever.
+    except StopIteration as error:  # asyncio's futures cannot hold StopIteration, and would hang.
         future.set_exception(RuntimeError(f"StopIteration: {error}").with_traceback(error.__traceback__))
     except caught as error:
         future.set_exception(error)

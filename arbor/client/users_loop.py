@@ -1,4 +1,4 @@
-"""The event loop of users' coroutines. It is not Arbor's own, so it can be given up if one blocks it."""
+"""A separate event loop for users' coroutines, which can be abandoned if one of them blocks it."""
 
 import asyncio
 import os
@@ -19,13 +19,14 @@ _POLL_SECONDS, _ANSWER_SECONDS = 0.1, 0.5
 class _UsersLoop:
     def __init__(self) -> None:
         self.loop = new_event_loop()
-        # A question that it has left unanswered for too long.
+        # A probe that the loop failed to answer in time. While it is unanswered, the loop is blocked.
         self._overdue: Future[None] | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
         while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # A user's task has raised it.
+            # A user's task raised this, and the loop must go on.
+            with suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 
     @property
@@ -33,13 +34,13 @@ class _UsersLoop:
         return bool(self._overdue and not self._overdue.done())
 
     async def wait_for_clean_up(self) -> None:
-        """Of a coroutine that was just cancelled."""
+        """Give a coroutine that was just cancelled time to clean up, and note if it blocks the loop."""
         answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), self.loop)
         await asyncio.wait([asyncio.wrap_future(answer)], timeout=_ANSWER_SECONDS)
         self._overdue = None if answer.done() else answer
 
 
-# It outlives a call of `train`, since an agent's HTTP clients do, and stay bound to their loop.
+# The loop outlives a call of `train`, since an agent's HTTP clients stay bound to their first loop.
 _loops: list[_UsersLoop] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_loops.clear)
@@ -55,7 +56,7 @@ def _working_loop() -> _UsersLoop:
 
 
 async def on_users_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:
-    """The timeout counts from when it begins. If its loop is given up before then, it moves to the next."""
+    """Await a user's coroutine on the users' loop. The timeout counts from when it begins to run."""
     while True:
         users, turn = _working_loop(), Future[None]()
         result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_in_turn(awaitable, turn), users.loop))

@@ -23,12 +23,13 @@ log = logging.getLogger("arbor")
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.2
-# How long past its timeout a function may ignore all this, before the script is stopped instead.
+# If a function still runs this long after its timeout, the whole script is stopped.
 _GIVE_UP_SECONDS = 30
 
 
 class _Overdue(BaseException):
-    """No `except Exception` in the function catches it."""
+    """Raised in a function at its timeout. As a BaseException, it passes the function's `except Exception`.
+    """
 
 
 class Watchdog:
@@ -56,7 +57,7 @@ class Watchdog:
         self._closing.close()
 
     def call(self, function: Callable[[], T], timeout: float | None) -> T:
-        """Raises TimeoutError if the function was cut short."""
+        """Call a function in the main thread. Raises TimeoutError if it ran past its timeout."""
         try:
             try:
                 self._deadline, self._is_calling = time.monotonic() + (timeout or math.inf), True
@@ -77,7 +78,7 @@ class Watchdog:
 
     def _start_reaper(self) -> subprocess.Popen[bytes]:
         stopping = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if _interrupts(each)]
-        # A notebook or a prompt has more to lose than a script.
+        # A notebook or REPL is killed only at the second Ctrl-C, since it has more to lose than a script.
         presses = 2 if hasattr(sys, "ps1") or "ipykernel" in sys.modules else 1
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(presses)]
         reaper = subprocess.Popen(
@@ -94,7 +95,7 @@ class Watchdog:
         return reaper
 
     def _watch(self, from_reaper: int) -> None:
-        """Until the reaper has ended."""
+        """Interrupt an overdue function, again and again, until the reaper process ends."""
         main, has_given_up = threading.main_thread().ident, False
         assert main
         while True:
@@ -116,7 +117,7 @@ def _interrupts(number: int) -> bool:
 
 
 def interrupt_sqlite() -> None:
-    """A query heeds no signal. Only a connection that is running one notices this."""
+    """Interrupt any running SQLite query, since a query ignores signals."""
     if sqlite := sys.modules.get("sqlite3"):
         for each in gc.get_objects():
             if issubclass(type(each), sqlite.Connection):
@@ -124,7 +125,7 @@ def interrupt_sqlite() -> None:
                     each.interrupt()
 
 
-# Where signals were reported before each watchdog that is at work.
+# The wakeup descriptors that the active watchdogs have replaced, to be restored when they end.
 _wakeups_before: list[int] = []
 if hasattr(os, "register_at_fork"):
     # A forked child's signals must not be taken for its parent's.

@@ -99,7 +99,7 @@ class Trackers:
         } | record.wandb_arguments
 
     async def _feed(self, feed: _Feed, socket: FeedEnd, process: Process) -> None:
-        """Returns when the tracker has every step, and has asked for another that will not come."""
+        """Send the run's steps to its W&B tracker, until the run parks or ends and all are sent."""
         last = await process.starting(socket.request(), self._timeouts.start)
         while entry := await self._entry_after(last, feed):
             await socket.reply(entry)
@@ -123,7 +123,7 @@ class Trackers:
             return Entry(step, metrics, [])
         try:
             groups = await self._groups.of_step(journal.record.id, step)
-        except FileNotFoundError:  # They were pruned meanwhile.
+        except FileNotFoundError:  # The step's groups were pruned while they were read.
             groups = {}
         return Entry(step, metrics, await asyncio.to_thread(_completions, step, groups, feed))
 
@@ -136,7 +136,7 @@ class Trackers:
 
 
 def _completions(step: int, groups: dict[int, Group], feed: _Feed) -> list[list[object]]:
-    """A row for each turn."""
+    """The rows of W&B's table of completions: one for each turn of the step's rollouts."""
     decode = feed.model.chat.vocabulary.text
     rows: Iterator[list[object]] = (
         [

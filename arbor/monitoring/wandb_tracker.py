@@ -1,4 +1,4 @@
-"""Logs one run to Weights & Biases. In a process of its own, nothing that it waits for holds training up."""
+"""The process that logs one run to Weights & Biases, so that a slow upload never holds training up."""
 
 import json
 import os
@@ -15,7 +15,7 @@ def main(address: str) -> None:
     with wandb.init(
         **json.loads(os.environ["ARBOR_WANDB_ARGUMENTS"]), resume="allow", settings=settings
     ) as run:
-        # wandb names the step that comes next.
+        # wandb's `step` is the next step to log, so the last logged step is one less.
         last = max(0, run.step - 1)
         while entry := server.entry_after(last):
             table = {"completions": wandb.Table([*COLUMNS], entry.completions)} if entry.completions else {}

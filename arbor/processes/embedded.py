@@ -84,7 +84,7 @@ def running() -> ServerInfo | None:
 
 
 def _wait_until_listening(server: Process) -> tuple[str, int]:
-    """The server picks the port and says so, which leaves no moment for another program to take it."""
+    """The URL and port of a starting server, read from its log, since the server picks its own port."""
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
         if concurrent.futures.wait([server.ended], _POLL_SECONDS).done:
@@ -104,7 +104,7 @@ def shutdown() -> None:
 
 
 def begin_shutdown() -> Process | None:
-    """The server goes on stopping even if this process ends meanwhile."""
+    """Tell the embedded server to stop, without waiting for it."""
     global _running
     server, _running = _running[1] if _running else None, None
     if server:

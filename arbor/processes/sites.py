@@ -19,7 +19,7 @@ LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 ALLOCATOR_SETTINGS = {
-    # Otherwise glibc hands each large tensor back to the kernel, and faults it in again by small pages.
+    # Without these thresholds, glibc returns each large tensor to the kernel and must fault it in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
     # glibc's caches of small blocks keep the gaps between aligned tensors from merging, and the heap
@@ -34,9 +34,9 @@ _MPS_LIMITS = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "1.0", "PYTORCH_MPS_LOW_WATER
 # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
-# The end of a child whose machine has vanished. Connections to it may stay open for ever.
+# How a child ended if its machine has vanished. Connections to such a child may never close.
 LOST = "was lost with its machine"
-# The kernel ends a process in this way when memory runs out, and nothing reaches its log.
+# How a child ended if the kernel killed it, as it does when memory runs out, leaving no log.
 KILLED = "was killed (SIGKILL), perhaps for memory"
 
 HostAndPort = tuple[str, int]
@@ -54,8 +54,8 @@ def run_module(
     return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
 
 
-# A child binds its port long after it is chosen. So these are below the ports that the kernel hands to any
-# connection meanwhile, and above Ray's. Taken in turn, none goes to two children that start together.
+# The ports for children. They lie above Ray's and below the kernel's ephemeral ports, which another
+# connection could take before the child binds. They are handed out in turn, so no two children share one.
 _PORTS = range(20_000, 32_768)
 _port_numbers = itertools.count(secrets.randbelow(len(_PORTS)))
 
@@ -82,7 +82,7 @@ class Launch:
     environment: Mapping[str, str]
     # Seconds between SIGTERM and SIGKILL.
     grace: float
-    # A folder that is removed at its end.
+    # A folder that is removed when the child ends.
     owns: str
 
 
@@ -98,7 +98,7 @@ class Site(ABC):
 
 @dataclass(frozen=True)
 class Here(Site):
-    # The variables that limit its children to their share of the GPUs and cores.
+    # Environment variables that limit children at this site to their share of the GPUs and cores.
     environment: Mapping[str, str] = field(default_factory=dict)
 
     async def free_address(self) -> HostAndPort:
@@ -128,7 +128,7 @@ def _wait_for(guard: subprocess.Popen[bytes]) -> str:
     code = guard.wait()
     assert guard.stdin
     guard.stdin.close()
-    # For a guard that was itself killed, and for systems on which it cannot adopt orphans.
+    # Kill the guard's process group too, in case the guard was killed or could not adopt orphans.
     with contextlib.suppress(OSError):
         os.killpg(guard.pid, signal.SIGKILL)
     number = -code if code < 0 else code - 128
@@ -143,7 +143,7 @@ HERE = Here()
 @dataclass(frozen=True)
 class Sites:
     workers: list[Site]
-    # One for each machine that has ranks.
+    # Where the trainer's ranks run: one site for each of its machines.
     trainer: list[Site]
-    # The server's address, if those are on other machines.
+    # The server's address, if workers or ranks are on other machines.
     server: str | None = None

@@ -1,8 +1,7 @@
 """Recognising the groups that DSPy's GRPO optimizer repeats.
 
-It sends exactly one group for each batch id that it is offered. With too few ids it silently drops groups,
-and it fills spare ids with repeats from this round and the last. So it is offered plenty, and the repeats
-are dropped: by the server for DSPy's own providers, and by `ArborProvider` before it posts.
+The optimizer sends one group for each batch id that it is offered. With too few ids it drops groups, and it
+fills spare ids with repeats from this round and the last. So it is offered plenty, and repeats are dropped.
 """
 
 from collections.abc import Mapping

@@ -14,12 +14,12 @@ T = TypeVar("T")
 _INTS, _FLOATS, _CHAIN = 1, 2, 3
 _ARRAY_TYPES = {_INTS: "<i4", _FLOATS: "<f4"}
 
-# A link's parent, by its place in the list of links, and its chunk.
+# One link of a token chain: the index of its parent in the list of links, and its chunk of tokens.
 _Link = tuple[int | None, bytes]
 
 
 def pack(value: object) -> bytes:
-    """The value, after a list that has each link of its chains once."""
+    """Encode a value together with its token chains, storing each link that they share only once."""
     distinct = DistinctLinks()
     body = encode(value, distinct.add)
     places = {key: place for place, key in enumerate(distinct.links)}
@@ -38,7 +38,7 @@ def unpack(data: bytes | Raw, kind: type[T]) -> T:
 
 
 def encode(value: object, keep_chain: Callable[[TokenChain], None]) -> bytes:
-    """Of a chain only the key is written. Its links are left to `keep_chain`."""
+    """Encode a value with only the keys of its token chains. `keep_chain` must store the chains."""
 
     def extension(part: TokenChain | np.ndarray) -> msgpack.Ext:
         if isinstance(part, TokenChain):

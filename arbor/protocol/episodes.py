@@ -20,7 +20,7 @@ class EpisodeName(str):
 
     @classmethod
     def for_training(cls, position: int, member: int) -> Self:
-        """For one member of the group at this position in the order of tasks."""
+        """A new name for the episode of one member of the group at this position in the order of tasks."""
         return cls(f"training-{position}-{member}~{uuid.uuid4().hex}")
 
     @classmethod
@@ -29,12 +29,13 @@ class EpisodeName(str):
 
     @property
     def label(self) -> str:
-        """The part that is the same when a script runs again, and so can vary a seed repeatably."""
+        """The name without its random part, so that it can vary a seed in the same way in every run."""
         return self.partition("~")[0] if self.is_for_training else self
 
     @property
     def shared(self) -> str:
-        """A name with the same effects on sampling, for rollouts that are posted by their samples' ids."""
+        """A reusable name that samples as this one does, for rollouts that are posted by their samples' ids.
+        """
         return re.sub(r"^training-\d+", "training-0", self.partition("~")[0]) + "~shared"
 
     @property
@@ -43,7 +44,7 @@ class EpisodeName(str):
 
     @property
     def validated_version(self) -> int | None:
-        """The policy version that all its calls must come from, if it is for validation."""
+        """For a validation episode, the policy version that must answer all its calls. Otherwise None."""
         found = re.match(r"validation-(\d{1,9})~", self)
         return int(found[1]) if found else None
 

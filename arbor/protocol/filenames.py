@@ -4,7 +4,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 # Ranks write published full weights side by side, each into a folder with this name and its number.
 PART_FOLDER = "part-"
 MANIFEST_FILE = "arbor.json"
-# A folder of its own, since SGLang reads every safetensors file beside the weights as weights.
+# The optimizer has its own folder, since SGLang reads any safetensors file beside the weights as weights.
 TRAINING_FOLDER = "training"
 OPTIMIZER_FILE = f"{TRAINING_FOLDER}/optimizer.safetensors"
 REFERENCE_FILE = f"{TRAINING_FOLDER}/reference.safetensors"

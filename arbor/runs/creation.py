@@ -22,14 +22,14 @@ def new_run_id(prefix: str, label: str | None) -> str:
 class NewRun(ABC):
     record_type: ClassVar[type[RunRecord]]
 
-    # As the client named it, which may be a checkpoint.
+    # The model as the client named it, which may be a checkpoint.
     model: str
     # The options that the request gives, and the defaults for the others.
     layers: Layers
     client_kind: ClientKind
     user: str | None
     retry_key: str | None
-    # For a client that chooses the id itself.
+    # The run's id, if the client chooses it, as Tinker's SDK does.
     id: str | None = None
     name: str | None = None
     # The id of a client that will send heartbeats.

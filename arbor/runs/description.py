@@ -46,7 +46,7 @@ def described(run: RunRecord, folders: Folders, disk_bytes: int) -> RunState:
 
 
 def described_checkpoints(run: RunRecord, folders: Folders) -> list[dict[str, Any]]:
-    """Newest first. It blocks."""
+    """A run's checkpoints, newest first. It blocks, since it reads their sizes from disk."""
     return [
         {
             "name": name,

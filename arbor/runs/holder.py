@@ -1,4 +1,4 @@
-"""The one client that holds a live run, known by its heartbeats. A run that loses it is interrupted."""
+"""A run's holder: the one client whose heartbeats it expects. If they stop, the run is interrupted."""
 
 import asyncio
 import time
@@ -6,9 +6,9 @@ import time
 from arbor.errors import InUse
 from arbor.runs.journal import Journal
 
-# Arbor's client beats every second. After so long without a beat, another may take its place.
+# Arbor's client sends a heartbeat every second. After this long without one, another may take the run.
 _HANDOVER_SECONDS = 4
-# Tinker's SDK beats every ten seconds.
+# After this long without a heartbeat, the run is interrupted. Tinker's SDK sends one every ten seconds.
 SILENCE_SECONDS = 30
 _POLL_SECONDS = 0.05
 
@@ -25,7 +25,7 @@ class Holder:
             self._expect_a_beat()
 
     async def claim(self, client: str | None) -> None:
-        """Take the run over, unless its holder shows a sign of life. With None, nobody then holds it."""
+        """Make `client` the holder, unless the present holder still sends heartbeats. None means nobody."""
         async with self._claiming:
             beats = self._beats
             while (
@@ -41,7 +41,7 @@ class Holder:
                 self.release(None, None)
 
     def require(self, client: str | None) -> None:
-        """A client that was suspended may have lost the run meanwhile."""
+        """Refuses a client that has lost the run to another, for instance while it was suspended."""
         if client and self._client not in (None, client):
             raise self._in_use()
 
@@ -51,13 +51,13 @@ class Holder:
         self.note_work(is_held=True)
 
     def note_work(self, is_held: bool = False) -> None:
-        """Any process may post to a run, which is not interrupted while one does."""
+        """Count posted work as a heartbeat, since a run is not interrupted while any process posts to it."""
         if is_held or self._journal.record.is_held:
             self._journal.set_holding(True, None)
             self._expect_a_beat()
 
     def release(self, client: str | None, error: str | None) -> None:
-        """`error` is what stopped the client's script, if anything did."""
+        """The holder lets the run go. `error` is what stopped its script, if anything did."""
         if self._client in (None, client):
             self._client = None
             self.close()

@@ -50,14 +50,15 @@ class Journal:
 
     def __init__(self, record: RunRecord, database: Database) -> None:
         self.record = record
-        # Notified of each change of the record. A run's phase and its requests share it.
+        # Wakes waiting tasks whenever the run's record, its phase or its pending requests change.
         self.changes = Changes()
         self._database = database
-        # For each piece of the backlog, its `work_accepted` and the request that brought it.
+        # For tracing: each piece of untrained work, by its `work_accepted`, with the request that brought it.
         self._causes = deque[tuple[int, Context | None]]([(record.work_accepted, None)])
 
     def next_cause(self) -> Context | None:
-        """The parent in a trace of the backlog's next piece. Work from before a restart has none."""
+        """The trace of the request that brought the next untrained work. None for work from before a restart.
+        """
         while self._causes and self._causes[0][0] <= self.record.work_done:
             self._causes.popleft()
         return self._causes[0][1] if self._causes else None
@@ -72,7 +73,7 @@ class Journal:
 
     def set_holding(self, is_held: bool, client_error: str | None) -> None:
         record = self.record
-        # A run that is bound for its end has heard the last of its client.
+        # Once a run is set to end, its client's heartbeats no longer change its state.
         if (is_held, client_error) != (record.is_held, record.client_error) and not record.ending:
             with suppress(RunEnded, StorageFull):
                 self._commit(replace(record, is_held=is_held, client_error=client_error))
@@ -85,7 +86,7 @@ class Journal:
             self._database.add_step(record)
 
     def latest_metrics(self, steps: int) -> list[Metrics]:
-        """Of at most so many steps, oldest first."""
+        """The metrics of the latest `steps` steps, oldest first."""
         found = self._database.steps(self.record.id, self.record.policy_version - steps, steps)
         return [step.metrics for step in found]
 
@@ -93,18 +94,18 @@ class Journal:
         self._commit(replace(self.record, saved_step=step))
 
     def add_checkpoint(self, name: str, checkpoint: Checkpoint) -> None:
-        """It counts as the newest, even if it replaces one."""
+        """Record a checkpoint as the run's newest, even if it replaces one of the same name."""
         others = {key: saved for key, saved in self.record.checkpoints.items() if key != name}
         self._commit(replace(self.record, checkpoints=others | {name: checkpoint}))
 
     def set_checkpoints(self, checkpoints: dict[str, Checkpoint]) -> None:
-        """Allowed after the run's end too."""
+        """Replace the run's list of checkpoints. This works after the run has ended too."""
         self._commit_and_free_space(replace(self.record, checkpoints=checkpoints))
 
     def add_evaluation(
         self, version: int, metrics: Metrics, series: str | None, answers: StoredAnswers | None = None
     ) -> Evaluation:
-        """Allowed after the run's end too. The metrics join those that the version has, if in this series."""
+        """Add metrics to a version's evaluation, or replace one of another series. The run may have ended."""
         table, run_id = self._database.evaluations, self.record.id
         evaluations = {each.policy_version: each for each in table.of_run(run_id)}
         old = evaluations.get(version)
@@ -122,7 +123,7 @@ class Journal:
         return evaluation
 
     def warn(self, warning: str, cause: Exception | None = None) -> None:
-        """The cause is for the log alone."""
+        """Add a warning to the run. Its `cause` goes only to the server's log."""
         if warning not in self.record.warnings:
             log.warning("Run %s: %s%s", self.record.id, warning, f": {cause}" if cause else "")
             with suppress(RunEnded, StorageFull):
@@ -139,7 +140,7 @@ class Journal:
             raise ended(self.record)
 
     def _commit_and_free_space(self, record: RunRecord) -> None:
-        """For a change after which files are deleted. It succeeds even on a full disk."""
+        """Store a change after which files will be deleted. It succeeds even on a full disk."""
         self._database.save_run(record, frees_space=True)
         self._announce(record)
 

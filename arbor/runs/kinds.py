@@ -21,7 +21,7 @@ from arbor.store.records import RunRecord
 @dataclass(frozen=True)
 class Kind:
     record: type[RunRecord]
-    # Takes a record of that type.
+    # Makes the live run from a record of this kind.
     run: Callable[[Any, RunContext, Model | None], LiveRun]
 
 

@@ -28,12 +28,13 @@ class Publisher:
         self._journal, self._trainer, self._policy, self._folders = journal, trainer, policy, folders
         self._memory_bytes = memory_bytes
         self._in_memory: set[MemoryFolder] = set()
-        # Both are on the monotonic clock.
+        # When the last step was published, and when the current step began, on the monotonic clock.
         self.last_step_at = 0.0
         self._step_began = time.monotonic()
 
     async def publish_current(self) -> None:
-        """Serve the record's version, written anew since a power cut can damage an unsynced folder."""
+        """Serve the run's current version. It is written anew, since a power cut can damage the old folder.
+        """
         record = self._journal.record
         if not (record.started or self._policy.pool.spec.exclusive):
             await self._try_adapter()
@@ -46,7 +47,8 @@ class Publisher:
         log.info("Run %s is ready %s, to train in %s", record.id, where, self._trainer.planned_batches)
 
     async def _try_adapter(self) -> None:
-        """Version 0 is the base model, so without this the workers would first fail after a step."""
+        """Have the workers load the untrained adapter once, so that they refuse it now and not after a step.
+        """
         folder = self._folders.scratch()
         folder.mkdir()
         try:
@@ -79,10 +81,11 @@ class Publisher:
         except InvalidInput as error:
             if self._journal.record.weights_version is None:
                 raise
-            # Workers have taken this run's weights before, so the trouble is theirs.
+            # The workers have loaded this run's weights before, so they are at fault and not the run.
             raise WorkersFailed(str(error)) from None
         if folder:
-            # The workers have the new weights, and no sample runs on older full weights.
+            # Earlier versions can leave shared memory now, since the workers have switched to the new
+            # weights.
             older = [memory for memory in self._in_memory if not memory.is_linked_from(folder)]
             await self._free(older)
 
@@ -100,7 +103,7 @@ class Publisher:
         return folder
 
     async def write_last(self) -> None:
-        """Before a graceful end, put the last version on the disk. The one in memory may be gone."""
+        """Before a graceful end, have the trainer write the last version to disk, not to shared memory."""
         if (version := self._version_to_save()) is not None:
             await self._write(version, may_be_in_memory=False)
 
@@ -119,6 +122,6 @@ class Publisher:
             await asyncio.to_thread(memory.delete)
 
     def _version_to_save(self) -> int | None:
-        """The last one, if it outlives the run and may be only in memory."""
+        """The last published version, if it must outlive the run and may be only in shared memory."""
         record = self._journal.record
         return record.weights_version if self._in_memory and record.keeps_weights else None

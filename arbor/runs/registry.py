@@ -39,16 +39,16 @@ class Registry:
         self._catalog, self._planner, self._policies = context.catalog, context.planner, context.policies
         self._teachers, self._max_snapshots = context.teachers, context.limits.snapshots
         self._deleter = Deleter(self._database, self._folders, self._policies.unload_under)
-        # Oldest first. A run stays until it has released its devices, which is just after its end.
+        # The live runs, oldest first. An ended run stays here until it has released its devices.
         self._runs: dict[str, LiveRun] = {}
-        # The models that new runs have named, until they are stored or refused.
+        # The models that runs are being created from, which must not be deleted meanwhile.
         self._starting_from: list[str] = []
         self._naming: WeakValueDictionary[tuple[str | None, str | None], asyncio.Lock] = WeakValueDictionary()
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting" and not record.queues_to_start:
                 journal = Journal(record, self._database)
                 journal.end("failed", error="the server stopped while it was starting")
-                self._add(journal.record)  # An ended run only clears its folders away.
+                self._add(journal.record)  # The failed run is added only so that it deletes its folders.
             elif record.live:
                 log.info("Run %s goes on from step %d", record.id, record.policy_version)
                 self._add(record)
@@ -59,7 +59,7 @@ class Registry:
         return run
 
     async def start(self, new: NewRun) -> LiveRun:
-        """Returns once the run can sample and train or, if it queues to start, once it is on disk."""
+        """Start a run, and wait until it can sample and train. A fine-tuning job need only be on disk."""
         run = self._repeat_of(new) or await (self._by_name(new) if new.name else self._create(new))
         if not new.record_type.queues_to_start:
             await run.started()
@@ -71,7 +71,7 @@ class Registry:
         return next(same, None) if new.retry_key else None
 
     async def _by_name(self, new: NewRun) -> LiveRun:
-        """The user's run of this name, which goes on even if it was terminated, or else a new one."""
+        """Go on with the user's run of this name, even a terminated one, or else start a new run."""
         async with self._name_lock(new.user, new.name):
             if not (record := self._catalog.named_run(new.name, new.user)):
                 return await self._create(new)
@@ -86,7 +86,7 @@ class Registry:
             return await self._reopen(self.record(record.id, new.user))
 
     async def _require_same(self, new: NewRun, record: RunRecord) -> None:
-        """A name stands for one experiment."""
+        """Refuses to go on under a run's name with another model or other options."""
         await require_same_weights(record, new.model, new.user, self._catalog, self._folders)
         stored = RunOptions.parse(record.options)
         inherited = {
@@ -109,7 +109,7 @@ class Registry:
             raise InvalidInput(
                 f"the name {record.name!r} is taken, and {why}; delete that run, or choose another name"
             )
-        for name in ("final", "best"):  # The second is the one that `arbor.train` keeps.
+        for name in ("final", "best"):  # `best` is the checkpoint that `arbor.train` keeps.
             if other := self.checkpoints(record).run_built_on(name):
                 raise InUse(
                     f"run {other.id} is built on the checkpoint {name}, which going on would replace; "
@@ -117,7 +117,7 @@ class Registry:
                 )
 
     async def _reopen(self, record: RunRecord) -> LiveRun:
-        """Its checkpoint `final` becomes the state that it recovers from, as after a restart."""
+        """Make a terminated run live again, recovering from its checkpoint `final`."""
         self._require_can_go_on(record)
         model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
         await self._teachers.folders_of(record)
@@ -126,7 +126,7 @@ class Registry:
         await start.copy_for(record.id, self._folders, record.policy_version)
         self._policies.unload([record.id])
         await self.make_room(self._planner.pool_for(model, options, record.teacher), record.owner)
-        record = self.record(record.id, record.owner)  # An evaluation may have been added meanwhile.
+        record = self.record(record.id, record.owner)  # Read again: an evaluation may have come meanwhile.
         record = replace(
             record, state="running", ended_at=None, client_error=None, saved_step=record.policy_version
         )
@@ -162,7 +162,7 @@ class Registry:
                 teacher = await self._teachers.keep(record.id, start.model, start.options, new.user)
             elif record.reads_hints_with_its_checkpoint:
                 await self._teachers.keep_checkpoint(record.id)
-            # A repeat of the request may have overtaken this one.
+            # A retry of this request may have created the run while this call was preparing it.
             if repeated := self._repeat_of(new):
                 return repeated
             self._database.save_run(record := replace(record, teacher=teacher))
@@ -184,7 +184,7 @@ class Registry:
         return self._planner.max_staleness(run.options)
 
     def living(self, user: str | None) -> list[LiveRun]:
-        """Oldest first."""
+        """The user's live runs, oldest first."""
         return [run for run in self._runs.values() if run.record.live and run.record.visible_to(user)]
 
     def find(self, run_id: str, user: str | None) -> LiveRun | None:
@@ -192,7 +192,7 @@ class Registry:
         return run if run and run.record.visible_to(user) else None
 
     def record(self, run_id: str, user: str | None) -> RunRecord:
-        """Of a live run or an ended one."""
+        """The record of one of the user's runs, live or ended."""
         run = self.find(run_id, user)
         if not (record := run.record if run else self._catalog.run(run_id, user)):
             raise NotFound(f"there is no run {run_id!r}")
@@ -204,7 +204,7 @@ class Registry:
         return self._runs[record.id]
 
     def controlled(self, record: RunRecord) -> LiveRun:
-        """A live run that takes its work and its orders from a client."""
+        """The live run, if clients may feed and stop it. A fine-tuning job is refused."""
         record.require_client_control()
         return self.live(record)
 
@@ -212,7 +212,7 @@ class Registry:
         return CheckpointIndex(self.journal(record), self._database, self._folders, self._max_snapshots)
 
     def journal(self, record: RunRecord) -> Journal:
-        """An ended run gets a new one. Use it before the next await, or it may overwrite newer changes."""
+        """The run's journal. An ended run gets a new one, which must be used before the next await."""
         return self._runs[record.id].journal if record.id in self._runs else Journal(record, self._database)
 
     async def delete(self, record: RunRecord) -> None:
@@ -226,7 +226,8 @@ class Registry:
 
     @asynccontextmanager
     async def _undisturbed(self, record: RunRecord) -> AsyncIterator[RunRecord]:
-        """The run's record, held while it is not releasing its devices, reopening, or starting another."""
+        """Gives the run's record at a moment when deleting is safe: no run is ending, reopening or using it.
+        """
         async with self._name_lock(record.owner, record.name):
             if (ending := self._runs.get(record.id)) and not ending.record.live:
                 await asyncio.shield(ending.released)

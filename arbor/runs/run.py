@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 class LiveRun(ABC):
-    """Each kind adds its way of accepting work, and the learner that does the work."""
+    """A run that has not ended. Each kind adds its way of accepting work, and a learner that does it."""
 
     def __init__(self, journal: Journal, context: RunContext, model: Model | None) -> None:
         """Without `model`, the base model is looked up when it is first needed."""
@@ -50,22 +50,22 @@ class LiveRun(ABC):
         self._journal, self._changes, self._model = journal, journal.changes, model
         self._catalog, self._folders, self._policies = context.catalog, context.folders, context.policies
         self._activity, self._requests = Activity(), Requests()
-        # Held while work is stored, which takes several steps, and to close a step between two such.
+        # Held while posted work is stored and while a step is closed, so that the two never interleave.
         self._accepting = asyncio.Lock()
         self._terminating = asyncio.Lock()
         self._lifecycle = Lifecycle(self._changes)
         self._learner: Learner | None = None
         self.holder = Holder(journal)
         self.wake_if_needed()
-        # Done once the run has ended, or the server stops, and its devices are free.
-        # With no context, its work stays out of the trace of the request that happened to start it.
+        # The task that drives the run. It ends when the run has ended or the server stops, and its devices
+        # are free. Its empty context keeps its work out of the trace of the request that started the run.
         self.released = asyncio.create_task(self._live(context), context=contextvars.Context())
 
     @abstractmethod
     def _new_learner(self, model: Model, context: RunContext) -> Learner: ...
 
     def _close_files(self) -> None:  # noqa: B027 (most kinds have none)
-        """Called beside the event loop, once the run has ended or the server stops."""
+        """Close the run's own files. It is called in a thread, once the run has ended or the server stops."""
 
     @property
     def record(self) -> RunRecord:
@@ -85,7 +85,7 @@ class LiveRun(ABC):
 
     @property
     def state(self) -> PublicState:
-        # Housekeeping wakes it as soon as the devices are free.
+        # A run with work but no devices is queued, since housekeeping wakes it when devices come free.
         if isinstance(self.blocked_by, DevicesBusy) and self.record.needs_trainer:
             return "queued"
         if self.blocked_by and not isinstance(self.blocked_by, DevicesBusy):
@@ -106,7 +106,7 @@ class LiveRun(ABC):
         return self._model
 
     async def served_model(self) -> ServedModel | None:
-        """What answers to the run's id, if the run does so itself."""
+        """The model that samples for the run's id. None for a kind of run that cannot be sampled live."""
         return ServedModel(await self.model(), self._policy, self.options)
 
     @asynccontextmanager
@@ -137,7 +137,7 @@ class LiveRun(ABC):
 
     async def checkpoint(self, name: str, metadata: dict[str, Any]) -> None:
         """Save the weights as they are after the steps closed so far. A failure leaves the run alive."""
-        self._checkpoints.folder(name)  # Refuses a bad name.
+        self._checkpoints.folder(name)  # This raises for an invalid name.
         self._requests.checkpoints.append(request := CheckpointRequest(name, self.record.step, metadata))
         try:
             await self._wait_for(request)
@@ -173,7 +173,7 @@ class LiveRun(ABC):
 
     async def cancel(self, client_error: str | None = None) -> None:
         self._journal.end("cancelled", client_error)
-        # Weights that were only in memory are gone after a restart of the machine.
+        # A reboot loses weights that were only in shared memory, so the saved state is kept in their place.
         if self.record.keeps_weights and not self._folders.has_last_version(self.record):
             keep_saved_state(self._journal, self._folders)
         await asyncio.shield(self.released)
@@ -186,13 +186,13 @@ class LiveRun(ABC):
         return self._activity.idle(seconds) and not self.record.needs_trainer
 
     def start_parking(self) -> None:
-        """The run saves and frees its devices, unless a caller needs it first."""
+        """Have the run save its state and free its devices, unless a caller needs it first."""
         if self.phase is Phase.SERVING:
             log.info("Parking run %s, which nobody is using", self.id)
             self._lifecycle.on(Event.IDLE)
 
     async def park(self, idle_seconds: float) -> None:
-        """Returns when the run has freed its devices, or is in use again."""
+        """Park the run if it is idle, and wait until it has freed its devices or is in use again."""
         await self._changes.until(lambda: self.phase not in (Phase.WAKING, Phase.LOADING))
         if self.is_idle(idle_seconds):
             self.start_parking()
@@ -214,7 +214,7 @@ class LiveRun(ABC):
         self._lifecycle.on(Event.NEEDED)
 
     async def _wake_until(self, condition: Callable[[], object]) -> None:
-        """Raises if the run fails, ends or stops first. Each task has a deadline, so the wait is bounded."""
+        """Wake the run and wait for `condition`. Raises if the run fails, ends or is stopped first."""
         lifecycle = self._lifecycle
         earlier_error = lifecycle.last_error
         with self._activity.using():
@@ -245,14 +245,14 @@ class LiveRun(ABC):
             self._lifecycle.on(Event.ENDED)
             with suppress(StorageFull, OSError):
                 await self._checkpoints.expire()
-            ending = str(ended(self.record)).replace("run", "LiveRun", 1)
+            ending = str(ended(self.record)).replace("run", "Run", 1)
             log.log(logging.ERROR if self.record.error else logging.INFO, "%s", ending)
 
     async def _stay_awake(self, context: RunContext) -> None:
         """Take devices, work until there is a reason to stop, and give the devices back."""
         cause = None
         try:
-            # Looked up anew, since its files may have changed while the run was parked.
+            # The model is looked up anew, since its files may have changed while the run was parked.
             finding = gather_or_cancel([self._find_model(), context.teachers.folders_of(self.record)])
             await race(finding, self._changes.until(self._is_over))
             if not self._is_over():
@@ -272,14 +272,14 @@ class LiveRun(ABC):
             await self._learner.release(was_serving, cause)
             self._learner = None
             self._lifecycle.on(Event.RELEASED)
-            self._changes.notify()  # A blocked run keeps its phase, but `park` waits for this too.
+            self._changes.notify()  # `park` waits for the learner to go, even if the phase stays the same.
 
     def _handle_failure(self, cause: ArborError) -> None:
         """Leave the run blocked if waiting can help, and otherwise end it."""
         is_new = str(cause) != str(self._lifecycle.last_error)
         self._lifecycle.fail(cause)
         if self.record.started:
-            # Without a learner it failed to get its model or its devices, and nothing was damaged.
+            # A run with no learner failed only to get its model or devices, so it can wait and try again.
             can_wait = not self._learner or cause.parks_run
         else:
             can_wait = self.record.queues_to_start and isinstance(cause, DevicesBusy | StorageFull)

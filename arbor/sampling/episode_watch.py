@@ -14,16 +14,16 @@ _REMEMBERED_EPISODES = 16_384
 @dataclass
 class EpisodeActivity:
     calls: Activity = field(default_factory=Activity)
-    # Whether its last call was refused for not fitting the context.
+    # Whether the episode's last call was refused for not fitting the context.
     overflowed: bool = False
     closed: bool = False
 
 
 class EpisodeWatch:
-    """Only for the event loop. Nothing is stored, since a restart fails the rollouts under way anyway."""
+    """The activity of recent episodes, in memory. Only the event loop may use it."""
 
     def __init__(self) -> None:
-        # Least recently used first.
+        # The episodes by name, least recently used first.
         self._episodes: OrderedDict[str, EpisodeActivity] = OrderedDict()
 
     @contextmanager
@@ -39,7 +39,7 @@ class EpisodeWatch:
             raise
 
     def close(self, name: str) -> EpisodeActivity:
-        """An agent's thread cannot be stopped, so this is what ends one that would call for ever."""
+        """Refuse an episode's later calls. That is what stops an agent's thread that would call for ever."""
         (episode := self._find(name)).closed = True
         return episode
 

@@ -30,7 +30,7 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Recorder:
-    """Its methods block. A run that has ended meanwhile is still sampled, and keeps nothing."""
+    """Stores a run's samples. Its methods block, and store nothing if the run has ended meanwhile."""
 
     table: SampleTable
     episodes: EpisodeWatch
@@ -53,7 +53,7 @@ class Recorder:
         return None
 
     def earlier_answer(self, request: SampleRequest) -> list[Recorded] | None:
-        """None too for a call of an episode that has been posted, since a new episode needs its own calls."""
+        """The stored samples that already answer a repeated request. None if its episode was posted since."""
         with suppress(RunEnded):
             found = []
             for choice in range(request.choices):

@@ -11,12 +11,12 @@ from arbor.chat.parsing import Reply
 from arbor.protocol.episodes import EpisodeName
 from arbor.sampling.workers.generation import Generation
 
-# Half of the hexadecimal digits in a response's id.
+# The length of the random half of a response's id. The other half is a digest of the request.
 DIGEST_LENGTH = 16
 
 
 def part_id(prefix: str, response_id: str, *place: int) -> str:
-    """For a tool call or an output item. A repeated request gets the same."""
+    """An id for a tool call or an output item in a response. A repeated request gets the same id."""
     return f"{prefix}_{hashlib.blake2b(f'{response_id}{place}'.encode(), digest_size=12).hexdigest()}"
 
 
@@ -24,7 +24,7 @@ def part_id(prefix: str, response_id: str, *place: int) -> str:
 class SampleRequest:
     id: str
     model: str
-    # Each gets `n` choices.
+    # The prompts, each of which gets `n` choices.
     prompts: list[Prompt]
     n: int = 1
     max_tokens: int | None = None
@@ -34,7 +34,7 @@ class SampleRequest:
     rules: ReplyRules = field(default_factory=ReplyRules)
     min_version: int = 0
     episode: EpisodeName | None = None
-    # Whether it came to its episode's address, which an agent calls with its production settings.
+    # Whether the request came to an episode's own URL, where an agent's settings may be overridden.
     at_address: bool = False
     user: str | None = None
     # Whether a repeat of the request has the same id, and so must get the same samples.
@@ -45,7 +45,7 @@ class SampleRequest:
 
     @property
     def stem(self) -> str:
-        """What the id of an SDK's retry has in common with that of its original."""
+        """The beginning of the request's id, which an SDK's retry shares with the original request."""
         return self.id[:-DIGEST_LENGTH]
 
     @property
@@ -58,7 +58,7 @@ class SampleRequest:
 
 @dataclass(frozen=True)
 class ChoiceDelta:
-    """What is new of one choice: the whole of it, unless it is streamed."""
+    """The new part of one choice in a stream, or the whole choice if it is not streamed."""
 
     index: int
     reply: Reply
@@ -67,7 +67,7 @@ class ChoiceDelta:
     span: slice
     chat: Chat
     policy_version: int
-    # One for each of the reply's tool calls.
+    # An id for each of the reply's tool calls.
     call_ids: list[str] = field(default_factory=list)
     stop_string: str | None = None
 
@@ -86,7 +86,7 @@ class ChoiceDelta:
 @dataclass(frozen=True)
 class Response:
     choices: list[ChoiceDelta]
-    # For a stream, what has not been given of each choice yet.
+    # For a stream, the last part of each choice, which has not been sent yet.
     last_deltas: list[ChoiceDelta]
     prompt_tokens: int
     cached_tokens: int

@@ -21,33 +21,34 @@ from arbor.sampling.recording import Recorded, Recorder
 from arbor.sampling.requests import Response, SampleRequest
 from arbor.sampling.workers.fair_queue import Caller
 
-# A request for so many choices takes turns with the other requests to its model, instead of holding them up.
+# A request for this many choices gets its own line in the fair queue, so that it holds no others up.
 _CHOICES_FOR_OWN_LINE = 64
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What answers to a model's name."""
+    """All that is needed to sample under a model's name."""
 
     model: Model
     # Starts or wakes the policy, and holds it for the block.
     policy: Callable[[], AbstractAsyncContextManager[Policy]]
-    # A live run's defaults and limits, and what keeps its samples.
+    # A live run's sampling defaults and limits, and the recorder that stores its samples.
     options: RunOptions = field(default_factory=RunOptions)
     recorder: Recorder | None = None
     # The options that the run was given, as opposed to Arbor's defaults.
     set_by_run: frozenset[str] = frozenset()
-    # Given a live run's policy, the one of an earlier version that is still being validated.
+    # Finds the policy of a run's earlier version, for a validation that training has overtaken.
     earlier_policy: Callable[[Policy, int], Awaitable[Policy]] | None = None
 
 
 class Sampler:
     def __init__(self, find: Callable[[str, str | None], Awaitable[ServedModel]], max_waiting: int) -> None:
-        """`find` takes a request's `model` and `user`. `max_waiting` is for each user."""
+        """`find` looks a request's model up for its user. Each user may have `max_waiting` choices waiting.
+        """
         self._find = find
         self._waiting, self._max_waiting = Counter[str | None](), max_waiting
         self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)
-        # By request id. A repeat that overtakes its original waits for it.
+        # A lock for each request id, so that a retry waits for the original request to finish.
         self._answering: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @property
@@ -55,7 +56,7 @@ class Sampler:
         return self._waiting.total()
 
     def require_room(self, choices: int, user: str | None) -> None:
-        if choices > self._max_waiting:  # Told to try again later, a client would do so for ever.
+        if choices > self._max_waiting:  # This is no 429, which a client would retry for ever.
             raise TooLarge(f"a request may have {self._max_waiting} choices (limits.waiting_requests)")
         if self._waiting[user] + choices > self._max_waiting:
             raise Overloaded(
@@ -73,7 +74,7 @@ class Sampler:
         return replace(request, id=original, repeatable=True) if original else request
 
     async def sample(self, request: SampleRequest, listen: Listener | None = None) -> Response:
-        """With `listen`, deltas are given to it as they come. The samples are on record when this returns."""
+        """Sample and record a request's choices. With `listen`, each delta is passed to it as it comes."""
         self.require_room(request.choices, request.user)
         self._waiting[request.user] += request.choices
         try:
@@ -99,7 +100,7 @@ class Sampler:
 
         def prepare() -> tuple[SampleRequest, list[list[int]], list[Recorded] | None]:
             prompts = list(map(served.model.chat.prompt, request.prompts))
-            # Refuse before a worker is started or waited for.
+            # A prompt that is too long is refused here, before a worker is started or waited for.
             completion_room(max(map(len, prompts)), served.model, served.options)
             if not recorder:
                 return request, prompts, None
@@ -113,7 +114,8 @@ class Sampler:
             annotate(model=request.model, policy_version=version)
             pool = policy.pool
             pool.assignment.users.add(request.user)
-            # An agent's seed must not fail its episode, in which it is no promise anyway.
+            # An engine that ignores seeds refuses one, except in an episode, where the agent must not fail
+            # for it.
             if request.seed is not None and not request.episode:
                 pool.spec.engine.require_seeds()
             choices = await asyncio.to_thread(
@@ -170,7 +172,7 @@ def _repeat(
 def _response(request: SampleRequest, prompts: list[list[int]], choices: list[Choice]) -> Response:
     whole, rest = zip(*(choice.finish() for choice in choices), strict=True)
     generations = [choice.generation for choice in choices]
-    # Users share a base model's cache, so its hits would confirm a guess at another's prompt.
+    # With several users, cache hits are hidden: they would confirm a guess at another user's prompt.
     cached = 0 if request.user else min(generation.cached_tokens for generation in generations)
     return Response(
         list(whole),

@@ -76,7 +76,7 @@ class Database:
         self._hold_reserve()
 
     def tidy(self) -> None:
-        """Delete what the last server had no time to."""
+        """Finish the deletions that the last server left half done."""
         self._folders.settle_deletions(runs := list(self.runs()))
         for run in runs:
             tables = self.groups, self.tinker_calls, self.evaluations
@@ -103,7 +103,8 @@ class Database:
         self._hold_reserve()
 
     def save_run(self, run: RunRecord, frees_space: bool = False) -> None:
-        """`frees_space` is for a change after which files are deleted. It may use the reserve."""
+        """Store a run's record. With `frees_space`, files will be deleted, so the disk's reserve may be used.
+        """
 
         def save() -> None:
             with self.saving(run):
@@ -112,7 +113,7 @@ class Database:
         self._with_reserve(save) if frees_space else save()
 
     def delete_run(self, run_id: str) -> None:
-        """Its rows. Its files are the caller's to delete."""
+        """Delete a run's rows. The caller deletes its files."""
 
         def delete() -> None:
             with transaction(self._sql, sync=True):
@@ -132,8 +133,8 @@ class Database:
 
     def _hold_reserve(self) -> None:
         if not self._has_reserve:
-            with suppress(OSError):  # What fits is kept, and the next write tries for the rest.
-                # Random, since a file system may compress zeros to nothing.
+            with suppress(OSError):  # On a full disk, the next write tries again to fill the reserve.
+                # The reserve is random bytes, since a file system may compress zeros to nothing.
                 self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
                 self._has_reserve = True
 
@@ -142,7 +143,7 @@ class Database:
         return self._decode(row[0]) if row else None
 
     def runs(self) -> Iterator[RunRecord]:
-        """Newest first."""
+        """Every run's record, newest first."""
         return map(self._decode, _records(self._sql))
 
     def run_built_on(self, folder: Path) -> RunRecord | None:
@@ -168,7 +169,7 @@ class Database:
         ]
 
     def step_rows(self, run_id: str, after: int, limit: int) -> list[tuple[int, float | None, bytes]]:
-        """As `steps`, with the metrics left as JSON."""
+        """A run's steps as raw rows, with their metrics left as JSON."""
         return self._sql.execute(
             "SELECT number, finished_at, metrics FROM steps "
             "WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?",

@@ -10,10 +10,10 @@ import time
 
 # An episode that was never posted is forgotten this many samples after its last one has expired.
 _REMEMBERED_FOR_SAMPLES = 1_000_000
-# Or sooner, so that such rows take at most about a quarter of the samples' space.
+# Unposted episodes are forgotten sooner if there is more than one for this many of `sample_bytes`.
 _SPACE_PER_ROW = 400
 
-# `first` and `last` are numbers of samples.
+# In this table, `first` and `last` are the row numbers of an episode's first and last samples.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
     key BLOB PRIMARY KEY,
@@ -27,7 +27,7 @@ CREATE INDEX IF NOT EXISTS episodes_by_age ON episodes (posted, last);
 
 
 def episode_key(name: str) -> bytes:
-    """Of a fixed size, however long the name."""
+    """A fixed-size key for an episode's name, however long the name is."""
     return hashlib.blake2b(name.encode(), digest_size=16).digest()
 
 
@@ -38,7 +38,7 @@ class EpisodeTable:
     def join(self, name: str, numbers: range, asked_at: float) -> bool:
         """Add samples to an episode, or begin it afresh if it was posted. Returns whether they were added.
 
-        They are not if they were asked for before that post: they then belong to neither episode.
+        Samples that were requested before the post belong to neither episode, and are not added.
         """
         joined = self._sql.execute(
             "INSERT INTO episodes (key, first, last) VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE "
@@ -54,7 +54,7 @@ class EpisodeTable:
         return int(row[0]) if row else None
 
     def mark_posted(self, name: str, newest_sample: int) -> None:
-        """An episode that has begun afresh after `newest_sample` is not the one that was posted."""
+        """Mark an episode as posted, unless its name has begun a new episode after `newest_sample`."""
         self._sql.execute(
             "UPDATE episodes SET posted = 1, posted_at = ? WHERE key = ? AND NOT posted AND first <= ?",
             (time.time(), episode_key(name), newest_sample),

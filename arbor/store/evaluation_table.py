@@ -11,7 +11,7 @@ from arbor.algorithms.rollouts import Rollout
 from arbor.protocol.evaluations import Evaluation
 from arbor.store.payloads import Payload, Payloads
 
-# By the client's name for the task.
+# An evaluation's rollouts, by the client's name for each task.
 Answers = dict[str, Rollout]
 MAX_ANSWERS = 256
 
@@ -36,7 +36,7 @@ class EvaluationTable:
         self._sql, self._payloads, self._answer_bytes = sql, payloads, answer_bytes_per_run
 
     def put(self, run_id: str, evaluation: Evaluation, answers: StoredAnswers | None) -> None:
-        """Within `Database.saving`. A version has one evaluation, whose answers stay if it counts any."""
+        """Store a version's evaluation, within `Database.saving`. Earlier answers stay if it counts any."""
         version = evaluation.policy_version
         self._sql.execute(
             "INSERT INTO evaluations (run_id, policy_version, created_at, metrics, series) "
@@ -59,7 +59,9 @@ class EvaluationTable:
         )
 
     def _prune(self, run_id: str, newest: int) -> None:
-        """The oldest answers make way, but for the very first, which show where training began."""
+        """Drop the oldest answers beyond the limit. The first evaluation's stay, to show where training
+        began.
+        """
         query = "SELECT policy_version, size FROM evaluations WHERE run_id = ? AND answers ORDER BY 1"
         sizes = dict(self._sql.execute(query, (run_id,)).fetchall())
         total = sum(sizes.values())
@@ -75,7 +77,8 @@ class EvaluationTable:
         while payload := self._payload(run_id, version):
             with suppress(FileNotFoundError):
                 return await asyncio.to_thread(self._payloads.read, run_id, payload, Answers)
-            if payload == self._payload(run_id, version):  # Otherwise it was replaced meanwhile.
+            # Unless the file was replaced meanwhile, it is gone.
+            if payload == self._payload(run_id, version):
                 break
         return {}
 

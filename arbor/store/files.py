@@ -13,7 +13,7 @@ _CONTENT, _RECORD = "content", "record.json"
 
 
 class File(msgspec.Struct, frozen=True):
-    # Ids sort by age.
+    # The file's id begins with a timestamp, so ids sort by age.
     id: str
     name: str
     size: int
@@ -33,7 +33,7 @@ class Files:
         self._files = {file.id: file for file in stored}
 
     def of(self, user: str | None) -> list[File]:
-        """Oldest first."""
+        """The user's files, oldest first."""
         return [file for _, file in sorted(self._files.items()) if file.visible_to(user)]
 
     def find(self, file_id: str, user: str | None) -> File:

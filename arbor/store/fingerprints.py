@@ -10,9 +10,9 @@ _OTHER_SETTINGS = ("adapter_config.json", "tokenizer_config.json", "vocab.*", "m
 
 
 def fingerprint(folder: Path, in_full: bool = True) -> str:
-    """Only `in_full` reads every byte of the weights, which a model pinned to a commit can do without.
+    """Digests of a folder's weights and settings. Only `in_full` reads every byte of the weights.
 
-    Runs and checkpoints store it. So a stricter part is appended, and an older fingerprint is a prefix of it.
+    Each digest is stricter than those before it. As with a commit's hash, a prefix names the same weights.
     """
     weights = sorted(folder.glob("*.safetensors"))
     parts = [_of_spots(weights), _of_small_files(folder, _MEANING_OF_WEIGHTS)]

@@ -18,9 +18,9 @@ _MIN_FREE_BYTES = 2**20
 
 
 def relocated(model: str, root: Path) -> str:
-    """A stored name of a base model. If it was a run's folder, then that folder in the storage at `root`.
+    """A base model's stored path, moved into the storage at `root` if it is one of a run's folders.
 
-    Records and checkpoints name such a model by the path that it had, and the storage may have moved since.
+    Records and checkpoints hold the path that such a model had, and the storage may have moved since.
     """
     parts = Path(model).parts[-4:]
     of_a_run = Path(model).is_absolute() and parts[::2] in (("runs", "checkpoints"), ("runs", "versions"))
@@ -33,7 +33,7 @@ def base_model_of(checkpoint: Path, stored_name: str) -> str:
 
 
 def require_disk_space(folder: Path, size: int) -> None:
-    """The folder need not exist yet."""
+    """Raises unless the folder's disk has room for `size` bytes. The folder need not exist yet."""
     free = shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
     if free < (needed := size + _MIN_FREE_BYTES):
         raise StorageFull(
@@ -43,7 +43,7 @@ def require_disk_space(folder: Path, size: int) -> None:
 
 
 def size_on_disk(folder: Path | str) -> int:
-    """In bytes. Files may come and go meanwhile."""
+    """The bytes in a folder. Files that vanish while it is read are skipped."""
     size = 0
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
@@ -69,7 +69,9 @@ class Folders:
         self._staging.mkdir(mode=0o700, exist_ok=True)
 
     def settle_deletions(self, runs: list[RunRecord]) -> None:
-        """After a crash in `deleting`, put back what the records still have, and delete the rest."""
+        """After a crash in mid-deletion, restore hidden folders that still have a record, and delete the
+        rest.
+        """
         stored = {self.run(run.id) for run in runs}
         stored |= {self.checkpoint(run.id, name) for run in runs for name in run.checkpoints}
         for pattern in (".*.deleted", "*/checkpoints/.*.deleted"):
@@ -87,7 +89,9 @@ class Folders:
         return self._runs / run_id / "teacher"
 
     def run_holding(self, path: Path) -> str | None:
-        """The id of the run in whose folder this resolved path lies. Staging gives "", which is nobody's."""
+        """The id of the run whose folder holds this resolved path. A path in staging gives "", and others
+        None.
+        """
         if path.is_relative_to(runs := self._runs.resolve()):
             return "".join(path.relative_to(runs).parts[:1])
         return "" if path.is_relative_to(self._staging.resolve()) else None
@@ -96,7 +100,7 @@ class Folders:
         return self._runs / run_id / "versions" / str(number)
 
     def has_last_version(self, run: RunRecord) -> bool:
-        """Its files may be links to memory that is gone, or have been removed by hand."""
+        """Whether the run's last published weights exist. A reboot or a user may have removed their files."""
         if run.weights_version is None:
             return True
         files = list(self.version(run.id, run.weights_version).glob("*"))
@@ -106,7 +110,7 @@ class Folders:
         return list(self._runs.glob("*/versions/*"))
 
     def state(self, run_id: str, step: int) -> Path:
-        """A checkpoint that only recovery reads."""
+        """The folder of a run's saved state: a checkpoint that only crash recovery reads."""
         return self._runs / run_id / "state" / str(step)
 
     def saved_state(self, run: RunRecord) -> Path | None:
@@ -163,18 +167,19 @@ class Folders:
         return size_on_disk(self.checkpoint(run_id, name))
 
     def scratch(self) -> Path:
-        """A path that nothing else has. Whatever is left there goes when the server next starts."""
+        """A new, unused path in the storage. Whatever is left there is deleted when the server next starts.
+        """
         return self._staging / uuid.uuid4().hex
 
     async def remove(self, folders: Iterable[Path]) -> None:
-        """Each is renamed first, so its name is free at once and it is never seen half deleted."""
+        """Delete folders. Each is renamed first, so its name is free at once and it is never half there."""
         await discard(*[folder.rename(self.scratch()) for folder in folders if folder.exists()])
 
     @asynccontextmanager
     async def deleting(self, folders: Iterable[Path]) -> AsyncIterator[None]:
-        """The block takes runs or checkpoints out of the database, without awaiting. Their folders then go.
+        """Deletes folders around a block that removes their records. The block must not await.
 
-        Each is hidden first, so that a crash leaves it whole and recorded, or neither.
+        Each folder is hidden first, so that a crash leaves it whole and recorded, or neither.
         """
         with ExitStack() as undo:
             hidden = []

@@ -43,7 +43,7 @@ ALTER TABLE answers ADD COLUMN payload TEXT;
 ALTER TABLE answers ADD COLUMN size INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX answers_by_size ON answers (run_id, number, size) WHERE payload IS NOT NULL
 """
-# Nothing expires while it is migrated.
+# Limits so high that no sample expires while it is migrated.
 _NO_LIMITS = Limits(stored_samples=2**62, sample_bytes=2**62)
 
 
@@ -58,7 +58,7 @@ def migrate(sql: sqlite3.Connection, folders: Folders) -> None:
 
 
 def _move_groups(sql: sqlite3.Connection, folders: Folders, run_id: str) -> set[int]:
-    """Returns the identities of their rollouts."""
+    """Move a run's groups into files. Returns a hash of each rollout, to tell which episodes were posted."""
     posted = set[int]()
     query = "SELECT number, step, body FROM old_groups WHERE run_id = ? ORDER BY number"
     with closing(Payloads(folders)) as payloads:
@@ -77,7 +77,7 @@ def _move_groups(sql: sqlite3.Connection, folders: Folders, run_id: str) -> set[
 
 
 def _move_samples(sql: sqlite3.Connection, folders: Folders, run_id: str, posted: set[int]) -> None:
-    """Format 3 did not note which episodes were posted. One counts as posted if a group holds it whole."""
+    """Move a run's samples to their own database. An episode counts as posted if a group holds it whole."""
     shutil.rmtree(folders.samples(run_id).parent, ignore_errors=True)
     query = "SELECT id, episode, content_key, sample FROM samples WHERE run_id = ? ORDER BY number"
     episodes = set()

@@ -6,12 +6,12 @@ import sqlite3
 from arbor.config.run import RunOptions
 from arbor.store.folders import Folders
 
-# `arbor.train` sent these whether or not its user had given them.
+# `arbor.train` used to send these options whether or not its user had given them.
 _SENT_UNASKED = ("lora", "learning_rate", "groups_per_step", "max_replaced_groups")
 
 
 def migrate(sql: sqlite3.Connection, _: Folders) -> None:
-    """Earlier formats did not note where a value came from, so one that is no default counts as asked for."""
+    """Format 6 did not record where an option came from, so any value but the default counts as asked for."""
     sql.execute("ALTER TABLE evaluations ADD COLUMN series TEXT")
     defaults = RunOptions().model_dump()
     for run_id, stored in sql.execute("SELECT id, record FROM runs").fetchall():

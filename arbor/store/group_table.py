@@ -12,7 +12,7 @@ from arbor.config.server import Limits
 from arbor.store.payloads import Payload, Payloads
 from arbor.store.records import RunRecord
 
-# A post is known as a repeat for this many groups after it.
+# A retried post is recognised until this many newer groups have been accepted.
 GROUPS_WITH_RETRY_KEYS = 100_000
 _LATEST_RETRY_KEYS = 16_384
 
@@ -35,7 +35,7 @@ class GroupTable:
     def add(
         self, run_id: str, number: int, step: int, retry_keys: list[str], group: Group, payload: Payload
     ) -> None:
-        """Within `Database.saving`, for the record that counts the group. `payload` holds the group."""
+        """Add a group's row, within `Database.saving`. `payload` names the file that holds the group."""
         summary, offset = msgpack.encode(GroupSummary.of(group)), self._end_offset(run_id)
         self._sql.execute(
             "INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -46,7 +46,8 @@ class GroupTable:
         )
 
     def _end_offset(self, run_id: str) -> int:
-        """A group's offset is the size of the groups before it, so any stretch's size is a difference."""
+        """The size of all the run's groups so far. Rows store this total, so a range's size is a difference.
+        """
         row = self._sql.execute(
             "SELECT byte_offset + size FROM groups WHERE run_id = ? ORDER BY number DESC LIMIT 1", (run_id,)
         ).fetchone()
@@ -108,7 +109,7 @@ class GroupTable:
         )
 
     async def of_step(self, run_id: str, step: int) -> dict[int, Group]:
-        """By number, in order. Raises FileNotFoundError if the step is pruned meanwhile."""
+        """A step's groups by number. Raises FileNotFoundError if they are pruned while they are read."""
         rows = self._of_step("payload", run_id, step)
         return await asyncio.to_thread(
             lambda: {number: self._payloads.read(run_id, name, Group) for number, name in rows}

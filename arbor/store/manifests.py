@@ -17,20 +17,20 @@ class Manifest(msgspec.Struct):
     job_id: str
     base_model: str
     step: int
-    # The steps of the runs that this one resumed.
+    # The steps that earlier runs trained, if the checkpoint's run resumed one of theirs.
     earlier_steps: int = 0
-    # The base model's.
+    # The commit or fingerprint of the base model that the checkpoint was trained from.
     revision: str | None = None
-    # Whether a run that starts from it takes up its optimizer and schedule.
+    # Whether a run that starts from the checkpoint takes over its optimizer and schedule.
     resumable: bool = True
     # The run options that a run takes over when it resumes the checkpoint.
     options: dict[str, Any] = {}
-    # The run's metadata at that step, which such a run begins with. It has the loop's place in the data.
+    # The run's metadata at this step, such as its place in the data. A run that resumes begins with it.
     metadata: dict[str, Any] = {}
 
 
 def write_manifest(folder: Path, run: RunRecord) -> None:
-    """Add what the trainer does not know to a folder that it has written."""
+    """Write `arbor.json`, with the run's facts, into a checkpoint that the trainer has saved."""
     manifest = Manifest(
         CHECKPOINT_FORMAT,
         run.id,

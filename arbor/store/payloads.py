@@ -33,7 +33,7 @@ class Payloads:
         self._dropped: list[Path] = []
 
     def write(self, run_id: str, value: object) -> Payload:
-        """It blocks, as `read` does."""
+        """Write a value to a new synced file. It blocks."""
         content, file = pack(value), self._folders.payloads(run_id) / uuid.uuid4().hex
         try:
             self._folders.require_room(len(content))
@@ -48,7 +48,8 @@ class Payloads:
 
     @asynccontextmanager
     async def writing(self, run_id: str, value: object) -> AsyncIterator[Payload]:
-        """The block commits the payload's row. If it raises, the file is deleted."""
+        """Write a payload's file for a block that commits its row. If the block raises, the file is deleted.
+        """
         payload = await asyncio.to_thread(self.write, run_id, value)
         try:
             yield payload
@@ -58,7 +59,7 @@ class Payloads:
 
     @contextmanager
     def dropping(self) -> Iterator[None]:
-        """Around a transaction. What is dropped in the block is deleted only if the block succeeds."""
+        """Wraps a transaction: files that are dropped in the block are deleted only if the block succeeds."""
         self._dropped = []
         yield
         if self._dropped:

@@ -22,14 +22,14 @@ class Checkpoint(Struct, frozen=True):
     step: int
     created_at: float
     metadata: dict[str, Any] = field(default_factory=dict)
-    # Saved by `save_steps`, and so subject to `save_total_limit`.
+    # Whether `save_steps` saved the checkpoint, which `save_total_limit` may then delete.
     periodic: bool = False
-    # Only there to be sampled while the run lives, and subject to `limits.snapshots`.
+    # Whether the checkpoint only backs a sampling client. It then expires, and is not listed.
     snapshot: bool = False
-    # Whether every user may read it.
+    # Whether every user may read the checkpoint.
     public: bool = False
     expires_at: float | None = None
-    # Kept by Tinker runs, whose `step` also counts loads and starts anew in each run.
+    # A Tinker run's count of optimizer steps. Its `step` differs, since that also counts loads.
     optimizer_steps: int | None = None
 
     @property
@@ -39,7 +39,7 @@ class Checkpoint(Struct, frozen=True):
 
 class StepRecord(Struct, frozen=True):
     step: int
-    # None if the time was not recorded.
+    # When the step was published, or None if that was not recorded.
     finished_at: float | None
     metrics: dict[str, float]
 
@@ -57,13 +57,13 @@ class Teacher(Struct, frozen=True):
 
     context_length: int
     embeddings: int
-    # What it adds to the trainer: numbers of its adapter, and of its model if that is not the run's own.
+    # For planning memory: the teacher's adapter parameters, and its model's unless that is the run's own.
     adapter_parameters: int
     parameters: int
     layer_activations: int
-    # Which of `model` and `adapter` the run has a copy of, in its folder.
+    # Which of the teacher's parts, `model` and `adapter`, are copied into the run's folder.
     copies: list[str] = field(default_factory=list)
-    # A model that is neither the run's own nor copied.
+    # The name of the teacher's model, unless that is the run's own base model or is copied.
     model: str | None = None
     revision: str | None = None
 
@@ -84,19 +84,19 @@ class Ending(Struct, frozen=True):
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
-    """Code that serves all kinds of run reads these members, and a kind overrides those that differ."""
+    """What is stored of any run. Each kind of run subclasses it, and overrides the members that differ."""
 
-    # Whether it waits for devices, and through restarts, instead of having a caller who waits for its start.
+    # Whether a new run waits in a queue for devices, as a job does, rather than fail its caller.
     queues_to_start: ClassVar[bool] = False
-    # Whether a run that starts from one of its checkpoints takes up the optimizer and the schedule.
+    # Whether a run that starts from this run's checkpoint takes over its optimizer and schedule.
     resumable: ClassVar[bool] = True
-    # Whether its checkpoints answer to `tinker://` paths.
+    # Whether the run's checkpoints can be named by `tinker://` paths.
     has_tinker_paths: ClassVar[bool] = False
-    # Completes "run ID ..." once it has succeeded.
+    # Words that complete the message "run ID ..." for a run that has succeeded.
     success_wording: ClassVar[str] = "was terminated"
-    # Completes "it ended because ..." then.
+    # Words that complete the message "it ended because ..." for a run that has succeeded.
     success_reason: ClassVar[str] = "its client finished, and terminated it"
-    # The run options that have an effect on it.
+    # The run options that have an effect on this kind of run.
     option_names: ClassVar[frozenset[str]] = ALL_OPTIONS
 
     # A key of `KINDS` in runs/kinds.py.
@@ -106,16 +106,16 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     options: dict[str, Any]
     created_at: float
     client_kind: ClientKind
-    # What that client wants kept with the run.
+    # The client's own notes, which are kept with the run.
     metadata: dict[str, Any] = field(default_factory=dict)
     # The metadata that came with the last group that was trained, which a checkpoint hands on.
     trained_metadata: dict[str, Any] = field(default_factory=dict)
-    # The client's name for the run, under which it can go on with it. Unique among its owner's runs.
+    # The client's name for the run, by which a later script resumes it. Unique among its owner's runs.
     name: str | None = None
     # The model as the client named it, which may be a checkpoint.
     started_from: str | None = None
     parent: Parent | None = None
-    # The fingerprint of that checkpoint or adapter, unless the run began from its base model alone.
+    # The fingerprint of the checkpoint or adapter that the run began from. None for a plain base model.
     starting_fingerprint: str | None = None
     # The options that the request gave, and where each value in `options` came from, unless it is a default.
     asked: dict[str, Any] = field(default_factory=dict)
@@ -125,37 +125,37 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The text of a template that takes the place of the base model's own.
     chat_template: str | None = None
     teacher: Teacher | None = None
-    # None on a server without keys.
+    # The user who started the run, or None on a server without keys.
     owner: str | None = None
     # The Idempotency-Key of the request that started the run.
     retry_key: str | None = None
-    # Which base weights the run began with, and the ranks that its step size assumes. A replay needs both.
+    # The base model's commit or fingerprint, and the trainer's ranks. A replay needs both unchanged.
     revision: str | None = None
     ranks: int = 1
-    # The steps behind the checkpoint that the run resumes, which its schedule has used up.
+    # The steps trained before the checkpoint that the run resumed. They count in its rate's schedule.
     earlier_steps: int = 0
     state: State = "starting"
     # Whether the state has ever been `running`.
     started: bool = False
     ended_at: float | None = None
     error: str | None = None
-    # Whether a client that sends heartbeats has taken the run, and has not left it of its own accord.
+    # Whether a client that sends heartbeats holds the run, and has not let it go.
     is_held: bool = False
-    # What stopped the client's script.
+    # The error or kill that stopped the client's script, if any did.
     client_error: str | None = None
     warnings: list[str] = field(default_factory=list)
 
-    # The last step that is closed, and the last that is trained and served.
+    # The number of the last closed step, and that of the last step that is trained and served.
     step: int = 0
     policy_version: int = 0
-    # The last version that changed the weights, and so has a folder. None while they are the base model's.
+    # The last version that changed the weights, and so has a folder. None until the weights first change.
     weights_version: int | None = None
     # The step whose weights and optimizer are on disk. Recovery replays the steps after it.
     saved_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     best_evaluation: BestEvaluation | None = None
 
-    # Oldest first.
+    # The run's checkpoints by name, oldest first.
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
 
     @property
@@ -164,7 +164,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def public_state(self) -> PublicState:
-        """As far as the record tells. A live run's phase tells more."""
+        """The run's state for users, as far as the record tells. A live run's phase refines it."""
         if self.state == "starting" and self.queues_to_start:
             return "queued"
         return "interrupted" if self.client_error and not self.error else self.state
@@ -198,12 +198,13 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def options_to_resume(self) -> dict[str, Any]:
-        """For a run that goes on from one of its checkpoints. Its template is among the files there."""
+        """The options that a checkpoint hands on. The chat template is not among them, but in its files."""
         names = self.option_names - {"suffix", "resume", "chat_template", "profile_steps"}
         return RunOptions.parse(self.options).model_dump(include=set(names))
 
     def holds_name(self, name: str | None) -> bool:
-        """A run that ended before its first step leaves its name free."""
+        """Whether the run has this name and keeps it. A run that ended before its first step frees its name.
+        """
         return self.name == name and (self.live or self.step > 0)
 
     @property
@@ -221,7 +222,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def ending(self) -> Ending | None:
-        """The end that the run is bound for, even through a restart of the server."""
+        """How the run will end once its accepted work is done, if that is settled. It survives a restart."""
         return None
 
     @property
@@ -235,7 +236,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def reads_hints_with_its_checkpoint(self) -> bool:
-        """Whether the weights that it began from are not its reference, and no teacher takes their place."""
+        """Whether hints are read by the checkpoint that the run resumed, rather than by its reference model.
+        """
         return False
 
     @property
@@ -264,12 +266,12 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def groups_in_open_step(self) -> int:
-        """Those that count towards its size."""
+        """How many groups count towards the size of the step that has not yet closed."""
         return 0
 
     @property
     def wandb_arguments(self) -> dict[str, Any]:
-        """For `wandb.init`, overriding Arbor's own."""
+        """Arguments for `wandb.init` that override Arbor's own."""
         return {}
 
     @property

@@ -52,7 +52,7 @@ CREATE INDEX IF NOT EXISTS samples_by_episode ON samples (episode) WHERE episode
 COMMIT;
 """
 
-# For each token, the likeliest ones: a logprob, a token and no text.
+# For each sampled token, the likeliest alternatives, each as its logprob, its id and None.
 TopLogprobs = list[list[tuple[float, int, str | None]]]
 
 
@@ -61,7 +61,7 @@ class NewSample:
     id: str
     content_key: bytes
     sample: SampledTurn
-    # Kept only to answer a repeat of the request.
+    # The likeliest alternatives are stored only so that a retried request gets the same answer.
     top_logprobs: TopLogprobs | None = None
 
 
@@ -69,7 +69,7 @@ class NewSample:
 class StoredSample:
     number: int
     id: str
-    # Whether an earlier group has trained on it.
+    # Whether an earlier group has trained on the sample.
     posted: bool
     sample: SampledTurn
 
@@ -154,7 +154,7 @@ class SampleTable:
             sql.executemany("UPDATE samples SET posted = 1 WHERE number = ?", zip(numbers))
 
     def end_episodes(self, names: list[str], newest: int) -> None:
-        """Their names begin afresh with their next samples. One that has begun after `newest` stays open."""
+        """Mark episodes as posted and revoke their keys. One that began after sample `newest` stays open."""
         with self._transaction(sync=bool(names)) as sql:
             for name in names:
                 EpisodeTable(sql).mark_posted(name, newest)
@@ -171,7 +171,7 @@ class SampleTable:
             return first is not None and stored.number >= first
 
     def newest_id_in(self, episode: str, stem: str) -> str | None:
-        """Of the samples in the open episode of this name whose ids begin with `stem`."""
+        """The id of the newest sample in this open episode whose id begins with `stem`."""
         query = "SELECT id FROM samples WHERE id BETWEEN ? AND ? AND number >= ? ORDER BY number DESC LIMIT 1"
         with self._transaction() as sql:
             first = EpisodeTable(sql).first_sample(episode, only_if_open=True)
@@ -188,7 +188,7 @@ class SampleTable:
         return msgpack.decode(row[0], type=TopLogprobs) if row and row[0] else None
 
     def by_content(self, content_key: bytes) -> list[StoredSample]:
-        """The latest few, newest first."""
+        """The latest few samples of this prompt and reply, newest first."""
         with self._transaction() as sql:
             return _where(sql, "content_key = ? ORDER BY number DESC LIMIT 256", content_key)
 
@@ -198,7 +198,7 @@ class SampleTable:
             return _where(sql, "content_key BETWEEN ? AND ? LIMIT 1", prompt_key, prompt_key + b"\xff" * 32)
 
     def by_episode(self, name: str, limit: int, newest_first: bool = False) -> list[StoredSample]:
-        """Empty for an unknown episode. Raises for one that has lost a turn."""
+        """An episode's samples, or none for an unknown name. Raises if its first samples have expired."""
         with self._transaction() as sql:
             if (first := EpisodeTable(sql).first_sample(name)) is None:
                 return []
@@ -228,7 +228,7 @@ def _newest(sql: sqlite3.Connection) -> int:
 
 
 def _size(sql: sqlite3.Connection) -> int:
-    """In bytes, without the pages that wait to be used again."""
+    """The database's size in bytes, without its free pages."""
     pages, free, page_size = (
         int(sql.execute(f"PRAGMA {name}").fetchone()[0])
         for name in ("page_count", "freelist_count", "page_size")

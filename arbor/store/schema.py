@@ -91,7 +91,7 @@ MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
 ]
 
 
-# Beside `runs`, these have rows of a run's, under `run_id`.
+# The tables, other than `runs`, whose rows belong to a run by their `run_id`.
 RUN_TABLES = ("steps", "groups", "retry_keys", "tinker_calls", "tinker_results", "evaluations")
 
 
@@ -117,5 +117,5 @@ def migrate(connection: sqlite3.Connection, folders: Folders) -> None:
                 migration(connection, folders)
             connection.execute(f"PRAGMA user_version = {number}")
     if is_old:
-        with suppress(sqlite3.OperationalError):  # Without room for this, the file only stays larger.
+        with suppress(sqlite3.OperationalError):  # If there is no room to compact the file, it stays larger.
             connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")

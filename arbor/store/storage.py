@@ -22,10 +22,10 @@ DATABASE_FILE = "arbor.db"
 _LOCK_FILE, _URL_FILE = "lock", "url"
 _FOLDERS = ("runs", "files", "staging", "logs", "mailbox", "compiled", "hub", "wandb")
 
-# SQLite's write-ahead log needs shared memory, which these cannot give.
+# The database must not be on one of these file systems, since SQLite's log needs shared memory.
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "fuse.")
 
-# The server of a script that was just interrupted or killed takes a moment to stop.
+# How long to wait for a storage's lock, since the server of a killed script takes a moment to stop.
 _LOCK_SECONDS = 5
 
 
@@ -33,7 +33,9 @@ class Storage:
     def __init__(
         self, root: Path, limits: Limits, decode_record: DecodeRecord, database: Path | None = None
     ) -> None:
-        """With `database`, that file is elsewhere, and the storage has a link to it."""
+        """Lock and open a storage. With `database`, the database is at that path, and the storage links to
+        it.
+        """
         try:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -89,7 +91,7 @@ def is_in_use(root: Path) -> bool:
 
 
 def server_url(root: Path) -> str | None:
-    """Of the server on this machine that holds the storage, if one does."""
+    """The URL of the server on this machine that is using the storage, if there is one."""
     with suppress(FileNotFoundError):
         host, _, url = (root / _URL_FILE).read_text().partition(" ")
         return url if host == socket.gethostname() and is_in_use(root) else None
@@ -139,7 +141,7 @@ def _linked(link: Path) -> Path:
 
 
 def _link(link: Path, database: Path) -> None:
-    """A storage with runs never gets an empty database, nor a new storage another's."""
+    """Link a storage to a database elsewhere. Refuses a database that belongs to other runs than its own."""
     mounts = [
         mount for mount in psutil.disk_partitions(all=True) if database.is_relative_to(mount.mountpoint)
     ]

@@ -56,7 +56,7 @@ class TinkerCallTable:
             self._delete("tinker_calls", "run_id = ?", run.id)
 
     def add_result(self, run_id: str, number: int, result: TinkerResult | Payload) -> None:
-        """Older results make way for it."""
+        """Store a call's result, and delete results that are too old or beyond the run's size limit."""
         self._delete("tinker_results", "given_at < ?", time.time() - _RESULT_SECONDS)
         query = "SELECT total(size), min(number) FROM tinker_results WHERE run_id = ? AND payload IS NOT NULL"
         while (kept := self._sql.execute(query, (run_id,)).fetchone())[0] > self._result_bytes:
@@ -90,7 +90,7 @@ class TinkerCallTable:
 
 
 def _columns(value: TinkerCall | TinkerResult | Payload) -> tuple[bytes, str | None, int]:
-    """A row's `body`, `payload` and `size`."""
+    """The values of a row's columns `body`, `payload` and `size`."""
     if isinstance(value, Payload):
         return b"", value.name, value.size
     return (body := msgpack.encode(value)), None, len(body)

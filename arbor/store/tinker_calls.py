@@ -16,14 +16,16 @@ NO_TARGET = -100
 
 
 class Datum(Struct, frozen=True):
-    """The logits at each token score one target, or `columns` of them. Other arrays follow the targets."""
+    """One training sequence. Each token predicts one target, or `columns` of them, with a value in each
+    array.
+    """
 
     tokens: Ints
     targets: Ints
     columns: int | None
-    # For cross entropy and DPO, these are its weights.
+    # Each target's advantage or, for cross entropy and DPO, its weight.
     advantages: Floats
-    # For DPO, the reference's. Otherwise the sampler's, where NaN stands for the trainer's own.
+    # The reference's logprobs for DPO, and otherwise the sampler's. NaN means the trainer's own.
     logprobs: Floats | None = None
     ratio_mask: Floats | None = None
 
@@ -37,7 +39,7 @@ class ForwardBackwardCall(Struct, tag=True, frozen=True):
     clip_low_threshold: float | None = None
     clip_high_threshold: float | None = None
     beta: float = 0.0
-    # Those that only DPO and DPPO have.
+    # The loss's settings that only DPO and DPPO have.
     other_settings: dict[str, float] = field(default_factory=dict)
     # Whether the optimizer step divides the gradient by the step's `units`, as in Loops.
     averaged: bool = False
@@ -48,7 +50,7 @@ class ForwardBackwardCall(Struct, tag=True, frozen=True):
 
     @property
     def units(self) -> int:
-        """A token counts if it has an advantage."""
+        """What the loss is averaged over: DPO's pairs, or else the tokens that have an advantage."""
         if self.unit == "pairs":
             return len(self.data) // 2
         return sum(int(datum.advantages.reshape(len(datum.tokens), -1).any(1).sum()) for datum in self.data)
@@ -83,17 +85,17 @@ def closes_step(call: TinkerCall) -> bool:
 
 class ForwardBackwardResult(Struct, tag=True, frozen=True):
     loss: float
-    # These two have an entry for each datum.
+    # For each datum, its targets' logprobs, and how many targets each token has.
     logprobs: list[Floats]
     columns: list[int | None]
-    # What the loss is a sum over, and whether the step will divide by that.
+    # How many tokens or pairs the loss sums over, and whether the optimizer step divides by that.
     units: int = 0
     averaged: bool = False
 
 
 class OptimStepResult(Struct, tag=True, frozen=True):
     metrics: dict[str, float]
-    # As in the run's record, once the call is done.
+    # The optimizer's step count after this call.
     optimizer_steps: int = 0
 
 

@@ -6,7 +6,7 @@ from typing import Self
 from arbor.errors import InvalidInput
 
 TINKER, LOOPS = SCHEMES = "tinker://", "bt://loops:"
-# A name with none of these before it is of the kind `weights`: a whole state, as GRPO runs save it too.
+# A stored checkpoint's name begins with its kind. Without such a prefix, its kind is `weights`.
 _PREFIXES = ("sampler_weights-", "external_weights-", "snapshots-")
 
 
@@ -15,7 +15,7 @@ class TinkerPath:
     run_id: str
     kind: str
     label: str
-    # Only the spelling: both schemes name the same checkpoints.
+    # How the path is spelt. Tinker's and Loops' schemes name the same checkpoints.
     scheme: str = TINKER
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import sqlite3
 
 from arbor.protocol.tokens import TokenChain
 
-# `users` counts a link's children, and the rows elsewhere that end in it.
+# `users` is a reference count: the links that continue a link, and the samples that end in it.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS links (
     key BLOB PRIMARY KEY,
@@ -27,7 +27,7 @@ class TokenTable:
             self._sql.execute("INSERT INTO links VALUES (?, ?, 1, ?)", (link.key, parent, link.chunk))
 
     def release(self, key: bytes | None) -> None:
-        """Undo one `hold`."""
+        """Drop one reference to a chain, and delete the links that nothing uses any more."""
         while key and (
             unused := self._sql.execute(
                 "DELETE FROM links WHERE key = ? AND users = 1 RETURNING parent", (key,)
@@ -37,7 +37,7 @@ class TokenTable:
         self._sql.execute("UPDATE links SET users = users - 1 WHERE key = ?", (key,))
 
     def find(self, key: bytes) -> TokenChain:
-        """Reads only the links that are not in memory already."""
+        """The token chain of this key. Only links that are not in memory already are read from the table."""
         chunks, chain = [], None
         while key and not (chain := TokenChain.in_memory(key)):
             key, chunk = self._sql.execute("SELECT parent, chunk FROM links WHERE key = ?", (key,)).fetchone()

@@ -34,7 +34,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens, arguments.chunked_prefill_size)
 
-    # Bound here, so that a port in use ends the process and not just the HTTP thread.
+    # The port is bound in the main thread, so that a port in use ends the whole process.
     listener = socket.create_server((arguments.host, arguments.port), backlog=2048)
     app = create_app(scheduler, os.environ[WORKER_KEY_VARIABLE])
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600))

@@ -42,7 +42,7 @@ class ArborAiClients:
 
     def note_poll(self, record: RunRecord) -> None:
         if record.client_kind == "arbor-ai" and not record.live:
-            raise ended(record)  # The client never reads `state`, and would poll for ever.
+            raise ended(record)  # arbor-ai's client never reads `state`, and would poll for ever.
         if rounds := self._rounds_of(record):
             rounds.polled()
 

@@ -49,7 +49,7 @@ def read_initialization(body: Mapping[str, Any], has_holder: bool) -> Initializa
     if client_kind in ARBOR_AI_CLIENTS:
         # DSPy's optimizers sample and post in turns, and expect each round to come from the newest weights.
         options.setdefault("max_staleness", 0)
-        # Their default is `bf16: false`, which their users did not choose.
+        # These clients send `bf16: false` by default, so it is no choice of their user's.
         if options.get("bf16") is False:
             del options["bf16"]
     return Initialization(client_kind, options, warnings)

@@ -46,7 +46,7 @@ async def launch(body: LaunchBody, server: Server, user: User) -> dict[str, Any]
 
 @router.post("/kill")
 async def kill(server: Server, user: User, body: KillBody = _EVERYTHING) -> dict[str, Any]:
-    """What is in use is left alone. What is unloaded starts again when it is next asked for."""
+    """Unload idle models. A model in use stays, and an unloaded one starts again on its next request."""
     count = await server.model_names.unload(
         None if body.job_id == "*" else bare_model_name(body.job_id), user
     )

@@ -49,7 +49,7 @@ async def validate(body: Validation, server: Server, user: User) -> Json:
 
 @router.get("/{checkpoint_id}/source")
 async def source(address: Address) -> Json:
-    """To the SDK, this kind means plain links."""
+    """The kind `s3` tells the Loops SDK to download the checkpoint through plain links."""
     return {"source": {"kind": "s3"}}
 
 

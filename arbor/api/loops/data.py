@@ -39,7 +39,7 @@ _LOSSES: dict[LoopsLoss, tuple[tuple[str, ...], dict[str, float]]] = {
 
 
 class TensorData(Body):
-    # Flat or nested. A null stands for NaN.
+    # The tensor's values, flat or nested. A null stands for NaN.
     data: list[Any]
     shape: list[NonNegativeInt]
 
@@ -80,7 +80,7 @@ def _datum(loss: LoopsLoss, checks: DataChecks, message: LoopsDatum) -> Datum:
     columns, scored = columns_of(loss, tokens, inputs), targets != NO_TARGET
     checks.require_ids(f"target_tokens, but for {NO_TARGET},", np.where(scored, targets, 0))
 
-    # For cross entropy and DPO, this is the weight.
+    # Cross entropy and DPO have no advantages, so each scored token starts with a weight of 1.
     advantages = scored.astype(float)
     for name in _FACTORS:
         if name in inputs:
@@ -106,7 +106,7 @@ def _array(name: str, tensor: TensorData, checks: DataChecks) -> Array:
 
 
 def _require_nothing_at_the_end(factors: list[Array]) -> None:
-    """Values that stand at their own tokens, and so one place too late, would train without an error."""
+    """Refuses weights that are shifted by one token, which would otherwise train without an error."""
     lasts = [np.nan_to_num(values.flat[-1]) for values in factors if values.size > 1]
     if lasts and all(lasts):
         raise InvalidInput(

@@ -18,7 +18,7 @@ from arbor.store.tinker_paths import LOOPS, TinkerPath
 
 
 def done(result: dict[str, Any]) -> bytes:
-    """NaN becomes null, which is how the SDK takes it."""
+    """Encode a finished operation. NaN becomes null, which is how the Loops SDK expects it."""
     return msgspec.json.encode({"status": "done", "result": result})
 
 
@@ -46,7 +46,7 @@ def outcome_of(result: TinkerResult, run_id: str) -> bytes:
 
 def _output(result: ForwardBackwardResult) -> bytes:
     loss = result.loss / max(1, result.units) if result.averaged else result.loss
-    # JSON has no NaN. Here the SDK reads it from text, and refuses a null.
+    # JSON has no NaN, and the SDK refuses a null loss, so a loss that is not finite is sent as text.
     shown = loss if math.isfinite(loss) else str(loss)
     outputs = []
     for logprobs, columns in zip(result.logprobs, result.columns, strict=True):

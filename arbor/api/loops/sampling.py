@@ -63,7 +63,7 @@ async def create_sampler(body: SamplerBody, request: Request, server: Server, us
 
 @router.post("/samplers/sample", status_code=202)
 async def sample(body: LoopsSampleBody, request: Request, server: Server, user: User) -> Response:
-    """Accepted only once it is drawn. After a restart the SDK repeats a request, but gives up on a poll."""
+    """Answers only once the sample is drawn: across a restart the SDK retries a request, but not a poll."""
     if body.structured_outputs or body.model_input_chunks or body.include_routed_experts:
         raise InvalidInput("structured_outputs, images and include_routed_experts are not supported")
     if (name := body.lora or body.model).startswith(SCHEMES):
@@ -98,13 +98,13 @@ async def fetch(ticket: str, server: Server, user: User) -> Response:
 
 @router.post("/samplers/operations/{ticket}/cancel")
 async def cancel(ticket: str) -> Json:
-    """A sample that has a ticket is finished. One that has none ends with its connection."""
+    """There is nothing to cancel, since a sample gets its ticket only when it is finished."""
     return {}
 
 
 def _choice(choice: ChoiceDelta) -> Json:
     generation = choice.generation
-    # The SDK cuts the prompt off any tokens that begin with it, even if the model only repeated it.
+    # The SDK strips the prompt from a reply that begins with it, so such a reply gets a copy to strip.
     echo = generation.prompt if generation.tokens[: len(generation.prompt)] == generation.prompt else []
     return {
         "token_ids": echo + generation.tokens,
@@ -115,7 +115,7 @@ def _choice(choice: ChoiceDelta) -> Json:
 
 
 def _prompt_logprobs(generation: Generation) -> list[Json | None]:
-    """For each position, its likeliest tokens and its own."""
+    """For each position of the prompt, the logprobs of its own token and of the likeliest tokens."""
     tops = generation.prompt_top_logprobs or [[]] * len(generation.prompt_logprobs)
     rows = zip(generation.prompt[1:], generation.prompt_logprobs, tops, strict=True)
     return [None] + [

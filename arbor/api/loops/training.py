@@ -30,7 +30,7 @@ from arbor.store.tinker_paths import LOOPS, TinkerPath
 router = APIRouter(route_class=LargeBodyRoute)
 
 TRAINER = "/trainers/{run_id}"
-# The operation that ends when the run has started. The others are numbers of calls.
+# The id of the operation that waits for a run's start. Other operations' ids are numbers of calls.
 _START = "start"
 
 Json = dict[str, Any]
@@ -67,7 +67,7 @@ class LoadBody(Body):
 
 
 class Submitter:
-    """Who drives which run."""
+    """Stores one request's training call in its run, under the request's idempotency key."""
 
     def __init__(self, run: TinkerRun, key: str) -> None:
         self.run, self._key = run, key
@@ -85,7 +85,7 @@ Calling = Annotated[Submitter, Depends(_caller)]
 
 @router.post("/sessions")
 async def create_session() -> Json:
-    """Nothing belongs to a session."""
+    """The SDK asks for a session, but Arbor keeps nothing under one, so any id will do."""
     return {"session": {"id": secrets.token_hex(8)}}
 
 
@@ -98,7 +98,7 @@ async def capabilities(server: Server, user: User) -> Json:
 async def create_trainer(
     body: NewTrainer, request: Request, server: Server, futures: Pending, user: User
 ) -> Json:
-    """The SDK gives this five minutes, and an operation an hour. So the run starts in the background."""
+    """Starts the run in the background, since the SDK gives this request only five minutes."""
     if body.base_checkpoint:
         raise InvalidInput("base_checkpoint is not supported; give that model as base_model")
     lora = LoraSettings(rank=body.lora_rank, seed=body.seed, train_unembed=False)
@@ -121,7 +121,7 @@ async def create_trainer(
 
 @router.get(f"{TRAINER}/health")
 async def health(run_id: str) -> Json:
-    """A run that is left alone parks, whether or not its client is alive."""
+    """Always healthy: an idle run parks by itself, so the SDK's pings need not be tracked."""
     return {}
 
 

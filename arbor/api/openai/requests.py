@@ -32,7 +32,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _FREE_TEXT = ReplyRules()
 
-# transformers would take these as its own arguments. One of them replaces the template with the caller's.
+# Template options that transformers would take as its own arguments. One would replace the template.
 _NOT_FOR_TEMPLATES = {"chat_template", "return_dict", "return_tensors", "continue_final_message"}
 
 
@@ -46,7 +46,7 @@ TemplateOptions = Annotated[JsonObject, AfterValidator(_for_the_template)]
 
 
 def _only(*allowed: object) -> BeforeValidator:
-    """For a field that Arbor can honour at some values only."""
+    """A validator that refuses all but the `allowed` values of a field."""
 
     def check(value: object) -> object:
         if value not in allowed:
@@ -82,7 +82,7 @@ async def _headers(
     x_arbor_episode: Annotated[EpisodeText | None, Header()] = None,
     x_session_id: Annotated[str | None, Header()] = None,
     retry_key: RetryKey = None,
-    # OpenAI's and Anthropic's SDKs send it, in every language.
+    # OpenAI's and Anthropic's SDKs count their retries of a request in this header.
     x_stainless_retry_count: Annotated[int | None, Header()] = None,
 ) -> Headers:
     return Headers(
@@ -114,7 +114,7 @@ class SamplingBody(Section):
     stream_options: StreamOptions = StreamOptions()
     logit_bias: Off = False
     session_id: Text | None = None
-    # These only label a request, or ask a hosted service to keep it.
+    # The following fields only label a request, or concern a hosted service, and have no effect.
     user: Text | None = None
     metadata: JsonObject | None = None
     prompt_cache_key: Text | None = None
@@ -180,12 +180,12 @@ class SamplingBody(Section):
     def _episode(self, headers: Headers) -> str | None:
         if headers.address:
             return headers.address.episode
-        # A framework's session may have any name. It is escaped as the Python client escapes an episode's.
+        # A session's name may be any text, so it is escaped as the Python client escapes episodes' names.
         session = quote(headers.session or self.session_id or "", safe=string.punctuation)
         return headers.episode or session or None
 
     def _id(self, headers: Headers, counts_retries: bool) -> str:
-        """A request repeats another only if its user, key, episode and body are all the same."""
+        """The response's id. A retry, which has the same user, key, episode and body, gets the same id."""
         if headers.retry_key is None and not counts_retries:
             return uuid.uuid4().hex
         asked = json.dumps(
@@ -198,7 +198,7 @@ class SamplingBody(Section):
             sort_keys=True,
         )
         digest = hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
-        # Without a key, an equal request is a new call unless its SDK says that it is a retry.
+        # Without an idempotency key, half of the id is random, so that an equal request is a new call.
         return digest[:DIGEST_LENGTH] + secrets.token_hex(DIGEST_LENGTH // 2) if counts_retries else digest
 
 
@@ -210,7 +210,7 @@ class ConversationBody(SamplingBody):
     top_logprobs: TopLogprobs = 0
 
     def template_options(self, reasoning_effort: str | None, verbosity: str | None) -> dict[str, Any]:
-        """Templates know reasoning effort by one of two names."""
+        """The chat template's variables. Reasoning effort is passed under both names that templates use."""
         effort = {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
         options = (effort if reasoning_effort else {}) | without_nulls({"verbosity": verbosity})
         return options | self.chat_template_kwargs

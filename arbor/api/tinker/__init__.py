@@ -14,7 +14,7 @@ DOWNLOADS = f"{PREFIX}/downloads/"
 
 
 async def _without_conflicts() -> AsyncIterator[None]:
-    """The SDK repeats a request that got a 409 for five minutes."""
+    """Turns a 409 into a 400, since Tinker's SDK would retry a 409 for five minutes."""
     try:
         yield
     except (RunEnded, DevicesBusy) as error:

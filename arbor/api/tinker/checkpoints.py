@@ -123,7 +123,7 @@ async def set_lifetime(checkpoint: OwnCheckpoint, body: Lifetime) -> None:
 
 
 async def _checkpoints_of(server: Services, *runs: TinkerRecord) -> list[Json]:
-    """Each run's oldest first. Their sizes take a walk through their folders."""
+    """List the runs' checkpoints, oldest first, in a thread because their sizes are read from disk."""
     return await asyncio.to_thread(lambda: [entry for run in runs for entry in _entries(run, server)])
 
 

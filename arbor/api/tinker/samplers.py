@@ -1,4 +1,4 @@
-"""A sampling client's id. It says what it samples, so a restart of the server loses nothing."""
+"""A sampling client's id, which encodes its model so that the server need store nothing."""
 
 import base64
 from typing import Self
@@ -9,12 +9,12 @@ from arbor.errors import NotFound
 
 
 class SamplerId(msgspec.Struct, frozen=True, array_like=True):
-    """It grants nothing: the user's right to the model is checked at each use."""
+    """The id is no credential: the user's right to the model is checked at each use."""
 
-    # Tells clients of one model apart, since each counts its requests from 0.
+    # Tells sampling clients of one model apart, since each numbers its requests from 0.
     client: str
     model: str
-    # If the model is a checkpoint, when it was saved.
+    # The time at which the checkpoint was saved, to notice if it is overwritten. None for other models.
     saved_at: float | None = None
 
     def __str__(self) -> str:

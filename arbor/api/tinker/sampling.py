@@ -76,7 +76,7 @@ async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, 
 
 
 def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
-    """The name of its model, provided that this still stands for the same weights."""
+    """The name of a sampler's model. Raises if that checkpoint has been overwritten since."""
     if sampler.saved_at is not None:
         checkpoint = use_checkpoint(TinkerPath.parse(sampler.model), server, user)
         if checkpoint.created_at != sampler.saved_at:
@@ -108,7 +108,8 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         return await asyncio.to_thread(_encode, await server.sampler.sample(request), body)
 
     def start() -> Awaitable[Result]:
-        server.sampler.require_room(body.num_samples, user)  # On a 429, the SDK backs off.
+        # A full queue is refused now, since a 429 makes the SDK back off.
+        server.sampler.require_room(body.num_samples, user)
         return sample()
 
     request_id = futures.start(user, f"{body.sampling_session_id}:{body.seq_id}", start)

@@ -1,4 +1,4 @@
-"""What the SDK asks before it trains or samples. A session is only the beginning of its runs' ids."""
+"""The routes for Tinker's sessions. Nothing is stored of a session but a prefix of its runs' ids."""
 
 import hashlib
 import secrets
@@ -51,9 +51,9 @@ def model_id(session: str, number: int | str, user: str | None) -> str:
 @router.post("/client/config")
 async def client_config(server: Server) -> dict[str, Any]:
     return {
-        # Requests then arrive in order, so a gap in their numbers can only be one that was refused.
+        # With serial uploads, calls arrive in order, so a gap in their numbers means a refused call.
         "parallel_fwdbwd_chunks": False,
-        # A call that fits one request counts whole or not at all.
+        # Large chunks keep a call in one request, so that it is accepted or refused as a whole.
         "fwdbwd_max_chunk_len": 2**20,
         "fwdbwd_max_chunk_bytes_count": min(server.config.limits.body_bytes // 2, 2**25),
     }
@@ -68,8 +68,8 @@ async def acknowledge() -> dict[str, Any]:
 async def heartbeat(
     request: Request, server: Server, user: User, body: Heartbeat | None = None
 ) -> dict[str, Any]:
-    """A run that is left alone parks, whether or not its client is alive."""
-    # The SDK's `close` waits for its heartbeats to stop. If cancelling them fails, only a 410 does that.
+    """Note that the session's client is alive. That does not keep an idle run from parking."""
+    # The SDK's `close` can wait for ever on its heartbeats, unless one is answered with a 410.
     if body and body.session_id in request.app.state.finished_sessions:
         raise ResultGone("the session has finished")
     if body:

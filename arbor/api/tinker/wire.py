@@ -49,7 +49,7 @@ class ForwardBackwardRequest(Message):
 
 class BatchedTensor(Message):
     data = Field(BYTES, number=1)
-    # In bytes, one more than there are datums.
+    # Where each datum's bytes begin in `data`, and finally where the last datum ends.
     offsets = Field(BYTES, number=2)
     dtype = Field(INT32, number=3)
     trailing_shape = RepeatedField(INT64, number=4)
@@ -74,7 +74,7 @@ class Topk(Message):
 
 
 class SampledSequence(Message):
-    # 0 for a stop, 1 for the length.
+    # Why sampling ended: 0 for a stop token or string, 1 for the length limit.
     stop_reason = Field(INT32, number=1)
     tokens = Field(BYTES, number=2)
     logprobs = Field(BYTES, number=3)

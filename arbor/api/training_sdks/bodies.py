@@ -17,12 +17,12 @@ LORA_ALPHA = 32
 Token = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Candidates = Annotated[int, Field(ge=0, le=128)]
 Seconds = Annotated[int, Field(ge=1, le=100 * 365 * 24 * 3600)]
-# The SDK reads these back as strings, whatever they were.
+# A user's labels. Their values become strings, since the SDK reads them back as strings.
 Labels = Annotated[Metadata, AfterValidator(lambda labels: {key: str(labels[key]) for key in labels})]
 
 
 class Body(Section):
-    """Each release of the SDK adds fields of its own."""
+    """A request body that ignores unknown fields, since each release of an SDK adds some."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -54,7 +54,7 @@ class AdamParams(OptimizerKind):
     learning_rate: NonNegativeFloat = 1e-4
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
-    # A smaller one is 0 in fp32.
+    # A smaller epsilon would round to 0 in fp32.
     eps: Annotated[float, Field(ge=1e-37)] = 1e-12
     weight_decay: NonNegativeFloat = 0
     grad_clip_norm: NonNegativeFloat = 0

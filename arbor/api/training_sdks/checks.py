@@ -15,13 +15,13 @@ from arbor.store.tinker_calls import Datum
 T = TypeVar("T")
 Array = NDArray[Any]
 
-# A sparse tensor can stand for far more than its bytes.
+# The most targets in one request. The body's size is no bound, since a sparse tensor expands.
 MAX_TARGETS = 2**23
 
 
 @dataclass
 class DataChecks:
-    """For one call."""
+    """Checks the data of one training call against the model's vocabulary and context."""
 
     vocabulary: int
     context: int
@@ -39,7 +39,7 @@ class DataChecks:
         for index, message in enumerate(messages):
             try:
                 data.append(read(message))
-            # Ours, or numpy's for data that does not fit its shape.
+            # The checks raise ValueError, and numpy raises the others for data that does not fit its shape.
             except (ValueError, IndexError, TypeError, OverflowError) as error:
                 raise InvalidInput(f"datum {index}: {error}") from None
             self.room -= len(data[-1].targets)
@@ -68,7 +68,7 @@ def require_names(
 
 
 def columns_of(loss: str, tokens: Array, inputs: Mapping[str, Array]) -> int | None:
-    """Requires that all inputs have one value for each token, or for cross entropy one row."""
+    """The targets for each token, or None if there is one. Refuses inputs whose shapes disagree."""
     targets = inputs["target_tokens"]
     columns = targets.shape[1] if targets.ndim == 2 and loss == "cross_entropy" else None
     shape = (len(tokens), columns) if columns else (len(tokens),)
@@ -84,7 +84,7 @@ def require_finite(name: str, values: Array) -> None:
 
 
 def loss_settings(loss: str, defaults: dict[str, float], asked: dict[str, float]) -> dict[str, Any]:
-    """As fields of a `ForwardBackwardCall`."""
+    """A loss's checked settings over its defaults, as fields for a `ForwardBackwardCall`."""
     for name, value in asked.items():
         if name not in defaults:
             known = ", ".join(defaults) or "none"

@@ -16,7 +16,7 @@ router = APIRouter()
 
 LINK_SECONDS = 3600
 
-# For each secret, the checkpoint and the user who asked for it.
+# For the secret in each download link, the checkpoint and the user who asked for it.
 Links = dict[str, tuple[TinkerPath, str | None]]
 
 
@@ -29,7 +29,7 @@ def check_recipient(recipient: str) -> str:
 
 
 def _files(address: TinkerPath, server: Services, user: str | None) -> tuple[dict[str, Path], list[str]]:
-    """By the names that they are served under, and to whom they must be encrypted."""
+    """A checkpoint's files by their download names, and the recipients to encrypt them to."""
     recipients = server.catalog.checkpoint(address, user)[1].metadata.get("recipients", [])
     folder, suffix = (
         server.folders.checkpoint(address.run_id, address.name),
@@ -41,7 +41,7 @@ def _files(address: TinkerPath, server: Services, user: str | None) -> tuple[dic
 def links_to(
     address: TinkerPath, request: Request, server: Services, user: str | None
 ) -> dict[str, tuple[str, Path]]:
-    """For each name, a link and the file behind it."""
+    """Make a download link for each of a checkpoint's files. Returns each name's link and file."""
     files, _ = _files(address, server, user)
     links: Links = request.app.state.links
     links[secret := secrets.token_urlsafe(32)] = address, user

@@ -16,16 +16,16 @@ from arbor.store.tinker_calls import CallFailure, TinkerResult
 
 log = logging.getLogger(__name__)
 
-# Tinker gives a poll 45 s and Loops 35 s. Both send the next at once.
+# How long a poll is held open. Tinker's SDK gives up after 45 s, and that of Loops after 35 s.
 POLL_SECONDS = 30
 _PAUSED_POLL_SECONDS = 5
 # How long a result waits for its first poll, and then for a repeat of it.
 _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
 
-# JSON, or a protobuf message.
+# A request's result: JSON, or an encoded protobuf message.
 Result = dict[str, Any] | bytes
-# None tells the client to ask again.
+# How a request ended. None means that it was lost, and that the client must send it again.
 Outcome = Result | CallFailure | None
 
 
@@ -34,13 +34,13 @@ def future_id(key: str) -> str:
 
 
 class Futures:
-    """For work that is simply asked for again if a restart loses it."""
+    """Results of slow requests, kept in memory. The SDK sends a request again if a restart loses it."""
 
     def __init__(self) -> None:
         self._tasks: dict[tuple[str | None, str], asyncio.Task[Outcome]] = {}
 
     def start(self, user: str | None, key: str, work: Callable[[], Awaitable[Result]]) -> str:
-        """A repeat of `key` gets the first one's id. `work` may refuse before it returns its awaitable."""
+        """Start `work` and return the id to poll. A repeat of `key` starts nothing and gets the same id."""
         if (user, request_id := future_id(key)) not in self._tasks:
             task = self._tasks[user, request_id] = asyncio.create_task(_outcome(work()))
             task.add_done_callback(lambda _: self._forget(user, request_id, _UNREAD_SECONDS))
@@ -62,7 +62,7 @@ async def _outcome(work: Awaitable[Result]) -> Outcome:
         return await work
     except (Overloaded, ServerStopping):
         return None
-    except Exception as error:  # The SDK would poll a 5xx for ever.
+    except Exception as error:  # Any error becomes a result, since the SDK would poll a 5xx for ever.
         if not isinstance(error, ArborError):
             log.exception("A Tinker request failed")
         return _failure(as_arbor_error(error))
@@ -83,7 +83,7 @@ Pending = Annotated[Futures, Depends(_futures)]
 async def result_of_call(
     server: Services, model_id: str, number: int, user: str | None, queue: dict[str, str]
 ) -> TinkerResult | None:
-    """`queue` is told why the wait goes on."""
+    """Wait for a training call's result. If the run is held up, the reason is written into `queue`."""
     while awaits_result(server.runs, model_id, number, user):
         if not (record := server.runs.record(model_id, user)).live:
             return _failure(ended(record))
@@ -99,5 +99,5 @@ async def result_of_call(
                 raise TimeoutError from None
     try:
         return await server.database.tinker_calls.result(model_id, number)
-    except FileNotFoundError:  # It has just expired.
+    except FileNotFoundError:  # The result expired while it was read.
         return None

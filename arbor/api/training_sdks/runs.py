@@ -22,7 +22,7 @@ def start_run(
     futures: Futures,
     user: str | None,
 ) -> str:
-    """Returns the id of a future."""
+    """Start a run in the background, and return the id under which its start can be polled."""
     shared = server.config.training.defaults.model_dump(include=SHARED_OPTIONS, exclude_unset=True)
     new = NewTinkerRun(
         model=model,
@@ -48,7 +48,7 @@ async def require_base_model(name: str, server: Services, user: str | None) -> N
 
 
 def driven_run(server: Services, run_id: str, user: str | None, client_kind: ClientKind) -> TinkerRun:
-    """The two SDKs number their calls differently, so one would take the other's for repeats."""
+    """Find a live run, refusing one that the other SDK started: the two number their calls differently."""
     if (run := live_tinker_run(server.runs, run_id, user)).record.client_kind != client_kind:
         raise InvalidInput(f"run {run_id} takes calls only from the {run.record.client_kind} SDK")
     return run
@@ -56,7 +56,7 @@ def driven_run(server: Services, run_id: str, user: str | None, client_kind: Cli
 
 def name_to_save(address: TinkerPath, server: Services) -> str:
     for part in (address.label, address.name):
-        server.folders.checkpoint(address.run_id, part)  # Refuses a bad name.
+        server.folders.checkpoint(address.run_id, part)  # This raises for an invalid name.
     return address.name
 
 

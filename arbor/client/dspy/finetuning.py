@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.5
 
 
 class ArborTrainingJob(TrainingJob):  # type: ignore[misc]
-    """Its result is the new LM or, as with every DSPy provider, the error."""
+    """A supervised job as a future. As with every DSPy provider, its result is the new LM or the error."""
 
     _run: Run | None = None
     _cancelling = False

@@ -101,7 +101,8 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
             ):
                 best = Foreground().run_users_code(self._train(job, rollouts, trainset, valset or []))
         except BaseException:
-            lm.model, lm.kwargs = before  # So that the script can be mended and compiled again.
+            # The LM is restored, so that the script can be mended and run again.
+            lm.model, lm.kwargs = before
             raise
         finally:
             lm.cache = cached
@@ -136,7 +137,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
 
 
 def _only_lm(programs: list[dspy.Module]) -> dspy.LM:
-    """Predictors with an LM of another provider are left as they are."""
+    """The programs' one LM that has an `ArborProvider`. LMs of other providers are not trained."""
     lms = {
         id(lm): lm for program in programs for p in program.predictors() if (lm := p.lm or dspy.settings.lm)
     }

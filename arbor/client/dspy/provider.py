@@ -16,7 +16,7 @@ from arbor.protocol.run_state import RunState
 
 log = logging.getLogger(__name__)
 
-# DSPy cannot send these to an OpenAI endpoint, so they become the run's defaults.
+# DSPy cannot send these sampling settings to an OpenAI endpoint, so they become the run's options.
 _SERVER_SIDE_SAMPLING = ("top_k", "repetition_penalty")
 _STEP_SIZE_OPTIONS = {
     "groups_per_step",
@@ -36,7 +36,7 @@ def _client(settings: dict[str, Any]) -> Client:
 
 
 def _client_for_lm(lm: dspy.LM) -> Client:
-    """Also tells the LM's provider where the server is, which its `finetune` will need."""
+    """A client for the LM's server. The LM's provider is told the address too, for a later `finetune`."""
     if isinstance(lm.provider, ArborProvider):
         lm.provider._settings[lm.finetuning_model or lm.model] = lm.kwargs
     return _client(lm.kwargs)
@@ -67,7 +67,7 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
     def step(self, train_data: list[dict[str, Any]], train_data_format: object = None) -> None:
         self._next_id += _IDS_PER_ROUND
         for group in (entry["group"] for entry in train_data):
-            # A repeat is the very same list. The filter keeps the list alive, so its id is not reused.
+            # DSPy repeats a group as the same list object, whose `id` stays unique while the filter holds it.
             if id(group) not in self._repeats:
                 body = {"job_id": self.run.job_id, "batch": self._repeats.remember(id(group), group)}
                 self.run._client._request("POST", "fine_tuning/grpo/step", body)

@@ -23,7 +23,7 @@ _NO_CALL = Failed("made_no_call", InvalidInput("the program never called the LM 
 
 
 class _Recorder(BaseCallback):  # type: ignore[misc]
-    """Collects the response ids of one LM. Others, such as a judge's, are not the policy."""
+    """Collects the response ids of the LM that is trained, and ignores other LMs such as a judge's."""
 
     def __init__(self, lm: dspy.LM, episode: EpisodeName) -> None:
         self.ids: list[str] = []
@@ -62,7 +62,7 @@ def without_json_fallback(adapter: dspy.Adapter) -> dspy.Adapter:
 
 @contextmanager
 def calling_episodes(lm: dspy.LM, job_id: str) -> Iterator[None]:
-    """Within a rollout, the LM calls an episode's address. DSPy has no hook that can change a call."""
+    """Sends the LM's calls to their rollout's episode. It swaps the LM's class, since DSPy has no hook."""
     plain, model = type(lm), lm.model
 
     def addressed(instance: dspy.LM, options: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def calling_episodes(lm: dspy.LM, job_id: str) -> Iterator[None]:
             raise EpisodeClosed("the rollout has timed out")
         key = "api_base" if instance.kwargs.get("api_base") else "base_url"
         server = instance.kwargs[key].rstrip("/").removesuffix("/v1")
-        # DSPy keeps a client for each address, so a rollout's is one that later groups use again.
+        # DSPy keeps an HTTP client for each address, so episodes' names are reused from group to group.
         return {key: f"{server}/runs/{job_id}/episodes/{recorder.episode.shared}/v1"} | options
 
     class InEpisodes(plain):  # type: ignore[misc, valid-type]
@@ -92,16 +92,16 @@ def calling_episodes(lm: dspy.LM, job_id: str) -> Iterator[None]:
 
 @dataclass
 class ProgramRollouts:
-    """A rollout that raises gets the score for a failure, where `arbor.train` would leave it out."""
+    """Rolls a DSPy program out. Unlike in `arbor.train`, a rollout that raises is scored as a failure."""
 
     student: dspy.Module
-    # They take the training rollouts in turn.
+    # The programs that make the training rollouts, in turn.
     programs: list[dspy.Module]
     lm: dspy.LM
     metric: Callable[..., Any]
     format_failure_score: float
     timeout: float | None
-    # So many rollouts in a row without a good one end the training, if any of them raised.
+    # Training stops after this many failed rollouts in a row, if any of them raised.
     patience: int
     _since_a_good_one: list[Failed] = field(default_factory=list)
 

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 Score = float | dict[str, float] | None
 
 VALIDATION_TASKS = 64
-# Each prefix is also the name of an extra. Its library, and the module here that loads from it, share a name.
+# For each prefix of an environment's name, the library's import name, which its module here shares.
 _MODULES = {"reasoning-gym": "reasoning_gym", "textarena": "textarena", "verifiers": "verifiers"}
 _MOST_CHOICES_SHOWN = 120
 
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
-    """The arguments of `arbor.train` that a name stands for."""
+    """The tasks, validation set and rollout function that an environment gives to `arbor.train`."""
 
     tasks: Sequence[Any]
     validation: Sequence[Any] | None

@@ -30,7 +30,7 @@ SCORED_WITH_SYMPY = {
     "simple_integration",
     "intermediate_integration",
 }
-# Numbers, operators, one-letter variables and functions of mathematics: no attribute, string or other name.
+# The formulas that are safe to parse: numbers, operators, one-letter variables and these functions.
 _FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|cbrt|[Aa]bs|pi|Rational"
 _FORMULA = re.compile(
     rf"(?:\d*\.?\d+(?:e[-+]?\d+)?|[-+*/^(),!\s]|(?:{_FUNCTIONS}|[A-Za-z]\d*)\b)++", re.ASCII
@@ -67,7 +67,7 @@ class _Split:
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._lock = dataset, threading.Lock()
         self._entries = {index: dataset[index] for index in range(min(2 * VALIDATION_TASKS, len(dataset)))}
-        # Easy settings allow so few questions that they repeat, so they are told apart by their text.
+        # Easy settings repeat questions, so held-out questions are chosen by their text and not their index.
         distinct = list({entry["question"]: index for index, entry in self._entries.items()}.values())
         half = len(distinct) // 2
         self.held_out, self._substitutes = distinct[:half], distinct[half:]
@@ -90,7 +90,7 @@ def _score(dataset: Any, answer: str, entry: Any) -> float:
     try:
         return float(call_from_rollout(lambda: dataset.score_answer(answer, entry), _SCORING_SECONDS))
     except Exception:
-        # Some scorers fail or hang on an answer of the wrong form. Unscored, that would never be discouraged.
+        # A malformed answer can crash or hang a scorer. It scores 0, so that training discourages it.
         return 0.0
 
 
@@ -108,7 +108,7 @@ def _would_run_as_code(answer: str, task: str | None) -> bool:
 
 
 def _answers(reply: str) -> set[str]:
-    """What the reply may mean as its answer. Unmarked, that is its last line, or all of it, as for a grid."""
+    """The reply's candidate answers: a tagged or boxed one, or else both its whole text and its last line."""
     text = reply.rpartition("</think>")[2].strip()
     if (tagged := extract_answer(text)) is not None:
         return {tagged}

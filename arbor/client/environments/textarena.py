@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _TRAINING_GAMES = 100_000
 _MAX_MOVES = 50
-# More invalid moves in a row than any game allows.
+# This many invalid moves in a row lose any game.
 _MOVES_TO_FORFEIT = 20
 _GLOBAL_RANDOM = threading.Lock()
 
@@ -45,7 +45,7 @@ def load(name: str, settings: dict[str, Any]) -> Environment:
             messages.append({"role": "assistant", "content": reply})
             if game.play(reply.rpartition("</think>")[2].strip()):
                 return game.reward()
-        # A fixed score for an unfinished game could make it pay to give up, which earns partial credit.
+        # An unfinished game is forfeited, since a fixed score could make giving up early pay better.
         game.forfeit()
         return game.reward()
 
@@ -54,7 +54,7 @@ def load(name: str, settings: dict[str, Any]) -> Environment:
 
 
 def _check(name: str, settings: dict[str, Any]) -> None:
-    """The registry does not say what a game needs, so start one."""
+    """Check a game's name and settings by starting it, since the registry does not say what it needs."""
     try:
         entry = ENV_REGISTRY[name].entry_point
         known = inspect.signature(pkgutil.resolve_name(entry) if isinstance(entry, str) else entry).parameters
@@ -89,7 +89,7 @@ class _Game:
         with self._own_random():
             _, messages = game.get_observation()
         texts = [text for _, text, kind in messages if kind is not textarena.ObservationType.PLAYER_ACTION]
-        # Countdown logs each move with its arguments mixed up, as a number.
+        # Messages that are not text are skipped, since the game Countdown logs each move as a number.
         return "\n".join(text for text in texts if isinstance(text, str)) or "Your move."
 
     def play(self, move: str) -> bool:
@@ -113,7 +113,7 @@ class _Game:
 
     @contextlib.contextmanager
     def _own_random(self) -> Iterator[None]:
-        """Games draw from the global generator, at moves as well as resets, so each borrows it in turn."""
+        """Gives Python's global `random`, from which games draw, this game's own state during the block."""
         with _GLOBAL_RANDOM:
             borrowed = random.getstate()
             random.setstate(self._random_state)

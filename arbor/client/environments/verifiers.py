@@ -25,7 +25,7 @@ _RUNTIMES = get_args(RuntimeConfig)[0]
 
 
 def load(name: str, settings: dict[str, Any]) -> Environment:
-    # A judge that an environment's code makes is in no config. This fails its calls before they connect.
+    # This invalid URL keeps a judge that an environment's own code makes from calling Prime's cloud.
     os.environ.setdefault("PRIME_INFERENCE_URL", "arbor-refuses-the-default-endpoint://")
     try:
         config = _local_config(name, settings)
@@ -42,7 +42,7 @@ def load(name: str, settings: dict[str, Any]) -> Environment:
         raise InvalidInput(f"verifiers cannot load {name}: {error}") from error
 
     async def rollout(task: Any, episode: "Episode") -> dict[str, float] | float:
-        # An environment keeps a client for each endpoint until it stops, and each episode is an endpoint.
+        # Each rollout loads its own environment, which would otherwise keep a client for every episode.
         own = loaders.load_environment(config)
         async with own.serving():
             return _score(await own.run_slot(own.slots(task)[0], _model_context(episode)))
@@ -76,7 +76,7 @@ def _local_config(name: str, settings: dict[str, Any]) -> Any:
         for section in sections:
             section_of_key = section_of_key.setdefault(section, {})
         section_of_key[last] = value
-    # Unset, the endpoint and the model are each rollout's.
+    # With no client or model in the config, the agent uses those of each rollout's episode.
     agent = raw[role] = raw[role] | {"client": None, "model": None}
     if not runtime_is_local(roles[role].runtime):
         agent["runtime"] = {"type": "subprocess"} | agent.get("runtime", {})
@@ -85,7 +85,7 @@ def _local_config(name: str, settings: dict[str, Any]) -> Any:
         fallback = name if loaders.default_harness_id(name) == name else "null"
         agent["harness"] = {"id": fallback} | agent.get("harness", {})
     if agent.get("harness", {}).get("id", "") is None:
-        agent["harness"]["id"] = "null"  # It was read as JSON.
+        agent["harness"]["id"] = "null"  # The setting `null` was parsed as JSON, but names a harness.
     return loaders.resolve_env_config(raw)
 
 
@@ -94,7 +94,7 @@ def _below(prefix: str, settings: dict[str, Any]) -> list[str]:
 
 
 def _refuse_remote_parts(environment: Any, task: Any, settings: dict[str, Any]) -> None:
-    """Tool servers have runtimes of their own, and judges have endpoints."""
+    """Refuses tool servers that run in the cloud, and judges whose endpoint the user did not name."""
     servers = [*environment.taskset.toolsets(environment.taskset.config), *task.toolsets(task.config)]
     in_code = {"taskset.task": task.config} | {type(server).__name__: server.config for server in servers}
     for path, part in _parts(dict(environment.config) | in_code):
@@ -126,7 +126,7 @@ def _refuse_what_cannot_run(environment: Any, task: Any, settings: dict[str, Any
             f"the harness {agent.harness.id!r} lets the model run commands; set {role}.runtime.type to "
             "docker, podman or apptainer, or to subprocess to let it run them on this machine as you"
         )
-    # Without it, verifiers would download an installer and run that.
+    # Without uv on the path, verifiers would download an installer and run it.
     if shutil.which("uv") is None:
         raise InvalidInput("verifiers needs the program uv on the PATH: pip install uv")
 

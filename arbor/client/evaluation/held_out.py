@@ -19,9 +19,9 @@ _KEPT_ANSWERS, _LABEL_CHARACTERS = 64, 160
 @dataclass(frozen=True)
 class Measurement:
     metrics: dict[str, float]
-    # To the first tasks.
+    # The rollouts and scores of the first few tasks, which are stored for the dashboard.
     answers: Answers
-    # What each task that failed was given, or would have been.
+    # The score that a failed task gets in this measurement.
     failure_score: float
 
 
@@ -52,7 +52,7 @@ async def evaluate(runner: RolloutRunner, tasks: Sequence[Any], version: int) ->
 
 
 def _label(number: int, task: Any) -> str:
-    """The same at each version. A prompt's last message says most about a task."""
+    """A name for a task that is the same at each evaluation: its number and the start of its last message."""
     text = task.get("prompt", task) if isinstance(task, Mapping) else task
     if isinstance(text, list) and text and isinstance(text[-1], Mapping):
         text = text[-1].get("content", text)

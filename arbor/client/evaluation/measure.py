@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-# What each of a measure's digests is of.
+# The three things that a measure has a digest of, in order.
 _PARTS = ("tasks", "settings", "code")
 
 
 def measure_of(tasks: Sequence[Any], settings: object, facts_of_code: list[str]) -> str:
-    """Digests of the tasks, of settings that are JSON, and of what `scoring_code.facts_of` gives."""
+    """A fingerprint of how scores are measured: digests of the tasks, the settings and the scoring code."""
     texts = (json.dumps(_ordered(part), default=_words_of) for part in (list(tasks), settings, facts_of_code))
     return "-".join(hashlib.blake2b(text.encode(), digest_size=6).hexdigest() for text in texts)
 
@@ -24,7 +24,7 @@ def what_differs(measure: str, earlier: str | None) -> str:
 
 
 def text_of(value: object) -> str:
-    """Without addresses, which differ from process to process."""
+    """The value's `repr` without memory addresses, which differ from process to process."""
     return re.sub(r" at 0x[0-9A-Fa-f]+", "", repr(value))
 
 
@@ -35,6 +35,6 @@ def _ordered(value: Any) -> Any:
 
 
 def _words_of(value: object) -> list[str]:
-    """Of an object's text or, if it has none of its own, of its attributes. Sorted, as a set is not."""
+    """The words in an object's `repr`, or in its attributes. They are sorted, since a set has no order."""
     has_text = type(value).__repr__ is not object.__repr__
     return sorted(re.findall(r"\w+", text_of(value if has_text else getattr(value, "__dict__", value))))

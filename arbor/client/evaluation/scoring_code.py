@@ -29,7 +29,7 @@ _FILLING = {"append", "extend", "add", "update", "setdefault", "pop", "STORE_SUB
 
 
 def facts_of(scorers: Sequence[object]) -> list[str]:
-    """Each is a function, a shell command or None."""
+    """The code and constants that decide the scorers' results. Each is a function, a command or None."""
     reader = _Reader()
     for scorer in scorers:
         reader.read("", tuple(_scripts_of(scorer)) if isinstance(scorer, str) else scorer)
@@ -40,7 +40,7 @@ def _scripts_of(command: str) -> Iterator[bytes]:
     yield command.encode()
     with suppress(ValueError):
         for word in shlex.split(command):
-            # A word may also be a module, after `python -m`.
+            # A word of the command may name a script, or a module as after `python -m`.
             file = word if word.endswith(_SCRIPT_SUFFIXES) else f"{word.replace('.', '/')}.py"
             with suppress(OSError):
                 yield Path(file).read_bytes()
@@ -48,15 +48,15 @@ def _scripts_of(command: str) -> Iterator[bytes]:
 
 class _Reader:
     def __init__(self) -> None:
-        # Each with the name of the variable or attribute that held it.
+        # The facts found so far, each with the name of the variable or attribute that held it.
         self.facts: list[tuple[str, str]] = []
-        # The names that the code gives new values as it runs.
+        # The names that the scoring code assigns to, which therefore are no constants.
         self.assigned: set[str] = set()
-        # With the objects, so that no id is used again.
+        # The objects already read, by id. Keeping them alive stops Python from reusing their ids.
         self._seen: dict[tuple[int, frozenset[str]], object] = {}
 
     def read(self, name: str, value: Any, attributes: Collection[str] = ()) -> None:
-        """`attributes` are the names used by the code that refers to the value."""
+        """Collect the facts of a value. Of its attributes, only those named in `attributes` are followed."""
         if isinstance(value, str | bytes | int | float | re.Pattern | None):
             self.facts.append((name, "" if _is_passing(value) else repr(value)))
         elif isinstance(value, tuple | frozenset):
@@ -124,7 +124,7 @@ def _instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _frozen(value: Any) -> Any:
-    """A container is read only as a tuple or a frozenset, since most others are logs and caches."""
+    """Only tuples and frozensets count as constants, since other containers are mostly logs and caches."""
     if isinstance(value, dict | list):
         return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
     if isinstance(value, tuple):
@@ -133,7 +133,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _is_passing(value: object) -> bool:
-    """A float with more digits than anyone types is taken for a time."""
+    """Whether a value changes from run to run. A float with very many digits is taken for a timestamp."""
     if isinstance(value, float):
         return value > 1000 and float(f"{value:.{_TYPED_DIGITS}g}") != value
     return isinstance(value, str) and value.startswith(_PASSING_PLACES)

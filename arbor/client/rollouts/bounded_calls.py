@@ -1,4 +1,4 @@
-"""Calling the code that scores a reply, which the reply may keep busy for ever."""
+"""Calling users' scoring code with a timeout, since a model's reply can keep it busy for ever."""
 
 import asyncio
 import inspect
@@ -13,10 +13,10 @@ from arbor.client.users_loop import on_users_loop
 
 @dataclass(frozen=True)
 class BoundedCaller:
-    """As in TRL, it calls a function in the user's own thread, so that may use signals and needs no locks."""
+    """Calls users' functions in the main thread, as TRL does, so they may use signals and need no locks."""
 
     foreground: Foreground
-    # Waiting for a function's turn does not count.
+    # The seconds that one call may take, not counting its wait for earlier calls.
     timeout: float | None
 
     async def call(self, name: str, function: Callable[[], Any]) -> Any:
@@ -26,12 +26,12 @@ class BoundedCaller:
         except SystemExit as error:  # A model's code may call `exit`, which must not end the training.
             raise RuntimeError(f"{name} raised {error!r}").with_traceback(error.__traceback__) from None
         except TimeoutError as error:
-            if error.args:  # It is the function's own.
+            if error.args:  # A TimeoutError with a message was raised by the function itself.
                 raise
             raise TimeoutError(f"{name} took longer than reward_timeout, {self.timeout} s") from None
 
     def serve_this_rollout(self) -> None:
-        """`call_from_rollout` then goes through this caller, in the current task's threads."""
+        """Make `call_from_rollout` use this caller, within the current task and its threads."""
         _of_rollout.set((self, asyncio.get_running_loop()))
 
 
@@ -39,7 +39,7 @@ _of_rollout = ContextVar[tuple[BoundedCaller, asyncio.AbstractEventLoop] | None]
 
 
 def call_from_rollout(function: Callable[[], Any], timeout: float) -> Any:
-    """For an environment's scorer. Outside `arbor.train` it is just called."""
+    """Call an environment's scorer with a timeout. Outside `arbor.train`, there is no timeout."""
     if not (found := _of_rollout.get()):
         return function()
     caller, loop = found

@@ -68,7 +68,7 @@ async def _end(guard: asyncio.subprocess.Process) -> None:
 
 
 def _score(command: str, line: str) -> Any:
-    """JSON, or a number or constant as Python or `bc` prints it."""
+    """Parse the last line that an agent printed: JSON, or a number or constant as Python prints it."""
     with suppress(ValueError):
         return float(line)
     try:
@@ -78,7 +78,7 @@ def _score(command: str, line: str) -> Any:
             f"the last line that `{command}` prints must be a number, a JSON object of numbers or null, "
             f"not {line!r:.200}"
         ) from None
-    # Named numbers have no list, text or object among them.
+    # An object is `Feedback` if one of its fields is no number. Otherwise it holds named rewards.
     is_feedback = isinstance(score, dict) and any(
         isinstance(score.get(key), list | str | dict) for key in vars(Feedback())
     )

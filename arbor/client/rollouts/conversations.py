@@ -15,7 +15,7 @@ Message = dict[str, Any]
 async def score_episodes(
     run: AsyncRun, rewards: RewardFunctions, task: Any, group: list[Scored]
 ) -> list[Outcome]:
-    """A prompt is the messages of an episode's first call, and a completion is all that followed."""
+    """Score agents' episodes with reward functions. The first call's messages are taken as the prompt."""
     try:
         episodes = await gather_or_cancel(
             run.episode(str(each.rollout), new_only=True, as_messages=True) for each in group
@@ -46,7 +46,7 @@ def _after_the_prompt(episode: list[dict[str, Any]]) -> list[Message]:
 
 
 def _as_in_trl(message: Message) -> Message:
-    """In the form that chat templates take."""
+    """A message from the HTTP API, in the form that TRL's reward functions and chat templates take."""
     tool_calls = [
         {
             "id": call["id"],

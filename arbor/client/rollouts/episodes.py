@@ -46,7 +46,7 @@ class Episode:
         self.api_key = api_key
         self.model = run.job_id
         self.is_validation = name.validated_version is not None
-        # Each with the id of its call.
+        # The rewards given through `reward`, each with the id of the model call that earned it.
         self._call_rewards: list[tuple[str, float]] = []
 
     @property
@@ -91,7 +91,7 @@ RolloutFunction = Callable[[Any, Episode], Any]
 @dataclass(frozen=True)
 class EpisodeRollouts:
     function: RolloutFunction
-    # The same run twice: users' functions block, and the loop that calls them does not.
+    # A blocking handle on the run, for users' functions. The training loop uses the asyncio one.
     blocking_run: Run
     run: AsyncRun
     caller: BoundedCaller
@@ -128,7 +128,8 @@ class EpisodeRollouts:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if (own_task := asyncio.current_task()) and own_task.cancelling():
                 raise asyncio.CancelledError from None
-            if not isinstance(error, Exception):  # It is the agent's own, and must not end the training.
+            # An agent's own SystemExit or cancellation must not end the training.
+            if not isinstance(error, Exception):
                 error = RuntimeError(f"the rollout raised {error!r}").with_traceback(error.__traceback__)
             return Failed("raised", error)
 
@@ -141,7 +142,7 @@ class EpisodeRollouts:
 
 
 def own_copy(task: Any) -> Any:
-    """Of its dicts and lists, since an agent that appends to a task's messages would mix rollouts up."""
+    """Copy a task's dicts and lists, so that an agent that changes its task affects no other rollout."""
     if type(task) is dict:
         return {key: own_copy(value) for key, value in task.items()}
     return list(map(own_copy, task)) if type(task) is list else task

@@ -30,9 +30,9 @@ class Scored:
 class Failed:
     why: Cause
     error: Exception
-    # Its calls, if the model caused the failure and is to be trained on that. Otherwise it is left out.
+    # The rollout's calls, if the model caused the failure and is trained on it. None leaves it out.
     rollout: Rollout | None = None
-    # In training, in place of the run's score for a failure.
+    # The reward for this failure in training, if it differs from the run's `failure_score`.
     score: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ NO_CALL = Failed(
 )
 
 Outcome = Scored | Failed
-# It gives one rollout's outcome, or those of several that are sampled and scored together.
+# A coroutine that gives the outcome of one rollout, or of several that are sampled together.
 Attempt = Coroutine[Any, Any, list[Outcome]]
 
 
@@ -57,11 +57,11 @@ class Rollouts(Protocol):
     """One way to roll tasks out. An exception that an attempt lets through ends the training."""
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
-        """For as many rollouts in all as there are names for their episodes."""
+        """The attempts that roll a task out once for each of the episodes' names."""
 
 
 def timed_out(timeout: float | None, sample_ids: list[str], idle_seconds: float) -> Failed:
-    """The model is to blame if it was still being called. Otherwise a tool or the agent has hung."""
+    """The outcome of a timeout. It counts against the model only if the agent was still calling it."""
     error = TimeoutError(f"a rollout took longer than rollout_timeout, {timeout} s")
     was_calling = idle_seconds <= min((timeout or 0) / 2, _LONGEST_PAUSE_SECONDS)
     return Failed("timed_out", error, sample_ids if sample_ids and was_calling else None)

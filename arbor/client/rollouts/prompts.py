@@ -21,7 +21,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s
 
 
 def with_prompts(rows: Sequence[Any]) -> list[dict[str, Any]]:
-    """As a table has them: each row has every column, and None for those that it lacked."""
+    """The rows with checked prompts. As in a table, a column that a row lacks is None."""
     for number, row in enumerate(rows, start=1):
         if not isinstance(row, Mapping) or not isinstance(row.get("prompt"), str | list):
             found = f"has {', '.join(map(repr, row))}" if isinstance(row, Mapping) else f"is {row!r:.100}"
@@ -36,7 +36,7 @@ def with_prompts(rows: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def _prompt(number: int, prompt: str | list[Any]) -> str | list[Any]:
-    """A CSV file holds messages as text, in JSON or as Python prints them."""
+    """A row's prompt. Messages that a CSV file holds as text, in JSON or Python syntax, are parsed."""
     if not (isinstance(prompt, str) and _MESSAGES_AS_TEXT.fullmatch(prompt)):
         return prompt
     for read in (json.loads, ast.literal_eval):
@@ -55,7 +55,7 @@ class PromptRollouts:
     sampling: dict[str, Any]
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
-        # In training no episode is needed, since each choice is a rollout.
+        # Only validation needs an episode, to pin its version. In training each choice is posted by its id.
         validating = episodes[0] if episodes[0].validated_version is not None else None
         return [self._attempt(task, len(episodes), validating)]
 

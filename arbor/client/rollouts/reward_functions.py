@@ -37,7 +37,7 @@ class RewardFunctions:
     caller: BoundedCaller
 
     async def score(self, group: list[Scored], columns: dict[str, list[Any]], version: int) -> list[Outcome]:
-        """Adds to the rollouts' feedback. Each column has a value for each of them."""
+        """Add each reward function's scores to the rollouts. Each column has one value for each rollout."""
         logged: dict[str, float] = {}
         arguments = columns | {
             "trainer_state": SimpleNamespace(global_step=version, max_steps=self.steps),

@@ -25,24 +25,25 @@ class RolloutRunner:
     def __init__(self, rollouts: Rollouts, scoring: Scorer, concurrency: int) -> None:
         self.scoring, self._rollouts = scoring, rollouts
         self._room = asyncio.Semaphore(concurrency)
-        # Validation queues here first, so that training's attempts do not wait behind all of it.
+        # Validation's tasks queue here before they compete for room, so training never waits behind all of
+        # them.
         self._room_to_validate = asyncio.Semaphore(concurrency)
         self._durations = deque[float](maxlen=_DURATIONS_KEPT)
         self._reported: set[tuple[str, type, bool]] = set()
-        # By cause: the rollouts that were left out, and those that got the score for a failure.
+        # Counts by cause: of rollouts that were left out, and of those that were scored as failures.
         self.left_out, self.failed = Counter[str](), Counter[str]()
-        # Of validation: its tasks that have not finished, when the last one did, and the longest duration.
+        # Validation's unfinished tasks, the time when one last finished, and the longest that one took.
         self._validating, self._validated_at, self._longest_validation = 0, 0.0, 0.0
 
     async def roll_out(self, task: Any, position: int, count: int, starts: list[float]) -> list[Outcome]:
-        """A group to train on. `starts` is kept filled with the times when its running attempts began."""
+        """Roll a task out `count` times for training. `starts` holds the start times of running attempts."""
         episodes = [EpisodeName.for_training(position, member) for member in range(count)]
         attempts = self._rollouts.attempts(task, episodes)
         try:
             parts = await gather_or_cancel(self._run(attempt, starts) for attempt in attempts)
         finally:
             for attempt in attempts:
-                attempt.close()  # Python warns of one that was cancelled before it began.
+                attempt.close()  # Otherwise Python warns of a coroutine that never ran.
         outcomes = [outcome for part in parts for outcome in part]
         outcomes = await self.scoring.finish(task, outcomes, is_validation=False)
         for failure in (each for each in outcomes if isinstance(each, Failed)):
@@ -78,7 +79,7 @@ class RolloutRunner:
         return outcomes
 
     def only_stragglers_validate(self, tasks: int) -> bool:
-        """Whether few of so many tasks are left, and those have taken far longer than any that finished."""
+        """Whether validation waits only for a few tasks, which have taken far longer than all others."""
         longest = max([self._longest_validation, *self._durations])
         is_stalled = time.monotonic() - self._validated_at > _SLOW_FACTOR * longest + _SLOW_SECONDS
         return bool(longest) and is_stalled and self._validating <= math.ceil(_STRAGGLER_SHARE * tasks)
@@ -89,7 +90,7 @@ class RolloutRunner:
         return time.monotonic() - _SLOW_FACTOR * median(self._durations) - _SLOW_SECONDS
 
     def count(self, failure: Failed, is_scored: bool = False) -> None:
-        """The first failure of each kind is logged, with its traceback."""
+        """Count a failed rollout. The first failure of each kind is logged, with its traceback."""
         (self.failed if is_scored else self.left_out)[failure.why] += 1
         if (kind := (failure.why, type(failure.error), is_scored)) not in self._reported:
             self._reported.add(kind)

@@ -23,7 +23,7 @@ _ADVANTAGE_AS_A_NAME = (
 
 
 def feedback_of(score: Any) -> Feedback:
-    """A score is a number, a dict of named numbers, a `Feedback` or None. Raises for any other."""
+    """Turn what a user's function returned into `Feedback`. Raises if it is not a valid score."""
     feedback = score if isinstance(score, Feedback) else Feedback(score)
     for name, reward in _by_name(feedback).items():
         if reward is not None:
@@ -31,7 +31,7 @@ def feedback_of(score: Any) -> Feedback:
     if isinstance(score, Mapping) and "advantage" in score:
         raise ValueError(_ADVANTAGE_AS_A_NAME)
     fields = item_fields(feedback)
-    json.dumps(fields, allow_nan=False)  # So that only this rollout fails for what cannot be sent.
+    json.dumps(fields, allow_nan=False)  # What JSON cannot hold fails here, and not with the whole group.
     return Feedback(**fields)
 
 
@@ -69,7 +69,7 @@ def merged(parts: Mapping[str, Feedback]) -> Feedback:
 
 
 def total(feedback: Feedback) -> float | None:
-    """Of feedback that is ready to be posted. None if it has no reward."""
+    """A rollout's weighted reward plus its calls' rewards, or None if it has neither."""
     assert not isinstance(feedback.reward, Mapping)
     if (of_calls := feedback.call_rewards) is None:
         return feedback.reward
@@ -77,13 +77,13 @@ def total(feedback: Feedback) -> float | None:
 
 
 def _by_name(feedback: Feedback) -> Mapping[str, float | None]:
-    """A plain reward has the empty name."""
+    """The feedback's rewards by name. A single number gets the empty name."""
     return feedback.reward if isinstance(feedback.reward, Mapping) else {"": feedback.reward}
 
 
 @dataclass
 class Scorer:
-    """What is left to do once all of a group's attempts are over.
+    """Turns a group's outcomes into feedback to post: weighs named scores, adds hints, scores failures.
 
     Named scores are added up here and not by the server, so that a run can go on with other weights.
     """
@@ -92,13 +92,13 @@ class Scorer:
     validation_weights: Weights = field(default_factory=dict)
     has_teacher: bool = False
     hint_for: Callable[[Any], Awaitable[str | None]] | None = None
-    # Adds to the feedback on a task's rollouts, which it sees together.
+    # Applies reward functions or a judge to all of a task's rollouts together.
     rescore: Callable[[Any, list[Scored]], Awaitable[list[Outcome]]] | None = None
-    # What a failure scores. None follows the scores so far.
+    # The user's `failure_score`. With None, a failure gets the lowest score so far.
     fixed_failure_score: float | None = None
     # The lowest score in training so far, or 0 if that is lower.
     lowest: float = 0
-    # Once any rollout has rewarded a call, one that says nothing is taken to have earned nothing.
+    # Whether any rollout has rewarded a call. From then on, returning nothing means a reward of 0.
     _rewards_calls: bool = field(default=False, init=False)
 
     async def finish(self, task: Any, outcomes: list[Outcome], is_validation: bool) -> list[Outcome]:
@@ -118,11 +118,11 @@ class Scorer:
             return [Failed.in_scoring(error)] * len(outcomes)
 
     def failure_score(self, scores: list[float]) -> float:
-        """Beside these scores. No failure then does better than a rollout that has finished."""
+        """The score for a failed rollout: by default 0 or the lowest of `scores`, so failing never pays."""
         return min([0, *scores]) if self.fixed_failure_score is None else self.fixed_failure_score
 
     def with_failures_scored(self, outcomes: list[Outcome]) -> list[Outcome]:
-        """For a group to train on. The failures that the model caused count against it."""
+        """Give the failure score to the rollouts whose failure the model caused, so that they are trained."""
         self.lowest = min([self.lowest, *(total(each.feedback) or 0 for each in scored(outcomes))])
         score = self.failure_score([self.lowest])
         return [

@@ -31,10 +31,10 @@ _PROGRESS = "task_order"
 @dataclass(frozen=True)
 class Plan:
     steps: int
-    # Where these two are None, the run goes on as it or its checkpoint did.
+    # With None for the group size or the seed, the value of the resumed run or checkpoint is used.
     group_size: int | None
     seed: int | None
-    # A digest of how training is scored. The lowest score so far holds only while it stays the same.
+    # A digest of the reward's code and settings. If it changes, the stored lowest score is forgotten.
     scale: str = ""
     # Whether another group is begun in the place of a slow one, which then joins a later step.
     replaces_slow_groups: bool = True
@@ -67,13 +67,13 @@ class Loop:
         runner.scoring.lowest = progress.get("lowest", 0) if progress.get("scale") == plan.scale else 0
         self._groups_per_step: int = state.options["groups_per_step"]
         self._groups: list[_Group] = []
-        # One failure of each group that has failed as a whole since the last one that did not.
+        # One failure for each of the latest groups in a row whose rollouts all failed.
         self._failures: list[Failed] = []
         self._warned, self._left_out_posted = set(state.warnings), 0
         self._bar = tqdm(total=plan.steps, initial=state.policy_version, desc="Training", unit="step")
 
     async def train(self) -> None:
-        """Returns when the last step is served and validated."""
+        """Train until the last step is served and validated."""
         try:
             await self._validate_if_due()
             while self._state.step < self._plan.steps:
@@ -98,14 +98,14 @@ class Loop:
             self._bar.close()
 
     def _begin_groups(self) -> None:
-        """As many as can be trained within `max_staleness` versions of the one that they begin with."""
+        """Start as many groups as can be trained within `max_staleness` versions of their sampling."""
         state, plan = self._state, self._plan
         steps_ahead = (state.max_staleness or 0) + 1
         last_step = min(state.policy_version + steps_ahead, plan.steps)
         wanted = (last_step - state.step) * self._groups_per_step - state.open_groups
         slow_before = self._runner.slow_if_begun_before() if plan.replaces_slow_groups else 0
         timely = [group for group in self._groups if all(start > slow_before for start in group.starts)]
-        # More than can be under way at once, since a restart of the server fails all of those.
+        # Training stops only after more failed groups than run at once, since a server's restart fails those.
         if len(self._failures) >= max(
             _FEWEST_FAILED_GROUPS_TO_STOP, (steps_ahead + 1) * self._groups_per_step
         ):
@@ -142,12 +142,12 @@ class Loop:
         await self._refresh()
 
     async def _send(self, position: int, good: list[Scored]) -> list[Failed]:
-        """Returns a failure for each of the rollouts that the server did not take."""
+        """Post a group. Returns a failure for each of its rollouts that the server did not take."""
         left_out = self._runner.left_out.total()
         metrics = mean_metrics(each.metrics for each in good) | {"left_out": left_out - self._left_out_posted}
         if self._validator and (score := self._validator.scores.get(self._state.step)) is not None:
             metrics["validation_score"] = score
-        # The server stores the progress with the group, and knows a repeat by its position.
+        # The loop's place in the data is stored with the group, whose position also marks a retry.
         progress = self._order.progress() | {"group_size": self._group_size}
         progress |= {"lowest": self._runner.scoring.lowest, "scale": self._plan.scale}
         bookkeeping = {"batch_id": position, "run_metadata": {_PROGRESS: progress}}
@@ -169,7 +169,7 @@ class Loop:
         return not isinstance(outcome.rollout, str) or bool(await self._run.episode(outcome.rollout))
 
     async def _validate_if_due(self) -> None:
-        """No group is posted meanwhile, so the version stays the same for as long as the validator needs."""
+        """Begin a validation if one is due. No group is posted meanwhile, so the version stays fixed."""
         step, last = self._state.step, self._plan.steps
         if self._validator and self._validator.is_due(step, last):
             await self._wait_for_trainer()

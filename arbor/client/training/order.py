@@ -8,7 +8,7 @@ from typing import Any
 
 # A task that keeps being solved comes up in every second pass, then every fourth, then every eighth.
 _LONGEST_STREAK = 3
-# So many fit into a run's metadata. Any others are not taken up again after an interruption.
+# The most unfinished positions that fit into a run's metadata. Others are skipped after a crash.
 _UNFINISHED_KEPT = 1000
 
 
@@ -20,7 +20,7 @@ class TaskOrder:
         self._tasks, self._seed = tasks, seed
         self._next: int = progress.get("next", 0)
         self._unfinished = set[int](progress.get("unfinished", []))
-        if progress.get("tasks", tasks) != tasks:  # Other tasks begin with a whole pass.
+        if progress.get("tasks", tasks) != tasks:  # With another number of tasks, a new pass begins.
             self._next, self._unfinished = math.ceil(self._next / tasks) * tasks, set()
         self._interrupted = sorted(self._unfinished, reverse=True)
         self._solved_in_a_row, self._due_in_pass = Counter[int](), Counter[int]()
@@ -40,7 +40,7 @@ class TaskOrder:
         return _shuffled(self._tasks, self._seed, which_pass)[place]
 
     def finish(self, position: int, rewards: list[float]) -> None:
-        """A task is solved if every rollout got the highest reward that any task has given."""
+        """Note a group's rewards. A task whose rollouts all got the top reward comes up less often."""
         self._unfinished.discard(position)
         if not rewards:
             return

@@ -43,7 +43,7 @@ log = logging.getLogger("arbor")
 Tasks = Iterable[Any] | str | os.PathLike[str]
 
 _GROUPS_PER_STEP, _MOST_GROUPS_PER_STEP = 4, 2**16
-# For each group that a step needs, so many without signal are replaced.
+# For each group that a step needs, this many groups with equal rewards may be replaced by new ones.
 _REPLACEMENTS = 2
 _FILES_PER_ROLLOUT = 16
 
@@ -58,7 +58,7 @@ class TrainingResult:
     scores: dict[int, float]
     # How many rollouts this call left out, by cause.
     left_out: dict[str, int]
-    # How many it gave `failure_score`, by cause.
+    # How many rollouts this call gave `failure_score`, by cause.
     failed: dict[str, int]
 
 
@@ -139,7 +139,7 @@ def train(
         weights if validation_weights is None else _weights(validation_weights, list(functions))
     )
     options = _options(run_options, groups_per_step) | {"name": name}
-    # An environment's functions are Arbor's own, and its name says all that decides its scores.
+    # An environment's code is left out of the digest, since its name already decides its scores.
     code = facts_of([None if env else rollout, *functions.values()])
     settings = {"env": env, "sampling": sampling, "failure_score": failure_score}
     plan = Plan(steps, group_size, run_options.get("seed"), scale=measure_of([], [settings, weights], code))
@@ -186,7 +186,7 @@ def train(
 
     async def in_a_run(client: Client) -> TrainingResult:
         async with client._for_asyncio() as server:
-            # An id for this call alone, so that another thread's call under the name is refused too.
+            # Each call holds the run under its own id, so a second thread that uses the name is refused too.
             run = await server._start_run(os.fspath(model), options, holder=uuid.uuid4().hex)
             async with _leaving(run):
                 return await train_in(run, client)
@@ -253,7 +253,7 @@ def _rollout_function(rollout: Any) -> RolloutFunction:
 
 
 def _allow_open_files(count: int) -> None:
-    """Each rollout holds sockets or files, and macOS allows only 256 unless asked."""
+    """Raise the limit on open files, since each rollout holds several and macOS allows only 256."""
     with suppress(ImportError, ValueError):
         import resource
 
@@ -263,7 +263,7 @@ def _allow_open_files(count: int) -> None:
 
 
 def _options(asked: dict[str, Any], groups_per_step: int | None) -> dict[str, Any]:
-    """What the loop needs is sent as defaults, which give way to all that a user has set anywhere."""
+    """The run's options. The loop's own values are sent as `defaults`, which any user's setting outranks."""
     asked = {
         key: value
         for key, value in (asked | {"groups_per_step": groups_per_step}).items()
@@ -281,10 +281,9 @@ def _options(asked: dict[str, Any], groups_per_step: int | None) -> dict[str, An
 
 @asynccontextmanager
 async def _leaving(run: AsyncRun) -> AsyncIterator[None]:
-    """After an error the run is interrupted, to go on later.
+    """After an error in the block, mark the run as interrupted, so that it can go on later.
 
-    One that has no group yet is cancelled. That frees its name, so the script can be mended and run again,
-    with other options too.
+    A run that has no group yet is cancelled instead. That frees its name for a mended script.
     """
     assert run._hold
     try:
@@ -302,7 +301,7 @@ async def _leaving(run: AsyncRun) -> AsyncIterator[None]:
 
 @contextmanager
 def _connected(client: Client | None, server_settings: dict[str, Any]) -> Iterator[Client]:
-    """A server that is started here stays for the rest of the script, unless that is interrupted."""
+    """The user's client, or one for an embedded server, which then lives until the script ends."""
     if client and server_settings:
         raise InvalidInput("storage_path and config_path are for a server of train's own, not for a client")
     if client:

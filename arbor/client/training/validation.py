@@ -24,22 +24,22 @@ from arbor.protocol.gathering import cancel_all
 log = logging.getLogger("arbor")
 
 BEST = "best"
-# Training waits so long for a validation, which then needs no checkpoint of its own.
+# Training waits this long for a validation. A slower one goes on beside it, from a checkpoint.
 _PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class ValidationPlan:
-    """A version is due at the start, after every so many steps, and at the end."""
+    """What to validate on. A version is validated at the start, after `every` steps, and at the end."""
 
     tasks: Sequence[Any]
     every: int
-    # A digest of all that decides a score.
+    # A digest of the tasks, settings and code that decide a validation score.
     measure: str
     # The name under which a version is saved if it is the best so far. None saves nothing.
     name_for_best: Callable[[int], str | None] = lambda _: BEST
-    # These are scored too, as the metric `training_score`.
+    # Training tasks that are also scored at each validation, as the metric `training_score`.
     training_tasks: Sequence[Any] = ()
 
 
@@ -48,24 +48,24 @@ class Validator:
         self, run: AsyncRun, runner: RolloutRunner, plan: ValidationPlan, trains_adapter: bool
     ) -> None:
         self._run, self._runner, self._plan, self._trains_adapter = run, runner, plan, trains_adapter
-        # Of each version that has been validated in this series.
+        # The validation score of each policy version.
         self.scores: dict[int, float] = {}
-        # The name of the checkpoint that has the best of those.
+        # The name of the checkpoint with the best validation score.
         self.best: str | None = None
         self._best_version: int | None = None
         self._metrics: dict[int, dict[str, float]] = {}
-        # One for all versions, or failing early, while no low score is known yet, would look best.
+        # What a failed task scores. All versions share it, or early versions' failures would look better.
         self._failure_score = math.inf
         self._series = uuid.uuid4().hex[:12]
         self._under_way: dict[int, asyncio.Task[None]] = {}
         self._begun: set[int] = set()
-        # The versions that training has gone on from, and that so have a checkpoint to be validated on.
+        # The versions that were saved as checkpoints, so that training can go on while they are validated.
         self._set_aside: set[int] = set()
-        # Held to save a checkpoint, since that depends on `_set_aside` and on the best so far.
+        # Held while a checkpoint is saved, since `_set_aside` and the best version must not change meanwhile.
         self._saving = asyncio.Lock()
 
     async def take_up(self) -> None:
-        """Go on from what an earlier call has left in the run, as far as it was measured in the same way."""
+        """Load the scores and the best checkpoint of an earlier call, if it measured in the same way."""
         checkpoints = {each["name"]: each for each in await self._run._list("checkpoints")}
         if best := checkpoints.get(BEST):
             await self._take_up_best(best["step"], best["metadata"])
@@ -95,7 +95,7 @@ class Validator:
         self._failure_score = min(
             each.get("failure_score", math.inf) for each in [{}, *self._metrics.values()]
         )
-        if version not in self.scores:  # The script was killed between saving it and storing its evaluation.
+        if version not in self.scores:  # The script died before it stored the best checkpoint's score.
             await self._store(version, metadata["metrics"])
         self._begun.update(self.scores)
 
@@ -104,7 +104,7 @@ class Validator:
         return step not in self._begun and (is_first or step % self._plan.every == 0 or step >= last_step)
 
     async def begin(self, version: int, is_last: bool) -> None:
-        """Returns when training may go on. The run must stay at this version until then."""
+        """Start validating a version, and return when training may go on to the next."""
         task, began = self._begin(version), time.monotonic()
         while not task.done() and (is_last or not self._may_go_on_beside(began)):
             await asyncio.wait([task], timeout=_POLL_SECONDS)
@@ -131,14 +131,14 @@ class Validator:
         return self._under_way[version]
 
     def _may_go_on_beside(self, began: float) -> bool:
-        """Earlier full weights need workers of their own, so with those only stragglers are left behind."""
+        """Whether training may go on during a slow validation. Full weights wait for all but stragglers."""
         is_slow = time.monotonic() - began > _PATIENCE_SECONDS
         return is_slow and (
             self._trains_adapter or self._runner.only_stragglers_validate(len(self._plan.tasks))
         )
 
     async def _set_version_aside(self, version: int) -> None:
-        """On a full disk it is not, and training waits."""
+        """Save a version as a checkpoint to validate on. If the disk is full, training waits instead."""
         try:
             await self._run.checkpoint(validation_checkpoint(version), {"measure": self._plan.measure})
             self._set_aside.add(version)
@@ -168,7 +168,7 @@ class Validator:
         metrics = self._with_failures_alike(evaluation.metrics, evaluation.failure_score)
         score, failed, best = metrics["score"], metrics["failed"], self._best_version
         is_best = best is None or best_version({best: self.scores[best], version: score}) == version
-        # The checkpoint comes first, and has all that it takes to store the evaluation after an interruption.
+        # The checkpoint is saved first, with the metrics, so the evaluation can be stored after a crash.
         if is_best and (name := self._plan.name_for_best(version)):
             found = {"score": score, "metrics": metrics}
             await self._run.checkpoint(
@@ -183,7 +183,7 @@ class Validator:
         )
 
     def _with_failures_alike(self, metrics: dict[str, float], given: float) -> dict[str, float]:
-        """`given` is what the failed tasks scored in these metrics."""
+        """Restate metrics in which failed tasks scored `given`, as if they had the current failure score."""
         if not metrics["failed"]:
             return metrics
         drop = (given - self._failure_score) * metrics["failed"] / len(self._plan.tasks)

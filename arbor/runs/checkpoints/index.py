@@ -14,7 +14,7 @@ from arbor.store.database import Database
 from arbor.store.folders import Folders
 from arbor.store.records import Checkpoint, RunRecord
 
-# How long a snapshot lasts after its last use.
+# How long a snapshot, the unnamed weights of a sampling client, lasts after its last use.
 SNAPSHOT_SECONDS = 24 * 3600
 _RENEW_SECONDS = 3600
 
@@ -58,16 +58,16 @@ class CheckpointIndex:
         self._journal.set_checkpoints(self._saved | {name: replace(self._saved[name], expires_at=expires_at)})
 
     def renew_snapshot(self, name: str) -> None:
-        """Note a use of a snapshot. Its expiry is also what `trim` orders snapshots by.
+        """Push a used snapshot's expiry back. `trim` also deletes the snapshots that expire first.
 
-        A write for every sample would be slow. One each hour, and one after each new checkpoint, is enough.
+        A write for every sample would be slow, so it is done once an hour and after each new checkpoint.
         """
         now, newest = time.time(), max(saved.created_at for saved in self._saved.values())
         if (self._saved[name].expires_at or 0) < max(newest, now - _RENEW_SECONDS) + SNAPSHOT_SECONDS:
             self.set_expiry(name, now + SNAPSHOT_SECONDS)
 
     async def delete(self, names: list[str]) -> None:
-        """The caller must know that no run is built on any of them."""
+        """Delete checkpoints. The caller must have checked that no run has one as its base model."""
         async with self._folders.deleting(map(self.folder, names)):
             self._journal.set_checkpoints(
                 {name: saved for name, saved in self._saved.items() if name not in names}

@@ -24,7 +24,7 @@ _ADAPTER = ("lora", "lora_config")
 
 
 class OtherAdapter(InvalidInput):
-    """The model is an adapter, and the options ask for another one."""
+    """The run starts from a saved adapter, but its options ask for an adapter of another shape."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class StartingWeights:
     options: RunOptions
     checkpoint: Folder | None = None
     sources: dict[str, Source] = field(default_factory=dict)
-    # Of the checkpoint, or of an adapter from elsewhere.
+    # The fingerprint of the checkpoint or adapter that the run starts from, if any.
     fingerprint: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     earlier_steps: int = 0
@@ -41,7 +41,7 @@ class StartingWeights:
     parent: Parent | None = None
 
     async def copy_for(self, run_id: str, folders: Folders, step: int = 0) -> None:
-        """Copy the checkpoint as the run's saved state at this step. It may then change or be deleted."""
+        """Copy the starting checkpoint into the run's saved state, so the original may change or go."""
         if self.checkpoint:
             ignore = shutil.ignore_patterns(*[] if self.options.resume else [TRAINING_FOLDER])
             async with folders.writing(folders.state(run_id, step), sync=True) as staging:
@@ -57,7 +57,7 @@ class StartingWeights:
 async def find_starting_weights(
     name: str, layers: Layers, rates: LearningRates, user: str | None, catalog: Catalog, folders: Folders
 ) -> StartingWeights:
-    """With the run's options, of which a checkpoint decides those that the request leaves open."""
+    """Find a new run's model and resolve its options. A checkpoint fills those that the request omits."""
     # A mistake in the options is refused before a model is downloaded.
     wanted, asked = resolve(layers).options, resolve({"request": _about_the_adapter(layers)}).options
     weights = await _find(name, user, catalog, folders)
@@ -69,7 +69,8 @@ async def find_starting_weights(
     if weights.adapter:
         adapter = _options_of(await asyncio.to_thread(check_adapter, weights.adapter.path, model.shapes))
         _require_no_other(asked, adapter)
-        # The adapter's files spell its layers out, which would look like a change of options.
+        # The options saved with the checkpoint are preferred to its adapter's config, which lists each layer
+        # and would look like a change.
         as_asked = saved.get("lora_config") or (LoraOptions().model_dump() if saved.get("lora") else {})
         saved |= {
             "lora": True,
@@ -86,7 +87,7 @@ async def find_starting_weights(
         request["resume"] = False
     resolved = resolve({**layers, "request": request, "checkpoint": saved}, rates, model.size)
     require_trainable(model.name, model.quantisation, resolved.options)
-    # Without the option, a checkpoint keeps the template that it was trained with.
+    # Unless `chat_template` is given, a checkpoint keeps the template that it was trained with.
     template = weights.model.chat.tokenizer.chat_template
     if resolved.options.chat_template:
         template = await catalog.template_for(model, resolved.options.chat_template)
@@ -110,7 +111,7 @@ async def require_same_weights(
     try:
         weights = await _find(name, user, catalog, folders)
     except ModelNotFound:
-        if name == run.started_from:  # The run has its own copy of a checkpoint, which may be deleted.
+        if name == run.started_from:  # The starting checkpoint may be deleted, since the run has a copy.
             return
         raise
     if run.starting_fingerprint:
@@ -152,7 +153,7 @@ def _parent(folder: Folder, manifest: Manifest | None, folders: Folders) -> Pare
 
 
 def _options_of(saved: SavedAdapter) -> LoraOptions:
-    """For people and for planning. The trainer goes by the folder itself."""
+    """A saved adapter's settings as run options, for display and planning. The trainer reads the files."""
     (rank, alpha), targets = rank_and_alpha(saved.config), saved.config.get("target_modules")
     return LoraOptions.parse(
         {"r": rank, "lora_alpha": alpha, "use_rslora": saved.config.get("use_rslora")}
@@ -174,7 +175,7 @@ def require_trainable(name: str, quantisation: str | None, options: RunOptions) 
 
 
 def _require_no_other(asked: RunOptions, saved: LoraOptions) -> None:
-    """A saved adapter can only be trained on as it is."""
+    """Refuses options that ask for another adapter than the saved one, whose shape cannot change."""
     advice = (
         "leave that option out, or merge the adapter with `arbor export --merge` and start from the result"
     )

@@ -10,7 +10,7 @@ from arbor.store.records import Ending, RunRecord
 
 Method = Literal["supervised", "dpo"]
 
-# The run options that a job takes. Only the shared ones come from `training.defaults`, which is for GRPO.
+# The options that a job takes from the server's `training.defaults`, whose other options are for GRPO.
 SHARED_OPTIONS = {
     *("lora", "lora_config", "bf16", "seed", "report_to", "logging_steps", "profile_steps"),
     *("max_context_length", "gradient_checkpointing", "micro_batch_tokens"),
@@ -25,18 +25,18 @@ JOB_OPTIONS = SHARED_OPTIONS | {
 class Job(Struct, frozen=True):
     """What a job was asked for, beyond a run's options."""
 
-    # As the client named it, which may be a checkpoint.
+    # The model as the client named it, which may be a checkpoint.
     model: str
     training_file: str
     validation_file: str | None
     n_epochs: int
     batch_size: int
     learning_rate_multiplier: float
-    # None in a supervised job.
+    # DPO's beta, or None in a supervised job.
     dpo_beta: float | None = None
     # Arguments for `wandb.init`.
     wandb: dict[str, Any] | None = None
-    # In one epoch: the examples, and the tokens that carry loss.
+    # The size of one epoch: its examples, and its tokens that carry loss.
     examples: int = 0
     tokens: int = 0
 
@@ -54,10 +54,10 @@ class Job(Struct, frozen=True):
 
 
 class JobRecord(RunRecord, frozen=True, kw_only=True):
-    """All of a job's steps are closed from the start, and only the last one's weights are published."""
+    """A fine-tuning job's record. All its steps are known at the start, and only the last is published."""
 
     queues_to_start: ClassVar[bool] = True
-    # Its optimizer has followed another loss than a later run's will.
+    # A later run does not resume a job's optimizer, whose state came from another loss.
     resumable: ClassVar[bool] = False
     success_wording: ClassVar[str] = "succeeded"
     success_reason: ClassVar[str] = "all its steps were trained"

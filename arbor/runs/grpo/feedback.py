@@ -15,14 +15,14 @@ from arbor.store.records import Teacher
 
 @dataclass(frozen=True)
 class FeedbackReader:
-    """For one run. Its methods block."""
+    """Checks posted feedback against one run's model and options. Its methods block."""
 
     model: Model
     options: RunOptions
     teacher: Teacher | None
 
     def rollout(self, samples: list[SampledTurn], sample_ids: list[str], feedback: Feedback) -> Rollout:
-        """Each refusal begins with the name of a field."""
+        """Join a rollout's samples with its feedback. Each error's message begins with the field's name."""
         reward, named = self._reward(feedback.reward)
         advantage = feedback.advantage
         rollout = Rollout(
@@ -57,7 +57,8 @@ class FeedbackReader:
         return total, {name: value for name, value in posted.items() if value is not None}
 
     def _hint(self, text: str, samples: list[SampledTurn]) -> Hint | None:
-        """None if it makes a call longer than the teacher can read."""
+        """The rollout's turns with the hint in their prompts, or None if one outgrows the teacher's context.
+        """
         turns = hinted_turns(self.model.chat, samples, text)
         longest = max(len(turn.tokens) for turn in turns)
         return Hint(text, turns) if longest <= (self.teacher or self.model).context_length else None
@@ -83,11 +84,11 @@ def _one_for_each(name: str, numbers: Sequence[float] | None, turns: int) -> lis
 
 
 def _require_known_to(teacher: Teacher, samples: list[SampledTurn]) -> None:
-    """Models with one tokenizer differ in how many spare embeddings they have, and those can be drawn."""
+    """Refuses a token id that the teacher lacks: models with one tokenizer can differ in spare embeddings."""
     if (highest := max(sample.turn.tokens.array().max() for sample in samples)) >= teacher.embeddings:
         raise InvalidInput(f"teacher: the item has the token id {highest}, which the teacher does not have")
 
 
 def whole_id(sample_id: str) -> str:
-    """A response's id alone stands for its first choice."""
+    """A sample's full id, `RESPONSE:CHOICE`. A response's id alone stands for its first choice."""
     return sample_id if ":" in sample_id else f"{sample_id}:0"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from arbor.algorithms.rollouts import SampledTurn
 
-# A failed turn can leave a prompt that was never sampled. So warn only once this many all have one.
+# Warn that no posted prompt was sampled here only after this many rollouts, since a few may be failures.
 _ROLLOUTS_BEFORE_WARNING = 8
 
 _NOTHING_MATCHES = (

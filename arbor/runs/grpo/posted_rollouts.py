@@ -19,7 +19,7 @@ from arbor.sampling.workers.generation import Decoding
 from arbor.store.sample_table import SampleTable, StoredSample
 
 MAX_TURNS_PER_ROLLOUT = 1024
-# For its distinct tokens, and for those that carry loss.
+# The limit both on a group's distinct tokens, and on its tokens that carry loss.
 MAX_TOKENS_PER_GROUP = 50_000_000
 
 _WHY_MISSING = "it was not sampled from this run's model, or has expired"
@@ -63,10 +63,10 @@ class GroupResolver:
         self._run_id, self._model, self._options, self._table = run_id, reader.model, reader.options, table
         self._reader, self._posted, self._is_for_training = reader, posted, is_for_training
         self.warnings: set[str] = set()
-        # Each rollout's own samples or, if its text had to be tokenised, any sample of the same prompt.
+        # The samples behind the group's prompts. For retokenised text, any sample of the same prompt counts.
         self.sampled: list[SampledTurn] = []
         self._distinct, self._trained_tokens = DistinctLinks(), 0
-        # The numbers of each rollout's samples.
+        # For each rollout so far, its samples' row numbers, to notice a rollout that is posted twice.
         self._numbers: set[tuple[int, ...]] = set()
         self._newest_sample = 0
         self._by_ids: dict[str, StoredSample] = {}
@@ -104,7 +104,7 @@ class GroupResolver:
         return rollout
 
     def _samples(self, source: ByIds | ByEpisode | ByText) -> tuple[list[SampledTurn], list[str]]:
-        """With their ids, which text that was not sampled here lacks."""
+        """The samples of a posted rollout, and their ids. Text that was not sampled here has no ids."""
         match source:
             case ByIds(sample_ids):
                 _require_few_turns(len(sample_ids))
@@ -134,7 +134,8 @@ class GroupResolver:
         return stored
 
     def _by_text(self, prompt: bytes, reply: Reply) -> list[StoredSample]:
-        """Equal texts can come from different tokens, so each repeat in a group takes the next newest."""
+        """Find the sample of a posted text. Equal texts may differ in tokens, so each takes another sample.
+        """
         key = prompt + reply_key(reply.content, reply.tool_calls)
         reasoning, decode = reply.reasoning.strip(), self._model.chat.vocabulary.text
         equal = self._table.by_content(key)
@@ -143,7 +144,7 @@ class GroupResolver:
         candidates = [each for each in equal if not each.posted] or equal
         text_key = key + reasoning.encode()
         self._equal_texts[text_key] += 1
-        # Once they run out the last is taken again, since DSPy fills a group up with copies.
+        # When equal samples run out, the last is used again, since DSPy fills a group up with copies.
         return candidates[: self._equal_texts[text_key]][-1:]
 
     def _tokenize(self, text: ByText) -> SampledTurn:
@@ -162,7 +163,7 @@ class GroupResolver:
         return SampledTurn(turn, "stop" if len(completion) <= room else "length", exchange=exchange)
 
     def _refuse_reuse(self, source: ByIds | ByEpisode | ByText, stored: list[StoredSample]) -> None:
-        """Rollouts that branch from common turns are no mistake, and nor are equal texts."""
+        """Refuses a rollout that is posted twice or trained already. Rollouts may share earlier turns."""
         numbers, reused = tuple(each.number for each in stored), all(each.posted for each in stored)
         is_repeated = numbers in self._numbers
         self._numbers.add(numbers)

@@ -18,17 +18,17 @@ log = logging.getLogger(__name__)
 
 class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     kind: str = "grpo"
-    # Counts of groups.
+    # How many groups the run has accepted, trained and skipped.
     accepted: int = 0
     trained: int = 0
     skipped: int = 0
-    # What the step that has not yet closed holds.
+    # How many groups and rollouts are in the step that has not yet closed.
     open_groups: int = 0
     open_rollouts: int = 0
     # Skipped groups that do not count towards the open step's size; at most `max_replaced_groups`.
     open_replaced: int = 0
     estimator_state: EstimatorState = field(default_factory=dict)
-    # What looks wrong in the latest steps. Unlike warnings, these go away again.
+    # Signs of trouble in the latest steps. Unlike warnings, they are removed when the trouble ends.
     symptoms: list[str] = field(default_factory=list)
 
     @property

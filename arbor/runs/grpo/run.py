@@ -42,7 +42,7 @@ class NewGrpoRun(NewRun):
 
     async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> GrpoRecord:
         record = GrpoRecord(**self._common_fields("grpo", start, ranks))
-        # So that its groups can be read whatever becomes of the model's folder.
+        # The run keeps a copy of its tokenizer, so its groups stay readable if the model's folder goes.
         async with folders.writing(folders.tokenizer(record.id), sync=True) as staging:
             await asyncio.to_thread(copy_tokenizer, start.model.folder.path, staging)
         return record
@@ -52,7 +52,7 @@ class NewGrpoRun(NewRun):
 class PostedGroup:
     rollouts: list[PostedRollout]
     retry_keys: list[str]
-    # Whether its sender is held, instead of refused, while the queue is full.
+    # Whether the request waits while the run's queue is full, instead of being refused.
     waits_for_room: bool
     metrics: Metrics
     warnings: list[str]
@@ -93,7 +93,7 @@ class GrpoRun(LiveRun):
 
     @cached_property
     def _set_options(self) -> frozenset[str]:
-        """A checkpoint hands on every option, so only those of its that are no defaults count."""
+        """The options that someone chose. A checkpoint saves all options, so its defaults do not count."""
         values, defaults = self.options.model_dump(), RunOptions().model_dump()
         sources = self.record.sources.items()
         return frozenset(
@@ -107,11 +107,11 @@ class GrpoRun(LiveRun):
         return self._policies.fixed(weights, weights, current.pool.spec if weights.adapter else None)
 
     def episode(self, name: str) -> list[StoredSample]:
-        """Its samples so far. It blocks."""
+        """The episode's samples so far. It blocks."""
         return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
 
     def last_of_episode(self, name: str) -> list[StoredSample]:
-        """Empty if it has no sample. It blocks."""
+        """The episode's latest sample in a list, which is empty if there is none. It blocks."""
         return self._samples.by_episode(name, 1, newest_first=True)
 
     async def open_episode(self, name: str, holder: str | None) -> str:
@@ -144,13 +144,14 @@ class GrpoRun(LiveRun):
             )
 
     async def end_episodes(self, names: list[str]) -> None:
-        """Their names begin afresh with their next samples."""
+        """End episodes, so that the next sample under each name begins a new episode."""
         await asyncio.to_thread(lambda: self._samples.end_episodes(names, self._samples.newest()))
 
     async def add_evaluation(
         self, version: int, metrics: Metrics, series: str | None, posted: dict[str, PostedRollout]
     ) -> Evaluation:
-        """With the answers to some tasks. One whose samples cannot be found is left out."""
+        """Store an evaluation with its answers to some tasks. An answer whose samples are gone is left out.
+        """
         model = await self.model()
         async with self._accepting:
             earlier = [each for each in self._evaluations.of_run(self.id) if each.policy_version == version]
@@ -164,7 +165,7 @@ class GrpoRun(LiveRun):
                     (answers[task],) = await asyncio.to_thread(resolver.resolve)
                     await asyncio.to_thread(resolver.end_episodes)
             async with self._payloads.writing(self.id, answers) as payload:
-                if not self.record.live:  # It may even have been deleted by now.
+                if not self.record.live:  # The run may have ended, or been deleted, during the write.
                     raise ended(self.record)
                 stored = StoredAnswers(payload, len(answers))
                 return self._journal.add_evaluation(version, metrics, series, stored)
@@ -173,13 +174,14 @@ class GrpoRun(LiveRun):
         """Store a group. Once this returns, it is on disk with its step number."""
         with self._activity.using():
             if posted.waits_for_room:
-                # Without a backlog, the queue is all in the open step, and waiting would never shorten it.
+                # Wait for room only while there are closed steps to train, since nothing else shortens the
+                # queue.
                 await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
             resolver = self._resolver(model := await self.model(), posted.rollouts, is_for_training=True)
             if any(each.feedback.hint for each in posted.rollouts):
                 self._require_teacher_for_hints(model)
             async with self._accepting:
-                # A repeat may have overtaken this call.
+                # A retry of this post may have been stored while this call waited for the lock.
                 repeat = receipt_for_repeat(self._groups, self.id, posted)
                 return repeat or await uninterrupted(self._store(posted, resolver))
 
@@ -209,14 +211,14 @@ class GrpoRun(LiveRun):
             self._estimator.state_after, group.estimator_state, rewarded(group.rollouts)
         )
         async with self._payloads.writing(self.id, group) as payload:
-            # Before the commit: after a crash, an ended episode can be posted again, but an open one would
-            # take in later calls.
+            # Episodes end before the group is committed. After a crash between the two, an ended episode can
+            # be posted again, while an open one would take in later calls.
             await asyncio.to_thread(resolver.end_episodes)
             self._journal.add_group(group, payload, posted.retry_keys, self.options, state)
         receipt = _receipt(f"{self.id}:{self._journal.record.accepted}", group, size)
         self._wake()
         self.holder.note_work()
-        # After the commit, since marked samples cannot be posted again.
+        # Samples are marked as trained only after the commit, since marked samples cannot be posted again.
         if not group.skipped:
             with suppress(RunEnded, StorageFull):
                 await asyncio.to_thread(resolver.mark_posted)

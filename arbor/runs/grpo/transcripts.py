@@ -20,12 +20,12 @@ from arbor.protocol.tokens import common_prefix
 @dataclass(frozen=True)
 class RolloutWithAdvantages:
     rollout: Rollout
-    # Without a teacher's part, which only the trainer knows.
+    # Each turn's advantage, without any teacher's part, which only the trainer knows.
     advantages: TurnValues
 
     @property
     def mean_advantage(self) -> float:
-        """Over its tokens."""
+        """The rollout's advantage, as a mean over its completion tokens."""
         lengths, first = (
             [sample.turn.completion_length for sample in self.rollout.samples],
             self.advantages[0],
@@ -34,9 +34,9 @@ class RolloutWithAdvantages:
 
 
 def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, list[RolloutWithAdvantages]]:
-    """Both are by group number. It takes a whole step, since an estimator may compare across groups.
+    """Each rollout of a step with its advantages, by group number. Empty groups are left out.
 
-    Empty groups are left out.
+    It takes a whole step, since an estimator may compare rewards across groups.
     """
     step = {number: group for number, group in step.items() if group.rollouts}
     advantages = estimator_for(options).turn_advantages(list(step.values()))
@@ -78,7 +78,7 @@ def transcript(
 
 
 def described_turns(samples: list[SampledTurn], chat: Chat | None, form: Form) -> list[dict[str, object]]:
-    """`prompt` and `completion` are the very tokens that are trained on, and need a `chat` to be read."""
+    """Turns as the HTTP API shows them. Their text is decoded from the trained tokens, if `chat` is given."""
     turns: list[dict[str, object]] = [
         {
             "prompt": None,
@@ -105,7 +105,7 @@ def _texts(samples: list[SampledTurn], chat: Chat, new_only: bool) -> Iterator[d
     for sample in samples:
         tokens, length = sample.turn.tokens.array(), sample.turn.prompt_length
         shared = common_prefix(before, tokens[:length])
-        # Only what is new is looked up, since every prompt repeats the conversation.
+        # Only tokens that the previous turn lacks are decoded, since every prompt repeats the conversation.
         pieces[shared:] = map(chat.vocabulary.bytes_of, tokens[shared:].tolist())
         prompt = _joined(pieces[shared if new_only else 0 : length])
         yield {"prompt": prompt, "completion": _joined(pieces[length:])}
@@ -126,7 +126,7 @@ def _lines(sample: SampledTurn, chat: Chat | None) -> list[str]:
 
 
 def _shown(message: Message) -> Message:
-    """In the HTTP API's words."""
+    """A stored message, with its reasoning and tool calls under the HTTP API's names."""
     calls = [{"id": call["id"], **call["function"]} for call in message.get("tool_calls", [])]
     rest = {key: value for key, value in message.items() if key not in ("reasoning_content", "tool_calls")}
     return make_message(**rest, reasoning=message.get("reasoning_content"), tool_calls=calls)

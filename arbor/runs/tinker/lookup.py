@@ -8,7 +8,7 @@ from arbor.sampling.models.catalog import Catalog
 
 
 def tinker_records(catalog: Catalog, user: str | None) -> list[TinkerRecord]:
-    """Those that have started, newest first."""
+    """The user's Tinker runs that have started, newest first."""
     return [record for record in catalog.runs(user) if isinstance(record, TinkerRecord) and record.started]
 
 

@@ -24,7 +24,7 @@ from arbor.store.tinker_calls import (
 
 T = TypeVar("T")
 
-# The options that come from `training.defaults`. The others there are for GRPO runs.
+# The options that a Tinker run takes from the server's `training.defaults`. The rest are for GRPO runs.
 SHARED_OPTIONS = {
     "micro_batch_tokens",
     "gradient_checkpointing",
@@ -33,28 +33,28 @@ SHARED_OPTIONS = {
     "logging_steps",
     "profile_steps",
 }
-# A client repeats only the calls that it is still sending, which are far fewer.
+# How many calls' idempotency keys are kept. A client retries only its few calls that are in flight.
 _REMEMBERED_KEYS = 64
 
 
 class TinkerRecord(RunRecord, frozen=True, kw_only=True):
     has_tinker_paths: ClassVar[bool] = True
-    # Its loss and its optimizer's settings come with each call.
+    # A Tinker run has few options, since its loss and its optimizer's settings come with each call.
     option_names: ClassVar[frozenset[str]] = frozenset(
         {*SHARED_OPTIONS, "lora", "lora_config", "bf16", "seed"}
     )
 
     kind: str = "tinker"
-    # The client numbers its calls. These are the last that was accepted, and the last that has its result.
+    # The number of the client's last accepted call, and that of the last call that has its result.
     last_call: int = 0
     last_result: int = 0
     last_call_at: float | None = None
     # Set when the client's session has finished: the state that the run takes after its last result.
     final_state: State | None = None
-    # Loops does not send its calls in the order of their numbers. The server numbers those, and knows a
-    # repeat by its Idempotency-Key. Oldest first.
+    # The numbers that the server gave to Loops' latest calls, by Idempotency-Key, to recognise retries.
+    # Loops' own numbers are of no use, since its calls arrive out of order.
     numbers_by_key: dict[str, int] = field(default_factory=dict)
-    # Counted on from a loaded optimizer, and from 0 after a load without one.
+    # The optimizer's step count. It goes on from a loaded optimizer, and restarts after a load without one.
     optimizer_steps: int = 0
 
     @property
@@ -71,7 +71,7 @@ class TinkerRecord(RunRecord, frozen=True, kw_only=True):
 
     @property
     def keeps_weights(self) -> bool:
-        # The SDK starts a run for each download, and each would leave a copy of the weights behind.
+        # An untrained run keeps no weights, since the SDK starts such a run for each download.
         return self.live or self.step > 0
 
     def awaits_result(self, number: int) -> bool:
@@ -104,11 +104,11 @@ class TinkerJournal(Journal):
 
     @property
     def queued_bytes(self) -> int:
-        """Of the calls whose step is not yet published."""
+        """The size of the stored calls whose step is not yet published."""
         return self._calls.bytes_after(self.record.id, self.record.policy_version)
 
     async def add_result(self, number: int, result: TinkerResult, added_gradient: bool = False) -> None:
-        """Of a call within a step. Only one that added to the gradient is kept for a replay."""
+        """Store the result of a call within a step. The call is kept for a replay if it added a gradient."""
         async with self._storable(result) as stored:
             with self._committing(record := replace(self.record, last_result=number)):
                 self._calls.add_result(record.id, number, stored)
@@ -117,7 +117,7 @@ class TinkerJournal(Journal):
 
     @asynccontextmanager
     async def _storable(self, value: T) -> AsyncIterator[T | Payload]:
-        """What has data for each token goes into a file."""
+        """The value as the database takes it: a large one is written to a file, which a `Payload` names."""
         if isinstance(value, ForwardBackwardCall | ForwardBackwardResult):
             async with self._payloads.writing(self.record.id, value) as payload:
                 yield payload
@@ -127,7 +127,7 @@ class TinkerJournal(Journal):
     def add_step_result(
         self, number: int, result: TinkerResult, step: PublishedStep, state_is_saved: bool = False
     ) -> None:
-        """Of a call that closes a step. If the weights did not change, a replay skips the whole step."""
+        """Store the result of a call that closes a step. A step that changed no weights is not replayed."""
         saved_step = step.number if state_is_saved else self.record.saved_step
         record = replace(step.applied_to(self.record), last_result=number, saved_step=saved_step)
         if isinstance(result, OptimStepResult | LoadResult):

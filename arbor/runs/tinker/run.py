@@ -32,9 +32,9 @@ class TinkerRun(LiveRun):
         return TinkerLearner(self._journal, self._requests, model, self.options, context)
 
     async def accept(self, label: int | str, call: TinkerCall) -> int:
-        """Once this returns the call's number, the call is on disk.
+        """Store a training call on disk, and return its number.
 
-        The label tells a repeat. It is the client's own number, which rises with gaps, or else a key.
+        `label` identifies a retry. It is Tinker's own number for the call, or Loops' idempotency key.
         """
         if self._number_for(label) > self._journal.record.last_call:
             # A parked run that cannot have devices says so now, while the call can still be refused.
@@ -66,16 +66,16 @@ class TinkerRun(LiveRun):
             )
             if record.has_backlog:
                 raise Overloaded(full)
-            if call.backward:  # Waiting would not help.
+            if call.backward:  # Only an optimizer step empties the queue, so waiting would not help.
                 raise TooLarge(f"{full}; call optim_step first")
 
     async def wait_for_result(self, number: int) -> None:
-        """Raises if the run ends first, or is blocked."""
+        """Wait until the call of this number has its result. Raises if the run ends or is blocked first."""
         if self._journal.record.awaits_result(number):
             await self._wake_until(lambda: not self._journal.record.awaits_result(number))
 
     def finish(self, state: State, client_error: str | None) -> None:
-        """End once every accepted call has its result. A run that has none left need not wake for this."""
+        """End the run once every accepted call has its result, or at once if none is waiting."""
         if self.record.has_backlog:
             self._journal.set_final_state(state, client_error)
         else:

@@ -33,18 +33,18 @@ class Catalog:
         return record if record and record.visible_to(user) else None
 
     def runs(self, user: str | None) -> Iterator[RunRecord]:
-        """Newest first."""
+        """The user's runs, newest first."""
         return (record for record in self._database.runs() if record.visible_to(user))
 
     def named_run(self, name: str | None, user: str | None) -> RunRecord | None:
         return next((run for run in self.runs(user) if run.holds_name(name)), None)
 
     def checkpoint(self, address: TinkerPath, user: str | None) -> tuple[RunRecord, Checkpoint]:
-        """One of the user's own, or one that its owner has published."""
+        """Find a checkpoint that is the user's own, or that its owner has published."""
         found = self._checkpoint(address.run_id, address.name, user)
         if found and found[0].has_tinker_paths:
             return found
-        # Loops ends the name of a snapshot with 32 random digits.
+        # A snapshot is a sampling client's weights. Loops ends its name with 32 random digits.
         if address.kind == "snapshots" or re.search("-[0-9a-f]{32}$", address.label):
             raise ModelNotFound(
                 "this sampler's weights are gone: they last while their run lives, for a day after their "
@@ -58,7 +58,7 @@ class Catalog:
         return None
 
     async def find(self, name: str, user: str | None, revision: str | None = None) -> Weights:
-        """A folder, a checkpoint's address or a hub name."""
+        """The weights that a name stands for: a folder, a checkpoint's address or a model on the hub."""
         if name.startswith(SCHEMES):
             self.checkpoint(address := TinkerPath.parse(name), user)
             name = str(self._folders.checkpoint(address.run_id, address.name))
@@ -72,8 +72,9 @@ class Catalog:
         return await self._models.with_template(model, template)
 
     async def template_for(self, model: Model, option: str) -> str:
-        """The text that the run option `chat_template` stands for, unless it does not suit the model."""
-        # Whoever limits the models limits whose templates the server runs, since a model brings its own.
+        """The Jinja text for the run option `chat_template`. Refuses a template that does not suit the model.
+        """
+        # A server that limits its models takes templates only by name, since a template is code.
         text = await asyncio.to_thread(template_text, option, only_by_name=self._allowed is not None)
         await asyncio.to_thread(require_usable_template, (await self.with_template(model, text)).chat)
         return text
@@ -84,7 +85,8 @@ class Catalog:
         return await self._models.chat_in(copy, run.revision, run.chat_template) if copy.is_dir() else None
 
     def serves(self, run: RunRecord) -> bool:
-        """Whether the run's id is a model. A user may have removed its folder."""
+        """Whether the run's id can be sampled as a model. A user may have removed the folder of its weights.
+        """
         return run.is_model and (run.live or self._folders.has_last_version(run))
 
     async def last_weights(self, run: RunRecord) -> Weights:

@@ -17,7 +17,7 @@ MODEL_FILE_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".ti
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder at one moment. Once a model's file in it is written or replaced, it is another Folder."""
+    """A model's folder with a stamp of its files. After a file changes, the folder compares as another."""
 
     path: Path
     stamp: frozenset[tuple[int, ...]]
@@ -48,18 +48,18 @@ class Model:
     context_length: int = field(compare=False)
     shapes: Shapes = field(compare=False)
     size: ModelSize = field(compare=False)
-    # Of its files as they were when the server read the folder.
+    # A digest of the model's files, as they were when the server read the folder.
     fingerprint: str = field(compare=False)
-    # Its `quant_method`, if any.
+    # The `quant_method` in the model's config, if it is quantised.
     quantisation: str | None = field(default=None, compare=False)
-    # What its checkpoints need of its folder, which may be gone by then.
+    # The model's tokenizer and config files, kept for checkpoints in case its folder is removed.
     side_files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     # The text of a template that `chat` has in place of the folder's own.
     other_template: str | None = field(default=None, compare=False)
 
     @property
     def revision(self) -> str:
-        """The commit of a model from the hub, which names its folder. Otherwise its fingerprint."""
+        """What identifies the weights: a hub model's commit, or a local model's fingerprint."""
         return self.fingerprint if Path(self.name).is_absolute() else self.folder.path.name
 
     def has_revision(self, revision: str) -> bool:
@@ -73,7 +73,7 @@ class Model:
             )
 
     async def require_unchanged(self) -> None:
-        """Call it before and after another process reads the folder."""
+        """Raises if the model's files have changed. Call it before and after another process reads them."""
         if self.folder.is_current:
             return
         with suppress(OSError):
@@ -93,7 +93,7 @@ class Weights:
     model: Model
     adapter: Folder | None = None
     rank: int = field(default=0, compare=False)
-    # The adapter's, such as `q_proj`.
+    # The names of the layers that the adapter covers, such as `q_proj`.
     layers: frozenset[str] = field(default=frozenset(), compare=False)
-    # The training step that produced it.
+    # The training step that produced these weights.
     step: int = field(default=0, compare=False)

@@ -24,7 +24,7 @@ class Launcher:
         self.layout, self.timeouts = layout, timeouts
         self.worker_sites = supervisor.sites.workers
         self._folders, self._supervisor = folders, supervisor
-        # By an adapter's name, where the engine may have put a copy of it.
+        # For each adapter's name, the folder where the engine may have put a converted copy of it.
         self._copies: dict[str, Path] = {}
         # Without a key, SGLang and its router would answer any web page that finds their ports.
         # The router passes its caller's key on to the workers, so they all have the same.
@@ -58,7 +58,7 @@ class Launcher:
         flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
         # The router's counters of requests cannot be turned off, and would listen on every interface.
         flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
-        # The pool knows which workers are up, and retries by itself.
+        # The router's own retries and health checks are off, since the pool tracks its workers and retries.
         flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]
         flags += ["--request-timeout-secs", str(REPLY_SECONDS)]
         command = python("arbor.sampling.workers.router_main", *flags)

@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 
 # Unless the config says otherwise, the cache gets at most this share of the memory, and so many tokens.
 _CACHE_SHARE_OF_MEMORY, _CACHE_SHARE_OF_ITS_OWN_GPU, _MAX_CACHE_TOKENS = 0.125, 0.5, 2**18
-# In smaller passes, a GPU would wait for Python.
+# The tokens in one prefill pass on a GPU. In smaller passes, the GPU would wait for Python.
 _LARGE_PREFILL = 8192
 _ANY_RANK = 2**31
-# Each lane of the batch has a row of slots as long as the cache.
+# Memory for each cached token: each of the 256 running sequences has a 4-byte index for it.
 _TABLE_BYTES_PER_TOKEN = 4 * 256
 
 
@@ -42,13 +42,13 @@ class Builtin(Engine):
 
     def setups(self, workload: Workload) -> list[Setup]:
         size, width, device = workload.size, BYTES[workload.dtype], self._layout.device
-        # On a CPU it keeps a second copy of the weights, laid out for its kernels.
+        # On a CPU the worker keeps a second copy of the weights, laid out for its kernels.
         weights = size.parameters * (2 if device == "cpu" else 1)
-        # A new version is loaded before the old one goes. Buffers hold them alone, and side by side.
+        # Room for five copies of an adapter: old and new versions overlap, and decoding buffers hold more.
         adapters = 5 * workload.adapter_rank * sum(size.linear_layers.values())
         fixed = (weights + adapters) * width + (2.5 if device == "cuda" else 0.5) * GIB
         token = size.keys_and_values * width + (_TABLE_BYTES_PER_TOKEN if device == "cuda" else 0)
-        # A recurrent state is in fp32. A quarter more is for the copies that a pass makes, a layer at a time.
+        # A recurrent state takes 4 bytes a number, and a fifth byte is for the copies that a pass makes.
         token += 5 * size.recurrent_state // CACHE_TOKENS_PER_STATE
         has_a_gpu_to_itself = device == "cuda" and not self._layout.shares_devices
         share = _CACHE_SHARE_OF_ITS_OWN_GPU if has_a_gpu_to_itself else _CACHE_SHARE_OF_MEMORY

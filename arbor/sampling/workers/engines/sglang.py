@@ -36,7 +36,7 @@ _UNCHUNKED_PREFILL_TOKENS = 16384
 
 
 def _own_llguidance(scratch: Path) -> str:
-    """A folder for SGLang's import path. Another release than the trainer's may allow other tokens."""
+    """A folder that makes SGLang import Arbor's llguidance, since another release may allow other tokens."""
     folder = scratch.with_name("sglang-imports")
     folder.mkdir(exist_ok=True)
     package = Path(llguidance.__file__).parent
@@ -83,7 +83,7 @@ class SGLang(Engine):
 
     @property
     def why_seeds_are_ignored(self) -> str | None:
-        # Outside that mode SGLang ignores a seed, or dies of it, so none is sent.
+        # Only deterministic inference honours a seed. Otherwise SGLang ignores it or crashes.
         if self._is_set("--enable-deterministic-inference"):
             return None
         return "SGLang follows one only if inference.args has --enable-deterministic-inference"
@@ -104,7 +104,7 @@ class SGLang(Engine):
         return None
 
     def adaptable_layers(self, size: ModelSize) -> frozenset[str]:
-        # Whoever sets the flag has taken the choice over. The trial at a run's start still holds.
+        # A user who sets `--lora-target-modules` has chosen the layers, and is not second-guessed here.
         return (
             size.layer_names if self._is_set("--lora-target-modules") else sglang_adapters.served_layers(size)
         )
@@ -118,13 +118,13 @@ class SGLang(Engine):
         if workload.adapter_rank:
             rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
             if workload.fp32_head:
-                # SGLang passes over that flag for a head that has adapter slots.
+                # The head gets no adapter, since SGLang ignores the flag for an fp32 head if it has one.
                 layers -= {HEAD}
             workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
             flags += ["--enable-lora", "--max-lora-rank", str(rank)]
             flags += ["--max-loras-per-batch", str(limits.adapter_slots)]
             if not self._is_set("--lora-target-modules"):
-                # With `all`, a mixture would get slots for each of its experts.
+                # The layers are listed, since `all` would reserve memory for each expert of a mixture.
                 flags += ["--lora-target-modules", *sorted(layers)]
         flags += ["--enable-fp32-lm-head"] if workload.fp32_head else []
         reserve = 0.0
@@ -132,8 +132,7 @@ class SGLang(Engine):
             reserve = sglang_memory.reserve_bytes(limits, workload.size, devices, memory)
             if fraction := self._number("--mem-fraction-static"):
                 reserve = (1 - fraction) * memory
-            # SGLang leaves the rest of what it finds free to its reserve. As a share of the whole GPU, that
-            # is never more than was planned, whether a trainer starts before it, after it or meanwhile.
+            # SGLang's share is set so that it leaves the planned reserve free, whenever the trainer starts.
             flags += ["--mem-fraction-static", f"{math.ceil(1000 * (1 - reserve / memory)) / 1000:g}"]
             flags += ["--chunked-prefill-size", str(limits.prefill_tokens)]
             flags += ["--max-running-requests", str(limits.requests)]
@@ -164,7 +163,7 @@ class SGLang(Engine):
         host, port = address
         fixed = ["--model-path", str(model), "--dtype", plan.setup.serves.dtype]
         fixed += ["--host", host, "--port", str(port), "--config", str(self._file_with(key, scratch))]
-        # The trainer scores a sample under its grammar, with this library.
+        # SGLang must use llguidance, since the trainer scores samples under grammars with that library.
         fixed += ["--grammar-backend", "llguidance"]
         if limit := plan.cache_tokens if plan.leaves_room_for_a_trainer else self._config.max_total_tokens:
             fixed += ["--max-total-tokens", str(limit)]
@@ -175,9 +174,9 @@ class SGLang(Engine):
         )
 
     def _file_with(self, key: str, scratch: Path) -> Path:
-        """A config file for SGLang, which can keep the key off its command line only in that way.
+        """Write the key into a config file for SGLang, since any account can read a command line.
 
-        SGLang takes one such file, so the settings of the user's own go into it too.
+        SGLang takes only one such file, so the settings of the user's own file go into it too.
         """
         named = [value for flag, value in itertools.pairwise(self._own_words) if flag == "--config"]
         settings = (yaml.safe_load(Path(named[-1]).read_bytes()) or {}) if named else {}
@@ -190,7 +189,7 @@ class SGLang(Engine):
         flags = [*plan.setup.flags, "--tp-size", str(devices), "--log-level", "warning"]
         flags += ["--incremental-streaming-output"]
         if not self._is_set("--schedule-policy"):
-            # For fair turns. SGLang refuses these together with most scheduling policies.
+            # Priorities let callers take fair turns. SGLang refuses them with most other scheduling policies.
             flags += ["--enable-priority-scheduling", "--disable-priority-preemption"]
             flags += ["--default-priority-value", "0"]
         if workload.size.has_yarn:
@@ -198,7 +197,7 @@ class SGLang(Engine):
         if self._layout.shares_devices:
             flags += ["--sleep-on-idle"]
         if plan.leaves_room_for_a_trainer and workload.size.recurrent_state:
-            # Otherwise the states take half of whatever is free, the trainer's room included.
+            # Uncapped, recurrent states would take half of the free memory, the trainer's share included.
             states = sglang_memory.recurrent_states(workload, plan.cache_tokens, devices)
             flags += ["--max-mamba-cache-size", str(states)]
         if plan.releases_cache and self._layout.device == "cuda":
@@ -219,17 +218,17 @@ class SGLang(Engine):
             "PATH": f"{programs}{os.pathsep}{os.getenv('PATH', os.defpath)}",
             "PYTHONPATH": os.pathsep.join(filter(None, [_own_llguidance(scratch), os.getenv("PYTHONPATH")])),
             "SGLANG_HOST_IP": LOOPBACK,
-            # By itself, it does not count YaRN's factor towards a model's context.
+            # SGLang does not count YaRN's factor towards a model's context, and would refuse the longer one.
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
-            # Its ranks meet through a file, since torch's TCP store would listen on every interface.
+            # SGLang's ranks meet through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}",
             # Otherwise /health generates a token, which a worker that has released its cache cannot.
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-            # It admits a request only with room for this much of its `max_tokens`, by default 4096. Most
-            # replies are far shorter, and when the cache does fill up it makes some wait.
+            # SGLang reserves cache for this much of a request's `max_tokens`. Its default of 4096 admits too
+            # few requests, since most replies are far shorter.
             "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": os.getenv(
                 "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", "256"
             ),
-            # Longer than its clients', so that it never closes a connection that one is about to use.
+            # SGLang's keep-alive must outlast its clients', or it could close a connection as one is reused.
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }
