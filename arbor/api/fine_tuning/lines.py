@@ -1,7 +1,5 @@
 """Training files: one JSON object a line, or one array of them."""
 
-import io
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,11 +16,10 @@ from arbor.chat.conversation import Conversation
 from arbor.config.section import Section
 from arbor.errors import InvalidInput, describe_problems
 from arbor.protocol.padding import remove_padding
+from arbor.protocol.user_files import decode_text, json_values
 from arbor.runs.finetune.creation import Line, Turns
 from arbor.runs.finetune.record import Method
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
-
-_ONE_OBJECT_EACH = "Each line must be one whole object, or the file one array of objects"
 
 
 class _Message(ChatMessage):
@@ -123,7 +120,7 @@ _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
 def read_lines(name: str, content: bytes, method: Method | None = None) -> Iterator[Line]:
     """Without a method, the first example says which the file is for."""
     found = False
-    for place, fields in _without_padding(name, _decode(name, content)):
+    for place, fields in _without_padding(name, decode_text(name, content)):
         try:
             method, found = method or next(iter(methods_of(fields)), "supervised"), True
             shaped = in_openai_shape(fields, method)
@@ -152,42 +149,18 @@ def _without_padding(name: str, text: str) -> Iterable[tuple[str, dict[str, Any]
 
 
 def _objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place in the file."""
-    for place, value in _array_items(name, text) if re.match(r"\s*\[", text) else _line_values(name, text):
+    """Yield each example with its place for error messages: its line, or its position in the file's array."""
+    unit = "line"
+    values: Iterable[tuple[int, Any]] = json_values(name, text)
+    if re.match(r"\s*\[", text):
+        values = list(values)
+        if len(values) == 1:
+            unit, values = "item", enumerate(values[0][1], start=1)
+    for number, value in values:
+        place = f"{name}, {unit} {number}"
         if not isinstance(value, dict):
-            raise InvalidInput(f"{place}: it is not a JSON object. {_ONE_OBJECT_EACH}")
+            raise InvalidInput(
+                f"{place}: it is not a JSON object. "
+                "Each line must be one whole object, or the file one array of objects"
+            )
         yield place, value
-
-
-def _array_items(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    items = _parse(name, 1, io.StringIO(text, newline=None).read())
-    return ((f"{name}, item {number}", item) for number, item in enumerate(items, start=1))
-
-
-def _line_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        # Files that were joined have a byte order mark within them.
-        if (line := line.removeprefix("\ufeff")).strip():
-            yield f"{name}, line {number}", _parse(name, number, line)
-
-
-def _decode(name: str, content: bytes) -> str:
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        number = len((error.object[: error.start] + b".").splitlines())
-        raise InvalidInput(
-            f"{name}, line {number}: it is not {error.encoding} text; save it as UTF-8"
-        ) from None
-
-
-def _parse(name: str, line: int, text: str) -> Any:
-    """`text` begins on this line of the file."""
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        line += error.lineno - 1
-        cause = f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    except (ValueError, RecursionError) as error:
-        cause = f"it cannot be read ({error})"
-    raise InvalidInput(f"{name}, line {line}: {cause}. {_ONE_OBJECT_EACH}")

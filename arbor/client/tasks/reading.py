@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,12 +11,11 @@ from typing import Any
 from arbor.client.tasks.tables import rows_of_dataset, rows_of_frame, rows_of_parquet
 from arbor.errors import InvalidInput
 from arbor.protocol.padding import remove_padding
+from arbor.protocol.user_files import decode_text, json_values
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _WRAPPER_KEYS = {"data", "tasks", "examples", "rows", "records", "items"}
 _DELIMITERS = "\t;,|"
-_NOT_SPACE = re.compile(r"\S")
-_LINE_END = re.compile(r"[ \t]*$", re.MULTILINE)
 # Iterating over these gives keys, columns or a stream that may never end, instead of tasks.
 _ADVICE = {
     "datasets.DatasetDict": 'pass one split, such as dataset["train"]',
@@ -60,17 +58,9 @@ def _read_file(path: Path) -> list[Any]:
     try:
         if suffix == ".parquet":
             return rows_of_parquet(path)
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = decode_text(str(path), path.read_bytes())
     except OSError as error:
         raise InvalidInput(f"{path}: it cannot be read ({error.strerror or error})") from None
-    except UnicodeDecodeError as error:
-        line = len((error.object[: error.start] + b".").splitlines())
-        raise InvalidInput(
-            f"{path}, line {line}: it is not {error.encoding} text; save it as UTF-8"
-        ) from None
-    # Files that were joined have a byte order mark within them.
-    text = io.StringIO(text, newline=None).read().replace("\n\ufeff", "\n")
     if suffix in (".csv", ".tsv"):
         return _read_csv(path, text)
     remove_padding(tasks := _read_json(path, text))
@@ -78,7 +68,7 @@ def _read_file(path: Path) -> list[Any]:
 
 
 def _read_json(path: Path, text: str) -> list[Any]:
-    values = list(_json_values(path, text))
+    values = [value for _, value in json_values(str(path), text)]
     json_lines = path.suffix.lower() != ".json"
     match values:
         case [list(tasks)]:
@@ -88,23 +78,6 @@ def _read_json(path: Path, text: str) -> list[Any]:
         case [list(), *_] if not json_lines:
             raise InvalidInput(f"{path}: more follows its array; make one array, or name the file .jsonl")
     return values
-
-
-def _json_values(path: Path, text: str) -> Iterator[Any]:
-    """Read value after value, so that neither the suffix nor the place of line breaks matters."""
-    decoder, end = json.JSONDecoder(), 0
-    while start := _NOT_SPACE.search(text, end):
-        try:
-            value, end = decoder.raw_decode(text, start.start())
-            # Otherwise 007 would be read as three numbers.
-            if not isinstance(value, dict | list) and not _LINE_END.match(text, end):
-                raise json.JSONDecodeError("Extra data", text, end)
-        except json.JSONDecodeError as error:
-            first = text.count("\n", 0, start.start()) + 1
-            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            cause += f", in the value that starts on line {first}" if first != error.lineno else ""
-            raise InvalidInput(f"{path}, line {error.lineno}: it is not valid JSON ({cause})") from None
-        yield value
 
 
 def _tasks_in_object(path: Path, fields: dict[str, Any], json_lines: bool) -> list[Any]:

@@ -1,0 +1,55 @@
+"""Decoding users' files: the client's files of tasks and the server's training files are read alike."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from arbor.errors import InvalidInput
+
+_NOT_SPACE = re.compile(r"\S")
+# A JSON value must end its line or precede an object or array. Otherwise 007 would be read as three numbers.
+_AFTER_VALUE = re.compile(r"[^\S\n]*(?:$|[{\[])", re.MULTILINE)
+
+
+def decode_text(name: str, content: bytes) -> str:
+    """Decode a UTF-8 or UTF-16 file, with every line ending as a line feed. Errors call the file `name`."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start] + b".").splitlines())
+        raise InvalidInput(
+            f"{name}, line {line}: it is not {error.encoding} text; save it as UTF-8"
+        ) from None
+    # A file that was joined from several has a byte order mark where each of them began.
+    return text.replace("\n\ufeff", "\n")
+
+
+def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
+    """Yield each top-level JSON value with the number of its first line. A value may span several lines."""
+    decoder = json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+            if not _AFTER_VALUE.match(text, end):
+                raise json.JSONDecodeError("Extra data", text, end)
+        except json.JSONDecodeError as error:
+            # A line that was cut off is to blame for an error in the next, but an array may be a whole file.
+            raise _syntax_error(name, error.lineno if found[0] == "[" else line, error) from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"{name}, line {line}: it cannot be read ({error})") from None
+        yield line, value
+
+
+def _syntax_error(name: str, line: int, error: json.JSONDecodeError) -> InvalidInput:
+    position = (
+        f"column {error.colno}" if error.lineno == line else f"line {error.lineno}, column {error.colno}"
+    )
+    return InvalidInput(
+        f"{name}, line {line}: it is not valid JSON ({error.msg.removesuffix(' at')} at {position}). "
+        "Write one whole value on each line, or one array of all the values"
+    )
