@@ -5,10 +5,11 @@ from typing import Any
 
 from arbor.chat.lark import Lark, can_enforce, either
 from arbor.chat.layout import KeyedArguments, common_part
-from arbor.chat.schemas import Schema, alternatives, choices_of, standing_alone, with_changed
+from arbor.chat.schemas import Schema, alternatives, choices_of, standing_alone, with_keyword_changed
 from arbor.errors import InvalidInput
 
-_DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
 _ZONE = r"(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 # llguidance knows formats only within JSON's quotes.
 _FORMATS = {
@@ -23,15 +24,17 @@ _FORMATS = {
 
 def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | None, lenient: bool) -> str:
     if lenient:
-        parameters = with_changed(parameters, "pattern", lambda text: text if can_enforce(text) else None)
+        parameters = with_keyword_changed(
+            parameters, "pattern", lambda text: text if can_enforce(text) else None
+        )
     if keyed:
-        return _KeyedGrammar(lark, parameters, keyed, lenient).arguments()
-    # A function takes no arguments but its own, though its schema may not say so.
+        grammar = _KeyedGrammar(lark, parameters, keyed, lenient)
+        return either(map(grammar.arguments, alternatives(parameters, parameters)))
+    if "$ref" in parameters:  # llguidance refuses any keyword beside a recursive reference.
+        return lark.json(parameters, lenient)
+    # A function takes only the arguments that it declares, though its schema may not forbid others.
     closed = {"additionalProperties": False} if "properties" in parameters or not parameters else {}
-    # llguidance refuses any keyword beside a recursive reference.
-    return lark.json(
-        parameters if "$ref" in parameters else {"type": "object"} | closed | parameters, lenient
-    )
+    return lark.json({"type": "object"} | closed | parameters, lenient)
 
 
 class _KeyedGrammar:
@@ -40,10 +43,7 @@ class _KeyedGrammar:
     def __init__(self, lark: Lark, parameters: Schema, layout: KeyedArguments, lenient: bool) -> None:
         self._lark, self._parameters, self._layout, self._lenient = lark, parameters, layout, lenient
 
-    def arguments(self) -> str:
-        return either(map(self._object, alternatives(self._parameters, self._parameters)))
-
-    def _object(self, schema: Schema) -> str:
+    def arguments(self, schema: Schema) -> str:
         """The arguments come in the schema's order, and any that is not required may be left out."""
         lark, layout = self._lark, self._layout
         # From the argument at hand to the last: if none has been written yet, and if some have.
@@ -60,11 +60,14 @@ class _KeyedGrammar:
     def _argument(self, key: str, schema: Any) -> str:
         # Literals that begin alike must be cut alike, since llguidance takes the longest and never goes back.
         shared = common_part(self._layout.around_string[0], self._layout.around_other[0])
-        ways = (way for each in alternatives(schema, self._parameters) for way in self._ways(each, shared))
-        return f"{self._lark.literal(key + shared)} {either(ways)}"
+        branches = alternatives(schema, self._parameters)
+        values = (value for branch in branches for value in self._values(branch, shared))
+        return f"{self._lark.literal(key + shared)} {either(values)}"
 
-    def _ways(self, schema: Schema, written: str) -> Iterator[str]:
-        lark, (opening, closing) = self._lark, self._layout.around_string
+    def _values(self, schema: Schema, written: str) -> Iterator[str]:
+        """Yield an expression for each way to write the value, whose opening has begun with `written`."""
+        lark = self._lark
+        opening, closing = self._layout.around_string
         opening = opening.removeprefix(written)
         if (choices := choices_of(schema)) is not None:
             yield from (lark.literal(opening + each + closing) for each in choices if isinstance(each, str))
@@ -77,7 +80,8 @@ class _KeyedGrammar:
             yield self._json(schema, written)
 
     def _json(self, schema: Schema, written: str) -> str:
-        lark, (opening, closing) = self._lark, self._layout.around_other
+        lark = self._lark
+        opening, closing = self._layout.around_other
         value = lark.json(standing_alone(schema, self._parameters), self._lenient)
         return f"{lark.literal(opening.removeprefix(written))} {value} {lark.literal(closing)}"
 
@@ -88,9 +92,8 @@ class _KeyedGrammar:
             yield f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"
         if pattern := schema.get("pattern"):
             # In JSON Schema, a pattern without anchors may match anywhere.
-            before, after = (
-                "" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$")
-            )
+            before = "" if pattern.startswith("^") else "(?s:.*)"
+            after = "" if pattern.endswith("$") else "(?s:.*)"
             yield f"{before}({pattern.removeprefix('^').removesuffix('$')}){after}"
         if schema.get("format") in _FORMATS:
             yield _FORMATS[schema["format"]].replace(r"\d", "[0-9]")

@@ -6,21 +6,13 @@ from typing import Any
 
 import regex
 
+from arbor.chat import marks
 from arbor.chat.conversation import ParsedToolCall, Tool
 from arbor.chat.features import NAME
 from arbor.chat.layout import TAG, CallLayout, KeyedArguments
-from arbor.chat.marks import (
-    GAP,
-    HARMONY_CALL,
-    NEVER,
-    PYTHON_TAG,
-    after_text,
-    before_text,
-    is_harmony,
-    loosely,
-)
+from arbor.chat.marks import GAP, NEVER, loose_pattern
 from arbor.chat.schemas import argument_types
-from arbor.chat.values import read_json, read_value, typed
+from arbor.chat.values import as_declared_type, read_json, read_value
 
 _KEY = r"""(?=\S)(?P<key>[^\n<>"'(){}\[\]]{1,256}?)"""
 # Where a call that is one JSON object has its name.
@@ -36,7 +28,8 @@ class CallReader(ABC):
     def __init__(self, head: str, next_head: str | None, ending: str) -> None:
         """Patterns for what comes before the first call's body, before a later one's, and after the last."""
         self.head = head
-        self._head, self._ending = regex.compile(head), regex.compile(ending and GAP + ending)
+        self._head = regex.compile(head)
+        self._ending = regex.compile(GAP + ending if ending else "")
         self._next_head = regex.compile(rf"{GAP}{next_head}" if next_head else NEVER)
 
     def read(self, text: str, tools: list[Tool], has_ended: bool) -> tuple[list[ParsedToolCall], str]:
@@ -65,15 +58,16 @@ class _ObjectCalls(CallReader):
     def __init__(self, layout: CallLayout) -> None:
         inner = _OBJECT_OPENING.search(layout.opening)
         assert inner
-        self._name_key, self._arguments_key = inner[1], re.findall(r"\w+", layout.after_name)[-1]
-        opening = loosely(layout.opening[: inner.start()])
+        self._name_key = inner[1]
+        self._arguments_key = re.findall(r"\w+", layout.after_name)[-1]
+        opening = loose_pattern(layout.opening[: inner.start()])
         # With no tag before it, only its keys and its name tell a call from other JSON.
         self._is_bare = not opening
         keys = rf'{GAP}"(?:{self._name_key}|{self._arguments_key}|type)"'
-        head = rf"{opening}{GAP}(?P<body>\{{)" if opening else rf"{PYTHON_TAG}(?P<body>\{{){keys}"
-        between = layout.between and loosely(layout.between.partition("}")[2].removesuffix(inner[0]))
+        head = rf"{opening}{GAP}(?P<body>\{{)" if opening else rf"{marks.PYTHON_TAG}(?P<body>\{{){keys}"
+        between = layout.between and loose_pattern(layout.between.partition("}")[2].removesuffix(inner[0]))
         next_head = None if between is None else rf"{between}{GAP}(?P<body>\{{)"
-        super().__init__(head, next_head, loosely(layout.ending.partition("}")[2]))
+        super().__init__(head, next_head, loose_pattern(layout.ending.partition("}")[2]))
 
     def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ParsedToolCall, int]:
         fields, end = read_json(text, head.start("body"))
@@ -81,7 +75,7 @@ class _ObjectCalls(CallReader):
         is_declared = self._arguments_key in fields and name in [tool["function"]["name"] for tool in tools]
         if (arguments := fields.pop(self._arguments_key, None)) is None:
             arguments = {}
-        arguments = typed(arguments, {"object"}, quoted=True)
+        arguments = as_declared_type(arguments, {"object"}, quoted=True)
         if not isinstance(name, str) or fields.keys() - {"type", "id"} or (self._is_bare and not is_declared):
             raise ValueError("the object is no call")
         return _json_call(name, arguments, tools), end
@@ -92,10 +86,11 @@ class _NamedCalls(CallReader):
 
     def __init__(self, layout: CallLayout) -> None:
         self._keyed = layout.keyed
-        head, ending = loosely(f"{layout.opening} {NAME} {layout.after_name}"), loosely(layout.ending)
-        next_head = layout.between and loosely(f"{layout.between} {NAME} {layout.after_name}")
-        super().__init__(HARMONY_CALL if is_harmony(layout) else head, next_head, ending)
-        first_line = loosely(layout.ending.strip().partition("\n")[0])
+        head = loose_pattern(f"{layout.opening} {NAME} {layout.after_name}")
+        ending = loose_pattern(layout.ending)
+        next_head = layout.between and loose_pattern(f"{layout.between} {NAME} {layout.after_name}")
+        super().__init__(marks.HARMONY_CALL if marks.is_harmony(layout) else head, next_head, ending)
+        first_line = loose_pattern(layout.ending.strip().partition("\n")[0])
         self._after_call = "|".join(filter(None, [next_head, first_line, r"\Z"]))
 
     def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ParsedToolCall, int]:
@@ -109,14 +104,19 @@ class _NamedCalls(CallReader):
     def _keyed_arguments(
         self, text: str, place: int, layout: KeyedArguments, types: dict[str, set[str]]
     ) -> tuple[dict[str, Any], int]:
-        (before_string, after_string), (before_other, after_other) = layout.around_string, layout.around_other
+        before_string, after_string = layout.around_string
+        before_other, after_other = layout.around_other
         quoted = before_string != before_other
         # A string with escapes shows its own end, as a number or a list does.
-        opens_string = NEVER if layout.escapes else before_text(before_string)
-        key = rf"{GAP}{_KEY}{GAP}(?:(?P<string>{opens_string})|{before_text(before_other)})"
-        first, later = (rf"{GAP}{loosely(before)}{key}" for before in (layout.before_first, layout.between))
+        opens_string = NEVER if layout.escapes else marks.opening_pattern(before_string)
+        key = rf"{GAP}{_KEY}{GAP}(?:(?P<string>{opens_string})|{marks.opening_pattern(before_other)})"
+        first, later = (
+            rf"{GAP}{loose_pattern(before)}{key}" for before in (layout.before_first, layout.between)
+        )
         # A string may hold its own closing, so that counts only before the next argument or the call's end.
-        string_end = regex.compile(rf"{after_text(after_string)}(?={later}|{GAP}(?:{self._after_call}))")
+        string_end = regex.compile(
+            rf"{marks.closing_pattern(after_string)}(?={later}|{GAP}(?:{self._after_call}))"
+        )
         quote = after_string if re.fullmatch(TAG, after_string) and not after_other else ""
         arguments: dict[str, Any] = {}
         while found := regex.compile(later if arguments else first).match(text, place):
@@ -127,11 +127,11 @@ class _NamedCalls(CallReader):
                     raise ValueError("an argument runs on into the next call")
             else:
                 value, place = read_value(text, found.end(), quote)
-                end = regex.compile(rf"{GAP}{loosely(after_other)}").match(text, place)
+                end = regex.compile(rf"{GAP}{loose_pattern(after_other)}").match(text, place)
             if not end or found["key"] in arguments:
                 raise ValueError("an argument does not end, or is given twice")
             name, place = found["key"], end.end()
-            arguments[name] = typed(value, types.get(name, set()), quoted)
+            arguments[name] = as_declared_type(value, types.get(name, set()), quoted)
         return arguments, place
 
 
@@ -140,5 +140,9 @@ def _json_call(name: str, arguments: Any, tools: list[Tool]) -> ParsedToolCall:
         raise ValueError("the arguments are no object")
     types = argument_types(name, tools)
     return ParsedToolCall(
-        name, {key: typed(value, types.get(key, set()), quoted=True) for key, value in arguments.items()}
+        name,
+        {
+            key: as_declared_type(value, types.get(key, set()), quoted=True)
+            for key, value in arguments.items()
+        },
     )

@@ -26,7 +26,8 @@ class Chat:
         embeddings: int | None = None,
     ) -> None:
         """`configured_ends` are the tokens at which the model's own files tell an engine to stop."""
-        self.tokenizer, self.template = tokenizer, Template(tokenizer)
+        self.tokenizer = tokenizer
+        self.template = Template(tokenizer)
         self.vocabulary = Vocabulary(tokenizer, embeddings or len(tokenizer), context_length)
         ends = [tokenizer.eos_token_id, *configured_ends]
         self._configured_ends = [token for token in dict.fromkeys(ends) if token is not None]
@@ -44,7 +45,7 @@ class Chat:
         return self.probe.layout()
 
     @cached_property
-    def marks(self) -> PartEndings:
+    def part_endings(self) -> PartEndings:
         return PartEndings(self.layout)
 
     @property
@@ -114,6 +115,6 @@ class Chat:
         if not conversation.prefilled:
             return "opened" if reasoning and reasoning.is_opened_by(self.end_of(prompt)) else "start"
         begun = conversation.messages[-1]["content"]
-        if reasoning and begun.rfind(reasoning.opening.strip()) > begun.rfind(reasoning.ending.strip()):
+        if reasoning and begun.rfind(reasoning.opening_mark) > begun.rfind(reasoning.ending_mark):
             return "reasoning"
         return "content" if begun else "start"

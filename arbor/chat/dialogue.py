@@ -45,11 +45,11 @@ class DialogueTurn:
     reply: Message
 
 
-class _Node:
+class _MessageNode:
     """The end of a conversation, in the tree of all that a rollout's turns began with."""
 
     def __init__(self) -> None:
-        self.children: dict[str, _Node] = {}
+        self.children: dict[str, _MessageNode] = {}
         # By the index of each turn that replied here, with its reply.
         self.replies: dict[int, Message] = {}
         # If its last message sends a reply back, the index of the turn that made that reply.
@@ -58,24 +58,30 @@ class _Node:
 
 def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
     """Each turn is given as its lines: its messages and then its reply, in JSON."""
-    root, plain_text = _Node(), ""
+    root = _MessageNode()
+    plain_text = ""
     for index, (*lines, last_line) in enumerate(turns):
-        node, continues, new, reply = root, None, [], json.loads(last_line)
+        node = root
+        continues = None
+        new = []
         for line in lines:
             if line not in node.children:
-                node.children[line], message = _Node(), json.loads(line)
+                node.children[line] = _MessageNode()
+                message = json.loads(line)
                 replies = node.replies if message["role"] == "assistant" else {}
                 echoes = [turn for turn, each in replies.items() if _is_echo(message, each)]
                 node.children[line].follows_turn = max(echoes or replies, default=None)
                 if not echoes:
                     new.append(message)
             node = node.children[line]
-            continues = continues if node.follows_turn is None else node.follows_turn
-        node.replies[index] = reply
+            if node.follows_turn is not None:
+                continues = node.follows_turn
+        reply = node.replies[index] = json.loads(last_line)
         if new and new[0]["role"] == PROMPT:
             text = new[0]["content"]
             shared = len(os.path.commonprefix([plain_text, text]))  # noqa: RUF071 (these are no paths)
-            continues, new = index - 1 if shared else None, [make_message(PROMPT, text[shared:])]
+            continues = index - 1 if shared else None
+            new = [make_message(PROMPT, text[shared:])]
             plain_text = text + reply["content"]
         yield DialogueTurn(continues, new, reply)
 

@@ -7,7 +7,7 @@ from arbor.chat.arguments import arguments_grammar
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Conversation, Tool
 from arbor.chat.features import NAME
-from arbor.chat.lark import Lark, either, regex
+from arbor.chat.lark import Lark, either, regex_terminal
 from arbor.chat.layout import CallLayout
 from arbor.chat.schemas import Schema, parameters_of
 from arbor.errors import InvalidInput
@@ -54,7 +54,8 @@ def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[in
 class _ReplyGrammar:
     def __init__(self, rules: ReplyRules, conversation: Conversation, chat: Chat) -> None:
         self._rules, self._conversation, self._layout = rules, conversation, chat.layout
-        self._lark, self._tools = Lark(chat.vocabulary), rules.callable_tools(conversation)
+        self._lark = Lark(chat.vocabulary)
+        self._tools = rules.callable_tools(conversation)
 
     def text(self, end_of_prompt: str) -> str:
         if self._conversation.prefilled:
@@ -64,7 +65,8 @@ class _ReplyGrammar:
     def _reasoning(self, prompt: str) -> str:
         if not (marks := self._layout.reasoning):
             return ""
-        lark, line_breaks = self._lark, f"{regex(_LINE_BREAKS)}?"
+        lark = self._lark
+        line_breaks = f"{regex_terminal(_LINE_BREAKS)}?"
         # Reasoning that nobody asked for could use up the `max_tokens` of a short answer in JSON.
         if not (self._tools or self._conversation.template_options.get("enable_thinking")):
             return lark.literal(marks.ending) if marks.is_opened_by(prompt) else ""
@@ -75,7 +77,8 @@ class _ReplyGrammar:
 
     def _answers(self) -> list[str]:
         lark, rules, layout, calls = self._lark, self._rules, self._layout, self._layout.calls
-        opening, answers = lark.literal(layout.content_opening), []
+        answers = []
+        opening = lark.literal(layout.content_opening)
         ending = f"{lark.literal(layout.content_ending)} <[{layout.end_token}]>"
         if rules.tool_choice != "required" and rules.schema is not None:
             answers.append(f"{opening} {lark.json(rules.schema)} {ending}")
@@ -86,7 +89,7 @@ class _ReplyGrammar:
         # Content may lead up to a call, unless the template gives content an opening of its own.
         lead = lark.literal if layout.content_opening.strip() else lark.text_until
         return [
-            f"{opening} {lark.text(without=calls.opening)} {ending}",
+            f"{opening} {lark.text_without(calls.opening)} {ending}",
             f"{lead(calls.opening)} {self._calls(calls)}",
         ]
 

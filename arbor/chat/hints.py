@@ -31,7 +31,7 @@ def hinted_turns(chat: Chat, samples: list[SampledTurn], hint: str) -> list[Turn
             prompt = chat.vocabulary.encode(chat.prompt_text(replace(conversation, messages=messages)))
         else:
             prompt = turn.prompt.tolist()
-            start = int(prompt[0] == chat.tokenizer.bos_token_id)
+            start = 1 if prompt[0] == chat.tokenizer.bos_token_id else 0
             prompt[start:start] = chat.vocabulary.encode(hint + _GAP)
         tokens = TokenChain.of([*prompt, *turn.completion])
         turns.append(structs.replace(turn, tokens=tokens, prompt_length=len(prompt)))

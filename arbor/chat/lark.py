@@ -24,7 +24,7 @@ def either(alternatives: Iterable[str]) -> str:
     return f"({' | '.join(alternatives)})"
 
 
-def regex(pattern: str) -> str:
+def regex_terminal(pattern: str) -> str:
     """Within slashes, so each slash and line break that is not yet escaped must be."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
     return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
@@ -44,8 +44,9 @@ class Lark:
 
     def grammar(self, start: str) -> str:
         """Refuses what llguidance cannot enforce."""
-        lines = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
-        if problem := _problem_with(grammar := "\n".join(lines)):
+        definitions = [f"{name}: {body}" for body, name in self._names.items()]
+        grammar = "\n".join([f"start: {start}", *definitions])
+        if problem := _problem_with(grammar):
             raise InvalidInput(f"the JSON schema cannot be enforced: {problem}")
         return grammar
 
@@ -64,15 +65,17 @@ class Lark:
 
     def with_any_id(self, text: str) -> str:
         """A literal in which the model makes up any call's id."""
-        return f" {regex(f'[a-zA-Z0-9]{{{len(CALL_ID)}}}')} ".join(map(self.literal, text.split(CALL_ID)))
+        any_id = regex_terminal(f"[a-zA-Z0-9]{{{len(CALL_ID)}}}")
+        return f" {any_id} ".join(map(self.literal, text.split(CALL_ID)))
 
-    def text(self, without: str, patterns: Iterable[str] = ()) -> str:
-        """Any text in which `without` does not begin, and that matches these regular expressions."""
-        return self._terminal(self._text(without, patterns))
+    def text_without(self, mark: str) -> str:
+        """An expression for any text that does not hold the first tag or word of `mark`."""
+        return self._terminal(self._text(mark, patterns=()))
 
     def text_until(self, closing: str, patterns: Iterable[str] = ()) -> str:
         """Such text and then `closing`, as one terminal, or the text would run on into it."""
-        head = self._head(closing)
+        first = next(iter(self._vocabulary.split_at_tags(closing)), "")
+        head = first if isinstance(first, str) else ""  # A terminal cannot hold a special token.
         terminal = self._terminal(f"({self._text(closing, patterns)}) {_quoted(head)}")
         return f"{terminal} {self.literal(closing.removeprefix(head))}"
 
@@ -83,13 +86,8 @@ class Lark:
     def _text(self, without: str, patterns: Iterable[str]) -> str:
         # Replies are parsed as text, so a special token must not be spelled out either.
         markers = re.findall(r"<[^<>\n]*>|[^<\s]+|<", without)[:1]
-        barred = [f"~({regex(_ANY)} {_quoted(marker)} {regex(_ANY)})" for marker in markers]
-        return " & ".join([*map(regex, [_ANY, *patterns]), *barred])
-
-    def _head(self, text: str) -> str:
-        """What comes before the first special token."""
-        first = next(iter(self._vocabulary.split_at_tags(text)), "")
-        return first if isinstance(first, str) else ""
+        barred = [f"~({regex_terminal(_ANY)} {_quoted(marker)} {regex_terminal(_ANY)})" for marker in markers]
+        return " & ".join([*map(regex_terminal, [_ANY, *patterns]), *barred])
 
     def _terminal(self, body: str) -> str:
         return self._names.setdefault(body, f"TEXT{len(self._names)}")

@@ -13,12 +13,24 @@ class ReasoningLayout:
     opening: str
     ending: str
 
+    @property
+    def opening_mark(self) -> str:
+        """The opening without the template's line breaks, which a model may not reproduce."""
+        return self.opening.strip()
+
+    @property
+    def ending_mark(self) -> str:
+        return self.ending.strip()
+
     def is_opened_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.opening.strip())
+        return prompt.rstrip().endswith(self.opening_mark)
 
     def is_closed_by(self, prompt: str) -> bool:
-        """Not if the ending is several tags: those begin a new message, as every prompt does."""
-        return bool(re.fullmatch(TAG, tag := self.ending.strip())) and prompt.rstrip().endswith(tag)
+        """Whether the prompt has turned reasoning off by closing it.
+
+        An ending of several tags never counts, since it begins a new message, as every prompt's end does.
+        """
+        return bool(re.fullmatch(TAG, self.ending_mark)) and prompt.rstrip().endswith(self.ending_mark)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def is_harmony(calls: CallLayout) -> bool:
     return calls.opening == " to=functions."
 
 
-def loosely(text: str) -> str:
+def loose_pattern(text: str) -> str:
     """A pattern for this text with any spacing inside it, and none around it."""
     return GAP.join(map(_atom, re.findall(rf"(?:{TAG}){CALL_ID}|{TAG}|{NAME}|\w+|\S", text)))
 
@@ -38,10 +38,10 @@ def _atom(text: str) -> str:
     return _NAME if text == NAME else regex.escape(text)
 
 
-def before_text(mark: str) -> str:
+def opening_pattern(mark: str) -> str:
     """Beside a text, only the template's own line break is no part of it."""
-    return loosely(mark) + r"\n?" * mark.endswith("\n")
+    return loose_pattern(mark) + (r"\n?" if mark.endswith("\n") else "")
 
 
-def after_text(mark: str) -> str:
-    return r"\n?" * mark.startswith("\n") + loosely(mark)
+def closing_pattern(mark: str) -> str:
+    return (r"\n?" if mark.startswith("\n") else "") + loose_pattern(mark)

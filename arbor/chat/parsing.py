@@ -11,7 +11,7 @@ import regex
 from arbor.chat.calls import call_reader
 from arbor.chat.conversation import ParsedToolCall, Tool
 from arbor.chat.layout import ReplyLayout
-from arbor.chat.marks import GAP, HARMONY_CONTENT, NEVER, after_text, is_harmony, loosely
+from arbor.chat.marks import GAP, HARMONY_CONTENT, NEVER, closing_pattern, is_harmony, loose_pattern
 
 # "start" is where reasoning or content may open, and "opened" is just after reasoning has.
 Part = Literal["start", "opened", "reasoning", "content"]
@@ -40,19 +40,23 @@ class PartEndings:
         reasoning, calls = layout.reasoning, layout.calls
         self.calls = call_reader(calls) if calls else None
         lead_opening, lead_ending = calls.around_content if calls else ("", "")
-        openings = "|".join(filter(None, map(_opening, [layout.content_opening, lead_opening])))
+        openings = "|".join(
+            filter(None, map(_content_opening_pattern, [layout.content_opening, lead_opening]))
+        )
         if calls and is_harmony(calls):
             openings = HARMONY_CONTENT
-        ending = after_text(layout.content_ending) if layout.content_ending.strip() else layout.content_ending
+        ending = (
+            closing_pattern(layout.content_ending) if layout.content_ending.strip() else layout.content_ending
+        )
         marks: dict[Part, dict[str, str]] = {
             "start": {"content": openings},
             "opened": {"reasoning": r"\n"},
             "reasoning": {},
-            "content": {"start": loosely(lead_ending), "content": ending and rf"{ending}\Z"},
+            "content": {"start": loose_pattern(lead_ending), "content": ending and rf"{ending}\Z"},
         }
         if reasoning:
-            marks["start"] |= {"opened": GAP + loosely(reasoning.opening), "start": r"\n+"}
-            marks["reasoning"] = {"start": after_text(reasoning.ending)}
+            marks["start"] |= {"opened": GAP + loose_pattern(reasoning.opening), "start": r"\n+"}
+            marks["reasoning"] = {"start": closing_pattern(reasoning.ending)}
         self.without_calls = {part: _any_of(named) for part, named in marks.items()}
         head = {"calls": rf"\s{{0,4}}(?:{self.calls.head})"} if self.calls else {}
         self.with_calls = self.without_calls | {
@@ -61,41 +65,41 @@ class PartEndings:
 
 
 class ReplyParser:
-    def __init__(self, marks: PartEndings, part: Part, tools: list[Tool]) -> None:
+    def __init__(self, endings: PartEndings, part: Part, tools: list[Tool]) -> None:
         """`part` is where the prompt has left off. Without tools, a call is content."""
-        self._marks, self._part, self._tools = marks, part, tools
-        self._patterns = marks.with_calls if tools else marks.without_calls
+        self._endings, self._part, self._tools = endings, part, tools
+        self._patterns = endings.with_calls if tools else endings.without_calls
         self._held = ""
 
     def feed(self, text: str) -> Reply:
         """Gives what is certain. From a call on the rest waits, since the call may prove malformed."""
         piece = Reply()
         self._held += text
-        self._advance(piece, more=True)
+        self._advance(piece, more_follows=True)
         return piece
 
     def finish(self, text: str, has_ended: bool) -> Reply:
         """Gives the rest. `has_ended` is false for a reply that was cut off."""
         piece = Reply()
         self._held += text
-        self._advance(piece, more=False)
+        self._advance(piece, more_follows=False)
         # A call within reasoning is only a thought, unless the model never closes its reasoning.
-        while self._part == "reasoning" and (
-            end := self._marks.without_calls["reasoning"].search(self._held)
-        ):
+        reasoning_end = self._endings.without_calls["reasoning"]
+        while self._part == "reasoning" and (end := reasoning_end.search(self._held)):
             piece.reasoning += self._held[: end.start()]
             self._part, self._held = "start", self._held[end.end() :]
-            self._advance(piece, more=False)
+            self._advance(piece, more_follows=False)
         if self._held:
             piece.tool_calls = self._take_calls(has_ended)
-            self._patterns = self._marks.without_calls
-            self._advance(piece, more=False)
+            self._patterns = self._endings.without_calls
+            self._advance(piece, more_follows=False)
         return piece
 
-    def _advance(self, piece: Reply, more: bool) -> None:
+    def _advance(self, piece: Reply, more_follows: bool) -> None:
         while self._held:
             pattern, held = self._patterns[self._part], self._held
-            found = (pattern.match if self._part in _GIVES_WAY_TO else pattern.search)(held, partial=more)
+            find = pattern.match if self._part in _GIVES_WAY_TO else pattern.search
+            found = find(held, partial=more_follows)
             if not found and self._part in _GIVES_WAY_TO:
                 self._part = _GIVES_WAY_TO[self._part]
                 continue
@@ -105,28 +109,29 @@ class ReplyParser:
             else:
                 piece.content += held[:certain]
             # A mark at the very end may be unfinished, or go on.
-            if not found or found.groupdict().get("calls") or (more and found.end() == len(held)):
+            if not found or found.groupdict().get("calls") or (more_follows and found.end() == len(held)):
                 self._held = held[certain:]
                 return
             self._part = next(part for part in self._patterns if found.groupdict().get(part))
             self._held = held[found.end() :]
 
     def _take_calls(self, has_ended: bool) -> list[ParsedToolCall]:
-        assert self._marks.calls
+        assert self._endings.calls
         try:
-            calls, around = self._marks.calls.read(self._held.lstrip(), self._tools, has_ended)
+            calls, around = self._endings.calls.read(self._held.lstrip(), self._tools, has_ended)
         except (ValueError, RecursionError):
             return []
+        self._part = "content"
         # Models put commas or semicolons between calls even where their template has none.
-        self._part, self._held = "content", around.lstrip("\n") if around.strip(" \t\n,;") else ""
+        self._held = around.lstrip("\n") if around.strip(" \t\n,;") else ""
         return calls
 
 
-def _opening(text: str) -> str:
+def _content_opening_pattern(text: str) -> str:
     """The template's own spacing is part of a mark, and may be missing."""
     if not text.strip():
         return regex.escape(text)
-    return r"\s?" * text[0].isspace() + loosely(text)
+    return (r"\s?" if text[0].isspace() else "") + loose_pattern(text)
 
 
 def _any_of(named: dict[str, str]) -> regex.Pattern[str]:

@@ -8,30 +8,27 @@ from typing import Any
 
 from arbor.chat.conversation import Conversation, Message, make_message
 from arbor.chat.features import (
-    ANSWERED,
-    ASKED,
     CONTENT,
     FOLLOW_UP,
     NAME,
     QUESTION,
     REASONING,
     RESULT,
+    TOOL_RESULT,
     TOOLS,
+    USER_QUESTION,
     probe_call,
 )
-from arbor.chat.layout import (
-    TAG,
-    CallLayout,
-    KeyedArguments,
-    ReasoningLayout,
-    ReplyLayout,
-    common_part,
-)
+from arbor.chat.layout import TAG, CallLayout, KeyedArguments, ReasoningLayout, ReplyLayout, common_part
 from arbor.chat.rendering import Template
 from arbor.chat.vocabulary import Vocabulary
 from arbor.errors import InvalidInput
 
-_KEY, _OTHER_KEY, _STRING, _NUMBER, _OTHER_NUMBER = "probe_a", "probe_b", "probe_string", 70707, 80808
+_KEY, _OTHER_KEY, _STRING = "probe_a", "probe_b", "probe_string"
+_NUMBER, _OTHER_NUMBER = 70707, 80808
+_ANSWER = make_message("assistant", CONTENT)
+_CALL = make_message("assistant", tool_calls=[probe_call({})])
+_NEXT_QUESTION = make_message("user", FOLLOW_UP)
 _NUMBERS = {_KEY: _NUMBER, _OTHER_KEY: _OTHER_NUMBER}
 # Some templates never write reasoning, and only cut it out of a reply's content by one of these endings.
 _CUSTOMARY_REASONING = (
@@ -54,35 +51,31 @@ class Probe:
             layout = self._with_content_before_calls(layout)
         return layout
 
-    def answer(self, reply: Message, reasoning: ReasoningLayout | None) -> str:
+    def text_after_reasoning(self, reply: Message, reasoning: ReasoningLayout | None) -> str:
         """What the template writes for this reply after its reasoning."""
         text = self._reply(reply | {"reasoning_content": REASONING})
-        before, ending, after = text.partition(reasoning.ending.strip()) if reasoning else (text, "", "")
+        before, ending, after = text.partition(reasoning.ending_mark) if reasoning else (text, "", "")
         return after.lstrip("\n") if ending and (REASONING in before or not before.strip()) else text
 
     def ending_of_content(self) -> str:
-        return self._reply(make_message("assistant", CONTENT)).partition(CONTENT)[2]
+        return self._reply(_ANSWER).partition(CONTENT)[2]
 
     def marks_of_a_prompt(self, bos: str) -> tuple[str, str]:
         """The tag that a prompt begins with after any BOS, and the tags that end its question.
 
         Either is empty if the template has only ordinary text there.
         """
-        before, _, after = self._template.render(Conversation([ASKED]), True).partition(QUESTION)
+        before, _, after = self._template.render(Conversation([USER_QUESTION]), True).partition(QUESTION)
         opening = re.match(TAG, before.removeprefix(bos).lstrip())
         # What follows these marks differs with the template's options, such as `enable_thinking`.
         with suppress(InvalidInput):
-            after = common_part(
-                after, self._render([make_message("assistant", CONTENT), make_message("user", FOLLOW_UP)])
-            )
+            after = common_part(after, self._render([_ANSWER, _NEXT_QUESTION]))
         return opening[0] if opening else "", after.strip() if re.search(TAG, after) else ""
 
     def _content_layout(self) -> ReplyLayout:
-        before, last = self._reply(make_message("assistant", CONTENT)).split(CONTENT)
+        before, last = self._reply(_ANSWER).split(CONTENT)
         reasoning, opening = self._reasoning_layout(before)
-        earlier = self._until_next(
-            make_message("assistant", CONTENT), make_message("user", FOLLOW_UP)
-        ).partition(CONTENT)[2]
+        earlier = self._until_next(_ANSWER, _NEXT_QUESTION).partition(CONTENT)[2]
         # A tag that also ends reasoning ends a part of the reply, and not the turn.
         inner = self._vocabulary.tags_in(reasoning.ending) if reasoning else []
         in_both, when_last, when_earlier = (
@@ -90,8 +83,8 @@ class Probe:
             for text in (common_part(last, earlier), last, earlier)
         )
         candidates = in_both or when_last or when_earlier or self._configured_ends
-        end = next(filter(self._configured_ends.__contains__, candidates), candidates[0])
-        layout = ReplyLayout(end, opening, self._before(end, last), reasoning)
+        end = next((tag for tag in candidates if tag in self._configured_ends), candidates[0])
+        layout = ReplyLayout(end, opening, self._text_before(end, last), reasoning)
         if when_earlier and not in_both and when_earlier == self._vocabulary.tags_in(earlier):
             return replace(layout, earlier_end_token=when_earlier[0])
         return layout
@@ -100,21 +93,17 @@ class Probe:
         """Also gives what opens content: the text before it, but for any empty block of reasoning."""
         reasoning = next((each for each in _CUSTOMARY_REASONING if self._mentions(each)), None)
         # Some templates keep reasoning only beside a call.
-        for answer in (
-            make_message("assistant", CONTENT),
-            make_message("assistant", tool_calls=[probe_call({})]),
-        ):
+        for answer in (_ANSWER, _CALL):
             with suppress(InvalidInput, ValueError, IndexError):
                 text = self._render([answer | {"reasoning_content": REASONING}])
                 before, after = text.split(REASONING)
                 opening = before.removeprefix(self._render([], add_generation_prompt=True))
                 if opening == before or not opening.strip():  # The prompt has opened it.
                     opening = re.findall(rf"(?:{TAG})[^<\[]*$", before)[0]
-                ending = (
-                    after.partition(CONTENT)[0]
-                    if answer["content"]
-                    else re.findall(rf"^\s*(?:{TAG})", after)[0]
-                )
+                if answer is _ANSWER:
+                    ending = after.partition(CONTENT)[0]
+                else:
+                    ending = re.findall(rf"^\s*(?:{TAG})", after)[0]
                 reasoning = ReasoningLayout(opening, ending)
                 break
         if not reasoning or not (tags := re.findall(TAG, reasoning.ending)):
@@ -123,17 +112,21 @@ class Probe:
         return replace(reasoning, ending=reasoning.ending.removesuffix(opening)), opening
 
     def _mentions(self, reasoning: ReasoningLayout) -> bool:
-        return any(mark.strip() in self._template.source for mark in (reasoning.opening, reasoning.ending))
+        return any(mark in self._template.source for mark in (reasoning.opening_mark, reasoning.ending_mark))
 
     def _call_layout(self, layout: ReplyLayout) -> CallLayout:
         opening, empty = self._calls({}).split(NAME, 1)
         if layout.reasoning:
-            opening = opening.rpartition(layout.reasoning.ending.strip())[2]
+            opening = opening.rpartition(layout.reasoning.ending_mark)[2]
         end = self._end_of_calls(layout, empty)
-        empty, filled = (self._before(end, self._calls(each).split(NAME, 1)[1]) for each in ({}, _NUMBERS))
+        empty, filled = (
+            self._text_before(end, self._calls(each).split(NAME, 1)[1]) for each in ({}, _NUMBERS)
+        )
         as_json = re.escape(json.dumps(_NUMBERS)).replace(r"\ ", " ?")
         if len(around := re.split(as_json, filled)) == 2:
-            (after_name, ending), keyed, empty_call = around, None, around[0] + "{}"
+            after_name, ending = around
+            empty_call = after_name + "{}"
+            keyed = None
         else:
             ending = common_part(empty, filled, backwards=True)
             after_name = empty_call = empty.removesuffix(ending)
@@ -150,8 +143,7 @@ class Probe:
         if layout.end_token in self._vocabulary.tags_in(self.ending_of_content()):
             return tags[-1] if tags else layout.end_token
         # This template leaves it to the next message to end a turn.
-        reply = make_message("assistant", tool_calls=[probe_call({})])
-        following = self._until_next(reply, ANSWERED).partition(NAME)[2].removeprefix(last)
+        following = self._until_next(_CALL, TOOL_RESULT).partition(NAME)[2].removeprefix(last)
         return next(iter(self._vocabulary.tags_in(following)), layout.end_token)
 
     def _keyed_arguments(self, two_numbers: str) -> KeyedArguments:
@@ -165,17 +157,15 @@ class Probe:
 
     def _with_content_before_calls(self, layout: ReplyLayout) -> ReplyLayout:
         assert layout.calls
-        before, after = self._reply(make_message("assistant", CONTENT, tool_calls=[probe_call({})])).split(
-            CONTENT
-        )
+        before, after = self._reply(_CALL | {"content": CONTENT}).split(CONTENT)
         ending, _ = after.split(layout.calls.opening + NAME, 1)
         if layout.reasoning:
-            before = before.rpartition(layout.reasoning.ending.strip())[2]
+            before = before.rpartition(layout.reasoning.ending_mark)[2]
         return replace(
             layout, calls=replace(layout.calls, around_content=(before.lstrip("\n"), ending.strip()))
         )
 
-    def _before(self, end_token: int, text: str) -> str:
+    def _text_before(self, end_token: int, text: str) -> str:
         before, end, _ = text.partition(self._vocabulary.text([end_token]))
         return before if end else text.rstrip()
 
@@ -196,5 +186,5 @@ class Probe:
     ) -> str:
         """What follows the question."""
         tools = TOOLS if with_tools or any("tool_calls" in each for each in messages) else []
-        conversation = Conversation([ASKED, *messages], tools, {"enable_thinking": True})
+        conversation = Conversation([USER_QUESTION, *messages], tools, {"enable_thinking": True})
         return self._template.render(conversation, add_generation_prompt).rpartition(QUESTION)[2]

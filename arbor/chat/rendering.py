@@ -39,25 +39,26 @@ class Template:
     @cached_property
     def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
         """The rewrites that this template needs, and the features that it lacks even so."""
-        rewrites, lacking = list[Rewrite](), list[Feature]()
+        rewrites: list[Rewrite] = []
+        lacking = []
         for feature in FEATURES:
-            ways = [rewrites, *([rewrite, *rewrites] for rewrite in feature.rewrites)]
-            if (working := next((way for way in ways if self._writes(feature, way)), None)) is None:
-                lacking.append(feature)
+            for candidate in [rewrites, *([rewrite, *rewrites] for rewrite in feature.rewrites)]:
+                if self._writes(feature, candidate):
+                    rewrites = candidate
+                    break
             else:
-                rewrites = working
+                lacking.append(feature)
         return rewrites, lacking
 
     def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
+        example = feature.example
         with suppress(InvalidInput):
-            text = self._apply(example := feature.example, rewrites, add_generation_prompt=False)
+            text = self._apply(example, rewrites, add_generation_prompt=False)
             if example.messages[-1]["role"] == "tool":  # The conversation must be able to go on from there.
-                messages = [
-                    *example.messages,
-                    make_message("assistant", FOLLOW_UP),
-                    make_message("user", FOLLOW_UP),
-                ]
-                self._apply(replace(example, messages=messages), rewrites, add_generation_prompt=True)
+                later = [make_message("assistant", FOLLOW_UP), make_message("user", FOLLOW_UP)]
+                self._apply(
+                    replace(example, messages=example.messages + later), rewrites, add_generation_prompt=True
+                )
             if feature.ends_like:
                 prompts = (self._apply(each, rewrites, True) for each in (example, feature.ends_like))
                 if len({prompt.rpartition(RESULT)[2] for prompt in prompts}) > 1:

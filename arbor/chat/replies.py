@@ -9,7 +9,7 @@ from functools import cached_property
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Conversation, Tool
 from arbor.chat.parsing import Reply, ReplyParser
-from arbor.chat.stops import Stops
+from arbor.chat.stops import StopStrings
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class ReplyFormat:
     max_tool_calls: int | None = None
 
     @cached_property
-    def stops(self) -> Stops:
+    def stops(self) -> StopStrings:
         if not self.conversation:
-            return Stops(self.stop)
-        return Stops(
+            return StopStrings(self.stop)
+        return StopStrings(
             self.stop, self.chat.layout.reasoning, self.chat.part_after(self.conversation, self.prompt)
         )
 
@@ -49,7 +49,8 @@ class ReplyFormat:
 
     def read(self, tokens: list[int]) -> Reply:
         reply = ReplyStream(self).finish(tokens)
-        if surplus := reply.tool_calls[self.max_tool_calls or len(reply.tool_calls) :]:
+        if self.max_tool_calls:
+            surplus = reply.tool_calls[self.max_tool_calls :]
             reply.tool_calls = reply.tool_calls[: self.max_tool_calls]
             reply.content += "".join(f"\n{json.dumps(vars(call), ensure_ascii=False)}" for call in surplus)
         return reply
@@ -65,7 +66,7 @@ class ReplyStream:
         self._parser: ReplyParser | None = None
         self._hidden = chat.hidden_in_plain_text
         if conversation:
-            self._parser = ReplyParser(chat.marks, format.stops.part, format.tools)
+            self._parser = ReplyParser(chat.part_endings, format.stops.part, format.tools)
             self._hidden = chat.hidden_in_replies
         self._begins_a_text = bool(conversation and not conversation.prefilled)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -75,8 +76,9 @@ class ReplyStream:
     def feed(self, tokens: list[int]) -> Reply:
         self._text += self.decode(tokens, final=False)
         doubtful = max(map(len, self._stops.strings), default=1) - 1
-        certain = max(self._parsed, min(self._end(), len(self._text) - doubtful))
-        text, self._parsed = self._text[self._parsed : certain], certain
+        certain = max(self._parsed, min(self._stop_index(), len(self._text) - doubtful))
+        text = self._text[self._parsed : certain]
+        self._parsed = certain
         piece = self._parser.feed(text) if self._parser else Reply(text)
         self.shown.content += piece.content
         self.shown.reasoning += piece.reasoning
@@ -84,18 +86,19 @@ class ReplyStream:
 
     def finish(self, tokens: list[int]) -> Reply:
         self._text += self.decode(tokens, final=True)
-        text = self._text[self._parsed : self._end()]
+        text = self._text[self._parsed : self._stop_index()]
         has_ended = bool(tokens) and tokens[-1] in self._chat.end_tokens
         return self._parser.finish(text, has_ended) if self._parser else Reply(text)
 
     def decode(self, tokens: list[int], final: bool) -> str:
-        vocabulary, shown = self._chat.vocabulary, [token for token in tokens if token not in self._hidden]
+        vocabulary = self._chat.vocabulary
+        shown = [token for token in tokens if token not in self._hidden]
         data = b"".join(map(vocabulary.bytes_of, shown))
         if shown and self._begins_a_text:
             self._begins_a_text = False
             data = data[1:] if vocabulary.has_prefix_space(shown[0]) else data
         return self._decoder.decode(data, final)
 
-    def _end(self) -> int:
+    def _stop_index(self) -> int:
         found = self._stops.first_in(self._text) if self._stops.strings else None
         return found[0] if found else len(self._text)

@@ -45,18 +45,20 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
     if '"$ref"' not in json.dumps(part):
         return part
     whole = part | {"$defs": {"root": root}}
-    return dict(with_changed(whole, "$ref", lambda path: path.replace("#", "#/$defs/root", 1)))
+    return dict(with_keyword_changed(whole, "$ref", lambda path: path.replace("#", "#/$defs/root", 1)))
 
 
-def with_changed(schema: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
+def with_keyword_changed(schema: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
     """Changes a keyword's text wherever it occurs. None removes the keyword."""
     if isinstance(schema, list):
-        return [with_changed(each, keyword, change) for each in schema]
+        return [with_keyword_changed(each, keyword, change) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    changed = {key: with_changed(value, keyword, change) for key, value in schema.items()}
-    if isinstance(changed.get(keyword), str) and (text := change(changed.pop(keyword))) is not None:
-        changed[keyword] = text
+    changed = {key: with_keyword_changed(value, keyword, change) for key, value in schema.items()}
+    if isinstance(changed.get(keyword), str):
+        text = change(changed.pop(keyword))
+        if text is not None:
+            changed[keyword] = text
     return changed
 
 
@@ -75,4 +77,5 @@ def argument_types(name: str, tools: list[Tool]) -> dict[str, set[str]]:
 def _types(schema: Schema) -> list[str]:
     if "type" not in schema:
         return [JSON_TYPES[type(each)] for each in choices_of(schema) or []]
-    return [schema["type"].replace("integer", "number"), *["null"] * bool(schema.get("nullable"))]
+    kind = schema["type"].replace("integer", "number")
+    return [kind, "null"] if schema.get("nullable") else [kind]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Conversation
-from arbor.chat.features import ASKED
+from arbor.chat.features import USER_QUESTION
 from arbor.errors import Forbidden, InvalidInput
 
 
@@ -33,7 +33,7 @@ def template_text(option: str, only_by_name: bool) -> str:
 
 def require_usable_template(chat: Chat) -> None:
     """A model that has to spell the end of its turn out as text would never be stopped there."""
-    chat.prompt_text(Conversation([ASKED]))
+    chat.prompt_text(Conversation([USER_QUESTION]))
     ending = chat.probe.ending_of_content()
     if re.search(r"<\S+>", ending) and not chat.vocabulary.tags_in(ending):
         raise InvalidInput(

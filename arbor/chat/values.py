@@ -30,7 +30,8 @@ def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
         r"|(?P<key>[^\s:,{}\[\]]++(?=\s*:))|(?P<other>[\w.+-]+|[:,{}\[\]]))",
         re.DOTALL,
     )
-    parts, depth = list[str](), 0
+    parts: list[str] = []
+    depth = 0
     while not parts or depth > 0:
         if not (found := lexeme.match(text, start)):
             raise ValueError("no value")
@@ -43,16 +44,16 @@ def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
         else:
             parts.append(_WORDS.get(found[kind], found[kind]))
             depth += _DEPTH.get(found[kind], 0)
-    return _sendable(json.loads(" ".join(parts), strict=False)), start
+    return _require_encodable(json.loads(" ".join(parts), strict=False)), start
 
 
 def read_json(text: str, start: int) -> tuple[Any, int]:
     """As `read_value`, for a template that writes JSON alone."""
     value, end = json.JSONDecoder().raw_decode(text, start)
-    return _sendable(value), end
+    return _require_encodable(value), end
 
 
-def typed(text: Any, types: set[str], quoted: bool) -> Any:
+def as_declared_type(text: Any, types: set[str], quoted: bool) -> Any:
     """What an argument stands for, if it was read as text. Without `types`, its schema allows any."""
     if not isinstance(text, str) or types == {"string"} or (quoted and (not types or "string" in types)):
         return text
@@ -71,7 +72,7 @@ def _python_string(literal: str) -> str:
         raise ValueError(error) from None
 
 
-def _sendable(value: Any) -> Any:
+def _require_encodable(value: Any) -> Any:
     """Python reads what a reply cannot carry, such as 1e999 or half of a surrogate pair."""
     json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     return value

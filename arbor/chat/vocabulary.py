@@ -62,7 +62,7 @@ class Vocabulary:
         piece = self._tokenizer.convert_ids_to_tokens(token)
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
-        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+        return bytes(_BYTE_OF[each] for each in piece) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -73,10 +73,8 @@ class Vocabulary:
 
     def split_at_tags(self, text: str) -> list[str | int]:
         """Stretches of text, and the ids of the tags between them that are tokens of their own."""
-        pattern = "|".join(
-            map(re.escape, sorted(filter(text.__contains__, self._tags), key=len, reverse=True))
-        )
-        pieces = re.split(f"({pattern})", text) if pattern else [text]
+        tags = sorted((tag for tag in self._tags if tag in text), key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
         return [self._tags.get(piece, piece) for piece in pieces if piece]
 
     def tags_in(self, text: str) -> list[int]:

@@ -30,7 +30,8 @@ def reply_tokens(chat: Chat, conversation: Conversation, reply: Message) -> list
 class _ReplyWriter:
     def __init__(self, chat: Chat, conversation: Conversation, reply: Message) -> None:
         self._chat, self._layout, self._conversation = chat, chat.layout, conversation
-        self._prompt, marks = chat.prompt_text(conversation), chat.layout.reasoning
+        self._prompt = chat.prompt_text(conversation)
+        marks = chat.layout.reasoning
         self._is_opened = bool(marks and marks.is_opened_by(self._prompt))
         self._is_closed = bool(marks and marks.is_closed_by(self._prompt))
         self._reply = self._with_reasoning_apart(reply)
@@ -58,10 +59,10 @@ class _ReplyWriter:
         """Reasoning may stand in the content, between the template's own tags."""
         if not (marks := self._layout.reasoning) or self._is_closed or "reasoning_content" in reply:
             return reply
-        thought, ending, content = reply["content"].lstrip().partition(marks.ending.strip())
-        if not (ending and (self._is_opened or thought.startswith(marks.opening.strip()))):
+        thought, ending, content = reply["content"].lstrip().partition(marks.ending_mark)
+        if not (ending and (self._is_opened or thought.startswith(marks.opening_mark))):
             return reply
-        thought = thought.removeprefix(marks.opening.strip()).strip("\n")
+        thought = thought.removeprefix(marks.opening_mark).strip("\n")
         return reply | {"content": content.lstrip("\n"), "reasoning_content": thought}
 
     def _as_last_turn(self) -> str | None:
@@ -81,7 +82,7 @@ class _ReplyWriter:
             text = opening + self._reasoning + layout.reasoning.ending
         if not self._calls:
             return text + layout.content_opening + str(self._reply["content"]) + layout.content_ending
-        text += self._without_end(self._chat.probe.answer(self._reply, layout.reasoning))
+        text += self._without_end(self._chat.probe.text_after_reasoning(self._reply, layout.reasoning))
         if not self._reads_back(text):
             what = "content beside tool calls" if self._reply["content"] else "these tool calls"
             raise InvalidInput(f"the model's chat template cannot write {what} so that they can be read back")
@@ -94,14 +95,11 @@ class _ReplyWriter:
     def _reads_back(self, text: str) -> bool:
         """But for spacing, which templates trim, and the arguments' types, which some do not write."""
         # A call has what the parser needs of its tool, which the line need not declare.
-        parser = ReplyParser(self._chat.marks, "opened" if self._is_opened else "start", self._calls)
+        parser = ReplyParser(self._chat.part_endings, "opened" if self._is_opened else "start", self._calls)
         read = parser.finish(text, has_ended=True)
-        wanted, found = [self._reasoning, self._reply["content"]], [read.reasoning, read.content]
-        if self._calls:  # gpt-oss writes the content before a call as reasoning.
-            wanted, found = ["".join(wanted)], ["".join(found)]
-        same_calls = [call.name for call in read.tool_calls] == [
-            call["function"]["name"] for call in self._calls
-        ]
-        return same_calls and ["".join(each.split()) for each in found] == [
-            "".join(each.split()) for each in wanted
-        ]
+        if [call.name for call in read.tool_calls] != [call["function"]["name"] for call in self._calls]:
+            return False
+        wanted = ["".join(part.split()) for part in (self._reasoning, self._reply["content"])]
+        found = ["".join(part.split()) for part in (read.reasoning, read.content)]
+        # gpt-oss writes the content before a call as reasoning, so beside calls the two are compared as one.
+        return "".join(found) == "".join(wanted) if self._calls else found == wanted
