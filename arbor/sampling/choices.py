@@ -49,7 +49,7 @@ class Choice:
     ) -> None:
         self._index, self._version, self._request = index, version, request
         self._format, self._listen = format, listen
-        self.generation = Generation(format.prompt, decoding, self._stream_on if listen else None)
+        self.generation = Generation(format.prompt, decoding, self._stream_new_tokens if listen else None)
         self._stream = ReplyStream(format) if listen else None
         self._streamed = 0
 
@@ -78,17 +78,16 @@ class Choice:
             generation.finish_reason = None if has_room else "length"
 
     def _delta(self, reply: Reply, start: int, stop_string: str | None = None) -> ChoiceDelta:
-        span, request = slice(start, len(self.generation.tokens)), self._request
+        span = slice(start, len(self.generation.tokens))
         call_ids = [
-            part_id(request.call_prefix, request.id, self._index, number)
+            part_id(self._request.call_prefix, self._request.id, self._index, number)
             for number in range(len(reply.tool_calls))
         ]
-        chat = self._format.chat
         return ChoiceDelta(
-            self._index, reply, self.generation, span, chat, self._version, call_ids, stop_string
+            self._index, reply, self.generation, span, self._format.chat, self._version, call_ids, stop_string
         )
 
-    def _stream_on(self, generation: Generation) -> None:
+    def _stream_new_tokens(self, generation: Generation) -> None:
         assert self._listen and self._stream  # noqa: PT018
         self._listen(self._delta(self._stream.feed(generation.tokens[self._streamed :]), self._streamed))
         self._streamed = len(generation.tokens)
@@ -114,9 +113,8 @@ def plan_choices(
     choices: list[Choice] = []
     seeds = random.Random(str(request.seed))
     for prompt, tokens in zip(request.prompts, prompts, strict=True):
-        decoding = _decoding(
-            request, options, completion_room(len(tokens), model, options, capacity), model.chat
-        )
+        room = completion_room(len(tokens), model, options, capacity)
+        decoding = _decoding(request, options, room, model.chat)
         # A grammar ends with the turn, so a sample that must go on past that has none.
         if isinstance(prompt, Conversation) and not decoding.ignore_eos:
             decoding = replace(decoding, grammar=reply_grammar(request.rules, prompt, tokens, model.chat))

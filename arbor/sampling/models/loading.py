@@ -6,7 +6,8 @@ import logging
 import os
 import shutil
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from arbor.errors import ArborError, InvalidInput, ModelNotFound, StorageFull, a
 from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, GENERATION_CONFIG
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
 from arbor.sampling.models.size import size_of
-from arbor.sampling.models.standalone import side_files_in
+from arbor.sampling.models.standalone import eos_tokens, read_settings, side_files_in
 from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.adapters import check_adapter
 from arbor.store.fingerprints import fingerprint
@@ -30,7 +31,8 @@ from arbor.store.weights import check_files_are_plain, read_shapes
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = [f"*{suffix}" for suffix in MODEL_FILE_SUFFIXES]
-_MAX_REMEMBERED, _MAX_TOKENIZER_COPIES = 32, 4
+_MAX_REMEMBERED = 32
+_MAX_TOKENIZER_COPIES = 4
 _ANY_CONTEXT_LENGTH = 2**20
 
 
@@ -51,7 +53,7 @@ class _TokenizerCopy:
 def _read_chat(copy: _TokenizerCopy) -> Chat:
     tokenizer = _read_tokenizer(copy.folder)
     tokenizer.chat_template = copy.template or tokenizer.chat_template
-    config = json.loads(file.read_bytes()) if (file := copy.folder / "config.json").is_file() else {}
+    config = read_settings(copy.folder / "config.json")
     return Chat(tokenizer, _ANY_CONTEXT_LENGTH, _end_tokens(copy.folder, config))
 
 
@@ -64,6 +66,17 @@ def copy_tokenizer(model: Path, destination: Path) -> None:
 def local_folder(name: str) -> Path | None:
     path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for an unknown user)
     return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (and for a long name)
+
+
+@contextmanager
+def reading_model(name: str) -> Iterator[None]:
+    """Report any failure to read a model as the user's error, since a model's files can come from anyone."""
+    try:
+        yield
+    except ArborError:
+        raise
+    except Exception as error:
+        raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
 
 
 class ModelLoader:
@@ -83,13 +96,10 @@ class ModelLoader:
         With `revision`, a model whose weights are any others is refused.
         """
         require_access(name)
-        folder = Folder.at(path) if (path := local_folder(name)) else await self._snapshot(name, revision)
-        try:
+        path = local_folder(name)
+        folder = Folder.at(path) if path else await self._snapshot(name, revision)
+        with reading_model(str(path or name)):
             weights = await self._read(str(path or name), folder, require_access)
-        except ArborError:
-            raise
-        except Exception as error:  # A model's files can come from anyone, so any error is possible.
-            raise InvalidInput(f"the model {path or name} cannot be loaded: {error}") from None
         if revision:
             weights.model.require_revision(revision)
         return weights
@@ -98,9 +108,8 @@ class ModelLoader:
         if template in (None, model.chat.tokenizer.chat_template):
             return model
         async with self._reading:
-            return replace(
-                model, chat=await asyncio.to_thread(_chat_with, model.chat, template), other_template=template
-            )
+            chat = await asyncio.to_thread(_chat_with, model.chat, template)
+        return replace(model, chat=chat, other_template=template)
 
     async def chat_in(self, folder: Path, revision: str | None, template: str | None) -> Chat:
         """Of a folder with only a tokenizer. One serves for all copies of a model's revision."""
@@ -111,7 +120,8 @@ class ModelLoader:
         return [weights.model.name for weights in self._known.values()]
 
     async def _snapshot(self, name: str, revision: str | None) -> Folder:
-        if not ((folder := self._snapshots.get((name, revision))) and folder.is_current):
+        folder = self._snapshots.get((name, revision))
+        if not (folder and folder.is_current):
             folder = Folder.at(await self._download((name, revision)))
             # A run asks for its model again by this commit.
             self._snapshots[name, revision] = self._snapshots[name, folder.path.name] = folder
@@ -126,24 +136,22 @@ class ModelLoader:
     async def _read(self, name: str, folder: Folder, require_access: Callable[[str], None]) -> Weights:
         manifest = read_manifest(folder.path)
         step = manifest.step if manifest else 0
-        if (config := folder.path / ADAPTER_CONFIG).is_file():
-            settings = json.loads(config.read_bytes())
-            if not settings.get("base_model_name_or_path"):
-                raise InvalidInput(f"{config} must name its model in base_model_name_or_path")
-            base = base_model_of(folder.path, settings["base_model_name_or_path"])
-            revision = manifest.revision if manifest else None
-            if not manifest and settings.get("revision") and not local_folder(base):
-                require_access(base)
-                revision = (await self._snapshot(base, settings["revision"])).path.name
-            model = (await self.find(base, require_access, revision)).model
-            model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
-            return await self._once(
-                (folder, model),
-                lambda: _with_adapter(model, folder, step),
-            )
-        return await self._once((folder, name), lambda: Weights(_read_model(name, folder), step=step))
+        config = folder.path / ADAPTER_CONFIG
+        if not config.is_file():
+            return await self._cached((folder, name), lambda: Weights(_read_model(name, folder), step=step))
+        settings = read_settings(config)
+        if not settings.get("base_model_name_or_path"):
+            raise InvalidInput(f"{config} must name its model in base_model_name_or_path")
+        base = base_model_of(folder.path, settings["base_model_name_or_path"])
+        revision = manifest.revision if manifest else None
+        if not manifest and settings.get("revision") and not local_folder(base):
+            require_access(base)
+            revision = (await self._snapshot(base, settings["revision"])).path.name
+        model = (await self.find(base, require_access, revision)).model
+        model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
+        return await self._cached((folder, model), lambda: _with_adapter(model, folder, step))
 
-    async def _once(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
+    async def _cached(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
         if key not in self._known:
             async with self._reading:
                 # Requests that arrived together queue here, and the first has done the work.
@@ -181,9 +189,9 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
 def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
     """Refuses an adapter that would not work here as it did where it was made."""
     folder = saved.path
-    adapter, file = check_adapter(folder, model.shapes), folder / "tokenizer.json"
-    own = json.loads(file.read_bytes())["added_tokens"] if model.other_template and file.is_file() else []
-    for token in own:
+    adapter = check_adapter(folder, model.shapes)
+    own_tokenizer = read_settings(folder / "tokenizer.json") if model.other_template else {}
+    for token in own_tokenizer.get("added_tokens", []):
         in_base = model.chat.tokenizer.convert_tokens_to_ids(token["content"])
         if token["content"] in str(model.other_template) and token["id"] != in_base:
             raise InvalidInput(
@@ -198,8 +206,7 @@ def _template_in(adapter: Folder) -> str | None:
     """Older releases of transformers saved it in the tokenizer's config."""
     if (file := adapter.path / CHAT_TEMPLATE_FILE).is_file():
         return file.read_text("utf-8")
-    file = adapter.path / "tokenizer_config.json"
-    template = json.loads(file.read_bytes()).get("chat_template") if file.is_file() else None
+    template = read_settings(adapter.path / "tokenizer_config.json").get("chat_template")
     return template if isinstance(template, str) else None
 
 
@@ -249,12 +256,12 @@ def _read_tokenizer(folder: Path) -> Any:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
-        words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
+    if tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, BPE):
+        # BPE keeps a cache of words for each thread, and the server's many threads would fill gigabytes.
+        tokenizer.backend_tokenizer.model._resize_cache(0)
     return tokenizer
 
 
 def _end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:
     file = folder / GENERATION_CONFIG
-    ends = (json.loads(file.read_bytes()) if file.is_file() else config).get("eos_token_id")
-    return [ends] if isinstance(ends, int) else list(ends or [])
+    return eos_tokens(read_settings(file) if file.is_file() else config)

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.errors import InvalidInput, ModelNotFound
 from arbor.processes.sites import run_module
 from arbor.protocol.adapter_files import bare_name
-from arbor.sampling.models.loading import download, local_folder, read_config
+from arbor.sampling.models.loading import download, local_folder, read_config, reading_model
 from arbor.sampling.models.size import ModelSize, size_of
 from arbor.store.weights import Shapes, read_shapes
 
@@ -22,20 +22,17 @@ class Outline:
 
 def outline_of(name: str) -> Outline:
     """Of a hub name or a folder."""
-    if not (folder := local_folder(name)) and name.startswith(("/", "~", ".")):
+    local = local_folder(name)
+    if not local and name.startswith(("/", "~", ".")):
         raise ModelNotFound(f"there is no model in the folder {name!r}")
-    folder = folder or download(name, files=["config.json"])
+    folder = local or download(name, files=["config.json"])
     if not (folder / "config.json").is_file():
         raise ModelNotFound(f"{name} has no config.json; for an adapter, name its base model")
-    try:
+    with reading_model(name):
         config, quantisation = read_config(folder)
         # The hub's cache may hold only some of the weights.
-        shapes = (local_folder(name) and read_shapes(folder)) or _shapes_by_config(folder)
+        shapes = (local and read_shapes(local)) or _shapes_by_config(folder)
         return Outline(name, size_of(config, shapes), quantisation)
-    except ArborError:
-        raise
-    except Exception as error:  # A model's files can come from anyone, so any error is possible.
-        raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
 
 
 def _shapes_by_config(folder: Path) -> Shapes:

@@ -67,21 +67,20 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     ties_embeddings = bool(getattr(config, "tie_word_embeddings", False))
     if ties_embeddings:  # Some files hold a copy, which nothing loads.
         shapes = {name: shape for name, shape in shapes.items() if name != f"{HEAD}.weight"}
-    hidden, layers, heads = (
-        config.hidden_size,
-        config.num_hidden_layers,
-        _first(config, "num_attention_heads") or 1,
-    )
-    key_heads = _first(config, "num_key_value_heads") or heads
-    latent = _first(config, "kv_lora_rank") and config.kv_lora_rank + config.qk_rope_head_dim
-    head_size = _first(config, "qk_head_dim", "head_dim") or hidden // heads
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    heads = _setting(config, "num_attention_heads") or 1
+    key_heads = _setting(config, "num_key_value_heads") or heads
+    latent = _setting(config, "kv_lora_rank") and config.kv_lora_rank + config.qk_rope_head_dim
+    head_size = _setting(config, "qk_head_dim", "head_dim") or hidden // heads
     kinds = getattr(config, "layer_types", None) or ["attention"] * layers
     text = {name: shape for name, shape in shapes.items() if not NOT_FOR_TEXT.search(name)}
     # A recurrent layer is known by its decay. Its inner width is what its last matrix takes in.
     inner = [
         text.get(name.replace("A_log", "out_proj.weight"), (hidden,))[-1] for name in text if "A_log" in name
     ]
-    state_size = _first(config, "linear_key_head_dim", "ssm_state_size", "mamba_d_state", "state_size") or 128
+    state_size = (
+        _setting(config, "linear_key_head_dim", "ssm_state_size", "mamba_d_state", "state_size") or 128
+    )
     convolutions = sum(math.prod(shape) for name, shape in text.items() if "conv" in name and len(shape) == 3)
     matrices = {
         name.removesuffix(".weight"): sum(shape)
@@ -92,20 +91,24 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
         and not _OF_EXPERTS.search(name)
     }
     # Fitted to the trainer's peak.
-    attention, recurrent = (heads + key_heads) * head_size, max(inner, default=0)
+    attention = (heads + key_heads) * head_size
+    recurrent = max(inner, default=0)
     width, routed = _mlp_widths(config, text)
     plain = 8 * hidden + 5 * attention + 40 * recurrent + 4 * width + routed
-    is_delta_rule = _first(config, "linear_key_head_dim")
+    is_delta_rule = _setting(config, "linear_key_head_dim")
     fused = 5 * hidden + 7 * attention // 2 + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
-    experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
-    used = min(1, _first(config, "num_experts_per_tok", "top_k_experts") / experts) or 1
+    experts = _setting(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
+    used = min(1, _setting(config, "num_experts_per_tok", "top_k_experts") / experts) or 1
     inside = {name: math.prod(shape) for name, shape in text.items() if _IN_A_LAYER.search(name)}
-    positions, stretched = _first(config, "max_position_embeddings"), _context_under_yarn(config)
+    positions = _setting(config, "max_position_embeddings")
+    stretched = _context_under_yarn(config)
     has_routers = experts > 1 and hasattr(config, "output_router_logits")
     return ModelSize(
         architecture=next(iter(whole_config.architectures or []), ""),
         # MXFP4 packs two weights into each number of its blocks.
-        parameters=sum(math.prod(shape) * (1 + name.endswith("_blocks")) for name, shape in shapes.items()),
+        parameters=sum(
+            math.prod(shape) * (2 if name.endswith("_blocks") else 1) for name, shape in shapes.items()
+        ),
         outer=sum(math.prod(shape) for name, shape in shapes.items() if not _IN_A_LAYER.search(name)),
         active_parameters=int(sum(n * used if ".experts." in name else n for name, n in inside.items())) or 1,
         layers=layers,
@@ -141,18 +144,17 @@ def _context_under_yarn(config: Any) -> int:
 
 def _mlp_widths(config: Any, shapes: Shapes) -> tuple[int, int]:
     """The width that one token passes through, and the numbers that routing it to experts keeps."""
-    width: int = _first(config, "intermediate_size") or 4 * config.hidden_size
+    width: int = _setting(config, "intermediate_size") or 4 * config.hidden_size
     if not any(".experts." in name for name in shapes):
         return width, 0
-    chosen, each = (
-        _first(config, "num_experts_per_tok", "top_k_experts") or 1,
-        _first(config, "moe_intermediate_size") or width,
-    )
-    shared = _first(config, "shared_expert_intermediate_size") or each * _first(config, "n_shared_experts")
-    return shared + chosen * each, int(1.5 * chosen * config.hidden_size)
+    chosen = _setting(config, "num_experts_per_tok", "top_k_experts") or 1
+    expert_width = _setting(config, "moe_intermediate_size") or width
+    shared_experts = _setting(config, "n_shared_experts")
+    shared = _setting(config, "shared_expert_intermediate_size") or shared_experts * expert_width
+    return shared + chosen * expert_width, int(1.5 * chosen * config.hidden_size)
 
 
-def _first(config: Any, *names: str) -> int:
+def _setting(config: Any, *names: str) -> int:
     """Architectures name a setting differently, and a few give it for each layer. The largest, or 0."""
     layers = config.per_layer_config if config.is_heterogeneous else [config]
     values = [next(filter(None, (getattr(layer, name, None) for name in names)), 0) for layer in layers]

@@ -26,6 +26,17 @@ _SAMPLING = (
 _EVERY_TOKEN = 1_000_000
 
 
+def read_settings(file: Path) -> Json:
+    """Read one of a model's JSON files. A missing file counts as empty."""
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+
+
+def eos_tokens(config: Json) -> list[int]:
+    """A config's `eos_token_id` may be one token, a list or null."""
+    ends = config.get("eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or [])
+
+
 def side_files_in(folder: Path, patterns: tuple[str, ...] = _SIDE_FILES) -> set[Path]:
     files = {file for pattern in patterns for file in folder.glob(pattern)}
     return {file for file in files if file.is_file() and file.suffix != ".safetensors"}
@@ -43,8 +54,7 @@ def make_standalone(folder: Path, model: Model, has_all_parts: bool = False) -> 
         saved = json.loads((folder / _CONFIG).read_bytes())
         files[_CONFIG] = _config(files[_CONFIG], saved, has_all_parts, was_tied=model.size.ties_embeddings)
     generation = json.loads(files.get(GENERATION_CONFIG, b"{}"))
-    ends = generation.get("eos_token_id")
-    if set(ends if isinstance(ends, list) else [ends]) != set(model.chat.end_tokens):
+    if set(eos_tokens(generation)) != set(model.chat.end_tokens):
         files[GENERATION_CONFIG] = _generation_config(generation | {"eos_token_id": model.chat.end_tokens})
     if template := model.other_template:
         files[CHAT_TEMPLATE_FILE] = template.encode()
@@ -64,8 +74,7 @@ def set_sampling(folder: Path, options: Mapping[str, Any]) -> None:
     if "temperature" not in options:
         return
     file = folder / GENERATION_CONFIG
-    settings = json.loads(file.read_bytes()) if file.is_file() else {}
-    settings = {name: value for name, value in settings.items() if name not in _SAMPLING}
+    settings = {name: value for name, value in read_settings(file).items() if name not in _SAMPLING}
     settings |= {"do_sample": options["temperature"] > 0, "repetition_penalty": options["repetition_penalty"]}
     if settings["do_sample"]:
         top_k = options["top_k"] if options["top_k"] > 0 else _EVERY_TOKEN
