@@ -17,23 +17,23 @@ Name = Annotated[str, Field(min_length=1, max_length=1024)]
 EpisodeText = Annotated[Name, Field(pattern=r"^[!-~]+$")]
 
 
-def _valid_unicode(value: dict[str, Any]) -> dict[str, Any]:
+def _require_valid_unicode(value: dict[str, Any]) -> dict[str, Any]:
     json.dumps(value, ensure_ascii=False).encode()
     return value
 
 
-JsonObject = Annotated[dict[str, Any], AfterValidator(_valid_unicode)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_require_valid_unicode)]
 
 MAX_METADATA_BYTES = 16384
 
 
-def _small(metadata: dict[str, Any]) -> dict[str, Any]:
+def _require_small(metadata: dict[str, Any]) -> dict[str, Any]:
     if len(json.dumps(metadata, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
         raise ValueError(f"must be at most {MAX_METADATA_BYTES} bytes of JSON")
     return metadata
 
 
-Metadata = Annotated[JsonObject, AfterValidator(_small)]
+Metadata = Annotated[JsonObject, AfterValidator(_require_small)]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -65,7 +65,7 @@ class FunctionCall(BaseModel):
         """Clients send arguments as a JSON string, and templates want the object."""
         if isinstance(self.arguments, str):
             with contextlib.suppress(ValueError):
-                return ParsedToolCall(self.name, _valid_unicode(json.loads(self.arguments or "{}")))
+                return ParsedToolCall(self.name, _require_valid_unicode(json.loads(self.arguments or "{}")))
         return ParsedToolCall(self.name, self.arguments)
 
 
@@ -89,9 +89,8 @@ class AssistantReply(BaseModel):
         if reasoning := next(filter(None, [fields.pop(key, None) for key in _REASONING_KEYS]), None):
             fields["reasoning_content"] = reasoning
         if refusal := fields.pop("refusal", None):
-            fields["content"] = "\n\n".join(
-                map(str, filter(None, [_join_parts(fields.get("content")), refusal]))
-            )
+            content = _join_parts(fields.get("content"))
+            fields["content"] = f"{content}\n\n{refusal}" if content else str(refusal)
         if call := fields.pop("function_call", None):
             fields["tool_calls"] = fields.get("tool_calls") or [{"function": call}]
         if fields.get("role") == "function":

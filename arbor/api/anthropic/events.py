@@ -20,17 +20,18 @@ class MessageWriter(Writer):
         self._started = False
         self._blocks = 0
         # The type of the block that is being written.
-        self._open: str | None = None
+        self._open_type: str | None = None
 
     def whole(self, response: Response) -> Json:
         (choice,) = response.choices
-        reply, content = choice.reply, list[Json]()
+        reply = choice.reply
+        content: list[Json] = []
         if reply.reasoning:
             content.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
         if reply.content or not reply.tool_calls:
             content.append({"type": "text", "text": reply.content})
         content += self._tool_uses(choice)
-        return self._message(choice) | _stop(choice) | {"content": content, "usage": _usage(response)}
+        return self._message(choice) | _stop_fields(choice) | {"content": content, "usage": _usage(response)}
 
     def delta(self, delta: ChoiceDelta) -> Iterator[Json]:
         if not self._started:
@@ -43,15 +44,16 @@ class MessageWriter(Writer):
                 yield from self._write(kind, text)
 
     def end(self, response: Response) -> Iterator[Json]:
-        (last,), (choice,) = response.last_deltas, response.choices
+        (last,) = response.last_deltas
+        (choice,) = response.choices
         yield from self.delta(last)
         if not choice.reply.content and not choice.reply.tool_calls:
             yield from self._write("text", "")
         for use in self._tool_uses(choice):
-            yield from self._start(use | {"input": {}})
-            yield self._add({"type": "input_json_delta", "partial_json": json.dumps(use["input"])})
-        yield from self._close()
-        yield {"type": "message_delta", "delta": _stop(choice), "usage": _usage(response)}
+            yield from self._start_block(use | {"input": {}})
+            yield self._block_delta({"type": "input_json_delta", "partial_json": json.dumps(use["input"])})
+        yield from self._close_block()
+        yield {"type": "message_delta", "delta": _stop_fields(choice), "usage": _usage(response)}
         yield {"type": "message_stop"}
 
     def failure(self, error: ArborError) -> Json:
@@ -67,29 +69,29 @@ class MessageWriter(Writer):
         ]
 
     def _write(self, kind: str, text: str) -> Iterator[Json]:
-        if self._open != kind:
-            yield from self._start(
-                {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
-            )
-        yield self._add({"type": f"{kind}_delta", kind: text})
+        if self._open_type != kind:
+            signature = {"signature": ""} if kind == "thinking" else {}
+            yield from self._start_block({"type": kind, kind: ""} | signature)
+        yield self._block_delta({"type": f"{kind}_delta", kind: text})
 
-    def _start(self, block: Json) -> Iterator[Json]:
-        yield from self._close()
-        self._open = block["type"]
+    def _start_block(self, block: Json) -> Iterator[Json]:
+        yield from self._close_block()
+        self._open_type = block["type"]
         yield {"type": "content_block_start", "index": self._blocks, "content_block": block}
 
-    def _add(self, delta: Json) -> Json:
+    def _block_delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._blocks, "delta": delta}
 
-    def _close(self) -> Iterator[Json]:
-        if self._open == "thinking":
-            yield self._add({"type": "signature_delta", "signature": _SIGNATURE})
-        if self._open:
+    def _close_block(self) -> Iterator[Json]:
+        if self._open_type == "thinking":
+            yield self._block_delta({"type": "signature_delta", "signature": _SIGNATURE})
+        if self._open_type:
             yield {"type": "content_block_stop", "index": self._blocks}
-            self._open, self._blocks = None, self._blocks + 1
+            self._open_type = None
+            self._blocks += 1
 
 
-def _stop(choice: ChoiceDelta) -> Json:
+def _stop_fields(choice: ChoiceDelta) -> Json:
     sequence = choice.stop_string
     if choice.generation.finish_reason == "length":
         return {"stop_reason": "max_tokens", "stop_sequence": None}

@@ -7,10 +7,9 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from arbor.api.messages import Content, JsonObject, Name, Text
 from arbor.api.openai.chat import ChatBody
+from arbor.api.openai.delivery import Json
 from arbor.api.openai.requests import Ignored, Off, Stops
 from arbor.config.section import Section
-
-Json = dict[str, Any]
 
 
 # Blocks ignore what they do not know: clients echo whole replies, with `citations` and the like.
@@ -45,7 +44,7 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Message(BaseModel):
+class AnthropicMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], BeforeValidator(_as_blocks)]
 
@@ -70,7 +69,7 @@ class Message(BaseModel):
             yield {"role": self.role, **parts}
 
 
-class Tool(Section):
+class AnthropicTool(Section):
     # Any other type is a tool that Anthropic runs itself.
     type: Literal["custom"] = "custom"
     name: Name
@@ -86,7 +85,7 @@ class Tool(Section):
         return {"type": "function", "function": function | {"parameters": self.input_schema}}
 
 
-class ToolChoice(Section):
+class AnthropicToolChoice(Section):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: Name | None = None
     disable_parallel_tool_use: bool = False
@@ -116,10 +115,10 @@ class OutputConfig(Section):
 
 class CountBody(Section):
     model: Name
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: Content = ""
-    tools: list[Tool] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice()
+    tools: list[AnthropicTool] = Field(default_factory=list)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     # The older name of `output_config.format`.

@@ -50,15 +50,15 @@ def _newest_first(run: JobRecord, newest_step: int, server: Services) -> Iterato
         ending = f"succeeded, and its model is {run.id}" if run.state == "succeeded" else "was cancelled"
         yield event("end", run.ended_at, f"The job {ending}")
     elif cause := server.runs.live(run).blocked_by:
-        yield event(
-            "waiting", None, f"The job waits, because {str(cause).partition('; try again')[0]}", "warn"
-        )
+        reason = str(cause).partition("; try again")[0]
+        yield event("waiting", None, f"The job waits, because {reason}", "warn")
     for last in range(newest_step, 0, -_STEPS_PER_READ):
         count = min(last, _STEPS_PER_READ)
         for each in reversed(server.database.steps(run.id, last - count, count)):
             data = each.metrics | openai_metrics(each.step, each.metrics) | {"total_steps": run.step}
             message = f"Step {each.step}/{run.step}: {headline(each.metrics)}"
-            message += "" if "grad_norm" in each.metrics else f"; {NOT_FINITE}"
+            if "grad_norm" not in each.metrics:
+                message += f"; {NOT_FINITE}"
             yield event(f"step-{each.step}", each.finished_at, message, data=data)
     for index, warning in reversed(list(enumerate(run.warnings))):
         yield event(f"warning-{index}", None, warning, "warn")

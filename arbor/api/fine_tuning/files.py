@@ -1,7 +1,6 @@
 """/v1/files."""
 
 import asyncio
-from collections import deque
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Response, UploadFile
@@ -26,8 +25,9 @@ class Upload(Section):
 async def upload(
     form: Annotated[Upload, Form(media_type="multipart/form-data")], server: Server, user: User
 ) -> Json:
-    name, content = (form.file.filename or "upload")[-255:], await form.file.read()
-    await asyncio.to_thread(deque, read_lines(name, content), 0)
+    name = (form.file.filename or "upload")[-255:]
+    content = await form.file.read()
+    await asyncio.to_thread(_check_lines, name, content)
     return _described(await server.files.add(name, content, user))
 
 
@@ -62,6 +62,12 @@ async def get_content(file_id: str, server: Server, user: User) -> Response:
 async def delete_file(file_id: str, server: Server, user: User) -> Json:
     await server.files.delete(server.files.find(file_id, user))
     return {"id": file_id, "object": "file", "deleted": True}
+
+
+def _check_lines(name: str, content: bytes) -> None:
+    """Read every line, so that a bad line is refused at the upload and not when a job starts."""
+    for _ in read_lines(name, content):
+        pass
 
 
 def _described(file: File) -> Json:

@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of
-from arbor.api.messages import ChatMessage, Text
+from arbor.api.messages import ChatMessage
 from arbor.api.openai.chat import ChatTool
 from arbor.api.openai.requests import TemplateOptions
 from arbor.chat.conversation import Conversation
-from arbor.config.section import Section
 from arbor.errors import InvalidInput, describe_problems
 from arbor.protocol.padding import remove_padding
 from arbor.protocol.user_files import decode_text, json_values
@@ -22,7 +21,7 @@ from arbor.runs.finetune.record import Method
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
 
 
-class _Message(ChatMessage):
+class _TrainingMessage(ChatMessage):
     """A misspelt key would change what is trained, so unknown keys are refused unless they are empty."""
 
     model_config = ConfigDict(extra="forbid")
@@ -51,10 +50,10 @@ class _Message(ChatMessage):
         return self.role == "assistant" and self.weight == 1
 
 
-class _Chat(BaseModel):
+class _ChatExample(BaseModel):
     """Data sets have columns of their own, such as ids, which are left alone."""
 
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
+    messages: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
     tools: list[ChatTool] | None = None
     chat_template_kwargs: TemplateOptions | None = None
 
@@ -65,7 +64,7 @@ class _Chat(BaseModel):
         )
 
 
-class _Demonstration(_Chat):
+class _Demonstration(_ChatExample):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.messages[0].trained:
@@ -85,12 +84,10 @@ class _Demonstration(_Chat):
         ]
 
 
-class _Preference(Section):
-    model_config = ConfigDict(extra="ignore")
-
-    input: _Chat
-    preferred_output: Annotated[list[_Message], Field(min_length=1, max_length=1)]
-    non_preferred_output: Annotated[list[_Message], Field(min_length=1, max_length=1)]
+class _Preference(BaseModel):
+    input: _ChatExample
+    preferred_output: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=1)]
+    non_preferred_output: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=1)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -101,14 +98,6 @@ class _Preference(Section):
     def turns(self) -> Turns:
         conversation = self.input.conversation()
         return [(conversation, reply.plain()) for reply in self.preferred_output + self.non_preferred_output]
-
-
-class _Texts(BaseModel):
-    prompt: Text
-    completions: list[Annotated[str, Field(min_length=1)]]
-
-    def turns(self) -> Turns:
-        return [(self.prompt, completion) for completion in self.completions]
 
 
 _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
@@ -122,17 +111,14 @@ def read_lines(name: str, content: bytes, method: Method | None = None) -> Itera
     found = False
     for place, fields in _without_padding(name, decode_text(name, content)):
         try:
-            method, found = method or next(iter(methods_of(fields)), "supervised"), True
+            method = method or next(iter(methods_of(fields)), "supervised")
             shaped = in_openai_shape(fields, method)
-            example = (
-                _Texts.model_validate(vars(shaped))
-                if isinstance(shaped, PlainText)
-                else _FORMATS[method].model_validate(shaped)
-            )
+            example = shaped if isinstance(shaped, PlainText) else _FORMATS[method].model_validate(shaped)
         except ValidationError as error:
             raise InvalidInput(f"{place}: {describe_problems(error.errors())}") from None
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"{place}: {error}") from None
+        found = True
         yield Line(place, example.turns())
     if not found:
         raise InvalidInput(f"{name} has no examples")

@@ -4,13 +4,16 @@ Text that no chat template is to touch becomes a `PlainText`. A line that fits n
 """
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BaseModel, Field
+
+from arbor.api.fine_tuning.pages import Json
+from arbor.api.messages import Text
 from arbor.chat.layout import common_part
+from arbor.config.section import without_nulls
+from arbor.runs.finetune.creation import Turns
 from arbor.runs.finetune.record import Method
-
-Json = dict[str, Any]
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _SHAREGPT_ROLES = {
@@ -25,26 +28,30 @@ _EXPECTED = {
 }
 
 
-@dataclass(frozen=True)
-class PlainText:
-    prompt: Any
-    completions: list[Any]
+class PlainText(BaseModel):
+    """An example that is trained as it stands, with no chat template. For DPO it has two completions."""
+
+    prompt: Text
+    completions: list[Annotated[str, Field(min_length=1)]]
+
+    def turns(self) -> Turns:
+        return [(self.prompt, completion) for completion in self.completions]
 
 
 def methods_of(line: Json) -> list[Method]:
-    """Those that it is an example for. Some data sets serve both."""
-    keys = {key for key, value in line.items() if value is not None}
-    pair = bool(keys & {"chosen", "rejected", "preferred_output", "non_preferred_output"})
-    conversation = next(filter(None, map(line.get, _CONVERSATION_KEYS)), None)
-    # Beside a pair, a conversation may be only its prompt.
-    single = keys & {"completion", "output", "text"} or (not pair and keys & {*_CONVERSATION_KEYS})
-    answered = pair and isinstance(conversation, list) and _role(_message(conversation[-1])) == "assistant"
-    methods: dict[Method, object] = {"dpo": pair, "supervised": single or answered}
-    return [method for method, fits in methods.items() if fits]
+    """The training methods for which a line is an example. Some data sets serve both methods."""
+    keys = without_nulls(line).keys()
+    has_reply = keys & {"completion", "output", "text"}
+    if not keys & {"chosen", "rejected", "preferred_output", "non_preferred_output"}:
+        return ["supervised"] if has_reply or keys & _CONVERSATION_KEYS else []
+    # Beside a preference pair, a conversation that does not end with the assistant is only the pair's prompt.
+    conversation = _conversation_in(line)
+    is_answered = isinstance(conversation, list) and _role(_from_sharegpt(conversation[-1])) == "assistant"
+    return ["dpo", "supervised"] if has_reply or is_answered else ["dpo"]
 
 
 def in_openai_shape(line: Json, method: Method) -> Json | PlainText:
-    line = {key: value for key, value in line.items() if value is not None}
+    line = without_nulls(line)
     if method not in (methods := methods_of(line)):
         if methods:
             raise ValueError(f"it is an example for the method {methods[0]}, not for {method}")
@@ -61,24 +68,21 @@ def _demonstration(line: Json) -> Json | PlainText:
         or (line.get("label") is False and "text" not in line)
     ):
         raise ValueError("it is labelled as a bad reply, and unpaired preferences are not supported")
-    if key := next(filter(line.__contains__, _CONVERSATION_KEYS), None):
-        return _chat(line, _messages(line[key]))
+    for key in _CONVERSATION_KEYS:
+        if key in line:
+            return _chat_example(line, _messages(line[key]))
     if {"instruction", "output"} <= line.keys():
-        return _chat(line, [*_alpaca_prompt(line), *_messages(line["output"], "assistant")])
+        return _chat_example(line, [*_alpaca_prompt(line), *_messages(line["output"], "assistant")])
     if {"prompt", "completion"} <= line.keys():
         if _is_plain(line, line["prompt"], line["completion"]):
-            return PlainText(line["prompt"], [line["completion"]])
+            return PlainText(prompt=line["prompt"], completions=[line["completion"]])
         prompt = _messages(line["prompt"], "user")
-        return _chat(
-            line,
-            [
-                *_untrained(prompt),
-                *_joined(prompt, _messages(line["completion"], "assistant"))[len(prompt) :],
-            ],
-        )
+        completion = _joined(prompt, _messages(line["completion"], "assistant"))[len(prompt) :]
+        untrained = [each | {"weight": 0} if _role(each) == "assistant" else each for each in prompt]
+        return _chat_example(line, untrained + completion)
     # Beside a prompt that it does not hold, a text is only half of an example.
     if "text" in line and str(line.get("prompt", line.get("instruction", ""))) in str(line["text"]):
-        return PlainText("", [line["text"]])
+        return PlainText(prompt="", completions=[line["text"]])
     raise ValueError(f"it must have {_EXPECTED['supervised']}; its keys are {', '.join(line)[:200]}")
 
 
@@ -87,13 +91,14 @@ def _preference(line: Json) -> Json | PlainText:
         return line
     if not {"chosen", "rejected"} <= line.keys():
         raise ValueError('it must have both "chosen" and "rejected"')
-    pair, prompt = [line["chosen"], line["rejected"]], line.get("prompt")
+    pair = [line["chosen"], line["rejected"]]
+    prompt: Any = line.get("prompt")
     if "instruction" in line:
         prompt = _alpaca_prompt(line)
     elif prompt is None:
-        prompt = next(filter(None, map(line.get, _CONVERSATION_KEYS)), None)
+        prompt = _conversation_in(line)
     if _is_plain(line, "" if prompt is None else prompt, *pair):
-        return _plain_pair(line) if prompt is None else PlainText(prompt, pair)
+        return _plain_pair(line) if prompt is None else PlainText(prompt=prompt, completions=pair)
     chosen, rejected = (_messages(each, "assistant") for each in pair)
     # As in TRL, two whole conversations have their prompt in common, whatever stands beside them.
     shared = 0
@@ -107,7 +112,11 @@ def _preference(line: Json) -> Json | PlainText:
     if len(chosen) > shared + 1 or len(rejected) > shared + 1:
         raise ValueError('"chosen" and "rejected" must differ in their last message alone')
     outputs = {"preferred_output": chosen[shared:], "non_preferred_output": rejected[shared:]}
-    return {"input": _chat(line, messages)} | outputs
+    return {"input": _chat_example(line, messages)} | outputs
+
+
+def _conversation_in(line: Json) -> Any:
+    return next((line[key] for key in _CONVERSATION_KEYS if line.get(key)), None)
 
 
 def _is_plain(line: Json, *parts: Any) -> bool:
@@ -123,14 +132,12 @@ def _plain_pair(line: Json) -> PlainText:
     shared = common_part(*pair)
     if not (prompt := shared.rpartition(" ")[0] or shared):
         raise ValueError('it has no "prompt", and "chosen" and "rejected" do not begin alike')
-    return PlainText(prompt, [each.removeprefix(prompt) for each in pair])
+    return PlainText(prompt=prompt, completions=[each.removeprefix(prompt) for each in pair])
 
 
 def _alpaca_prompt(line: Json) -> list[Any]:
-    parts, history = (
-        [line["instruction"], line.get("input", ""), line.get("context", "")],
-        line.get("history", []),
-    )
+    parts = [line["instruction"], line.get("input", ""), line.get("context", "")]
+    history = line.get("history", [])
     if not all(isinstance(part, str) for part in parts):
         raise ValueError('"instruction" and "input" must be text')
     # Alpaca's own "text" is the whole example, written out.
@@ -146,10 +153,10 @@ def _alpaca_prompt(line: Json) -> list[Any]:
     return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
 
-def _chat(line: Json, messages: list[Any]) -> Json:
+def _chat_example(line: Json, messages: list[Any]) -> Json:
     if system := line.get("system"):
         messages = _joined([{"role": "system", "content": system}], messages)
-    tools = _parsed("tools", line.get("tools") or line.get("functions"))
+    tools = _from_json_text("tools", line.get("tools") or line.get("functions"))
     if isinstance(tools, list):
         tools = [_as_function(tool) if isinstance(tool, dict) and "name" in tool else tool for tool in tools]
     return {"messages": messages, "tools": tools, "chat_template_kwargs": line.get("chat_template_kwargs")}
@@ -165,16 +172,16 @@ def _messages(value: Any, role: str | None = None) -> list[Any]:
         value = [value if isinstance(value, dict) else {"role": role, "content": value}]
     if not isinstance(value, list):
         raise ValueError("a conversation must be a list of messages")
-    return list(map(_message, value))
+    return list(map(_from_sharegpt, value))
 
 
-def _message(message: Any) -> Any:
+def _from_sharegpt(message: Any) -> Any:
     if not (isinstance(message, dict) and isinstance(speaker := message.get("from"), str)):
         return message
     rest = {key: value for key, value in message.items() if key not in ("from", "value")}
     parts = {"content": message.get("value")}
     if speaker == "function_call":
-        calls = _parsed("function_call", message.get("value"))
+        calls = _from_json_text("function_call", message.get("value"))
         parts = {
             "tool_calls": [{"function": call} for call in (calls if isinstance(calls, list) else [calls])]
         }
@@ -185,10 +192,6 @@ def _role(message: Any) -> Any:
     return message.get("role") if isinstance(message, dict) else None
 
 
-def _untrained(messages: list[Any]) -> list[Any]:
-    return [each | {"weight": 0} if _role(each) == "assistant" else each for each in messages]
-
-
 def _joined(prompt: list[Any], messages: list[Any]) -> list[Any]:
     """Some data sets say the prompt, or the end of it, again."""
     again = max(
@@ -197,7 +200,7 @@ def _joined(prompt: list[Any], messages: list[Any]) -> list[Any]:
     return [*prompt, *messages[again:]]
 
 
-def _parsed(key: str, value: Any) -> Any:
+def _from_json_text(key: str, value: Any) -> Any:
     """Parquet and Arrow cannot hold objects of varying shape, so data sets keep these as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value

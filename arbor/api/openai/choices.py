@@ -16,7 +16,8 @@ class ChoicesWriter(Writer):
     def __init__(self, response_id: str, body: SamplingBody, return_token_ids: bool) -> None:
         self._head = {"id": response_id, "created": int(time.time()), "model": body.model}
         self._include_usage = body.stream_options.include_usage
-        self._opened, self._return_token_ids = False, return_token_ids
+        self._return_token_ids = return_token_ids
+        self._opened = False
 
     @abstractmethod
     def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json: ...
@@ -30,7 +31,8 @@ class ChoicesWriter(Writer):
         return []
 
     def delta(self, delta: ChoiceDelta, last: bool = False) -> Iterator[Json]:
-        opening, self._opened = [] if self._opened else self.opening(), True
+        opening = [] if self._opened else self.opening()
+        self._opened = True
         for choice in [*opening, self._choice(delta, streamed=True, last=last)]:
             yield self._envelope(self.chunk_object, delta, [choice])
 

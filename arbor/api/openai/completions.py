@@ -20,13 +20,13 @@ from arbor.sampling.requests import ChoiceDelta
 router = APIRouter(route_class=LargeBodyRoute)
 
 
-def _as_several(prompt: Any) -> Any:
+def _as_list_of_prompts(prompt: Any) -> Any:
     several = isinstance(prompt, list) and not any(isinstance(part, int) for part in prompt)
     return prompt if several else [prompt]
 
 
 class CompletionBody(SamplingBody):
-    prompt: Annotated[list[Text | list[StrictInt]], Field(min_length=1), BeforeValidator(_as_several)]
+    prompt: Annotated[list[Text | list[StrictInt]], Field(min_length=1), BeforeValidator(_as_list_of_prompts)]
     n: Count = 1
     max_tokens: PositiveInt = 16
     logprobs: TopLogprobs | None = None
@@ -59,7 +59,7 @@ class _TextWriter(ChoicesWriter):
 
     def __init__(self, response_id: str, body: CompletionBody) -> None:
         super().__init__(response_id, body, body.return_token_ids)
-        self._wants_logprobs, self._body = body.logprobs is not None, body
+        self._body = body
         self._characters: Counter[int] = Counter()
 
     def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json:
@@ -67,7 +67,7 @@ class _TextWriter(ChoicesWriter):
             "index": delta.index,
             "text": self._echo(delta) + delta.reply.content,
             "finish_reason": delta.generation.finish_reason if last else None,
-            "logprobs": self._logprobs(delta) if self._wants_logprobs else None,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(delta),
         }
 
     def _echo(self, delta: ChoiceDelta) -> str:
@@ -77,7 +77,8 @@ class _TextWriter(ChoicesWriter):
         return prompt if isinstance(prompt, str) else str(delta.chat.tokenizer.decode(prompt))
 
     def _logprobs(self, delta: ChoiceDelta) -> Json:
-        entries, offsets = token_logprobs(delta), []
+        entries = token_logprobs(delta)
+        offsets = []
         for entry in entries:
             offsets.append(self._characters[delta.index])
             self._characters[delta.index] += len(entry["token"])

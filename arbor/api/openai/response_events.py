@@ -38,18 +38,18 @@ class ResponseWriter(Writer):
         if self._wants_logprobs:
             self._logprobs += token_logprobs(delta)
         if delta.reply.reasoning:
-            yield from self._write("reasoning_text", delta.reply.reasoning)
+            yield from self._write_text("reasoning_text", delta.reply.reasoning)
         if delta.reply.content:
-            yield from self._write("output_text", delta.reply.content)
+            yield from self._write_text("output_text", delta.reply.content)
 
     def end(self, response: Response) -> Iterator[Json]:
         (delta,) = response.last_deltas
         yield from self.delta(delta)
         if not response.choices[0].reply.content and not delta.reply.tool_calls:
-            yield from self._write("output_text", "")
-        yield from self._close()
+            yield from self._write_text("output_text", "")
+        yield from self._close_text()
         for call_id, call in zip(delta.call_ids, delta.reply.tool_calls, strict=True):
-            yield from self._call(call_id, call)
+            yield from self._write_call(call_id, call)
 
         cut_off = delta.generation.finish_reason == "length"
         status = "incomplete" if cut_off else "completed"
@@ -67,46 +67,46 @@ class ResponseWriter(Writer):
         }
         yield self._event(status, response=self._head | ending | {"output": self._output, "usage": usage})
 
-    def _write(self, kind: str, text: str) -> Iterator[Json]:
+    def _write_text(self, kind: str, text: str) -> Iterator[Json]:
         if not self._part or self._part["type"] != kind:
-            yield from self._close()
+            yield from self._close_text()
             self._part = {"type": kind, "text": ""}
             if kind == "output_text":
                 self._part |= {"annotations": [], "logprobs": []}
-                yield from self._open("msg", {"type": "message", "role": "assistant", "content": []})
+                yield from self._open_item("msg", {"type": "message", "role": "assistant", "content": []})
             else:
-                yield from self._open("rs", {"type": "reasoning", "summary": [], "content": []})
-            yield self._about_item("content_part.added", content_index=0, part=self._part)
+                yield from self._open_item("rs", {"type": "reasoning", "summary": [], "content": []})
+            yield self._item_event("content_part.added", content_index=0, part=self._part)
         self._part["text"] += text
-        yield self._about_item(f"{kind}.delta", content_index=0, delta=text, logprobs=[])
+        yield self._item_event(f"{kind}.delta", content_index=0, delta=text, logprobs=[])
 
-    def _close(self) -> Iterator[Json]:
+    def _close_text(self) -> Iterator[Json]:
         if part := self._part:
             self._part = None
             if part["type"] == "output_text":
                 part["logprobs"], self._logprobs = self._logprobs, []
-            yield self._about_item(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
-            yield self._about_item("content_part.done", content_index=0, part=part)
-            yield self._finish(content=[part])
+            yield self._item_event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
+            yield self._item_event("content_part.done", content_index=0, part=part)
+            yield self._finish_item(content=[part])
 
-    def _call(self, call_id: str, call: ParsedToolCall) -> Iterator[Json]:
+    def _write_call(self, call_id: str, call: ParsedToolCall) -> Iterator[Json]:
         item = {"type": "function_call", "call_id": call_id, "name": call.name}
-        yield from self._open("fc", item | {"arguments": ""})
+        yield from self._open_item("fc", item | {"arguments": ""})
         arguments = json.dumps(call.arguments)
-        yield self._about_item("function_call_arguments.delta", delta=arguments)
-        yield self._about_item("function_call_arguments.done", name=call.name, arguments=arguments)
-        yield self._finish(arguments=arguments)
+        yield self._item_event("function_call_arguments.delta", delta=arguments)
+        yield self._item_event("function_call_arguments.done", name=call.name, arguments=arguments)
+        yield self._finish_item(arguments=arguments)
 
-    def _open(self, id_prefix: str, item: Json) -> Iterator[Json]:
+    def _open_item(self, id_prefix: str, item: Json) -> Iterator[Json]:
         item_id = part_id(id_prefix, self._id, len(self._output))
         self._output.append(item | {"id": item_id, "status": "in_progress"})
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
 
-    def _finish(self, **fields: Any) -> Json:
+    def _finish_item(self, **fields: Any) -> Json:
         self._output[-1] |= fields | {"status": "completed"}
         return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
 
-    def _about_item(self, kind: str, **fields: Any) -> Json:
+    def _item_event(self, kind: str, **fields: Any) -> Json:
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:

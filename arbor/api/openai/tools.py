@@ -68,7 +68,8 @@ def response_schema(
 def reply_rules(
     functions: list[Function], choice: ToolChoice, parallel_calls: bool, schema: Schema | None
 ) -> ReplyRules:
-    names, only = {function.name for function in functions}, None
+    names = {function.name for function in functions}
+    only = None
     mode: Literal["auto", "none", "required"]
     match choice:
         case NamedTool():

@@ -33,11 +33,13 @@ def read_tasks(source: Any) -> Sequence[Any]:
     # Classes are known by name, so that their libraries need not be imported.
     classes = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(source).__mro__]
     name = f"the {type(source).__name__}"
-    if advice := next((_ADVICE[cls] for cls in classes if cls in _ADVICE), None):
-        raise InvalidInput(f"tasks cannot be read from {name}; {advice}")
+    for cls in classes:
+        if cls in _ADVICE:
+            raise InvalidInput(f"tasks cannot be read from {name}; {_ADVICE[cls]}")
     tasks: Sequence[Any]
     if isinstance(source, str | os.PathLike):
-        name, tasks = os.fspath(source), _read_file(Path(source).expanduser())
+        name = os.fspath(source)
+        tasks = _read_file(Path(source).expanduser())
     elif "datasets.Dataset" in classes:
         tasks = rows_of_dataset(source)
     elif "pandas.DataFrame" in classes:
@@ -63,7 +65,8 @@ def _read_file(path: Path) -> list[Any]:
         raise InvalidInput(f"{path}: it cannot be read ({error.strerror or error})") from None
     if suffix in (".csv", ".tsv"):
         return _read_csv(path, text)
-    remove_padding(tasks := _read_json(path, text))
+    tasks = _read_json(path, text)
+    remove_padding(tasks)
     return tasks
 
 

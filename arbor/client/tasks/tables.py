@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,15 @@ def rows_of_dataset(dataset: Any) -> list[Row]:
     if dataset.format["type"] not in (None, "custom"):
         dataset = dataset.with_format(None, columns=dataset.format["columns"])
     # Arrow pads no column that holds JSON.
-    exact = {name for name, feature in dataset.features.items() if "Json" in repr(feature)}
+    unpadded = {name for name, feature in dataset.features.items() if "Json" in repr(feature)}
     columns = dataset[:]
-    for name in exact & columns.keys():
+    for name in unpadded & columns.keys():
         if any(isinstance(cell, int | float) for cell in columns[name]):
             raise InvalidInput(
                 f'the dataset\'s column {name!r} mixes types, and `datasets` then reads text such as "007" '
                 "as a number; pass the file's path instead"
             )
-    return _rows("the dataset", columns, "dataset.to_list()", exact)
+    return _rows("the dataset", columns, "dataset.to_list()", unpadded)
 
 
 def rows_of_frame(frame: Any) -> list[Row]:
@@ -61,7 +61,8 @@ def _cells_of(column: Any) -> list[Any]:
     """pandas writes a missing cell as NaN, and for its sake turns a column's whole numbers into floats."""
     is_missing = column.isna().tolist()
     cells = [
-        None if missing else _plain(cell) for cell, missing in zip(column.tolist(), is_missing, strict=True)
+        None if missing else _without_numpy(cell)
+        for cell, missing in zip(column.tolist(), is_missing, strict=True)
     ]
     if any(is_missing) and all(
         cell is None or (isinstance(cell, float) and cell.is_integer()) for cell in cells
@@ -70,26 +71,27 @@ def _cells_of(column: Any) -> list[Any]:
     return cells
 
 
-def _plain(value: Any) -> Any:
+def _without_numpy(value: Any) -> Any:
     """A copy, with Python's lists and numbers in place of numpy's."""
     if type(value).__module__ == "numpy":
         value = value.tolist()
     if type(value) is dict:
-        return {key: _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if type(value) is list else value
+        return {key: _without_numpy(each) for key, each in value.items()}
+    return list(map(_without_numpy, value)) if type(value) is list else value
 
 
 def _rows(
-    source: str, columns: dict[str, list[Any]], as_they_are: str, exact: set[str] | None = None
+    source: str, columns: dict[str, list[Any]], way_out: str, unpadded: Collection[str] = ()
 ) -> list[Row]:
+    """Turn columns into rows. `way_out` is code that an error suggests, and `unpadded` names JSON columns."""
     columns = {name: cells for name, cells in columns.items() if not _ROW_NUMBERS.fullmatch(str(name))}
     for name, cells in columns.items():
         remove_padding(cells)
-        if name not in (exact or ()) and (path := next(_doubtful_nulls(cells, str(name)), None)):
+        if name not in unpadded and (path := next(_doubtful_nulls(cells, str(name)), None)):
             raise InvalidInput(
                 f"{source}: {path} is null in some rows, and a table cannot say whether those had a null "
                 "or lacked that key. Read the rows from a JSON Lines file, or keep the nulls by passing "
-                f"{as_they_are}"
+                f"{way_out}"
             )
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
