@@ -10,10 +10,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 from arbor.chat.conversation import Message, ParsedToolCall, make_message
 from arbor.chat.parsing import Reply
 
-# The constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
+# Any length constraint makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
 Text = Annotated[str, Field(min_length=0)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
-# It travels in a header too, where anything else would not arrive as it was sent.
+# An episode's name is printable ASCII without spaces, since it must also pass unchanged through a header.
 EpisodeText = Annotated[Name, Field(pattern=r"^[!-~]+$")]
 
 
@@ -56,13 +56,13 @@ def _text_of(part: Any) -> str:
 Content = Annotated[Text, BeforeValidator(_join_parts)]
 
 
-# These models ignore what they do not know: clients echo whole replies, with `annotations` and the like.
+# Messages and calls ignore unknown keys, because clients echo whole replies, with `annotations` and the like.
 class FunctionCall(BaseModel):
     name: Name
     arguments: Text | JsonObject = ""
 
     def plain(self) -> ParsedToolCall:
-        """Clients send arguments as a JSON string, and templates want the object."""
+        """The call with its arguments parsed, since clients send JSON text and templates want an object."""
         if isinstance(self.arguments, str):
             with contextlib.suppress(ValueError):
                 return ParsedToolCall(self.name, _require_valid_unicode(json.loads(self.arguments or "{}")))
@@ -82,7 +82,7 @@ class AssistantReply(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _gather_parts(cls, values: Any) -> Any:
-        """Older and other clients have their own keys for the same three parts."""
+        """Accept the other keys under which some clients send content, reasoning and tool calls."""
         if not isinstance(values, Mapping):
             return values
         fields = dict(values)
@@ -109,7 +109,7 @@ class ChatMessage(AssistantReply):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     name: Text | None = None
     tool_call_id: Text | None = None
-    # How some providers mark the last message as the beginning of the reply.
+    # `prefix` is how some providers' clients mark the last message as the beginning of the reply.
     prefix: bool | None = None
 
     @model_validator(mode="after")

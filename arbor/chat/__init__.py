@@ -1,1 +1,1 @@
-"""Between conversations and tokens: chat templates, the parsing of replies, and grammars."""
+"""Turning conversations into tokens and back: chat templates, the parsing of replies, and grammars."""

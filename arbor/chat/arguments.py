@@ -11,7 +11,7 @@ from arbor.errors import InvalidInput
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?"
 _ZONE = r"(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-# llguidance knows formats only within JSON's quotes.
+# llguidance enforces a schema's `format` only within JSON, so strings outside JSON need these patterns.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME + _ZONE,
@@ -23,6 +23,7 @@ _FORMATS = {
 
 
 def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | None, lenient: bool) -> str:
+    """An expression for a call's arguments. With `lenient`, what cannot be enforced is passed over."""
     if lenient:
         parameters = with_keyword_changed(
             parameters, "pattern", lambda text: text if can_enforce(text) else None
@@ -38,15 +39,16 @@ def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | No
 
 
 class _KeyedGrammar:
-    """Strings are written as the template writes them, and other values as JSON."""
+    """The grammar of arguments that come one by one: strings in the template's own form, the rest as JSON."""
 
     def __init__(self, lark: Lark, parameters: Schema, layout: KeyedArguments, lenient: bool) -> None:
         self._lark, self._parameters, self._layout, self._lenient = lark, parameters, layout, lenient
 
     def arguments(self, schema: Schema) -> str:
-        """The arguments come in the schema's order, and any that is not required may be left out."""
+        """An expression for the arguments, in the schema's order. Optional arguments may be left out."""
         lark, layout = self._lark, self._layout
-        # From the argument at hand to the last: if none has been written yet, and if some have.
+        # The rules are built backwards, and each covers the arguments from `key` to the last. `as_first`
+        # applies when no argument has been written yet, and `as_later` when one has.
         as_first = as_later = '""'
         for key, value in reversed(schema.get("properties", {}).items()):
             argument = lark.rule(self._argument(key, value))
@@ -58,7 +60,8 @@ class _KeyedGrammar:
         return as_first
 
     def _argument(self, key: str, schema: Any) -> str:
-        # Literals that begin alike must be cut alike, since llguidance takes the longest and never goes back.
+        # The key's literal includes what both kinds of value begin with, because llguidance takes the longest
+        # literal that matches and never backtracks.
         shared = common_part(self._layout.around_string[0], self._layout.around_other[0])
         branches = alternatives(schema, self._parameters)
         values = (value for branch in branches for value in self._values(branch, shared))
@@ -86,6 +89,7 @@ class _KeyedGrammar:
         return f"{lark.literal(opening.removeprefix(written))} {value} {lark.literal(closing)}"
 
     def _patterns(self, schema: Schema) -> Iterator[str]:
+        """Yield the regular expressions that a string argument must all match."""
         if self._layout.escapes:
             yield r"([^\\]|\\[\\nrt])*"
         if "minLength" in schema or "maxLength" in schema:

@@ -15,7 +15,7 @@ from arbor.chat.schemas import argument_types
 from arbor.chat.values import as_declared_type, read_json, read_value
 
 _KEY = r"""(?=\S)(?P<key>[^\n<>"'(){}\[\]]{1,256}?)"""
-# Where a call that is one JSON object has its name.
+# Matches a call's opening if the call is one JSON object, as in `{"name": "`, and captures the name's key.
 _OBJECT_OPENING = re.compile(r'\{\s*"(\w+)":\s*"$')
 
 
@@ -25,15 +25,17 @@ def call_reader(layout: CallLayout) -> "CallReader":
 
 
 class CallReader(ABC):
+    """Finds tool calls in a reply. A call has a head, which marks its start, and a body of arguments."""
+
     def __init__(self, head: str, next_head: str | None, ending: str) -> None:
-        """Patterns for what comes before the first call's body, before a later one's, and after the last."""
+        """The patterns match before the first call's body, before a later body, and after the last body."""
         self.head = head
         self._head = regex.compile(head)
         self._ending = regex.compile(GAP + ending if ending else "")
         self._next_head = regex.compile(rf"{GAP}{next_head}" if next_head else NEVER)
 
     def read(self, text: str, tools: list[Tool], has_ended: bool) -> tuple[list[ParsedToolCall], str]:
-        """The calls, and the text around them. Raises ValueError if one is malformed or cut off."""
+        """Return the calls and the text around them. Raises ValueError if a call is malformed or cut off."""
         calls, around, place = [], "", 0
         while head := self._head.search(text, place):
             around += text[place : head.start()]
@@ -49,11 +51,11 @@ class CallReader(ABC):
 
     @abstractmethod
     def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ParsedToolCall, int]:
-        """The call that follows this head, and where its arguments end."""
+        """Return the call that follows `head`, and the index at which its arguments end."""
 
 
 class _ObjectCalls(CallReader):
-    """Each call is one JSON object, whose keys may come in any order."""
+    """Reads calls that are each one JSON object, whose keys may come in any order."""
 
     def __init__(self, layout: CallLayout) -> None:
         inner = _OBJECT_OPENING.search(layout.opening)
@@ -61,7 +63,7 @@ class _ObjectCalls(CallReader):
         self._name_key = inner[1]
         self._arguments_key = re.findall(r"\w+", layout.after_name)[-1]
         opening = loose_pattern(layout.opening[: inner.start()])
-        # With no tag before it, only its keys and its name tell a call from other JSON.
+        # A bare call has no tag before it, so only its keys and its tool's name tell it from other JSON.
         self._is_bare = not opening
         keys = rf'{GAP}"(?:{self._name_key}|{self._arguments_key}|type)"'
         head = rf"{opening}{GAP}(?P<body>\{{)" if opening else rf"{marks.PYTHON_TAG}(?P<body>\{{){keys}"
@@ -82,7 +84,7 @@ class _ObjectCalls(CallReader):
 
 
 class _NamedCalls(CallReader):
-    """Each call is its name between tags, and then its arguments."""
+    """Reads calls that each have the tool's name between tags, followed by the arguments."""
 
     def __init__(self, layout: CallLayout) -> None:
         self._keyed = layout.keyed
@@ -107,16 +109,14 @@ class _NamedCalls(CallReader):
         before_string, after_string = layout.around_string
         before_other, after_other = layout.around_other
         quoted = before_string != before_other
-        # A string with escapes shows its own end, as a number or a list does.
+        # A string with backslash escapes shows its own end, so it is read like a number or a list.
         opens_string = NEVER if layout.escapes else marks.opening_pattern(before_string)
         key = rf"{GAP}{_KEY}{GAP}(?:(?P<string>{opens_string})|{marks.opening_pattern(before_other)})"
-        first, later = (
-            rf"{GAP}{loose_pattern(before)}{key}" for before in (layout.before_first, layout.between)
-        )
-        # A string may hold its own closing, so that counts only before the next argument or the call's end.
-        string_end = regex.compile(
-            rf"{marks.closing_pattern(after_string)}(?={later}|{GAP}(?:{self._after_call}))"
-        )
+        first = GAP + loose_pattern(layout.before_first) + key
+        later = GAP + loose_pattern(layout.between) + key
+        # A string may contain its closing mark, so the mark counts only before another key or the call's end.
+        what_follows = f"{later}|{GAP}(?:{self._after_call})"
+        string_end = regex.compile(f"{marks.closing_pattern(after_string)}(?={what_follows})")
         quote = after_string if re.fullmatch(TAG, after_string) and not after_other else ""
         arguments: dict[str, Any] = {}
         while found := regex.compile(later if arguments else first).match(text, place):
@@ -139,10 +139,6 @@ def _json_call(name: str, arguments: Any, tools: list[Tool]) -> ParsedToolCall:
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are no object")
     types = argument_types(name, tools)
-    return ParsedToolCall(
-        name,
-        {
-            key: as_declared_type(value, types.get(key, set()), quoted=True)
-            for key, value in arguments.items()
-        },
-    )
+    for key, value in arguments.items():
+        arguments[key] = as_declared_type(value, types.get(key, set()), quoted=True)
+    return ParsedToolCall(name, arguments)

@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template."""
+"""Turning one model's prompts into tokens, and finding where its replies begin and end."""
 
 import copy
 from collections.abc import Iterable
@@ -13,11 +13,13 @@ from arbor.chat.rendering import Template
 from arbor.chat.vocabulary import Vocabulary
 from arbor.errors import ContextOverflow, InvalidInput
 
-# Enough of a prompt to hold the mark that opens or closes reasoning.
+# This many tokens at the end of a prompt are enough to hold a mark that opens or closes reasoning.
 _PROMPT_END_TOKENS = 48
 
 
 class Chat:
+    """A model's tokenizer and chat template, with what probing has found out about the template."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -54,21 +56,26 @@ class Chat:
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """Every token that ends a sample."""
+        """Every token that ends a sample, whether the model's config or its chat template names the token."""
         return tuple(dict.fromkeys([*self._configured_ends, *sorted(self.layout.end_tokens)]))
 
     @cached_property
     def hidden_in_plain_text(self) -> frozenset[int]:
+        """The tokens that are left out of the text of a completion that has no chat template."""
         return self.vocabulary.special_tokens.union(self.end_tokens)
 
     @cached_property
     def hidden_in_replies(self) -> frozenset[int]:
-        """Where special tokens can mark reasoning or calls, one that is out of place stays to be seen."""
+        """The tokens that are left out of the text of a chat reply.
+
+        If special tokens can mark reasoning or calls, they stay for the parser, and a misplaced one is shown.
+        """
         if not (self.layout.reasoning or self.layout.calls):
             return self.hidden_in_plain_text
         return frozenset([*self.end_tokens, self.tokenizer.pad_token_id])
 
     def prompt(self, prompt: Prompt) -> list[int]:
+        """Tokenise a prompt of any kind, and refuse one that is empty or far too long."""
         match prompt:
             case Conversation():
                 tokens = self.vocabulary.encode(self.prompt_text(prompt))
@@ -95,7 +102,7 @@ class Chat:
         return self.template.render(conversation, add_generation_prompt=not conversation.prefilled)
 
     def is_whole_prompt(self, text: str) -> bool:
-        """Whether a data set's text has the template applied already, or there is none to apply."""
+        """Whether a data set's text is ready to continue: the template is applied, or the model has none."""
         if not self.template.source:
             return True
         opening, before_reply = self._marks_of_a_prompt
@@ -107,10 +114,11 @@ class Chat:
         return self.probe.marks_of_a_prompt(self.tokenizer.bos_token or "")
 
     def end_of(self, prompt: list[int]) -> str:
+        """The text of a prompt's last tokens, which shows whether the prompt opens or closes reasoning."""
         return self.vocabulary.text(prompt[-_PROMPT_END_TOKENS:])
 
     def part_after(self, conversation: Conversation, prompt: list[int]) -> Part:
-        """The part of its reply that the model goes on with."""
+        """The part of a reply, such as reasoning or content, in which the model starts after this prompt."""
         reasoning = self.layout.reasoning
         if not conversation.prefilled:
             return "opened" if reasoning and reasoning.is_opened_by(self.end_of(prompt)) else "start"

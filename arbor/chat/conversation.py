@@ -1,11 +1,11 @@
-"""What a prompt is made of."""
+"""The types of prompts and messages, and the keys that identify a prompt and a reply by their text."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
-# Both are in the form that transformers' templates take.
+# Messages and tools are plain dicts in the form that transformers' chat templates take.
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
@@ -21,7 +21,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
     template_options: dict[str, Any] = field(default_factory=dict)
-    # Whether the last message is the beginning of the reply, which the model goes on with.
+    # Whether the last message is the beginning of the reply, which the model is to continue.
     prefilled: bool = False
 
 
@@ -29,7 +29,7 @@ Prompt = Conversation | str | list[int]
 
 
 def make_message(role: str, content: str = "", **parts: Any) -> Message:
-    """Empty parts are left out, since templates test for their keys."""
+    """Build a message without its empty parts, since templates test whether a key is present."""
     return {"role": role, "content": content} | {key: part for key, part in parts.items() if part}
 
 
@@ -38,7 +38,7 @@ def prompt_key(prompt: Prompt) -> bytes:
 
 
 def reply_key(content: str, tool_calls: list[ParsedToolCall]) -> bytes:
-    """Appended to `prompt_key`, it makes the key by which a rollout posted as text finds its sample."""
+    """A digest of a reply. With `prompt_key`, it finds the sample behind a rollout that is posted as text."""
     return _digest([content, [[call.name, call.arguments] for call in tool_calls]])
 
 

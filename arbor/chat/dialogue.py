@@ -9,12 +9,12 @@ from arbor.algorithms.rollouts import Exchange
 from arbor.chat.conversation import Conversation, Message, make_message
 from arbor.protocol.tokens import TokenChain
 
-# The role of a prompt that is plain text.
+# The role under which a plain-text prompt is stored, since such a prompt has no messages.
 PROMPT = "prompt"
 
 
 def exchanges_of(prompt: Conversation | str, replies: Iterable[Message]) -> list[Exchange]:
-    """One for each reply to the prompt."""
+    """Make a stored exchange for each reply: the prompt's messages and then the reply, as lines of JSON."""
     if isinstance(prompt, str):
         messages, setting = [make_message(PROMPT, prompt)], None
     else:
@@ -25,7 +25,7 @@ def exchanges_of(prompt: Conversation | str, replies: Iterable[Message]) -> list
 
 
 def conversation_of(exchange: Exchange | None) -> Conversation | None:
-    """What the reply answered, unless that was plain text."""
+    """The conversation that an exchange's reply answered, or None if the prompt was plain text."""
     if not (exchange and exchange.setting):
         return None
     *messages, _ = map(json.loads, lines_of(exchange))
@@ -38,26 +38,26 @@ def lines_of(exchange: Exchange) -> list[str]:
 
 @dataclass(frozen=True)
 class DialogueTurn:
-    # The index of the earlier turn whose conversation this one goes on with.
+    # The index of the earlier turn whose conversation this turn continues.
     continues: int | None
-    # Those that no earlier turn had.
+    # The messages of this turn's prompt that no earlier turn had.
     messages: list[Message]
     reply: Message
 
 
 class _MessageNode:
-    """The end of a conversation, in the tree of all that a rollout's turns began with."""
+    """One message in the prefix tree of the prompts of a rollout's turns."""
 
     def __init__(self) -> None:
         self.children: dict[str, _MessageNode] = {}
-        # By the index of each turn that replied here, with its reply.
+        # The replies that were sampled right after this message, by the index of their turn.
         self.replies: dict[int, Message] = {}
-        # If its last message sends a reply back, the index of the turn that made that reply.
+        # If this message is an earlier reply that the agent sent back, the index of that reply's turn.
         self.follows_turn: int | None = None
 
 
 def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
-    """Each turn is given as its lines: its messages and then its reply, in JSON."""
+    """Yield what is new in each turn. A turn is given as lines of JSON: its messages, then its reply."""
     root = _MessageNode()
     plain_text = ""
     for index, (*lines, last_line) in enumerate(turns):
@@ -79,7 +79,7 @@ def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
         reply = node.replies[index] = json.loads(last_line)
         if new and new[0]["role"] == PROMPT:
             text = new[0]["content"]
-            shared = len(os.path.commonprefix([plain_text, text]))  # noqa: RUF071 (these are no paths)
+            shared = len(os.path.commonprefix([plain_text, text]))  # noqa: RUF071 (the arguments are not paths)
             continues = index - 1 if shared else None
             new = [make_message(PROMPT, text[shared:])]
             plain_text = text + reply["content"]
@@ -87,7 +87,7 @@ def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
 
 
 def _is_echo(message: Message, reply: Message) -> bool:
-    """Frameworks trim a reply, drop its reasoning and give its calls new ids before they send it back."""
+    """Whether `message` is `reply` sent back, perhaps trimmed, without reasoning or with new call ids."""
 
     def essence(each: Message) -> tuple[str, list[object]]:
         return each["content"].strip(), [call["function"] for call in each.get("tool_calls", [])]

@@ -1,6 +1,7 @@
-"""What a conversation can hold that a chat template may leave out, or want in a form of its own.
+"""The features of a conversation that a chat template may leave out, or want in a form of its own.
 
-Each feature has an example made of probe words, which a template that has the feature writes out.
+Each feature has an example conversation made of known words. A template supports the feature if its output
+has those words.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ Rewrite = Callable[[Conversation], Conversation]
 
 QUESTION, REASONING, CONTENT, NAME = "probe_question", "probe_reasoning", "probe_content", "probe_name"
 FOLLOW_UP, RESULT, _SYSTEM, _LATER = "probe_follow_up", "probe_result", "probe_system", "probe_later"
-# As long as Mistral's templates demand.
+# The id of a probe's tool call has nine characters, because Mistral's templates demand that length.
 CALL_ID = "probeid00"
 
 
@@ -24,6 +25,7 @@ def probe_call(arguments: dict[str, Any], call_id: str = CALL_ID) -> dict[str, A
 
 
 def _with_empty_fields(tool: Tool) -> Tool:
+    """Give a tool an empty description and empty parameters if it lacks them, as some templates need."""
     empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return tool | {"function": tool["function"] | empty | tool["function"]}
 
@@ -38,12 +40,13 @@ TOOL_RESULT = make_message("tool", RESULT, tool_call_id=CALL_ID, name=NAME)
 class Feature:
     name: str
     example: Conversation
+    # The words of the example that the template's output must have for the feature to count as supported.
     words: tuple[str, ...]
-    # For a template that does not write the example as it stands. The first that helps is used.
+    # Changes to try if the template cannot write the example as it stands. The first that helps is used.
     rewrites: tuple[Rewrite, ...] = ()
-    # Whether a message, at its place, has the feature. If so, a template that lacks it is refused.
+    # Whether a message, given with its index, uses the feature. A template without the feature refuses it.
     needed_by: Callable[[Message, int], object] = lambda message, place: False
-    # A conversation without the feature, whose prompt the example's must end as, from the last result on.
+    # A conversation without the feature. After the last tool result, its prompt and the example's must match.
     ends_like: Conversation | None = None
 
 
@@ -113,7 +116,7 @@ def _message_has(*keys: str) -> Callable[[Message, int], bool]:
 
 
 def _content_apart(conversation: Conversation, before: int = -1) -> Conversation:
-    """A message with content and calls becomes two, if it is before that index."""
+    """Split each message that has both content and tool calls in two, up to the index `before`."""
     messages = []
     for message in conversation.messages[:before]:
         if message["content"] and "tool_calls" in message:
@@ -124,7 +127,7 @@ def _content_apart(conversation: Conversation, before: int = -1) -> Conversation
 
 
 def _content_apart_once_finished(conversation: Conversation) -> Conversation:
-    """In the rounds of calls that an answer, or the user's next message, has followed."""
+    """Split content from tool calls only in the rounds that an answer or a user's message has followed."""
     messages = enumerate(conversation.messages)
     ends = [place for place, each in messages if each["role"] != "tool" and "tool_calls" not in each]
     return _content_apart(conversation, before=max(ends, default=0))
@@ -143,13 +146,13 @@ def _content_into_reasoning(message: Message) -> Message:
 
 
 def _earlier_content_as_reasoning(conversation: Conversation) -> Conversation:
-    """The last message stays as it is, since a reply's layout is read off that one."""
+    """Move content beside calls into reasoning, except in the last message, whose layout probing reads."""
     *earlier, last = conversation.messages
     return replace(conversation, messages=[*map(_with_content_as_reasoning, earlier), last])
 
 
 def with_results_paired(conversation: Conversation) -> Conversation:
-    """Data sets often have no ids, by which templates find a result's call. Results then go by order."""
+    """Give ids to tool calls and results that have none, as in many data sets, and pair them by order."""
     messages = []
     unanswered: list[dict[str, Any]] = []
     for place, message in enumerate(conversation.messages):
@@ -166,6 +169,7 @@ def with_results_paired(conversation: Conversation) -> Conversation:
 
 
 def _round_of_calls(*calls: dict[str, Any], content: str = "", reasoning: str = "") -> Conversation:
+    """An example conversation of a question, a reply that makes these calls, and a result for each call."""
     reply = make_message("assistant", content, reasoning_content=reasoning, tool_calls=list(calls))
     results = [TOOL_RESULT | {"tool_call_id": call["id"]} for call in calls]
     return Conversation([USER_QUESTION, reply, *results], TOOLS, {"enable_thinking": True})
@@ -177,7 +181,7 @@ def _followed_by(conversation: Conversation, *messages: Message) -> Conversation
 
 _FIRST, _SECOND = probe_call({"key": "probe_first"}), probe_call({"key": "probe_second"}, "probeid01")
 
-# Each is tried with the rewrites that those before it needed.
+# The order of the features matters: each is tried with the rewrites that the earlier features needed.
 FEATURES = (
     Feature("text", Conversation([USER_QUESTION]), (QUESTION,), (_content_as_parts,)),
     Feature(
@@ -217,7 +221,7 @@ FEATURES = (
         ("probe_first", "probe_second"),
         needed_by=lambda message, place: len(message.get("tool_calls", [])) > 1,
     ),
-    # Templates leave earlier turns' reasoning out on purpose, so it is never a reason to refuse.
+    # Templates drop earlier turns' reasoning on purpose, so a conversation is never refused for having it.
     Feature(
         "reasoning",
         Conversation([USER_QUESTION, make_message("assistant", CONTENT, reasoning_content=REASONING)]),

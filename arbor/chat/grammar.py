@@ -1,4 +1,4 @@
-"""What a request demands of a reply, and the grammar that holds a sample to it."""
+"""What a request demands of a reply, and the grammar that makes sampling meet those demands."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,12 +18,12 @@ _LINE_BREAKS = r"\n{1,2}"
 @dataclass(frozen=True)
 class ReplyRules:
     tool_choice: Literal["none", "auto", "required"] = "none"
-    # The tools that may be called. None for all.
+    # The names of the tools that may be called, or None if all may.
     only: frozenset[str] | None = None
-    # The tools whose arguments must fit their schemas, even in a call that is not forced.
+    # The names of the tools whose arguments must fit their schemas, even in a call that is not forced.
     strict: frozenset[str] = frozenset()
     parallel_calls: bool = True
-    # What the content must fit, as JSON.
+    # The JSON schema that the reply's content must fit.
     schema: Schema | None = None
 
     def callable_tools(self, conversation: Conversation) -> list[Tool]:
@@ -36,14 +36,14 @@ class ReplyRules:
 
 
 def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[int], chat: Chat) -> str | None:
-    """None if the reply is free."""
+    """The Lark grammar that enforces the rules on a reply, or None if the reply is unconstrained."""
     tools = rules.callable_tools(conversation)
     if rules.allows_free_text and not (tools and (rules.strict or rules.only is not None)):
         return None
     try:
         return _ReplyGrammar(rules, conversation, chat).text(chat.end_of(prompt))
     except (InvalidInput, LookupError, TypeError, AttributeError, RecursionError) as error:
-        # SDKs mark tools as strict unasked, so that alone is never a reason to refuse a request.
+        # SDKs mark tools as strict by default, so a strict tool alone never gets a request refused.
         if rules.allows_free_text and rules.only is None:
             return None
         if isinstance(error, InvalidInput):
@@ -67,7 +67,7 @@ class _ReplyGrammar:
             return ""
         lark = self._lark
         line_breaks = f"{regex_terminal(_LINE_BREAKS)}?"
-        # Reasoning that nobody asked for could use up the `max_tokens` of a short answer in JSON.
+        # Reasoning is barred unless tools or the request call for it, since it could use up `max_tokens`.
         if not (self._tools or self._conversation.template_options.get("enable_thinking")):
             return lark.literal(marks.ending) if marks.is_opened_by(prompt) else ""
         if marks.is_closed_by(prompt):
@@ -76,6 +76,7 @@ class _ReplyGrammar:
         return rest if marks.is_opened_by(prompt) else f"({lark.literal(marks.opening)} {rest})?"
 
     def _answers(self) -> list[str]:
+        """An expression for each kind of answer that may follow the reasoning, including its end token."""
         lark, rules, layout, calls = self._lark, self._rules, self._layout, self._layout.calls
         answers = []
         opening = lark.literal(layout.content_opening)
@@ -94,7 +95,7 @@ class _ReplyGrammar:
         ]
 
     def _calls(self, layout: CallLayout) -> str:
-        """From the first name on."""
+        """An expression for a reply's tool calls, from the first tool's name to the end token."""
         lark = self._lark
         call = lark.rule(either(self._call(tool, layout) for tool in self._tools))
         more = f"({lark.with_any_id(layout.between)} {call})*" if layout.between else ""

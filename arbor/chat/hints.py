@@ -1,4 +1,4 @@
-"""Putting a hint into the prompts of a rollout's turns."""
+"""Putting a hint, which only the teacher model sees, into the prompts of a rollout's turns."""
 
 from dataclasses import replace
 
@@ -15,12 +15,12 @@ _GAP = "\n\n"
 
 
 def hinted_turns(chat: Chat, samples: list[SampledTurn], hint: str) -> list[Turn]:
-    """The hint follows the user's last message or, in a prompt without one, comes first.
+    """Return the turns with the hint after the user's last message, or first in a prompt without a user.
 
-    A turn that goes on with an earlier one's conversation has it where that one does. They then share
-    their prefixes for the teacher as they do for the student.
+    A turn that continues an earlier turn's conversation gets the hint in the same message as that turn. The
+    turns then share their prefixes for the teacher, as they do for the student.
     """
-    # For each place that the hint has had, the messages up to and including the one that it followed.
+    # For each message that has been given the hint, the conversation up to and including that message.
     beginnings: list[list[Message]] = []
     turns = []
     for sample in samples:
@@ -39,7 +39,7 @@ def hinted_turns(chat: Chat, samples: list[SampledTurn], hint: str) -> list[Turn
 
 
 def _place_in(conversation: Conversation, beginnings: list[list[Message]]) -> int | None:
-    """The index of the message that the hint follows. A new place is added to `beginnings`."""
+    """The index of the message that gets the hint. A newly chosen message is recorded in `beginnings`."""
     messages = conversation.messages
     for beginning in beginnings:
         if messages[: len(beginning)] == beginning:

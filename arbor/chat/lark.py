@@ -13,10 +13,10 @@ from arbor.chat.vocabulary import Vocabulary
 from arbor.errors import InvalidInput
 
 _ANY = "(?s:.*)"
-# With free whitespace, a weak model can fill its whole budget with it.
+# JSON gets fixed spacing, because a weak model can spend all its tokens on whitespace that is left free.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance reads the longest literal that it can, and never goes back. A call that begins like a JSON
-# answer must therefore be cut where that answer's own literals are.
+# Splits a literal after `{` and after the first key, where llguidance splits the literals of a JSON answer.
+# It takes the longest literal and never backtracks, so a call that begins like an answer must split alike.
 _JSON_KEY = re.compile(r'(\{)("\w+")')
 
 
@@ -25,25 +25,25 @@ def either(alternatives: Iterable[str]) -> str:
 
 
 def regex_terminal(pattern: str) -> str:
-    """Within slashes, so each slash and line break that is not yet escaped must be."""
+    """Write a regular expression between Lark's slashes, escaping its slashes and line breaks."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
     return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
 
 
 def can_enforce(pattern: str) -> bool:
-    """Not one that looks ahead or behind, for example."""
+    """Whether llguidance supports a JSON schema's `pattern`. It has no lookahead, for example."""
     return not _problem_with(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}")
 
 
 class Lark:
-    """Its methods return expressions, and keep the definitions that those need."""
+    """Builds a grammar. The methods return Lark expressions, and collect the definitions that are used."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._names: dict[str, str] = {}
 
     def grammar(self, start: str) -> str:
-        """Refuses what llguidance cannot enforce."""
+        """Return the grammar with this start rule. Raises InvalidInput if llguidance cannot enforce it."""
         definitions = [f"{name}: {body}" for body, name in self._names.items()]
         grammar = "\n".join([f"start: {start}", *definitions])
         if problem := _problem_with(grammar):
@@ -54,7 +54,7 @@ class Lark:
         return self._names.setdefault(body, f"rule{len(self._names)}")
 
     def literal(self, text: str) -> str:
-        """Text does not match a special token that is spelled the same, so those go by id."""
+        """An expression for exactly `text`. Special tokens go by id, as quoted text cannot match them."""
         parts: list[str] = []
         for piece in self._vocabulary.split_at_tags(text):
             if isinstance(piece, int):
@@ -64,7 +64,7 @@ class Lark:
         return " ".join(parts) or '""'
 
     def with_any_id(self, text: str) -> str:
-        """A literal in which the model makes up any call's id."""
+        """Like `literal`, but where the text has the probe's call id, the model may write any id."""
         any_id = regex_terminal(f"[a-zA-Z0-9]{{{len(CALL_ID)}}}")
         return f" {any_id} ".join(map(self.literal, text.split(CALL_ID)))
 
@@ -73,18 +73,22 @@ class Lark:
         return self._terminal(self._text(mark, patterns=()))
 
     def text_until(self, closing: str, patterns: Iterable[str] = ()) -> str:
-        """Such text and then `closing`, as one terminal, or the text would run on into it."""
+        """An expression for text that matches all the `patterns`, followed by `closing`.
+
+        The text and the closing are one terminal, since a terminal for the text alone would consume the
+        closing.
+        """
         first = next(iter(self._vocabulary.split_at_tags(closing)), "")
         head = first if isinstance(first, str) else ""  # A terminal cannot hold a special token.
         terminal = self._terminal(f"({self._text(closing, patterns)}) {_quoted(head)}")
         return f"{terminal} {self.literal(closing.removeprefix(head))}"
 
     def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
-        """With `lenient`, keywords that cannot be enforced are passed over instead of refused."""
+        """An expression for JSON that fits the schema. With `lenient`, unsupported keywords are ignored."""
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _COMPACT | {'lenient': lenient}})}")
 
     def _text(self, without: str, patterns: Iterable[str]) -> str:
-        # Replies are parsed as text, so a special token must not be spelled out either.
+        # Replies are parsed as text, so a mark is barred even when it is spelled out in ordinary tokens.
         markers = re.findall(r"<[^<>\n]*>|[^<\s]+|<", without)[:1]
         barred = [f"~({regex_terminal(_ANY)} {_quoted(marker)} {regex_terminal(_ANY)})" for marker in markers]
         return " & ".join([*map(regex_terminal, [_ANY, *patterns]), *barred])
@@ -99,6 +103,6 @@ def _quoted(text: str) -> str:
 
 @lru_cache(maxsize=256)
 def _problem_with(grammar: str) -> str:
-    """llguidance's error, without the lines that quote the grammar."""
+    """llguidance's error for a grammar, without the lines that quote the grammar. Empty if it is valid."""
     error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar))
     return re.sub(r"^at \d+\(\d+\): ", "", " ".join(re.split(r"\n\s*\d+ \|", error)[0].split()))

@@ -1,10 +1,10 @@
-"""How a chat template lays a reply out. Replies are read, written and held to a grammar by this."""
+"""How a chat template lays a reply out. The parser, the writer and the grammar all follow this layout."""
 
 import re
 from dataclasses import dataclass
 from itertools import takewhile
 
-# Such as <think> or [TOOL_CALLS].
+# The pattern of a template's tag, such as <think> or [TOOL_CALLS].
 TAG = r"<[^<>\s]*>|\[/?[A-Z_]+\]"
 
 
@@ -35,14 +35,14 @@ class ReasoningLayout:
 
 @dataclass(frozen=True)
 class KeyedArguments:
-    """Arguments that are written one by one, as in XML or Python, and not as one JSON object."""
+    """The layout of arguments that are written one by one, as in XML or Python, not as one JSON object."""
 
     before_first: str
     between: str
-    # From the key to its value, and after the value.
+    # The text between a key and its value, and the text after the value, for strings and for other types.
     around_string: tuple[str, str]
     around_other: tuple[str, str]
-    # Whether strings have backslash escapes.
+    # Whether the template writes string arguments with backslash escapes, such as \n for a line break.
     escapes: bool
 
 
@@ -50,18 +50,19 @@ class KeyedArguments:
 class CallLayout:
     """A reply's calls are `opening` NAME `after_name` ARGUMENTS, then `between` NAME ..., `ending`.
 
-    Where a template repeats the name or writes the call's id, these texts have the probe's words for them.
+    Where a template repeats the tool's name or writes the call's id, these texts have the placeholders
+    `features.NAME` and `features.CALL_ID`.
     """
 
     opening: str
     after_name: str
-    # None for one JSON object.
+    # The layout of the arguments, or None if they are one JSON object.
     keyed: KeyedArguments | None
-    # None if the template writes only one call.
+    # The text from one call's arguments to the next call's name, or None if a reply has at most one call.
     between: str | None
     ending: str
     end_token: int
-    # What content stands between when it leads up to calls.
+    # The texts before and after content that precedes tool calls.
     around_content: tuple[str, str] = ("", "")
 
 
@@ -73,9 +74,9 @@ class ReplyLayout:
     content_opening: str = ""
     content_ending: str = ""
     reasoning: ReasoningLayout | None = None
-    # None if the template has no calls, or writes them in a way that is not understood here.
+    # The layout of tool calls, or None if the template has no calls or probing cannot make sense of them.
     calls: CallLayout | None = None
-    # What ends a reply that another message follows, if that differs.
+    # The token that ends a reply when another message follows it, if that token is not `end_token`.
     earlier_end_token: int | None = None
 
     @property
@@ -85,7 +86,7 @@ class ReplyLayout:
 
 
 def common_part(first: str, second: str, backwards: bool = False) -> str:
-    """Their common beginning or end. A tag is compared as a whole, since two may begin or end alike."""
+    """The common beginning or end of two texts. Tags are compared whole, since two tags may begin alike."""
     step = -1 if backwards else 1
     atoms = (re.findall(f"(?s){TAG}|.", text)[::step] for text in (first, second))
     shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*atoms, strict=False))]

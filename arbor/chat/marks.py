@@ -1,4 +1,4 @@
-"""Patterns for a template's marks, as models really write them."""
+"""Regular expressions for a template's marks, such as <tool_call>, that allow for how models vary them."""
 
 import re
 
@@ -7,18 +7,18 @@ import regex
 from arbor.chat.features import CALL_ID, NAME
 from arbor.chat.layout import TAG, CallLayout
 
-# Bounded and never given back, so that a reply of endless spaces is read in linear time.
+# Optional whitespace. It is bounded and possessive, so that a reply of endless spaces is read in linear time.
 GAP = r"\s{0,32}+"
 NEVER = "(?!)"
 _WORD = r"""[^\s<>"'(){}\[\]]{1,256}"""
 _NAME = f"(?P<name>{_WORD})"
 
-# gpt-oss's template has one way to begin a call or content, and the model's format, Harmony, allows several.
+# gpt-oss's format, Harmony, allows several ways to begin a call or content, and its template shows only one.
 _CHANNEL, _RECIPIENT = rf"<\|channel\|>\w{{1,32}}+{GAP}", rf"to=functions\.{_NAME}{GAP}"
 _FORMAT = rf"(?:<\|constrain\|>{GAP})?\w{{0,32}}+{GAP}<\|message\|>"
 HARMONY_CALL = f"(?:{_CHANNEL}{_RECIPIENT}|{_RECIPIENT}{_CHANNEL}){_FORMAT}"
 HARMONY_CONTENT = rf"<\|channel\|>(?:final|commentary){GAP}{_FORMAT}"
-# Llama 3 may put this before a call.
+# Llama 3 may write this tag before a tool call, though its template does not show the tag.
 PYTHON_TAG = r"(?:<\|python_tag\|>)?"
 
 
@@ -27,7 +27,7 @@ def is_harmony(calls: CallLayout) -> bool:
 
 
 def loose_pattern(text: str) -> str:
-    """A pattern for this text with any spacing inside it, and none around it."""
+    """A pattern that matches `text` with any spacing between its words, and no spacing around it."""
     return GAP.join(map(_atom, re.findall(rf"(?:{TAG}){CALL_ID}|{TAG}|{NAME}|\w+|\S", text)))
 
 
@@ -39,9 +39,10 @@ def _atom(text: str) -> str:
 
 
 def opening_pattern(mark: str) -> str:
-    """Beside a text, only the template's own line break is no part of it."""
+    """A pattern for the mark before a text. It takes only the template's own line break from the text."""
     return loose_pattern(mark) + (r"\n?" if mark.endswith("\n") else "")
 
 
 def closing_pattern(mark: str) -> str:
+    """A pattern for the mark after a text. It takes only the template's own line break from the text."""
     return (r"\n?" if mark.startswith("\n") else "") + loose_pattern(mark)

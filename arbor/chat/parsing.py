@@ -13,41 +13,40 @@ from arbor.chat.conversation import ParsedToolCall, Tool
 from arbor.chat.layout import ReplyLayout
 from arbor.chat.marks import GAP, HARMONY_CONTENT, NEVER, closing_pattern, is_harmony, loose_pattern
 
-# "start" is where reasoning or content may open, and "opened" is just after reasoning has.
+# Where in a reply the parser is. At "start" reasoning or content may open. At "opened" reasoning just has.
 Part = Literal["start", "opened", "reasoning", "content"]
-# These parts have no text of their own, and give way to another where none of their marks stands.
+# The parts "start" and "opened" hold no text. Where no mark follows, they turn into the parts given here.
 _GIVES_WAY_TO: dict[Part, Part] = {"start": "content", "opened": "reasoning"}
 
 
 @dataclass
 class Reply:
-    """A whole reply, or the next piece of one."""
+    """A whole reply, or the next piece of a streamed reply."""
 
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ParsedToolCall] = field(default_factory=list)
 
     def after(self, shown: "Reply") -> "Reply":
+        """The rest of this reply, once a stream has sent `shown`."""
         return Reply(
             self.content[len(shown.content) :], self.reasoning[len(shown.reasoning) :], self.tool_calls
         )
 
 
 class PartEndings:
-    """For each part of a reply, a pattern for what ends it. A group's name says what comes next."""
+    """For each part of a reply, a pattern for the marks that end it. A match's group names the next part."""
 
     def __init__(self, layout: ReplyLayout) -> None:
         reasoning, calls = layout.reasoning, layout.calls
         self.calls = call_reader(calls) if calls else None
         lead_opening, lead_ending = calls.around_content if calls else ("", "")
-        openings = "|".join(
-            filter(None, map(_content_opening_pattern, [layout.content_opening, lead_opening]))
-        )
+        openings = "|".join(_content_opening(text) for text in (layout.content_opening, lead_opening) if text)
         if calls and is_harmony(calls):
             openings = HARMONY_CONTENT
-        ending = (
-            closing_pattern(layout.content_ending) if layout.content_ending.strip() else layout.content_ending
-        )
+        ending = layout.content_ending
+        if ending.strip():
+            ending = closing_pattern(ending)
         marks: dict[Part, dict[str, str]] = {
             "start": {"content": openings},
             "opened": {"reasoning": r"\n"},
@@ -66,20 +65,20 @@ class PartEndings:
 
 class ReplyParser:
     def __init__(self, endings: PartEndings, part: Part, tools: list[Tool]) -> None:
-        """`part` is where the prompt has left off. Without tools, a call is content."""
+        """The reply begins in `part`. Without `tools`, text that looks like a call is read as content."""
         self._endings, self._part, self._tools = endings, part, tools
         self._patterns = endings.with_calls if tools else endings.without_calls
         self._held = ""
 
     def feed(self, text: str) -> Reply:
-        """Gives what is certain. From a call on the rest waits, since the call may prove malformed."""
+        """Return the piece that later text cannot change. A tool call waits, as it may prove malformed."""
         piece = Reply()
         self._held += text
         self._advance(piece, more_follows=True)
         return piece
 
     def finish(self, text: str, has_ended: bool) -> Reply:
-        """Gives the rest. `has_ended` is false for a reply that was cut off."""
+        """Return the rest of the reply. `has_ended` is false for a reply that was cut off."""
         piece = Reply()
         self._held += text
         self._advance(piece, more_follows=False)
@@ -96,6 +95,7 @@ class ReplyParser:
         return piece
 
     def _advance(self, piece: Reply, more_follows: bool) -> None:
+        """Move held-back text into `piece`, up to a tool call or a mark that may be incomplete."""
         while self._held:
             pattern, held = self._patterns[self._part], self._held
             find = pattern.match if self._part in _GIVES_WAY_TO else pattern.search
@@ -108,7 +108,7 @@ class ReplyParser:
                 piece.reasoning += held[:certain]
             else:
                 piece.content += held[:certain]
-            # A mark at the very end may be unfinished, or go on.
+            # A mark at the very end of the text may be incomplete, so it waits for more text, as a call does.
             if not found or found.groupdict().get("calls") or (more_follows and found.end() == len(held)):
                 self._held = held[certain:]
                 return
@@ -127,8 +127,8 @@ class ReplyParser:
         return calls
 
 
-def _content_opening_pattern(text: str) -> str:
-    """The template's own spacing is part of a mark, and may be missing."""
+def _content_opening(text: str) -> str:
+    """A pattern for the mark that opens content. The template's space before the mark may be missing."""
     if not text.strip():
         return regex.escape(text)
     return (r"\s?" if text[0].isspace() else "") + loose_pattern(text)

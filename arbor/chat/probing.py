@@ -30,7 +30,7 @@ _ANSWER = make_message("assistant", CONTENT)
 _CALL = make_message("assistant", tool_calls=[probe_call({})])
 _NEXT_QUESTION = make_message("user", FOLLOW_UP)
 _NUMBERS = {_KEY: _NUMBER, _OTHER_KEY: _OTHER_NUMBER}
-# Some templates never write reasoning, and only cut it out of a reply's content by one of these endings.
+# The usual marks of reasoning, for templates that never write reasoning and only strip it from content.
 _CUSTOMARY_REASONING = (
     ReasoningLayout("<think>\n", "\n</think>\n\n"),
     ReasoningLayout("<|channel>thought\n", "\n<channel|>"),
@@ -39,12 +39,12 @@ _CUSTOMARY_REASONING = (
 
 class Probe:
     def __init__(self, template: Template, vocabulary: Vocabulary, configured_ends: list[int]) -> None:
-        """The first of `configured_ends` ends a reply if the template has no token for that."""
+        """The first of `configured_ends` is the end token if the template writes none after a reply."""
         self._template, self._vocabulary, self._configured_ends = template, vocabulary, configured_ends
 
     def layout(self) -> ReplyLayout:
         layout = ReplyLayout(self._configured_ends[0])
-        # What a template refuses to write, or writes in another shape, is left out of its layout.
+        # If the template refuses a probe or answers in an unknown shape, the layout found so far is used.
         with suppress(InvalidInput, ValueError):
             layout = self._content_layout()
             layout = replace(layout, calls=self._call_layout(layout))
@@ -52,7 +52,7 @@ class Probe:
         return layout
 
     def text_after_reasoning(self, reply: Message, reasoning: ReasoningLayout | None) -> str:
-        """What the template writes for this reply after its reasoning."""
+        """The text that the template writes for `reply`, without the block of reasoning."""
         text = self._reply(reply | {"reasoning_content": REASONING})
         before, ending, after = text.partition(reasoning.ending_mark) if reasoning else (text, "", "")
         return after.lstrip("\n") if ending and (REASONING in before or not before.strip()) else text
@@ -61,13 +61,13 @@ class Probe:
         return self._reply(_ANSWER).partition(CONTENT)[2]
 
     def marks_of_a_prompt(self, bos: str) -> tuple[str, str]:
-        """The tag that a prompt begins with after any BOS, and the tags that end its question.
+        """Return the tag that begins a prompt after any BOS, and the tags that follow the user's question.
 
         Either is empty if the template has only ordinary text there.
         """
         before, _, after = self._template.render(Conversation([USER_QUESTION]), True).partition(QUESTION)
         opening = re.match(TAG, before.removeprefix(bos).lstrip())
-        # What follows these marks differs with the template's options, such as `enable_thinking`.
+        # Only tags that also precede a finished reply are kept, since the rest vary with `enable_thinking`.
         with suppress(InvalidInput):
             after = common_part(after, self._render([_ANSWER, _NEXT_QUESTION]))
         return opening[0] if opening else "", after.strip() if re.search(TAG, after) else ""
@@ -76,7 +76,7 @@ class Probe:
         before, last = self._reply(_ANSWER).split(CONTENT)
         reasoning, opening = self._reasoning_layout(before)
         earlier = self._until_next(_ANSWER, _NEXT_QUESTION).partition(CONTENT)[2]
-        # A tag that also ends reasoning ends a part of the reply, and not the turn.
+        # A tag that also ends reasoning ends only a part of the reply, so it cannot be the end token.
         inner = self._vocabulary.tags_in(reasoning.ending) if reasoning else []
         in_both, when_last, when_earlier = (
             [tag for tag in self._vocabulary.tags_in(text) if tag not in inner]
@@ -90,15 +90,15 @@ class Probe:
         return layout
 
     def _reasoning_layout(self, before_content: str) -> tuple[ReasoningLayout | None, str]:
-        """Also gives what opens content: the text before it, but for any empty block of reasoning."""
+        """Return the layout of reasoning, and the text that opens content after any empty reasoning."""
         reasoning = next((each for each in _CUSTOMARY_REASONING if self._mentions(each)), None)
-        # Some templates keep reasoning only beside a call.
+        # Some templates write reasoning only beside a tool call, so both kinds of reply are tried.
         for answer in (_ANSWER, _CALL):
             with suppress(InvalidInput, ValueError, IndexError):
                 text = self._render([answer | {"reasoning_content": REASONING}])
                 before, after = text.split(REASONING)
                 opening = before.removeprefix(self._render([], add_generation_prompt=True))
-                if opening == before or not opening.strip():  # The prompt has opened it.
+                if opening == before or not opening.strip():  # The prompt has opened the reasoning.
                     opening = re.findall(rf"(?:{TAG})[^<\[]*$", before)[0]
                 if answer is _ANSWER:
                     ending = after.partition(CONTENT)[0]
@@ -137,16 +137,18 @@ class Probe:
         return CallLayout(opening.lstrip("\n"), after_name, keyed, between, ending, end)
 
     def _end_of_calls(self, layout: ReplyLayout, last: str) -> int:
+        """The token that ends a reply with tool calls. `last` is the text after the tool's name in a call."""
         tags = self._vocabulary.tags_in(last)
         if known := [tag for tag in tags if tag in (layout.end_token, *self._configured_ends)]:
             return known[0]
         if layout.end_token in self._vocabulary.tags_in(self.ending_of_content()):
             return tags[-1] if tags else layout.end_token
-        # This template leaves it to the next message to end a turn.
+        # The template ends a turn only when the next message begins, so the token is looked for there.
         following = self._until_next(_CALL, TOOL_RESULT).partition(NAME)[2].removeprefix(last)
         return next(iter(self._vocabulary.tags_in(following)), layout.end_token)
 
     def _keyed_arguments(self, two_numbers: str) -> KeyedArguments:
+        """Read the layout of arguments off `two_numbers`, the template's text for two numeric arguments."""
         words = f"{_KEY}|{_OTHER_KEY}|{_NUMBER}|{_OTHER_NUMBER}|{_STRING}"
         before_first, before_other, to_next_key, _, after_other = re.split(words, two_numbers)
         between = to_next_key.removeprefix(after_other)
@@ -170,21 +172,23 @@ class Probe:
         return before if end else text.rstrip()
 
     def _calls(self, *arguments: dict[str, Any]) -> str:
+        """The template's text for a reply that has one tool call for each dict of arguments."""
         return self._reply(make_message("assistant", tool_calls=list(map(probe_call, arguments))))
 
     def _reply(self, reply: Message) -> str:
-        """From where it departs from the prompt."""
+        """The template's text for a reply, from the point at which it differs from the prompt."""
         text = self._render([reply])
         prompt = self._render([], add_generation_prompt=True, with_tools="tool_calls" in reply)
         return text.removeprefix(common_part(text, prompt))
 
     def _until_next(self, reply: Message, following: Message) -> str:
+        """The template's text from the question up to the content of the message that follows `reply`."""
         return re.split(f"{FOLLOW_UP}|{RESULT}", self._render([reply, following]))[0]
 
     def _render(
         self, messages: list[Message], add_generation_prompt: bool = False, with_tools: bool = False
     ) -> str:
-        """What follows the question."""
+        """Render a question followed by `messages`, and return the text after the question."""
         tools = TOOLS if with_tools or any("tool_calls" in each for each in messages) else []
         conversation = Conversation([USER_QUESTION, *messages], tools, {"enable_thinking": True})
         return self._template.render(conversation, add_generation_prompt).rpartition(QUESTION)[2]

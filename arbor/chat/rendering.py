@@ -1,4 +1,4 @@
-"""Having a chat template write a conversation, with nothing left out in silence."""
+"""Rendering a conversation with a chat template, and refusing what the template would silently drop."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -38,7 +38,7 @@ class Template:
 
     @cached_property
     def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
-        """The rewrites that this template needs, and the features that it lacks even so."""
+        """The rewrites of conversations that the template needs, and the features that it still lacks."""
         rewrites: list[Rewrite] = []
         lacking = []
         for feature in FEATURES:
@@ -51,10 +51,12 @@ class Template:
         return rewrites, lacking
 
     def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
+        """Whether the template writes the feature's example in full, once the rewrites are applied."""
         example = feature.example
         with suppress(InvalidInput):
             text = self._apply(example, rewrites, add_generation_prompt=False)
-            if example.messages[-1]["role"] == "tool":  # The conversation must be able to go on from there.
+            # The template must also accept messages after a tool's result.
+            if example.messages[-1]["role"] == "tool":
                 later = [make_message("assistant", FOLLOW_UP), make_message("user", FOLLOW_UP)]
                 self._apply(
                     replace(example, messages=example.messages + later), rewrites, add_generation_prompt=True
@@ -80,5 +82,5 @@ class Template:
                     **conversation.template_options,
                 )
             )
-        except Exception as error:  # A template is a program, and can fail in any way.
+        except Exception as error:  # A template is a program, and can raise any error.
             raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None

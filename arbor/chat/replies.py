@@ -14,12 +14,14 @@ from arbor.chat.stops import StopStrings
 
 @dataclass(frozen=True)
 class ReplyFormat:
+    """All that is needed to turn the tokens sampled for one prompt into a `Reply`."""
+
     chat: Chat
     prompt: list[int]
     stop: tuple[str, ...] = ()
-    # None if the prompt is plain text, which the reply continues.
+    # The conversation that the prompt was rendered from, or None if the prompt is plain text.
     conversation: Conversation | None = None
-    # Those that may be called.
+    # The tools that the reply may call.
     tools: list[Tool] = field(default_factory=list)
     max_tool_calls: int | None = None
 
@@ -32,7 +34,7 @@ class ReplyFormat:
         )
 
     def text(self, tokens: list[int]) -> str:
-        """Before it is cut at a stop string, and parsed."""
+        """The raw text of the tokens, before it is cut at a stop string and parsed."""
         return ReplyStream(self).decode(tokens, final=True)
 
     def stop_string_in(self, tokens: list[int]) -> str | None:
@@ -40,7 +42,7 @@ class ReplyFormat:
         return found[1] if found else None
 
     def tokens_until_stop(self, tokens: list[int]) -> int:
-        """How many of them it takes to complete the first stop string. They must hold one."""
+        """The number of tokens that it takes to complete the first stop string, which `tokens` must hold."""
         if not self.stop_string_in(tokens[:-1]):
             return len(tokens)
         return bisect_left(
@@ -57,7 +59,7 @@ class ReplyFormat:
 
 
 class ReplyStream:
-    """Gives the part of a growing reply that is certain: always a prefix of what `read` gives in the end."""
+    """Reads a reply as its tokens arrive. Its output is always a prefix of what `ReplyFormat.read` gives."""
 
     def __init__(self, format: ReplyFormat) -> None:
         chat, conversation = format.chat, format.conversation
@@ -70,7 +72,7 @@ class ReplyStream:
             self._hidden = chat.hidden_in_replies
         self._begins_a_text = bool(conversation and not conversation.prefilled)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # The text so far, and how much of it is parsed. The rest could still turn out to begin a stop string.
+        # The parser has had the first `_parsed` characters of `_text`. The rest may begin a stop string.
         self._text, self._parsed = "", 0
 
     def feed(self, tokens: list[int]) -> Reply:

@@ -18,7 +18,7 @@ def parameters_of(tool: Tool) -> Schema:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The branches of a schema, with references followed and at most one type each."""
+    """The branches of a schema, each with at most one type. References are looked up in `root`."""
     if not isinstance(schema, dict):
         return [{}]
     for key in ("$ref", "anyOf", "oneOf", "allOf", "type"):
@@ -41,7 +41,7 @@ def choices_of(schema: Schema) -> list[Any] | None:
 
 
 def standing_alone(part: Schema, root: Schema) -> Schema:
-    """A part of a schema, with the whole inside it for its references to point into."""
+    """Make a part of a schema self-contained, by embedding the `root` that its references point into."""
     if '"$ref"' not in json.dumps(part):
         return part
     whole = part | {"$defs": {"root": root}}
@@ -49,7 +49,7 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
 
 
 def with_keyword_changed(schema: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
-    """Changes a keyword's text wherever it occurs. None removes the keyword."""
+    """Copy a schema with `change` applied to every value of `keyword`. A result of None drops the keyword."""
     if isinstance(schema, list):
         return [with_keyword_changed(each, keyword, change) for each in schema]
     if not isinstance(schema, dict):
@@ -63,7 +63,7 @@ def with_keyword_changed(schema: Any, keyword: str, change: Callable[[str], str 
 
 
 def argument_types(name: str, tools: list[Tool]) -> dict[str, set[str]]:
-    """The JSON types that each argument of this tool may have. An integer counts as a number."""
+    """The JSON types that each argument of the named tool may have. An integer counts as a number."""
     with suppress(LookupError, TypeError, AttributeError, RecursionError, StopIteration):
         root = parameters_of(next(tool for tool in tools if tool["function"]["name"] == name))
         return {

@@ -9,13 +9,13 @@ from arbor.chat.parsing import Part
 @dataclass(frozen=True)
 class StopStrings:
     strings: tuple[str, ...] = ()
-    # None if the reply cannot have reasoning.
+    # The marks around reasoning, or None if the reply cannot have reasoning.
     reasoning: ReasoningLayout | None = None
-    # Where the prompt has left off.
+    # The part of the reply, such as reasoning or content, in which the model starts.
     part: Part = "content"
 
     def first_in(self, text: str) -> tuple[int, str] | None:
-        """The place and the string at which a reply with this text stops."""
+        """The index and the stop string at which a reply with this text stops, if it stops."""
         answer_start, found = self._start_of_answer(text), []
         for string in self.strings:
             # A stop string that holds the closing mark of reasoning is meant to match before the answer.

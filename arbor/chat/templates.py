@@ -12,7 +12,7 @@ from arbor.errors import Forbidden, InvalidInput
 
 
 def template_text(option: str, only_by_name: bool) -> str:
-    """The option is Jinja, or the name of a template that trl ships."""
+    """The Jinja text for the option `chat_template`, which is Jinja or the name of a template in trl."""
     if "{{" in option:
         if only_by_name:
             raise Forbidden(
@@ -32,7 +32,7 @@ def template_text(option: str, only_by_name: bool) -> str:
 
 
 def require_usable_template(chat: Chat) -> None:
-    """A model that has to spell the end of its turn out as text would never be stopped there."""
+    """Refuse a template that ends a turn with a tag that is no token, as sampling would not stop there."""
     chat.prompt_text(Conversation([USER_QUESTION]))
     ending = chat.probe.ending_of_content()
     if re.search(r"<\S+>", ending) and not chat.vocabulary.tags_in(ending):

@@ -20,9 +20,9 @@ JSON_TYPES = {
 
 
 def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
-    """The value that begins here, and where it ends. Raises ValueError.
+    """Return the value that begins at `start`, and the index at which it ends. Raises ValueError.
 
-    Templates write JSON, Python, or a mixture. Some leave keys bare, and have a tag as their `quote`.
+    Templates write JSON, Python, or a mixture. Some leave keys bare, and quote strings with the tag `quote`.
     """
     tagged = "{0}(?P<tagged>.*?){0}|".format(re.escape(quote)) if quote else ""
     lexeme = re.compile(
@@ -48,13 +48,17 @@ def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
 
 
 def read_json(text: str, start: int) -> tuple[Any, int]:
-    """As `read_value`, for a template that writes JSON alone."""
+    """Return the strict JSON value that begins at `start`, and the index at which it ends."""
     value, end = json.JSONDecoder().raw_decode(text, start)
     return _require_encodable(value), end
 
 
 def as_declared_type(text: Any, types: set[str], quoted: bool) -> Any:
-    """What an argument stands for, if it was read as text. Without `types`, its schema allows any."""
+    """Convert an argument that was read as text, such as "5", to one of the `types` of its schema.
+
+    Empty `types` allow any type. `quoted` says that the model marked the text as a string, so it stays a
+    string wherever the schema allows one.
+    """
     if not isinstance(text, str) or types == {"string"} or (quoted and (not types or "string" in types)):
         return text
     with suppress(ValueError, RecursionError):
@@ -73,6 +77,6 @@ def _python_string(literal: str) -> str:
 
 
 def _require_encodable(value: Any) -> Any:
-    """Python reads what a reply cannot carry, such as 1e999 or half of a surrogate pair."""
+    """Raise ValueError for a value that a JSON response cannot carry, such as 1e999 or a lone surrogate."""
     json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     return value

@@ -1,4 +1,4 @@
-"""Between text and token ids."""
+"""Converting between text and token ids."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-# Enough of a text to decide how what follows it is tokenised.
+# This many characters at the end of a text are enough to decide how the following text is tokenised.
 _CONTEXT_CHARACTERS = 64
 
 
@@ -23,7 +23,7 @@ class Vocabulary:
         self.bytes_of = cache(self._bytes_of)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Tokenising megabytes takes a minute, so stop once there are twice as many tokens as fit."""
+        """Tokenise a text, but stop beyond twice the context length, since megabytes would take a minute."""
         size = 16 * self.context_length
         while True:
             tokens = self._tokenizer.encode(text[:size], add_special_tokens=add_special_tokens, verbose=False)
@@ -32,8 +32,8 @@ class Vocabulary:
             size *= 2
 
     def encode_after(self, before: str, text: str) -> list[int]:
-        """By itself, a text would get a space in front from a SentencePiece-style tokenizer."""
-        # If a token would span the two texts, a character that joins no other stands in for the first.
+        """Tokenise `text` as it follows `before`. Alone, it would get a leading space from SentencePiece."""
+        # If a token would span both texts, NUL replaces `before`, because NUL merges with no character.
         for context in (before[-_CONTEXT_CHARACTERS:], "\0"):
             known, tokens = self.encode(context), self.encode(context + text)
             if tokens[: len(known)] == known:
@@ -47,18 +47,19 @@ class Vocabulary:
         return tokens
 
     def text(self, tokens: Iterable[int]) -> str:
-        """Just what these tokens add to a text, with special tokens and any space in front."""
+        """The exact text that the tokens add to a longer text, with special tokens and any leading space."""
         return b"".join(map(self.bytes_of, map(int, tokens))).decode(errors="replace")
 
     def has_prefix_space(self, token: int) -> bool:
-        """Whether its space is no part of a text that begins with it, as in SentencePiece."""
+        """Whether the token's leading space is dropped at the start of a text, as in SentencePiece."""
         return self.bytes_of(token).startswith(b" ") and not self._decode([token]).startswith(" ")
 
     def _bytes_of(self, token: int) -> bytes:
+        # The token is decoded after a letter, since a decoder may drop the space that begins a text.
         text = self._decode([self._letter, token]).removeprefix(self._decode([self._letter]))
         if "\ufffd" not in text:
             return text.encode()
-        # Part of a character, as SentencePiece or byte-level BPE spells it.
+        # The token is only part of a character, so its bytes are read from its spelling in the vocabulary.
         piece = self._tokenizer.convert_ids_to_tokens(token)
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
@@ -72,7 +73,7 @@ class Vocabulary:
         return self.encode("a")[-1]
 
     def split_at_tags(self, text: str) -> list[str | int]:
-        """Stretches of text, and the ids of the tags between them that are tokens of their own."""
+        """Split a text into plain strings and the ids of the tags, such as <think>, that are tokens."""
         tags = sorted((tag for tag in self._tags if tag in text), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
         return [self._tags.get(piece, piece) for piece in pieces if piece]
@@ -87,7 +88,7 @@ class Vocabulary:
 
     @cached_property
     def _tags(self) -> dict[str, int]:
-        """What llguidance takes as special tokens, which includes added tags such as <think>."""
+        """The id of each token that llguidance treats as special, including added tags such as <think>."""
         return {
             token.content: number
             for number, token in self._tokenizer.added_tokens_decoder.items()

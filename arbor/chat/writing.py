@@ -1,4 +1,4 @@
-"""The tokens of a reply that was not sampled here: one from a training file, or one posted as text."""
+"""Tokenising a reply that Arbor did not sample, because it is from a training file or was posted as text."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -10,20 +10,20 @@ from arbor.errors import InvalidInput
 
 
 def text_tokens(chat: Chat, prompt: str, completion: str) -> tuple[list[int], list[int]]:
-    """Of both, without a chat template. As in TRL, the tokenizer's EOS ends the text."""
+    """The tokens of a prompt and its completion, without a chat template. As in TRL, EOS ends the text."""
     vocabulary = chat.vocabulary
     completion = completion.removesuffix(vocabulary.text([chat.end_of_text]))
     before = vocabulary.encode(prompt, add_special_tokens=True)
-    if len(before) > 1 and before[-1] == chat.end_of_text:  # Some tokenizers are set to add it.
+    if len(before) > 1 and before[-1] == chat.end_of_text:  # Some tokenizers end every text with EOS.
         before.pop()
     tokens = [*before, *vocabulary.encode_after(prompt, completion), chat.end_of_text]
-    # Nothing predicts a text's first token, unless the tokenizer puts a BOS before it.
+    # Without a prompt or a BOS, nothing predicts the first token, so that token serves as the prompt.
     start = len(before) or 1
     return chat.prompt(tokens[:start]), vocabulary.require_known(tokens[start:])
 
 
 def reply_tokens(chat: Chat, conversation: Conversation, reply: Message) -> list[int]:
-    """What the template writes after this prompt for this reply, up to the token that ends the turn."""
+    """The tokens that the template writes for `reply` after the conversation, including the end token."""
     return _ReplyWriter(chat, conversation, reply).tokens()
 
 
@@ -56,7 +56,7 @@ class _ReplyWriter:
         return vocabulary.require_known([*vocabulary.encode_after(self._prompt, text), self._end])
 
     def _with_reasoning_apart(self, reply: Message) -> Message:
-        """Reasoning may stand in the content, between the template's own tags."""
+        """Move reasoning that stands in the reply's content, between the template's tags, to its own key."""
         if not (marks := self._layout.reasoning) or self._is_closed or "reasoning_content" in reply:
             return reply
         thought, ending, content = reply["content"].lstrip().partition(marks.ending_mark)
@@ -66,7 +66,11 @@ class _ReplyWriter:
         return reply | {"content": content.lstrip("\n"), "reasoning_content": thought}
 
     def _as_last_turn(self) -> str | None:
-        """None if that does not follow on from the prompt, or loses a part. Many drop their open <think>."""
+        """The reply's text when the template renders it as the conversation's last message.
+
+        None if that rendering loses a part of the reply or does not begin with the prompt, as happens with
+        the many templates that drop the <think> with which their prompt ends.
+        """
         with suppress(InvalidInput):
             whole = replace(self._conversation, messages=[*self._conversation.messages, self._reply])
             text = self._chat.template.render(whole, add_generation_prompt=False)
@@ -76,6 +80,7 @@ class _ReplyWriter:
         return None
 
     def _part_by_part(self) -> str:
+        """The reply's text, put together from the layout's marks, for when `_as_last_turn` fails."""
         layout, text = self._layout, ""
         if layout.reasoning and (self._is_opened or self._reasoning):
             opening = "" if self._is_opened else layout.reasoning.opening
@@ -93,8 +98,8 @@ class _ReplyWriter:
         return body if end else text.rstrip()
 
     def _reads_back(self, text: str) -> bool:
-        """But for spacing, which templates trim, and the arguments' types, which some do not write."""
-        # A call has what the parser needs of its tool, which the line need not declare.
+        """Whether parsing `text` gives the reply again, ignoring spacing and the calls' arguments."""
+        # The calls stand in for their tools, since a training file need not declare its tools.
         parser = ReplyParser(self._chat.part_endings, "opened" if self._is_opened else "start", self._calls)
         read = parser.finish(text, has_ended=True)
         if [call.name for call in read.tool_calls] != [call["function"]["name"] for call in self._calls]:

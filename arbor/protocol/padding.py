@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 Object = dict[str, Any]
-# These keywords of a JSON schema hold values, in which a null means something.
+# These keywords of a JSON schema hold data and not schemas, so a null inside them is never padding.
 _SCHEMA_VALUES = ("default", "const", "enum", "examples")
 
 
 def remove_padding(rows: list[Any]) -> None:
-    """In place, from the rows' messages and tools. A null stays wherever it could be meant."""
+    """Remove padding nulls from the rows' messages and tools, in place. A null that may be meant stays."""
     calls, tools = [], []
     for found in _messages_and_tools(rows):
         if "role" in found:
@@ -55,7 +55,10 @@ def _drop_nulls(value: Object) -> None:
 
 
 def _drop_nulls_of_schemas(schemas: list[Object]) -> None:
-    """These are at one place in their tools. A default of null is padding only beside another default."""
+    """Remove padding from schemas that stand at the same path in different tools.
+
+    A default of null counts as padding only if another of the schemas has a real default.
+    """
     has_defaults = any(schema.get("default") is not None for schema in schemas)
     within = defaultdict[str, list[Object]](list)
     for schema in schemas:
@@ -69,7 +72,7 @@ def _drop_nulls_of_schemas(schemas: list[Object]) -> None:
 
 
 def _drop_other_tools_arguments(calls: list[Object]) -> None:
-    """An argument that is null in all of a tool's calls is padding if another tool's calls use it."""
+    """Remove an argument that is null in all of a tool's calls, if another tool's calls give it a value."""
     if len({frozenset(call["arguments"]) for call in calls}) > 1:
         return
     users = defaultdict[str, set[str]](set)

@@ -1,4 +1,4 @@
-"""A request's choices: how each is to be drawn, and how its tokens are read as they come."""
+"""The completions, or choices, that a request asks for: how each is sampled, and how its tokens are read."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ Listener = Callable[[ChoiceDelta], None]
 def completion_room(
     prompt_length: int, model: Model, options: RunOptions, capacity: int | None = None
 ) -> int:
-    """How many tokens may follow a prompt of this length."""
+    """The number of tokens that may follow a prompt of this length. `capacity` is the workers' limit."""
     context = options.context_within(min(model.context_length, capacity or model.context_length))
     if prompt_length >= context:
         raise ContextOverflow(
@@ -54,12 +54,12 @@ class Choice:
         self._streamed = 0
 
     async def draw(self, generate: Callable[[Generation], Awaitable[None]]) -> None:
-        """Workers know nothing of reasoning, so one that has paused at a stop string there is sent on."""
+        """Sample the choice. A worker that pauses at a stop string within reasoning is told to continue."""
         generation, stops = self.generation, self._format.stops
         if not (stops.strings and stops.reasoning):
             await generate(generation)
         while generation.finish_reason is None:
-            # A worker cannot take a grammar up again, so under one it must not pause.
+            # A worker cannot resume a grammar midway, so under a grammar it gets no strings to pause at.
             text = await asyncio.to_thread(self._format.text, generation.tokens)
             watched = () if generation.decoding.grammar else stops.to_watch_after(text)
             seed = generation.decoding.sampling_seed
@@ -69,6 +69,7 @@ class Choice:
             await asyncio.to_thread(self._decide_finish)
 
     def _decide_finish(self) -> None:
+        """After a worker returns, cut the sample at a stop string that counts, or mark it to be continued."""
         generation, decoding = self.generation, self.generation.decoding
         has_ended = not decoding.ignore_eos and generation.tokens[-1] in decoding.stop_token_ids
         if self._format.stop_string_in(generation.tokens):
@@ -93,7 +94,7 @@ class Choice:
         self._streamed = len(generation.tokens)
 
     def finish(self) -> tuple[ChoiceDelta, ChoiceDelta]:
-        """The whole choice, and what a stream has not had of it."""
+        """Return the whole choice, and the rest of the choice that a stream has not yet sent."""
         tokens = self.generation.tokens
         reply = self._format.read(tokens)
         rest = reply.after(self._stream.shown) if self._stream else reply
@@ -109,13 +110,13 @@ def plan_choices(
     capacity: int | None = None,
     listen: Listener | None = None,
 ) -> list[Choice]:
-    """Each is a request of its own to the workers: it gets its own seed, and a router can spread them."""
+    """Make `n` choices for each prompt. Each goes to the workers alone, to get its own seed and worker."""
     choices: list[Choice] = []
     seeds = random.Random(str(request.seed))
     for prompt, tokens in zip(request.prompts, prompts, strict=True):
         room = completion_room(len(tokens), model, options, capacity)
         decoding = _decoding(request, options, room, model.chat)
-        # A grammar ends with the turn, so a sample that must go on past that has none.
+        # A grammar ends with the turn, so a sample that must continue past its end token gets no grammar.
         if isinstance(prompt, Conversation) and not decoding.ignore_eos:
             decoding = replace(decoding, grammar=reply_grammar(request.rules, prompt, tokens, model.chat))
         format = _format(request, prompt, tokens, decoding, model.chat)
@@ -124,7 +125,7 @@ def plan_choices(
             choices.append(
                 Choice(len(choices), version, request, format, replace(decoding, sampling_seed=seed), listen)
             )
-            # Only the first choice scores the prompt.
+            # The prompt's logprobs are the same for every choice, so only the first choice computes them.
             decoding = replace(decoding, scored_prompt_tokens=0)
     return choices
 
@@ -147,7 +148,7 @@ def _format(
     rules = request.rules
     if not isinstance(prompt, Conversation):
         return ReplyFormat(chat, tokens, decoding.stop)
-    # A reply must be fit to be sent back, and some templates write only one call.
+    # If the template writes only one call, a reply with several could not be sent back in a later prompt.
     several = rules.parallel_calls and chat.layout.calls and chat.layout.calls.between is not None
     max_tool_calls = None if several else 1
     return ReplyFormat(chat, tokens, decoding.stop, prompt, rules.callable_tools(prompt), max_tool_calls)

@@ -8,7 +8,7 @@ from typing import Any
 from arbor.chat.conversation import prompt_key
 from arbor.sampling.requests import SampleRequest
 
-# For each setting that narrows a draw, the values that leave too little to explore.
+# For each sampling setting, a test for the values that would leave a group's rollouts too little variety.
 _IS_TOO_NARROW: dict[str, Callable[[Any], bool]] = {
     "temperature": lambda value: value < 0.5,
     "top_p": lambda value: value < 0.5,
@@ -18,12 +18,15 @@ _IS_TOO_NARROW: dict[str, Callable[[Any], bool]] = {
 
 
 def exploring(request: SampleRequest, set_by_run: Collection[str]) -> SampleRequest:
-    """For a call to a live run. The run's own options take the place of the settings that are dropped."""
+    """Vary the seed of an episode's request, and drop the sampling settings that would stop exploration.
+
+    The live run's own options replace the dropped settings. `set_by_run` names the options that its user set.
+    """
     episode = request.episode
     if not episode or episode.validated_version is not None:
         return request
     if request.seed is not None:
-        # With the prompt in it, an episode's turns do not all draw the same random numbers.
+        # The new seed depends on the prompt, so that an episode's turns draw different random numbers.
         parts = f"{request.seed} {episode.label}".encode() + prompt_key(request.prompts[0])
         request = replace(request, seed=int.from_bytes(hashlib.blake2b(parts, digest_size=8).digest()))
     if not (request.at_address or episode.is_for_training):

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API. A request is put into the words of a chat completion, and sampled as one."""
+"""Anthropic's Messages API. A request is translated into a chat completion request, and sampled as such."""
 
 import asyncio
 from functools import partial

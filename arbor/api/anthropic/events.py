@@ -8,7 +8,7 @@ from arbor.api.openai.delivery import Json, Writer
 from arbor.errors import ArborError
 from arbor.sampling.requests import ChoiceDelta, Response
 
-# Clients send a thinking block back only if it is signed. Nothing here checks the signature.
+# Clients send a thinking block back only if it is signed. Arbor never checks the signature.
 _SIGNATURE = "arbor"
 
 
@@ -19,7 +19,7 @@ class MessageWriter(Writer):
         self._head: Json = {"id": message_id, "type": "message", "role": "assistant", "model": model}
         self._started = False
         self._blocks = 0
-        # The type of the block that is being written.
+        # The type of the content block that is being written, or None between blocks.
         self._open_type: str | None = None
 
     def whole(self, response: Response) -> Json:
@@ -101,5 +101,5 @@ def _stop_fields(choice: ChoiceDelta) -> Json:
 
 
 def _usage(response: Response) -> Json:
-    """Cached tokens are not counted apart, since no request has to ask for caching here."""
+    """The token counts. Cached tokens count as ordinary input, since Arbor caches without being asked."""
     return {"input_tokens": response.prompt_tokens, "output_tokens": response.completion_tokens}

@@ -12,7 +12,7 @@ from arbor.api.openai.requests import Ignored, Off, Stops
 from arbor.config.section import Section
 
 
-# Blocks ignore what they do not know: clients echo whole replies, with `citations` and the like.
+# Content blocks ignore unknown keys, because clients echo whole replies, with `citations` and the like.
 class TextBlock(BaseModel):
     type: Literal["text"]
     text: Text
@@ -49,7 +49,7 @@ class AnthropicMessage(BaseModel):
     content: Annotated[list[Block], BeforeValidator(_as_blocks)]
 
     def as_chat(self) -> Iterator[Json]:
-        """A chat template wants each tool's result as a message of its own."""
+        """Yield the message as chat messages, among which each tool result is a message of its own."""
         texts, thoughts, calls, results = [], [], [], []
         for block in self.content:
             match block:
@@ -60,7 +60,7 @@ class AnthropicMessage(BaseModel):
                 case ToolUse():
                     calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
                 case ToolResult():
-                    # Templates have no flag for a failure.
+                    # Chat templates have no flag for a failed tool, so the result's text says that it failed.
                     content = f"Error: {block.content}" if block.is_error else block.content
                     results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         yield from results
@@ -70,7 +70,7 @@ class AnthropicMessage(BaseModel):
 
 
 class AnthropicTool(Section):
-    # Any other type is a tool that Anthropic runs itself.
+    # Only custom tools are accepted, since every other type is a tool that Anthropic runs itself.
     type: Literal["custom"] = "custom"
     name: Name
     description: Text | None = None
@@ -98,7 +98,7 @@ class AnthropicToolChoice(Section):
 
 class Thinking(Section):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    # Anthropic too takes the budget as a target, and `max_tokens` as the limit.
+    # The thinking budget is ignored. For Anthropic too it is only a target, and `max_tokens` is the limit.
     budget_tokens: Ignored = None
     display: Ignored = None
 
@@ -121,10 +121,10 @@ class CountBody(Section):
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    # The older name of `output_config.format`.
+    # `output_format` is Anthropic's older name for `output_config.format`.
     output_format: OutputFormat | None = None
     cache_control: Ignored = None
-    # It lets a hosted service shorten the history. Here the history stays whole.
+    # `context_management` lets a hosted service shorten the history. Arbor keeps the history whole.
     context_management: Ignored = None
 
     def as_chat(self) -> ChatBody:

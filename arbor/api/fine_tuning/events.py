@@ -1,4 +1,4 @@
-"""A job's events. None is stored: they follow from its record and its steps."""
+"""A fine-tuning job's events. They are not stored, but derived from the job's record and its steps."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,8 @@ async def list_events(
     run = job_record(server.catalog, job_id, user)
     named_step = re.search(r"-step-(\d{1,9})$", after or "")
     newest = min(int(named_step[1]), run.policy_version) if named_step else run.policy_version
-    if after and after.endswith("-waiting"):  # That event goes when the wait is over.
+    # The "waiting" event vanishes when the wait ends, so a page that follows it cannot look it up.
+    if after and after.endswith("-waiting"):
         return page((each for each in _newest_first(run, newest, server) if each["id"] != after), None, limit)
     return page(_newest_first(run, newest, server), after, limit)
 

@@ -1,4 +1,4 @@
-"""/v1/files."""
+"""/v1/files: uploading, listing, downloading and deleting training files."""
 
 import asyncio
 from typing import Annotated, Literal
@@ -41,7 +41,7 @@ async def list_files(
     purpose: str = _PURPOSE,
 ) -> Json:
     files = server.files.of(user) if purpose == _PURPOSE else []
-    # By comparison, since a client that deletes as it lists names a file that has gone.
+    # Ids are compared with `after` and not looked up, since a client may have deleted the file that it names.
     if order == "asc":
         return page((_described(file) for file in files if not after or file.id > after), None, limit)
     return page((_described(file) for file in reversed(files) if not after or file.id < after), None, limit)

@@ -1,4 +1,4 @@
-"""Training files: one JSON object a line, or one array of them."""
+"""Reading a training file, which has one JSON object on each line or is one array of objects."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
 
 
 class _TrainingMessage(ChatMessage):
-    """A misspelt key would change what is trained, so unknown keys are refused unless they are empty."""
+    """A message in a training file. An unknown key with a value is refused, since it may be a typo."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -51,7 +51,7 @@ class _TrainingMessage(ChatMessage):
 
 
 class _ChatExample(BaseModel):
-    """Data sets have columns of their own, such as ids, which are left alone."""
+    """A conversation in a training file. Unknown keys are ignored, as data sets add columns such as ids."""
 
     messages: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
     tools: list[ChatTool] | None = None
@@ -107,7 +107,7 @@ _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
 
 
 def read_lines(name: str, content: bytes, method: Method | None = None) -> Iterator[Line]:
-    """Without a method, the first example says which the file is for."""
+    """Yield a training file's checked examples. Without `method`, the first example decides the method."""
     found = False
     for place, fields in _without_padding(name, decode_text(name, content)):
         try:
@@ -125,11 +125,14 @@ def read_lines(name: str, content: bytes, method: Method | None = None) -> Itera
 
 
 def _without_padding(name: str, text: str) -> Iterable[tuple[str, dict[str, Any]]]:
-    """That takes all lines at once, so a file without a null is spared the memory."""
+    """The file's examples without the nulls that Arrow adds. A file with no null is read lazily.
+
+    Telling padding from a null that is meant takes all the examples in memory at once.
+    """
     if "null" not in text:
         return _objects(name, text)
     objects = list(_objects(name, text))
-    with suppress(RecursionError):  # The line is refused later, by its number.
+    with suppress(RecursionError):  # A line that nests too deeply is refused later, by its number.
         remove_padding([fields for _, fields in objects])
     return objects
 

@@ -1,4 +1,4 @@
-"""The body that creates a job."""
+"""The body of the request that creates a fine-tuning job."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -62,7 +62,7 @@ class Integration(Section):
 
 
 class CreateJob(BaseModel):
-    """The other keys are run options."""
+    """OpenAI's request for a fine-tuning job. Any key that is not a field here is read as a run option."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -70,7 +70,7 @@ class CreateJob(BaseModel):
     training_file: Name
     validation_file: Name | None = None
     method: MethodChoice | None = None
-    # OpenAI's older place for them, from before `method`.
+    # OpenAI's older place for hyperparameters, from before its API had `method`.
     hyperparameters: Hyperparameters | None = None
     integrations: Annotated[list[Integration], Field(max_length=1)] | None = None
     metadata: Metadata | None = None
@@ -91,6 +91,7 @@ class CreateJob(BaseModel):
         return Job(self.model, self.training_file, self.validation_file, **values, wandb=wandb)
 
     def layers(self, server_defaults: RunOptions) -> Layers:
+        """The job's run options by their source: the request, and then the server's defaults."""
         asked = as_given(self.model_extra or {})
         if misplaced := sorted(asked.keys() & DpoHyperparameters.model_fields):
             raise InvalidInput(f"{misplaced[0]} belongs under the method's hyperparameters")

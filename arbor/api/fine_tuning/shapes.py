@@ -1,6 +1,6 @@
-"""The shapes that people keep training data in, each turned into OpenAI's.
+"""Converting the common shapes of training data, such as TRL's, ShareGPT's and Alpaca's, into OpenAI's.
 
-Text that no chat template is to touch becomes a `PlainText`. A line that fits no shape raises ValueError.
+Text that must get no chat template becomes a `PlainText`. A line that fits no shape raises ValueError.
 """
 
 import json
@@ -80,7 +80,7 @@ def _demonstration(line: Json) -> Json | PlainText:
         completion = _joined(prompt, _messages(line["completion"], "assistant"))[len(prompt) :]
         untrained = [each | {"weight": 0} if _role(each) == "assistant" else each for each in prompt]
         return _chat_example(line, untrained + completion)
-    # Beside a prompt that it does not hold, a text is only half of an example.
+    # A "text" is a whole example only if it contains the line's prompt. Otherwise it is only the reply.
     if "text" in line and str(line.get("prompt", line.get("instruction", ""))) in str(line["text"]):
         return PlainText(prompt="", completions=[line["text"]])
     raise ValueError(f"it must have {_EXPECTED['supervised']}; its keys are {', '.join(line)[:200]}")
@@ -100,7 +100,7 @@ def _preference(line: Json) -> Json | PlainText:
     if _is_plain(line, "" if prompt is None else prompt, *pair):
         return _plain_pair(line) if prompt is None else PlainText(prompt=prompt, completions=pair)
     chosen, rejected = (_messages(each, "assistant") for each in pair)
-    # As in TRL, two whole conversations have their prompt in common, whatever stands beside them.
+    # As in TRL, the messages that two whole conversations share are their prompt, even if "prompt" is given.
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
@@ -120,12 +120,12 @@ def _conversation_in(line: Json) -> Any:
 
 
 def _is_plain(line: Json, *parts: Any) -> bool:
-    """Only a chat template has a place for a system message."""
+    """Whether an example can do without a chat template: its parts are text, and it has no system message."""
     return all(isinstance(part, str) for part in parts) and not line.get("system")
 
 
 def _plain_pair(line: Json) -> PlainText:
-    """Two whole texts. A word, and the space before it, belong to the part in which they end."""
+    """Split two whole texts into a shared prompt and two completions, at the first word that differs."""
     if other := sorted(line.keys() & {"question", "query", "input", "context"}):
         raise ValueError(f'it has no "prompt"; if "{other[0]}" is that, rename it')
     pair = [line["chosen"], line["rejected"]]
@@ -140,7 +140,7 @@ def _alpaca_prompt(line: Json) -> list[Any]:
     history = line.get("history", [])
     if not all(isinstance(part, str) for part in parts):
         raise ValueError('"instruction" and "input" must be text')
-    # Alpaca's own "text" is the whole example, written out.
+    # Alpaca's own "text" repeats the whole example. Any other "text" may be an input that would be lost.
     if "input" not in line and parts[0] not in str(line.get("text", parts[0])):
         raise ValueError('if its "text" belongs to the prompt, rename that to "input"')
     if not (isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history)):
@@ -167,7 +167,7 @@ def _as_function(fields: Json) -> Json:
 
 
 def _messages(value: Any, role: str | None = None) -> list[Any]:
-    """With a role, a text or a single message may stand for the list."""
+    """A list of messages in OpenAI's shape. If `role` is given, `value` may also be a text or one message."""
     if role and not isinstance(value, list):
         value = [value if isinstance(value, dict) else {"role": role, "content": value}]
     if not isinstance(value, list):
@@ -193,7 +193,7 @@ def _role(message: Any) -> Any:
 
 
 def _joined(prompt: list[Any], messages: list[Any]) -> list[Any]:
-    """Some data sets say the prompt, or the end of it, again."""
+    """Append `messages` to `prompt` without repeating the end of the prompt, as some data sets do."""
     again = max(
         count for count in range(len(prompt) + 1) if prompt[len(prompt) - count :] == messages[:count]
     )
@@ -201,7 +201,7 @@ def _joined(prompt: list[Any], messages: list[Any]) -> list[Any]:
 
 
 def _from_json_text(key: str, value: Any) -> Any:
-    """Parquet and Arrow cannot hold objects of varying shape, so data sets keep these as JSON text."""
+    """Parse a value if it is JSON text, which is how data sets in Arrow keep objects of varying shape."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The envelope that chat completions and plain completions share."""
+"""The parts of a response that chat completions and plain completions share."""
 
 import time
 from abc import abstractmethod
@@ -27,7 +27,7 @@ class ChoicesWriter(Writer):
         return self._envelope(self.whole_object, response.choices[0], choices) | {"usage": _usage(response)}
 
     def opening(self) -> list[Json]:
-        """The choices of the chunks that begin a stream."""
+        """The choices to send, each in a chunk of its own, before a stream's first text."""
         return []
 
     def delta(self, delta: ChoiceDelta, last: bool = False) -> Iterator[Json]:
@@ -50,7 +50,7 @@ class ChoicesWriter(Writer):
         return self._head | {"object": kind, "policy_version": delta.policy_version, "choices": choices}
 
     def _prompt_ids(self, delta: ChoiceDelta) -> Json:
-        """As in vLLM, a stream has them only at its beginning."""
+        """The field with the prompt's token ids, if asked for. As in vLLM, a stream has it only at first."""
         wanted = self._return_token_ids and delta.span.start == 0
         return {"prompt_token_ids": delta.generation.prompt} if wanted else {}
 

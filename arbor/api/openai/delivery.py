@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 class Writer(ABC):
-    """One route's way of writing an answer."""
+    """Turns the sampler's answer into one API's format, as a whole response or as a stream's events."""
 
     last_line = "data: [DONE]\n\n"
 
@@ -32,10 +32,10 @@ class Writer(ABC):
 
     @abstractmethod
     def end(self, response: Response) -> Iterator[Json]:
-        """The events that follow the last call of `delta`."""
+        """The events that finish a stream, after the last call of the method `delta`."""
 
     def failure(self, error: ArborError) -> Json:
-        """The event that breaks a stream off."""
+        """The event that ends a stream when sampling fails."""
         problem = {"message": str(error), "code": error.code, "param": None}
         return {"type": "error", **problem, "error": problem | {"type": "server_error"}}
 
@@ -47,7 +47,7 @@ async def deliver(
     writer_for: Callable[[str], Writer],
     stream: bool,
 ) -> HttpResponse:
-    """`writer_for` takes the response's id."""
+    """Sample the request and send the answer. `writer_for` makes the `Writer` from the response's id."""
     request = await sampler.as_repeat(request)
     writer = writer_for(request.id)
     if not stream:
@@ -55,12 +55,12 @@ async def deliver(
         content = await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(response)))
         return HttpResponse(content, media_type="application/json")
 
-    # Sampling does not wait for the reader, so a slow one cannot hold up a change of weights.
+    # The queue is unbounded, so that a slow reader cannot hold up sampling and with it a change of weights.
     deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
     sampling = asyncio.create_task(sampler.sample(request, deltas.put_nowait))
     sampling.add_done_callback(lambda _: deltas.put_nowait(None))
     try:
-        # Until there is something to send, an error can still have its own status.
+        # The stream starts only with the first delta, so that an earlier error gets its own HTTP status.
         first = await while_connected(connection, deltas.get())
         if first is None:
             sampling.result()

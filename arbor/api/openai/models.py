@@ -13,7 +13,7 @@ router = APIRouter()
 
 @router.get("/models")
 async def models(server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
-    """The models of the user's runs, newest first, then base models. An episode has only its run's."""
+    """List the user's runs, newest first, then base models. An episode's URL lists only its own run."""
     runs = [server.runs.record(address.run_id, user)] if address else server.catalog.runs(user)
     created = {run.id: int(run.created_at) for run in runs if server.catalog.serves(run)}
     created |= dict.fromkeys([] if address else server.catalog.base_names(user), 0)

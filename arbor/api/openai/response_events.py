@@ -22,7 +22,7 @@ class ResponseWriter(Writer):
         self._id, self._wants_logprobs = response_id, wants_logprobs
         self._numbers = itertools.count()
         self._output: list[Json] = []
-        # The text part of the last item, while that is still being written.
+        # The text part of the last output item, or None once that part is finished.
         self._part: Json | None = None
         self._logprobs: list[Json] = []
 
@@ -110,5 +110,5 @@ class ResponseWriter(Writer):
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        """Events share their objects with later ones, so encode each before asking for the next."""
+        """Make a numbered event. Later events change its objects, so encode it before making the next."""
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

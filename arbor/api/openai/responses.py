@@ -70,7 +70,7 @@ class TextOptions(Section):
 
 class Reasoning(Section):
     effort: Name | None = None
-    # The reasoning itself is returned, in place of a summary.
+    # The options for a summary are ignored, because the whole reasoning is returned instead.
     summary: Ignored = None
     generate_summary: Ignored = None
 
@@ -86,17 +86,17 @@ class ResponseBody(ConversationBody):
     tools: list[FunctionTool] = Field(default_factory=list)
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    # But for the logprobs, these name parts that no reply has here.
+    # Of the extras that a client can ask to include, only logprobs exist here. The others are ignored.
     include: list[Name] = Field(default_factory=list)
-    # A prompt that is too long is refused either way, never cut.
+    # Whatever `truncation` says, a prompt that is too long is refused and never cut.
     truncation: Literal["disabled", "auto"] = "disabled"
-    # It counts only the tools that OpenAI runs itself.
+    # `max_tool_calls` limits only the tools that OpenAI runs itself, and Arbor has no such tools.
     max_tool_calls: Ignored = None
     previous_response_id: Off = False
     background: Off = False
 
     def messages(self) -> list[ChatMessage]:
-        """A chat template wants one assistant message where this API has several items."""
+        """The input as chat messages. Consecutive items of the assistant's become one message."""
         messages = [ChatMessage(role="system", content=self.instructions)] if self.instructions else []
 
         def assistant() -> ChatMessage:

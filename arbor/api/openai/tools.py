@@ -25,7 +25,7 @@ class Function(Section):
 
 
 def _flattened(choice: Any) -> Any:
-    """Chat Completions nests under a key named by the type what Responses gives beside the type."""
+    """Turn Chat Completions' `{"type": "function", "function": {...}}` into the flat form of Responses."""
     if isinstance(choice, dict) and isinstance(kind := choice.get("type"), str):
         nested = choice.get(kind)
         return {"type": kind, **nested} if isinstance(nested, dict) else choice

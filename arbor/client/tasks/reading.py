@@ -1,4 +1,4 @@
-"""The user's tasks, from a collection, a table or a file."""
+"""Reading the user's tasks from a collection, a table or a file."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ from arbor.protocol.user_files import decode_text, json_values
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _WRAPPER_KEYS = {"data", "tasks", "examples", "rows", "records", "items"}
 _DELIMITERS = "\t;,|"
-# Iterating over these gives keys, columns or a stream that may never end, instead of tasks.
+# Advice for the classes whose iteration gives keys, columns or an endless stream instead of tasks.
 _ADVICE = {
     "datasets.DatasetDict": 'pass one split, such as dataset["train"]',
     "datasets.IterableDataset": "load it without streaming=True, or pass list(dataset.take(1000))",
@@ -26,11 +26,11 @@ _ADVICE = {
 
 
 def read_tasks(source: Any) -> Sequence[Any]:
-    """Take a finite iterable, a `datasets.Dataset`, a pandas DataFrame or the path of a file.
+    """Read tasks from a finite iterable, a `datasets.Dataset`, a pandas DataFrame or the path of a file.
 
     A file is JSONL, JSON, CSV, TSV or Parquet. CSV and TSV cells stay text, so that 007 does not become 7.
     """
-    # Classes are known by name, so that their libraries need not be imported.
+    # The source's classes are compared by name, so that their libraries need not be imported.
     classes = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(source).__mro__]
     name = f"the {type(source).__name__}"
     for cls in classes:
@@ -84,13 +84,14 @@ def _read_json(path: Path, text: str) -> list[Any]:
 
 
 def _tasks_in_object(path: Path, fields: dict[str, Any], json_lines: bool) -> list[Any]:
-    """A file's only object may be a wrapper round the tasks, a table by columns, or one task."""
+    """The tasks in a file's only JSON object, which is a wrapper, a table by columns or a single task."""
     values = list(fields.values())
     wrapped = [value for key, value in fields.items() if key in _WRAPPER_KEYS and isinstance(value, list)]
     if wrapped and len(fields) == 1:
         return wrapped[0]
     same_keys = all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values)
-    if values and same_keys and all(row.isdigit() for row in values[0]):  # What pandas' to_json writes.
+    # By default, pandas' to_json writes each column as an object whose keys are row numbers.
+    if values and same_keys and all(row.isdigit() for row in values[0]):
         return [{name: column[row] for name, column in fields.items()} for row in values[0]]
     if json_lines and not wrapped and not same_keys:
         return [fields]
@@ -101,12 +102,13 @@ def _tasks_in_object(path: Path, fields: dict[str, Any], json_lines: bool) -> li
 
 
 def _read_csv(path: Path, text: str) -> list[Any]:
-    if declared := re.match(r'"?sep=(.)"?\1*\n', text, re.I):  # Excel's way to name the delimiter.
+    # Excel names the delimiter in a first line such as `sep=;`.
+    if declared := re.match(r'"?sep=(.)"?\1*\n', text, re.I):
         text = text[declared.end() - 1 :]
     header = re.sub(r'"[^"]*"', "name", text.lstrip(" \n")).partition("\n")[0]
     default = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiter = declared[1] if declared else max(default + _DELIMITERS, key=header.count)
-    # Spaces that start a cell may be indentation, so they are kept unless the header has them too.
+    # Spaces that start a cell may be indentation, so they are dropped only if the header has such spaces too.
     rows = list(_csv_rows(path, text, delimiter, padded=f"{delimiter} " in header))
     return _tasks_in_rows(path, rows, delimiter) if rows else []
 
@@ -121,10 +123,11 @@ def _tasks_in_rows(path: Path, rows: list[tuple[int, list[str]]], delimiter: str
         raise InvalidInput(f"{path}, line {first}: it looks like a title or a task, not a header. {fix}")
     tasks = []
     for line, row in body:
-        if len(columns) > 1 and [cell.strip() for cell in row] == names:  # Files that were joined.
+        # A file that was joined from several repeats its header.
+        if len(columns) > 1 and [cell.strip() for cell in row] == names:
             continue
         filled = {index for index, cell in enumerate(row) if cell.strip()}
-        if not names[0] and row[0].isdigit():  # The row numbers that pandas and R write.
+        if not names[0] and row[0].isdigit():  # pandas and R write row numbers in an unnamed first column.
             filled.remove(0)
         if unnamed := filled - set(columns.values()):
             raise InvalidInput(
@@ -138,19 +141,19 @@ def _tasks_in_rows(path: Path, rows: list[tuple[int, list[str]]], delimiter: str
 
 
 def _header_is_missing(rows: list[tuple[int, list[str]]]) -> bool:
-    """Look for the signs of a title or a task that would otherwise pass for the columns' names."""
+    """Whether the first row looks like a title or a task, which would otherwise pass for the header."""
     (first, names), *body = rows
     if names[0].startswith(("# ", "```")) or any(re.fullmatch(r"-?[\d.]+", name.strip()) for name in names):
         return True
     if len(body) < 2 or any(name.strip() for name in names[1:]):
         return False
-    # Above a single column, a title shows only by a blank line below it, or by a header that follows it.
+    # Above a single column, a title shows only by a blank line below it, or by a real header in the next row.
     set_apart = body[0][0] > first + 1 and body[1][0] == body[0][0] + 1
     return set_apart or bool(re.fullmatch(r"[\w ]+([\t;|][\w ]+)+", body[0][1][0]))
 
 
 def _csv_rows(path: Path, text: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
-    """Give each row that is not blank, with the line on which it starts."""
+    """Yield each row that is not blank, with the number of the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = 1

@@ -10,7 +10,7 @@ from arbor.errors import InvalidInput
 from arbor.protocol.padding import remove_padding
 
 Row = dict[str, Any]
-# The names under which pandas saves its row numbers.
+# Matches the names of the columns in which pandas saves its row numbers.
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: 0")
 
 
@@ -23,7 +23,7 @@ def rows_of_dataset(dataset: Any) -> list[Row]:
             )
     if dataset.format["type"] not in (None, "custom"):
         dataset = dataset.with_format(None, columns=dataset.format["columns"])
-    # Arrow pads no column that holds JSON.
+    # Arrow adds no nulls to a column of the type Json, so every null in such a column is meant.
     unpadded = {name for name, feature in dataset.features.items() if "Json" in repr(feature)}
     columns = dataset[:]
     for name in unpadded & columns.keys():
@@ -58,7 +58,7 @@ def rows_of_parquet(path: Path) -> list[Row]:
 
 
 def _cells_of(column: Any) -> list[Any]:
-    """pandas writes a missing cell as NaN, and for its sake turns a column's whole numbers into floats."""
+    """A column's cells, undoing pandas' NaN for a missing cell and its floats for integers beside a NaN."""
     is_missing = column.isna().tolist()
     cells = [
         None if missing else _without_numpy(cell)
@@ -72,7 +72,7 @@ def _cells_of(column: Any) -> list[Any]:
 
 
 def _without_numpy(value: Any) -> Any:
-    """A copy, with Python's lists and numbers in place of numpy's."""
+    """Copy a value, with Python's lists and numbers in place of numpy's."""
     if type(value).__module__ == "numpy":
         value = value.tolist()
     if type(value) is dict:
@@ -97,7 +97,7 @@ def _rows(
 
 
 def _doubtful_nulls(values: list[Any], path: str) -> Iterator[str]:
-    """The paths of keys that are null in only some of the objects at one place."""
+    """Yield the path of each nested key that is null in only some rows, where the null may be padding."""
     if items := [item for value in values if isinstance(value, list) for item in value]:
         yield from _doubtful_nulls(items, path)
     objects = [value for value in values if isinstance(value, dict)]
@@ -107,7 +107,7 @@ def _doubtful_nulls(values: list[Any], path: str) -> Iterator[str]:
             by_key[key].append(value)
     for key, found in by_key.items():
         nulls = sum(value is None for value in found)
-        # A message without content says the same either way.
+        # A message's content means the same whether it is null or missing.
         if 0 < nulls < len(found) and not (key == "content" and "role" in by_key):
             yield f"{path}.{key}"
         yield from _doubtful_nulls(found, f"{path}.{key}")

@@ -36,7 +36,7 @@ _MAX_TOKENIZER_COPIES = 4
 _ANY_CONTEXT_LENGTH = 2**20
 
 
-# A hub name and perhaps a commit.
+# A model's name on the hub, and its revision if one is asked for.
 _HubKey = tuple[str, str | None]
 
 _chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
@@ -44,6 +44,8 @@ _chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
 
 @dataclass(frozen=True)
 class _TokenizerCopy:
+    """The cache key of a copied tokenizer. It ignores `folder`, so copies of one original share an entry."""
+
     original: str | Path
     template: str | None
     folder: Path = field(compare=False)
@@ -58,14 +60,14 @@ def _read_chat(copy: _TokenizerCopy) -> Chat:
 
 
 def copy_tokenizer(model: Path, destination: Path) -> None:
-    """With the configs, which name the tokenizer's class and the end tokens."""
+    """Copy a model's tokenizer, along with the configs that name the tokenizer's class and the end tokens."""
     for file in side_files_in(model):
         shutil.copyfile(file, destination / file.name)
 
 
 def local_folder(name: str) -> Path | None:
     path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for an unknown user)
-    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (and for a long name)
+    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (pathlib raises for a long name)
 
 
 @contextmanager
@@ -81,19 +83,20 @@ def reading_model(name: str) -> Iterator[None]:
 
 class ModelLoader:
     def __init__(self) -> None:
-        # By folder, and by a model's name or an adapter's base model.
+        # The weights read so far, keyed by their folder and by a model's name or an adapter's base model.
         self._known: OrderedDict[tuple[Folder, str | Model], Weights] = OrderedDict()
         self._snapshots: dict[_HubKey, Folder] = {}
-        # Importing transformers from two threads at once fails.
+        # Models are read one at a time, because importing transformers from two threads at once fails.
         self._reading = asyncio.Lock()
         self._downloading: dict[_HubKey, asyncio.Task[Path]] = {}
 
     async def find(
         self, name: str, require_access: Callable[[str], None], revision: str | None = None
     ) -> Weights:
-        """`require_access` raises for a name that must not be read. An adapter's base model passes it too.
+        """Find the model or adapter in a folder or on the hub, downloading it if necessary.
 
-        With `revision`, a model whose weights are any others is refused.
+        `require_access` raises for a name that must not be read, and also checks an adapter's base model.
+        With `revision`, a model that has other weights is refused.
         """
         require_access(name)
         path = local_folder(name)
@@ -112,7 +115,7 @@ class ModelLoader:
         return replace(model, chat=chat, other_template=template)
 
     async def chat_in(self, folder: Path, revision: str | None, template: str | None) -> Chat:
-        """Of a folder with only a tokenizer. One serves for all copies of a model's revision."""
+        """Read the `Chat` of a folder that has only a tokenizer. Copies of one revision share a `Chat`."""
         async with self._reading:
             return await asyncio.to_thread(_read_chat, _TokenizerCopy(revision or folder, template, folder))
 
@@ -123,7 +126,7 @@ class ModelLoader:
         folder = self._snapshots.get((name, revision))
         if not (folder and folder.is_current):
             folder = Folder.at(await self._download((name, revision)))
-            # A run asks for its model again by this commit.
+            # A snapshot's folder is named by its commit, under which a run will ask for the model again.
             self._snapshots[name, revision] = self._snapshots[name, folder.path.name] = folder
         return folder
 
@@ -154,7 +157,7 @@ class ModelLoader:
     async def _cached(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
         if key not in self._known:
             async with self._reading:
-                # Requests that arrived together queue here, and the first has done the work.
+                # A request that held the lock earlier may have read the same weights already.
                 self._known[key] = self._known.get(key) or await asyncio.to_thread(read)
         self._known.move_to_end(key)
         while len(self._known) > _MAX_REMEMBERED:
@@ -173,11 +176,11 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
                 revision=revision,
                 allow_patterns=files,
                 ignore_patterns=["*/*", "consolidated*"],
-                # Even offline, some releases would ask the hub what files a commit has.
+                # Even offline, some releases of huggingface_hub would ask the hub for a commit's files.
                 local_files_only=is_offline_mode(),
             )
         )
-    except Exception as error:  # The hub, its client and the network each raise their own types.
+    except Exception as error:  # The hub, its client and the network each raise errors of their own types.
         if isinstance(cause := as_arbor_error(error), StorageFull):
             raise StorageFull(f"the disk has no room for the model {name!r}: {cause}") from None
         reason = " ".join(str(error).split())
@@ -187,7 +190,7 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
 
 
 def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
-    """Refuses an adapter that would not work here as it did where it was made."""
+    """The weights of an adapter on its base model. Refuses an adapter that would behave differently here."""
     folder = saved.path
     adapter = check_adapter(folder, model.shapes)
     own_tokenizer = read_settings(folder / "tokenizer.json") if model.other_template else {}
@@ -203,7 +206,7 @@ def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
 
 @lru_cache(_MAX_REMEMBERED)
 def _template_in(adapter: Folder) -> str | None:
-    """Older releases of transformers saved it in the tokenizer's config."""
+    """The chat template saved with an adapter. Older transformers put it in the tokenizer's config."""
     if (file := adapter.path / CHAT_TEMPLATE_FILE).is_file():
         return file.read_text("utf-8")
     template = read_settings(adapter.path / "tokenizer_config.json").get("chat_template")
@@ -211,7 +214,7 @@ def _template_in(adapter: Folder) -> str | None:
 
 
 def read_config(folder: Path) -> tuple[Any, str | None]:
-    """The model's config, and the method that it is quantised with."""
+    """Return the model's config, and its method of quantisation if it has one."""
     import_transformers()
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES

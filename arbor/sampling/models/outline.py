@@ -16,12 +16,12 @@ from arbor.store.weights import Shapes, read_shapes
 class Outline:
     name: str
     size: ModelSize
-    # Its `quant_method`, if any.
+    # The `quant_method` in the model's config, or None if the model is not quantised.
     quantisation: str | None = None
 
 
 def outline_of(name: str) -> Outline:
-    """Of a hub name or a folder."""
+    """Describe the model with this hub name or folder. Only its config is downloaded."""
     local = local_folder(name)
     if not local and name.startswith(("/", "~", ".")):
         raise ModelNotFound(f"there is no model in the folder {name!r}")
@@ -30,12 +30,13 @@ def outline_of(name: str) -> Outline:
         raise ModelNotFound(f"{name} has no config.json; for an adapter, name its base model")
     with reading_model(name):
         config, quantisation = read_config(folder)
-        # The hub's cache may hold only some of the weights.
+        # Shapes are read only from a local folder, since the hub's cache may hold just some of the weights.
         shapes = (local and read_shapes(local)) or _shapes_by_config(folder)
         return Outline(name, size_of(config, shapes), quantisation)
 
 
 def _shapes_by_config(folder: Path) -> Shapes:
+    """The shapes of a model's tensors, from a child process that builds the model, since that needs torch."""
     built = run_module("arbor.modeling.shapes", str(folder), seconds=600)
     if built.returncode:
         cause = [line for line in built.stderr.splitlines() if "Error: " in line] or [built.stderr[-500:]]

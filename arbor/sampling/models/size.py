@@ -11,20 +11,20 @@ from arbor.store.weights import Shapes
 
 HEAD = "lm_head"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
-# These have matrices as linear layers do, but are experts or their routers.
+# Matches the tensors of experts and their routers, which look like linear layers but take no adapter.
 _OF_EXPERTS = re.compile(r"\.experts\.|\.(gate|router)\.weight")
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Counts of numbers, whose bytes depend on the dtype."""
+    """A model's dimensions. Sizes count numbers and not bytes, since bytes depend on the dtype."""
 
-    # The class that its config names, such as `LlamaForCausalLM`.
+    # The class that the model's config names, such as `LlamaForCausalLM`.
     architecture: str
     parameters: int
-    # Those outside the layers: the embeddings and the head.
+    # The number of parameters outside the layers: the embeddings and the head.
     outer: int
-    # Those within the layers that one token passes through, which in a mixture is not all.
+    # The number of parameters in the layers that one token uses, which leaves out unchosen experts.
     active_parameters: int
     layers: int
     hidden: int
@@ -32,40 +32,40 @@ class ModelSize:
     heads: int
     key_heads: int
     head_size: int
-    # The layers that keep keys and values. The others are recurrent, or have only an MLP.
+    # The number of layers that cache keys and values. The other layers are recurrent, or have only an MLP.
     attention_layers: int
-    # What such a layer keeps of a token instead, where it has multi-head latent attention. Otherwise 0.
+    # The numbers that a layer with multi-head latent attention caches for a token, or 0 for other models.
     latent: int
-    # What all the recurrent layers keep of one sequence.
+    # The size of the state that all the recurrent layers together keep for one sequence.
     recurrent_state: int
-    # What the largest layer keeps of a token for the backward pass.
+    # The size of the activations that the largest layer keeps of one token for the backward pass.
     layer_activations: int
-    # The same on a GPU, where small operations are compiled and a delta rule has a fused kernel.
+    # `layer_activations` on a GPU, where compiled operations and a fused delta-rule kernel keep less.
     fused_layer_activations: int
-    # The inputs plus the outputs of each layer that an adapter can cover.
+    # For each linear layer that can take an adapter, its input width plus its output width.
     linear_layers: dict[str, int]
     ties_embeddings: bool = False
     # Whether YaRN stretches the context beyond the config's `max_position_embeddings`.
     has_yarn: bool = False
-    # Both are 0 unless it is a mixture whose routers transformers can report on.
+    # The number of experts and the weight of their balancing loss, or 0 for a model without router logits.
     experts: int = 0
     router_aux_loss_coef: float = 0
 
     @property
     def keys_and_values(self) -> int:
-        """Of one token in all layers, as Arbor's own attention keeps them."""
+        """The size of one token's keys and values in all layers, as Arbor's own attention caches them."""
         return 2 * self.attention_layers * self.key_heads * self.head_size
 
     @property
     def layer_names(self) -> frozenset[str]:
-        """Such as `q_proj`."""
+        """The short names of the linear layers that can take an adapter, such as `q_proj`."""
         return frozenset(map(tail, self.linear_layers))
 
 
 def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     config = whole_config.get_text_config()
     ties_embeddings = bool(getattr(config, "tie_word_embeddings", False))
-    if ties_embeddings:  # Some files hold a copy, which nothing loads.
+    if ties_embeddings:  # Some files hold a copy of the tied head, which is never loaded.
         shapes = {name: shape for name, shape in shapes.items() if name != f"{HEAD}.weight"}
     hidden, layers = config.hidden_size, config.num_hidden_layers
     heads = _setting(config, "num_attention_heads") or 1
@@ -74,7 +74,7 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     head_size = _setting(config, "qk_head_dim", "head_dim") or hidden // heads
     kinds = getattr(config, "layer_types", None) or ["attention"] * layers
     text = {name: shape for name, shape in shapes.items() if not NOT_FOR_TEXT.search(name)}
-    # A recurrent layer is known by its decay. Its inner width is what its last matrix takes in.
+    # Only recurrent layers have the decay `A_log`. Their inner width is the input width of their `out_proj`.
     inner = [
         text.get(name.replace("A_log", "out_proj.weight"), (hidden,))[-1] for name in text if "A_log" in name
     ]
@@ -90,10 +90,10 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
         and _IN_A_LAYER.search(name)
         and not _OF_EXPERTS.search(name)
     }
-    # Fitted to the trainer's peak.
     attention = (heads + key_heads) * head_size
     recurrent = max(inner, default=0)
     width, routed = _mlp_widths(config, text)
+    # The factors in `plain` and `fused` were fitted to measurements of the trainer's peak memory.
     plain = 8 * hidden + 5 * attention + 40 * recurrent + 4 * width + routed
     is_delta_rule = _setting(config, "linear_key_head_dim")
     fused = 5 * hidden + 7 * attention // 2 + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
@@ -134,7 +134,7 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
 
 
 def _context_under_yarn(config: Any) -> int:
-    """Model cards have their users add YaRN to config.json, and leave `max_position_embeddings` as it is."""
+    """The context length under YaRN, or 0. Users add YaRN without raising `max_position_embeddings`."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "yarn":
         return 0
@@ -143,7 +143,7 @@ def _context_under_yarn(config: Any) -> int:
 
 
 def _mlp_widths(config: Any, shapes: Shapes) -> tuple[int, int]:
-    """The width that one token passes through, and the numbers that routing it to experts keeps."""
+    """Return the MLP width that one token passes through, and the activations that expert routing adds."""
     width: int = _setting(config, "intermediate_size") or 4 * config.hidden_size
     if not any(".experts." in name for name in shapes):
         return width, 0
@@ -155,7 +155,7 @@ def _mlp_widths(config: Any, shapes: Shapes) -> tuple[int, int]:
 
 
 def _setting(config: Any, *names: str) -> int:
-    """Architectures name a setting differently, and a few give it for each layer. The largest, or 0."""
+    """A config's value under the first of `names` that it has, or 0. If layers differ, the largest value."""
     layers = config.per_layer_config if config.is_heterogeneous else [config]
     values = [next(filter(None, (getattr(layer, name, None) for name in names)), 0) for layer in layers]
     return int(max(max(value) if isinstance(value, list) else value for value in values))

@@ -1,7 +1,7 @@
-"""What a folder of weights needs so that other programs load it as they do its base, and sample as Arbor did.
+"""Completing a folder of weights, so that other programs can load it and sample from it as Arbor did.
 
-transformers rewrites a config and a tokenizer in the words of its newest release, which older ones and other
-programs misread. So the folder gets the base model's own files.
+transformers saves configs and tokenizers in the format of its newest release, which older releases and other
+programs misread. The folder therefore gets the base model's own files.
 """
 
 import json
@@ -17,12 +17,12 @@ Json = dict[str, Any]
 _CONFIG, _TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
 _TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "tekken.json", "chat_template.*")
 _SIDE_FILES = (_CONFIG, GENERATION_CONFIG, "*processor_config.json", *_TOKENIZER_FILES)
-# The settings of a generation config that narrow or bend a draw.
+# The settings of a generation config that change the distribution from which tokens are sampled.
 _SAMPLING = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
 )
-# transformers takes 50 where `top_k` is missing, and SGLang refuses 0.
+# A `top_k` that means no limit. transformers takes 50 where `top_k` is missing, and SGLang refuses 0.
 _EVERY_TOKEN = 1_000_000
 
 
@@ -38,14 +38,15 @@ def eos_tokens(config: Json) -> list[int]:
 
 
 def side_files_in(folder: Path, patterns: tuple[str, ...] = _SIDE_FILES) -> set[Path]:
+    """The files beside a model's weights: its configs, its tokenizer and its chat template."""
     files = {file for pattern in patterns for file in folder.glob(pattern)}
     return {file for file in files if file.is_file() and file.suffix != ".safetensors"}
 
 
 def make_standalone(folder: Path, model: Model, has_all_parts: bool = False) -> None:
-    """`folder` has the weights of `model`, or of an adapter on it, as transformers has saved them.
+    """Give the model's configs and tokenizer to a folder of its saved weights, or of an adapter on it.
 
-    With `has_all_parts`, it also has those that only another class loads, such as a vision tower.
+    `has_all_parts` says that the folder also has the weights that are not for text, such as a vision tower.
     """
     files = dict(model.side_files)
     if (folder / ADAPTER_CONFIG).exists():
@@ -62,7 +63,8 @@ def make_standalone(folder: Path, model: Model, has_all_parts: bool = False) -> 
         if "chat_template" in (settings := json.loads(files.get(_TOKENIZER_CONFIG, b"{}"))):
             files[_TOKENIZER_CONFIG] = _as_json(settings | {"chat_template": template})
     elif isinstance(own := model.chat.tokenizer.chat_template, str):
-        files.setdefault(CHAT_TEMPLATE_FILE, own.encode())  # Servers take an adapter's template as a file.
+        # Inference servers look for an adapter's chat template in a file of its own.
+        files.setdefault(CHAT_TEMPLATE_FILE, own.encode())
     for file in side_files_in(folder, _TOKENIZER_FILES):
         file.unlink()
     for name, content in files.items():
@@ -70,7 +72,7 @@ def make_standalone(folder: Path, model: Model, has_all_parts: bool = False) -> 
 
 
 def set_sampling(folder: Path, options: Mapping[str, Any]) -> None:
-    """Give the generation config a run's sampling options, if it is of a kind that has any."""
+    """Write a run's sampling options into the generation config, unless the run has none, as with SFT."""
     if "temperature" not in options:
         return
     file = folder / GENERATION_CONFIG
@@ -83,12 +85,12 @@ def set_sampling(folder: Path, options: Mapping[str, Any]) -> None:
 
 
 def _generation_config(settings: Json) -> bytes:
-    """With that flag, transformers would take the settings from config.json instead."""
+    """Encode the settings without `_from_model_config`, which makes transformers prefer config.json."""
     return _as_json({name: value for name, value in settings.items() if name != "_from_model_config"})
 
 
 def _config(original: bytes, saved: Json, has_all_parts: bool, was_tied: bool) -> bytes:
-    """The base model's, with what is no longer true of the weights put right."""
+    """The base model's config.json, corrected for the saved weights' dtype, quantisation, tying and parts."""
     config = json.loads(original)
     if "text_config" in config and "text_config" not in saved and not has_all_parts:
         config = config["text_config"] | {name: saved[name] for name in ("architectures", "model_type")}

@@ -10,10 +10,11 @@ from typing import Any
 
 
 def import_transformers() -> None:
-    """transformers looks for torch once, so afterwards it cannot load a model's weights in this process."""
+    """Import transformers with torch hidden. transformers then cannot load weights in this process."""
     if "torch" in sys.modules:
         return
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that torch is missing.
+    # transformers would otherwise warn that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     modules: dict[str, Any] = sys.modules
     modules["torch"] = None
     try:
