@@ -1,4 +1,4 @@
-"""What a request demands of a reply, and the grammar that holds a sample to it."""
+"""What a request demands of a reply, and the grammar that makes sampling meet those demands."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from arbor.chat.arguments import arguments_grammar
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Conversation, Tool
 from arbor.chat.features import NAME
-from arbor.chat.lark import Lark, either, regex
+from arbor.chat.lark import Lark, either, regex_terminal
 from arbor.chat.layout import CallLayout
 from arbor.chat.schemas import Schema, parameters_of
 from arbor.errors import InvalidInput
@@ -18,12 +18,12 @@ _LINE_BREAKS = r"\n{1,2}"
 @dataclass(frozen=True)
 class ReplyRules:
     tool_choice: Literal["none", "auto", "required"] = "none"
-    # The tools that may be called. None for all.
+    # The names of the tools that may be called, or None if all may.
     only: frozenset[str] | None = None
-    # The tools whose arguments must fit their schemas, even in a call that is not forced.
+    # The names of the tools whose arguments must fit their schemas, even in a call that is not forced.
     strict: frozenset[str] = frozenset()
     parallel_calls: bool = True
-    # What the content must fit, as JSON.
+    # The JSON schema that the reply's content must fit.
     schema: Schema | None = None
 
     def callable_tools(self, conversation: Conversation) -> list[Tool]:
@@ -36,14 +36,14 @@ class ReplyRules:
 
 
 def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[int], chat: Chat) -> str | None:
-    """None if the reply is free."""
+    """The Lark grammar that enforces the rules on a reply, or None if the reply is unconstrained."""
     tools = rules.callable_tools(conversation)
     if rules.allows_free_text and not (tools and (rules.strict or rules.only is not None)):
         return None
     try:
         return _ReplyGrammar(rules, conversation, chat).text(chat.end_of(prompt))
     except (InvalidInput, LookupError, TypeError, AttributeError, RecursionError) as error:
-        # SDKs mark tools as strict unasked, so that alone is never a reason to refuse a request.
+        # SDKs mark tools as strict by default, so a strict tool alone never gets a request refused.
         if rules.allows_free_text and rules.only is None:
             return None
         if isinstance(error, InvalidInput):
@@ -54,7 +54,8 @@ def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[in
 class _ReplyGrammar:
     def __init__(self, rules: ReplyRules, conversation: Conversation, chat: Chat) -> None:
         self._rules, self._conversation, self._layout = rules, conversation, chat.layout
-        self._lark, self._tools = Lark(chat.vocabulary), rules.callable_tools(conversation)
+        self._lark = Lark(chat.vocabulary)
+        self._tools = rules.callable_tools(conversation)
 
     def text(self, end_of_prompt: str) -> str:
         if self._conversation.prefilled:
@@ -64,8 +65,9 @@ class _ReplyGrammar:
     def _reasoning(self, prompt: str) -> str:
         if not (marks := self._layout.reasoning):
             return ""
-        lark, line_breaks = self._lark, f"{regex(_LINE_BREAKS)}?"
-        # Reasoning that nobody asked for could use up the `max_tokens` of a short answer in JSON.
+        lark = self._lark
+        line_breaks = f"{regex_terminal(_LINE_BREAKS)}?"
+        # Reasoning is barred unless tools or the request call for it, since it could use up `max_tokens`.
         if not (self._tools or self._conversation.template_options.get("enable_thinking")):
             return lark.literal(marks.ending) if marks.is_opened_by(prompt) else ""
         if marks.is_closed_by(prompt):
@@ -74,8 +76,10 @@ class _ReplyGrammar:
         return rest if marks.is_opened_by(prompt) else f"({lark.literal(marks.opening)} {rest})?"
 
     def _answers(self) -> list[str]:
+        """An expression for each kind of answer that may follow the reasoning, including its end token."""
         lark, rules, layout, calls = self._lark, self._rules, self._layout, self._layout.calls
-        opening, answers = lark.literal(layout.content_opening), []
+        answers = []
+        opening = lark.literal(layout.content_opening)
         ending = f"{lark.literal(layout.content_ending)} <[{layout.end_token}]>"
         if rules.tool_choice != "required" and rules.schema is not None:
             answers.append(f"{opening} {lark.json(rules.schema)} {ending}")
@@ -86,12 +90,12 @@ class _ReplyGrammar:
         # Content may lead up to a call, unless the template gives content an opening of its own.
         lead = lark.literal if layout.content_opening.strip() else lark.text_until
         return [
-            f"{opening} {lark.text(without=calls.opening)} {ending}",
+            f"{opening} {lark.text_without(calls.opening)} {ending}",
             f"{lead(calls.opening)} {self._calls(calls)}",
         ]
 
     def _calls(self, layout: CallLayout) -> str:
-        """From the first name on."""
+        """An expression for a reply's tool calls, from the first tool's name to the end token."""
         lark = self._lark
         call = lark.rule(either(self._call(tool, layout) for tool in self._tools))
         more = f"({lark.with_any_id(layout.between)} {call})*" if layout.between else ""

@@ -1,4 +1,4 @@
-"""Having a chat template write a conversation, with nothing left out in silence."""
+"""Rendering a conversation with a chat template, and refusing what the template would silently drop."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -38,26 +38,29 @@ class Template:
 
     @cached_property
     def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
-        """The rewrites that this template needs, and the features that it lacks even so."""
-        rewrites, lacking = list[Rewrite](), list[Feature]()
+        """The rewrites of conversations that the template needs, and the features that it still lacks."""
+        rewrites: list[Rewrite] = []
+        lacking = []
         for feature in FEATURES:
-            ways = [rewrites, *([rewrite, *rewrites] for rewrite in feature.rewrites)]
-            if (working := next((way for way in ways if self._writes(feature, way)), None)) is None:
-                lacking.append(feature)
+            for candidate in [rewrites, *([rewrite, *rewrites] for rewrite in feature.rewrites)]:
+                if self._writes(feature, candidate):
+                    rewrites = candidate
+                    break
             else:
-                rewrites = working
+                lacking.append(feature)
         return rewrites, lacking
 
     def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
+        """Whether the template writes the feature's example in full, once the rewrites are applied."""
+        example = feature.example
         with suppress(InvalidInput):
-            text = self._apply(example := feature.example, rewrites, add_generation_prompt=False)
-            if example.messages[-1]["role"] == "tool":  # The conversation must be able to go on from there.
-                messages = [
-                    *example.messages,
-                    make_message("assistant", FOLLOW_UP),
-                    make_message("user", FOLLOW_UP),
-                ]
-                self._apply(replace(example, messages=messages), rewrites, add_generation_prompt=True)
+            text = self._apply(example, rewrites, add_generation_prompt=False)
+            # The template must also accept messages after a tool's result.
+            if example.messages[-1]["role"] == "tool":
+                later = [make_message("assistant", FOLLOW_UP), make_message("user", FOLLOW_UP)]
+                self._apply(
+                    replace(example, messages=example.messages + later), rewrites, add_generation_prompt=True
+                )
             if feature.ends_like:
                 prompts = (self._apply(each, rewrites, True) for each in (example, feature.ends_like))
                 if len({prompt.rpartition(RESULT)[2] for prompt in prompts}) > 1:
@@ -79,5 +82,5 @@ class Template:
                     **conversation.template_options,
                 )
             )
-        except Exception as error:  # A template is a program, and can fail in any way.
+        except Exception as error:  # A template is a program, and can raise any error.
             raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None

@@ -18,7 +18,7 @@ def parameters_of(tool: Tool) -> Schema:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The branches of a schema, with references followed and at most one type each."""
+    """The branches of a schema, each with at most one type. References are looked up in `root`."""
     if not isinstance(schema, dict):
         return [{}]
     for key in ("$ref", "anyOf", "oneOf", "allOf", "type"):
@@ -41,27 +41,29 @@ def choices_of(schema: Schema) -> list[Any] | None:
 
 
 def standing_alone(part: Schema, root: Schema) -> Schema:
-    """A part of a schema, with the whole inside it for its references to point into."""
+    """Make a part of a schema self-contained, by embedding the `root` that its references point into."""
     if '"$ref"' not in json.dumps(part):
         return part
     whole = part | {"$defs": {"root": root}}
-    return dict(with_changed(whole, "$ref", lambda path: path.replace("#", "#/$defs/root", 1)))
+    return dict(with_keyword_changed(whole, "$ref", lambda path: path.replace("#", "#/$defs/root", 1)))
 
 
-def with_changed(schema: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
-    """Changes a keyword's text wherever it occurs. None removes the keyword."""
+def with_keyword_changed(schema: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
+    """Copy a schema with `change` applied to every value of `keyword`. A result of None drops the keyword."""
     if isinstance(schema, list):
-        return [with_changed(each, keyword, change) for each in schema]
+        return [with_keyword_changed(each, keyword, change) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    changed = {key: with_changed(value, keyword, change) for key, value in schema.items()}
-    if isinstance(changed.get(keyword), str) and (text := change(changed.pop(keyword))) is not None:
-        changed[keyword] = text
+    changed = {key: with_keyword_changed(value, keyword, change) for key, value in schema.items()}
+    if isinstance(changed.get(keyword), str):
+        text = change(changed.pop(keyword))
+        if text is not None:
+            changed[keyword] = text
     return changed
 
 
 def argument_types(name: str, tools: list[Tool]) -> dict[str, set[str]]:
-    """The JSON types that each argument of this tool may have. An integer counts as a number."""
+    """The JSON types that each argument of the named tool may have. An integer counts as a number."""
     with suppress(LookupError, TypeError, AttributeError, RecursionError, StopIteration):
         root = parameters_of(next(tool for tool in tools if tool["function"]["name"] == name))
         return {
@@ -75,4 +77,5 @@ def argument_types(name: str, tools: list[Tool]) -> dict[str, set[str]]:
 def _types(schema: Schema) -> list[str]:
     if "type" not in schema:
         return [JSON_TYPES[type(each)] for each in choices_of(schema) or []]
-    return [schema["type"].replace("integer", "number"), *["null"] * bool(schema.get("nullable"))]
+    kind = schema["type"].replace("integer", "number")
+    return [kind, "null"] if schema.get("nullable") else [kind]

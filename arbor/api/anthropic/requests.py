@@ -7,13 +7,12 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from arbor.api.messages import Content, JsonObject, Name, Text
 from arbor.api.openai.chat import ChatBody
+from arbor.api.openai.delivery import Json
 from arbor.api.openai.requests import Ignored, Off, Stops
 from arbor.config.section import Section
 
-Json = dict[str, Any]
 
-
-# Blocks ignore what they do not know: clients echo whole replies, with `citations` and the like.
+# Content blocks ignore unknown keys, because clients echo whole replies, with `citations` and the like.
 class TextBlock(BaseModel):
     type: Literal["text"]
     text: Text
@@ -45,12 +44,12 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Message(BaseModel):
+class AnthropicMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], BeforeValidator(_as_blocks)]
 
     def as_chat(self) -> Iterator[Json]:
-        """A chat template wants each tool's result as a message of its own."""
+        """Yield the message as chat messages, among which each tool result is a message of its own."""
         texts, thoughts, calls, results = [], [], [], []
         for block in self.content:
             match block:
@@ -61,7 +60,7 @@ class Message(BaseModel):
                 case ToolUse():
                     calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
                 case ToolResult():
-                    # Templates have no flag for a failure.
+                    # Chat templates have no flag for a failed tool, so the result's text says that it failed.
                     content = f"Error: {block.content}" if block.is_error else block.content
                     results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         yield from results
@@ -70,8 +69,8 @@ class Message(BaseModel):
             yield {"role": self.role, **parts}
 
 
-class Tool(Section):
-    # Any other type is a tool that Anthropic runs itself.
+class AnthropicTool(Section):
+    # Only custom tools are accepted, since every other type is a tool that Anthropic runs itself.
     type: Literal["custom"] = "custom"
     name: Name
     description: Text | None = None
@@ -86,7 +85,7 @@ class Tool(Section):
         return {"type": "function", "function": function | {"parameters": self.input_schema}}
 
 
-class ToolChoice(Section):
+class AnthropicToolChoice(Section):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: Name | None = None
     disable_parallel_tool_use: bool = False
@@ -99,7 +98,7 @@ class ToolChoice(Section):
 
 class Thinking(Section):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    # Anthropic too takes the budget as a target, and `max_tokens` as the limit.
+    # The thinking budget is ignored. For Anthropic too it is only a target, and `max_tokens` is the limit.
     budget_tokens: Ignored = None
     display: Ignored = None
 
@@ -116,16 +115,16 @@ class OutputConfig(Section):
 
 class CountBody(Section):
     model: Name
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: Content = ""
-    tools: list[Tool] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice()
+    tools: list[AnthropicTool] = Field(default_factory=list)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    # The older name of `output_config.format`.
+    # `output_format` is Anthropic's older name for `output_config.format`.
     output_format: OutputFormat | None = None
     cache_control: Ignored = None
-    # It lets a hosted service shorten the history. Here the history stays whole.
+    # `context_management` lets a hosted service shorten the history. Arbor keeps the history whole.
     context_management: Ignored = None
 
     def as_chat(self) -> ChatBody:

@@ -1,4 +1,4 @@
-"""A job's events. None is stored: they follow from its record and its steps."""
+"""A fine-tuning job's events. They are not stored, but derived from the job's record and its steps."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,8 @@ async def list_events(
     run = job_record(server.catalog, job_id, user)
     named_step = re.search(r"-step-(\d{1,9})$", after or "")
     newest = min(int(named_step[1]), run.policy_version) if named_step else run.policy_version
-    if after and after.endswith("-waiting"):  # That event goes when the wait is over.
+    # The "waiting" event vanishes when the wait ends, so a page that follows it cannot look it up.
+    if after and after.endswith("-waiting"):
         return page((each for each in _newest_first(run, newest, server) if each["id"] != after), None, limit)
     return page(_newest_first(run, newest, server), after, limit)
 
@@ -50,15 +51,15 @@ def _newest_first(run: JobRecord, newest_step: int, server: Services) -> Iterato
         ending = f"succeeded, and its model is {run.id}" if run.state == "succeeded" else "was cancelled"
         yield event("end", run.ended_at, f"The job {ending}")
     elif cause := server.runs.live(run).blocked_by:
-        yield event(
-            "waiting", None, f"The job waits, because {str(cause).partition('; try again')[0]}", "warn"
-        )
+        reason = str(cause).partition("; try again")[0]
+        yield event("waiting", None, f"The job waits, because {reason}", "warn")
     for last in range(newest_step, 0, -_STEPS_PER_READ):
         count = min(last, _STEPS_PER_READ)
         for each in reversed(server.database.steps(run.id, last - count, count)):
             data = each.metrics | openai_metrics(each.step, each.metrics) | {"total_steps": run.step}
             message = f"Step {each.step}/{run.step}: {headline(each.metrics)}"
-            message += "" if "grad_norm" in each.metrics else f"; {NOT_FINITE}"
+            if "grad_norm" not in each.metrics:
+                message += f"; {NOT_FINITE}"
             yield event(f"step-{each.step}", each.finished_at, message, data=data)
     for index, warning in reversed(list(enumerate(run.warnings))):
         yield event(f"warning-{index}", None, warning, "warn")

@@ -1,7 +1,5 @@
-"""Training files: one JSON object a line, or one array of them."""
+"""Reading a training file, which has one JSON object on each line or is one array of objects."""
 
-import io
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -11,22 +9,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of
-from arbor.api.messages import ChatMessage, Text
+from arbor.api.messages import ChatMessage
 from arbor.api.openai.chat import ChatTool
 from arbor.api.openai.requests import TemplateOptions
 from arbor.chat.conversation import Conversation
-from arbor.config.section import Section
 from arbor.errors import InvalidInput, describe_problems
 from arbor.protocol.padding import remove_padding
+from arbor.protocol.user_files import decode_text, json_values
 from arbor.runs.finetune.creation import Line, Turns
 from arbor.runs.finetune.record import Method
 from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
 
-_ONE_OBJECT_EACH = "Each line must be one whole object, or the file one array of objects"
 
-
-class _Message(ChatMessage):
-    """A misspelt key would change what is trained, so unknown keys are refused unless they are empty."""
+class _TrainingMessage(ChatMessage):
+    """A message in a training file. An unknown key with a value is refused, since it may be a typo."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -54,10 +50,10 @@ class _Message(ChatMessage):
         return self.role == "assistant" and self.weight == 1
 
 
-class _Chat(BaseModel):
-    """Data sets have columns of their own, such as ids, which are left alone."""
+class _ChatExample(BaseModel):
+    """A conversation in a training file. Unknown keys are ignored, as data sets add columns such as ids."""
 
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
+    messages: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=2 * MAX_TURNS_PER_ROLLOUT)]
     tools: list[ChatTool] | None = None
     chat_template_kwargs: TemplateOptions | None = None
 
@@ -68,7 +64,7 @@ class _Chat(BaseModel):
         )
 
 
-class _Demonstration(_Chat):
+class _Demonstration(_ChatExample):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.messages[0].trained:
@@ -88,12 +84,10 @@ class _Demonstration(_Chat):
         ]
 
 
-class _Preference(Section):
-    model_config = ConfigDict(extra="ignore")
-
-    input: _Chat
-    preferred_output: Annotated[list[_Message], Field(min_length=1, max_length=1)]
-    non_preferred_output: Annotated[list[_Message], Field(min_length=1, max_length=1)]
+class _Preference(BaseModel):
+    input: _ChatExample
+    preferred_output: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=1)]
+    non_preferred_output: Annotated[list[_TrainingMessage], Field(min_length=1, max_length=1)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -106,14 +100,6 @@ class _Preference(Section):
         return [(conversation, reply.plain()) for reply in self.preferred_output + self.non_preferred_output]
 
 
-class _Texts(BaseModel):
-    prompt: Text
-    completions: list[Annotated[str, Field(min_length=1)]]
-
-    def turns(self) -> Turns:
-        return [(self.prompt, completion) for completion in self.completions]
-
-
 _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
     "supervised": _Demonstration,
     "dpo": _Preference,
@@ -121,73 +107,49 @@ _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
 
 
 def read_lines(name: str, content: bytes, method: Method | None = None) -> Iterator[Line]:
-    """Without a method, the first example says which the file is for."""
+    """Yield a training file's checked examples. Without `method`, the first example decides the method."""
     found = False
-    for place, fields in _without_padding(name, _decode(name, content)):
+    for place, fields in _without_padding(name, decode_text(name, content)):
         try:
-            method, found = method or next(iter(methods_of(fields)), "supervised"), True
+            method = method or next(iter(methods_of(fields)), "supervised")
             shaped = in_openai_shape(fields, method)
-            example = (
-                _Texts.model_validate(vars(shaped))
-                if isinstance(shaped, PlainText)
-                else _FORMATS[method].model_validate(shaped)
-            )
+            example = shaped if isinstance(shaped, PlainText) else _FORMATS[method].model_validate(shaped)
         except ValidationError as error:
             raise InvalidInput(f"{place}: {describe_problems(error.errors())}") from None
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"{place}: {error}") from None
+        found = True
         yield Line(place, example.turns())
     if not found:
         raise InvalidInput(f"{name} has no examples")
 
 
 def _without_padding(name: str, text: str) -> Iterable[tuple[str, dict[str, Any]]]:
-    """That takes all lines at once, so a file without a null is spared the memory."""
+    """The file's examples without the nulls that Arrow adds. A file with no null is read lazily.
+
+    Telling padding from a null that is meant takes all the examples in memory at once.
+    """
     if "null" not in text:
         return _objects(name, text)
     objects = list(_objects(name, text))
-    with suppress(RecursionError):  # The line is refused later, by its number.
+    with suppress(RecursionError):  # A line that nests too deeply is refused later, by its number.
         remove_padding([fields for _, fields in objects])
     return objects
 
 
 def _objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place in the file."""
-    for place, value in _array_items(name, text) if re.match(r"\s*\[", text) else _line_values(name, text):
+    """Yield each example with its place for error messages: its line, or its position in the file's array."""
+    unit = "line"
+    values: Iterable[tuple[int, Any]] = json_values(name, text)
+    if re.match(r"\s*\[", text):
+        values = list(values)
+        if len(values) == 1:
+            unit, values = "item", enumerate(values[0][1], start=1)
+    for number, value in values:
+        place = f"{name}, {unit} {number}"
         if not isinstance(value, dict):
-            raise InvalidInput(f"{place}: it is not a JSON object. {_ONE_OBJECT_EACH}")
+            raise InvalidInput(
+                f"{place}: it is not a JSON object. "
+                "Each line must be one whole object, or the file one array of objects"
+            )
         yield place, value
-
-
-def _array_items(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    items = _parse(name, 1, io.StringIO(text, newline=None).read())
-    return ((f"{name}, item {number}", item) for number, item in enumerate(items, start=1))
-
-
-def _line_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        # Files that were joined have a byte order mark within them.
-        if (line := line.removeprefix("\ufeff")).strip():
-            yield f"{name}, line {number}", _parse(name, number, line)
-
-
-def _decode(name: str, content: bytes) -> str:
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        number = len((error.object[: error.start] + b".").splitlines())
-        raise InvalidInput(
-            f"{name}, line {number}: it is not {error.encoding} text; save it as UTF-8"
-        ) from None
-
-
-def _parse(name: str, line: int, text: str) -> Any:
-    """`text` begins on this line of the file."""
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        line += error.lineno - 1
-        cause = f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    except (ValueError, RecursionError) as error:
-        cause = f"it cannot be read ({error})"
-    raise InvalidInput(f"{name}, line {line}: {cause}. {_ONE_OBJECT_EACH}")

@@ -1,4 +1,4 @@
-"""The envelope that chat completions and plain completions share."""
+"""The parts of a response that chat completions and plain completions share."""
 
 import time
 from abc import abstractmethod
@@ -16,7 +16,8 @@ class ChoicesWriter(Writer):
     def __init__(self, response_id: str, body: SamplingBody, return_token_ids: bool) -> None:
         self._head = {"id": response_id, "created": int(time.time()), "model": body.model}
         self._include_usage = body.stream_options.include_usage
-        self._opened, self._return_token_ids = False, return_token_ids
+        self._return_token_ids = return_token_ids
+        self._opened = False
 
     @abstractmethod
     def choice(self, delta: ChoiceDelta, streamed: bool, last: bool) -> Json: ...
@@ -26,11 +27,12 @@ class ChoicesWriter(Writer):
         return self._envelope(self.whole_object, response.choices[0], choices) | {"usage": _usage(response)}
 
     def opening(self) -> list[Json]:
-        """The choices of the chunks that begin a stream."""
+        """The choices to send, each in a chunk of its own, before a stream's first text."""
         return []
 
     def delta(self, delta: ChoiceDelta, last: bool = False) -> Iterator[Json]:
-        opening, self._opened = [] if self._opened else self.opening(), True
+        opening = [] if self._opened else self.opening()
+        self._opened = True
         for choice in [*opening, self._choice(delta, streamed=True, last=last)]:
             yield self._envelope(self.chunk_object, delta, [choice])
 
@@ -48,7 +50,7 @@ class ChoicesWriter(Writer):
         return self._head | {"object": kind, "policy_version": delta.policy_version, "choices": choices}
 
     def _prompt_ids(self, delta: ChoiceDelta) -> Json:
-        """As in vLLM, a stream has them only at its beginning."""
+        """The field with the prompt's token ids, if asked for. As in vLLM, a stream has it only at first."""
         wanted = self._return_token_ids and delta.span.start == 0
         return {"prompt_token_ids": delta.generation.prompt} if wanted else {}
 

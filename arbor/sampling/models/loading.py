@@ -6,7 +6,8 @@ import logging
 import os
 import shutil
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from arbor.errors import ArborError, InvalidInput, ModelNotFound, StorageFull, a
 from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, GENERATION_CONFIG
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
 from arbor.sampling.models.size import size_of
-from arbor.sampling.models.standalone import side_files_in
+from arbor.sampling.models.standalone import eos_tokens, read_settings, side_files_in
 from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.adapters import check_adapter
 from arbor.store.fingerprints import fingerprint
@@ -30,11 +31,12 @@ from arbor.store.weights import check_files_are_plain, read_shapes
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = [f"*{suffix}" for suffix in MODEL_FILE_SUFFIXES]
-_MAX_REMEMBERED, _MAX_TOKENIZER_COPIES = 32, 4
+_MAX_REMEMBERED = 32
+_MAX_TOKENIZER_COPIES = 4
 _ANY_CONTEXT_LENGTH = 2**20
 
 
-# A hub name and perhaps a commit.
+# A model's name on the hub, and its revision if one is asked for.
 _HubKey = tuple[str, str | None]
 
 _chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
@@ -42,6 +44,8 @@ _chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
 
 @dataclass(frozen=True)
 class _TokenizerCopy:
+    """The cache key of a copied tokenizer. It ignores `folder`, so copies of one original share an entry."""
+
     original: str | Path
     template: str | None
     folder: Path = field(compare=False)
@@ -51,45 +55,54 @@ class _TokenizerCopy:
 def _read_chat(copy: _TokenizerCopy) -> Chat:
     tokenizer = _read_tokenizer(copy.folder)
     tokenizer.chat_template = copy.template or tokenizer.chat_template
-    config = json.loads(file.read_bytes()) if (file := copy.folder / "config.json").is_file() else {}
+    config = read_settings(copy.folder / "config.json")
     return Chat(tokenizer, _ANY_CONTEXT_LENGTH, _end_tokens(copy.folder, config))
 
 
 def copy_tokenizer(model: Path, destination: Path) -> None:
-    """With the configs, which name the tokenizer's class and the end tokens."""
+    """Copy a model's tokenizer, along with the configs that name the tokenizer's class and the end tokens."""
     for file in side_files_in(model):
         shutil.copyfile(file, destination / file.name)
 
 
 def local_folder(name: str) -> Path | None:
     path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for an unknown user)
-    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (and for a long name)
+    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (pathlib raises for a long name)
+
+
+@contextmanager
+def reading_model(name: str) -> Iterator[None]:
+    """Report any failure to read a model as the user's error, since a model's files can come from anyone."""
+    try:
+        yield
+    except ArborError:
+        raise
+    except Exception as error:
+        raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
 
 
 class ModelLoader:
     def __init__(self) -> None:
-        # By folder, and by a model's name or an adapter's base model.
+        # The weights read so far, keyed by their folder and by a model's name or an adapter's base model.
         self._known: OrderedDict[tuple[Folder, str | Model], Weights] = OrderedDict()
         self._snapshots: dict[_HubKey, Folder] = {}
-        # Importing transformers from two threads at once fails.
+        # Models are read one at a time, because importing transformers from two threads at once fails.
         self._reading = asyncio.Lock()
         self._downloading: dict[_HubKey, asyncio.Task[Path]] = {}
 
     async def find(
         self, name: str, require_access: Callable[[str], None], revision: str | None = None
     ) -> Weights:
-        """`require_access` raises for a name that must not be read. An adapter's base model passes it too.
+        """Find the model or adapter in a folder or on the hub, downloading it if necessary.
 
-        With `revision`, a model whose weights are any others is refused.
+        `require_access` raises for a name that must not be read, and also checks an adapter's base model.
+        With `revision`, a model that has other weights is refused.
         """
         require_access(name)
-        folder = Folder.at(path) if (path := local_folder(name)) else await self._snapshot(name, revision)
-        try:
+        path = local_folder(name)
+        folder = Folder.at(path) if path else await self._snapshot(name, revision)
+        with reading_model(str(path or name)):
             weights = await self._read(str(path or name), folder, require_access)
-        except ArborError:
-            raise
-        except Exception as error:  # A model's files can come from anyone, so any error is possible.
-            raise InvalidInput(f"the model {path or name} cannot be loaded: {error}") from None
         if revision:
             weights.model.require_revision(revision)
         return weights
@@ -98,12 +111,11 @@ class ModelLoader:
         if template in (None, model.chat.tokenizer.chat_template):
             return model
         async with self._reading:
-            return replace(
-                model, chat=await asyncio.to_thread(_chat_with, model.chat, template), other_template=template
-            )
+            chat = await asyncio.to_thread(_chat_with, model.chat, template)
+        return replace(model, chat=chat, other_template=template)
 
     async def chat_in(self, folder: Path, revision: str | None, template: str | None) -> Chat:
-        """Of a folder with only a tokenizer. One serves for all copies of a model's revision."""
+        """Read the `Chat` of a folder that has only a tokenizer. Copies of one revision share a `Chat`."""
         async with self._reading:
             return await asyncio.to_thread(_read_chat, _TokenizerCopy(revision or folder, template, folder))
 
@@ -111,9 +123,10 @@ class ModelLoader:
         return [weights.model.name for weights in self._known.values()]
 
     async def _snapshot(self, name: str, revision: str | None) -> Folder:
-        if not ((folder := self._snapshots.get((name, revision))) and folder.is_current):
+        folder = self._snapshots.get((name, revision))
+        if not (folder and folder.is_current):
             folder = Folder.at(await self._download((name, revision)))
-            # A run asks for its model again by this commit.
+            # A snapshot's folder is named by its commit, under which a run will ask for the model again.
             self._snapshots[name, revision] = self._snapshots[name, folder.path.name] = folder
         return folder
 
@@ -126,27 +139,25 @@ class ModelLoader:
     async def _read(self, name: str, folder: Folder, require_access: Callable[[str], None]) -> Weights:
         manifest = read_manifest(folder.path)
         step = manifest.step if manifest else 0
-        if (config := folder.path / ADAPTER_CONFIG).is_file():
-            settings = json.loads(config.read_bytes())
-            if not settings.get("base_model_name_or_path"):
-                raise InvalidInput(f"{config} must name its model in base_model_name_or_path")
-            base = base_model_of(folder.path, settings["base_model_name_or_path"])
-            revision = manifest.revision if manifest else None
-            if not manifest and settings.get("revision") and not local_folder(base):
-                require_access(base)
-                revision = (await self._snapshot(base, settings["revision"])).path.name
-            model = (await self.find(base, require_access, revision)).model
-            model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
-            return await self._once(
-                (folder, model),
-                lambda: _with_adapter(model, folder, step),
-            )
-        return await self._once((folder, name), lambda: Weights(_read_model(name, folder), step=step))
+        config = folder.path / ADAPTER_CONFIG
+        if not config.is_file():
+            return await self._cached((folder, name), lambda: Weights(_read_model(name, folder), step=step))
+        settings = read_settings(config)
+        if not settings.get("base_model_name_or_path"):
+            raise InvalidInput(f"{config} must name its model in base_model_name_or_path")
+        base = base_model_of(folder.path, settings["base_model_name_or_path"])
+        revision = manifest.revision if manifest else None
+        if not manifest and settings.get("revision") and not local_folder(base):
+            require_access(base)
+            revision = (await self._snapshot(base, settings["revision"])).path.name
+        model = (await self.find(base, require_access, revision)).model
+        model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
+        return await self._cached((folder, model), lambda: _with_adapter(model, folder, step))
 
-    async def _once(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
+    async def _cached(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
         if key not in self._known:
             async with self._reading:
-                # Requests that arrived together queue here, and the first has done the work.
+                # A request that held the lock earlier may have read the same weights already.
                 self._known[key] = self._known.get(key) or await asyncio.to_thread(read)
         self._known.move_to_end(key)
         while len(self._known) > _MAX_REMEMBERED:
@@ -165,11 +176,11 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
                 revision=revision,
                 allow_patterns=files,
                 ignore_patterns=["*/*", "consolidated*"],
-                # Even offline, some releases would ask the hub what files a commit has.
+                # Even offline, some releases of huggingface_hub would ask the hub for a commit's files.
                 local_files_only=is_offline_mode(),
             )
         )
-    except Exception as error:  # The hub, its client and the network each raise their own types.
+    except Exception as error:  # The hub, its client and the network each raise errors of their own types.
         if isinstance(cause := as_arbor_error(error), StorageFull):
             raise StorageFull(f"the disk has no room for the model {name!r}: {cause}") from None
         reason = " ".join(str(error).split())
@@ -179,11 +190,11 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
 
 
 def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
-    """Refuses an adapter that would not work here as it did where it was made."""
+    """The weights of an adapter on its base model. Refuses an adapter that would behave differently here."""
     folder = saved.path
-    adapter, file = check_adapter(folder, model.shapes), folder / "tokenizer.json"
-    own = json.loads(file.read_bytes())["added_tokens"] if model.other_template and file.is_file() else []
-    for token in own:
+    adapter = check_adapter(folder, model.shapes)
+    own_tokenizer = read_settings(folder / "tokenizer.json") if model.other_template else {}
+    for token in own_tokenizer.get("added_tokens", []):
         in_base = model.chat.tokenizer.convert_tokens_to_ids(token["content"])
         if token["content"] in str(model.other_template) and token["id"] != in_base:
             raise InvalidInput(
@@ -195,16 +206,15 @@ def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
 
 @lru_cache(_MAX_REMEMBERED)
 def _template_in(adapter: Folder) -> str | None:
-    """Older releases of transformers saved it in the tokenizer's config."""
+    """The chat template saved with an adapter. Older transformers put it in the tokenizer's config."""
     if (file := adapter.path / CHAT_TEMPLATE_FILE).is_file():
         return file.read_text("utf-8")
-    file = adapter.path / "tokenizer_config.json"
-    template = json.loads(file.read_bytes()).get("chat_template") if file.is_file() else None
+    template = read_settings(adapter.path / "tokenizer_config.json").get("chat_template")
     return template if isinstance(template, str) else None
 
 
 def read_config(folder: Path) -> tuple[Any, str | None]:
-    """The model's config, and the method that it is quantised with."""
+    """Return the model's config, and its method of quantisation if it has one."""
     import_transformers()
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -249,12 +259,12 @@ def _read_tokenizer(folder: Path) -> Any:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if isinstance(words := tokenizer.backend_tokenizer.model if tokenizer.is_fast else None, BPE):
-        words._resize_cache(0)  # Each of the server's threads would keep one, together up to gigabytes.
+    if tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, BPE):
+        # BPE keeps a cache of words for each thread, and the server's many threads would fill gigabytes.
+        tokenizer.backend_tokenizer.model._resize_cache(0)
     return tokenizer
 
 
 def _end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:
     file = folder / GENERATION_CONFIG
-    ends = (json.loads(file.read_bytes()) if file.is_file() else config).get("eos_token_id")
-    return [ends] if isinstance(ends, int) else list(ends or [])
+    return eos_tokens(read_settings(file) if file.is_file() else config)

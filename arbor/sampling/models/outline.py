@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from arbor.errors import ArborError, InvalidInput, ModelNotFound
+from arbor.errors import InvalidInput, ModelNotFound
 from arbor.processes.sites import run_module
 from arbor.protocol.adapter_files import bare_name
-from arbor.sampling.models.loading import download, local_folder, read_config
+from arbor.sampling.models.loading import download, local_folder, read_config, reading_model
 from arbor.sampling.models.size import ModelSize, size_of
 from arbor.store.weights import Shapes, read_shapes
 
@@ -16,29 +16,27 @@ from arbor.store.weights import Shapes, read_shapes
 class Outline:
     name: str
     size: ModelSize
-    # Its `quant_method`, if any.
+    # The `quant_method` in the model's config, or None if the model is not quantised.
     quantisation: str | None = None
 
 
 def outline_of(name: str) -> Outline:
-    """Of a hub name or a folder."""
-    if not (folder := local_folder(name)) and name.startswith(("/", "~", ".")):
+    """Describe the model with this hub name or folder. Only its config is downloaded."""
+    local = local_folder(name)
+    if not local and name.startswith(("/", "~", ".")):
         raise ModelNotFound(f"there is no model in the folder {name!r}")
-    folder = folder or download(name, files=["config.json"])
+    folder = local or download(name, files=["config.json"])
     if not (folder / "config.json").is_file():
         raise ModelNotFound(f"{name} has no config.json; for an adapter, name its base model")
-    try:
+    with reading_model(name):
         config, quantisation = read_config(folder)
-        # The hub's cache may hold only some of the weights.
-        shapes = (local_folder(name) and read_shapes(folder)) or _shapes_by_config(folder)
+        # Shapes are read only from a local folder, since the hub's cache may hold just some of the weights.
+        shapes = (local and read_shapes(local)) or _shapes_by_config(folder)
         return Outline(name, size_of(config, shapes), quantisation)
-    except ArborError:
-        raise
-    except Exception as error:  # A model's files can come from anyone, so any error is possible.
-        raise InvalidInput(f"the model {name} cannot be loaded: {error}") from None
 
 
 def _shapes_by_config(folder: Path) -> Shapes:
+    """The shapes of a model's tensors, from a child process that builds the model, since that needs torch."""
     built = run_module("arbor.modeling.shapes", str(folder), seconds=600)
     if built.returncode:
         cause = [line for line in built.stderr.splitlines() if "Error: " in line] or [built.stderr[-500:]]
