@@ -6,7 +6,8 @@ from arbor.config.basics import GIB
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.runs.planning.trainer_memory import TrainerMemory
-from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Room, Setup, WorkerPlan
+from arbor.sampling.workers.engines.engine import MIN_CACHE_TOKENS, Setup, WorkerPlan
+from arbor.sampling.workers.pool_spec import Room
 
 # Main memory has other programs in it. What a GPU's processes need beyond their tensors is counted.
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}

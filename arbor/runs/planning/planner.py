@@ -13,8 +13,8 @@ from arbor.runs.planning.targets import adapted_layers, narrowed
 from arbor.runs.planning.trainer_memory import MicroBatches, TrainerMemory
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.models.size import HEAD, ModelSize
-from arbor.sampling.workers.engines.engine import Engine
-from arbor.sampling.workers.pool_spec import PoolSpec, WorkerPlan, Workload
+from arbor.sampling.workers.engines.engine import Engine, WorkerPlan, Workload
+from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.records import Teacher
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,14 @@ from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.sites import HostAndPort, python
-from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
-from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Setup, WorkerPlan, Workload
+from arbor.sampling.workers.engines.engine import (
+    MIN_CACHE_TOKENS,
+    Engine,
+    Setup,
+    WorkerCommand,
+    WorkerPlan,
+    Workload,
+)
 
 log = logging.getLogger(__name__)
 

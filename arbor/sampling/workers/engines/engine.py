@@ -1,10 +1,12 @@
-"""What Arbor needs to know of an inference engine."""
+"""An inference engine's interface: it is given a workload, offers setups, and starts a planned worker."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from arbor.config.basics import DType
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
@@ -12,9 +14,60 @@ from arbor.processes.sites import HostAndPort
 from arbor.sampling.models.size import ModelSize
 from arbor.sampling.workers.engines import wire
 from arbor.sampling.workers.generation import Generation
-from arbor.sampling.workers.pool_spec import Setup, WorkerPlan, Workload
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
+
+MIN_CACHE_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What workers are asked to serve, or are able to."""
+
+    size: ModelSize
+    dtype: DType
+    # The highest rank of an adapter; 0 for none.
+    adapter_rank: int = 0
+    # Such as `q_proj`.
+    adapter_layers: frozenset[str] = frozenset()
+    # Only a wish: workers without it still serve.
+    fp32_head: bool = False
+
+    def covers(self, other: "Workload") -> bool:
+        return self.adapter_rank >= other.adapter_rank and self.adapter_layers >= other.adapter_layers
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way for an engine to run a worker. Bytes are those on each of its devices."""
+
+    engine: "Engine"
+    # It may be more than was asked for, so that later runs can share the workers.
+    serves: Workload
+    # All but the cache: weights, adapters, the CUDA context and what a forward pass takes.
+    fixed_bytes: float
+    token_bytes: float
+    # With a smaller cache, the engine's next setup is the better one.
+    good_cache_tokens: int = MIN_CACHE_TOKENS
+    most_cache_tokens: float = math.inf
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    setup: Setup
+    # The cache holds at least so many. With a GPU to itself, an engine may find room for more.
+    cache_tokens: int
+    leaves_room_for_a_trainer: bool = False
+    releases_cache: bool = False
+
+    @property
+    def bytes_between_steps(self) -> float:
+        return self.setup.fixed_bytes + self.cache_tokens * self.setup.token_bytes
+
+    @property
+    def bytes_during_steps(self) -> float:
+        return self.setup.fixed_bytes if self.releases_cache else self.bytes_between_steps
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,8 @@ from arbor.processes.devices import Layout
 from arbor.processes.sites import LOOPBACK, HostAndPort, python
 from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines import sglang_adapters, sglang_memory
-from arbor.sampling.workers.engines.engine import Engine, WorkerCommand
+from arbor.sampling.workers.engines.engine import Engine, Setup, WorkerCommand, WorkerPlan, Workload
 from arbor.sampling.workers.engines.sglang_memory import LIMITS, BatchLimits
-from arbor.sampling.workers.pool_spec import Setup, WorkerPlan, Workload
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
 

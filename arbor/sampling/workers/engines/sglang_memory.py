@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from arbor.config.basics import BYTES, GIB
 from arbor.protocol.adapter_targets import tail
 from arbor.sampling.models.size import HEAD, ModelSize
-from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Workload
+from arbor.sampling.workers.engines.engine import MIN_CACHE_TOKENS, Workload
 
 _MIB = 2**20
 # The CUDA context, and what it sets aside for images.
