@@ -30,21 +30,22 @@ class Learner(ABC):
         self, journal: Journal, requests: Requests, model: Model, options: RunOptions, context: RunContext
     ) -> None:
         """Takes workers and a trainer, or raises why they cannot be had."""
-        self._journal, self._requests, self._options = journal, requests, options
-        self._folders, self._policies = context.folders, context.policies
+        self._journal, self._requests, self._model, self._options = journal, requests, model, options
+        self._folders, self._policies, self._catalog = context.folders, context.policies, context.catalog
         record, planner = journal.record, context.planner
+        self._id = record.id
         plan = planner.plan(model.size, options, record.teacher)
         # A run that has started has some of this on the disk already.
         self._folders.require_room(0 if record.started else plan.disk_bytes)
         spec = plan.pool_for(model)
         holder = f"a run of {record.owner}" if record.owner else f"run {record.id}"
-        self.policy = self._policies.open(Weights(model), spec, holder, planner.max_staleness(options))
+        max_staleness = planner.max_staleness(options)
+        self.policy = self._policies.open(Weights(model), spec, holder, max_staleness)
         self.policy.step_closed(record.step)
         pool = self.policy.pool
         pool.assignment.add_run(record.id, record.owner)
         try:
-            teacher = partial(context.teachers.folders_of, record)
-            self._trainer = TrainerLease(record, plan, spec, context.trainers, pool, teacher, journal.warn)
+            self._trainer = TrainerLease(journal, plan, spec, pool, context.trainers, context.teachers)
         except Exception as error:
             self._policies.release(self.policy, as_arbor_error(error))
             raise
@@ -57,7 +58,7 @@ class Learner(ABC):
         batches = self._trainer.planned_batches
         journal.set_planned(
             bf16=plan.workload.dtype == "bfloat16",
-            max_staleness=planner.max_staleness(options),
+            max_staleness=max_staleness,
             max_context_length=options.context_within(model.context_length),
             gradient_checkpointing=batches.checkpoints_some_layers,
             micro_batch_tokens=batches.tokens,
@@ -86,34 +87,37 @@ class Learner(ABC):
         await self._recovery.retry(self._publisher.publish_current)
         lifecycle.on(Event.CAUGHT_UP)
         while self._journal.record.live:
-            if task := self._next_task(parking=lifecycle.phase is Phase.DRAINING):
-                await task()
-            elif lifecycle.phase is Phase.DRAINING:
+            parking = lifecycle.phase is Phase.DRAINING
+            if task := self._due_save_or_ending(parking):
+                await self._recovery.retry(task)
+            elif self._journal.record.has_backlog:
+                await self._advance_with_trace_and_profile()
+            elif parking:
                 lifecycle.on(Event.DONE)
                 return
             else:
                 await self._journal.changes.next()
 
-    def _next_task(self, parking: bool) -> Task | None:
-        record, retry = self._journal.record, self._recovery.retry
-        if self._periodic_checkpoint_is_due():
-            return partial(retry, self._saver.save_periodic)
+    def _due_save_or_ending(self, parking: bool) -> Task | None:
+        record = self._journal.record
+        if self._saver.periodic_is_due():
+            return self._saver.save_periodic
         for request in self._requests.checkpoints:
             if not request.done and request.step <= record.policy_version:
-                return partial(retry, partial(self._save_requested, request))
+                return partial(self._save_requested, request)
         if not record.has_backlog:
             if record.ending:
-                return partial(retry, partial(self._end_gracefully, record.ending))
+                return partial(self._end_gracefully, record.ending)
             if (termination := self._requests.termination) and not termination.done:
-                return partial(retry, partial(self._terminate, termination))
+                return partial(self._terminate, termination)
         if self._saver.state_is_due(self._publisher.last_step_at, parking and not record.has_backlog):
-            return partial(retry, self._saver.save_state)
-        return self._advance_under_watch if record.has_backlog else None
+            return self._saver.save_state
+        return None
 
-    async def _advance_under_watch(self) -> None:
+    async def _advance_with_trace_and_profile(self) -> None:
         step = self._journal.record.policy_version + 1
         self._trainer.profiling = profiled = step in self._options.profile_steps
-        with span("train", self._journal.next_cause(), run=self._journal.record.id, step=step):
+        with span("train", self._journal.next_cause(), run=self._id, step=step):
             await self._advance()
         self._trainer.profiling = False
         if profiled and self._journal.record.policy_version == step:
@@ -121,17 +125,13 @@ class Learner(ABC):
 
     async def _write_profile(self, step: int) -> None:
         """A failure costs only the profile. If the trainer has died, the next task recovers."""
+        folder = self._folders.profile(self._id, step)
         try:
-            async with self._folders.writing(
-                folder := self._folders.profile(self._journal.record.id, step), sync=False
-            ) as staging:
+            async with self._folders.writing(folder, sync=False) as staging:
                 await self._trainer.write_profile(staging)
-            log.info("Run %s: profiled step %d in %s", self._journal.record.id, step, folder)
+            log.info("Run %s: profiled step %d in %s", self._id, step, folder)
         except (ArborError, OSError) as error:
             self._journal.warn(f"step {step} was not profiled; the server's log has the cause", error)
-
-    def _periodic_checkpoint_is_due(self) -> bool:
-        return self._saver.periodic_is_due()
 
     async def _save_requested(self, request: CheckpointRequest) -> None:
         request.error = await self._saver.save_named(request.name, request.metadata)
@@ -140,7 +140,8 @@ class Learner(ABC):
 
     async def _terminate(self, request: TerminationRequest) -> None:
         try:
-            await self._end_gracefully(Ending("succeeded", True, request.client_error))
+            ending = Ending("succeeded", saves_final_checkpoint=True, client_error=request.client_error)
+            await self._end_gracefully(ending)
         except ProcessFailed:
             raise  # Recovery tries again.
         except ArborError as error:

@@ -2,7 +2,7 @@
 
 import asyncio
 import types
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -27,12 +27,13 @@ from arbor.protocol.messages import (
     Vacate,
     WriteProfile,
 )
+from arbor.runs.journal import Journal
 from arbor.runs.planning.planner import RunPlan
 from arbor.runs.planning.trainer_memory import MicroBatches
+from arbor.runs.teachers import Teachers
 from arbor.runs.trainers import Trainers
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
-from arbor.store.records import RunRecord
 from arbor.store.weights import join_parts
 
 Arguments = ParamSpec("Arguments")
@@ -59,18 +60,18 @@ def _resume(algorithm: Coroutine[_Work, Any, Any], result: Result | None) -> _Wo
 class TrainerLease:
     def __init__(
         self,
-        run: RunRecord,
+        journal: Journal,
         plan: RunPlan,
         spec: PoolSpec,
-        trainers: Trainers,
         pool: Pool,
-        find_teacher: Callable[[], Awaitable[TeacherFolders | None]],
-        warn: Callable[[str], None],
+        trainers: Trainers,
+        teachers: Teachers,
     ) -> None:
+        run = journal.record
         self._id, self._options, self._spec = run.id, plan.trainer.options, spec
+        self._journal, self._trainers, self._pool = journal, trainers, pool
         self._acquire = partial(trainers.acquire, spec, run.id, run.owner)
-        self._trainers, self._pool, self._warn = trainers, pool, warn
-        self._find_teacher = find_teacher
+        self._find_teacher = partial(teachers.folders_of, run)
         self.planned_batches = self._batches = plan.micro_batches_beside(pool.spec.plan)
         # A trainer of full weights reads the base model a second time, when it first needs the reference.
         self._has_reference = self._has_teacher = False
@@ -189,5 +190,5 @@ class TrainerLease:
             result = await self._trainer.perform(operation, batch)
         self._has_reference |= loads_reference
         for warning in result.warnings:
-            self._warn(warning)
+            self._journal.warn(warning)
         return result

@@ -53,15 +53,14 @@ class CheckpointSaver:
     async def save(self, name: str, checkpoint: Checkpoint, optimizer: bool) -> None:
         """Save the weights as they are now, whatever step `checkpoint` names."""
         self._index.require_unused(name)
-        exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
-        await self._write(
-            self._index.folder(name), self._trainer.write_for_sampling if checkpoint.snapshot else exact
-        )
-        if not self._index.folder(name).exists():
+        write_exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
+        folder = self._index.folder(name)
+        await self._write(folder, self._trainer.write_for_sampling if checkpoint.snapshot else write_exact)
+        if not folder.exists():
             raise InvalidInput("it was deleted meanwhile")
         self._journal.add_checkpoint(name, replace(checkpoint, step=self._journal.record.policy_version))
         if not checkpoint.snapshot:
-            log.info("Run %s: saved %s", self._journal.record.id, self._index.folder(name))
+            log.info("Run %s: saved %s", self._journal.record.id, folder)
         await self._index.trim(self._options.save_total_limit)
 
     async def save_named(
@@ -75,12 +74,15 @@ class CheckpointSaver:
     def periodic_is_due(self) -> bool:
         record, every = self._journal.record, self._options.save_steps
         step = record.policy_version
-        new = step > self._periodic_step and _periodic_name(step) not in record.checkpoints
-        return every is not None and step % every == 0 and new
+        if record.ending and record.ending.saves_final_checkpoint and not record.has_backlog:
+            return False  # The checkpoint `final` is about to save the same weights.
+        is_new = step > self._periodic_step and _periodic_name(step) not in record.checkpoints
+        return every is not None and step % every == 0 and is_new
 
     async def save_periodic(self) -> None:
         step = self._journal.record.policy_version
-        self._report(await self.save_named(_periodic_name(step), {}, periodic=True), "a periodic checkpoint")
+        if error := await self.save_named(_periodic_name(step), {}, periodic=True):
+            self._warn_unsaved("a periodic checkpoint", error)
         self._periodic_step = step
 
     def state_is_due(self, last_step_at: float, parking: bool) -> bool:
@@ -91,8 +93,10 @@ class CheckpointSaver:
 
     async def save_state(self) -> None:
         started = time.monotonic()
-        self._report(await _error_of(self._replace_state(), "for recovery"), "the state for recovery")
-        self._state_step, now = self._journal.record.policy_version, time.monotonic()
+        if error := await _error_of(self._replace_state(), "for recovery"):
+            self._warn_unsaved("the state for recovery", error)
+        self._state_step = self._journal.record.policy_version
+        now = time.monotonic()
         self._next_state_at = now + max(self._save_seconds, _WORK_PER_SAVE * (now - started))
 
     async def _replace_state(self) -> None:
@@ -111,10 +115,9 @@ class CheckpointSaver:
             set_sampling(staging, self._journal.record.options_to_resume)
             write_manifest(staging, self._journal.record)
 
-    def _report(self, error: ArborError | None, what: str) -> None:
-        if error:
-            log.warning("Run %s: %s", self._journal.record.id, error)
-            self._journal.warn(f"{what} could not be saved ({error.code}); the server's log has the cause")
+    def _warn_unsaved(self, what: str, error: ArborError) -> None:
+        log.warning("Run %s: %s", self._journal.record.id, error)
+        self._journal.warn(f"{what} could not be saved ({error.code}); the server's log has the cause")
 
 
 def _periodic_name(step: int) -> str:

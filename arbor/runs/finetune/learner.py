@@ -3,19 +3,15 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from typing import cast
 
 from arbor.algorithms import finetuning
 from arbor.algorithms.finetuning import Example
 from arbor.algorithms.updates import StepResult, TrainablePolicy
-from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
 from arbor.protocol.encoding import pack
-from arbor.runs.context import RunContext
-from arbor.runs.finetune.record import Job
-from arbor.runs.journal import Journal
+from arbor.runs.finetune.record import Job, JobRecord
 from arbor.runs.learner import Learner
-from arbor.runs.requests import Requests
-from arbor.sampling.models.model import Model
 from arbor.store.datasets import Dataset, unpack_examples
 
 # A job has diverged when this many steps in a row have had no finite gradient.
@@ -27,21 +23,9 @@ _SCORING_BATCH = 64
 class JobLearner(Learner):
     _dataset: Dataset
 
-    def __init__(
-        self,
-        job: Job,
-        journal: Journal,
-        requests: Requests,
-        model: Model,
-        options: RunOptions,
-        context: RunContext,
-    ) -> None:
-        super().__init__(journal, requests, model, options, context)
-        self._id, self._job, self._objective = journal.record.id, job, job.objective
-
-    def _periodic_checkpoint_is_due(self) -> bool:
-        """Not after the last step, where it would only repeat the checkpoint `final`."""
-        return self._journal.record.has_backlog and super()._periodic_checkpoint_is_due()
+    @property
+    def _job(self) -> Job:
+        return cast(JobRecord, self._journal.record).job
 
     async def _advance(self) -> None:
         await self._recovery.retry(self._train_and_publish)
@@ -52,7 +36,7 @@ class JobLearner(Learner):
             await self._train(step)
 
     async def _train_and_publish(self) -> None:
-        if self._objective.needs_reference and await asyncio.to_thread(self._lacks_reference_logprobs):
+        if self._job.objective.needs_reference and await asyncio.to_thread(self._lacks_reference_logprobs):
             self._dataset = await self._trainer.compute(self._with_reference_logprobs)
             await self._dataset.write(self._id, self._folders)
         step, started = self._journal.record.policy_version + 1, time.monotonic()
@@ -62,9 +46,10 @@ class JobLearner(Learner):
         metrics = result.metrics | {"train_seconds": time.monotonic() - started}
         if self._dataset.validation and step % self._job.steps_per_epoch == 0:
             batches = _batches(self._dataset.validation)
-            metrics |= await self._trainer.compute(finetuning.validate, self._objective, batches)
+            metrics |= await self._trainer.compute(finetuning.validate, self._job.objective, batches)
         metrics["epoch"] = step / self._job.steps_per_epoch
-        await self._publisher.publish_step(metrics, step == self._journal.record.step, self._journal.add_step)
+        is_last = step == self._journal.record.step
+        await self._publisher.publish_step(metrics, is_last, self._journal.add_step)
         for warning in result.warnings:
             self._journal.warn(warning)
 
@@ -81,21 +66,21 @@ class JobLearner(Learner):
             return [
                 pack(example)
                 for batch in _batches(examples)
-                for example in await finetuning.with_reference_logprobs(policy, self._objective, batch)
+                for example in await finetuning.with_reference_logprobs(policy, self._job.objective, batch)
             ]
 
         return Dataset(await score(self._dataset.training), await score(self._dataset.validation))
 
     async def _train(self, step: int) -> StepResult:
         batch = await asyncio.to_thread(self._batch, step)
-        return await self._trainer.compute(finetuning.train_step, self._objective, batch, step, self._options)
+        return await self._trainer.compute(
+            finetuning.train_step, self._job.objective, batch, step, self._options
+        )
 
     def _batch(self, step: int) -> list[Example]:
         epoch, position = divmod(step - 1, self._job.steps_per_epoch)
-        order, size = (
-            finetuning.epoch_order(self._job.examples, self._options.seed, epoch),
-            self._job.batch_size,
-        )
+        order = finetuning.epoch_order(self._job.examples, self._options.seed, epoch)
+        size = self._job.batch_size
         return unpack_examples(
             self._dataset.training[index] for index in order[position * size : (position + 1) * size]
         )

@@ -2,7 +2,7 @@
 
 from arbor.runs.context import RunContext
 from arbor.runs.finetune.learner import JobLearner
-from arbor.runs.finetune.record import Job, JobRecord
+from arbor.runs.finetune.record import JobRecord
 from arbor.runs.journal import Journal
 from arbor.runs.run import LiveRun
 from arbor.sampling.models.model import Model
@@ -11,10 +11,9 @@ from arbor.sampling.models.model import Model
 class JobRun(LiveRun):
     def __init__(self, record: JobRecord, context: RunContext, model: Model | None) -> None:
         super().__init__(Journal(record, context.database), context, model)
-        self._job: Job = record.job
 
     def _new_learner(self, model: Model, context: RunContext) -> JobLearner:
-        return JobLearner(self._job, self._journal, self._requests, model, self.options, context)
+        return JobLearner(self._journal, self._requests, model, self.options, context)
 
     async def served_model(self) -> None:
         """A job is sampled only once it has succeeded, as fixed weights."""

@@ -23,7 +23,8 @@ class GrpoLearner(Learner):
 
     async def _train_and_publish(self) -> None:
         step, started = self._journal.record.policy_version + 1, time.monotonic()
-        result = await self._train(step, groups := await self._journal.groups_of(step))
+        groups = await self._journal.groups_of(step)
+        result = await self._train(step, groups)
         metrics = result.metrics | {"train_seconds": time.monotonic() - started}
         commit = partial(
             self._journal.add_trained_step,

@@ -10,16 +10,13 @@ from msgspec.structs import replace
 
 from arbor.algorithms.metrics import Metrics, finite
 from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy, token_counts
-from arbor.config.run import GRPO_RATES, RunOptions
+from arbor.config.run import GRPO_RATES
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, RunEnded
 from arbor.protocol.messages import Adam
 from arbor.runs.checkpoints.starting_weights import OtherAdapter, find_starting_weights
-from arbor.runs.context import RunContext
 from arbor.runs.learner import Learner
-from arbor.runs.requests import Requests
 from arbor.runs.tinker.passes import run_pass
 from arbor.runs.tinker.record import TinkerJournal
-from arbor.sampling.models.model import Model
 from arbor.store.folders import discard
 from arbor.store.tinker_calls import (
     CallFailure,
@@ -41,21 +38,10 @@ log = logging.getLogger(__name__)
 
 class TinkerLearner(Learner):
     _journal: TinkerJournal
-
-    def __init__(
-        self,
-        journal: TinkerJournal,
-        requests: Requests,
-        model: Model,
-        options: RunOptions,
-        context: RunContext,
-    ) -> None:
-        super().__init__(journal, requests, model, options, context)
-        self._id, self._model, self._catalog = journal.record.id, model, context.catalog
-        # Summed over the passes whose gradient the trainer holds. They become the next step's metrics.
-        self._accumulated = Counter[str]()
-        # What those passes are, such as "a sum". Any other kind would be scaled wrongly with them.
-        self._reduction = ""
+    # Totals over the backward passes since the last optimizer step. They become that next step's metrics.
+    _accumulated: Counter[str]
+    # How the accumulated passes reduce their loss, such as "a sum". One step cannot mix two reductions.
+    _step_reduction = ""
 
     async def _advance(self) -> None:
         pending = await self._journal.call_after(self._journal.record.last_result)
@@ -93,9 +79,9 @@ class TinkerLearner(Learner):
         journal = self._journal
         match call:
             case ForwardBackwardCall(backward=True) if (
-                self._accumulated and _reduction(call) != self._reduction
+                self._accumulated and _reduction(call) != self._step_reduction
             ):
-                mixed = f"this loss is {_reduction(call)}, and the step so far is {self._reduction}"
+                mixed = f"this loss is {_reduction(call)}, and the step so far is {self._step_reduction}"
                 remedy = "call optim_step first, or set skip_token_normalization for both"
                 await journal.add_result(number, CallFailure(f"{mixed}; {remedy}", callers_fault=True))
             case ForwardBackwardCall():
@@ -124,7 +110,7 @@ class TinkerLearner(Learner):
             self._accumulated.update(token_counts(sums))
             self._accumulated.update({"items": len(call.data), "train_seconds": time.monotonic() - started})
             self._accumulated.update({"normaliser": result.units} if call.averaged else {})
-            self._reduction = _reduction(call)
+            self._step_reduction = _reduction(call)
         return result
 
     async def _optim_step(self, call: OptimStepCall) -> Metrics:
