@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 try:
     import typer
+    from typer.core import TyperGroup
 except ModuleNotFoundError:
     raise SystemExit(
         "Error: with only Arbor's client installed, this command needs its extra `cli`"
@@ -22,7 +22,21 @@ from arbor.processes.garbage import begin_imports
 if TYPE_CHECKING:
     from arbor.config.server import ServerConfig
 
+
+class _CommandsWithPlainErrors(TyperGroup):
+    """Reports an ArborError from any command as one line, instead of as a traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            with needing_the_server("this command"):
+                return super().invoke(ctx)
+        except ArborError as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(1) from None
+
+
 app = typer.Typer(
+    cls=_CommandsWithPlainErrors,
     help="Online reinforcement learning for language models.",
     no_args_is_help=True,
     add_completion=False,
@@ -35,16 +49,6 @@ ConfigFile = Annotated[
 StorageFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where runs are kept.", show_default="~/.arbor")
 ]
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        with needing_the_server("this command"):
-            yield
-    except ArborError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 def _load_config(file: Path | None, storage: Path | None = None) -> "ServerConfig":
@@ -61,19 +65,18 @@ def serve(
     storage: StorageFolder = None,
 ) -> None:
     """Run the server."""
-    with _plain_errors():
-        settings = _load_config(config, storage)
-        from arbor.processes.devices import detect_hardware
+    settings = _load_config(config, storage)
+    from arbor.processes.devices import detect_hardware
 
-        # Arbor has no use for it, and FastAPI cannot be imported if it names one that is not installed.
-        os.environ.pop("OTEL_PROPAGATORS", None)
-        begin_imports()
-        with ThreadPoolExecutor() as threads:
-            # This takes seconds, so it begins before the server's modules are imported.
-            hardware = None if settings.ray else threads.submit(detect_hardware)
-            from arbor.cli.server import run_server
+    # Arbor has no use for it, and FastAPI cannot be imported if it names one that is not installed.
+    os.environ.pop("OTEL_PROPAGATORS", None)
+    begin_imports()
+    with ThreadPoolExecutor() as threads:
+        # This takes seconds, so it begins before the server's modules are imported.
+        hardware = None if settings.ray else threads.submit(detect_hardware)
+        from arbor.cli.server import run_server
 
-            run_server(settings, host, port, hardware)
+        run_server(settings, host, port, hardware)
 
 
 @app.command()
@@ -109,12 +112,10 @@ def train(
     """Train a model on a dataset, an agent or an environment."""
     from arbor.cli import training
 
-    with _plain_errors():
-        arguments = training.read_options(option or []) | training.read_scoring(
-            reward, rollout, agent, env, data
-        )
-        arguments |= {"validation": validation, "steps": steps, "name": name}
-        training.run_training(model, arguments, url, config, storage)
+    arguments = training.read_options(option or [])
+    arguments |= training.read_scoring(reward, rollout, agent, env, data)
+    arguments |= {"validation": validation, "steps": steps, "name": name}
+    training.run_training(model, arguments, url, config, storage)
 
 
 @app.command()
@@ -134,22 +135,21 @@ def doctor(
     config: ConfigFile = None,
 ) -> None:
     """Say what this machine has and what to install, or whether a model would fit."""
-    with _plain_errors():
-        settings = _load_config(config)
-        if model is not None:
-            from arbor.cli.forecast import forecast_for
+    settings = _load_config(config)
+    if model is not None:
+        from arbor.cli.forecast import forecast_for
 
-            settings.share_hub_cache()
-            answer = forecast_for(settings, model, gpus, lora)
-            lines: Iterable[str] = [json.dumps(vars(answer), indent=2)] if as_json else answer.lines()
-        elif gpus is not None or lora or as_json:
-            raise InvalidInput("--gpus, --lora and --json need --model")
-        else:
-            from arbor.cli.diagnosis import diagnose
+        settings.share_hub_cache()
+        answer = forecast_for(settings, model, gpus, lora)
+        lines: Iterable[str] = [json.dumps(vars(answer), indent=2)] if as_json else answer.lines()
+    elif gpus is not None or lora or as_json:
+        raise InvalidInput("--gpus, --lora and --json need --model")
+    else:
+        from arbor.cli.diagnosis import diagnose
 
-            lines = diagnose(settings)
-        for line in lines:
-            typer.echo(line)
+        lines = diagnose(settings)
+    for line in lines:
+        typer.echo(line)
 
 
 @app.command()
@@ -162,10 +162,9 @@ def runs(
     storage: StorageFolder = None,
 ) -> None:
     """List the runs in a storage, or show one. No server is needed."""
-    with _plain_errors():
-        from arbor.cli.listing import show_runs
+    from arbor.cli.listing import show_runs
 
-        show_runs(_load_config(config, storage).storage_path, job_id, as_json)
+    show_runs(_load_config(config, storage).storage_path, job_id, as_json)
 
 
 @app.command()
@@ -182,12 +181,11 @@ def delete(
     storage: StorageFolder = None,
 ) -> None:
     """Delete runs, with all that is stored of them, or a checkpoint. It cannot be undone."""
-    with _plain_errors():
-        if url and (config or storage):
-            raise InvalidInput("--storage and --arbor-config do not go with --url")
-        from arbor.cli import deleting
+    if url and (config or storage):
+        raise InvalidInput("--storage and --arbor-config do not go with --url")
+    from arbor.cli import deleting
 
-        deleting.delete(job_ids, checkpoint, cancel, url, lambda: _load_config(config, storage))
+    deleting.delete(job_ids, checkpoint, cancel, url, lambda: _load_config(config, storage))
 
 
 @app.command()
@@ -205,18 +203,17 @@ def export(
     storage: StorageFolder = None,
 ) -> None:
     """Write a checkpoint as an adapter or a whole model, with its tokenizer."""
-    with _plain_errors():
-        from arbor.cli.exporting import export_checkpoint, find_checkpoint
+    from arbor.cli.exporting import export_checkpoint, find_checkpoint
 
-        (settings := _load_config(config, storage)).share_hub_cache()
-        folder = find_checkpoint(source, checkpoint, settings.storage_path)
-        typer.echo(f"Wrote {export_checkpoint(folder, destination, merge, dtype)} to {destination}")
+    settings = _load_config(config, storage)
+    settings.share_hub_cache()
+    folder = find_checkpoint(source, checkpoint, settings.storage_path)
+    typer.echo(f"Wrote {export_checkpoint(folder, destination, merge, dtype)} to {destination}")
 
 
 @app.command()
 def demo(config: ConfigFile = None, storage: StorageFolder = None) -> None:
     """Train a small model on a small task, and show that it learned."""
-    with _plain_errors():
-        from arbor.cli.learning_demo import run_demo
+    from arbor.cli.learning_demo import run_demo
 
-        run_demo(config, storage)
+    run_demo(config, storage)
