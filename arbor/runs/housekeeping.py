@@ -15,13 +15,14 @@ from arbor.sampling.policies import Policies
 log = logging.getLogger(__name__)
 
 _CHECKS_PER_IDLE_TIMEOUT = 10
-_QUEUE_SECONDS, _TRIM_SECONDS = 1, 5
+_QUEUE_SECONDS = 1
+_TRIM_SECONDS = 5
 # A run that waits for devices parks another only after this long, since a quiet script may just be scoring.
 _ABANDONED_SECONDS = 300
 
 
 @contextmanager
-def _going_on_after_errors() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     try:
         yield
     except Exception:
@@ -31,7 +32,7 @@ def _going_on_after_errors() -> Iterator[None]:
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
-        with _going_on_after_errors():
+        with _logging_errors():
             await chore()
 
 
@@ -56,7 +57,7 @@ class Housekeeping:
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def _free_what_is_idle(self, seconds: float) -> None:
-        self._policies.unload(list(self._policies.idle(seconds)))
+        self._policies.unload(self._policies.idle(seconds))
         for run in self._runs.living(None):
             if run.phase.is_parked:
                 run.wake_if_needed()  # What blocked it may have passed.
@@ -66,14 +67,14 @@ class Housekeeping:
     async def _expire_checkpoints(self) -> None:
         for record in self._catalog.runs(None):
             if any(saved.expired for saved in record.checkpoints.values()):
-                with _going_on_after_errors():
+                with _logging_errors():
                     await self._runs.checkpoints(self._runs.record(record.id, None)).expire()
 
     async def _wake_runs_that_wait_for_devices(self) -> None:
         """It polls, since devices mostly come free when their holder falls idle, which is not announced."""
         for run in self._runs.living(None):
             if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
-                with _going_on_after_errors():
+                with _logging_errors():
                     spec = self._planner.pool_for(await run.model(), run.options, run.record.teacher)
                     await self._runs.make_room(spec, run.record.owner, _ABANDONED_SECONDS)
                     if self._policies.make_room(spec):

@@ -26,7 +26,7 @@ _TRIES = 3
 
 
 @dataclass(frozen=True)
-class _Found:
+class _FoundTeacher:
     teacher: Teacher
     # By the names in `Teacher.copies`.
     to_copy: dict[str, Folder]
@@ -46,9 +46,7 @@ class Teachers:
         for _ in range(_TRIES):
             found = await self._find(student, options, user)
             with suppress(FileNotFoundError):
-                async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
-                    for part, folder in found.to_copy.items():
-                        await asyncio.to_thread(self._copy, folder.path, staging / part)
+                await self._copy_into_run(run_id, {part: each.path for part, each in found.to_copy.items()})
                 if all(folder.is_current for folder in found.to_copy.values()):
                     return found.teacher
         raise InvalidInput(f"teacher: {options.teacher} kept changing while it was read; name a checkpoint")
@@ -57,14 +55,13 @@ class Teachers:
         """For a run without a teacher: the checkpoint that it resumes, which is to read its hints."""
         state = self.folders.state(run_id, 0)
         part = "adapter" if (state / ADAPTER_WEIGHTS).exists() else "model"
-        async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
-            await asyncio.to_thread(self._copy, state, staging / part)
+        await self._copy_into_run(run_id, {part: state})
 
     async def folders_of(self, run: RunRecord) -> TeacherFolders | None:
         """Raises unless they hold what the run began with."""
         if not (teacher := run.teacher):
             kept = {folder.name: folder for folder in self.folders.teacher(run.id).glob("*")}
-            return _folders(kept, on_demand=True) if kept else None
+            return _teacher_folders(kept, on_demand=True) if kept else None
         parts = {part: self.folders.teacher(run.id) / part for part in teacher.copies}
         gone = f"the teacher {run.options['teacher']} was deleted or changed"
         if missing := [folder for folder in parts.values() if not any(folder.glob("*.safetensors"))]:
@@ -75,9 +72,9 @@ class Teachers:
             except ArborError as error:
                 raise TeacherGone(f"{gone}: {error}") from None
             parts["model"] = weights.model.folder.path
-        return _folders(parts)
+        return _teacher_folders(parts)
 
-    async def _find(self, student: Model, options: RunOptions, user: str | None) -> _Found:
+    async def _find(self, student: Model, options: RunOptions, user: str | None) -> _FoundTeacher:
         name = str(options.teacher)
         try:
             run = self.catalog.run(name, user)
@@ -85,7 +82,8 @@ class Teachers:
             await asyncio.to_thread(_require_suitable, weights.model, student, options)
         except ArborError as error:
             raise type(error)(f"teacher: {error}") from None
-        model, is_own = weights.model, weights.model == student
+        model = weights.model
+        is_own = model == student
         to_copy = {"adapter": weights.adapter} if weights.adapter else {}
         if not is_own and self.folders.run_holding(model.folder.path) is not None:
             to_copy["model"] = model.folder
@@ -100,7 +98,12 @@ class Teachers:
             model=model.name if is_pinned else None,
             revision=model.revision if is_pinned else None,
         )
-        return _Found(teacher, to_copy)
+        return _FoundTeacher(teacher, to_copy)
+
+    async def _copy_into_run(self, run_id: str, parts: dict[str, Path]) -> None:
+        async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
+            for part, source in parts.items():
+                await asyncio.to_thread(self._copy, source, staging / part)
 
     def _copy(self, source: Path, destination: Path) -> None:
         files = [file for file in source.iterdir() if file.suffix in MODEL_FILE_SUFFIXES]
@@ -110,7 +113,7 @@ class Teachers:
             shutil.copyfile(file, destination / file.name)
 
 
-def _folders(parts: dict[str, Path], on_demand: bool = False) -> TeacherFolders:
+def _teacher_folders(parts: dict[str, Path], on_demand: bool = False) -> TeacherFolders:
     paths = {part: str(folder) for part, folder in parts.items()}
     return TeacherFolders(paths.get("model"), paths.get("adapter"), on_demand)
 

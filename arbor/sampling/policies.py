@@ -28,8 +28,9 @@ class Policies:
     def make_room(self, spec: PoolSpec) -> bool:
         """Unload idle fixed policies until this need can be met. Returns whether it can."""
         while not self._pools.suiting(spec) and self._pools.crowded:
-            if not self._drop_oldest_idle():
+            if not (idle := self.idle()):
                 return False
+            self.unload([idle[0]])
         return True
 
     def require_room(self, spec: PoolSpec) -> None:
@@ -59,44 +60,33 @@ class Policies:
     def fixed(self, key: Key, weights: Weights, spec: PoolSpec | None = None) -> Policy:
         """With `spec`, on such workers rather than on those that are planned for the weights."""
         if key in self._fixed and self._fixed[key].broken:
-            self._drop(key)
+            self.unload([key])
         if key not in self._fixed:
             self.keep(key, self.open(weights, spec or self._pool_to_sample(weights), _SAMPLING))
         self._fixed.move_to_end(key)
         return self._fixed[key]
 
     def keep(self, key: Key, policy: Policy) -> None:
-        if key in self._fixed:
-            self._drop(key)
-        while len(self._fixed) >= MAX_FIXED_POLICIES and self._drop_oldest_idle():
-            pass
-        self._fixed[key], self._holders[policy] = policy, _SAMPLING
+        self.unload([key])
+        while len(self._fixed) >= MAX_FIXED_POLICIES and (idle := self.idle()):
+            self.unload([idle[0]])
+        self._fixed[key] = policy
+        self._holders[policy] = _SAMPLING
 
-    def idle(self, seconds: float = 0) -> dict[Key, Policy]:
-        return {key: policy for key, policy in self._fixed.items() if policy.activity.idle(seconds)}
+    def idle(self, seconds: float = 0) -> list[Key]:
+        """The fixed policies that nobody has used for this long, least recently used first."""
+        return [key for key, policy in self._fixed.items() if policy.activity.idle(seconds)]
 
     def unload(self, keys: list[Key]) -> None:
         for key in self._fixed.keys() & keys:
-            self._drop(key)
+            self.release(self._fixed.pop(key), ModelNotFound("the model was unloaded or deleted"))
 
     def unload_under(self, folder: Path) -> None:
-        """The fixed weights that were read from within this folder."""
-
-        def paths(weights: Weights) -> list[Path]:
-            return [each.path for each in (weights.model.folder, weights.adapter) if each]
-
-        keys = (key for key in self._fixed if isinstance(key, Weights))
-        self.unload(
-            [key for key in keys if any(path.is_relative_to(folder.resolve()) for path in paths(key))]
-        )
-
-    def _drop_oldest_idle(self) -> bool:
-        oldest = list(self.idle())[:1]
-        self.unload(oldest)
-        return bool(oldest)
-
-    def _drop(self, key: Key) -> None:
-        self.release(self._fixed.pop(key), ModelNotFound("the model was unloaded or deleted"))
+        """Unload the fixed weights whose model or adapter lies within this folder."""
+        for weights in [key for key in self._fixed if isinstance(key, Weights)]:
+            parts = filter(None, (weights.model.folder, weights.adapter))
+            if any(part.path.is_relative_to(folder.resolve()) for part in parts):
+                self.unload([weights])
 
     async def close(self) -> None:
         await self._pools.close()

@@ -34,14 +34,8 @@ class Decoding:
 
     @property
     def scoring_temperature(self) -> float:
-        """Workers leave the logprobs of greedy samples unscaled."""
+        """The temperature at which logprobs are reported. Workers do not scale those of greedy samples."""
         return 1.0 if self.greedy else self.temperature
-
-    @property
-    def depends_on_output(self) -> bool:
-        """Whether a worker treats tokens differently for having generated them, rather than read them."""
-        penalties = self.frequency_penalty, self.presence_penalty, self.repetition_penalty
-        return self.grammar is not None or penalties != (0, 0, 1)
 
 
 @dataclass
@@ -68,4 +62,7 @@ class Generation:
 
     @property
     def resumable(self) -> bool:
-        return not (self.tokens and self.decoding.depends_on_output)
+        """Whether another worker can continue it. A grammar's or a penalty's state dies with its worker."""
+        decoding = self.decoding
+        penalties = decoding.frequency_penalty, decoding.presence_penalty, decoding.repetition_penalty
+        return not self.tokens or (decoding.grammar is None and penalties == (0, 0, 1))

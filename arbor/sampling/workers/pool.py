@@ -58,11 +58,10 @@ class Pool:
         self.gate = Gate()
         self.workers: list[Worker] = []
         self.router: Router | None = None
-        self._launcher = launcher
+        self._launcher, self._may_start = launcher, may_start
+        self._size = len(launcher.layout.workers)
         self._changes = Changes()
-        self._dispatcher = Dispatcher(
-            self.spec.engine, len(launcher.layout.workers), self.workers, self._any_endpoint
-        )
+        self._dispatcher = Dispatcher(spec.engine, self._size, self.workers, self._any_endpoint)
         # What every worker in `workers` holds. Changing it, and joining, take the lock.
         self._adapters: dict[str, Path] = {}
         self._weights: Path | None = None
@@ -71,27 +70,23 @@ class Pool:
         self.warnings: dict[str, None] = {}
         self._lock = asyncio.Lock()
 
-        log.info("Starting %d worker(s) for %s", len(launcher.layout.workers), spec.model.name)
-        self._tasks = [
-            asyncio.create_task(
-                self._keep_running(may_start, site, partial(launcher.worker, spec, site), self._serve_worker)
-            )
+        log.info("Starting %d worker(s) for %s", self._size, spec.model.name)
+        services = [
+            self._keep_running(site, partial(launcher.worker, spec, site), self._serve_worker)
             for site in launcher.worker_sites
         ]
-        if self.spec.engine.needs_router:
-            self._tasks.append(
-                asyncio.create_task(self._keep_running(may_start, HERE, launcher.router, self._serve_router))
-            )
+        if spec.engine.needs_router:
+            services.append(self._keep_running(HERE, launcher.router, self._serve_router))
+        self._tasks = [asyncio.create_task(service) for service in services]
 
     async def _keep_running(
         self,
-        may_start: Callable[[], Awaitable[None]],
         site: Site,
         launch: Callable[[Assignment, HostAndPort], S],
         serve: Callable[[S], Awaitable[None]],
     ) -> None:
         """Start a process again, on fresh ports, until it has failed a few times in a row without serving."""
-        await may_start()
+        await self._may_start()
         failed_starts = 0
         try:
             while True:
@@ -117,10 +112,10 @@ class Pool:
                     await service.process.stop()
                 if service.process.lost and self.router:
                     await self.router.process.stop("it would wait for a lost worker's replies")
+        except ArborError as error:
+            self.fail(error)
         except Exception as error:
-            self.fail(
-                error if isinstance(error, ArborError) else ProcessFailed(f"the workers failed: {error}")
-            )
+            self.fail(ProcessFailed(f"the workers failed: {error}"))
 
     async def _serve_worker(self, worker: Worker) -> None:
         """Give the worker traffic from when it holds the current weights until it ends."""
@@ -163,21 +158,20 @@ class Pool:
             return next(iter(self.workers), None)
         return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
 
-    async def _reachable(self, workers: int) -> None:
+    async def _wait_for_workers(self, workers: int) -> None:
         up = self._changes.until(lambda: self._endpoint(workers))
-        # Each try has a deadline of its own, with a better message than this one.
-        await wait_unless_failed(
-            self.failure, up, (START_TRIES + 1) * self._launcher.timeouts.start + 60, "starting the workers"
-        )
+        # This deadline is only a backstop: each try to start a worker has its own, with a better message.
+        seconds = (START_TRIES + 1) * self._launcher.timeouts.start + 60
+        await wait_unless_failed(self.failure, up, seconds, "starting the workers")
 
     async def _any_endpoint(self) -> Service:
         while not (endpoint := self._endpoint()):
-            await self._reachable(1)
+            await self._wait_for_workers(1)
         return endpoint
 
     async def ready(self) -> None:
         """A new pool is ready when all its workers are, and a running one when any is."""
-        await self._reachable(1 if self._dispatcher.sent else len(self._launcher.layout.workers))
+        await self._wait_for_workers(1 if self._dispatcher.sent else self._size)
 
     async def generate(self, generation: Generation, adapter: str | None, caller: Caller) -> None:
         """Finish a sample with the current weights. If it is lost or aborted, it is taken up again."""
@@ -222,11 +216,10 @@ class Pool:
         if not self.spec.plan.releases_cache:
             yield
             return
-        size = len(self._launcher.layout.workers)
         while True:
-            await self._reachable(size)
+            await self._wait_for_workers(self._size)
             async with self.gate.closed(), self._lock:
-                if len(self.workers) < size:
+                if len(self.workers) < self._size:
                     continue  # One that is starting would take its cache in the middle of the step.
                 try:
                     await self._on_every_worker(Worker.release_cache)

@@ -16,7 +16,8 @@ from arbor.processes.process import Process
 from arbor.processes.waiting import wait_unless_failed
 
 REPLY_SECONDS = 3600
-_POLL_SECONDS = _FIRST_BACKOFF_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_FIRST_BACKOFF_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -54,9 +55,9 @@ class Service:
                     reply = await response.read()
             except aiohttp.ClientError as error:
                 raise ProcessFailed(f"the {name} does not answer: {error!r}") from None
+            if response.status == 400:
+                raise InvalidInput(f"the {name} refused {route}: {_message(reply)}")
             if not response.ok:
-                if response.status == 400:
-                    raise InvalidInput(f"the {name} refused {route}: {_message(reply)}")
                 raise ArborError(f"the {name} answered {route} with {response.status}: {_message(reply)}")
             return reply
 
@@ -74,19 +75,20 @@ class Service:
     async def wait_until_ready(self) -> None:
         await self.process.starting(poll(self._healthy), self.timeouts.start)
 
+    async def _check_health(self) -> None:
+        seconds = self.timeouts.health
+        await wait_unless_failed(self.process.failure, poll(self._healthy), seconds, "a health check")
+
     async def answers_or_ends(self) -> None:
         with contextlib.suppress(ArborError):
-            await wait_unless_failed(
-                self.process.failure, poll(self._healthy), self.timeouts.health, "a health check"
-            )
+            await self._check_health()
 
     async def watch(self) -> None:
-        """Raises when the process ends, and ends it if it stops answering."""
-        seconds = self.timeouts.health
+        """Raises when the process ends, and stops a process that no longer answers health checks."""
         try:
             while True:
-                await wait_unless_failed(self.process.failure, poll(self._healthy), seconds, "a health check")
-                await asyncio.wait([self.process.failure], timeout=seconds / 4)
+                await self._check_health()
+                await asyncio.wait([self.process.failure], timeout=self.timeouts.health / 4)
         except DeadlineExceeded as error:
             raise await self.process.stop(f"{error} (timeouts.health)") from None
 
