@@ -12,13 +12,7 @@ from importlib import metadata
 
 from arbor.config.basics import GIB
 from arbor.config.server import ServerConfig
-from arbor.processes.devices import (
-    Hardware,
-    Layout,
-    detect_hardware,
-    plan_layout,
-    require_ray,
-)
+from arbor.processes.devices import Hardware, Layout, detect_hardware, plan_layout, require_ray
 from arbor.sampling.workers.engines import engines_for
 from arbor.sampling.workers.engines.sglang import SGLang
 
@@ -33,9 +27,8 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     yield "This machine"
     yield f"  {platform.system()} on {platform.machine()}, Python {platform.python_version()}"
     yield f"  {os.cpu_count()} cores, {hardware.memory / GIB:.0f} GiB of memory"
-    yield from (
-        f"  GPU {index}: {gpu.name}, {gpu.memory / GIB:.0f} GiB" for index, gpu in enumerate(hardware.gpus)
-    )
+    for index, gpu in enumerate(hardware.gpus):
+        yield f"  GPU {index}: {gpu.name}, {gpu.memory / GIB:.0f} GiB"
     if not hardware.gpus:
         yield "  Apple GPU (MPS)" if hardware.device == "mps" else "  No GPU that torch can use"
     system = {"NVIDIA driver": _driver(), "glibc": platform.libc_ver()[1], "nvcc": _nvcc()}
@@ -50,17 +43,16 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     layout = plan_layout(config, hardware)
     engine = engines_for(config.inference, layout)[0]
     yield "\nThe server would use"
-    yield f"  Engine: {engine.name}" + (
-        f" ({shlex.join(command)})" if (command := config.inference.command) else ""
-    )
+    command = f" ({shlex.join(config.inference.command)})" if config.inference.command else ""
+    yield f"  Engine: {engine.name}{command}"
     yield f"  Precision: {layout.dtype}"
-    yield from (f"  Worker {index}: {_place(gpus, layout)}" for index, gpus in enumerate(layout.workers))
-    yield f"  Trainer: {layout.ranks} rank(s), {_place(layout.training_gpus, layout)}" + (
-        ", FSDP2" if layout.sharded else ""
-    )
+    for index, gpus in enumerate(layout.workers):
+        yield f"  Worker {index}: {_device_names(gpus, layout)}"
+    sharding = ", FSDP2" if layout.sharded else ""
+    yield f"  Trainer: {layout.ranks} rank(s), {_device_names(layout.training_gpus, layout)}{sharding}"
     yield f"  Storage: {config.storage_path}"
     yield "\nTo install"
-    yield from (f"  {line}" for line in list(_missing(config, hardware, system)) or ["Nothing"])
+    yield from (f"  {line}" for line in list(_things_to_install(config, hardware, system)) or ["Nothing"])
 
 
 def _cluster(config: ServerConfig) -> Iterator[str]:
@@ -99,15 +91,15 @@ def _version_from(command: list[str], pattern: str) -> str:
     return found[1] if found else ""
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]
 
 
-def _place(gpus: list[int], layout: Layout) -> str:
+def _device_names(gpus: list[int], layout: Layout) -> str:
     return "GPU " + ", ".join(map(str, gpus)) if gpus else layout.device.upper()
 
 
-def _missing(config: ServerConfig, hardware: Hardware, system: dict[str, str]) -> Iterator[str]:
+def _things_to_install(config: ServerConfig, hardware: Hardware, system: dict[str, str]) -> Iterator[str]:
     if shutil.which("nvidia-smi") and not hardware.gpus:
         yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
     elif not hardware.gpus and (config.inference.gpu_ids or config.training.gpu_ids):
@@ -117,8 +109,8 @@ def _missing(config: ServerConfig, hardware: Hardware, system: dict[str, str]) -
         return
     if not SGLang.is_installed(config.inference):
         yield "SGLang, for fast sampling: pip install '.[sglang]' in a checkout, or set inference.command"
-    has_own_nvcc = _numbers(_version("sglang") or "") >= [1] and not config.inference.command
+    has_own_nvcc = _version_numbers(_version("sglang") or "") >= [1] and not config.inference.command
     for name, least in _FOR_SGLANG.items():
-        if _numbers(system[name]) < _numbers(least) and not (name == "nvcc" and has_own_nvcc):
+        if _version_numbers(system[name]) < _version_numbers(least) and not (name == "nvcc" and has_own_nvcc):
             release = " 0.5" if name == "nvcc" else ""
             yield f"{name} {least} or later, for SGLang{release}; this machine has {system[name] or 'none'}"

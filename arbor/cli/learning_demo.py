@@ -30,7 +30,8 @@ def run_demo(config: Path | None, storage: Path | None) -> None:
     def rollout(trip: Trip, episode: Episode) -> float:
         if not episode.is_validation:
             return trip.reward(episode.sample(trip.messages).text)
-        answers[trip].append(answer := episode.sample(trip.messages, temperature=0).text)
+        answer = episode.sample(trip.messages, temperature=0).text
+        answers[trip].append(answer)
         return trip.is_exact(answer)
 
     try:

@@ -17,7 +17,7 @@ from arbor.client import Client
 from arbor.client.training.train import train
 from arbor.errors import InvalidInput
 
-_HAVE_FLAGS = {
+_KEYS_WITH_FLAGS = {
     "model",
     "tasks",
     "rollout",
@@ -36,7 +36,8 @@ def read_options(pairs: list[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
-        if not equals or (key := key.strip().replace("-", "_")) in _HAVE_FLAGS:
+        key = key.strip().replace("-", "_")
+        if not equals or key in _KEYS_WITH_FLAGS:
             raise InvalidInput(
                 f"--option takes KEY=VALUE, for a key that has no flag of its own, not {pair!r}"
             )
@@ -55,8 +56,8 @@ def read_scoring(
         )
     return {
         "tasks": data,
-        "reward": list(map(_function, rewards)) if rewards else None,
-        "rollout": _function(rollout) if rollout else agent,
+        "reward": list(map(_load_function, rewards)) if rewards else None,
+        "rollout": _load_function(rollout) if rollout else agent,
         "env": env,
     }
 
@@ -76,22 +77,21 @@ def run_training(
     typer.echo(f"Run: {result.job_id}\nModel: {result.model}")
 
 
-def _function(address: str) -> Callable[..., Any]:
+def _load_function(address: str) -> Callable[..., Any]:
     file, _, name = address.rpartition(":")
-    if not file or not (path := Path(file).expanduser().resolve()).is_file():
+    path = Path(file).expanduser().resolve()
+    if not file or not path.is_file():
         raise InvalidInput(f"{address!r} must be FILE.py:NAME, of a file that exists")
-    if not callable(function := getattr(_module(path), name, None)):
+    if not callable(function := getattr(_import_file(path), name, None)):
         raise InvalidInput(f"{file} has no function named {name!r}")
     return function  # type: ignore[no-any-return]
 
 
 @cache
-def _module(path: Path) -> ModuleType:
-    """As when Python runs the file, the modules beside it can be imported."""
-    if (
-        not (spec := importlib.util.spec_from_file_location(f"arbor_user_{path.stem}", path))
-        or not spec.loader
-    ):
+def _import_file(path: Path) -> ModuleType:
+    """Import a user's file. The modules beside it become importable, as when Python runs the file."""
+    spec = importlib.util.spec_from_file_location(f"arbor_user_{path.stem}", path)
+    if not spec or not spec.loader:
         raise InvalidInput(f"{path} is not a Python file")
     sys.path.insert(0, str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -31,7 +31,8 @@ def exporting_spans() -> Iterator[None]:
     try:
         yield
     finally:
-        (flushing := threading.Thread(target=shut_down, daemon=True)).start()
+        flushing = threading.Thread(target=shut_down, daemon=True)
+        flushing.start()
         flushing.join(_FLUSH_SECONDS)
 
 

@@ -30,18 +30,19 @@ class ProcessList:
         found = []
         for process, assignment in reversed(self.supervisor.children.items()):
             runs = sorted(each for each in assignment.runs if self.catalog.run(each, user))
-            if (run_id in runs) if run_id else (runs or user is None):
-                is_own = user is None or assignment.users == {user}
-                lines = process.tail().splitlines()[-_LOG_LINES:] if is_own else None
-                found.append(
-                    ProcessInfo(
-                        process.name,
-                        process.state,
-                        assignment.model,
-                        runs,
-                        process.started_at,
-                        str(process.log),
-                        lines,
-                    )
-                )
+            is_listed = (run_id in runs) if run_id else (runs or user is None)
+            if not is_listed:
+                continue
+            is_own = user is None or assignment.users == {user}
+            lines = process.tail().splitlines()[-_LOG_LINES:] if is_own else None
+            info = ProcessInfo(
+                process.name,
+                process.state,
+                assignment.model,
+                runs,
+                process.started_at,
+                str(process.log),
+                lines,
+            )
+            found.append(info)
         return found

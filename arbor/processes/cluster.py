@@ -61,8 +61,9 @@ class RaySite(Site):
         """If its machine is lost, this waits for as long as Ray has no room on another."""
         # Until Ray has noticed the loss, it puts a new actor on the same machine.
         for _ in range(_PLACEMENT_TRIES):
+            actor = self.actor
             try:
-                address: HostAndPort = await (actor := self.actor).free_address.remote()
+                address: HostAndPort = await actor.free_address.remote()
             except RayError as error:
                 self._replace(actor)
                 cause = str(error)
@@ -86,7 +87,10 @@ class RaySite(Site):
                 return LOST
 
         def stop() -> None:
-            actor.stop.remote(launch.log) if actor else task.cancel()
+            if actor:
+                actor.stop.remote(launch.log)
+            else:
+                task.cancel()
 
         task = asyncio.create_task(attend())
         task.add_done_callback(lambda _: ended("was stopped" if task.cancelled() else task.result()))
@@ -109,11 +113,9 @@ def connect(config: ServerConfig) -> tuple[list[Bundle], list[Bundle]]:
         return {"CPU": devices} | extra | ({"GPU": devices} if on_gpus else {})
 
     training, inference = config.training, config.inference
-    return (
-        [bundle(inference.tensor_parallel, config.ray.worker_resources)] * (inference.workers or 1),
-        [bundle((training.processes or 1) // training.machines, config.ray.trainer_resources)]
-        * training.machines,
-    )
+    worker = bundle(inference.tensor_parallel, config.ray.worker_resources)
+    machine = bundle((training.processes or 1) // training.machines, config.ray.trainer_resources)
+    return [worker] * (inference.workers or 1), [machine] * training.machines
 
 
 def free_resources() -> Bundle:
@@ -140,13 +142,12 @@ def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
         RaySite(group, len(workers) + index, ranks // len(trainer), has_peers=len(trainer) > 1)
         for index in range(len(trainer))
     ]
-    hardware = _joined(_inspect(sites, probe, config.timeouts.start))
+    hardware = _combined_hardware(_inspect(sites, probe, config.timeouts.start))
     # The GPUs are numbered bundle by bundle, and so the workers' come first.
-    counts = {
-        "inference": {"workers": len(workers)},
-        "training": {"processes": ranks},
+    sections = {
+        "inference": config.inference.model_copy(update={"workers": len(workers)}),
+        "training": config.training.model_copy(update={"processes": ranks}),
     }
-    sections = {name: getattr(config, name).model_copy(update=update) for name, update in counts.items()}
     layout = plan_layout(config.model_copy(update=sections), hardware)
     return layout, Sites([*sites[: len(workers)]], [*sites[len(workers) :]], ray.util.get_node_ip_address())
 
@@ -172,7 +173,7 @@ def _inspect(sites: list[RaySite], probe: Path, seconds: float) -> list[Hardware
     return found
 
 
-def _joined(machines: list[Hardware]) -> Hardware:
+def _combined_hardware(machines: list[Hardware]) -> Hardware:
     """As if one machine had all their GPUs, and the least of everything else."""
     return msgspec.structs.replace(
         machines[0],

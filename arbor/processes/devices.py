@@ -110,11 +110,8 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
 
 def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:
     """Each side gets the GPUs configured for it, or else those left over, or else shares the other's."""
-    width, workers, ranks = (
-        config.inference.tensor_parallel,
-        config.inference.workers,
-        config.training.processes,
-    )
+    width = config.inference.tensor_parallel
+    workers, ranks = config.inference.workers, config.training.processes
     inference, training = config.inference.gpu_ids, config.training.gpu_ids
     for section, gpus in (("inference", inference), ("training", training)):
         if gpus and max(gpus) >= count:
@@ -122,12 +119,15 @@ def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], lis
                 f"{section}.gpu_ids names GPU {max(gpus)}, but this machine has 0 to {count - 1}"
             )
 
-    def pick(taken: list[int], wanted: int | None, step: int) -> list[int]:
+    def pick(taken: list[int], wanted: int | None, multiple: int) -> list[int]:
+        """Choose `wanted` GPUs, free ones first. By default take all free ones, or all if none is free."""
         free = [gpu for gpu in range(count) if gpu not in taken]
-        return sorted((free + taken)[: wanted or max(step, (len(free) or count) // step * step)])
+        available = len(free) or count
+        wanted = wanted or max(multiple, available - available % multiple)
+        return sorted((free + taken)[:wanted])
 
     if not inference and training:
-        inference = pick(training, workers and workers * width, width)
+        inference = pick(training, workers * width if workers else None, width)
     elif not inference:
         share = count - ranks if ranks else (count + 1) // 2
         inference = pick([], (workers or max(1, share // width)) * width, width)

@@ -52,16 +52,8 @@ class Supervisor:
     ) -> Process:
         for process in [child for child in self.children if child.ended.done()][:-_ENDED_REMEMBERED]:
             del self.children[process]
-        process = Process(
-            name,
-            command,
-            self._logs,
-            {**self._settings, **(env or {})},
-            grace,
-            owns,
-            site,
-            assignment.is_shared,
-        )
+        env = {**self._settings, **(env or {})}
+        process = Process(name, command, self._logs, env, grace, owns, site, assignment.is_shared)
         self.children[process] = assignment
         return process
 

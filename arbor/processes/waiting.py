@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, copy_of
 
@@ -45,7 +45,8 @@ async def race(*work: Awaitable[Any]) -> None:
         task.result()
 
 
-async def raise_on_failure(failure: Failure) -> None:
+async def raise_on_failure(failure: Failure) -> NoReturn:
+    """Wait until `failure` has an error, and raise that error."""
     raise copy_of(await asyncio.shield(failure))
 
 
@@ -110,7 +111,7 @@ class Activity:
         return not self._users and self.idle_seconds >= seconds
 
 
-class BackgroundTasks:
+class Cleanups:
     """Background work that nobody awaits one by one."""
 
     def __init__(self) -> None:

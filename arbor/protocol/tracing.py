@@ -28,7 +28,7 @@ def span(
 ) -> Iterator[trace.Span]:
     """Without a `parent`, it is a child of the span that is under way."""
     with _tracer.start_as_current_span(
-        name, parent, kind, _named(attributes), record_exception=False, set_status_on_exception=False
+        name, parent, kind, _prefixed(attributes), record_exception=False, set_status_on_exception=False
     ) as current:
         try:
             yield current
@@ -39,7 +39,7 @@ def span(
 
 def annotate(**attributes: str | int) -> None:
     """Add to the span that is under way."""
-    trace.get_current_span().set_attributes(_named(attributes))
+    trace.get_current_span().set_attributes(_prefixed(attributes))
 
 
 def mark_failed(failed: trace.Span, kind: str) -> None:
@@ -49,7 +49,9 @@ def mark_failed(failed: trace.Span, kind: str) -> None:
 
 def add_past_span(name: str, began: float, ended: float, **attributes: str | int) -> None:
     """For work of another process, with times from its `time.time()`."""
-    _tracer.start_span(name, attributes=_named(attributes), start_time=int(began * 1e9)).end(int(ended * 1e9))
+    _tracer.start_span(name, attributes=_prefixed(attributes), start_time=int(began * 1e9)).end(
+        int(ended * 1e9)
+    )
 
 
 def current_parent() -> Context:
@@ -59,5 +61,5 @@ def current_parent() -> Context:
     )
 
 
-def _named(attributes: dict[str, str | int]) -> dict[str, str | int]:
+def _prefixed(attributes: dict[str, str | int]) -> dict[str, str | int]:
     return {f"arbor.{name}": value for name, value in attributes.items()}

@@ -23,7 +23,7 @@ class Deleter:
     async def delete_run(self, run: RunRecord) -> None:
         # First, so that nobody is told to cancel a run that could still not be deleted.
         folder = self._folders.run(run.id)
-        _refuse_for(self._database.run_built_on(folder), f"run {run.id}", run.owner)
+        _refuse_if_in_use(self._database.run_built_on(folder), f"run {run.id}", run.owner)
         if run.live:
             raise RunNotEnded(f"run {run.id} has not ended; terminate or cancel it first")
         async with self._folders.deleting([folder]):
@@ -34,13 +34,13 @@ class Deleter:
     async def delete_checkpoint(self, run: RunRecord, checkpoints: CheckpointIndex, name: str) -> None:
         if name not in run.listed_checkpoints:
             raise NotFound(f"run {run.id} has no checkpoint {name!r}")
-        _refuse_for(checkpoints.run_built_on(name), f"the checkpoint {name}", run.owner)
+        _refuse_if_in_use(checkpoints.run_built_on(name), f"the checkpoint {name}", run.owner)
         self._unload(checkpoints.folder(name))
         await checkpoints.delete([name])
         log.info("Run %s: the checkpoint %s is deleted", run.id, name)
 
 
-def _refuse_for(dependant: RunRecord | None, what: str, owner: str | None) -> None:
+def _refuse_if_in_use(dependant: RunRecord | None, what: str, owner: str | None) -> None:
     if dependant:
         may_be_named = dependant.visible_to(owner) or not dependant.owner
         who = f"run {dependant.id}" if may_be_named else f"a run of {dependant.owner}"

@@ -45,33 +45,34 @@ def as_given(values: Values) -> dict[str, Any]:
 def resolve(layers: Layers, rates: LearningRates | None = None, size: ModelSize | None = None) -> Resolved:
     """With `rates` and `size`, the defaults that follow the model are filled in too."""
     ordered = {source: layers[source] for source in _PRECEDENCE if source in layers}
-    kinds = {source: kind for source, layer in ordered.items() if (kind := _adapts(layer)) is not None}
-    adapts = next(iter(kinds.values()), False)
+    answers = {source: _asks_for_adapter(layer) for source, layer in ordered.items()}
+    decider = next((source for source, answer in answers.items() if answer is not None), None)
+    is_adapter = answers[decider] if decider else False
     values, sources = dict[str, Any](), dict[str, Source]()
     for source, layer in ordered.items():
-        # A source that is about the other kind of weights has no say in the adapter or the rate.
-        unsuited = () if kinds.get(source, adapts) == adapts else ("lora", "lora_config", "learning_rate")
+        # A source that was overruled on adapter versus full weights has no say in their learning rate either.
+        ignored = () if answers[source] in (None, is_adapter) else ("lora", "lora_config", "learning_rate")
         for name, value in layer.items():
-            # What a checkpoint left unset stays so, unless the client cannot do without it.
+            # An option that a checkpoint left unset stays unset, unless the client's defaults need a value.
             is_open = name not in values or (values[name] is None and source == "client")
-            if is_open and name not in unsuited:
+            if is_open and name not in ignored:
                 values[name], sources[name] = value, source
     options = RunOptions.parse(values)
     if rates and size:
-        options = RunOptions.parse(_following_the_model(options.adapter, rates, size) | without_nulls(values))
-    if kinds:
-        sources["lora"] = next(iter(kinds))
+        options = RunOptions.parse(_defaults_for_model(options.adapter, rates, size) | without_nulls(values))
+    if decider:
+        sources["lora"] = decider
     return Resolved(options, sources)
 
 
-def _adapts(layer: Values) -> bool | None:
+def _asks_for_adapter(layer: Values) -> bool | None:
     """Whether these values ask for an adapter. None if they do not say."""
     if layer.get("lora_config") is not None:
         return True
     return RunOptions.parse({"lora": layer.get("lora")}).lora
 
 
-def _following_the_model(
+def _defaults_for_model(
     adapter: LoraOptions | None, rates: LearningRates, size: ModelSize
 ) -> dict[str, float]:
     if not adapter:
@@ -110,7 +111,8 @@ def require_sound(resolved: Resolved, size: ModelSize, context_length: int, earl
 
 def without_effect(resolved: Resolved) -> list[str]:
     """A warning for each option that was set to no avail."""
-    options, found = resolved.options, []
+    options = resolved.options
+    found = []
     given = {name for name, source in resolved.sources.items() if source not in ("checkpoint", "default")}
     if options.adapter and options.adapter.lora_dropout:
         found.append("lora_dropout is not applied: the trainer must score tokens as the sampler did")
@@ -127,8 +129,10 @@ def without_effect(resolved: Resolved) -> list[str]:
     if set(options.report_to) - {"wandb", "none"}:
         found.append("report_to has no effect for any tracker but wandb")
     if "wandb" not in options.report_to:
-        is_set = {"logging_steps": options.logging_steps != 1, "log_completions": options.log_completions}
-        found += [f"{name} has no effect without report_to: wandb" for name in is_set if is_set[name]]
+        if options.logging_steps != 1:
+            found.append("logging_steps has no effect without report_to: wandb")
+        if options.log_completions:
+            found.append("log_completions has no effect without report_to: wandb")
     return found
 
 

@@ -42,9 +42,11 @@ class Recovery:
                 await self._replay_if_needed()
                 return await task()
             except (ArborError, OSError) as raised:
-                error, self._caught_up = as_arbor_error(raised), False
-                # A shared trainer that died of another run's work says nothing about this task.
-                failures += not self._trainer.died_of_another_run
+                error = as_arbor_error(raised)
+                self._caught_up = False
+                # A shared trainer that died of another run's work does not count against this task's tries.
+                if not self._trainer.died_of_another_run:
+                    failures += 1
                 if error.status != 500 or error.parks_run or failures >= self._tries():
                     raise error from None
             log.warning(
@@ -74,7 +76,8 @@ class Recovery:
 def keep_saved_state(journal: Journal, folders: Folders) -> None:
     """For a run that has just ended. Its last saved state becomes a checkpoint to go on from."""
     record = journal.record
-    step, name = record.saved_step, f"saved-{record.saved_step}"
+    step = record.saved_step
+    name = f"saved-{step}"
     if step and name not in record.checkpoints:
         journal.set_checkpoints(record.checkpoints | {name: Checkpoint(step, time.time())})
         with suppress(OSError):

@@ -94,7 +94,8 @@ class TrainerLease:
         if self.profiling:
             await self._perform(StartProfile(self._id))
         async with self._pool.lending_memory(take_back=self._vacate):
-            running, result = algorithm(TrainablePolicy(self._id, _pause_for), *args, **kwargs), None
+            running = algorithm(TrainablePolicy(self._id, _pause_for), *args, **kwargs)
+            result = None
             while True:
                 work = await uninterrupted(asyncio.to_thread(_resume, running, result))
                 if isinstance(work, StopIteration):

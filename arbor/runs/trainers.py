@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from arbor.config.server import ServerConfig
-from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed, copy_of
+from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.devices import Layout
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Assignment, Supervisor
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
 
 
-def _commands(
+def _launch_commands(
     spec: PoolSpec, config: ServerConfig, layout: Layout, machines: int, rendezvous: Path
 ) -> list[list[str]]:
     """One for each machine."""
@@ -73,7 +73,7 @@ class Trainer:
         self._listener = asyncio.create_task(self._listen())
 
         log.info("Starting a trainer for %s", spec.model.name)
-        commands = _commands(spec, config, layout, len(supervisor.sites.trainer), folders.scratch())
+        commands = _launch_commands(spec, config, layout, len(supervisor.sites.trainer), folders.scratch())
         environment = {ENDPOINTS_VARIABLE: self._sockets.endpoints, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         self._processes = [
             supervisor.start(
@@ -83,9 +83,9 @@ class Trainer:
         ]
         self.failure: Failure = asyncio.get_running_loop().create_future()
         for process in self._processes:
-            process.failure.add_done_callback(self._end_with)
+            process.failure.add_done_callback(self._fail_with)
 
-    def _end_with(self, failure: Failure) -> None:
+    def _fail_with(self, failure: Failure) -> None:
         """The ranks on other machines cannot go on alone."""
         if not self.failure.done():
             self.failure.set_result(failure.result())
@@ -123,7 +123,8 @@ class Trainer:
             results = await self._run_time_slice(operation, packed)
             while any(result.unfinished for result in results[-self.ranks :]):
                 results += await self._run_time_slice(Continue(operation.policy), None)
-        joined, sums = Result(), Counter[str]()
+        joined = Result()
+        sums = Counter[str]()
         for result in results:
             joined.logprobs |= result.logprobs
             joined.warnings += result.warnings
@@ -154,7 +155,7 @@ class Trainer:
             )
         except DeadlineExceeded as error:
             await self.kill(f"{error} (timeouts.step)")
-            raise copy_of(await asyncio.shield(self.failure)) from None
+            await raise_on_failure(self.failure)
         finally:
             del self._answers[command.id]
             if self.failure.done():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arbor.errors import ArborError, InvalidInput, copy_of
-from arbor.processes.waiting import Activity, BackgroundTasks, Changes, uninterrupted, wait_unless_failed
+from arbor.processes.waiting import Activity, Changes, Cleanups, uninterrupted, wait_unless_failed
 from arbor.sampling.models.model import Weights
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -19,7 +19,7 @@ WAIT_SECONDS = 3600
 
 
 @dataclass
-class _Loaded:
+class _LoadedWeights:
     """One set of weights on the workers."""
 
     adapter: str | None = None
@@ -36,18 +36,18 @@ class Policy:
         self.pool = pool
         self.version = self._step = weights.step
         self._max_staleness = max_staleness
-        self._loaded = _Loaded()
+        self._loaded = _LoadedWeights()
         self.activity = Activity()
-        self._end = "its weights are fixed"
+        self._why_frozen = "its weights are fixed"
         self._closed: ArborError | None = None
         self._changes = Changes()
-        self._background = BackgroundTasks()
+        self._cleanups = Cleanups()
         self._opening = asyncio.create_task(self._open(weights))
 
     async def _open(self, weights: Weights) -> None:
         await self.pool.ready()
         if weights.adapter:
-            self._loaded = _Loaded(await self._load_adapter(weights.adapter.path))
+            self._loaded = _LoadedWeights(await self._load_adapter(weights.adapter.path))
 
     async def _load_adapter(self, folder: Path) -> str:
         # Workers cache by name, so no name is ever used twice.
@@ -76,9 +76,9 @@ class Policy:
         """Wait for a fresh enough version, and keep it on the workers. Gives its number and its adapter."""
         with self.activity.using():
             await self.ready()
-            if not self._serves(min_version):
+            if not self._is_fresh_enough(min_version):
                 waiting = self._changes.until(
-                    lambda: self._serves(min_version) or self._max_staleness is None
+                    lambda: self._is_fresh_enough(min_version) or self._max_staleness is None
                 )
                 await wait_unless_failed(
                     self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version"
@@ -87,7 +87,9 @@ class Policy:
                 if self._closed:
                     raise copy_of(self._closed)
                 if self.version < min_version:
-                    raise InvalidInput(f"the model stays at policy version {self.version}: {self._end}")
+                    raise InvalidInput(
+                        f"the model stays at policy version {self.version}: {self._why_frozen}"
+                    )
                 loaded = self._loaded
                 loaded.users += 1
                 try:
@@ -97,7 +99,7 @@ class Policy:
                     if not loaded.users:
                         self._changes.notify()
 
-    def _serves(self, min_version: int) -> bool:
+    def _is_fresh_enough(self, min_version: int) -> bool:
         fresh = self._max_staleness is None or self._step - self.version <= self._max_staleness
         return fresh and self.version >= min_version
 
@@ -114,23 +116,23 @@ class Policy:
             commit()
         except ArborError as error:
             if new and new.adapter:
-                self._background.start(self.pool.unload_adapter(new.adapter))
+                self._cleanups.start(self.pool.unload_adapter(new.adapter))
             elif new:
                 self.pool.fail(error)
             raise
         if new:
-            self._background.start(self._retire(self._loaded))
+            self._cleanups.start(self._retire(self._loaded))
             self._loaded = new
         self.version = version
         self._changes.notify()
 
-    async def _load(self, version: int, folder: Path) -> _Loaded:
+    async def _load(self, version: int, folder: Path) -> _LoadedWeights:
         if not self.pool.spec.exclusive:
-            return _Loaded(await self._load_adapter(folder), folder)
+            return _LoadedWeights(await self._load_adapter(folder), folder)
         await self.pool.update_weights(folder, str(version))
-        return _Loaded(folder=folder)
+        return _LoadedWeights(folder=folder)
 
-    async def _retire(self, loaded: _Loaded, keep_folder: bool = False) -> None:
+    async def _retire(self, loaded: _LoadedWeights, keep_folder: bool = False) -> None:
         await self._changes.until(lambda: not loaded.users)
         try:
             if loaded.adapter:
@@ -141,15 +143,15 @@ class Policy:
 
     def freeze(self, why: str) -> None:
         """Stay at this version. Requests that wait for a later one are refused, and told why."""
-        self._max_staleness, self._end = None, why
+        self._max_staleness, self._why_frozen = None, why
         self._changes.notify()
 
     def close(self, cause: ArborError) -> None:
         """Refuse those who wait, and unload the adapter after its last sample. Its folder stays."""
         self._closed = cause
         self.freeze(str(cause))
-        self._background.start(self._unload())
+        self._cleanups.start(self._unload())
 
     async def _unload(self) -> None:
         await asyncio.gather(self._opening, return_exceptions=True)
-        await self._retire(_Loaded() if self.broken else self._loaded, keep_folder=True)
+        await self._retire(_LoadedWeights() if self.broken else self._loaded, keep_folder=True)

@@ -66,7 +66,7 @@ def check_adapter(folder: Path, base: Shapes) -> SavedAdapter:
         raise InvalidInput(f"{folder} has no adapter weights in {ADAPTER_WEIGHTS}")
     if other := next((name for name in shapes if not layer_of(name)), None):
         raise InvalidInput(
-            f"{folder}: {other} is not a LoRA matrix of a linear layer; {_cause(other, config)}"
+            f"{folder}: {other} is not a LoRA matrix of a linear layer; {_why_unsupported(other, config)}"
         )
     layers = sorted({layer for layer in map(layer_of, shapes) if layer and not NOT_FOR_TEXT.search(layer)})
     if not layers:
@@ -83,7 +83,7 @@ def _is_safe(name: str, value: object) -> bool:
     return name in _SAFE_AT_ANY_VALUE or name in _ADDING_TENSORS or not value
 
 
-def _cause(tensor: str, config: dict[str, Any]) -> str:
+def _why_unsupported(tensor: str, config: dict[str, Any]) -> str:
     if settings := [name for name in _ADDING_TENSORS if config.get(name) not in (None, False, "none", [])]:
         return f"adapters with {' or '.join(settings)} are not supported"
     if tensor.endswith(".base_layer.weight"):
@@ -95,22 +95,21 @@ def _check_layer(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
     name, rank = bare_name(layer), adapter.rank
     # A head that is tied to the embeddings has no tensor of its own.
     tied = base.get("embed_tokens.weight") or base.get("wte.weight") if name == "lm_head" else None
-    weight, found = (
-        base.get(f"{name}.weight", tied) or (),
-        tuple(map(adapter.shapes.get, matrix_names(layer))),
-    )
+    weight = base.get(f"{name}.weight", tied) or ()
+    found = tuple(map(adapter.shapes.get, matrix_names(layer)))
+    # GPT-2's layers store their weight transposed, so the matrices may fit it either way round.
     if len(weight) != 2 or found not in [((rank, i), (o, rank)) for o, i in (weight, weight[::-1])]:
         raise InvalidInput(f"{adapter.folder}: {layer} does not fit a layer of the model at rank {rank}")
-    if setting := _setting_against(layer, adapter.config):
+    if setting := _setting_that_excludes(layer, adapter.config):
         raise InvalidInput(f"{adapter.folder} has matrices for {layer}, which its {setting} leaves out")
 
 
-def _setting_against(layer: str, config: dict[str, Any]) -> str | None:
+def _setting_that_excludes(layer: str, config: dict[str, Any]) -> str | None:
     """PEFT would pass over this layer's matrices."""
     targets, numbers = config.get("target_modules"), config.get("layers_to_transform")
-    if _names(config.get("exclude_modules") or [], layer):
+    if _matches(config.get("exclude_modules") or [], layer):
         return "exclude_modules"
-    if targets not in (None, "all-linear") and not _names(targets, layer):
+    if targets not in (None, "all-linear") and not _matches(targets, layer):
         return "target_modules"
     if numbers in (None, []) or not isinstance(targets, list) or layer in targets:
         return None
@@ -118,7 +117,7 @@ def _setting_against(layer: str, config: dict[str, Any]) -> str | None:
     return None if set(wanted) & set(layer.split(".")) else "layers_to_transform"
 
 
-def _names(modules: str | list[str], layer: str) -> bool:
+def _matches(modules: str | list[str], layer: str) -> bool:
     if isinstance(modules, str):
         return bool(regex.fullmatch(modules, layer, timeout=_PATTERN_SECONDS))
     return any(names_layer(module, layer) for module in modules)

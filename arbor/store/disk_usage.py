@@ -18,8 +18,8 @@ class _Measured:
     size: int
     at: float
     seconds: float
-    # A change of this part of the record adds or frees weights, which must show at once.
-    of: object
+    # The record's fields that change when weights are added or freed. Such a change voids the measurement.
+    weights: object
 
 
 class DiskUsage:
@@ -34,7 +34,7 @@ class DiskUsage:
         def size(run: RunRecord) -> int:
             # Just after its end, a run is still clearing its files away.
             is_settled = time.time() > (run.ended_at or time.time()) + _ENDED_SECONDS
-            return self._recent(run, _ENDED_SECONDS * is_settled) or self._measure(run)
+            return self._recent(run, _ENDED_SECONDS if is_settled else 0) or self._measure(run)
 
         return await asyncio.to_thread(lambda: list(map(size, runs)))
 
@@ -42,17 +42,17 @@ class DiskUsage:
         self._measured.pop(run_id, None)
 
     def _recent(self, run: RunRecord, seconds: float = 0) -> int | None:
-        if (last := self._measured.get(run.id)) and last.of == _weights_of(run):
-            return (
-                last.size if time.monotonic() - last.at < max(seconds, _REUSE_FACTOR * last.seconds) else None
-            )
-        return None
+        last = self._measured.get(run.id)
+        if not last or last.weights != _weights_of(run):
+            return None
+        is_fresh = time.monotonic() - last.at < max(seconds, _REUSE_FACTOR * last.seconds)
+        return last.size if is_fresh else None
 
     def _measure(self, run: RunRecord) -> int:
-        began, size = time.thread_time(), size_on_disk(self._folders.run(run.id))
-        self._measured[run.id] = _Measured(
-            size, time.monotonic(), time.thread_time() - began, _weights_of(run)
-        )
+        began = time.thread_time()
+        size = size_on_disk(self._folders.run(run.id))
+        seconds = time.thread_time() - began
+        self._measured[run.id] = _Measured(size, time.monotonic(), seconds, _weights_of(run))
         return size
 
 

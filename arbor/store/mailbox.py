@@ -7,8 +7,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-# How long a reply waits to be fetched, and then for a repeat of that.
-_UNREAD_SECONDS, _READ_SECONDS = 600, 60
+# How long a reply waits for its first fetch.
+_UNREAD_SECONDS = 600
+# How long a fetched reply stays, in case the client repeats the fetch.
+_READ_SECONDS = 60
 
 
 class Mailbox:
@@ -20,13 +22,16 @@ class Mailbox:
     def put(self, user: str | None, reply: bytes) -> str:
         """Returns the ticket with which that user gets it."""
         self._folder.mkdir(exist_ok=True)
-        self._file(user, ticket := secrets.token_hex(16)).write_bytes(reply)
+        ticket = secrets.token_hex(16)
+        self._file(user, ticket).write_bytes(reply)
         return ticket
 
     def get(self, user: str | None, ticket: str) -> bytes | None:
+        file = self._file(user, ticket)
         with suppress(FileNotFoundError):
+            # Backdate the file, so that `expire` deletes it `_READ_SECONDS` from now.
             aged = time.time() - _UNREAD_SECONDS + _READ_SECONDS
-            os.utime(file := self._file(user, ticket), (aged, aged))
+            os.utime(file, (aged, aged))
             return file.read_bytes()
         return None
 

@@ -40,15 +40,15 @@ def join_parts(folder: Path) -> None:
     for part in sorted(folder.glob(f"{PART_FOLDER}*")):
         for file in list(part.iterdir()):
             if file.suffix == ".safetensors":
-                files |= dict.fromkeys(shapes_in(file), name := f"{part.name}-{file.name}")
+                name = f"{part.name}-{file.name}"
+                files |= dict.fromkeys(shapes_in(file), name)
                 file.rename(folder / name)
             else:
                 file.replace(folder / file.name)
         part.rmdir()
     if files:
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": files})
-        )
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def check_files_are_plain(folder: Path) -> None:

@@ -55,19 +55,19 @@ class NewJob(NewRun):
 
     async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> JobRecord:
         """Tokenises every line, which can take minutes."""
-        training, tokens = await asyncio.to_thread(_examples, self.training, start)
-        validation, _ = await asyncio.to_thread(_examples, self.validation, start)
+        training, tokens = await asyncio.to_thread(_tokenised_examples, self.training, start)
+        validation, _ = await asyncio.to_thread(_tokenised_examples, self.validation, start)
         job = replace(self.job, examples=len(training), tokens=tokens)
         if job.steps > MAX_STEPS:
             raise InvalidInput(f"the job would take {job.steps:,} steps, and may take {MAX_STEPS:,}")
-        start = dataclasses.replace(start, options=_following_the_data(start.options, job))
+        start = dataclasses.replace(start, options=_options_for_job(start.options, job))
         fields = self._common_fields("ftjob", start, ranks)
         record = JobRecord(kind=self.method, job=job, step=job.steps, **fields)
         await Dataset(training, validation).write(record.id, folders)
         return record
 
 
-def _following_the_data(options: RunOptions, job: Job) -> RunOptions:
+def _options_for_job(options: RunOptions, job: Job) -> RunOptions:
     defaults = {
         "lr_scheduler_type": "linear",
         "save_steps": job.steps_per_epoch,
@@ -78,7 +78,7 @@ def _following_the_data(options: RunOptions, job: Job) -> RunOptions:
     return RunOptions.parse(defaults | resolved | {"learning_rate": rate, "max_steps": job.steps})
 
 
-def _examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[bytes], int]:
+def _tokenised_examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[bytes], int]:
     """Also gives the number of tokens that carry loss."""
     examples, trained, stored = [], 0, 0
     for line in lines:

@@ -57,9 +57,9 @@ class JobLearner(Learner):
         return unpack_examples(self._dataset.training[:1])[0].reference_logprobs is None
 
     def _has_diverged(self) -> bool:
-        """Asked when the step at hand was skipped."""
+        """Called after a skipped step: whether the steps before it lacked a finite gradient too."""
         earlier = self._journal.latest_metrics(_SKIPS_IN_A_ROW - 1)
-        return sum("grad_norm" not in metrics for metrics in earlier) + 1 == _SKIPS_IN_A_ROW
+        return sum("grad_norm" not in metrics for metrics in earlier) == _SKIPS_IN_A_ROW - 1
 
     async def _with_reference_logprobs(self, policy: TrainablePolicy) -> Dataset:
         async def score(examples: list[bytes]) -> list[bytes]:
@@ -73,17 +73,15 @@ class JobLearner(Learner):
 
     async def _train(self, step: int) -> StepResult:
         batch = await asyncio.to_thread(self._batch, step)
-        return await self._trainer.compute(
-            finetuning.train_step, self._job.objective, batch, step, self._options
-        )
+        objective = self._job.objective
+        return await self._trainer.compute(finetuning.train_step, objective, batch, step, self._options)
 
     def _batch(self, step: int) -> list[Example]:
         epoch, position = divmod(step - 1, self._job.steps_per_epoch)
         order = finetuning.epoch_order(self._job.examples, self._options.seed, epoch)
-        size = self._job.batch_size
-        return unpack_examples(
-            self._dataset.training[index] for index in order[position * size : (position + 1) * size]
-        )
+        start = position * self._job.batch_size
+        indices = order[start : start + self._job.batch_size]
+        return unpack_examples(self._dataset.training[index] for index in indices)
 
 
 def _batches(examples: list[bytes]) -> Iterator[list[Example]]:

@@ -65,7 +65,8 @@ class TinkerLearner(Learner):
             await self._recovery.catch_up()
 
     async def _replay(self) -> None:
-        self._accumulated, number = Counter(), 0
+        self._accumulated = Counter()
+        number = 0
         while stored := await self._journal.call_after(number):
             number, call = stored
             if number > self._journal.record.last_result:
@@ -85,9 +86,8 @@ class TinkerLearner(Learner):
                 remedy = "call optim_step first, or set skip_token_normalization for both"
                 await journal.add_result(number, CallFailure(f"{mixed}; {remedy}", callers_fault=True))
             case ForwardBackwardCall():
-                await journal.add_result(
-                    number, await self._forward_backward(call), added_gradient=call.backward
-                )
+                result = await self._forward_backward(call)
+                await journal.add_result(number, result, added_gradient=call.backward)
             case SaveCall():
                 await journal.add_result(number, await self._save(call))
             case OptimStepCall():
@@ -109,7 +109,8 @@ class TinkerLearner(Learner):
             self._accumulated.update({name: sums[name] for name in ("loss", "tokens")})
             self._accumulated.update(token_counts(sums))
             self._accumulated.update({"items": len(call.data), "train_seconds": time.monotonic() - started})
-            self._accumulated.update({"normaliser": result.units} if call.averaged else {})
+            if call.averaged:
+                self._accumulated["normaliser"] += result.units
             self._step_reduction = _reduction(call)
         return result
 
@@ -156,13 +157,12 @@ class TinkerLearner(Learner):
             raise InvalidInput(str(error)) from None
         except OtherAdapter:
             raise mismatch from None
-        same_base = (start.model.folder.path, start.model.revision) == (
-            self._model.folder.path,
-            self._model.revision,
-        )
+        theirs, ours = start.model, self._model
+        same_base = theirs.folder.path == ours.folder.path and theirs.revision == ours.revision
         if not same_base or not start.checkpoint:
             raise mismatch
-        await start.copy_for(self._id, self._folders, step := record.policy_version + 1)
+        step = record.policy_version + 1
+        await start.copy_for(self._id, self._folders, step)
         await self._trainer.reset(self._folders.state(self._id, step), like=self._folders.saved_state(record))
         self._accumulated = Counter()
         steps = saved.step if saved.optimizer_steps is None else saved.optimizer_steps

@@ -16,15 +16,14 @@ async def run_pass(
     """The call's result, and the trainer's sums."""
     compute = policy.forward_backward if call.backward else policy.forward
     sequences = list(map(_sequence, call.data))
-    batch = list(map(_pair, sequences[::2], sequences[1::2])) if call.loss == "dpo" else sequences
+    batch = list(map(_preference_pair, sequences[::2], sequences[1::2])) if call.loss == "dpo" else sequences
     result = await compute(batch, _loss(call))
-    scored = np.split(
-        np.concatenate(result.in_order()), np.cumsum([each.length for each in sequences[:-1]], dtype=int)
-    )
-    logprobs, columns = list(map(_aligned, call.data, scored)), [datum.columns for datum in call.data]
-    return ForwardBackwardResult(
-        result.sums["loss"], logprobs, columns, call.units, call.averaged
-    ), result.sums
+    boundaries = np.cumsum([each.length for each in sequences[:-1]], dtype=int)
+    scored = np.split(np.concatenate(result.in_order()), boundaries)
+    logprobs = list(map(_logprobs_by_position, call.data, scored))
+    columns = [datum.columns for datum in call.data]
+    answer = ForwardBackwardResult(result.sums["loss"], logprobs, columns, call.units, call.averaged)
+    return answer, result.sums
 
 
 def _sequence(datum: Datum) -> TrainingSequence:
@@ -41,7 +40,7 @@ def _sequence(datum: Datum) -> TrainingSequence:
     return TrainingSequence([turn], advantages, old_logprobs=logprobs, ratio_mask=ratio_mask)
 
 
-def _pair(chosen: TrainingSequence, rejected: TrainingSequence) -> TrainingSequence:
+def _preference_pair(chosen: TrainingSequence, rejected: TrainingSequence) -> TrainingSequence:
     signs = np.repeat([1, -1], [chosen.length, rejected.length])
     return TrainingSequence(
         chosen.turns + rejected.turns,
@@ -50,7 +49,7 @@ def _pair(chosen: TrainingSequence, rejected: TrainingSequence) -> TrainingSeque
     )
 
 
-def _aligned(datum: Datum, scored: Floats) -> Floats:
+def _logprobs_by_position(datum: Datum, scored: Floats) -> Floats:
     """One logprob for each position, and NaN where there is no target."""
     logprobs = np.pad(scored, (len(datum.targets) - len(scored), 0))
     logprobs[datum.targets == NO_TARGET] = np.nan

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 GENERATE_TRIES = 6
 _SAMPLES_PER_WORKER = 1024
 # Bodies are written and read here. It is one thread, so that a burst of samples leaves the others free.
-_WIRE = ThreadPoolExecutor(1, "wire")
+_WIRE_THREAD = ThreadPoolExecutor(1, "wire")
 
 
 class Dispatcher:
@@ -38,9 +38,10 @@ class Dispatcher:
     ) -> None:
         """`workers` is the pool's own list of those that serve, out of `size`. `endpoint` waits for one."""
         self._engine, self._workers, self._endpoint = engine, workers, endpoint
-        self._queue, self._quarantine = FairQueue(_SAMPLES_PER_WORKER * size), Quarantine()
+        self._queue = FairQueue(_SAMPLES_PER_WORKER * size)
+        self._quarantine = Quarantine()
         # Samples that fail together share one round of health checks.
-        self._roll_call: asyncio.Task[list[None]] | None = None
+        self._health_checks: asyncio.Task[list[None]] | None = None
         self.sent = 0
 
     async def generate(
@@ -50,17 +51,23 @@ class Dispatcher:
         async with self._queue.turn(caller) as priority:
             while True:
                 async with self._quarantine.admitted(crashes):
-                    endpoint, workers = await self._endpoint(), self._workers.copy()
+                    endpoint = await self._endpoint()
+                    workers = self._workers.copy()
                     self.sent += 1
                     try:
                         with span("worker.generate", engine=self._engine.name):
                             await self.send(endpoint, generation, adapter, version, priority)
-                            return _trace(generation)
+                            _add_to_trace(generation)
+                            return
                     except (InvalidInput, DeadlineExceeded):
                         raise
                     except ArborError as raised:
-                        error, death = raised, await self._death_among(workers)
-                crashes, failures = crashes + bool(death), failures + (not death)
+                        error = raised
+                        death = await self._death_among(workers)
+                if death:
+                    crashes += 1
+                else:
+                    failures += 1
                 if crashes == CRASHES_OF_A_CULPRIT:
                     raise ProcessFailed(f"this request crashes the worker each time, even alone: {death}")
                 if failures == GENERATE_TRIES or not generation.resumable:
@@ -76,29 +83,29 @@ class Dispatcher:
         # A deterministic SGLang gives every request without a seed the same one.
         seed = generation.decoding.sampling_seed
         seed = random.getrandbits(31) if seed is None else seed
-        beside_the_loop = partial(asyncio.get_running_loop().run_in_executor, _WIRE)
-        body = await beside_the_loop(
+        in_wire_thread = partial(asyncio.get_running_loop().run_in_executor, _WIRE_THREAD)
+        body = await in_wire_thread(
             lambda: msgspec.json.encode(self._engine.request(generation, adapter, seed, priority))
         )
         receive = partial(self._engine.receive, generation, weight_version=version)
         if generation.on_progress:
             await endpoint.request("POST", "generate", body, on_event=receive)
         else:
-            await beside_the_loop(receive, await endpoint.request("POST", "generate", body))
+            await in_wire_thread(receive, await endpoint.request("POST", "generate", body))
         if not generation.finish_reason:
             raise ProcessFailed("the worker's stream broke off")
 
     async def _death_among(self, workers: list[Worker]) -> ArborError | None:
         """A connection breaks a moment before its worker's end is known, so each is asked if it lives."""
-        if not self._roll_call or self._roll_call.done():
-            self._roll_call = asyncio.create_task(
+        if not self._health_checks or self._health_checks.done():
+            self._health_checks = asyncio.create_task(
                 gather_or_cancel([each.answers_or_ends() for each in self._workers])
             )
-        await asyncio.shield(self._roll_call)
+        await asyncio.shield(self._health_checks)
         return next((each.process.failure.result() for each in workers if each.process.failure.done()), None)
 
 
-def _trace(generation: Generation) -> None:
+def _add_to_trace(generation: Generation) -> None:
     annotate(
         prompt_tokens=len(generation.prompt),
         completion_tokens=len(generation.tokens),

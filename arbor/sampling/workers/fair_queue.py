@@ -41,7 +41,8 @@ class FairQueue:
         try:
             yield -await admitted
         finally:
-            if not admitted.cancel() and not admitted.cancelled():
+            admitted.cancel()
+            if not admitted.cancelled():
                 self._leave(caller, admitted.result())
 
     def _admit(self) -> None:
@@ -70,10 +71,12 @@ class FairQueue:
             (each for other, each in self._by_caller.items() if other.user == caller.user), key=len
         )
         self._last_place = (self._last_place + 2) % _PLACES
-        rivals = (busiest_user, len(of_user)), (busiest_line, len(own))
-        ahead = [places[nth] - 1 for places, nth in rivals if nth < len(places)]
-        # It never overtakes the caller's own earlier samples, which could otherwise wait for ever.
-        place = max([min([self._last_place, *ahead]), *own[-1:]])
+        place = self._last_place
+        for rival, nth in ((busiest_user, len(of_user)), (busiest_line, len(own))):
+            if nth < len(rival):
+                place = min(place, rival[nth] - 1)
+        if own:  # A sample never overtakes its caller's earlier ones, which could otherwise wait for ever.
+            place = max(place, own[-1])
         own.append(place)
         bisect.insort(of_user, place)
         self._free -= 1

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from arbor.processes.waiting import BackgroundTasks
+from arbor.processes.waiting import Cleanups
 from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
@@ -15,7 +15,7 @@ class Pools:
         self.limit = limit or (_POOLS_ON_A_CPU if launcher.layout.device == "cpu" else 1)
         self._launcher = launcher
         self._pools: list[Pool] = []
-        self._stopping = BackgroundTasks()
+        self._stopping = Cleanups()
 
     @property
     def crowded(self) -> bool:

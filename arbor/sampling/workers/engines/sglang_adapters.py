@@ -13,7 +13,7 @@ from typing import Any
 
 import safetensors
 
-from arbor.protocol.adapter_files import bare_name, matrix_names, rank_and_alpha, scale_of
+from arbor.protocol.adapter_files import bare_name, matrix_names, scale_of
 from arbor.protocol.adapter_targets import tail
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from arbor.sampling.models.size import HEAD, ModelSize
@@ -54,7 +54,8 @@ def served_layers(size: ModelSize) -> frozenset[str]:
 
 def readable_folder(adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
     """The adapter's own folder, or `scratch` with an adapter that computes the same."""
-    missing, targets = _missing_partners(adapter, base), adapter.config.get("target_modules")
+    missing = _missing_partners(adapter, base)
+    targets = adapter.config.get("target_modules")
     if (
         not (missing or adapter.config.get("use_rslora"))
         and {"peft_type", "r", "lora_alpha"} <= adapter.config.keys()
@@ -67,7 +68,8 @@ def readable_folder(adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
         return adapter.folder
     saved = dict(safetensors.deserialize((adapter.folder / ADAPTER_WEIGHTS).read_bytes()))
     tensors = {name: saved[name] for layer in adapter.layers for name in matrix_names(layer)}
-    rank, like = rank_and_alpha(adapter.config)[0], next(iter(tensors.values()))
+    rank = adapter.rank
+    like = next(iter(tensors.values()))
     for layer, (outputs, inputs) in missing.items():
         down, up = matrix_names(layer)
         tensors |= {down: _zeros((rank, inputs), like), up: _zeros((outputs, rank), like)}

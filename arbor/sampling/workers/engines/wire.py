@@ -37,7 +37,8 @@ def request(generation: Generation, adapter: str | None, seed: int | None, prior
     """The body that asks for the rest of the generation."""
     left = generation.decoding.max_new_tokens - len(generation.tokens)
     params = vars(replace(generation.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
-    scored, params["ebnf"] = params.pop("scored_prompt_tokens"), params.pop("grammar")
+    params["ebnf"] = params.pop("grammar")
+    scored = params.pop("scored_prompt_tokens")
     return {
         "input_ids": generation.prompt + generation.tokens,
         "logprob_start_len": len(generation.prompt) - 1 - scored if scored else -1,
