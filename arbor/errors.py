@@ -13,7 +13,7 @@ class ArborError(Exception):
 
     status = 500
     code = "server_error"
-    # Whether it is no fault of a run's, and may pass. A run that meets it is parked instead of failing.
+    # Whether this error may pass and is not a run's fault. A run that meets it waits instead of failing.
     parks_run = False
 
 
@@ -129,7 +129,7 @@ class JudgeFailed(ArborError):
 
 
 def as_arbor_error(error: Exception) -> ArborError:
-    """A full disk is recognised by its message, since no errno survives Rust code or other processes."""
+    """Wrap any exception. A full disk is found by its message, as errno is lost in Rust code and children."""
     known = error if isinstance(error, ArborError) else ArborError(f"{type(error).__name__}: {error}")
     if known.status == 500 and any(os.strerror(code) in str(known) for code in (errno.ENOSPC, errno.EDQUOT)):
         return StorageFull(f"the disk is full; free some space and try again ({known})")
@@ -138,7 +138,7 @@ def as_arbor_error(error: Exception) -> ArborError:
 
 @contextmanager
 def needing_the_server(what: str) -> Iterator[None]:
-    """Around imports that fail where only the client's distribution is installed."""
+    """Explain an import in the block that fails because only Arbor's client package is installed."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -151,7 +151,7 @@ def needing_the_server(what: str) -> Iterator[None]:
 
 
 def copy_of(error: ArborError) -> ArborError:
-    """One exception raised to many callers would gather all their tracebacks."""
+    """Copy an error for one caller, since an exception raised to many would gather all their tracebacks."""
     return type(error)(*error.args)
 
 

@@ -1,4 +1,4 @@
-"""The `arbor` command. Each command imports what it needs, so that help and mistakes come back at once."""
+"""The `arbor` command. Subcommands import their modules late, so that help and usage errors are instant."""
 
 import json
 import os
@@ -68,11 +68,11 @@ def serve(
     settings = _load_config(config, storage)
     from arbor.processes.devices import detect_hardware
 
-    # Arbor has no use for it, and FastAPI cannot be imported if it names one that is not installed.
+    # Arbor does not use this variable, and importing FastAPI fails if it names an uninstalled propagator.
     os.environ.pop("OTEL_PROPAGATORS", None)
     begin_imports()
     with ThreadPoolExecutor() as threads:
-        # This takes seconds, so it begins before the server's modules are imported.
+        # Detecting the hardware takes seconds, so it runs while the server's modules are being imported.
         hardware = None if settings.ray else threads.submit(detect_hardware)
         from arbor.cli.server import run_server
 

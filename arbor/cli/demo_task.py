@@ -49,7 +49,7 @@ class Trip:
         return answer.strip().removesuffix(".") == self.destination
 
     def reward(self, answer: str) -> float:
-        """Half for naming the right city and not the wrong one, and half for saying nothing else."""
+        """An answer earns 0.5 for naming the destination but not the start, and 0.5 for saying no more."""
         return 0.5 * (self.destination in answer and self.start not in answer) + 0.5 * self.is_exact(answer)
 
 
@@ -62,7 +62,7 @@ def held_out_trips(count: int) -> list[Trip]:
 
 
 def _trips(wordings: list[str], cities: list[str], count: int) -> list[Trip]:
-    """Distinct trips that take the wordings in turn."""
+    """`count` trips between distinct pairs of cities, phrased with each of the wordings in turn."""
     pairs = random.Random(0).sample([(a, b) for a in cities for b in cities if a != b], count)
     return [
         Trip(wordings[index % len(wordings)].format(start=start, to=to), start, to)

@@ -1,4 +1,4 @@
-"""`arbor doctor`."""
+"""`arbor doctor`: what this machine has, what a server would use, and what is left to install."""
 
 import os
 import platform
@@ -17,12 +17,12 @@ from arbor.sampling.workers.engines import engines_for
 from arbor.sampling.workers.engines.sglang import SGLang
 
 _PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router", "ray")
-# SGLang's wheels are built for CUDA 13. Its release 1.0 brings an nvcc of its own.
+# The oldest system software that SGLang's CUDA 13 wheels work with. From 1.0 on, SGLang brings its own nvcc.
 _FOR_SGLANG = {"NVIDIA driver": "580", "glibc": "2.34", "nvcc": "13"}
 
 
 def diagnose(config: ServerConfig) -> Iterator[str]:
-    """Lines come one by one, so that those before a mistake in the config are still shown."""
+    """Yield the report line by line, so that its start is shown even if a mistake in the config raises."""
     hardware = detect_hardware()
     yield "This machine"
     yield f"  {platform.system()} on {platform.machine()}, Python {platform.python_version()}"
@@ -83,7 +83,7 @@ def _nvcc() -> str:
 
 
 def _version_from(command: list[str], pattern: str) -> str:
-    """Empty if the program is missing or does not work."""
+    """The version that `pattern` finds in a command's output, or "" if the program is missing or broken."""
     try:
         found = re.search(pattern, subprocess.run(command, capture_output=True, text=True, timeout=30).stdout)
     except (OSError, subprocess.TimeoutExpired):
@@ -104,7 +104,7 @@ def _things_to_install(config: ServerConfig, hardware: Hardware, system: dict[st
         yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
     elif not hardware.gpus and (config.inference.gpu_ids or config.training.gpu_ids):
         yield "The config names GPUs, but there is no NVIDIA driver here"
-    # Too old a driver may be why torch sees no GPU.
+    # Advise on SGLang for GPUs with bf16, and also if there is a driver but no GPU: it may be too old.
     if not (hardware.device_has_bf16 if hardware.gpus else system["NVIDIA driver"]):
         return
     if not SGLang.is_installed(config.inference):

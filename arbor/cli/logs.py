@@ -6,10 +6,10 @@ import re
 
 
 class _OneLine(logging.Formatter):
-    """Only the traceback of a bug takes more."""
+    """Formats each log message as a single line. Only the traceback of a bug takes more lines."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # What spans lines is the end of a child's log, whose last error is the cause.
+        # A message with several lines quotes a child process's log. Keep that log's last error, as the cause.
         first, *rest = record.message.strip().splitlines() or [""]
         rest = [line.strip() for line in rest if re.search(r"(Error|Exception): \S", line)] or rest
         record.message = re.sub(r"[\x00-\x1f\x7f]", " ", " ".join([first, *rest[-1:]]))
@@ -26,7 +26,7 @@ def configure_logging() -> None:
 
 
 def take_over_libraries_logs() -> None:
-    """Once imported, these write to the terminal by themselves."""
+    """Send libraries' logs through Arbor's handler, since on import they add handlers of their own."""
     for name in ("transformers", "huggingface_hub", "ray"):
         logger = logging.getLogger(name)
         logger.handlers.clear()

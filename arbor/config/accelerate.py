@@ -1,4 +1,7 @@
-"""A file for `accelerate launch`, and what it means for Arbor's own settings."""
+"""Reading a config file for `accelerate launch`, and what it means for Arbor's own settings.
+
+accelerate's own loader is not used, since importing accelerate imports torch, which the server avoids.
+"""
 
 from typing import Any, Literal
 
@@ -9,7 +12,7 @@ from arbor.config.server import GpuIds, ServerConfig
 
 
 class FsdpConfig(Section):
-    """The settings that are left out say how to wrap, load and save, which Arbor does in one way."""
+    """accelerate's FSDP section. Settings for wrapping, loading and saving are ignored: Arbor fixes those."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -20,7 +23,7 @@ class FsdpConfig(Section):
 
 
 class AccelerateConfig(Section):
-    """What Arbor itself must know of a file that it hands to `accelerate launch`."""
+    """The settings in an `accelerate launch` config file that Arbor itself has to know."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -29,7 +32,7 @@ class AccelerateConfig(Section):
     num_machines: PositiveInt = 1
     num_processes: PositiveInt | None = None
     gpu_ids: Literal["all"] | GpuIds = "all"
-    # YAML reads an unquoted `no` as false.
+    # False is allowed because YAML reads an unquoted `no` as false.
     mixed_precision: Literal["no", False, "bf16"] | None = None
     use_cpu: bool = False
 
@@ -44,7 +47,7 @@ class AccelerateConfig(Section):
 
 
 def filled_from(accelerate: AccelerateConfig, config: ServerConfig) -> ServerConfig:
-    """accelerate's file decides what Arbor's own leaves open."""
+    """Fill in the settings that Arbor's config file leaves unset from accelerate's config file."""
     values = config.model_dump(exclude_unset=True, exclude={"api_keys"})
     if not {"gpu_ids", "processes"} & values["training"].keys():
         values["training"]["processes"] = accelerate.num_processes

@@ -14,7 +14,7 @@ S = TypeVar("S", bound=Section)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated key silently replace the first."""
+    """A YAML loader that refuses a repeated key. PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -30,7 +30,7 @@ def _read(file: Path, section: type[S]) -> S:
         with file.expanduser().open("rb") as stream:
             return section.parse(yaml.load(stream, _UniqueKeyLoader) or {})
     except (yaml.constructor.ConstructorError, yaml.composer.ComposerError) as error:
-        # Its own message quotes the value, which may be a key.
+        # PyYAML's own message is not shown, since it quotes the offending value, which may be an API key.
         raise InvalidInput(
             f"config file {file}: YAML gives this a meaning of its own, so quote it:\n{error.problem_mark}"
         ) from None
@@ -39,7 +39,7 @@ def _read(file: Path, section: type[S]) -> S:
 
 
 def load_config(file: Path | None, storage: Path | None = None) -> ServerConfig:
-    """Read `file`, if there is one. `storage` overrides its `storage_path`."""
+    """Read the server's config from `file`, or take the defaults. `storage` overrides `storage_path`."""
     config = _read(file, ServerConfig) if file else ServerConfig()
     if config.training.accelerate_config:
         config = filled_from(_read(config.training.accelerate_config, AccelerateConfig), config)

@@ -1,1 +1,1 @@
-"""Watching a server from outside: Weights & Biases, Prometheus, and the list of processes."""
+"""Watching a server from outside: Weights & Biases, Prometheus, traces, and the list of processes."""

@@ -19,7 +19,7 @@ _EXPORTERS = {"http/protobuf": "http", "grpc": "grpc"}
 
 @contextmanager
 def exporting_spans() -> Iterator[None]:
-    """The variables may be meant for other programs too, so no value of theirs stops the server."""
+    """Export spans if OTEL_* variables ask. A bad value only warns, as it may be meant for other programs."""
     shut_down = None
     if _setting("ENDPOINT") and "otlp" in (os.getenv("OTEL_TRACES_EXPORTER") or "otlp").lower():
         try:
@@ -41,7 +41,7 @@ def _setting(name: str) -> str | None:
 
 
 def _start_exporting(protocol: str) -> Callable[[], None]:
-    """Spans leave in a thread of their own, and are dropped if it falls behind."""
+    """Export spans from a background thread, which drops any backlog. Returns the function that stops it."""
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor

@@ -16,7 +16,7 @@ class ProcessInfo:
     job_ids: list[str]
     started_at: float
     log: str
-    # None if the process has also worked for other users, whose data its log may hold.
+    # The end of the process's log. None if it has also worked for other users, whose data the log may hold.
     last_lines: list[str] | None
 
 
@@ -26,7 +26,7 @@ class ProcessList:
     catalog: Catalog
 
     def visible_to(self, user: str | None, run_id: str | None = None) -> list[ProcessInfo]:
-        """Newest first."""
+        """The processes that have worked for the user's runs, or for the run `run_id`, newest first."""
         found = []
         for process, assignment in reversed(self.supervisor.children.items()):
             runs = sorted(each for each in assignment.runs if self.catalog.run(each, user))

@@ -18,7 +18,7 @@ class Collector:
     sampler: Sampler
     runs: list[RunRecord]
     processes: list[ProcessInfo]
-    # By id, since a live run's state is more than its record tells.
+    # The state of each live run by its id. A stored record does not show states such as "parked".
     live_states: Mapping[str, str]
 
     def collect(self) -> Iterator[Metric]:
@@ -31,7 +31,7 @@ class Collector:
         children = Counter((child.name, child.state) for child in self.processes)
         yield _gauge("processes", "Child processes, with the latest ended", ["name", "state"], children)
 
-        # Series of ended runs would pile up for ever.
+        # Only live runs get metrics of their own, since the time series of ended runs would pile up.
         live = [run for run in runs if run.live]
         yield _gauge("run_step", "Closed steps", ["run"], {(run.id,): run.step for run in live})
         versions = {(run.id,): run.policy_version for run in live}
@@ -42,7 +42,7 @@ class Collector:
             (run.id, outcome): count
             for run in live
             for outcome, count in asdict(run.group_counts).items()
-            if outcome != "accepted"  # It is the sum of the others.
+            if outcome != "accepted"  # The accepted groups are the sum of the other outcomes.
         }
         yield _gauge("run_groups", "Accepted groups", ["run", "outcome"], groups)
         last = {(run.id, name): value for run in live for name, value in run.metrics.items()}

@@ -1,6 +1,6 @@
 """A server's share of a Ray cluster: one placement group, with a bundle for each site.
 
-Ray chooses the machines, says when one is lost, and moves its bundles to another. It frees everything when
+Ray chooses the machines, reports a lost machine, and moves its bundles elsewhere. Ray frees everything when
 the server ends, however that happens.
 """
 
@@ -54,12 +54,13 @@ class RaySite(Site):
     def _replace(self, lost: Any) -> None:
         if self.actor is lost:
             log.warning("A machine was lost, and Ray is asked for %s on another", self._bundle)
-            ray.kill(lost)  # If it was only cut off, its children must not live on beside their replacements.
+            # A machine that was only cut off must not keep its processes running beside their replacements.
+            ray.kill(lost)
             self.actor = self._new_actor()
 
     async def free_address(self) -> HostAndPort:
-        """If its machine is lost, this waits for as long as Ray has no room on another."""
-        # Until Ray has noticed the loss, it puts a new actor on the same machine.
+        """A free address at this site. If its machine is lost, this waits until Ray has found another."""
+        # Try several times: until Ray notices that a machine is lost, it puts each new actor there again.
         for _ in range(_PLACEMENT_TRIES):
             actor = self.actor
             try:
@@ -98,10 +99,11 @@ class RaySite(Site):
 
 
 def connect(config: ServerConfig) -> tuple[list[Bundle], list[Bundle]]:
-    """Returns what each worker needs, and what each of the trainer's machines does."""
+    """Join the Ray cluster. Returns the resources needed by each worker, and by each trainer machine."""
     assert config.ray
     try:
-        if config.ray.address != "auto":  # Ray would keep trying for many minutes.
+        # Probe the address first, since `ray.init` would retry an unreachable address for many minutes.
+        if config.ray.address != "auto":
             host, _, port = config.ray.address.rpartition(":")
             socket.create_connection((host, int(port)), _REPORT_SECONDS).close()
         ray.init(config.ray.address, log_to_driver=False, configure_logging=False)
@@ -125,7 +127,7 @@ def free_resources() -> Bundle:
 
 
 def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
-    """Holds its devices for as long as this process lives. `probe` is a free path in the storage."""
+    """Reserve the server's devices until it exits. `probe` is an unused path, to test the shared storage."""
     workers, trainer = connect(config)
     group = placement_group(workers + trainer, strategy="PACK")
     deadline = time.monotonic() + config.timeouts.start
@@ -143,7 +145,7 @@ def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
         for index in range(len(trainer))
     ]
     hardware = _combined_hardware(_inspect(sites, probe, config.timeouts.start))
-    # The GPUs are numbered bundle by bundle, and so the workers' come first.
+    # With these counts, `plan_layout` gives the workers the first GPUs, which matches the bundles' order.
     sections = {
         "inference": config.inference.model_copy(update={"workers": len(workers)}),
         "training": config.training.model_copy(update={"processes": ranks}),
@@ -174,7 +176,7 @@ def _inspect(sites: list[RaySite], probe: Path, seconds: float) -> list[Hardware
 
 
 def _combined_hardware(machines: list[Hardware]) -> Hardware:
-    """As if one machine had all their GPUs, and the least of everything else."""
+    """Describe the cluster as one machine, with all the GPUs and the weakest machine's other abilities."""
     return msgspec.structs.replace(
         machines[0],
         gpus=[gpu for machine in machines for gpu in machine.gpus],

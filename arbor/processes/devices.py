@@ -30,7 +30,7 @@ class Hardware(msgspec.Struct):
     cpu_has_bf16: bool
     threads: int
     memory: int
-    # What Apple recommends that its GPU take of that memory.
+    # On a Mac, the bytes of main memory that Apple recommends the GPU use at most.
     mps_memory: int = 0
 
 
@@ -46,11 +46,11 @@ class Layout:
     hardware: Hardware
     device: Device
     dtype: DType
-    # The GPUs of each worker, and of the trainer's ranks. Without GPUs these are empty lists.
+    # For each worker, the indices of its GPUs. Without GPUs, each worker has an empty list.
     workers: list[list[int]]
     training_gpus: list[int]
     ranks: int
-    # Whether the ranks divide the model among them.
+    # Whether the trainer's ranks shard the model among them with FSDP, instead of each holding a copy.
     sharded: bool = False
 
     @property
@@ -60,7 +60,7 @@ class Layout:
         )
 
     def device_memory(self, gpus: list[int]) -> int:
-        """The bytes of the smallest of these GPUs or, without any, what the device has of main memory."""
+        """The bytes of the smallest of these GPUs. Without GPUs, the main memory that the device may use."""
         main = self.hardware.mps_memory if self.device == "mps" else self.hardware.memory
         return min((self.hardware.gpus[gpu].memory for gpu in gpus), default=main)
 
@@ -73,7 +73,7 @@ class Layout:
         return Sites([*workers], [self._site(self.training_gpus, self.ranks)])
 
     def _site(self, gpus: list[int], siblings: int) -> Here:
-        """For one of `siblings` processes that share the cores. `gpus` are indices among the server's own."""
+        """A local site that limits a process to these GPUs, and to its share of cores among `siblings`."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
         threads = max(1, self.hardware.threads // siblings)
@@ -109,7 +109,7 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
 
 
 def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:
-    """Each side gets the GPUs configured for it, or else those left over, or else shares the other's."""
+    """Returns each worker's GPUs and the trainer's GPUs. A side without `gpu_ids` gets those left over."""
     width = config.inference.tensor_parallel
     workers, ranks = config.inference.workers, config.training.processes
     inference, training = config.inference.gpu_ids, config.training.gpu_ids

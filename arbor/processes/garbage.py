@@ -4,11 +4,11 @@ import gc
 
 
 def begin_imports() -> None:
-    """With Python's default threshold, a third of the time spent importing transformers is collection."""
+    """Nearly turn garbage collection off, since it otherwise takes a third of transformers' import time."""
     gc.set_threshold(2_000_000)
 
 
 def end_imports() -> None:
-    """Without the freeze, each full collection would walk all imported modules while others wait."""
+    """Resume garbage collection, but exempt all that was imported, which would slow each full collection."""
     gc.freeze()
     gc.set_threshold(50_000, 10, 100)

@@ -1,4 +1,4 @@
-"""Keeping a folder of logs within a size."""
+"""Keeping a folder of logs within a size limit."""
 
 import os
 from pathlib import Path
@@ -7,15 +7,15 @@ _STANDARD_ERROR = 2
 
 
 def trim_logs(folder: Path, limit: int, in_use: set[Path]) -> None:
-    """Delete the oldest logs of ended processes. Of a log that is in use, only the older lines go."""
+    """Shrink the logs to `limit` bytes: cut the start off running processes' logs, and delete old logs."""
     logs = {file: file.stat() for file in folder.glob("*.log")}
-    # A server that `arbor.init` has started writes here too.
+    # The server's own stderr counts as a log in use, since `arbor.init` points it at a file in this folder.
     own = os.fstat(_STANDARD_ERROR)
     live = {file for file, status in logs.items() if file in in_use or os.path.samestat(status, own)}
     total = sum(status.st_size for status in logs.values())
     if total <= limit:
         return
-    # Together the live logs keep at most half, which leaves room for the last words of those that failed.
+    # Logs in use get half the limit between them, which leaves room for the logs of processes that failed.
     share = limit // (2 * len(live) or 1)
     for file in live:
         if logs[file].st_size > share:
@@ -28,7 +28,7 @@ def trim_logs(folder: Path, limit: int, in_use: set[Path]) -> None:
 
 
 def _keep_end(file: Path, size: int) -> None:
-    """In place, since its process holds it open. That process appends, so it goes on at the new end."""
+    """Cut a log down to its last `size` bytes. This is done in place, since its process still appends."""
     with file.open("r+b") as log:
         log.seek(-size, os.SEEK_END)
         end = log.read(size)

@@ -14,24 +14,25 @@ import ray
 from arbor.processes.devices import Hardware, detect_hardware
 from arbor.processes.sites import LOOPBACK_INTERFACE, Here, HostAndPort, Launch, collectives_on, free_port
 
-# Otherwise, as the actor ends, Ray kills the guards before they have ended their descendants.
+# Without this setting, an exiting actor's guard processes are killed before they have ended their children.
 ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
 class NodeActor:
-    """Its children see what it sees: the GPUs and the number of threads that Ray has given it."""
+    """Starts processes on one Ray node. They inherit the GPUs and the threads that Ray gave this actor."""
 
     def __init__(self, ranks: int, has_peers: bool) -> None:
-        """`ranks` processes share its threads. `has_peers` says whether they compute with other machines."""
+        """`ranks` processes share the actor's threads. With `has_peers`, they talk to other machines."""
         self._host = ray.util.get_node_ip_address()
         threads = {"OMP_NUM_THREADS": str(max(1, int(os.getenv("OMP_NUM_THREADS", "1")) // ranks))}
         self._here = Here(threads | (self._network() if has_peers else collectives_on(LOOPBACK_INTERFACE)))
-        # By log file. Ray may deliver a stop before its start.
+        # The function that stops each running child, keyed by the child's log file.
         self._stops: dict[Path, Callable[[], None]] = {}
+        # The log files of children whose stop Ray delivered before their start. These never start.
         self._stopped_early: set[Path] = set()
 
     def _network(self) -> dict[str, str]:
-        """Left alone, gloo takes the address of the host's name, which is often a loopback."""
+        """Variables that point gloo and NCCL at the cluster's network. By itself gloo may pick loopback."""
         for interface, known in psutil.net_if_addrs().items():
             if self._host in [each.address for each in known]:
                 return {name: os.getenv(name, value) for name, value in collectives_on(interface).items()}
@@ -41,7 +42,7 @@ class NodeActor:
         return self._host, free_port(self._host)
 
     async def inspect(self, probe: Path, python: str, arbor_version: str) -> Hardware | str:
-        """What it has, or why it will not do. It adds a line to the server's probe, under a lock."""
+        """This machine's hardware, or why it is unusable. Writing to `probe` tests the shared storage."""
         if not Path(python).exists() or version("arbor-rl") != arbor_version:
             return f"the machine {self._host} needs the server's {python}, with Arbor {arbor_version}"
         try:

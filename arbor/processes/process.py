@@ -25,15 +25,15 @@ _ITS_LOG = "Its log"
 
 
 def without_log(error: ArborError) -> str:
-    """How a process ended, in the same words each time that it ends so."""
+    """A process's error message without the part about its log, so that repeated failures read the same."""
     return str(error).partition(f". {_ITS_LOG}")[0]
 
 
 class Process:
-    """A command and all its descendants, which end when this process does. Their output goes to `log`.
+    """A child command and its descendants, which all end when their parent does. Output goes to `log`.
 
-    Any end, even a failure to begin, is reported through `ended`. The folder `owns` is then removed.
-    The report quotes the log unless `is_shared`, since it may then hold one user's data and reach another.
+    Every exit, and even a failure to start, is reported through `ended`, and the folder `owns` is then
+    removed. The report quotes the log unless `is_shared()`, when it could show one user's data to another.
     """
 
     def __init__(
@@ -86,11 +86,11 @@ class Process:
 
     @cached_property
     def failure(self) -> Failure:
-        """`ended`, as a future that the event loop can await."""
+        """A future for the event loop, which resolves to an error that says how the process ended."""
         return asyncio.wrap_future(self.ended)
 
     async def starting(self, ready: Awaitable[T], seconds: float) -> T:
-        """Wait for `ready`, and meanwhile show that the process is getting on."""
+        """Await `ready` and log the start-up's progress. The process is stopped if that takes `seconds`."""
 
         async def report() -> None:
             for waited in itertools.count(_REPORT_SECONDS, _REPORT_SECONDS):
@@ -118,7 +118,7 @@ class Process:
             self._terminate()
 
     async def stop(self, why: str | None = None) -> ArborError:
-        """Returns how it ended."""
+        """Stop the process and wait for its exit. Returns an error that says how it ended, and `why`."""
         if not self.ended.done():
             self._why_stopped = self._why_stopped or why
         self.terminate()

@@ -1,4 +1,4 @@
-"""All of a server's children."""
+"""Starting a server's child processes, and keeping track of them and their logs."""
 
 import asyncio
 import os
@@ -16,12 +16,12 @@ _COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 
 @dataclass(frozen=True)
 class Assignment:
-    """What a child process works for."""
+    """The model, runs and users that a child process has worked for, which decide who may read its log."""
 
     model: str
-    # The ids of the runs that it has worked for.
+    # The ids of the runs that the process has worked for.
     runs: set[str] = field(default_factory=set)
-    # Their owners, and whoever else has sampled from it.
+    # The users whose data the process has seen: its runs' owners, and anyone who has sampled from it.
     users: set[str | None] = field(default_factory=set)
 
     def add_run(self, run_id: str, owner: str | None) -> None:
@@ -35,9 +35,9 @@ class Assignment:
 class Supervisor:
     def __init__(self, logs: Path, compiled: Path, sites: Sites) -> None:
         self._logs, self.sites = logs, sites
-        # torch would keep compiled code in the temporary folder, which a reboot or a new container empties.
+        # Keep torch's compiled code in the storage, since a reboot or a new container empties the default.
         self._settings = {_COMPILED: os.getenv(_COMPILED) or str(compiled)}
-        # Those that live and the latest that have ended, oldest first.
+        # All running child processes and the most recently ended ones, oldest first.
         self.children: dict[Process, Assignment] = {}
 
     def start(

@@ -1,4 +1,4 @@
-"""Waiting that has a deadline and ends at once when the other side fails."""
+"""Tools for waiting in asyncio without hanging: deadlines, failures that end a wait, and cancellation."""
 
 import asyncio
 import logging
@@ -13,12 +13,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Resolves to the error, if and when something fails.
+# A future whose result is the error with which a process or a pool failed. It is pending until then.
 Failure = asyncio.Future[ArborError]
 
 
 async def wait_unless_failed(failure: Failure, work: Awaitable[T], seconds: float, what: str) -> T:
-    """The result of `work`, unless `failure` comes first or `seconds` pass."""
+    """Return the result of `work`. Cancel it and raise if `failure` resolves first, or `seconds` pass."""
     task = asyncio.ensure_future(work)
     try:
         either: list[asyncio.Future[Any]] = [task, failure]
@@ -33,7 +33,7 @@ async def wait_unless_failed(failure: Failure, work: Awaitable[T], seconds: floa
 
 
 async def race(*work: Awaitable[Any]) -> None:
-    """Wait for one to finish or raise, then for the others to be cancelled."""
+    """Wait until any awaitable finishes or raises. Then cancel the others, and wait for them to end."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -61,7 +61,7 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """A cancelled caller waits for the work to end, so that its locks cover the whole of it."""
+    """Await `work` to its end even if the caller is cancelled, so that the caller's locks cover all of it."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
@@ -88,7 +88,7 @@ class Changes:
 
 
 class Activity:
-    """Whether something is in use, and for how long it has not been."""
+    """Tracks whether something, such as a run, is in use, and how long it has been idle."""
 
     def __init__(self) -> None:
         self._users = 0
@@ -112,7 +112,7 @@ class Activity:
 
 
 class Cleanups:
-    """Background work that nobody awaits one by one."""
+    """Runs clean-up tasks in the background. A task's failure is logged, since nobody awaits the task."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
@@ -128,13 +128,13 @@ class Cleanups:
             log.warning("Cleaning up failed: %s", task.exception())
 
     async def finish(self) -> None:
-        """Wait for the tasks started so far."""
+        """Wait for the clean-up tasks that have been started so far."""
         if self._tasks:
             await asyncio.wait(self._tasks)
 
 
 class Gate:
-    """Many may pass at once. Closing it waits for those inside, and holds back the rest."""
+    """A fair readers-writer lock: many tasks may be in `passage()` at once, or one task in `closed()`."""
 
     def __init__(self) -> None:
         self._inside = 0
@@ -143,7 +143,7 @@ class Gate:
 
     @asynccontextmanager
     async def passage(self) -> AsyncIterator[None]:
-        # The lock is fair, so neither side can starve the other.
+        # asyncio's lock is first come, first served, so passing and closing cannot starve each other.
         async with self._closing:
             self._inside += 1
         try:

@@ -1,4 +1,4 @@
-"""Dropping the work of an HTTP request whose client has gone. The API and the worker both do."""
+"""Cancelling the work of an HTTP request whose client has disconnected, in the API and in the worker."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
-    """The request's body must have been read, so that the next message can only be a disconnect."""
+    """Await `work`, but cancel it if the client disconnects. The request's body must already be read."""
     task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)

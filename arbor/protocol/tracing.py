@@ -1,7 +1,7 @@
 """OpenTelemetry spans. The server makes them all, from the times that ranks and workers report.
 
-So children need no exporter, and lose no spans when they are stopped. Errors' messages and URLs can hold
-prompts and keys, so neither goes into a span.
+Child processes therefore need no exporter, and lose no spans when they are stopped. Error messages and URLs
+can hold prompts and keys, so neither goes into a span.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-# Not the global one, through which FastAPI would add spans of its own, with whole URLs.
+# Arbor's own tracer. With OpenTelemetry's global provider, FastAPI would add spans that show whole URLs.
 _tracer: trace.Tracer = trace.NoOpTracer()
 
 
@@ -26,7 +26,7 @@ def span(
     kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     **attributes: str | int,
 ) -> Iterator[trace.Span]:
-    """Without a `parent`, it is a child of the span that is under way."""
+    """Trace the block as a span, under `parent` or else the current span. An error records only its type."""
     with _tracer.start_as_current_span(
         name, parent, kind, _prefixed(attributes), record_exception=False, set_status_on_exception=False
     ) as current:
@@ -38,7 +38,7 @@ def span(
 
 
 def annotate(**attributes: str | int) -> None:
-    """Add to the span that is under way."""
+    """Add attributes to the current span."""
     trace.get_current_span().set_attributes(_prefixed(attributes))
 
 
@@ -48,14 +48,14 @@ def mark_failed(failed: trace.Span, kind: str) -> None:
 
 
 def add_past_span(name: str, began: float, ended: float, **attributes: str | int) -> None:
-    """For work of another process, with times from its `time.time()`."""
+    """Record a span for work that another process has finished. The times are from `time.time()`."""
     _tracer.start_span(name, attributes=_prefixed(attributes), start_time=int(began * 1e9)).end(
         int(ended * 1e9)
     )
 
 
 def current_parent() -> Context:
-    """The span under way, as the parent of work that another task will do."""
+    """Capture the current span, to be the parent of work that another task will do later."""
     return trace.set_span_in_context(
         trace.NonRecordingSpan(trace.get_current_span().get_span_context()), Context()
     )

@@ -1,4 +1,4 @@
-"""What the server and a run's tracker say to each other. The tracker asks, so it sets the pace."""
+"""Messages between the server and a run's W&B tracker process. The tracker asks, so it sets the pace."""
 
 import shutil
 import tempfile
@@ -14,7 +14,7 @@ COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
 class Entry(Struct):
     step: int
     metrics: dict[str, float]
-    # Rows of COLUMNS.
+    # The step's completions to log as a table. Each row has a value for each of `COLUMNS`.
     completions: list[list[Any]]
 
 
@@ -26,11 +26,11 @@ class FeedEnd:
         self._socket.bind(self.address)
 
     async def request(self) -> int:
-        """The last step that the tracker has."""
+        """Wait for the tracker to ask for more, and return the last step that it has logged."""
         return msgpack.decode(await self._socket.recv(), type=int)
 
     async def reply(self, entry: Entry | None) -> None:
-        """None tells the tracker to finish."""
+        """Send the tracker the next entry to log, or None to make it finish."""
         await self._socket.send(msgpack.encode(entry))
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The parts of a server that its runs work with. A run hands each of its own parts the ones it needs."""
+"""The server's shared objects that every run works with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ from arbor.store.folders import Folders
 @dataclass(frozen=True)
 class RunContext:
     limits: Limits
-    # The least time between two saves of a run's state.
+    # The least time between two saves of the state that a run recovers from after a crash.
     save_seconds: float
-    # Whether the trainer and the workers all see this machine's shared memory.
+    # Whether new full weights may go from the trainer to the workers through shared memory, not the disk.
     publishes_in_memory: bool
     database: Database
     folders: Folders
@@ -31,5 +31,5 @@ class RunContext:
     policies: Policies
     trainers: Trainers
     teachers: Teachers
-    # Told of each run that has got its devices, so that monitoring can follow it.
+    # Called whenever a run has acquired its devices, so that monitoring can follow the run.
     on_wake: Callable[[Journal, Lifecycle, RunOptions, Model], None]

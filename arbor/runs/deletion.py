@@ -17,12 +17,12 @@ class Deleter:
     def __init__(
         self, database: Database, folders: Folders, unload: Callable[[Path], None] = lambda _: None
     ) -> None:
-        """`unload` stops the serving of whatever was read from within a folder."""
+        """`unload` is called with each deleted folder, so that workers stop serving the weights in it."""
         self._database, self._folders, self._unload = database, folders, unload
 
     async def delete_run(self, run: RunRecord) -> None:
-        # First, so that nobody is told to cancel a run that could still not be deleted.
         folder = self._folders.run(run.id)
+        # Check for dependent runs first, so that nobody cancels a run only to find it cannot be deleted.
         _refuse_if_in_use(self._database.run_built_on(folder), f"run {run.id}", run.owner)
         if run.live:
             raise RunNotEnded(f"run {run.id} has not ended; terminate or cancel it first")

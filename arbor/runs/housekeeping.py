@@ -1,4 +1,4 @@
-"""What happens because time has passed: idle runs park, waiting ones wake, and old files go."""
+"""Periodic chores: parking idle runs, waking runs that wait for devices, and deleting old files."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _CHECKS_PER_IDLE_TIMEOUT = 10
 _QUEUE_SECONDS = 1
 _TRIM_SECONDS = 5
-# A run that waits for devices parks another only after this long, since a quiet script may just be scoring.
+# How long a run must be idle before a queued run may take its devices. Its script may only be busy scoring.
 _ABANDONED_SECONDS = 300
 
 
@@ -60,7 +60,7 @@ class Housekeeping:
         self._policies.unload(self._policies.idle(seconds))
         for run in self._runs.living(None):
             if run.phase.is_parked:
-                run.wake_if_needed()  # What blocked it may have passed.
+                run.wake_if_needed()  # The error that blocked the run, such as a full disk, may be gone.
             elif run.is_idle(seconds):
                 run.start_parking()
 
@@ -71,7 +71,7 @@ class Housekeeping:
                     await self._runs.checkpoints(self._runs.record(record.id, None)).expire()
 
     async def _wake_runs_that_wait_for_devices(self) -> None:
-        """It polls, since devices mostly come free when their holder falls idle, which is not announced."""
+        """Poll for free devices, since nothing announces that the run holding them has fallen idle."""
         for run in self._runs.living(None):
             if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
                 with _logging_errors():

@@ -24,18 +24,18 @@ log = logging.getLogger(__name__)
 
 
 class Learner(ABC):
-    """Each kind of run says how its work is done, and how it is done again in a replay."""
+    """The loop of one awake run. Each kind of run subclasses it to do its work, and to replay that work."""
 
     def __init__(
         self, journal: Journal, requests: Requests, model: Model, options: RunOptions, context: RunContext
     ) -> None:
-        """Takes workers and a trainer, or raises why they cannot be had."""
+        """Acquires workers and a trainer for the run. Raises if the devices or the disk have no room."""
         self._journal, self._requests, self._model, self._options = journal, requests, model, options
         self._folders, self._policies, self._catalog = context.folders, context.policies, context.catalog
         record, planner = journal.record, context.planner
         self._id = record.id
         plan = planner.plan(model.size, options, record.teacher)
-        # A run that has started has some of this on the disk already.
+        # Only a new run's disk space is checked, since a started run has already used part of what it needs.
         self._folders.require_room(0 if record.started else plan.disk_bytes)
         spec = plan.pool_for(model)
         holder = f"a run of {record.owner}" if record.owner else f"run {record.id}"
@@ -73,14 +73,14 @@ class Learner(ABC):
 
     @abstractmethod
     async def _advance(self) -> None:
-        """Do and record the next piece of the backlog, within `Recovery.retry`."""
+        """Train and record the run's next step or call, inside `Recovery.retry` in case the trainer dies."""
 
     @abstractmethod
     async def _replay(self) -> None:
-        """Bring a trainer that holds the saved state to where the record is."""
+        """Repeat the work done since the last saved state, which the trainer has just loaded."""
 
     async def work(self, lifecycle: Lifecycle) -> None:
-        """Returns when the run has ended, or is draining and has trained and saved everything."""
+        """Train and save until the run ends, or until it is about to park and has nothing left to do."""
         await gather_or_cancel([self.policy.ready(), self._recovery.catch_up()])
         for warning in self.policy.pool.warnings:
             self._journal.warn(warning)
@@ -99,6 +99,7 @@ class Learner(ABC):
                 await self._journal.changes.next()
 
     def _due_save_or_ending(self, parking: bool) -> Task | None:
+        """The checkpoint, graceful end or save of the state that must come before any more training."""
         record = self._journal.record
         if self._saver.periodic_is_due():
             return self._saver.save_periodic
@@ -124,7 +125,7 @@ class Learner(ABC):
             await self._write_profile(step)
 
     async def _write_profile(self, step: int) -> None:
-        """A failure costs only the profile. If the trainer has died, the next task recovers."""
+        """A failure to write the profile is only a warning. If the trainer died, the next task recovers."""
         folder = self._folders.profile(self._id, step)
         try:
             async with self._folders.writing(folder, sync=False) as staging:
@@ -143,21 +144,21 @@ class Learner(ABC):
             ending = Ending("succeeded", saves_final_checkpoint=True, client_error=request.client_error)
             await self._end_gracefully(ending)
         except ProcessFailed:
-            raise  # Recovery tries again.
+            raise  # The trainer died, so `Recovery.retry` repeats the termination on a new trainer.
         except ArborError as error:
             request.error = error
         request.done = True
         self._journal.changes.notify()
 
     async def _end_gracefully(self, ending: Ending) -> None:
-        """How a terminated run, a finished Tinker session and a completed job all end."""
+        """Save the last weights and end the run, after `terminate`, a Tinker session's end or a job's."""
         if ending.saves_final_checkpoint and (error := await self._saver.save_named("final", {})):
             raise error
         await self._publisher.write_last()
         self._journal.end(ending.state, ending.client_error)
 
     async def release(self, was_serving: bool, cause: ArborError | None) -> None:
-        """The workers of a run that has ended well go on serving its last version."""
+        """Give back the trainer and the workers. After a clean end, the workers keep serving the run."""
         record = self._journal.record
         if was_serving and not record.live and record.keeps_weights and not cause:
             self.policy.freeze(str(ended(record)))

@@ -11,16 +11,16 @@ from arbor.errors import InvalidInput
 from arbor.sampling.models.size import ModelSize
 
 Values = Mapping[str, Any]
-# The values that each source gives.
+# The option values given by each source, such as the request, a checkpoint or the server's config.
 Layers = dict[Source, Values]
 
-# The first source that has an option decides it.
+# The sources of options, strongest first: the first source that sets an option decides its value.
 _PRECEDENCE: tuple[Source, ...] = ("request", "checkpoint", "server", "client", "default")
-# An adapter's rate is stated for this alpha and this width. "LoRA Without Regret" (Schulman et al., 2025)
-# fitted the exponent to Llama models.
+# An adapter's default learning rate is given for this alpha and hidden size, and is scaled for others.
+# The exponent is from "LoRA Without Regret" (Schulman et al., 2025), which fitted it to Llama models.
 _ALPHA, _WIDTH, _WIDTH_EXPONENT = 32, 2000, 0.781
 _BATCH_OPTIONS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
-# These change neither what is learnt nor what is sampled, so a call that goes on may leave them out.
+# Options that affect neither training nor sampling. A request that continues a named run may omit them.
 _INCIDENTAL = {
     *("suffix", "resume", "save_steps", "save_total_limit", "micro_batch_tokens", "gradient_checkpointing"),
     *("report_to", "logging_steps", "log_completions", "profile_steps"),
@@ -30,12 +30,12 @@ _INCIDENTAL = {
 @dataclass(frozen=True)
 class Resolved:
     options: RunOptions
-    # An option that is missing here has Arbor's default.
+    # Where each option's value came from. An option that is not listed has Arbor's default.
     sources: dict[str, Source]
 
 
 def as_given(values: Values) -> dict[str, Any]:
-    """A client's options under their own names. A null is the same as leaving one out."""
+    """A client's options without nulls, and with the alias `max_seq_len` under its real name."""
     given = without_nulls(values)
     if "max_seq_len" in given and "max_context_length" not in given:
         given["max_context_length"] = given.pop("max_seq_len")
@@ -43,7 +43,7 @@ def as_given(values: Values) -> dict[str, Any]:
 
 
 def resolve(layers: Layers, rates: LearningRates | None = None, size: ModelSize | None = None) -> Resolved:
-    """With `rates` and `size`, the defaults that follow the model are filled in too."""
+    """Merge the sources' options. With `rates` and `size`, also fill in the model-dependent defaults."""
     ordered = {source: layers[source] for source in _PRECEDENCE if source in layers}
     answers = {source: _asks_for_adapter(layer) for source, layer in ordered.items()}
     decider = next((source for source, answer in answers.items() if answer is not None), None)
@@ -76,9 +76,9 @@ def _defaults_for_model(
     adapter: LoraOptions | None, rates: LearningRates, size: ModelSize
 ) -> dict[str, float]:
     if not adapter:
-        # Only full weights train a mixture's routers.
+        # The routers' loss is on only for full weights, since an adapter does not train experts' routers.
         return {"learning_rate": rates.full_weights, "router_aux_loss_coef": size.router_aux_loss_coef}
-    # An adapter's first updates are in proportion to alpha times the rate, whatever its rank.
+    # An adapter's first updates grow with alpha times the learning rate, so the rate shrinks as alpha grows.
     alpha = adapter.lora_alpha * (math.sqrt(adapter.r) if adapter.use_rslora else 1)
     rate = rates.adapter * _ALPHA / alpha * (_WIDTH / size.hidden) ** _WIDTH_EXPONENT
     return {"learning_rate": float(f"{rate:.2g}")}
@@ -99,7 +99,7 @@ def require_sound(resolved: Resolved, size: ModelSize, context_length: int, earl
         raise InvalidInput(
             "cispo reads epsilon_high as the cap on the ratio itself, so below 1 it would cap every token"
         )
-    # A server's default is a limit for all its models.
+    # Only a requested length is refused, since the server's default is just an upper limit for all models.
     if sources.get("max_context_length") == "request" and (options.max_context_length or 0) > context_length:
         raise InvalidInput(
             f"max_context_length is {options.max_context_length}, but the model has a context of only "
@@ -110,7 +110,7 @@ def require_sound(resolved: Resolved, size: ModelSize, context_length: int, earl
 
 
 def without_effect(resolved: Resolved) -> list[str]:
-    """A warning for each option that was set to no avail."""
+    """A warning for each option that was set but has no effect."""
     options = resolved.options
     found = []
     given = {name for name, source in resolved.sources.items() if source not in ("checkpoint", "default")}
@@ -137,10 +137,10 @@ def without_effect(resolved: Resolved) -> list[str]:
 
 
 def require_same(name: str | None, stored: RunOptions, asked_then: Values, now: Resolved) -> None:
-    """A run keeps its options, so a call that goes on in it must come to the same ones."""
+    """Refuse a request to continue a named run with other options, since a run's options never change."""
     asked_now = {key for key, source in now.sources.items() if source == "request"}
     has, wanted = stored.in_full(), now.options.in_full()
-    # The run may have narrowed what it was asked for, as it does an adapter's layers.
+    # The original request counts too, since the stored options may be narrower (an adapter's layers can be).
     was_asked = RunOptions.parse(stored.model_dump() | dict(asked_then)).in_full()
     for key in sorted(asked_now | (asked_then.keys() - _INCIDENTAL)):
         if wanted[key] not in (has[key], was_asked[key]):

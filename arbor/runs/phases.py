@@ -1,6 +1,6 @@
 """Where a run is in its life on this server, and every way in which that can change.
 
-The phase is not stored. The record's `state` says whether a run is live, and its phase what it is doing.
+The phase is not stored. A run's record says whether the run is live, and its phase says what it is doing.
 """
 
 from enum import Enum, auto
@@ -10,20 +10,20 @@ from arbor.processes.waiting import Changes
 
 
 class Phase(Enum):
-    # Holds no devices, and nobody needs it.
+    # The run holds no devices, because nobody needs it.
     PARKED = auto()
-    # Parked by an error, such as a full disk or busy devices. Users see it as parked, with that error.
+    # The run holds no devices because of an error that may pass, such as a full disk or busy devices.
     BLOCKED = auto()
-    # Finding its model, and asking for workers and a trainer.
+    # The run is looking up its base model, and asking for workers and a trainer.
     WAKING = auto()
-    # Has those, and brings them up to its record.
+    # The run has workers and a trainer, and is restoring its latest weights in them.
     LOADING = auto()
     SERVING = auto()
-    # Still serving, but unused: it trains its closed steps and saves, in order to park.
+    # The run still serves but nobody uses it, so it trains its remaining steps and saves before it parks.
     DRAINING = auto()
-    # Giving its workers and trainer back.
+    # The run is giving its workers and its trainer back.
     RELEASING = auto()
-    # The server is stopping. The run stays live on disk, for the next server.
+    # The server is stopping. The run stays live on disk, and the next server takes it up.
     STOPPED = auto()
     ENDED = auto()
 
@@ -33,7 +33,7 @@ class Phase(Enum):
 
     @property
     def serves(self) -> bool:
-        """Whether the workers hold the record's policy version."""
+        """Whether a run in this phase can be sampled, because its workers hold its current weights."""
         return self in (Phase.SERVING, Phase.DRAINING)
 
     @property
@@ -42,25 +42,25 @@ class Phase(Enum):
 
 
 class Event(Enum):
-    # A caller, or work in the record, needs the run.
+    # A caller wants the run, or the run has stored work that is not yet trained.
     NEEDED = auto()
     GOT_DEVICES = auto()
     CAUGHT_UP = auto()
-    # Nobody has used the run for a while.
+    # Nobody has used the run for a while, so it should park.
     IDLE = auto()
-    # The learner has stopped working: nothing is left to do, or the run has ended.
+    # The run's training loop has returned, because the run is ready to park or has ended.
     DONE = auto()
     RELEASED = auto()
     FAILED = auto()
     SERVER_STOPS = auto()
-    # The record has its last state.
+    # The run has succeeded, failed or been cancelled, and has freed its devices.
     ENDED = auto()
 
 
 _ANY_TIME = {Event.SERVER_STOPS: Phase.STOPPED, Event.ENDED: Phase.ENDED}
 _WHILE_AWAKE = _ANY_TIME | {Event.FAILED: Phase.BLOCKED}
 
-# An event that a phase does not list leaves the phase as it is.
+# The next phase for each phase and event. An event that a phase does not list changes nothing.
 TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     Phase.PARKED: _ANY_TIME | {Event.NEEDED: Phase.WAKING},
     Phase.BLOCKED: _ANY_TIME | {Event.NEEDED: Phase.WAKING},
@@ -77,7 +77,7 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
 class Lifecycle:
     def __init__(self, changes: Changes) -> None:
         self.phase = Phase.PARKED
-        # Kept after the run has woken again, so that every caller who waited through the failure is told.
+        # The run's latest failure. It is kept after a new wake, so that every caller who waited sees it.
         self.last_error: ArborError | None = None
         self._changes = changes
 

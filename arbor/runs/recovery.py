@@ -25,9 +25,9 @@ Task = Callable[[], Awaitable[None]]
 
 class Recovery:
     def __init__(self, journal: Journal, trainer: TrainerLease, folders: Folders, replay: Task) -> None:
-        """`replay` brings a trainer that holds the saved state to where the record is."""
+        """`replay` repeats the run's work since its saved state, once the trainer has loaded that state."""
         self._journal, self._trainer, self._folders, self._replay = journal, trainer, folders, replay
-        # Whether the trainer holds what the record says.
+        # Whether the trainer's weights and optimizer reflect all the work that the run has recorded as done.
         self._caught_up = False
 
     async def catch_up(self) -> None:
@@ -35,7 +35,7 @@ class Recovery:
         await self.retry(self._replay_if_needed)
 
     async def retry(self, task: Task) -> None:
-        """Do a task. If the trainer fails, replay on a working one and do the task again, a few times."""
+        """Do a task. If the trainer fails, restore the run on a working trainer and repeat the task."""
         failures = 0
         while True:
             try:
@@ -55,12 +55,12 @@ class Recovery:
             how = without_log(error) if isinstance(error, ProcessFailed) else "the trainer failed"
             self._journal.warn(f"{how}; the run went back to its saved state, for a replay of the work since")
             if failures == TRIES - 1:
-                # The cause may be the kernel's SIGKILL for a lack of memory, which no trainer can report.
+                # Use less memory on the last try, since a trainer killed for lack of it cannot say so.
                 self._trainer.use_less_memory()
             await self._trainer.replace_if_dead()
 
     def _tries(self) -> int:
-        """Someone who waits for a run to start is told of a failure at once. Nobody waits for a job."""
+        """How often a task is tried: only once while a client waits for the run to start, to fail fast."""
         record = self._journal.record
         return TRIES if record.started or record.queues_to_start else 1
 
@@ -74,7 +74,7 @@ class Recovery:
 
 
 def keep_saved_state(journal: Journal, folders: Folders) -> None:
-    """For a run that has just ended. Its last saved state becomes a checkpoint to go on from."""
+    """Turn an ended run's last saved state into a checkpoint, from which a new run can continue."""
     record = journal.record
     step = record.saved_step
     name = f"saved-{step}"

@@ -1,4 +1,4 @@
-"""What callers want of a run beyond its record. None of it is stored: after a crash, they ask again."""
+"""The checkpoints and termination that a run's callers wait for. After a crash, the callers ask again."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,7 @@ from arbor.errors import ArborError
 
 @dataclass(eq=False, kw_only=True)
 class Request:
-    """Its caller waits for `done`. An `error` is the caller's alone, and leaves the run alive."""
+    """Something asked of a run. The caller waits for `done`; an `error` fails the request, not the run."""
 
     done: bool = False
     error: ArborError | None = None

@@ -1,7 +1,7 @@
-"""A run's teacher: whether it suits the student, and keeping its weights as they were at the run's start.
+"""A run's teacher model: whether it suits the student, and keeping its weights as they were at the start.
 
-An adapter, and whatever lies in the storage, is copied into the run's folder, so that the run it came from
-can train on or be deleted. Any other model is pinned by its revision, as a base model is.
+A teacher's adapter, and a teacher model that lies in Arbor's storage, are copied into the run's folder, so
+that the run that produced them can train on or be deleted. Any other model is pinned by its revision.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ _TRIES = 3
 @dataclass(frozen=True)
 class _FoundTeacher:
     teacher: Teacher
-    # By the names in `Teacher.copies`.
+    # The teacher's folders that the run must copy, under the keys "model" and "adapter".
     to_copy: dict[str, Folder]
 
 
@@ -38,11 +38,11 @@ class Teachers:
     folders: Folders
 
     async def describe(self, student: Model, options: RunOptions, user: str | None) -> Teacher | None:
-        """The teacher that the options name, for a new run's plan. Refuses one that does not suit."""
+        """Describe the teacher that a new run's options name, if any. Raises if that teacher is unsuited."""
         return (await self._find(student, options, user)).teacher if options.has_teacher else None
 
     async def keep(self, run_id: str, student: Model, options: RunOptions, user: str | None) -> Teacher:
-        """A live run's weights are replaced at each of its steps, so the copy may take another try."""
+        """Copy the teacher into the run's folder, and retry if it is a live run that steps meanwhile."""
         for _ in range(_TRIES):
             found = await self._find(student, options, user)
             with suppress(FileNotFoundError):
@@ -52,13 +52,13 @@ class Teachers:
         raise InvalidInput(f"teacher: {options.teacher} kept changing while it was read; name a checkpoint")
 
     async def keep_checkpoint(self, run_id: str) -> None:
-        """For a run without a teacher: the checkpoint that it resumes, which is to read its hints."""
+        """Copy a resumed run's starting checkpoint, which acts as its teacher for rollouts with hints."""
         state = self.folders.state(run_id, 0)
         part = "adapter" if (state / ADAPTER_WEIGHTS).exists() else "model"
         await self._copy_into_run(run_id, {part: state})
 
     async def folders_of(self, run: RunRecord) -> TeacherFolders | None:
-        """Raises unless they hold what the run began with."""
+        """The folders that the trainer loads the run's teacher from. Raises if any is gone or changed."""
         if not (teacher := run.teacher):
             kept = {folder.name: folder for folder in self.folders.teacher(run.id).glob("*")}
             return _teacher_folders(kept, on_demand=True) if kept else None
@@ -127,7 +127,7 @@ def _require_suitable(teacher: Model, student: Model, options: RunOptions) -> No
     if teacher == student:
         return
     ours, theirs = (model.chat.tokenizer.get_vocab() for model in (student, teacher))
-    # The teacher may know further tokens, since it only scores the student's.
+    # Only the student's tokens must match. The teacher may have extra tokens, which it never has to score.
     if differing := [token for token, number in ours.items() if theirs.get(token) != number]:
         raise InvalidInput(
             f"{teacher.name} has another tokenizer than {student.name}, so it cannot score that model's "

@@ -1,4 +1,4 @@
-"""One run's use of a trainer, which other runs may share: its policy there, and what can be done with it."""
+"""One run's handle on its policy in a trainer process, which other runs may share."""
 
 import asyncio
 import types
@@ -47,10 +47,12 @@ _Work = tuple[Operation, list[TrainingSequence] | None]
 def _pause_for(
     operation: Operation, batch: list[TrainingSequence] | None
 ) -> Generator[_Work, Result, Result]:
+    """Suspend an algorithm until `TrainerLease.compute` has had the trainer perform this operation."""
     return (yield operation, batch)
 
 
 def _resume(algorithm: Coroutine[_Work, Any, Any], result: Result | None) -> _Work | StopIteration:
+    """Run an algorithm up to its next operation. StopIteration is returned, as no future can raise it."""
     try:
         return algorithm.send(result)
     except StopIteration as end:
@@ -73,9 +75,10 @@ class TrainerLease:
         self._acquire = partial(trainers.acquire, spec, run.id, run.owner)
         self._find_teacher = partial(teachers.folders_of, run)
         self.planned_batches = self._batches = plan.micro_batches_beside(pool.spec.plan)
-        # A trainer of full weights reads the base model a second time, when it first needs the reference.
-        self._has_reference = self._has_teacher = False
-        # Whether the work of `compute` is recorded, for `write_profile`.
+        # Whether the trainer holds the reference model. For full weights, it is loaded on first use.
+        self._has_reference = False
+        self._has_teacher = False
+        # Whether the trainer profiles the work done in `compute`, for a later `write_profile`.
         self.profiling = False
         self._trainer = self._acquire()
         pool.adapter_bytes[run.id] = plan.trainer.adapter_bytes + plan.trainer.teacher_bytes
@@ -86,10 +89,10 @@ class TrainerLease:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> T:
-        """The only way to run passes and optimizer steps, since workers may have to lend memory for them.
+        """Run an algorithm's passes and optimizer steps, with the workers' cache memory lent if need be.
 
-        The algorithm runs beside the event loop, and pauses for each operation that it asks of the trainer.
-        It must therefore await nothing but its policy.
+        The algorithm runs in a thread, off the event loop, and pauses for each operation that it asks of the
+        trainer. It must therefore await nothing but the methods of its `TrainablePolicy`.
         """
         if self.profiling:
             await self._perform(StartProfile(self._id))
@@ -103,20 +106,20 @@ class TrainerLease:
                 result = await self._perform(*work)
 
     async def _vacate(self) -> None:
-        """Also after a failure or a cancellation, when ranks may still be at work or on their way out."""
+        """Make the trainer free the memory that the workers lent it, and kill the trainer if it cannot."""
         try:
             await self._trainer.perform(Vacate(self._id))
         except ArborError as error:
             await self._trainer.kill(str(error))
 
     async def reset(self, saved_state: Path | None, like: Path | None) -> None:
-        """Create the policy anew, in the form of any adapter in `like`, and load this state into it."""
-        self.profiling = False  # A replay is no part of the step.
+        """Create the trainer's policy afresh and load `saved_state`. An adapter in `like` sets its shape."""
+        self.profiling = False  # The replay that follows a reset does not belong in a step's profile.
         await self._trainer.ready()
         await self._perform(Drop(self._id))
         async with self._reading_base_model():
             await self._perform(self._creation(like, await self._find_teacher()))
-        # Looked up again, since it may have been replaced while the trainer read it.
+        # Looking the teacher up again raises if its files were replaced while the trainer read them.
         self._has_teacher = await self._find_teacher() is not None
         self._has_reference = bool(self._options.adapter)
         if saved_state:
@@ -124,6 +127,7 @@ class TrainerLease:
 
     @asynccontextmanager
     async def _reading_base_model(self) -> AsyncIterator[None]:
+        """Raise if the base model's files change before or while the trainer reads them in this block."""
         await self._spec.model.require_unchanged()
         try:
             yield
@@ -131,7 +135,8 @@ class TrainerLease:
             try:
                 await self._spec.model.require_unchanged()
             except BaseModelChanged as error:
-                await self._trainer.kill(str(error))  # It may hold either model, and other runs share it.
+                # The trainer may have read the old or the new model, and other runs must not train on it.
+                await self._trainer.kill(str(error))
                 raise
 
     def _creation(self, like: Path | None, teacher: TeacherFolders | None) -> Create:
@@ -149,7 +154,7 @@ class TrainerLease:
             batches.tokens,
             teacher=teacher,
             fp32_head=options.fp32_head,
-            # As when a rank recovers by itself, in `trainer/memory.py`.
+            # After `use_less_memory`, a checkpointing trainer recomputes shared prefixes to save memory.
             holds_prefixes=batches is self.planned_batches or not batches.checkpointing,
         )
         return batches.applied_to(settings)
@@ -169,7 +174,7 @@ class TrainerLease:
         return self._trainer.died_working_for not in (None, self._id)
 
     def use_less_memory(self) -> None:
-        """From the next `reset` on."""
+        """Quarter the planned micro-batch size, from the next `reset` on."""
         planned = self.planned_batches
         self._batches = MicroBatches(max(1, planned.tokens // 4), planned.checkpoints_some_layers)
 

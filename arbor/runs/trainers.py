@@ -1,4 +1,4 @@
-"""The server's side of a trainer: its processes, and operations on all its ranks."""
+"""The server's side of a trainer: starting its processes, and sending operations to all its ranks."""
 
 import asyncio
 import itertools
@@ -23,14 +23,14 @@ from arbor.store.folders import Folders
 
 log = logging.getLogger(__name__)
 
-# Without a file of ours, accelerate would pick up whatever default the user once saved.
+# A minimal accelerate config. Without it, accelerate would use whatever default the user once saved.
 _PLAIN_CONFIG = Path(__file__).with_name("accelerate.yaml")
 
 
 def _launch_commands(
     spec: PoolSpec, config: ServerConfig, layout: Layout, machines: int, rendezvous: Path
 ) -> list[list[str]]:
-    """One for each machine."""
+    """The command that starts the trainer's ranks on each of its machines."""
     local_ranks = layout.ranks // machines
     flags = ["--rendezvous", f"file://{rendezvous}", "--timeout", str(math.ceil(config.timeouts.step) + 60)]
     flags += ["--model-name", spec.model.name, "--model-path", str(spec.model.folder.path)]
@@ -42,12 +42,12 @@ def _launch_commands(
 
 def _launcher(local_ranks: int, accelerate_config: Path | None) -> list[str]:
     if local_ranks == 1:
-        # For one rank, `accelerate launch` would spend seconds importing torch only to run this.
+        # A single rank starts directly, since `accelerate launch` would spend seconds importing torch.
         return python("arbor.trainer")
     flags = ["--config_file", str(accelerate_config or _PLAIN_CONFIG), "--num_machines", "1"]
     flags += ["--num_processes", str(local_ranks), "--gpu_ids", "all", "--mixed_precision", "no"]
-    # --multi_gpu selects torchrun, on CPUs too. Its ranks meet through files, since
-    # torch's TCP store would listen on every interface.
+    # --multi_gpu selects torchrun, even on CPUs. The ranks find each other through a file, since
+    # torch's TCP store would listen on every network interface.
     flags += ["--multi_gpu", "--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
     flags += ["--main_process_port", "0"]
     return python("arbor.trainer.launcher", "accelerate.commands.launch", *flags, "--module", "arbor.trainer")
@@ -66,8 +66,8 @@ class Trainer:
         self._answers: dict[int, list[Status]] = {READY: []}
         self._changes = Changes()
         self._timeouts = config.timeouts
-        # Commands go to the ranks one at a time, in the order they were asked for. So a deadline
-        # counts only a command's own work, and a death can be blamed on the run that was at work.
+        # This lock sends commands to the ranks one at a time, in order. A deadline then covers only its
+        # command's own work, and a trainer's death can be blamed on the run whose command was running.
         self._busy = asyncio.Lock()
         self.died_working_for: str | None = None
         self._listener = asyncio.create_task(self._listen())
@@ -86,7 +86,7 @@ class Trainer:
             process.failure.add_done_callback(self._fail_with)
 
     def _fail_with(self, failure: Failure) -> None:
-        """The ranks on other machines cannot go on alone."""
+        """When one machine's trainer process ends, stop the others, since ranks cannot go on alone."""
         if not self.failure.done():
             self.failure.set_result(failure.result())
             for process in self._processes:
@@ -95,7 +95,7 @@ class Trainer:
     async def _listen(self) -> None:
         while True:
             status = await self._sockets.receive()
-            # Nobody waits for the answer to a cancelled command.
+            # The answer to a cancelled command has no entry in `_answers`, and is dropped.
             self._answers.get(status.command_id, []).append(status)
             self._changes.notify()
 
@@ -113,11 +113,11 @@ class Trainer:
             await raise_on_failure(self.failure)
 
     def send(self, operation: Operation) -> None:
-        """Queue an operation whose answer is of no interest."""
+        """Send an operation to the ranks without waiting for their answers."""
         self._sockets.send(Command(next(self._ids), operation), None)
 
     async def perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
-        """Have all ranks perform the operation, in as many time slices as it takes, and join the results."""
+        """Have all ranks perform an operation, resume it each time they pause, and merge their results."""
         with span(f"trainer.{type(operation).__name__}", run=operation.policy):
             packed = None if batch is None else await asyncio.to_thread(pack, batch)
             results = await self._run_time_slice(operation, packed)
@@ -162,7 +162,7 @@ class Trainer:
                 self.died_working_for = command.operation.policy
 
     async def kill(self, why: str) -> None:
-        """Its runs take this as any other death of their trainer."""
+        """Stop the trainer with a reason. The runs that use it recover as they would from a crash."""
         await gather_or_cancel(process.stop(why) for process in self._processes)
 
     async def stop(self) -> None:
@@ -174,7 +174,7 @@ class Trainer:
 
 
 class Trainers:
-    """LoRA policies of one model share a trainer. A full-weights policy has its own."""
+    """The server's trainers. LoRA runs on one model share a trainer, and a full-weights run has its own."""
 
     def __init__(
         self, config: ServerConfig, layout: Layout, folders: Folders, supervisor: Supervisor

@@ -1,4 +1,4 @@
-"""Sharing the devices out among policies, and keeping a few recently used fixed ones loaded."""
+"""Opening policies on pools of workers as devices allow, and caching recently used fixed weights."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,20 +13,20 @@ from arbor.sampling.workers.pools import Pools
 MAX_FIXED_POLICIES = 6
 _SAMPLING = "sampling"
 
-# An ended run's id, or the weights themselves.
+# What identifies a policy with fixed weights: the id of the ended run that made them, or the weights.
 Key = str | Weights
 
 
 class Policies:
     def __init__(self, pools: Pools, pool_to_sample: Callable[[Weights], PoolSpec]) -> None:
         self._pools, self._pool_to_sample = pools, pool_to_sample
-        # Least recently used first.
+        # The loaded policies whose weights no run is changing, least recently used first.
         self._fixed: OrderedDict[Key, Policy] = OrderedDict()
-        # Who uses each open policy, in words that any user may read.
+        # A description of who holds each open policy, which any user may see in a DevicesBusy error.
         self._holders: dict[Policy, str] = {}
 
     def make_room(self, spec: PoolSpec) -> bool:
-        """Unload idle fixed policies until this need can be met. Returns whether it can."""
+        """Unload idle fixed policies until a pool for `spec` exists or can start. Returns whether it can."""
         while not self._pools.suiting(spec) and self._pools.crowded:
             if not (idle := self.idle()):
                 return False
@@ -46,7 +46,7 @@ class Policies:
             )
 
     def open(self, weights: Weights, spec: PoolSpec, holder: str, max_staleness: int | None = None) -> Policy:
-        """The caller owns the policy, until it hands it to `keep` or `release`."""
+        """Open a policy on a suitable pool. The caller must later hand the policy to `keep` or `release`."""
         self.require_room(spec)
         policy = Policy(self._pools.acquire(spec), weights, max_staleness)
         self._holders[policy] = holder
@@ -58,7 +58,7 @@ class Policies:
         self._pools.release(policy.pool)
 
     def fixed(self, key: Key, weights: Weights, spec: PoolSpec | None = None) -> Policy:
-        """With `spec`, on such workers rather than on those that are planned for the weights."""
+        """The cached policy for these fixed weights, opened if need be. `spec` overrides the planned pool."""
         if key in self._fixed and self._fixed[key].broken:
             self.unload([key])
         if key not in self._fixed:
@@ -67,6 +67,7 @@ class Policies:
         return self._fixed[key]
 
     def keep(self, key: Key, policy: Policy) -> None:
+        """Cache an open policy whose weights will not change again, evicting idle policies if need be."""
         self.unload([key])
         while len(self._fixed) >= MAX_FIXED_POLICIES and (idle := self.idle()):
             self.unload([idle[0]])
@@ -74,7 +75,7 @@ class Policies:
         self._holders[policy] = _SAMPLING
 
     def idle(self, seconds: float = 0) -> list[Key]:
-        """The fixed policies that nobody has used for this long, least recently used first."""
+        """The keys of the fixed policies that have been unused for `seconds`, least recently used first."""
         return [key for key, policy in self._fixed.items() if policy.activity.idle(seconds)]
 
     def unload(self, keys: list[Key]) -> None:
@@ -93,6 +94,6 @@ class Policies:
 
 
 def _label(spec: PoolSpec) -> str:
-    """Other users read this, so it leaves out a local model's path."""
+    """Name a pool's model in an error that other users may read, without revealing a local model's path."""
     model = "a local model" if Path(spec.model.name).is_absolute() else spec.model.name
     return f"on the full weights of {model}" if spec.exclusive else f"on {model}"

@@ -1,4 +1,4 @@
-"""The weights that answer to one name, from version to version."""
+"""The weights that the workers serve under one model name, which a run replaces with each new version."""
 
 import asyncio
 import uuid
@@ -20,19 +20,19 @@ WAIT_SECONDS = 3600
 
 @dataclass
 class _LoadedWeights:
-    """One set of weights on the workers."""
+    """One version of a policy as the workers hold it, with a count of the requests that are using it."""
 
     adapter: str | None = None
-    # A published folder, to be deleted with it.
+    # The folder that these weights were loaded from. It is deleted once a newer version has replaced them.
     folder: Path | None = None
     users: int = 0
 
 
 class Policy:
-    """Fixed weights, or a run's. A run tells it of each closed `step`, and publishes each version."""
+    """Weights that a pool serves: either fixed weights, or a run's, which `publish` keeps up to date."""
 
     def __init__(self, pool: Pool, weights: Weights, max_staleness: int | None = None) -> None:
-        """Without `max_staleness`, no other version will ever come."""
+        """`max_staleness` is how many steps sampling may lag behind training. None means fixed weights."""
         self.pool = pool
         self.version = self._step = weights.step
         self._max_staleness = max_staleness
@@ -50,13 +50,13 @@ class Policy:
             self._loaded = _LoadedWeights(await self._load_adapter(weights.adapter.path))
 
     async def _load_adapter(self, folder: Path) -> str:
-        # Workers cache by name, so no name is ever used twice.
+        # Each adapter gets a fresh name, since workers key their prefix caches by the adapter's name.
         name = uuid.uuid4().hex
         await self.pool.load_adapter(name, folder)
         return name
 
     async def try_adapter(self, folder: Path) -> None:
-        """Draw a token with it, since SGLang loads some adapters that it then dies of."""
+        """Test an adapter by sampling one token, since SGLang loads some adapters only to crash on them."""
         name = await self._load_adapter(folder)
         try:
             async with self.pool.gate.passage():
@@ -73,7 +73,7 @@ class Policy:
 
     @asynccontextmanager
     async def pinned(self, min_version: int = 0) -> AsyncIterator[tuple[int, str | None]]:
-        """Wait for a fresh enough version, and keep it on the workers. Gives its number and its adapter."""
+        """Wait for a fresh enough version and keep it loaded. Yields the version and its adapter's name."""
         with self.activity.using():
             await self.ready()
             if not self._is_fresh_enough(min_version):
@@ -104,12 +104,14 @@ class Policy:
         return fresh and self.version >= min_version
 
     def step_closed(self, step: int) -> None:
+        """Note the run's latest step whose data is complete. Staleness is measured from that step."""
         self._step = step
 
     async def publish(self, version: int, folder: Path | None, commit: Callable[[], None]) -> None:
-        """Serve `folder` as `version` from now on. With no folder, the weights are the same as before.
+        """Serve the weights in `folder` as `version`. Without a folder, the weights stay as they are.
 
-        `commit` is called once the workers have them, before any sample does or the old folder goes.
+        `commit` is called once the workers hold the new weights, but before any sample uses them and before
+        the old version's folder is deleted.
         """
         new = await self._load(version, folder) if folder else None
         try:
@@ -133,6 +135,7 @@ class Policy:
         return _LoadedWeights(folder=folder)
 
     async def _retire(self, loaded: _LoadedWeights, keep_folder: bool = False) -> None:
+        """Unload a version, and delete its folder, once the last request that uses it has finished."""
         await self._changes.until(lambda: not loaded.users)
         try:
             if loaded.adapter:
@@ -142,12 +145,12 @@ class Policy:
                 await discard(loaded.folder)
 
     def freeze(self, why: str) -> None:
-        """Stay at this version. Requests that wait for a later one are refused, and told why."""
+        """Keep the current version for good. Requests for a later version are refused with `why`."""
         self._max_staleness, self._why_frozen = None, why
         self._changes.notify()
 
     def close(self, cause: ArborError) -> None:
-        """Refuse those who wait, and unload the adapter after its last sample. Its folder stays."""
+        """Fail waiting requests with `cause`, and unload the adapter after its last sample. Files stay."""
         self._closed = cause
         self.freeze(str(cause))
         self._cleanups.start(self._unload())

@@ -1,4 +1,4 @@
-"""Checking that an adapter's folder means to Arbor just what it means to PEFT."""
+"""Checking that Arbor would compute the same with a saved LoRA adapter as PEFT does."""
 
 import json
 from dataclasses import dataclass
@@ -19,23 +19,23 @@ from arbor.protocol.adapter_files import (
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from arbor.store.weights import Shapes, shapes_in
 
-# Any setting that is in none of the three tables below must be off.
+# PEFT settings that Arbor accepts with any value. A setting that no table in this module lists must be off.
 _SAFE_AT_ANY_VALUE = {
     *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"),
-    # Which layers are adapted.
+    # These settings choose which layers are adapted.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    # Labels, and what matters only while PEFT trains or loads.
+    # These settings are labels, or matter only while PEFT itself trains or loads the adapter.
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
     *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "use_qalora", "qalora_group_size"),
-    # These take effect through `init_lora_weights`.
+    # These settings act only through `init_lora_weights`, which is checked separately.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 _SAFE_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    # Most others change the base model's weights too.
+    # Most other ways to initialise an adapter change the base model's weights too, and so are refused.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora"),
 }
-# These do nothing but add tensors, so they are safe where the file has none of those.
+# PEFT settings that only add tensors to the adapter's file. They are safe if the file has no such tensors.
 _ADDING_TENSORS = ("modules_to_save", "trainable_token_indices", "lora_bias", "bias")
 _PATTERN_SECONDS = 1
 
@@ -44,7 +44,7 @@ _PATTERN_SECONDS = 1
 class SavedAdapter:
     folder: Path
     config: dict[str, Any]
-    # Those that text passes through, as the file names them.
+    # The adapted layers, under their names in the adapter's file, without any for images or audio.
     layers: list[str]
     shapes: Shapes
 
@@ -93,11 +93,11 @@ def _why_unsupported(tensor: str, config: dict[str, Any]) -> str:
 
 def _check_layer(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
     name, rank = bare_name(layer), adapter.rank
-    # A head that is tied to the embeddings has no tensor of its own.
+    # An output head that is tied to the embeddings has no tensor of its own, so use the embeddings' shape.
     tied = base.get("embed_tokens.weight") or base.get("wte.weight") if name == "lm_head" else None
     weight = base.get(f"{name}.weight", tied) or ()
     found = tuple(map(adapter.shapes.get, matrix_names(layer)))
-    # GPT-2's layers store their weight transposed, so the matrices may fit it either way round.
+    # GPT-2 stores its weights transposed, so an adapter's matrices may fit a weight either way round.
     if len(weight) != 2 or found not in [((rank, i), (o, rank)) for o, i in (weight, weight[::-1])]:
         raise InvalidInput(f"{adapter.folder}: {layer} does not fit a layer of the model at rank {rank}")
     if setting := _setting_that_excludes(layer, adapter.config):
@@ -105,7 +105,7 @@ def _check_layer(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
 
 
 def _setting_that_excludes(layer: str, config: dict[str, Any]) -> str | None:
-    """PEFT would pass over this layer's matrices."""
+    """The name of the setting, if any, that would make PEFT ignore the adapter's matrices for this layer."""
     targets, numbers = config.get("target_modules"), config.get("layers_to_transform")
     if _matches(config.get("exclude_modules") or [], layer):
         return "exclude_modules"

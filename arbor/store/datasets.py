@@ -1,4 +1,4 @@
-"""A job's own copy of its examples, as tokens. A replay reads the same even if the files are deleted."""
+"""A fine-tuning job's tokenised copy of its examples, so that a replay works after its files are deleted."""
 
 import asyncio
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def unpack_examples(examples: Iterable[bytes]) -> list[Example]:
 
 
 class Dataset(Struct, frozen=True):
-    """Each example stays packed until it is used, which takes less memory."""
+    """A job's examples. Each stays packed as bytes until it is used, which takes less memory."""
 
     training: list[bytes]
     validation: list[bytes]

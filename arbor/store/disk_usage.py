@@ -1,4 +1,4 @@
-"""How much of the disk each run takes. Clients poll for it, and a run can have thousands of files."""
+"""The disk space that each run takes. Sizes are cached, as clients poll and runs have thousands of files."""
 
 import asyncio
 import time
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from arbor.store.folders import Folders, size_on_disk
 from arbor.store.records import RunRecord
 
-# A size is used again for this many times as long as it took to measure.
+# A run's measured size stays cached for this many times as long as the measurement took.
 _REUSE_FACTOR = 100
-# In a list, that of an ended run is used again for this long.
+# When runs are listed, an ended run's size stays cached for at least this long.
 _ENDED_SECONDS = 60
 
 
@@ -18,7 +18,7 @@ class _Measured:
     size: int
     at: float
     seconds: float
-    # The record's fields that change when weights are added or freed. Such a change voids the measurement.
+    # The run's state and checkpoints when it was measured. If they change, the size is measured again.
     weights: object
 
 
@@ -32,7 +32,7 @@ class DiskUsage:
 
     async def of_runs(self, runs: list[RunRecord]) -> list[int]:
         def size(run: RunRecord) -> int:
-            # Just after its end, a run is still clearing its files away.
+            # A run that has only just ended is still deleting files, so its size is not cached for long yet.
             is_settled = time.time() > (run.ended_at or time.time()) + _ENDED_SECONDS
             return self._recent(run, _ENDED_SECONDS if is_settled else 0) or self._measure(run)
 

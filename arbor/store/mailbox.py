@@ -7,20 +7,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-# How long a reply waits for its first fetch.
+# How long a stored reply is kept if nobody fetches it.
 _UNREAD_SECONDS = 600
 # How long a fetched reply stays, in case the client repeats the fetch.
 _READ_SECONDS = 60
 
 
 class Mailbox:
-    """Its methods block. Nothing is synced, since a reply is fetched within moments."""
+    """Stores replies as files. Its methods block, and do not fsync, since a reply is fetched in moments."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def put(self, user: str | None, reply: bytes) -> str:
-        """Returns the ticket with which that user gets it."""
+        """Store a reply, and return the ticket with which the same user can `get` it."""
         self._folder.mkdir(exist_ok=True)
         ticket = secrets.token_hex(16)
         self._file(user, ticket).write_bytes(reply)

@@ -1,6 +1,6 @@
 """Checking a folder of weights before a worker sees it.
 
-A damaged file kills an SGLang worker, and with unknown tensor names it loads nothing yet reports success.
+A damaged file kills an SGLang worker. Given unknown tensor names, SGLang loads nothing yet reports success.
 """
 
 import json
@@ -15,7 +15,7 @@ from arbor.protocol.filenames import PART_FOLDER
 
 Shapes = dict[str, tuple[int, ...]]
 
-# What a base model's files may hold beyond the weights of its language model.
+# Tensors that a base model's files may have but trained weights lack: buffers, and parts not used for text.
 _NOT_TRAINED = re.compile(rf"inv_freq|attn\.(masked_)?bias|{NOT_FOR_TEXT.pattern}")
 
 
@@ -25,7 +25,7 @@ def read_shapes(folder: Path) -> Shapes:
 
 
 def shapes_in(file: Path) -> Shapes:
-    """Opening a file also checks that it is as long as its header says."""
+    """The shape of each tensor in a safetensors file. Raises if the file is damaged or cut short."""
     try:
         with safe_open(file, "numpy") as tensors:
             names = tensors.keys()
@@ -35,7 +35,7 @@ def shapes_in(file: Path) -> Shapes:
 
 
 def join_parts(folder: Path) -> None:
-    """Make one model's folder of the parts that several ranks have written into it, if they have."""
+    """Merge the subfolders that sharded trainer ranks have written, if any, into one model with an index."""
     files: dict[str, str] = {}
     for part in sorted(folder.glob(f"{PART_FOLDER}*")):
         for file in list(part.iterdir()):
@@ -52,7 +52,7 @@ def join_parts(folder: Path) -> None:
 
 
 def check_files_are_plain(folder: Path) -> None:
-    """A model's files can point loaders at pickles, at other folders, and at kernels on the hub."""
+    """Refuse a model whose files point a loader at pickles, at other folders, or at code on the hub."""
     config = json.loads((folder / "config.json").read_bytes())
     files = [config.get("transformers_weights") or "model.safetensors"]
     for index in folder.glob("*.safetensors.index.json"):
@@ -70,7 +70,7 @@ def check_full_weights(folder: Path, base: Shapes) -> None:
         if base.get(name) != shape:
             raise InvalidInput(f"{folder}: the model has no tensor {name} of shape {shape}")
     missing = [name for name in base if name not in shapes and not _NOT_TRAINED.search(name)]
-    # A base model's files may have a copy of a tied head.
+    # With tied embeddings the head may be missing, even though the base model's files have a copy of it.
     if json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings", True):
         missing = [name for name in missing if "lm_head" not in name]
     if missing:

@@ -23,15 +23,15 @@ from arbor.store.records import Checkpoint
 
 log = logging.getLogger(__name__)
 
-# Saves of the state are at least this many times their own duration apart.
+# The recovery state is not saved again until this many times the last save's duration has passed.
 _WORK_PER_SAVE = 25
 
 
 class CheckpointSaver:
-    """`save` raises any failure.
+    """Writes one awake run's checkpoints, and the state that it recovers from.
 
-    The other methods raise only if the trainer has died, so that recovery retries them. They return or warn
-    of any other failure, and the run lives on.
+    `save` raises on any failure. The other methods raise only if the trainer has died, so that recovery
+    retries them. They return or warn of any other failure, and the run lives on.
     """
 
     def __init__(
@@ -47,11 +47,11 @@ class CheckpointSaver:
         self._journal, self._index, self._trainer, self._folders = journal, index, trainer, folders
         self._model, self._options, self._save_seconds = model, options, save_seconds
         self._next_state_at = time.monotonic() + save_seconds
-        # The last steps at which saving the state, and a periodic checkpoint, were attempted.
+        # The steps of the last tries to save the state and a periodic checkpoint, so that none is repeated.
         self._state_step = self._periodic_step = 0
 
     async def save(self, name: str, checkpoint: Checkpoint, optimizer: bool) -> None:
-        """Save the weights as they are now, whatever step `checkpoint` names."""
+        """Save the current weights under `name`. The current step replaces the step in `checkpoint`."""
         self._index.require_unused(name)
         write_exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
         folder = self._index.folder(name)
@@ -66,7 +66,7 @@ class CheckpointSaver:
     async def save_named(
         self, name: str, metadata: dict[str, Any], periodic: bool = False
     ) -> ArborError | None:
-        """Returns why it failed, if it did."""
+        """Save a checkpoint of the current step. Returns the error if that fails, and otherwise None."""
         record = self._journal.record
         checkpoint = Checkpoint(record.policy_version, time.time(), metadata, periodic)
         return await _error_of(self.save(name, checkpoint, optimizer=record.resumable), name)
@@ -86,7 +86,7 @@ class CheckpointSaver:
         self._periodic_step = step
 
     def state_is_due(self, last_step_at: float, parking: bool) -> bool:
-        """The state is saved only just after a step, when the trainer would be waiting for samples anyway."""
+        """Whether to save the recovery state: before parking, or just after a step, when trainers idle."""
         record = self._journal.record
         unsaved = record.policy_version > max(self._state_step, record.saved_step or 0)
         return unsaved and (parking or last_step_at >= self._next_state_at)
@@ -125,6 +125,7 @@ def _periodic_name(step: int) -> str:
 
 
 async def _error_of(saving: Awaitable[None], name: str) -> ArborError | None:
+    """Await a save and return its error, if any. A dead trainer still raises, so that recovery retries."""
     try:
         await saving
     except ProcessFailed:

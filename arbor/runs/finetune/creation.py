@@ -1,4 +1,4 @@
-"""From what a job is asked for to its tokens, options and number of steps."""
+"""Creating a fine-tuning job: tokenising its files, and working out its options and number of steps."""
 
 import asyncio
 import dataclasses
@@ -22,12 +22,12 @@ from arbor.sampling.choices import completion_room
 from arbor.store.datasets import Dataset
 from arbor.store.folders import Folders
 
-# What the turns of one line have in common counts once.
+# The most tokens in one training or validation file. A prefix that one line's turns share counts once.
 MAX_STORED_TOKENS = 250_000_000
 MAX_STEPS = 10_000_000
 _KEPT_CHECKPOINTS = 3
 
-# Prompts and their replies: as messages, or as text that no chat template touches.
+# Pairs of a prompt and its reply, either as chat messages or as raw text that gets no chat template.
 Turns = list[tuple[Conversation, Message] | tuple[str, str]]
 
 
@@ -35,7 +35,7 @@ Turns = list[tuple[Conversation, Message] | tuple[str, str]]
 class Line:
     """One line of a training file: replies to train on, each with what came before it."""
 
-    # Its file and number, for errors.
+    # The line's file and line number, for error messages.
     place: str
     turns: Turns
 
@@ -54,7 +54,7 @@ class NewJob(NewRun):
         return self.job.objective.rates
 
     async def prepare(self, start: StartingWeights, ranks: int, folders: Folders) -> JobRecord:
-        """Tokenises every line, which can take minutes."""
+        """Tokenise and store the job's files, which can take minutes, and return the job's record."""
         training, tokens = await asyncio.to_thread(_tokenised_examples, self.training, start)
         validation, _ = await asyncio.to_thread(_tokenised_examples, self.validation, start)
         job = replace(self.job, examples=len(training), tokens=tokens)
@@ -79,7 +79,7 @@ def _options_for_job(options: RunOptions, job: Job) -> RunOptions:
 
 
 def _tokenised_examples(lines: Iterable[Line], start: StartingWeights) -> tuple[list[bytes], int]:
-    """Also gives the number of tokens that carry loss."""
+    """Returns a packed example for each line, and the total number of tokens that are trained on."""
     examples, trained, stored = [], 0, 0
     for line in lines:
         try:

@@ -1,4 +1,4 @@
-"""Taking a job through its examples, a batch for each step."""
+"""Training a fine-tuning job, with one batch of its examples in each step."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from arbor.store.datasets import Dataset, unpack_examples
 
 # A job has diverged when this many steps in a row have had no finite gradient.
 _SKIPS_IN_A_ROW = 3
-# A whole file is scored in batches of this many examples.
+# The examples in each batch when a whole file is scored, for validation or for reference logprobs.
 _SCORING_BATCH = 64
 
 
@@ -57,7 +57,7 @@ class JobLearner(Learner):
         return unpack_examples(self._dataset.training[:1])[0].reference_logprobs is None
 
     def _has_diverged(self) -> bool:
-        """Called after a skipped step: whether the steps before it lacked a finite gradient too."""
+        """After a step without a finite gradient, whether the steps just before it had none either."""
         earlier = self._journal.latest_metrics(_SKIPS_IN_A_ROW - 1)
         return sum("grad_norm" not in metrics for metrics in earlier) == _SKIPS_IN_A_ROW - 1
 

@@ -8,7 +8,7 @@ from arbor.sampling.models.catalog import Catalog
 
 
 def job_records(catalog: Catalog, user: str | None) -> Iterator[JobRecord]:
-    """Newest first."""
+    """The fine-tuning jobs that the user may see, newest first."""
     return (record for record in catalog.runs(user) if isinstance(record, JobRecord))
 
 

@@ -1,4 +1,4 @@
-"""A fine-tuning job. It accepts no work, since all of its work is in its record from the start."""
+"""A live fine-tuning job. Unlike other runs it takes no work from clients, since its data is fixed."""
 
 from arbor.runs.context import RunContext
 from arbor.runs.finetune.learner import JobLearner
@@ -16,4 +16,4 @@ class JobRun(LiveRun):
         return JobLearner(self._journal, self._requests, model, self.options, context)
 
     async def served_model(self) -> None:
-        """A job is sampled only once it has succeeded, as fixed weights."""
+        """A live job serves no model. Its weights can be sampled only after it has succeeded."""

@@ -1,4 +1,4 @@
-"""Training a GRPO run's closed steps."""
+"""Training a GRPO run's steps, each once all its groups have arrived."""
 
 import time
 from functools import partial

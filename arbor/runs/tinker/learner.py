@@ -1,4 +1,4 @@
-"""Carrying out a Tinker run's stored calls in order. Each gets one result."""
+"""Carrying out a Tinker client's stored calls in order, and storing one result for each call."""
 
 import logging
 import math
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 class TinkerLearner(Learner):
     _journal: TinkerJournal
-    # Totals over the backward passes since the last optimizer step. They become that next step's metrics.
+    # Totals over the backward passes since the last optimizer step, which become the next step's metrics.
     _accumulated: Counter[str]
     # How the accumulated passes reduce their loss, such as "a sum". One step cannot mix two reductions.
     _step_reduction = ""
@@ -47,7 +47,7 @@ class TinkerLearner(Learner):
         pending = await self._journal.call_after(self._journal.record.last_result)
         assert pending
         number, call = pending
-        # Profile from a backward pass on: forward-only calls may never lead to the step that ends it.
+        # A profile starts only at a backward pass, since forward-only calls may never be followed by a step.
         self._trainer.profiling &= isinstance(call, ForwardBackwardCall) and call.backward
         try:
             await self._recovery.retry(partial(self._carry_out, number, call))
@@ -61,7 +61,7 @@ class TinkerLearner(Learner):
                 await self._publisher.publish_step({}, False, commit)
             else:
                 await self._journal.add_result(number, failure)
-            # The call fails alone. But if what keeps failing is the replay, this ends the run.
+            # Only the failed call is lost, unless replaying the earlier calls fails too, which ends the run.
             await self._recovery.catch_up()
 
     async def _replay(self) -> None:
@@ -115,7 +115,7 @@ class TinkerLearner(Learner):
         return result
 
     async def _optim_step(self, call: OptimStepCall) -> Metrics:
-        """The metrics have a `grad_norm` only if the weights changed."""
+        """Apply the accumulated gradient. The returned metrics have `grad_norm` only if weights changed."""
         metrics = {"learning_rate": call.learning_rate, **self._accumulated}
         if self._accumulated:
             scale = 1 / max(1, self._accumulated["normaliser"])
@@ -131,7 +131,7 @@ class TinkerLearner(Learner):
 
     async def _save(self, call: SaveCall) -> SaveResult | CallFailure:
         existing = self._journal.record.listed_checkpoints.get(call.name)
-        # A checkpoint with the call's own time was saved by this very call, just before a crash.
+        # A checkpoint with this call's own timestamp is no conflict: this call saved it just before a crash.
         if existing and existing.created_at != call.checkpoint.created_at and not call.overwrite:
             remedy = "overwrite=True" if call.optimizer else "delete it"
             taken = f"{TinkerPath.of(self._id, call.name)} already exists; use another name, or {remedy}"
@@ -144,7 +144,7 @@ class TinkerLearner(Learner):
         return SaveResult(call.name, checkpoint)
 
     async def _load(self, call: LoadCall) -> LoadResult:
-        """The checkpoint is copied as the saved state of the next step, so no replay has to load it again."""
+        """Load a checkpoint, and copy it as the run's recovery state so that no replay needs the original."""
         record = self._journal.record
         options = self._options.model_dump(include={"lora_config"}) | {"resume": call.optimizer}
         mismatch = InvalidInput(f"{call.source} is of another base model or adapter than this run")
@@ -153,7 +153,8 @@ class TinkerLearner(Learner):
                 call.source, {"request": options}, GRPO_RATES, record.owner, self._catalog, self._folders
             )
             _, saved = self._catalog.checkpoint(TinkerPath.parse(call.source), record.owner)
-        except ModelNotFound as error:  # Even if a base model has changed, only this call fails.
+        except ModelNotFound as error:
+            # Fail only this call. A changed base model of the checkpoint would otherwise park the run.
             raise InvalidInput(str(error)) from None
         except OtherAdapter:
             raise mismatch from None

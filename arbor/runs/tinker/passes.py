@@ -1,4 +1,4 @@
-"""A Tinker forward or forward-backward call, as a pass of the trainer."""
+"""Translating a Tinker `forward` or `forward_backward` call into a pass of the trainer, and back."""
 
 import math
 
@@ -13,7 +13,7 @@ from arbor.store.tinker_calls import NO_TARGET, Datum, ForwardBackwardCall, Forw
 async def run_pass(
     policy: TrainablePolicy, call: ForwardBackwardCall
 ) -> tuple[ForwardBackwardResult, dict[str, float]]:
-    """The call's result, and the trainer's sums."""
+    """Run the call's pass. Returns the result for the client, and the trainer's sums for the metrics."""
     compute = policy.forward_backward if call.backward else policy.forward
     sequences = list(map(_sequence, call.data))
     batch = list(map(_preference_pair, sequences[::2], sequences[1::2])) if call.loss == "dpo" else sequences
@@ -27,7 +27,7 @@ async def run_pass(
 
 
 def _sequence(datum: Datum) -> TrainingSequence:
-    """Positions before the first target are a prompt, and need no logits."""
+    """Convert a Tinker datum. Positions before its first target become the prompt, which needs no logits."""
     columns = datum.columns or 1
     skipped = int((datum.targets != NO_TARGET).argmax()) // columns
     targets = datum.targets[skipped * columns :].clip(min=0)
@@ -35,12 +35,13 @@ def _sequence(datum: Datum) -> TrainingSequence:
         None if values is None else values[skipped * columns :]
         for values in (datum.advantages, datum.logprobs, datum.ratio_mask)
     )
-    # Every token of a datum is an input. A completion's last token never is, so a placeholder follows them.
+    # The trainer never feeds a turn's last token to the model, so a dummy token follows the datum's tokens.
     turn = Turn(TokenChain.of(np.append(datum.tokens, 0)), prompt_length=1 + skipped, targets=targets)
     return TrainingSequence([turn], advantages, old_logprobs=logprobs, ratio_mask=ratio_mask)
 
 
 def _preference_pair(chosen: TrainingSequence, rejected: TrainingSequence) -> TrainingSequence:
+    """Join a DPO pair into one sequence, in which the rejected reply's tokens have negative weights."""
     signs = np.repeat([1, -1], [chosen.length, rejected.length])
     return TrainingSequence(
         chosen.turns + rejected.turns,
@@ -50,7 +51,7 @@ def _preference_pair(chosen: TrainingSequence, rejected: TrainingSequence) -> Tr
 
 
 def _logprobs_by_position(datum: Datum, scored: Floats) -> Floats:
-    """One logprob for each position, and NaN where there is no target."""
+    """Spread the trainer's logprobs over all the datum's positions, with NaN where there is no target."""
     logprobs = np.pad(scored, (len(datum.targets) - len(scored), 0))
     logprobs[datum.targets == NO_TARGET] = np.nan
     return logprobs

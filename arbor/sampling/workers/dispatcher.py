@@ -1,4 +1,4 @@
-"""Getting one sample from a pool's workers: in its turn, and again if it is lost."""
+"""Sending one sample to a pool's workers: waiting for its fair turn, and retrying if it is lost."""
 
 import asyncio
 import logging
@@ -21,10 +21,10 @@ from arbor.sampling.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# For failures in which no worker died.
+# How often a sample is tried when it fails without a worker dying. Crashes are counted separately.
 GENERATE_TRIES = 6
 _SAMPLES_PER_WORKER = 1024
-# Bodies are written and read here. It is one thread, so that a burst of samples leaves the others free.
+# Encodes requests and decodes replies. With one thread, a burst of samples cannot fill the default executor.
 _WIRE_THREAD = ThreadPoolExecutor(1, "wire")
 
 
@@ -36,11 +36,11 @@ class Dispatcher:
         workers: list[Worker],
         endpoint: Callable[[], Awaitable[Service]],
     ) -> None:
-        """`workers` is the pool's own list of those that serve, out of `size`. `endpoint` waits for one."""
+        """`workers` is the pool's live list, of up to `size`. `endpoint()` waits for somewhere to send to."""
         self._engine, self._workers, self._endpoint = engine, workers, endpoint
         self._queue = FairQueue(_SAMPLES_PER_WORKER * size)
         self._quarantine = Quarantine()
-        # Samples that fail together share one round of health checks.
+        # The latest round of the workers' health checks, which samples that fail together all wait for.
         self._health_checks: asyncio.Task[list[None]] | None = None
         self.sent = 0
 
@@ -79,8 +79,8 @@ class Dispatcher:
     async def send(
         self, endpoint: Service, generation: Generation, adapter: str | None, version: str, priority: int = 0
     ) -> None:
-        """One try, for the rest of the generation."""
-        # A deterministic SGLang gives every request without a seed the same one.
+        """Make one attempt to sample the tokens that the generation still lacks."""
+        # Always pick a seed, since SGLang's deterministic mode gives all unseeded requests the same seed.
         seed = generation.decoding.sampling_seed
         seed = random.getrandbits(31) if seed is None else seed
         in_wire_thread = partial(asyncio.get_running_loop().run_in_executor, _WIRE_THREAD)
@@ -96,7 +96,7 @@ class Dispatcher:
             raise ProcessFailed("the worker's stream broke off")
 
     async def _death_among(self, workers: list[Worker]) -> ArborError | None:
-        """A connection breaks a moment before its worker's end is known, so each is asked if it lives."""
+        """How one of these workers died, if any did. Health checks come first, as a death is noticed late."""
         if not self._health_checks or self._health_checks.done():
             self._health_checks = asyncio.create_task(
                 gather_or_cancel([each.answers_or_ends() for each in self._workers])

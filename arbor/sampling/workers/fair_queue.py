@@ -1,4 +1,4 @@
-"""Fair turns at the workers: among users, and among each user's runs.
+"""Sharing the workers fairly among users, and among each user's runs.
 
 The server decides which samples the workers hold, and tells them by a priority which to work on first.
 A caller with few samples under way goes ahead of a caller with many.
@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 # A caller may have this many samples under way even when every slot is taken.
 _ALWAYS_ADMITTED = 8
-# sglang-router reads a priority as 32 bits.
+# Places in the queue wrap around at this number, since sglang-router reads a priority as 32 bits.
 _PLACES = 2**31
 
 
 class Caller(NamedTuple):
     user: str | None
-    # What the user's samples take turns by, such as a run's id.
+    # One of the user's queues, such as a run's id. A user's queues take turns with each other.
     line: str
 
 
@@ -27,14 +27,14 @@ class FairQueue:
     def __init__(self, slots: int) -> None:
         self._free = slots
         self._waiting: dict[Caller, deque[asyncio.Future[int]]] = {}
-        # The places of the samples under way, in order. The lowest is worked on first.
+        # The queue positions of each user's running samples, sorted. Workers serve the lowest position first.
         self._by_user: dict[str | None, list[int]] = {}
         self._by_caller: dict[Caller, list[int]] = {}
         self._last_place = 0
 
     @asynccontextmanager
     async def turn(self, caller: Caller) -> AsyncIterator[int]:
-        """Hold a slot for one sample. Gives its priority, of which the highest goes first."""
+        """Wait for a slot and hold it for one sample. Yields the sample's priority; higher goes first."""
         admitted: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(caller, deque()).append(admitted)
         self._admit()
@@ -61,9 +61,9 @@ class FairQueue:
         return len(self._by_user.get(caller.user, ())), len(self._by_caller.get(caller, ()))
 
     def _enter(self, caller: Caller) -> int:
-        """A caller's nth sample goes just before the nth of its busiest rival, or else to the end.
+        """Give a new sample its place: a caller's nth sample goes just before the busiest rival's nth.
 
-        If A holds the places 2, 4 and 6, then B's samples get 1, 3 and 5. Any more go behind them all.
+        If A holds the places 2, 4 and 6, then B's samples get 1, 3 and 5, and any more go behind them all.
         """
         own, of_user = self._by_caller.setdefault(caller, []), self._by_user.setdefault(caller.user, [])
         busiest_user = max(self._by_user.values(), key=len)
@@ -75,7 +75,7 @@ class FairQueue:
         for rival, nth in ((busiest_user, len(of_user)), (busiest_line, len(own))):
             if nth < len(rival):
                 place = min(place, rival[nth] - 1)
-        if own:  # A sample never overtakes its caller's earlier ones, which could otherwise wait for ever.
+        if own:  # A sample never overtakes its caller's earlier samples, which could then wait for ever.
             place = max(place, own[-1])
         own.append(place)
         bisect.insort(of_user, place)

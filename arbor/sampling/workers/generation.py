@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-# A logprob and its token. The third part, the token's text, is never asked for.
+# SGLang's triple of a logprob, the token's id and the token's text. Arbor never asks for the text.
 TokenLogprob = tuple[float, int, str | None]
 
 
@@ -21,11 +21,11 @@ class Decoding:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
-    # In llguidance's dialect of Lark.
+    # A grammar that the completion must follow, in llguidance's dialect of Lark.
     grammar: str | None = None
     sampling_seed: int | None = None
     top_logprobs: int = 0
-    # How many of the prompt's last tokens are scored. Its first never is.
+    # How many tokens at the end of the prompt get logprobs. The prompt's first token can never have any.
     scored_prompt_tokens: int = 0
 
     @property
@@ -34,13 +34,13 @@ class Decoding:
 
     @property
     def scoring_temperature(self) -> float:
-        """The temperature at which logprobs are reported. Workers do not scale those of greedy samples."""
+        """The temperature of the reported logprobs. Workers leave a greedy sample's logprobs unscaled."""
         return 1.0 if self.greedy else self.temperature
 
 
 @dataclass
 class Generation:
-    """One completion, as it grows. With `on_progress` it is streamed, and that is called after each chunk."""
+    """One completion as it grows. If `on_progress` is set, it is streamed, with a call after each chunk."""
 
     prompt: list[int]
     decoding: Decoding
@@ -51,18 +51,18 @@ class Generation:
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[list[TokenLogprob]] = field(default_factory=list)
     cached_tokens: int = 0
-    # When each began and ended, if the worker says.
+    # The start and end time of each phase in the worker, such as prefill, if the worker reports them.
     phases: dict[str, tuple[float, float]] = field(default_factory=dict)
     finish_reason: Literal["stop", "length"] | None = None
 
     def cut(self, length: int) -> None:
-        """End it after so many tokens, which complete a stop string."""
+        """End the completion after `length` tokens, because a stop string ends there."""
         del self.tokens[length:], self.logprobs[length:], self.top_logprobs[length:]
         self.finish_reason = "stop"
 
     @property
     def resumable(self) -> bool:
-        """Whether another worker can continue it. A grammar's or a penalty's state dies with its worker."""
+        """Whether a retry can continue the completion. It cannot restore a grammar's or penalty's state."""
         decoding = self.decoding
         penalties = decoding.frequency_penalty, decoding.presence_penalty, decoding.repetition_penalty
         return not self.tokens or (decoding.grammar is None and penalties == (0, 0, 1))

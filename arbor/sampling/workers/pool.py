@@ -37,22 +37,23 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Service)
 
 START_TRIES = 3
-# A process that has run this long has shown that it works, even with no traffic.
+# A worker or router that has run this long counts as having started well, even if it served nothing.
 _PROVEN_SECONDS = 600
-# What a worker calls the weights that it started with.
+# The version name that a worker reports for the base weights that it started with.
 _BASE_VERSION = "default"
 
 
 class Pool:
-    """Sample inside `gate.passage()`: the pool closes the gate when no sample may be running."""
+    """One model's workers. Callers sample inside `gate.passage()`, so that the pool can pause sampling."""
 
     def __init__(self, spec: PoolSpec, launcher: Launcher, may_start: Callable[[], Awaitable[None]]) -> None:
-        """The pool starts once `may_start` returns."""
+        """Starts the workers in the background, as soon as awaiting `may_start()` returns."""
         self.spec = spec
         self.assignment = Assignment(spec.model.name)
         self.users = 0
-        # By run: what the trainer holds for it, on devices that these workers may share.
+        # By run id, the bytes that a run's adapter and teacher take in the trainer, which may share our GPUs.
         self.adapter_bytes: dict[str, float] = {}
+        # The most tokens that one sequence can have on every worker. It is 0 until a worker has started.
         self.capacity = 0
         self.failure: Failure = asyncio.get_running_loop().create_future()
         self.gate = Gate()
@@ -62,12 +63,13 @@ class Pool:
         self._size = len(launcher.layout.workers)
         self._changes = Changes()
         self._dispatcher = Dispatcher(spec.engine, self._size, self.workers, self._any_endpoint)
-        # What every worker in `workers` holds. Changing it, and joining, take the lock.
+        # The adapters that every serving worker holds, by name. A new worker loads them before it serves.
         self._adapters: dict[str, Path] = {}
         self._weights: Path | None = None
         self._version = _BASE_VERSION
-        # What its workers say that runs should know.
+        # The workers' warnings for the runs that use this pool. The dict serves as an ordered set.
         self.warnings: dict[str, None] = {}
+        # Held to change the workers' weights or to add a worker, so that no worker misses a change.
         self._lock = asyncio.Lock()
 
         log.info("Starting %d worker(s) for %s", self._size, spec.model.name)
@@ -85,7 +87,7 @@ class Pool:
         launch: Callable[[Assignment, HostAndPort], S],
         serve: Callable[[S], Awaitable[None]],
     ) -> None:
-        """Start a process again, on fresh ports, until it has failed a few times in a row without serving."""
+        """Keep a worker or the router running. The pool fails after a few failed starts in a row."""
         await self._may_start()
         failed_starts = 0
         try:
@@ -100,7 +102,7 @@ class Pool:
                     try:
                         await race(serve(service), service.watch())
                     finally:
-                        # After a death with samples under way, the fault may be one of theirs.
+                        # A process that got traffic or ran for long started well, whatever killed it later.
                         if self._dispatcher.sent > sent or time.monotonic() > ready_at + _PROVEN_SECONDS:
                             failed_starts = 0
                 except ArborError as error:
@@ -118,15 +120,15 @@ class Pool:
             self.fail(ProcessFailed(f"the workers failed: {error}"))
 
     async def _serve_worker(self, worker: Worker) -> None:
-        """Give the worker traffic from when it holds the current weights until it ends."""
+        """Load the current weights into a new worker, and then give it traffic until its process ends."""
         await self.spec.model.require_unchanged()
         async with self._lock:
             if self._weights:
                 await worker.update_weights(self._weights, self._version)
             for name, folder in self._adapters.items():
-                if folder.is_dir():  # A user may have deleted a checkpoint.
+                if folder.is_dir():  # The adapter may be a checkpoint that its user has since deleted.
                     await worker.load_adapter(name, folder)
-            if self._dispatcher.sent:  # It replaces a dead worker, and must show that it can sample at all.
+            if self._dispatcher.sent:  # A worker that replaces a dead worker must prove that it can sample.
                 await self._dispatcher.send(worker, Generation([0], Decoding(1, 1.0)), None, self._version)
             info = await worker.info()
             self.warnings.update(dict.fromkeys(info.failed_fast_paths))
@@ -153,14 +155,14 @@ class Pool:
         return {worker.url for worker in self.workers}
 
     def _endpoint(self, least: int = 1) -> Service | None:
-        """Where requests go, provided that they can reach this many workers."""
+        """The router or lone worker that takes requests, or None if it reaches fewer than `least` workers."""
         if not self.spec.engine.needs_router:
             return next(iter(self.workers), None)
         return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
 
     async def _wait_for_workers(self, workers: int) -> None:
         up = self._changes.until(lambda: self._endpoint(workers))
-        # This deadline is only a backstop: each try to start a worker has its own, with a better message.
+        # This deadline is only a backstop. Each try to start a worker has a deadline with a better message.
         seconds = (START_TRIES + 1) * self._launcher.timeouts.start + 60
         await wait_unless_failed(self.failure, up, seconds, "starting the workers")
 
@@ -170,11 +172,11 @@ class Pool:
         return endpoint
 
     async def ready(self) -> None:
-        """A new pool is ready when all its workers are, and a running one when any is."""
+        """Wait for all workers of a new pool, or for any one worker of a pool that has already sampled."""
         await self._wait_for_workers(1 if self._dispatcher.sent else self._size)
 
     async def generate(self, generation: Generation, adapter: str | None, caller: Caller) -> None:
-        """Finish a sample with the current weights. If it is lost or aborted, it is taken up again."""
+        """Sample until the generation is complete, and retry if a worker dies or aborts the sample."""
         await self._dispatcher.generate(generation, adapter, self._version, caller)
 
     async def load_adapter(self, name: str, folder: Path) -> None:
@@ -182,7 +184,7 @@ class Pool:
         async with self._lock:
             try:
                 await self._on_every_worker(lambda worker: worker.load_adapter(name, folder))
-            except BaseException:  # Some workers may have loaded it before the failure.
+            except BaseException:  # Some workers may have loaded the adapter before the failure.
                 unloading = (worker.unload_adapter(name) for worker in self.workers)
                 await asyncio.gather(*unloading, self._launcher.forget_adapter(name), return_exceptions=True)
                 raise
@@ -195,7 +197,7 @@ class Pool:
             await self._on_every_worker(lambda worker: worker.unload_adapter(name))
 
     async def update_weights(self, folder: Path, version: str) -> None:
-        """Full weights cannot stand beside the old ones, so running samples finish and new ones wait."""
+        """Replace the full weights. Workers cannot hold two sets, so sampling pauses during the reload."""
         await asyncio.to_thread(check_full_weights, folder, self.spec.model.shapes)
         if self.spec.engine.can_stage_weights:
             await self._on_every_worker(lambda worker: worker.stage_weights(folder))
@@ -209,9 +211,10 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def lending_memory(self, take_back: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-        """If the trainer needs the cache's memory, stop sampling and give it up for the block.
+        """If the plan says so, pause sampling and free the workers' cache for the trainer during the block.
 
-        `take_back` returns once the memory is free again. SGLang exits if it cannot have its cache back.
+        `take_back` must return only once the trainer has freed that memory, since SGLang exits if it cannot
+        allocate its cache again.
         """
         if not self.spec.plan.releases_cache:
             yield
@@ -220,7 +223,7 @@ class Pool:
             await self._wait_for_workers(self._size)
             async with self.gate.closed(), self._lock:
                 if len(self.workers) < self._size:
-                    continue  # One that is starting would take its cache in the middle of the step.
+                    continue  # A worker that is still starting would allocate its cache during the step.
                 try:
                     await self._on_every_worker(Worker.release_cache)
                     yield
@@ -230,7 +233,7 @@ class Pool:
                 return
 
     async def _on_every_worker(self, action: Callable[[Worker], Awaitable[None]]) -> None:
-        """A worker that does not answer is started again, and catches up before it gets traffic."""
+        """Apply `action` to all workers. A worker that does not answer is stopped, and so gets restarted."""
 
         async def attempt(worker: Worker) -> None:
             try:
@@ -243,7 +246,7 @@ class Pool:
         await gather_or_cancel(map(attempt, self.workers))
 
     def fail(self, error: ArborError) -> None:
-        """Whatever the cause, the pool's runs can go on with other workers."""
+        """Stop the pool with an error that only parks its runs, since they can go on with other workers."""
         if not self.failure.done():
             self.failure.set_result(error if error.parks_run else WorkersFailed(str(error)))
             for task in self._tasks:

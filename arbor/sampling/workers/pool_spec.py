@@ -10,7 +10,7 @@ from arbor.sampling.workers.engines.engine import Engine, WorkerPlan, Workload
 
 @dataclass(frozen=True)
 class Room:
-    """The bytes that a run's trainer leaves to a worker on the same GPU."""
+    """The bytes of memory that a run's trainer leaves free for a worker on the same GPU."""
 
     between_steps: float = math.inf
     during_steps: float = math.inf
@@ -20,9 +20,9 @@ class Room:
 class PoolSpec:
     model: Model
     workload: Workload
-    # For the pool that is started if none suits.
+    # How to set up the workers if a new pool has to be started, because no running pool suits.
     plan: WorkerPlan
-    # Whether its user will replace the base weights, so that nobody else can share the pool.
+    # Whether the run trains full weights. It then replaces the base weights, and cannot share the pool.
     exclusive: bool = False
     room: Room = Room()
 
@@ -40,7 +40,7 @@ class PoolSpec:
         )
 
     def suits(self, need: "PoolSpec", adapter_bytes: float = 0) -> bool:
-        """Whether this pool can serve another user too. The trainer has `adapter_bytes` for earlier ones."""
+        """Whether this pool can also serve `need`, when its earlier runs take `adapter_bytes` of memory."""
         return (
             self.shares_model_with(need)
             and self.plan.setup.serves.covers(need.workload)

@@ -1,4 +1,4 @@
-"""Starting a pool for the first user of a model, and stopping it after the last."""
+"""Starting a pool of workers when a model is first needed, and stopping it when nothing uses it any more."""
 
 import asyncio
 
@@ -19,7 +19,7 @@ class Pools:
 
     @property
     def crowded(self) -> bool:
-        """Whether a pool should make way before another starts."""
+        """Whether the limit on pools is reached, so that a pool must stop before another can start."""
         return sum(not pool.failure.done() for pool in self._pools) >= self.limit
 
     def suiting(self, need: PoolSpec) -> Pool | None:
@@ -28,7 +28,7 @@ class Pools:
 
     def acquire(self, need: PoolSpec) -> Pool:
         if not (pool := self.suiting(need)):
-            # The new pool waits for those that are stopping, whose memory it may need.
+            # The new pool waits for any pools that are still stopping, since it may need their memory.
             pool = Pool(need, self._launcher, may_start=self._stopping.finish)
             self._pools.append(pool)
         pool.users += 1

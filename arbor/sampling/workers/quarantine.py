@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager
 
 from arbor.processes.waiting import Changes
 
-# How many samples may be under way together, by the number of crashes that they have been through.
+# How many samples may run at once, indexed by the number of worker crashes that they have been through.
 _LIMIT_BY_CRASHES = (math.inf, math.inf, 16, 1)
-# A sample that has been through this many was alone in the last, and so caused it.
+# A sample that has been through this many worker crashes ran alone in the last crash, and so caused it.
 CRASHES_OF_A_CULPRIT = len(_LIMIT_BY_CRASHES)
 
 
 class Quarantine:
-    """Suspects go first, and ever fewer at once, so that no other sample comes under suspicion."""
+    """Retries samples that saw repeated crashes first and in ever smaller batches, apart from all others."""
 
     def __init__(self) -> None:
-        # Both count samples by their limit on concurrent samples.
+        # The numbers of waiting and of running samples, keyed by how many such samples may run at once.
         self._waiting, self._inside = Counter[float](), Counter[float]()
         self._changes = Changes()
 

@@ -13,11 +13,11 @@ _CHANGE_SECONDS = 120
 
 @dataclass(eq=False)
 class Router(Service):
-    # The workers that it routes to.
+    # The URLs of the healthy workers that the router sends requests to.
     urls: set[str] = field(default_factory=set)
 
     async def follow(self, wanted: Callable[[], set[str]]) -> None:
-        """Return once the router has exactly the wanted workers. It makes each change in the background."""
+        """Add and remove workers, and poll until the router, which applies changes later, has `wanted()`."""
         added: set[str] = set()
         removed: set[str] = set()
 

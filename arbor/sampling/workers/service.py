@@ -1,4 +1,4 @@
-"""A child process that answers HTTP."""
+"""A child process that answers HTTP requests: a worker or a router."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class Service:
         body: dict[str, Any] | bytes | None = None,
         on_event: Callable[[bytes], None] | None = None,
     ) -> bytes:
-        """With `on_event`, the reply is a stream of server-sent events, and that gets the data of each.
+        """Send a request and return the reply's body. `on_event` gets each event of a streamed reply.
 
         Raises ProcessFailed if there is no answer, and InvalidInput for a 400.
         """
@@ -80,6 +80,7 @@ class Service:
         await wait_unless_failed(self.process.failure, poll(self._healthy), seconds, "a health check")
 
     async def answers_or_ends(self) -> None:
+        """Wait until the process passes a health check, ends, or has been silent for `timeouts.health`."""
         with contextlib.suppress(ArborError):
             await self._check_health()
 
@@ -107,6 +108,6 @@ async def backoff(failures: int) -> None:
 
 
 async def poll(condition: Callable[[], Awaitable[bool]]) -> None:
-    """Neither SGLang nor its router has a way to announce that it is ready."""
+    """Check `condition` until it holds. SGLang and its router have no way to announce that they are ready."""
     while not await condition():
         await asyncio.sleep(_POLL_SECONDS)

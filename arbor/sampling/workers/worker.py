@@ -15,9 +15,9 @@ LOAD_TRIES = 5
 
 
 class WorkerInfo(msgspec.Struct):
-    # The most tokens that one sequence can have.
+    # The most tokens, prompt and completion together, that one sequence can have on this worker.
     max_req_input_len: int
-    # The fast paths that the built-in worker does without.
+    # A warning for each optimised kernel that failed its self-test in the built-in worker, and is not used.
     failed_fast_paths: list[str] = []
 
 
@@ -47,16 +47,16 @@ class Worker(Service):
         await self.request("POST", "release_memory_occupation", {"tags": ["kv_cache"]})
 
     async def resume_cache(self) -> None:
-        if self.released:  # SGLang dies if asked to resume what was not released.
+        if self.released:  # SGLang crashes if it is asked to resume a cache that it has not released.
             self.released = False
             await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
 
     async def _wait_until_idle(self) -> None:
-        """SGLang is not quite idle just after its last reply. A reload then fails, and a release kills it."""
+        """SGLang stays busy briefly after its last reply, and then fails a reload or dies of a release."""
         await self.request("POST", "flush_cache?timeout=60")
 
     async def _load(self, route: str, **body: str) -> None:
-        """Even a refusal is tried again, since SGLang answers a lack of memory or a read error with one."""
+        """Load weights, and retry even a refusal: SGLang also refuses on a read error or a lack of memory."""
         for attempt in range(1, LOAD_TRIES + 1):
             try:
                 await self._control(route, **body)

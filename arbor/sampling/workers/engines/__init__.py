@@ -1,4 +1,4 @@
-"""The programs that a worker can be. The rest of the server drives them all alike."""
+"""The inference engines that a worker can run. The rest of the server drives them all in the same way."""
 
 from arbor.config.server import InferenceConfig
 from arbor.processes.devices import Layout
@@ -6,12 +6,12 @@ from arbor.sampling.workers.engines.builtin import Builtin
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.engines.sglang import SGLang
 
-# The fastest first. The built-in one serves anything, so it comes last.
+# The engines in order of preference, fastest first. The built-in engine can serve anything, and is last.
 ENGINES: list[type[Engine]] = [SGLang, Builtin]
 
 
 def engines_for(config: InferenceConfig, layout: Layout) -> list[Engine]:
-    """Those that the config allows here. A pool gets the first that has no objection to its workload."""
+    """The engines that the config allows on these devices, in order of preference."""
     if config.engine == "auto":
         kinds = [kind for kind in ENGINES if kind.suits(config, layout)] or [Builtin]
     else:

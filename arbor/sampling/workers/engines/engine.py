@@ -22,15 +22,15 @@ MIN_CACHE_TOKENS = 4096
 
 @dataclass(frozen=True)
 class Workload:
-    """What workers are asked to serve, or are able to."""
+    """A model, its precision and its adapters, as workers are asked to serve them or are able to."""
 
     size: ModelSize
     dtype: DType
-    # The highest rank of an adapter; 0 for none.
+    # The highest LoRA rank among the adapters to serve, or 0 if there are no adapters.
     adapter_rank: int = 0
-    # Such as `q_proj`.
+    # The names of the layers that adapters may change, such as `q_proj`.
     adapter_layers: frozenset[str] = frozenset()
-    # Only a wish: workers without it still serve.
+    # Whether logits should be computed in float32. Running workers that do not are still shared.
     fp32_head: bool = False
 
     def covers(self, other: "Workload") -> bool:
@@ -39,15 +39,15 @@ class Workload:
 
 @dataclass(frozen=True)
 class Setup:
-    """One way for an engine to run a worker. Bytes are those on each of its devices."""
+    """One way for an engine to run a worker, and the memory that the worker then takes on each device."""
 
     engine: "Engine"
-    # It may be more than was asked for, so that later runs can share the workers.
+    # What the worker can serve. This may exceed the request, so that later runs can share the worker.
     serves: Workload
-    # All but the cache: weights, adapters, the CUDA context and what a forward pass takes.
+    # The memory apart from the KV cache: weights, adapters, the CUDA context and a forward pass.
     fixed_bytes: float
     token_bytes: float
-    # With a smaller cache, the engine's next setup is the better one.
+    # If the cache would hold fewer tokens than this, the planner prefers the engine's next, leaner setup.
     good_cache_tokens: int = MIN_CACHE_TOKENS
     most_cache_tokens: float = math.inf
     flags: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ class Setup:
 @dataclass(frozen=True)
 class WorkerPlan:
     setup: Setup
-    # The cache holds at least so many. With a GPU to itself, an engine may find room for more.
+    # The least tokens that the worker's cache holds. With a GPU to itself, an engine may fit more.
     cache_tokens: int
     leaves_room_for_a_trainer: bool = False
     releases_cache: bool = False
@@ -77,13 +77,13 @@ class WorkerCommand:
 
 
 class Engine(ABC):
-    """A subclass's constructor refuses the settings that it cannot honour."""
+    """An inference program that workers run. A subclass's constructor refuses settings it cannot honour."""
 
-    # Its value of `inference.engine`.
+    # The value of the setting `inference.engine` that selects this engine.
     name: ClassVar[str]
-    # Whether a worker can give its cache's memory up for a while.
+    # Whether a worker can free its KV cache for a while, to lend the memory to a trainer.
     can_release_cache: ClassVar[bool] = False
-    # Whether a worker can make new full weights ready while it samples from the old.
+    # Whether a worker can read new full weights in advance, while it still samples from the old weights.
     can_stage_weights: ClassVar[bool] = False
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
@@ -92,27 +92,27 @@ class Engine(ABC):
     @classmethod
     @abstractmethod
     def suits(cls, config: InferenceConfig, layout: Layout) -> bool:
-        """Whether it is a good choice for a user who has not named an engine."""
+        """Whether `inference.engine: auto` may choose this engine on these devices."""
 
     @abstractmethod
     def setups(self, workload: Workload) -> list[Setup]:
-        """The ways to run a worker for it, from the fastest to the one that takes the least memory."""
+        """The ways to run a worker for this workload, from the fastest to the leanest in memory."""
 
     @abstractmethod
     def command(
         self, model: Path, plan: WorkerPlan, address: HostAndPort, key: str, scratch: Path
     ) -> WorkerCommand:
-        """Starts a worker that demands `key` of its callers. `scratch` is an unused path in the storage."""
+        """The command that starts a worker with the API key `key`. `scratch` is a free path for its use."""
 
     def objection(self, workload: Workload) -> str | None:
-        """Why it cannot serve this here, if so."""
+        """Why this engine cannot serve the workload on these devices, or None if it can."""
         return None
 
     def adaptable_layers(self, size: ModelSize) -> frozenset[str]:
         return size.layer_names
 
     def warn_of_unused_settings(self) -> None:  # noqa: B027 (an engine may use them all)
-        """Called on the engine that the server prefers."""
+        """Log the inference settings that this engine ignores. Only the preferred engine is asked to."""
 
     @property
     def needs_router(self) -> bool:
@@ -127,15 +127,15 @@ class Engine(ABC):
             raise InvalidInput(f"seed: {why}")
 
     def readable_folder(self, adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
-        """The folder to load this adapter from: its own, or the unused path `scratch` with a copy in it."""
+        """A folder from which this engine can load the adapter: the original, or a copy made at `scratch`."""
         return adapter.folder
 
     def request(
         self, generation: Generation, adapter: str | None, seed: int, priority: int
     ) -> dict[str, Any]:
-        """The body for /generate that asks for the rest of this generation."""
+        """The body of a /generate request for the tokens that the generation still lacks."""
         return wire.request(generation, adapter, None if self.why_seeds_are_ignored else seed, priority)
 
     def receive(self, generation: Generation, payload: bytes, weight_version: str) -> None:
-        """Add a whole reply, or one event of a stream, to the generation."""
+        """Add a worker's whole reply, or one event of its streamed reply, to the generation."""
         wire.receive(generation, payload, weight_version)

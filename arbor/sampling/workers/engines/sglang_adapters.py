@@ -1,8 +1,8 @@
-"""The layers that SGLang can adapt, and putting an adapter in the narrow form that it reads rightly.
+"""The layers that SGLang can adapt, and rewriting an adapter into the narrow form that it reads correctly.
 
-It ignores `use_rslora`, takes no pattern in `target_modules`, reads every safetensors file in the folder,
-and takes a vision tower's layers for the language model's. It also fuses some layers, and needs
-matrices for all of those or none.
+SGLang ignores `use_rslora`, takes no pattern in `target_modules`, reads every safetensors file in the folder,
+and mistakes a vision tower's layers for the language model's layers. It also fuses some layers, such as
+q, k and v, and needs matrices for either all or none of the layers that it fuses.
 """
 
 import json
@@ -20,8 +20,8 @@ from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
 
-# The tests load an adapter into each of these. SGLang starts with many others too, and then dies of an
-# adapter or passes over some of its matrices.
+# The model families on which the tests show that SGLang serves adapters. It starts with many other families
+# too, but then crashes on an adapter or ignores some of the adapter's matrices.
 _FAMILIES = """
     Afmoe Apertus Arcee Cohere Cohere2 Cohere2Moe DeepseekV3 Ernie4_5_Moe FalconH1 Gemma Gemma2
     Gemma3 Glm4 Glm4Moe GptOss Granite GraniteMoe GraniteMoeSWA GraniteMoeShared GraniteSWA Lfm2
@@ -32,15 +32,15 @@ ARCHITECTURES = [f"{family}ForCausalLM" for family in _FAMILIES.split()]
 ARCHITECTURES += [f"{family}ForConditionalGeneration" for family in ("Gemma3", "Qwen3_5", "Qwen3_5Moe")]
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
 _UNFUSED = {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "q_b_proj", "kv_b_proj"}
-# Its models of these families compute their logits from the embeddings, and have no head to adapt.
+# In these families SGLang computes logits from the embeddings, so there is no output head to adapt.
 _HEADLESS = ("Gemma", "Cohere")
 
-# As safetensors describes one: `dtype`, `shape` and `data`.
+# A tensor as `safetensors.deserialize` returns it, with the keys `dtype`, `shape` and `data`.
 _Tensor = dict[str, Any]
 
 
 def served_layers(size: ModelSize) -> frozenset[str]:
-    """With any other it refuses the adapter, or dies of the first request for it."""
+    """The layers on which SGLang can serve an adapter. With any other layer it refuses or crashes."""
     if size.architecture not in ARCHITECTURES:
         return frozenset()
     served = _UNFUSED | (set() if size.architecture.startswith(_HEADLESS) else {HEAD})
@@ -53,7 +53,7 @@ def served_layers(size: ModelSize) -> frozenset[str]:
 
 
 def readable_folder(adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
-    """The adapter's own folder, or `scratch` with an adapter that computes the same."""
+    """The adapter's own folder if SGLang reads it correctly, or else an equivalent copy at `scratch`."""
     missing = _missing_partners(adapter, base)
     targets = adapter.config.get("target_modules")
     if (
@@ -81,6 +81,7 @@ def readable_folder(adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
 
 
 def _missing_partners(adapter: SavedAdapter, base: Shapes) -> Shapes:
+    """The shapes of the layers that the adapter omits, but that SGLang fuses with layers that it has."""
     partners = {
         f"{parent}.{partner}"
         for parent, _, name in (layer.rpartition(".") for layer in adapter.layers)
@@ -98,7 +99,7 @@ def _zeros(shape: tuple[int, int], like: _Tensor) -> _Tensor:
 
 
 def _write(tensors: dict[str, _Tensor], file: Path) -> None:
-    """safetensors writes bf16 only through torch, which the server does not load."""
+    """Write a safetensors file by hand: the library's numpy writer lacks bf16, and torch is not loaded."""
     header, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + len(tensor["data"])

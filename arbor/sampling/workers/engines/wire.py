@@ -19,22 +19,22 @@ class _MetaInfo(msgspec.Struct):
     weight_version: str
     finish_reason: _FinishReason | None = None
     cached_tokens: int = 0
-    # Only the built-in worker has these.
+    # The start and end time of each phase of the request, for traces. Only the built-in worker sends them.
     phases: dict[str, tuple[float, float]] | None = None
     output_token_logprobs: list[TokenLogprob] | None = None
     output_top_logprobs: list[list[TokenLogprob]] | None = None
-    # Both begin with the token before the first scored one, which has nulls.
+    # The prompt's logprobs. The first entry is for the token before the first scored token, and is null.
     input_token_logprobs: list[tuple[float | None, int, str | None]] | None = None
     input_top_logprobs: list[list[TokenLogprob] | None] | None = None
 
 
-class _Chunk(msgspec.Struct):
+class _ReplyOrEvent(msgspec.Struct):
     meta_info: _MetaInfo | None = None
     error: Any = None
 
 
 def request(generation: Generation, adapter: str | None, seed: int | None, priority: int) -> dict[str, Any]:
-    """The body that asks for the rest of the generation."""
+    """The body of a /generate request for the tokens that the generation still lacks."""
     left = generation.decoding.max_new_tokens - len(generation.tokens)
     params = vars(replace(generation.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
     params["ebnf"] = params.pop("grammar")
@@ -52,8 +52,8 @@ def request(generation: Generation, adapter: str | None, seed: int | None, prior
 
 
 def receive(generation: Generation, payload: bytes, weight_version: str) -> None:
-    """Add a whole reply, or one event of a stream."""
-    chunk = msgspec.json.decode(payload, type=_Chunk)
+    """Add a worker's whole reply, or one event of its streamed reply, to the generation."""
+    chunk = msgspec.json.decode(payload, type=_ReplyOrEvent)
     if not (meta := chunk.meta_info):
         refused = isinstance(chunk.error, dict) and chunk.error.get("code") == 400
         raise (InvalidInput if refused else ArborError)(f"the worker gave up on the sample: {chunk.error}")
