@@ -16,7 +16,7 @@ class ProcessInfo:
     job_ids: list[str]
     started_at: float
     log: str
-    # None if the process has also worked for other users, whose data its log may hold.
+    # The end of the process's log. None if it has also worked for other users, whose data the log may hold.
     last_lines: list[str] | None
 
 
@@ -26,22 +26,23 @@ class ProcessList:
     catalog: Catalog
 
     def visible_to(self, user: str | None, run_id: str | None = None) -> list[ProcessInfo]:
-        """Newest first."""
+        """The processes that have worked for the user's runs, or for the run `run_id`, newest first."""
         found = []
         for process, assignment in reversed(self.supervisor.children.items()):
             runs = sorted(each for each in assignment.runs if self.catalog.run(each, user))
-            if (run_id in runs) if run_id else (runs or user is None):
-                is_own = user is None or assignment.users == {user}
-                lines = process.tail().splitlines()[-_LOG_LINES:] if is_own else None
-                found.append(
-                    ProcessInfo(
-                        process.name,
-                        process.state,
-                        assignment.model,
-                        runs,
-                        process.started_at,
-                        str(process.log),
-                        lines,
-                    )
-                )
+            is_listed = (run_id in runs) if run_id else (runs or user is None)
+            if not is_listed:
+                continue
+            is_own = user is None or assignment.users == {user}
+            lines = process.tail().splitlines()[-_LOG_LINES:] if is_own else None
+            info = ProcessInfo(
+                process.name,
+                process.state,
+                assignment.model,
+                runs,
+                process.started_at,
+                str(process.log),
+                lines,
+            )
+            found.append(info)
         return found

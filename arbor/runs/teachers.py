@@ -1,7 +1,7 @@
-"""A run's teacher: whether it suits the student, and keeping its weights as they were at the run's start.
+"""A run's teacher model: whether it suits the student, and keeping its weights as they were at the start.
 
-An adapter, and whatever lies in the storage, is copied into the run's folder, so that the run it came from
-can train on or be deleted. Any other model is pinned by its revision, as a base model is.
+A teacher's adapter, and a teacher model that lies in Arbor's storage, are copied into the run's folder, so
+that the run that produced them can train on or be deleted. Any other model is pinned by its revision.
 """
 
 import asyncio
@@ -26,9 +26,9 @@ _TRIES = 3
 
 
 @dataclass(frozen=True)
-class _Found:
+class _FoundTeacher:
     teacher: Teacher
-    # By the names in `Teacher.copies`.
+    # The teacher's folders that the run must copy, under the keys "model" and "adapter".
     to_copy: dict[str, Folder]
 
 
@@ -38,33 +38,30 @@ class Teachers:
     folders: Folders
 
     async def describe(self, student: Model, options: RunOptions, user: str | None) -> Teacher | None:
-        """The teacher that the options name, for a new run's plan. Refuses one that does not suit."""
+        """Describe the teacher that a new run's options name, if any. Raises if that teacher is unsuited."""
         return (await self._find(student, options, user)).teacher if options.has_teacher else None
 
     async def keep(self, run_id: str, student: Model, options: RunOptions, user: str | None) -> Teacher:
-        """A live run's weights are replaced at each of its steps, so the copy may take another try."""
+        """Copy the teacher into the run's folder, and retry if it is a live run that steps meanwhile."""
         for _ in range(_TRIES):
             found = await self._find(student, options, user)
             with suppress(FileNotFoundError):
-                async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
-                    for part, folder in found.to_copy.items():
-                        await asyncio.to_thread(self._copy, folder.path, staging / part)
+                await self._copy_into_run(run_id, {part: each.path for part, each in found.to_copy.items()})
                 if all(folder.is_current for folder in found.to_copy.values()):
                     return found.teacher
         raise InvalidInput(f"teacher: {options.teacher} kept changing while it was read; name a checkpoint")
 
     async def keep_checkpoint(self, run_id: str) -> None:
-        """For a run without a teacher: the checkpoint that it resumes, which is to read its hints."""
+        """Copy a resumed run's starting checkpoint, which acts as its teacher for rollouts with hints."""
         state = self.folders.state(run_id, 0)
         part = "adapter" if (state / ADAPTER_WEIGHTS).exists() else "model"
-        async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
-            await asyncio.to_thread(self._copy, state, staging / part)
+        await self._copy_into_run(run_id, {part: state})
 
     async def folders_of(self, run: RunRecord) -> TeacherFolders | None:
-        """Raises unless they hold what the run began with."""
+        """The folders that the trainer loads the run's teacher from. Raises if any is gone or changed."""
         if not (teacher := run.teacher):
             kept = {folder.name: folder for folder in self.folders.teacher(run.id).glob("*")}
-            return _folders(kept, on_demand=True) if kept else None
+            return _teacher_folders(kept, on_demand=True) if kept else None
         parts = {part: self.folders.teacher(run.id) / part for part in teacher.copies}
         gone = f"the teacher {run.options['teacher']} was deleted or changed"
         if missing := [folder for folder in parts.values() if not any(folder.glob("*.safetensors"))]:
@@ -75,9 +72,9 @@ class Teachers:
             except ArborError as error:
                 raise TeacherGone(f"{gone}: {error}") from None
             parts["model"] = weights.model.folder.path
-        return _folders(parts)
+        return _teacher_folders(parts)
 
-    async def _find(self, student: Model, options: RunOptions, user: str | None) -> _Found:
+    async def _find(self, student: Model, options: RunOptions, user: str | None) -> _FoundTeacher:
         name = str(options.teacher)
         try:
             run = self.catalog.run(name, user)
@@ -85,7 +82,8 @@ class Teachers:
             await asyncio.to_thread(_require_suitable, weights.model, student, options)
         except ArborError as error:
             raise type(error)(f"teacher: {error}") from None
-        model, is_own = weights.model, weights.model == student
+        model = weights.model
+        is_own = model == student
         to_copy = {"adapter": weights.adapter} if weights.adapter else {}
         if not is_own and self.folders.run_holding(model.folder.path) is not None:
             to_copy["model"] = model.folder
@@ -100,7 +98,12 @@ class Teachers:
             model=model.name if is_pinned else None,
             revision=model.revision if is_pinned else None,
         )
-        return _Found(teacher, to_copy)
+        return _FoundTeacher(teacher, to_copy)
+
+    async def _copy_into_run(self, run_id: str, parts: dict[str, Path]) -> None:
+        async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
+            for part, source in parts.items():
+                await asyncio.to_thread(self._copy, source, staging / part)
 
     def _copy(self, source: Path, destination: Path) -> None:
         files = [file for file in source.iterdir() if file.suffix in MODEL_FILE_SUFFIXES]
@@ -110,7 +113,7 @@ class Teachers:
             shutil.copyfile(file, destination / file.name)
 
 
-def _folders(parts: dict[str, Path], on_demand: bool = False) -> TeacherFolders:
+def _teacher_folders(parts: dict[str, Path], on_demand: bool = False) -> TeacherFolders:
     paths = {part: str(folder) for part, folder in parts.items()}
     return TeacherFolders(paths.get("model"), paths.get("adapter"), on_demand)
 
@@ -124,7 +127,7 @@ def _require_suitable(teacher: Model, student: Model, options: RunOptions) -> No
     if teacher == student:
         return
     ours, theirs = (model.chat.tokenizer.get_vocab() for model in (student, teacher))
-    # The teacher may know further tokens, since it only scores the student's.
+    # Only the student's tokens must match. The teacher may have extra tokens, which it never has to score.
     if differing := [token for token, number in ours.items() if theirs.get(token) != number]:
         raise InvalidInput(
             f"{teacher.name} has another tokenizer than {student.name}, so it cannot score that model's "

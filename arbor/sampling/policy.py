@@ -1,4 +1,4 @@
-"""The weights that answer to one name, from version to version."""
+"""The weights that the workers serve under one model name, which a run replaces with each new version."""
 
 import asyncio
 import uuid
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arbor.errors import ArborError, InvalidInput, copy_of
-from arbor.processes.waiting import Activity, BackgroundTasks, Changes, uninterrupted, wait_unless_failed
+from arbor.processes.waiting import Activity, Changes, Cleanups, uninterrupted, wait_unless_failed
 from arbor.sampling.models.model import Weights
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -19,44 +19,44 @@ WAIT_SECONDS = 3600
 
 
 @dataclass
-class _Loaded:
-    """One set of weights on the workers."""
+class _LoadedWeights:
+    """One version of a policy as the workers hold it, with a count of the requests that are using it."""
 
     adapter: str | None = None
-    # A published folder, to be deleted with it.
+    # The folder that these weights were loaded from. It is deleted once a newer version has replaced them.
     folder: Path | None = None
     users: int = 0
 
 
 class Policy:
-    """Fixed weights, or a run's. A run tells it of each closed `step`, and publishes each version."""
+    """Weights that a pool serves: either fixed weights, or a run's, which `publish` keeps up to date."""
 
     def __init__(self, pool: Pool, weights: Weights, max_staleness: int | None = None) -> None:
-        """Without `max_staleness`, no other version will ever come."""
+        """`max_staleness` is how many steps sampling may lag behind training. None means fixed weights."""
         self.pool = pool
         self.version = self._step = weights.step
         self._max_staleness = max_staleness
-        self._loaded = _Loaded()
+        self._loaded = _LoadedWeights()
         self.activity = Activity()
-        self._end = "its weights are fixed"
+        self._why_frozen = "its weights are fixed"
         self._closed: ArborError | None = None
         self._changes = Changes()
-        self._background = BackgroundTasks()
+        self._cleanups = Cleanups()
         self._opening = asyncio.create_task(self._open(weights))
 
     async def _open(self, weights: Weights) -> None:
         await self.pool.ready()
         if weights.adapter:
-            self._loaded = _Loaded(await self._load_adapter(weights.adapter.path))
+            self._loaded = _LoadedWeights(await self._load_adapter(weights.adapter.path))
 
     async def _load_adapter(self, folder: Path) -> str:
-        # Workers cache by name, so no name is ever used twice.
+        # Each adapter gets a fresh name, since workers key their prefix caches by the adapter's name.
         name = uuid.uuid4().hex
         await self.pool.load_adapter(name, folder)
         return name
 
     async def try_adapter(self, folder: Path) -> None:
-        """Draw a token with it, since SGLang loads some adapters that it then dies of."""
+        """Test an adapter by sampling one token, since SGLang loads some adapters only to crash on them."""
         name = await self._load_adapter(folder)
         try:
             async with self.pool.gate.passage():
@@ -73,12 +73,12 @@ class Policy:
 
     @asynccontextmanager
     async def pinned(self, min_version: int = 0) -> AsyncIterator[tuple[int, str | None]]:
-        """Wait for a fresh enough version, and keep it on the workers. Gives its number and its adapter."""
+        """Wait for a fresh enough version and keep it loaded. Yields the version and its adapter's name."""
         with self.activity.using():
             await self.ready()
-            if not self._serves(min_version):
+            if not self._is_fresh_enough(min_version):
                 waiting = self._changes.until(
-                    lambda: self._serves(min_version) or self._max_staleness is None
+                    lambda: self._is_fresh_enough(min_version) or self._max_staleness is None
                 )
                 await wait_unless_failed(
                     self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version"
@@ -87,7 +87,9 @@ class Policy:
                 if self._closed:
                     raise copy_of(self._closed)
                 if self.version < min_version:
-                    raise InvalidInput(f"the model stays at policy version {self.version}: {self._end}")
+                    raise InvalidInput(
+                        f"the model stays at policy version {self.version}: {self._why_frozen}"
+                    )
                 loaded = self._loaded
                 loaded.users += 1
                 try:
@@ -97,40 +99,43 @@ class Policy:
                     if not loaded.users:
                         self._changes.notify()
 
-    def _serves(self, min_version: int) -> bool:
+    def _is_fresh_enough(self, min_version: int) -> bool:
         fresh = self._max_staleness is None or self._step - self.version <= self._max_staleness
         return fresh and self.version >= min_version
 
     def step_closed(self, step: int) -> None:
+        """Note the run's latest step whose data is complete. Staleness is measured from that step."""
         self._step = step
 
     async def publish(self, version: int, folder: Path | None, commit: Callable[[], None]) -> None:
-        """Serve `folder` as `version` from now on. With no folder, the weights are the same as before.
+        """Serve the weights in `folder` as `version`. Without a folder, the weights stay as they are.
 
-        `commit` is called once the workers have them, before any sample does or the old folder goes.
+        `commit` is called once the workers hold the new weights, but before any sample uses them and before
+        the old version's folder is deleted.
         """
         new = await self._load(version, folder) if folder else None
         try:
             commit()
         except ArborError as error:
             if new and new.adapter:
-                self._background.start(self.pool.unload_adapter(new.adapter))
+                self._cleanups.start(self.pool.unload_adapter(new.adapter))
             elif new:
                 self.pool.fail(error)
             raise
         if new:
-            self._background.start(self._retire(self._loaded))
+            self._cleanups.start(self._retire(self._loaded))
             self._loaded = new
         self.version = version
         self._changes.notify()
 
-    async def _load(self, version: int, folder: Path) -> _Loaded:
+    async def _load(self, version: int, folder: Path) -> _LoadedWeights:
         if not self.pool.spec.exclusive:
-            return _Loaded(await self._load_adapter(folder), folder)
+            return _LoadedWeights(await self._load_adapter(folder), folder)
         await self.pool.update_weights(folder, str(version))
-        return _Loaded(folder=folder)
+        return _LoadedWeights(folder=folder)
 
-    async def _retire(self, loaded: _Loaded, keep_folder: bool = False) -> None:
+    async def _retire(self, loaded: _LoadedWeights, keep_folder: bool = False) -> None:
+        """Unload a version, and delete its folder, once the last request that uses it has finished."""
         await self._changes.until(lambda: not loaded.users)
         try:
             if loaded.adapter:
@@ -140,16 +145,16 @@ class Policy:
                 await discard(loaded.folder)
 
     def freeze(self, why: str) -> None:
-        """Stay at this version. Requests that wait for a later one are refused, and told why."""
-        self._max_staleness, self._end = None, why
+        """Keep the current version for good. Requests for a later version are refused with `why`."""
+        self._max_staleness, self._why_frozen = None, why
         self._changes.notify()
 
     def close(self, cause: ArborError) -> None:
-        """Refuse those who wait, and unload the adapter after its last sample. Its folder stays."""
+        """Fail waiting requests with `cause`, and unload the adapter after its last sample. Files stay."""
         self._closed = cause
         self.freeze(str(cause))
-        self._background.start(self._unload())
+        self._cleanups.start(self._unload())
 
     async def _unload(self) -> None:
         await asyncio.gather(self._opening, return_exceptions=True)
-        await self._retire(_Loaded() if self.broken else self._loaded, keep_folder=True)
+        await self._retire(_LoadedWeights() if self.broken else self._loaded, keep_folder=True)

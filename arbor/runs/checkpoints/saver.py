@@ -23,15 +23,15 @@ from arbor.store.records import Checkpoint
 
 log = logging.getLogger(__name__)
 
-# Saves of the state are at least this many times their own duration apart.
+# The recovery state is not saved again until this many times the last save's duration has passed.
 _WORK_PER_SAVE = 25
 
 
 class CheckpointSaver:
-    """`save` raises any failure.
+    """Writes one awake run's checkpoints, and the state that it recovers from.
 
-    The other methods raise only if the trainer has died, so that recovery retries them. They return or warn
-    of any other failure, and the run lives on.
+    `save` raises on any failure. The other methods raise only if the trainer has died, so that recovery
+    retries them. They return or warn of any other failure, and the run lives on.
     """
 
     def __init__(
@@ -47,27 +47,26 @@ class CheckpointSaver:
         self._journal, self._index, self._trainer, self._folders = journal, index, trainer, folders
         self._model, self._options, self._save_seconds = model, options, save_seconds
         self._next_state_at = time.monotonic() + save_seconds
-        # The last steps at which saving the state, and a periodic checkpoint, were attempted.
+        # The steps of the last tries to save the state and a periodic checkpoint, so that none is repeated.
         self._state_step = self._periodic_step = 0
 
     async def save(self, name: str, checkpoint: Checkpoint, optimizer: bool) -> None:
-        """Save the weights as they are now, whatever step `checkpoint` names."""
+        """Save the current weights under `name`. The current step replaces the step in `checkpoint`."""
         self._index.require_unused(name)
-        exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
-        await self._write(
-            self._index.folder(name), self._trainer.write_for_sampling if checkpoint.snapshot else exact
-        )
-        if not self._index.folder(name).exists():
+        write_exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
+        folder = self._index.folder(name)
+        await self._write(folder, self._trainer.write_for_sampling if checkpoint.snapshot else write_exact)
+        if not folder.exists():
             raise InvalidInput("it was deleted meanwhile")
         self._journal.add_checkpoint(name, replace(checkpoint, step=self._journal.record.policy_version))
         if not checkpoint.snapshot:
-            log.info("Run %s: saved %s", self._journal.record.id, self._index.folder(name))
+            log.info("Run %s: saved %s", self._journal.record.id, folder)
         await self._index.trim(self._options.save_total_limit)
 
     async def save_named(
         self, name: str, metadata: dict[str, Any], periodic: bool = False
     ) -> ArborError | None:
-        """Returns why it failed, if it did."""
+        """Save a checkpoint of the current step. Returns the error if that fails, and otherwise None."""
         record = self._journal.record
         checkpoint = Checkpoint(record.policy_version, time.time(), metadata, periodic)
         return await _error_of(self.save(name, checkpoint, optimizer=record.resumable), name)
@@ -75,24 +74,29 @@ class CheckpointSaver:
     def periodic_is_due(self) -> bool:
         record, every = self._journal.record, self._options.save_steps
         step = record.policy_version
-        new = step > self._periodic_step and _periodic_name(step) not in record.checkpoints
-        return every is not None and step % every == 0 and new
+        if record.ending and record.ending.saves_final_checkpoint and not record.has_backlog:
+            return False  # The checkpoint `final` is about to save the same weights.
+        is_new = step > self._periodic_step and _periodic_name(step) not in record.checkpoints
+        return every is not None and step % every == 0 and is_new
 
     async def save_periodic(self) -> None:
         step = self._journal.record.policy_version
-        self._report(await self.save_named(_periodic_name(step), {}, periodic=True), "a periodic checkpoint")
+        if error := await self.save_named(_periodic_name(step), {}, periodic=True):
+            self._warn_unsaved("a periodic checkpoint", error)
         self._periodic_step = step
 
     def state_is_due(self, last_step_at: float, parking: bool) -> bool:
-        """The state is saved only just after a step, when the trainer would be waiting for samples anyway."""
+        """Whether to save the recovery state: before parking, or just after a step, when trainers idle."""
         record = self._journal.record
         unsaved = record.policy_version > max(self._state_step, record.saved_step or 0)
         return unsaved and (parking or last_step_at >= self._next_state_at)
 
     async def save_state(self) -> None:
         started = time.monotonic()
-        self._report(await _error_of(self._replace_state(), "for recovery"), "the state for recovery")
-        self._state_step, now = self._journal.record.policy_version, time.monotonic()
+        if error := await _error_of(self._replace_state(), "for recovery"):
+            self._warn_unsaved("the state for recovery", error)
+        self._state_step = self._journal.record.policy_version
+        now = time.monotonic()
         self._next_state_at = now + max(self._save_seconds, _WORK_PER_SAVE * (now - started))
 
     async def _replace_state(self) -> None:
@@ -111,10 +115,9 @@ class CheckpointSaver:
             set_sampling(staging, self._journal.record.options_to_resume)
             write_manifest(staging, self._journal.record)
 
-    def _report(self, error: ArborError | None, what: str) -> None:
-        if error:
-            log.warning("Run %s: %s", self._journal.record.id, error)
-            self._journal.warn(f"{what} could not be saved ({error.code}); the server's log has the cause")
+    def _warn_unsaved(self, what: str, error: ArborError) -> None:
+        log.warning("Run %s: %s", self._journal.record.id, error)
+        self._journal.warn(f"{what} could not be saved ({error.code}); the server's log has the cause")
 
 
 def _periodic_name(step: int) -> str:
@@ -122,6 +125,7 @@ def _periodic_name(step: int) -> str:
 
 
 async def _error_of(saving: Awaitable[None], name: str) -> ArborError | None:
+    """Await a save and return its error, if any. A dead trainer still raises, so that recovery retries."""
     try:
         await saving
     except ProcessFailed:

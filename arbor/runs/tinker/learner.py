@@ -1,4 +1,4 @@
-"""Carrying out a Tinker run's stored calls in order. Each gets one result."""
+"""Carrying out a Tinker client's stored calls in order, and storing one result for each call."""
 
 import logging
 import math
@@ -10,16 +10,13 @@ from msgspec.structs import replace
 
 from arbor.algorithms.metrics import Metrics, finite
 from arbor.algorithms.updates import NOT_FINITE, TrainablePolicy, token_counts
-from arbor.config.run import GRPO_RATES, RunOptions
+from arbor.config.run import GRPO_RATES
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, RunEnded
 from arbor.protocol.messages import Adam
 from arbor.runs.checkpoints.starting_weights import OtherAdapter, find_starting_weights
-from arbor.runs.context import RunContext
 from arbor.runs.learner import Learner
-from arbor.runs.requests import Requests
 from arbor.runs.tinker.passes import run_pass
 from arbor.runs.tinker.record import TinkerJournal
-from arbor.sampling.models.model import Model
 from arbor.store.folders import discard
 from arbor.store.tinker_calls import (
     CallFailure,
@@ -41,27 +38,16 @@ log = logging.getLogger(__name__)
 
 class TinkerLearner(Learner):
     _journal: TinkerJournal
-
-    def __init__(
-        self,
-        journal: TinkerJournal,
-        requests: Requests,
-        model: Model,
-        options: RunOptions,
-        context: RunContext,
-    ) -> None:
-        super().__init__(journal, requests, model, options, context)
-        self._id, self._model, self._catalog = journal.record.id, model, context.catalog
-        # Summed over the passes whose gradient the trainer holds. They become the next step's metrics.
-        self._accumulated = Counter[str]()
-        # What those passes are, such as "a sum". Any other kind would be scaled wrongly with them.
-        self._reduction = ""
+    # Totals over the backward passes since the last optimizer step, which become the next step's metrics.
+    _accumulated: Counter[str]
+    # How the accumulated passes reduce their loss, such as "a sum". One step cannot mix two reductions.
+    _step_reduction = ""
 
     async def _advance(self) -> None:
         pending = await self._journal.call_after(self._journal.record.last_result)
         assert pending
         number, call = pending
-        # Profile from a backward pass on: forward-only calls may never lead to the step that ends it.
+        # A profile starts only at a backward pass, since forward-only calls may never be followed by a step.
         self._trainer.profiling &= isinstance(call, ForwardBackwardCall) and call.backward
         try:
             await self._recovery.retry(partial(self._carry_out, number, call))
@@ -75,11 +61,12 @@ class TinkerLearner(Learner):
                 await self._publisher.publish_step({}, False, commit)
             else:
                 await self._journal.add_result(number, failure)
-            # The call fails alone. But if what keeps failing is the replay, this ends the run.
+            # Only the failed call is lost, unless replaying the earlier calls fails too, which ends the run.
             await self._recovery.catch_up()
 
     async def _replay(self) -> None:
-        self._accumulated, number = Counter(), 0
+        self._accumulated = Counter()
+        number = 0
         while stored := await self._journal.call_after(number):
             number, call = stored
             if number > self._journal.record.last_result:
@@ -93,15 +80,14 @@ class TinkerLearner(Learner):
         journal = self._journal
         match call:
             case ForwardBackwardCall(backward=True) if (
-                self._accumulated and _reduction(call) != self._reduction
+                self._accumulated and _reduction(call) != self._step_reduction
             ):
-                mixed = f"this loss is {_reduction(call)}, and the step so far is {self._reduction}"
+                mixed = f"this loss is {_reduction(call)}, and the step so far is {self._step_reduction}"
                 remedy = "call optim_step first, or set skip_token_normalization for both"
                 await journal.add_result(number, CallFailure(f"{mixed}; {remedy}", callers_fault=True))
             case ForwardBackwardCall():
-                await journal.add_result(
-                    number, await self._forward_backward(call), added_gradient=call.backward
-                )
+                result = await self._forward_backward(call)
+                await journal.add_result(number, result, added_gradient=call.backward)
             case SaveCall():
                 await journal.add_result(number, await self._save(call))
             case OptimStepCall():
@@ -123,12 +109,13 @@ class TinkerLearner(Learner):
             self._accumulated.update({name: sums[name] for name in ("loss", "tokens")})
             self._accumulated.update(token_counts(sums))
             self._accumulated.update({"items": len(call.data), "train_seconds": time.monotonic() - started})
-            self._accumulated.update({"normaliser": result.units} if call.averaged else {})
-            self._reduction = _reduction(call)
+            if call.averaged:
+                self._accumulated["normaliser"] += result.units
+            self._step_reduction = _reduction(call)
         return result
 
     async def _optim_step(self, call: OptimStepCall) -> Metrics:
-        """The metrics have a `grad_norm` only if the weights changed."""
+        """Apply the accumulated gradient. The returned metrics have `grad_norm` only if weights changed."""
         metrics = {"learning_rate": call.learning_rate, **self._accumulated}
         if self._accumulated:
             scale = 1 / max(1, self._accumulated["normaliser"])
@@ -144,7 +131,7 @@ class TinkerLearner(Learner):
 
     async def _save(self, call: SaveCall) -> SaveResult | CallFailure:
         existing = self._journal.record.listed_checkpoints.get(call.name)
-        # A checkpoint with the call's own time was saved by this very call, just before a crash.
+        # A checkpoint with this call's own timestamp is no conflict: this call saved it just before a crash.
         if existing and existing.created_at != call.checkpoint.created_at and not call.overwrite:
             remedy = "overwrite=True" if call.optimizer else "delete it"
             taken = f"{TinkerPath.of(self._id, call.name)} already exists; use another name, or {remedy}"
@@ -157,7 +144,7 @@ class TinkerLearner(Learner):
         return SaveResult(call.name, checkpoint)
 
     async def _load(self, call: LoadCall) -> LoadResult:
-        """The checkpoint is copied as the saved state of the next step, so no replay has to load it again."""
+        """Load a checkpoint, and copy it as the run's recovery state so that no replay needs the original."""
         record = self._journal.record
         options = self._options.model_dump(include={"lora_config"}) | {"resume": call.optimizer}
         mismatch = InvalidInput(f"{call.source} is of another base model or adapter than this run")
@@ -166,17 +153,17 @@ class TinkerLearner(Learner):
                 call.source, {"request": options}, GRPO_RATES, record.owner, self._catalog, self._folders
             )
             _, saved = self._catalog.checkpoint(TinkerPath.parse(call.source), record.owner)
-        except ModelNotFound as error:  # Even if a base model has changed, only this call fails.
+        except ModelNotFound as error:
+            # Fail only this call. A changed base model of the checkpoint would otherwise park the run.
             raise InvalidInput(str(error)) from None
         except OtherAdapter:
             raise mismatch from None
-        same_base = (start.model.folder.path, start.model.revision) == (
-            self._model.folder.path,
-            self._model.revision,
-        )
+        theirs, ours = start.model, self._model
+        same_base = theirs.folder.path == ours.folder.path and theirs.revision == ours.revision
         if not same_base or not start.checkpoint:
             raise mismatch
-        await start.copy_for(self._id, self._folders, step := record.policy_version + 1)
+        step = record.policy_version + 1
+        await start.copy_for(self._id, self._folders, step)
         await self._trainer.reset(self._folders.state(self._id, step), like=self._folders.saved_state(record))
         self._accumulated = Counter()
         steps = saved.step if saved.optimizer_steps is None else saved.optimizer_steps

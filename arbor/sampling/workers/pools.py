@@ -1,8 +1,8 @@
-"""Starting a pool for the first user of a model, and stopping it after the last."""
+"""Starting a pool of workers when a model is first needed, and stopping it when nothing uses it any more."""
 
 import asyncio
 
-from arbor.processes.waiting import BackgroundTasks
+from arbor.processes.waiting import Cleanups
 from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
@@ -15,11 +15,11 @@ class Pools:
         self.limit = limit or (_POOLS_ON_A_CPU if launcher.layout.device == "cpu" else 1)
         self._launcher = launcher
         self._pools: list[Pool] = []
-        self._stopping = BackgroundTasks()
+        self._stopping = Cleanups()
 
     @property
     def crowded(self) -> bool:
-        """Whether a pool should make way before another starts."""
+        """Whether the limit on pools is reached, so that a pool must stop before another can start."""
         return sum(not pool.failure.done() for pool in self._pools) >= self.limit
 
     def suiting(self, need: PoolSpec) -> Pool | None:
@@ -28,7 +28,7 @@ class Pools:
 
     def acquire(self, need: PoolSpec) -> Pool:
         if not (pool := self.suiting(need)):
-            # The new pool waits for those that are stopping, whose memory it may need.
+            # The new pool waits for any pools that are still stopping, since it may need their memory.
             pool = Pool(need, self._launcher, may_start=self._stopping.finish)
             self._pools.append(pool)
         pool.users += 1
