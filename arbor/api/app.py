@@ -35,6 +35,7 @@ def http_server(services: Services, host: str) -> uvicorn.Server:
     settings = uvicorn.Config(
         create_app(services, host),
         http=ConnectionProtocol,
+        lifespan="off",
         log_config=None,
         access_log=False,
         timeout_keep_alive=600,

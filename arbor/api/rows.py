@@ -49,8 +49,7 @@ class _RowWriter(ChatWriter):
         return {"index": delta.index, "completion": self._completion(delta), "token_ids": tokens}
 
     def _completion(self, delta: ChoiceDelta) -> Any:
-        """The completion as TRL gives it to rewards: parsed only with tools or a tokenizer's response schema.
-        """
+        """The completion as TRL gives it to rewards: parsed only with tools or a response schema."""
         tokenizer = delta.chat.tokenizer
         is_parsed = self._has_tools or any(
             getattr(tokenizer, name, None) for name in ("response_template", "response_schema")

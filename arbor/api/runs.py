@@ -20,8 +20,7 @@ Number = Annotated[int, Query(ge=0, lt=2**63)]
 
 
 def quick_json(value: object) -> Response:
-    """A JSON response through msgspec. FastAPI's encoder would block the server for a second on a long one.
-    """
+    """A JSON response made by msgspec, since FastAPI's encoder blocks for a second on a long one."""
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 

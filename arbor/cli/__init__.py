@@ -193,7 +193,10 @@ def export(
     source: Annotated[str, typer.Argument(help="A run's id, or a checkpoint's folder or tinker:// path.")],
     destination: Annotated[Path, typer.Argument(help="A new folder.")],
     checkpoint: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which of the run's.", show_default="the newest")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Which of the run's checkpoints.", show_default="the best, or the newest"
+        ),
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base model.")] = False,
     dtype: Annotated[

@@ -50,8 +50,7 @@ class Foreground:
         return await asyncio.wrap_future(future)
 
     def _next_job(self) -> Callable[[], object]:
-        """The main thread's next job. The wait is short, since a signal to another thread would not end it.
-        """
+        """The main thread's next job. The wait is short, since not every signal would end it."""
         try:
             return self._jobs.get(timeout=_SIGNAL_SECONDS)
         except queue.Empty:

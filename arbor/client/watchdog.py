@@ -28,8 +28,7 @@ _GIVE_UP_SECONDS = 30
 
 
 class _Overdue(BaseException):
-    """Raised in a function at its timeout. As a BaseException, it passes the function's `except Exception`.
-    """
+    """Raised in a user's function at its timeout. No `except Exception` there can catch it."""
 
 
 class Watchdog:

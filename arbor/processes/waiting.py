@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, copy_of
+from arbor.protocol.gathering import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,7 @@ async def race(*work: Awaitable[Any]) -> None:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     for task in done:
         task.result()
 
@@ -48,16 +47,6 @@ async def race(*work: Awaitable[Any]) -> None:
 async def raise_on_failure(failure: Failure) -> NoReturn:
     """Wait until `failure` has an error, and raise that error."""
     raise copy_of(await asyncio.shield(failure))
-
-
-async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but when one fails the others are cancelled."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

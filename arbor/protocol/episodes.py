@@ -34,8 +34,7 @@ class EpisodeName(str):
 
     @property
     def shared(self) -> str:
-        """A reusable name that samples as this one does, for rollouts that are posted by their samples' ids.
-        """
+        """A reusable name that samples like this one, for rollouts that are posted by sample ids."""
         return re.sub(r"^training-\d+", "training-0", self.partition("~")[0]) + "~shared"
 
     @property

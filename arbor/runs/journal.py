@@ -57,8 +57,7 @@ class Journal:
         self._causes = deque[tuple[int, Context | None]]([(record.work_accepted, None)])
 
     def next_cause(self) -> Context | None:
-        """The trace of the request that brought the next untrained work. None for work from before a restart.
-        """
+        """The trace of the request that brought the next untrained work, unless a restart lost it."""
         while self._causes and self._causes[0][0] <= self.record.work_done:
             self._causes.popleft()
         return self._causes[0][1] if self._causes else None

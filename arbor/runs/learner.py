@@ -6,7 +6,7 @@ from functools import partial
 
 from arbor.config.run import RunOptions
 from arbor.errors import ArborError, ProcessFailed, as_arbor_error
-from arbor.processes.waiting import gather_or_cancel
+from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.tracing import span
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.saver import CheckpointSaver

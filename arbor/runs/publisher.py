@@ -33,8 +33,7 @@ class Publisher:
         self._step_began = time.monotonic()
 
     async def publish_current(self) -> None:
-        """Serve the run's current version. It is written anew, since a power cut can damage the old folder.
-        """
+        """Serve the run's current version, written anew since a power cut can damage its folder."""
         record = self._journal.record
         if not (record.started or self._policy.pool.spec.exclusive):
             await self._try_adapter()
@@ -47,8 +46,7 @@ class Publisher:
         log.info("Run %s is ready %s, to train in %s", record.id, where, self._trainer.planned_batches)
 
     async def _try_adapter(self) -> None:
-        """Have the workers load the untrained adapter once, so that they refuse it now and not after a step.
-        """
+        """Have the workers load the untrained adapter, so that any refusal comes before training."""
         folder = self._folders.scratch()
         folder.mkdir()
         try:

@@ -226,8 +226,7 @@ class Registry:
 
     @asynccontextmanager
     async def _undisturbed(self, record: RunRecord) -> AsyncIterator[RunRecord]:
-        """Gives the run's record at a moment when deleting is safe: no run is ending, reopening or using it.
-        """
+        """Gives the run's record when deleting is safe: no run is ending, reopening or copying it."""
         async with self._name_lock(record.owner, record.name):
             if (ending := self._runs.get(record.id)) and not ending.record.live:
                 await asyncio.shield(ending.released)

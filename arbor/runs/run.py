@@ -19,7 +19,8 @@ from arbor.errors import (
     as_arbor_error,
     copy_of,
 )
-from arbor.processes.waiting import Activity, gather_or_cancel, race, raise_on_failure
+from arbor.processes.waiting import Activity, race, raise_on_failure
+from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.run_state import PublicState
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.context import RunContext

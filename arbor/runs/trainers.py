@@ -13,8 +13,9 @@ from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFail
 from arbor.processes.devices import Layout
 from arbor.processes.sites import python
 from arbor.processes.supervisor import Assignment, Supervisor
-from arbor.processes.waiting import Changes, Failure, gather_or_cancel, raise_on_failure, wait_unless_failed
+from arbor.processes.waiting import Changes, Failure, raise_on_failure, wait_unless_failed
 from arbor.protocol.encoding import pack
+from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.messages import READY, Command, Continue, Operation, Result, Status, TrainingSequence
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, ServerEnd
 from arbor.protocol.tracing import add_past_span, span

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 
 from arbor.config.run import RunOptions
 from arbor.errors import Overloaded, TooLarge
-from arbor.processes.waiting import gather_or_cancel, uninterrupted
+from arbor.processes.waiting import uninterrupted
+from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.tracing import annotate, span
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices
 from arbor.sampling.exploration import exploring
@@ -43,8 +44,7 @@ class ServedModel:
 
 class Sampler:
     def __init__(self, find: Callable[[str, str | None], Awaitable[ServedModel]], max_waiting: int) -> None:
-        """`find` looks a request's model up for its user. Each user may have `max_waiting` choices waiting.
-        """
+        """`find` looks up a model for a user. Each user may have `max_waiting` choices waiting."""
         self._find = find
         self._waiting, self._max_waiting = Counter[str | None](), max_waiting
         self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)

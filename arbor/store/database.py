@@ -103,8 +103,7 @@ class Database:
         self._hold_reserve()
 
     def save_run(self, run: RunRecord, frees_space: bool = False) -> None:
-        """Store a run's record. With `frees_space`, files will be deleted, so the disk's reserve may be used.
-        """
+        """Store a run's record. A change that `frees_space` on the disk may use up the reserve."""
 
         def save() -> None:
             with self.saving(run):

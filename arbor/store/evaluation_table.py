@@ -59,9 +59,7 @@ class EvaluationTable:
         )
 
     def _prune(self, run_id: str, newest: int) -> None:
-        """Drop the oldest answers beyond the limit. The first evaluation's stay, to show where training
-        began.
-        """
+        """Drop the oldest answers beyond the limit, but keep the first, which show the starting point."""
         query = "SELECT policy_version, size FROM evaluations WHERE run_id = ? AND answers ORDER BY 1"
         sizes = dict(self._sql.execute(query, (run_id,)).fetchall())
         total = sum(sizes.values())

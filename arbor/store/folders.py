@@ -69,9 +69,7 @@ class Folders:
         self._staging.mkdir(mode=0o700, exist_ok=True)
 
     def settle_deletions(self, runs: list[RunRecord]) -> None:
-        """After a crash in mid-deletion, restore hidden folders that still have a record, and delete the
-        rest.
-        """
+        """After a crash in mid-deletion, restore hidden folders that have a record and delete the rest."""
         stored = {self.run(run.id) for run in runs}
         stored |= {self.checkpoint(run.id, name) for run in runs for name in run.checkpoints}
         for pattern in (".*.deleted", "*/checkpoints/.*.deleted"):
@@ -89,9 +87,7 @@ class Folders:
         return self._runs / run_id / "teacher"
 
     def run_holding(self, path: Path) -> str | None:
-        """The id of the run whose folder holds this resolved path. A path in staging gives "", and others
-        None.
-        """
+        """The id of the run whose folder holds this resolved path: "" for staging, None outside."""
         if path.is_relative_to(runs := self._runs.resolve()):
             return "".join(path.relative_to(runs).parts[:1])
         return "" if path.is_relative_to(self._staging.resolve()) else None
@@ -167,8 +163,7 @@ class Folders:
         return size_on_disk(self.checkpoint(run_id, name))
 
     def scratch(self) -> Path:
-        """A new, unused path in the storage. Whatever is left there is deleted when the server next starts.
-        """
+        """An unused path in the storage. What is left there is deleted when the server next starts."""
         return self._staging / uuid.uuid4().hex
 
     async def remove(self, folders: Iterable[Path]) -> None:

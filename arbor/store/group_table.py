@@ -46,8 +46,7 @@ class GroupTable:
         )
 
     def _end_offset(self, run_id: str) -> int:
-        """The size of all the run's groups so far. Rows store this total, so a range's size is a difference.
-        """
+        """The size of the run's groups so far. Rows store this, so a range's size is a difference."""
         row = self._sql.execute(
             "SELECT byte_offset + size FROM groups WHERE run_id = ? ORDER BY number DESC LIMIT 1", (run_id,)
         ).fetchone()

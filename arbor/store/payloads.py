@@ -48,8 +48,7 @@ class Payloads:
 
     @asynccontextmanager
     async def writing(self, run_id: str, value: object) -> AsyncIterator[Payload]:
-        """Write a payload's file for a block that commits its row. If the block raises, the file is deleted.
-        """
+        """Write a payload for a block that commits its row. If the block raises, the file is deleted."""
         payload = await asyncio.to_thread(self.write, run_id, value)
         try:
             yield payload

@@ -203,8 +203,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
         return RunOptions.parse(self.options).model_dump(include=set(names))
 
     def holds_name(self, name: str | None) -> bool:
-        """Whether the run has this name and keeps it. A run that ended before its first step frees its name.
-        """
+        """Whether the run has this name. A run that ended before its first step has freed its name."""
         return self.name == name and (self.live or self.step > 0)
 
     @property
@@ -236,8 +235,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def reads_hints_with_its_checkpoint(self) -> bool:
-        """Whether hints are read by the checkpoint that the run resumed, rather than by its reference model.
-        """
+        """Whether hints are read by the checkpoint that the run resumed, not by its reference model."""
         return False
 
     @property

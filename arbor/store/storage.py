@@ -33,9 +33,7 @@ class Storage:
     def __init__(
         self, root: Path, limits: Limits, decode_record: DecodeRecord, database: Path | None = None
     ) -> None:
-        """Lock and open a storage. With `database`, the database is at that path, and the storage links to
-        it.
-        """
+        """Lock and open a storage. With `database`, the storage has only a link to its database."""
         try:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)

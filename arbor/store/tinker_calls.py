@@ -16,9 +16,7 @@ NO_TARGET = -100
 
 
 class Datum(Struct, frozen=True):
-    """One training sequence. Each token predicts one target, or `columns` of them, with a value in each
-    array.
-    """
+    """One training sequence. Each token predicts one target, or `columns` of them."""
 
     tokens: Ints
     targets: Ints

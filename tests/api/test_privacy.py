@@ -170,7 +170,7 @@ def test_no_file_process_or_port_gives_another_account_anything(public_folder, l
             ):
                 answer = answer_to_nobody(port, request_of("GET", path))
                 assert key not in answer
-                assert llama not in answer, path
+                assert run.job_id not in answer, path
 
 
 def test_a_storage_that_others_could_read_is_made_private(tmp_path):
@@ -258,7 +258,7 @@ def test_an_agent_that_runs_as_another_account_samples_with_its_episodes_key(ser
 
 
 def test_agents_never_see_the_users_key_and_end_with_a_command_that_is_killed(server_type, tmp_path, llama):
-    (tmp_path / "tasks.jsonl").write_text("{}\n")
+    (tmp_path / "tasks.jsonl").write_text("1\n2\n")
     agent = "env > env-$$; setsid sleep 600 & echo $! $$ > $$.part; mv $$.part pids-$$; sleep 600"
     with server_type(tmp_path, {"api_keys": {"alice": USERS_KEY}}, USERS_KEY) as server:
         flags = ["--model", llama, "--data", "tasks.jsonl", "--agent", agent, "--url", server.url]

@@ -57,8 +57,7 @@ class FeedbackReader:
         return total, {name: value for name, value in posted.items() if value is not None}
 
     def _hint(self, text: str, samples: list[SampledTurn]) -> Hint | None:
-        """The rollout's turns with the hint in their prompts, or None if one outgrows the teacher's context.
-        """
+        """The rollout's turns with the hint in their prompts, or None if too long for the teacher."""
         turns = hinted_turns(self.model.chat, samples, text)
         longest = max(len(turn.tokens) for turn in turns)
         return Hint(text, turns) if longest <= (self.teacher or self.model).context_length else None

@@ -134,8 +134,7 @@ class GroupResolver:
         return stored
 
     def _by_text(self, prompt: bytes, reply: Reply) -> list[StoredSample]:
-        """Find the sample of a posted text. Equal texts may differ in tokens, so each takes another sample.
-        """
+        """Find a posted text's sample. Equal texts may differ in tokens, so each takes another."""
         key = prompt + reply_key(reply.content, reply.tool_calls)
         reasoning, decode = reply.reasoning.strip(), self._model.chat.vocabulary.text
         equal = self._table.by_content(key)

@@ -150,8 +150,7 @@ class GrpoRun(LiveRun):
     async def add_evaluation(
         self, version: int, metrics: Metrics, series: str | None, posted: dict[str, PostedRollout]
     ) -> Evaluation:
-        """Store an evaluation with its answers to some tasks. An answer whose samples are gone is left out.
-        """
+        """Store an evaluation with its answers. An answer whose samples are gone is left out."""
         model = await self.model()
         async with self._accepting:
             earlier = [each for each in self._evaluations.of_run(self.id) if each.policy_version == version]

@@ -72,8 +72,7 @@ class Catalog:
         return await self._models.with_template(model, template)
 
     async def template_for(self, model: Model, option: str) -> str:
-        """The Jinja text for the run option `chat_template`. Refuses a template that does not suit the model.
-        """
+        """The Jinja text for the option `chat_template`. Refuses one that does not suit the model."""
         # A server that limits its models takes templates only by name, since a template is code.
         text = await asyncio.to_thread(template_text, option, only_by_name=self._allowed is not None)
         await asyncio.to_thread(require_usable_template, (await self.with_template(model, text)).chat)
@@ -85,8 +84,7 @@ class Catalog:
         return await self._models.chat_in(copy, run.revision, run.chat_template) if copy.is_dir() else None
 
     def serves(self, run: RunRecord) -> bool:
-        """Whether the run's id can be sampled as a model. A user may have removed the folder of its weights.
-        """
+        """Whether the run's id can be sampled as a model. A user may have removed its weights."""
         return run.is_model and (run.live or self._folders.has_last_version(run))
 
     async def last_weights(self, run: RunRecord) -> Weights:

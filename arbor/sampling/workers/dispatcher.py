@@ -10,7 +10,7 @@ from functools import partial
 import msgspec
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
-from arbor.processes.waiting import gather_or_cancel
+from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.tracing import add_past_span, annotate, span
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.fair_queue import Caller, FairQueue

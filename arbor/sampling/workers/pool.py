@@ -16,12 +16,12 @@ from arbor.processes.waiting import (
     Changes,
     Failure,
     Gate,
-    gather_or_cancel,
     race,
     raise_on_failure,
     uninterrupted,
     wait_unless_failed,
 )
+from arbor.protocol.gathering import gather_or_cancel
 from arbor.sampling.workers.dispatcher import Dispatcher
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
