@@ -3,6 +3,7 @@
 Each change to a file leaves format 7 readable or can be repeated, so a crash only means migrating again.
 """
 
+import hashlib
 import json
 import shutil
 import sqlite3
@@ -17,6 +18,7 @@ from msgspec import Raw, msgpack
 from arbor.protocol.encoding import encode
 from arbor.protocol.filenames import MANIFEST_FILE
 from arbor.store.folders import Folders, relocated
+from arbor.store.shared_memory import SHARED_MEMORY
 
 _TABLES = """
 ALTER TABLE instructions RENAME TO tinker_calls;
@@ -74,6 +76,15 @@ def migrate(sql: sqlite3.Connection, folders: Folders) -> None:
             _drop_base_name_column(folders.samples(run_id))
             _add_options_to_manifests(record, folders)
             _copy_tokenizer(record, folders)
+    _free_shared_memory(folders)
+
+
+def _free_shared_memory(folders: Folders) -> None:
+    """Delete the weights that a killed server left in memory under the old names, if all are on disk."""
+    if not any(file.is_symlink() for version in folders.all_versions() for file in version.glob("*")):
+        digest = hashlib.blake2b(bytes(folders.root.resolve()), digest_size=8).hexdigest()
+        for memory in SHARED_MEMORY.glob(f"arbor-{digest}-*"):
+            shutil.rmtree(memory, ignore_errors=True)
 
 
 def _renamed(old: Fields) -> Fields:
