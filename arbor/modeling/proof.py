@@ -1,7 +1,6 @@
 """The proof at load: a model takes trees only if a small one gives what its own forward pass gives."""
 
 import logging
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,12 +10,10 @@ from arbor.errors import InvalidInput
 from arbor.modeling.attention import TreeAttention
 from arbor.modeling.blocks import Branch
 from arbor.modeling.mixers import TREE_ATTENTION, wrap_kernels
+from arbor.modeling.network import Network
 from arbor.modeling.recurrence import Handover, TreeRecurrence
 from arbor.modeling.tensors import send
 from arbor.modeling.tree_pass import TreePass
-
-if TYPE_CHECKING:
-    from arbor.modeling.model import LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +28,32 @@ _KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "con
 
 
 @torch.no_grad()
-def switch_to_trees(model: "LanguageModel") -> bool:
-    """Returns whether it did. Refuses a model whose logits Arbor would get wrong either way."""
+def switch_to_trees(model: Network) -> tuple[bool, bool]:
+    """Switch to tree attention if it works. Returns whether it does, and whether the model is recurrent."""
     module = model.module
     has_known_kernels = wrap_kernels(type(module).__module__)
     expected = module(input_ids=send([_PROBE], model.device), use_cache=False).logits[0]
+    _require_usable(model, expected)
+    if (
+        not (has_known_kernels or module.is_backend_compatible())
+        or not set(model.layer_types) <= _KNOWN_LAYERS
+        # LongRoPE picks its frequencies by the row's longest sequence, so branches would affect each other.
+        or "longrope" in str(getattr(model.config, "rope_parameters", None))
+    ):
+        return False, False
+
+    native = module.config._attn_implementation
+    module.set_attn_implementation(TREE_ATTENTION)
+    try:
+        return True, _try_a_tree(model, expected)
+    except Exception as error:
+        log.warning("Prefixes will not be shared for this model: %s", str(error) or repr(error))
+        module.set_attn_implementation(native)
+        return False, False
+
+
+def _require_usable(model: Network, expected: Tensor) -> None:
+    """Refuse a model whose logits Arbor would get wrong even without trees."""
     if model.dtype == torch.float16 and not expected.isfinite().all():
         raise InvalidInput("this model overflows in float16; set dtype: float32, or for one run bf16: false")
     if not _agree(model, model.row_states(_PROBE), expected):
@@ -45,31 +63,14 @@ def switch_to_trees(model: "LanguageModel") -> bool:
     # If another ending changes the first tokens' logits, the model would be trained with the answer in view.
     if not _agree(model, model.row_states(_PROBE[:2] + _TREE_TOKENS[:6])[:2], expected[:2]):
         raise InvalidInput("this is no causal language model: its tokens attend to later ones")
-    if (
-        not (has_known_kernels or module.is_backend_compatible())
-        or not set(model.layer_types) <= _KNOWN_LAYERS
-        # These rotary frequencies follow the longest sequence of the row.
-        or "longrope" in str(getattr(model.config, "rope_parameters", None))
-    ):
-        return False
-
-    native = module.config._attn_implementation
-    module.set_attn_implementation(TREE_ATTENTION)
-    try:
-        fault = _fault_of_trees(model, expected)
-    except Exception as error:
-        fault = str(error) or repr(error)
-    if fault:
-        log.warning("Prefixes will not be shared for this model: %s", fault)
-        module.set_attn_implementation(native)
-    return not fault
 
 
 @torch.enable_grad()
-def _fault_of_trees(model: "LanguageModel", expected: Tensor) -> str | None:
+def _try_a_tree(model: Network, expected: Tensor) -> bool:
+    """Raise if the model computes a small tree wrongly. Returns whether it has recurrent states."""
     embedded: list[Tensor] = []
     handed_on: dict[int, Tensor] = {}
-    # A state that is wanted before the last token makes that token a step of its own, as in decoding.
+    # Asking for the state before the last token makes that token a single step, which tests decoding too.
     handover = Handover((), handed_on.__getitem__, _PATH[-2:], handed_on.__setitem__)
     tree = TreePass(TreeAttention(_BRANCHES), recurrence=TreeRecurrence(_BRANCHES, handover))
     with model.module.get_input_embeddings().register_forward_hook(
@@ -77,15 +78,15 @@ def _fault_of_trees(model: "LanguageModel", expected: Tensor) -> str | None:
     ):
         states = model.tree_states(_TREE_TOKENS, tree)[_PATH]
     if not _agree(model, states.detach(), expected):
-        return "a tree changes its logits"
-    model.recurrent = bool(handed_on)
-    # Rounding can hide a small leak between branches. A gradient that should be zero cannot.
+        raise ArithmeticError("a tree changes its logits")
+    # Rounding can hide a small leak between branches in the logits, but not in a gradient that should be 0.
     (influence,) = torch.autograd.grad(states.float().sum(), embedded[0])
-    if not set(influence[0].nan_to_num().any(-1).nonzero()[:, 0].tolist()) <= set(_PATH):
-        return "it mixes tokens in a way of its own"
-    return None
+    influential = influence[0].nan_to_num().any(-1).nonzero()[:, 0].tolist()
+    if not set(influential) <= set(_PATH):
+        raise ArithmeticError("it mixes tokens in a way of its own")
+    return bool(handed_on)
 
 
-def _agree(model: "LanguageModel", states: Tensor, expected: Tensor) -> bool:
+def _agree(model: Network, states: Tensor, expected: Tensor) -> bool:
     bound = 1e-3 if model.dtype == torch.float32 else 1e-1
     return bool((model.logits(states) - expected).norm() <= bound * expected.float().norm())

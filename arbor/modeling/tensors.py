@@ -1,5 +1,7 @@
-"""Getting numbers onto a device, and what its kind asks of a program."""
+"""Small helpers for tensors, and what differs between kinds of device."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,4 +31,8 @@ def empty_cache(device: torch.device) -> None:
 def padded(size: int, device: torch.device) -> int:
     """MPS compiles an operation anew for each shape, so there sizes are 1, 2, 3, 4, 6, 8, 12 and so on."""
     step = 2 ** max(0, size.bit_length() - 2) if device.type in FEW_SHAPES else 1
-    return -(-size // step) * step
+    return math.ceil(size / step) * step
+
+
+def same_shapes(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(first[name].shape == second[name].shape for name in first)

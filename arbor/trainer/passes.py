@@ -207,9 +207,9 @@ class Pass:
     def _row(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
         """The states that predict the turn's completion. Adds to `routings`, if those are wanted."""
         routes = self._routes and turn is not _FILLER_TURN
-        with model.reporting_routers() if routes else nullcontext(list[Tensor]()) as logits:
-            states = model.row_states(input_tokens(turn, with_last=routes))
-        if routes:
+        logits: list[Tensor] | None = [] if routes else None
+        states = model.row_states(input_tokens(turn, with_last=routes), router_logits=logits)
+        if logits is not None:
             routings.append(routing_of(logits, torch.ones(len(states), device=model.device), model.config))
         return states[turn.prompt_length - 1 : len(turn.tokens) - 1]
 

@@ -39,17 +39,10 @@ class Piece:
     repeats: Indices | None = None
 
     def forward(self, model: LanguageModel) -> Outputs:
-        if self.repeats is None or not len(self.slots):
-            return self._forward(model)
-        with model.reporting_routers() as logits:
-            outputs = self._forward(model)
-        return outputs | {ROUTING: routing_of(logits, send(self.repeats, model.device), model.config)}
-
-    def _forward(self, model: LanguageModel) -> Outputs:
         if not len(self.slots):
-            branch = Branch(np.arange(len(FILLER)), len(FILLER))
-            return {HIDDEN: model.tree_states(FILLER, TreePass(model.attention([branch])))}
-        # Checkpointing holds `store` and calls it again, so this must go, or the graph would hold itself.
+            return {HIDDEN: model.sequence_states(FILLER)}
+        # Collects what later pieces will read. It is set to None after the pass, because checkpointing keeps
+        # `store` alive, and the autograd graph would then hold its own outputs in a cycle.
         handed_on: Outputs | None = None if self.forks is None else {}
 
         def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,9 +63,13 @@ class Piece:
             hand_on_states,
         )
         tree = TreePass(model.attention(branches), store, TreeRecurrence(branches, handover))
-        hidden = model.tree_states(self.tree.tokens[self.slots], tree)
+        router_logits: list[Tensor] = []
+        tokens = self.tree.tokens[self.slots]
+        hidden = model.tree_states(tokens, tree, None if self.repeats is None else router_logits)
         outputs: Outputs = {HIDDEN: hidden, **(handed_on or {})}
         handed_on = None
+        if self.repeats is not None:
+            outputs[ROUTING] = routing_of(router_logits, send(self.repeats, model.device), model.config)
         return outputs
 
     def hidden_states(self, own: Tensor, slots: Indices) -> tuple[Tensor, Indices]:

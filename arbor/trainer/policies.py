@@ -20,6 +20,7 @@ from arbor.modeling.adapters import Adapter, matrix_shapes, paired, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.small_operations import compile_small_operations
+from arbor.modeling.tensors import same_shapes
 from arbor.protocol.adapter_files import (
     bare_name,
     layer_of,
@@ -222,9 +223,7 @@ class LoraPolicy(TrainedPolicy):
     @torch.no_grad()
     def read_weights(self, folder: Path) -> None:
         weights = load_file(folder / ADAPTER_WEIGHTS)
-        if {name: w.shape for name, w in weights.items()} != {
-            name: p.shape for name, p in self.parameters.items()
-        }:
+        if not same_shapes(weights, self.parameters):
             raise InvalidInput(f"{folder} holds an adapter of another rank or on other layers")
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from arbor.modeling.blocks import Indices
 from arbor.modeling.compiling import for_any_length
 from arbor.modeling.grammars import Grammars, Mask, packed, restricted
-from arbor.modeling.model import LanguageModel, LogitTransform
+from arbor.modeling.model import LanguageModel
+from arbor.modeling.network import LogitTransform
 from arbor.modeling.tensors import send
 from arbor.protocol.messages import Turn
 

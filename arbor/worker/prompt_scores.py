@@ -3,13 +3,9 @@
 import itertools
 from typing import Any
 
-import numpy as np
-
 from arbor.modeling.adapters import Adapter
-from arbor.modeling.blocks import Branch
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
-from arbor.modeling.tree_pass import TreePass
 from arbor.worker.sequence import GenerateRequest
 
 _ROWS_PER_CHUNK = 128
@@ -19,11 +15,7 @@ def score_prompt(model: LanguageModel, adapter: Adapter, request: GenerateReques
     """As in SGLang, they are never scaled by the temperature, and the first token has none."""
     tokens, start = request.input_ids, request.logprob_start_len
     model.adapter = adapter
-    if model.takes_trees:
-        attention = model.attention([Branch(np.arange(len(tokens)), len(tokens))])
-        states = model.tree_states(tokens, TreePass(attention))
-    else:
-        states = model.row_states(tokens)
+    states = model.sequence_states(tokens)
 
     chosen: list[float | None] = [None]
     tops: list[list[tuple[float, int, None]] | None] = [None]
