@@ -51,6 +51,11 @@ def for_any_length(function: Callable[..., T], paths: FastPaths) -> Callable[...
     return call
 
 
+def run_compiled(paths: FastPaths, name: str, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call a function in its compiled form if the fast path `name` is proven, and otherwise as it is."""
+    return paths.run(name, function, for_any_length(function, paths), *args, **kwargs)
+
+
 def _mark_token_axes(tensor: Tensor) -> None:
     """Heads and features stay constants, which makes for faster kernels."""
     for axis, size in enumerate(tensor.shape):

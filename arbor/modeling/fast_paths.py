@@ -37,7 +37,12 @@ class FastPaths:
         finally:
             self.is_proving = False
 
-    def run(self, name: str, plain: Callable[..., T], fast: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def run(
+        self, name: str, plain: Callable[..., T], fast: Callable[..., T] | None, *args: Any, **kwargs: Any
+    ) -> T:
+        """Call `fast` if it is proven, and otherwise `plain`. None is a kernel that is not installed."""
+        if fast is None:
+            return plain(*args, **kwargs)
         if self.is_proving:
             self.prove(name, partial(_compare, plain, fast, args, kwargs))
         return (fast if name in self.proven else plain)(*args, **kwargs)

@@ -131,7 +131,7 @@ def _delta_rule(
         else:
             fused = chunked.fused and partial(fused_chunks, chunked.fused, generation)
         plain = partial(generation.side_by_side, plain_chunks)
-        return _fused_if_proven(tree, "fla's fused delta rule", plain, fused, *inputs)
+        return tree.fast_paths.run("fla's fused delta rule", plain, fused, *inputs)
 
     return tree.scan(scan, *vectors, g, beta), None
 
@@ -174,13 +174,10 @@ def _state_space(
         carrying = {"initial_states": states, "return_final_states": True, "chunk_size": chunk}
         return kernel(values, steps, decay, *rest, **(options | carrying))
 
-    plain, fused = partial(call, kernels.plain), kernels.fused and partial(call, kernels.fused)
-    kernel = partial(_fused_if_proven, tree, "mamba-ssm's fused scan", plain, fused)
+    plain = partial(call, kernels.plain)
+    fused = partial(call, kernels.fused) if kernels.fused else None
+    kernel = partial(tree.fast_paths.run, "mamba-ssm's fused scan", plain, fused)
     return tree.scan(lambda generation, *x: generation.side_by_side(kernel, *x), values, steps, keys, queries)
-
-
-def _fused_if_proven(tree: TreePass, name: str, plain: Kernel, fused: Kernel | None, *inputs: Any) -> Any:
-    return tree.fast_paths.run(name, plain, fused, *inputs) if fused else plain(*inputs)
 
 
 def _chunk_size(stretches: Tensor, usual: int) -> int:

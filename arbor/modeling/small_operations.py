@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.compiling import for_any_length
+from arbor.modeling.compiling import run_compiled
 from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.mixers import as_written
 from arbor.modeling.tree_pass import under_way
@@ -21,20 +21,17 @@ _NORMS, _GATES, _ROTARY = "compiled norms", "compiled gates", "the compiled rota
 
 
 def compile_small_operations(module: nn.Module, paths: FastPaths) -> None:
-    """They stay as they are until they are proven."""
-
-    def either(name: str, function: Callable[..., Any], owner: object) -> Callable[..., Any]:
-        return partial(paths.run, name, function, for_any_length(function, paths), owner)
-
+    """Give norms, gates and the rotary embedding compiled forms, each of which is used once proven."""
     for part in module.modules():
         kind: Any = type(part)
         # torch's own norms are one kernel already.
         if "Norm" in kind.__name__ and kind.__module__.startswith("transformers"):
-            vars(part)["forward"] = either(_NORMS, kind.forward, part)
+            vars(part)["forward"] = partial(run_compiled, paths, _NORMS, kind.forward, part)
         elif _is_gated_mlp(part):
-            vars(part)["forward"] = partial(_gated_mlp, part, either(_GATES, _gate, part.act_fn))
-        elif hasattr(kind, "_apply_gate"):  # A stack of experts.
-            vars(part)["_apply_gate"] = either(_GATES, kind._apply_gate, part)
+            gate = partial(run_compiled, paths, _GATES, _gate, part.act_fn)
+            vars(part)["forward"] = partial(_gated_mlp, part, gate)
+        elif hasattr(kind, "_apply_gate"):  # Only transformers' stacks of experts have this method.
+            vars(part)["_apply_gate"] = partial(run_compiled, paths, _GATES, kind._apply_gate, part)
     _wrap_rotary_embedding(type(module).__module__)
 
 
@@ -72,4 +69,4 @@ def _wrap_rotary_embedding(module_name: str) -> None:
 def _rotate(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not (tree := under_way.get()):
         return plain(*args, **kwargs)
-    return tree.fast_paths.run(_ROTARY, plain, for_any_length(plain, tree.fast_paths), *args, **kwargs)
+    return run_compiled(tree.fast_paths, _ROTARY, plain, *args, **kwargs)

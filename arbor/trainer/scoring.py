@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from arbor.modeling.blocks import Indices
-from arbor.modeling.compiling import for_any_length
+from arbor.modeling.compiling import run_compiled
 from arbor.modeling.grammars import Grammars, Mask, packed, restricted
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.network import LogitTransform
@@ -30,11 +30,11 @@ class LogitChunk:
     targets: Indices
 
     def score(self, model: LanguageModel, states: Tensor) -> tuple[Tensor, Tensor]:
-        paths, device = model.fast_paths, model.device
-        return paths.run(
+        device = model.device
+        return run_compiled(
+            model.fast_paths,
             "compiled logprobs",
             _logprobs_and_entropies,
-            for_any_length(_logprobs_and_entropies, paths),
             model.head_outputs(states),
             model.logit_transform,
             send(self.temperatures, device, torch.float32),

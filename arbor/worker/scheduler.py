@@ -23,7 +23,7 @@ from arbor.worker.adapter_buffers import is_finite
 from arbor.worker.prepacking import packed_products, use_products
 from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.proof import prove_fast_paths
-from arbor.worker.runners import RowRunner, Runner
+from arbor.worker.row_runner import RowRunner
 from arbor.worker.sampling import BatchSampler
 from arbor.worker.sequence import MAX_BATCH, SPARE_LANE, GenerateRequest, Sequence
 from arbor.worker.stopping import Stopping
@@ -64,7 +64,7 @@ class Scheduler:
         use_products(model, packed_products(model, model.module.state_dict()))
         if model.has_fast_paths:
             prove_fast_paths(model)
-        self._runner: Runner = (
+        self._runner = (
             TreeRunner(model, capacity, tokens_per_pass) if model.takes_trees else RowRunner(model, capacity)
         )
         # In the order of their places. The first of them have lanes.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
 
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.grammars import Matcher
@@ -96,3 +97,7 @@ class Sequence:
     def tokens_to_reserve(self) -> int:
         """Without `max_tokens` a request asks for the whole context, and would keep all others out."""
         return min(self.params.max_new_tokens - len(self.logprobs), _TOKENS_RESERVED_AHEAD)
+
+
+# The sequences whose next token can be drawn after a forward pass, and a row of logits for each.
+Ready = tuple[list[Sequence], Tensor]

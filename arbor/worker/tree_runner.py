@@ -17,8 +17,7 @@ from arbor.worker.prefill import Prefill
 from arbor.worker.prefix_cache import Node, PrefixCache
 from arbor.worker.recurrent_states import RecurrentStates
 from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, Row
-from arbor.worker.runners import Ready
-from arbor.worker.sequence import MAX_BATCH, Sequence
+from arbor.worker.sequence import MAX_BATCH, Ready, Sequence
 
 # Longer prompts are read over several passes, which bounds activations and lets decoding go on.
 TOKENS_PER_PASS = 2048

@@ -1,26 +1,12 @@
-"""What advances a batch of sequences, and how that is done for a model that takes no trees."""
+"""Advancing a batch of sequences one by one, for a model that cannot compute a tree of tokens."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.model import LanguageModel
-from arbor.worker.sequence import Sequence
-
-# The sequences that are ready for their next token, and their logits.
-Ready = tuple[list[Sequence], Tensor]
-
-
-class Runner(Protocol):
-    def advance(self, batch: list[Sequence]) -> Ready | None:
-        """Work on sequences that have lanes, given in the order of their places."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-    def forget(self, adapter: Adapter) -> None:
-        """Drop what was computed with this adapter."""
+from arbor.worker.sequence import Ready, Sequence
 
 
 class RowRunner:
