@@ -18,9 +18,8 @@ async def add_teacher_logprobs(
     policy: TrainablePolicy, sequences: list[tuple[Rollout, TrainingSequence]], options: RunOptions
 ) -> None:
     """In a run without a teacher, the weights that the run began from are the ones to read a hint."""
-    if not (
-        taught := [(rollout, sequence) for rollout, sequence in sequences if is_taught(rollout, options)]
-    ):
+    taught = [(rollout, sequence) for rollout, sequence in sequences if is_taught(rollout, options)]
+    if not taught:
         return
     batch = [TrainingSequence(rollout.hint.turns if rollout.hint else each.turns) for rollout, each in taught]
     scored = await policy.logprobs(batch, "teacher")

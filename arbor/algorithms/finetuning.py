@@ -43,7 +43,8 @@ class Objective(ABC):
 
 class Sft(Objective):
     loss = Loss("cross_entropy")
-    rates, needs_reference = LearningRates(full_weights=1e-5, adapter=2e-4), False
+    rates = LearningRates(full_weights=1e-5, adapter=2e-4)
+    needs_reference = False
 
     def sequence(self, example: Example) -> TrainingSequence:
         return TrainingSequence(example.turns, advantages=floats(1))
@@ -53,7 +54,8 @@ class Sft(Objective):
 
 
 class Dpo(Objective):
-    rates, needs_reference = LearningRates(full_weights=1e-6, adapter=5e-5), True
+    rates = LearningRates(full_weights=1e-6, adapter=5e-5)
+    needs_reference = True
 
     def __init__(self, beta: float) -> None:
         self.loss = Loss("dpo", {"dpo_beta": beta})
@@ -69,7 +71,8 @@ class Dpo(Objective):
 async def train_step(
     policy: TrainablePolicy, objective: Objective, batch: list[Example], step: int, options: RunOptions
 ) -> StepResult:
-    sequences, rate = list(map(objective.sequence, batch)), learning_rate(step, options)
+    rate = learning_rate(step, options)
+    sequences = list(map(objective.sequence, batch))
     weight = 1 / objective.normaliser(sequences)
     sequences = [replace(sequence, weight=weight) for sequence in sequences]
     metrics = {"learning_rate": rate, "items": len(sequences)}

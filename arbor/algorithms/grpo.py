@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from arbor.algorithms.advantages import TokenAdvantages, estimator_for
+from arbor.algorithms.advantages import TokenAdvantages, estimator_for, rewarded
 from arbor.algorithms.distillation import add_teacher_logprobs
 from arbor.algorithms.losses import LOSS_TYPES
 from arbor.algorithms.metrics import Metrics, finite, means
@@ -31,7 +31,8 @@ async def train_step(
     """`earlier_steps` are those of the run that this one resumes, which count towards the schedule."""
     rate = learning_rate(earlier_steps + step, options)
     result = StepResult(_group_metrics(groups, step) | {"learning_rate": rate})
-    if not (groups := [group for group in groups if group.rollouts]):
+    groups = [group for group in groups if group.rollouts]
+    if not groups:
         return result
     result.metrics |= _rollout_metrics(groups)
     if options.learning_rate and not rate and earlier_steps + step > options.warmup_steps:
@@ -55,8 +56,9 @@ async def train_step(
         for sequence, logprobs in zip(sequences, await policy.logprobs(sequences), strict=True):
             sequence.old_logprobs = logprobs
 
-    loss_type, sums = LOSS_TYPES[options.loss_type], Counter[str]()
+    loss_type = LOSS_TYPES[options.loss_type]
     loss = Loss(loss_type.loss, loss_type.settings(options), options.beta, options.teacher_weight)
+    sums = Counter[str]()
     for batch in updates:
         if applied := await update(policy, batch, loss, rate, options):
             sums.update(applied | {"updates": 1})
@@ -138,7 +140,8 @@ def _rollout_metrics(groups: list[Group]) -> Metrics:
 
 
 def _reward_metrics(groups: list[Group]) -> Metrics:
-    if not (rewards := [each for group in groups if (each := total_rewards(group.rollouts))]):
+    rewards = [total_rewards(group.rollouts) for group in groups if rewarded(group.rollouts)]
+    if not rewards:
         return {}
     named = means(rollout.named_rewards for group in groups for rollout in group.rollouts)
     return {

@@ -23,6 +23,5 @@ def learning_rate(step: int, options: RunOptions) -> float:
     if not options.decays or options.max_steps is None:
         return options.learning_rate
     progress = 1 if done >= options.max_steps else (done - warmup) / (options.max_steps - warmup)
-    return options.learning_rate * (
-        1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    )
+    share = 1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return options.learning_rate * share

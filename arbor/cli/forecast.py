@@ -54,17 +54,14 @@ class Forecast:
         yield self.reason
         if not self.fits:
             return
-        for title, values in {
-            "Put in the config file": self.config,
-            "The run's options": self.options,
-        }.items():
+        sections = {"Put in the config file": self.config, "The run's options": self.options}
+        for title, values in sections.items():
             if values:
                 yield f"\n{title}"
                 yield from (f"  {line}" for line in yaml.safe_dump(values, sort_keys=False).splitlines())
         yield f"\nEach worker\n  Engine: {self.engine}, in {self.dtype}"
-        yield f"  Cache: {self.cache_tokens:,} tokens" + (
-            ", released during steps" if self.releases_cache else ""
-        )
+        released = ", released during steps" if self.releases_cache else ""
+        yield f"  Cache: {self.cache_tokens:,} tokens{released}"
         yield f"  Command: {shlex.join(self.worker_command)}"
         yield f"\nDisk space\n  {(self.disk_bytes or 0) / GIB:.1f} GiB, besides the model and checkpoints"
 
@@ -163,20 +160,21 @@ def _changed(config: ServerConfig, changes: Changes) -> ServerConfig:
 def _described(plan: RunPlan, model: Outline, changes: Changes, reason: str) -> Forecast:
     workers, batches = plan.workers, plan.micro_batches_beside(plan.workers)
     options = plan.trainer.options.model_dump(include={"lora", "lora_config", "bf16"}, exclude_none=True)
+    options["micro_batch_tokens"] = batches.tokens
+    options["gradient_checkpointing"] = batches.checkpoints_some_layers
     with tempfile.TemporaryDirectory() as scratch:
         command = workers.setup.engine.command(
             Path(model.name), workers, (LOOPBACK, 30000), "KEY", Path(scratch, "x")
         )
     return Forecast(
-        True,
-        reason,
-        changes,
-        options
-        | {"micro_batch_tokens": batches.tokens, "gradient_checkpointing": batches.checkpoints_some_layers},
-        workers.setup.engine.name,
-        plan.workload.dtype,
-        workers.cache_tokens,
-        workers.releases_cache,
-        plan.disk_bytes,
-        command.words,
+        fits=True,
+        reason=reason,
+        config=changes,
+        options=options,
+        engine=workers.setup.engine.name,
+        dtype=plan.workload.dtype,
+        cache_tokens=workers.cache_tokens,
+        releases_cache=workers.releases_cache,
+        disk_bytes=plan.disk_bytes,
+        worker_command=command.words,
     )

@@ -68,7 +68,8 @@ class AdaptedLayer(nn.Module):
         rows, adapter = input.flatten(0, -2), self.adapter
         if side := adapter.side_stream:
             streams = torch.get_device_module(rows.device)
-            side.wait_stream(main := streams.current_stream())
+            main = streams.current_stream()
+            side.wait_stream(main)
             with streams.stream(side):
                 change = linear(self._narrow(rows, self.down), self.up)
             output = product(rows)
@@ -101,9 +102,11 @@ def paired(
     weights: Mapping[str, Tensor], layers: Mapping[str, nn.Module], rank: int
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
     """The matrices of the layers that text passes through, whichever class of the model named them."""
-    by_bare_name, matrices = {bare_name(name): layer for name, layer in layers.items()}, {}
+    by_bare_name = {bare_name(name): layer for name, layer in layers.items()}
+    matrices = {}
     for tensor_name in weights:
-        if NOT_FOR_TEXT.search(name := layer_of(tensor_name) or tensor_name):
+        name = layer_of(tensor_name) or tensor_name
+        if NOT_FOR_TEXT.search(name):
             continue
         if (layer := by_bare_name.get(bare_name(name))) is None:
             raise InvalidInput(f"the adapter's {tensor_name} belongs to no linear layer of this model")

@@ -110,7 +110,8 @@ class TreeAttention(Attention[list[_Tile]]):
         tiles, row = [], 0
         for block in cut_into_blocks(self.branches, Costs(key=16, block=8192)):
             slots, visible = block.visibility(window)
-            rows = slice(row, row := row + block.queries)
+            rows = slice(row, row + block.queries)
+            row = rows.stop
             tiles.append(_Tile(rows, send(slots, like.device), additive_mask(visible[:, None], like)))
         return tiles
 
@@ -138,7 +139,8 @@ class _AttendByTiles(torch.autograd.Function):
     ) -> Tensor:
         parts, shifts = [], []
         for tile in tiles:
-            queries, keys, shift = tile.queries(query), key.index_select(1, tile.slots), None
+            queries, keys = tile.queries(query), key.index_select(1, tile.slots)
+            shift = None
             if query.dtype != torch.float32 and not scoring.cap:
                 # Products are summed in fp32 and then rounded. Shifted to lie near zero, the
                 # highest scores keep their digits.
@@ -153,7 +155,8 @@ class _AttendByTiles(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, sinks, output), scoring = ctx.saved_tensors, ctx.scoring
+        query, key, value, sinks, output = ctx.saved_tensors
+        scoring = ctx.scoring
         d_output = d_output.contiguous()
         mean = (d_output.float() * output).sum(-1, keepdim=True).to(output.dtype)
         d_key, d_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
@@ -169,7 +172,8 @@ class _AttendByTiles(torch.autograd.Function):
             d_queries.append(d_scores.mul_(weights) @ keys)
             d_key.index_add_(1, tile.slots, (queries.mT @ d_scores).mT.float())
             d_value.index_add_(1, tile.slots, (d_outputs.mT @ weights).mT.float())
-            sunk += [] if of_sinks is None else [of_sinks.clone()]  # A view would keep all the weights.
+            if of_sinks is not None:
+                sunk.append(of_sinks.clone())  # A view would keep the tile's whole matrix of weights alive.
         d_query = torch.cat(d_queries, dim=1).view_as(query)
         d_sinks = -(torch.cat(sunk, dim=1).view_as(mean) * mean.float()).sum(1).flatten() if sunk else None
         return d_query * scoring.scale, d_key * scoring.scale, d_value, d_sinks, None, None

@@ -90,7 +90,8 @@ def _outputs_and_gradient(function: Callable[..., Any], args: Any, kwargs: Any) 
     # These hooks hide those of gradient checkpointing, which count the tensors that are saved.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         outputs = _tensors(function(*args, **kwargs))
-    inputs, ends = ([x for x in each if x.requires_grad] for each in (_tensors((args, kwargs)), outputs))
+    inputs = [each for each in _tensors((args, kwargs)) if each.requires_grad]
+    ends = [each for each in outputs if each.requires_grad]
     if inputs and ends:
         # Equal weights would give a norm or a softmax a gradient of zero.
         weights = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in ends]

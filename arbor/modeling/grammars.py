@@ -1,5 +1,6 @@
 """Which tokens a grammar allows. The worker draws from those, and the trainer scores among the same."""
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -22,7 +23,7 @@ def packed(masks: list[Mask | None], vocabulary: int, device: torch.device) -> T
     """A row of bytes for each mask, in which None allows all. Gives None if there is no mask at all."""
     if not any(masks):
         return None
-    width = -(-vocabulary // 8)
+    width = math.ceil(vocabulary / 8)
     joined = bytearray().join(mask[:width] if mask else b"\xff" * width for mask in masks)
     return send(np.frombuffer(joined, np.uint8).reshape(-1, width), device)
 
@@ -61,7 +62,8 @@ class Matcher:
         """
         for token in completion:
             mask = self.mask()
-            yield mask if mask[token // 8] >> token % 8 & 1 and not self.error else None
+            is_allowed = mask[token // 8] & (1 << (token % 8))
+            yield mask if is_allowed and not self.error else None
             self.advance(token)
 
 

@@ -53,11 +53,13 @@ def _lay_out_like(base: Path, folder: Path) -> None:
     """Give the tensors the base model's names, and add its parts that a causal model does not load."""
     in_base = _files_by_tensor(base)
     names = {bare_name(name): name for name in in_base}
-    for file in {
+    misnamed = {
         file for name, file in _files_by_tensor(folder).items() if names.get(bare_name(name), name) != name
-    }:
+    }
+    for file in misnamed:
         renamed = {names.get(bare_name(name), name): tensor for name, tensor in load_file(file).items()}
-        save_file(renamed, new := file.with_suffix(".new"), _METADATA)
+        new = file.with_suffix(".new")
+        save_file(renamed, new, _METADATA)
         new.replace(file)
     # A head that was not saved is tied, and the base model's copy of it is out of date.
     present = {"lm_head", *map(_part, _files_by_tensor(folder))}
@@ -66,7 +68,8 @@ def _lay_out_like(base: Path, folder: Path) -> None:
             single.rename(folder / "model-text.safetensors")
         tensors = {name: _read(file, name) for name, file in missing.items()}
         save_file(tensors, folder / "model-other-parts.safetensors", _METADATA)
-    if len(set((files := _files_by_tensor(folder)).values())) > 1:
+    files = _files_by_tensor(folder)
+    if len(set(files.values())) > 1:
         size = sum(file.stat().st_size for file in set(files.values()))
         index = {
             "metadata": {"total_size": size},

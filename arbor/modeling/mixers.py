@@ -142,7 +142,8 @@ def _delta_step(states: Tensor, *inputs: Tensor, normalises: bool) -> tuple[Tens
     vectors = torch.stack([key, query], dim=2).repeat_interleave(value.shape[1] // key.shape[1], dim=1)
     if normalises:
         vectors = vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-    (key, query), decayed = vectors.unbind(2), states * g.exp().reshape(*value.shape[:2], -1, 1)
+    key, query = vectors.unbind(2)
+    decayed = states * g.exp().reshape(*value.shape[:2], -1, 1)
     for_key, for_query = (vectors @ decayed).unbind(2)
     change = (value - for_key) * beta[..., None]
     output = (for_query + (query * key).sum(-1, keepdim=True) * change) * key.shape[-1] ** -0.5

@@ -89,10 +89,13 @@ class TreeRecurrence:
         self._convolution_plans: dict[int, _ConvolutionPlan] = {}
 
     def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor:
-        plan = self._scan_plan = self._scan_plan or self._plan_scan(len(inputs[0]), inputs[0].device)
+        if self._scan_plan is None:
+            self._scan_plan = self._plan_scan(len(inputs[0]), inputs[0].device)
+        plan = self._scan_plan
         sizes = [int(generation.lengths.sum()) for generation, _ in plan.generations]
         parts = zip(*(each.index_select(0, plan.rows).split(sizes) for each in inputs), strict=True)
-        outputs, finals, earlier = [], [], self._resumed_states(mixer)
+        outputs, finals = [], []
+        earlier = self._resumed_states(mixer)
         for (generation, parents), own in zip(plan.generations, parts, strict=True):
             if parents is None:
                 output, final = scan(generation, None, *own)
@@ -125,7 +128,8 @@ class TreeRecurrence:
         for stretch in self._stretches:
             numbers[stretch.end] = numbers.get(stretch.parent, 0) + 1
             members[numbers[stretch.end]].append(stretch)
-        generations, ordered, earlier = [], list[_Stretch](), list(self._handover.resumed)
+        generations, ordered = [], list[_Stretch]()
+        earlier = list(self._handover.resumed)
         for number, stretches in sorted(members.items()):
             parents = _places([each.parent for each in stretches], earlier, device) if number else None
             generations.append((Stretches(np.array([len(each.rows) for each in stretches]), device), parents))
@@ -144,7 +148,8 @@ class TreeRecurrence:
         for stretch in self._stretches:
             own = np.arange(stretch.rows.start, stretch.rows.stop)
             rows.append(np.concatenate([last[stretch.parent], own]))
-            last[stretch.end], places[own] = rows[-1][-reach:], filled + np.arange(len(own))
+            last[stretch.end] = rows[-1][-reach:]
+            places[own] = filled + np.arange(len(own))
             filled += len(rows[-1])
         wanted = np.array([last[slot] for slot in self._handover.wanted], np.int64).ravel()
         return _ConvolutionPlan(*(send(each, device) for each in (np.concatenate(rows), places, wanted)))

@@ -38,7 +38,7 @@ class Stretches:
     @cached_property
     def for_fla(self) -> dict[str, Tensor]:
         """With these arguments fla takes all stretches in one call, and does not wait for the device."""
-        chunks = -(-self.lengths // _FLA_CHUNK)
+        chunks = (self.lengths + _FLA_CHUNK - 1) // _FLA_CHUNK
         listed = [(stretch, chunk) for stretch, count in enumerate(chunks) for chunk in range(count)]
         return {
             "cu_seqlens": send(self._bounds, self._device),
@@ -71,7 +71,8 @@ class Stretches:
 
     @cached_property
     def _stacks(self) -> _Stacks:
-        classes, padding = np.ceil(np.log2(self.lengths)), self._bounds[-1]
+        classes = np.ceil(np.log2(self.lengths))
+        padding = self._bounds[-1]  # The index of the token of zeros that follows the real tokens.
         members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
         rows = []
         for stretches in members:

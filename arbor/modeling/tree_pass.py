@@ -48,7 +48,8 @@ class TreePass:
 
     @contextmanager
     def running(self, first_mixer: int = 0) -> Iterator[None]:
-        token, self._mixer = under_way.set(self), first_mixer
+        self._mixer = first_mixer
+        token = under_way.set(self)
         try:
             yield
         finally:

@@ -213,7 +213,7 @@ class Vacate(_Operation):
 
 
 class Drop(_Operation):
-    pass
+    """Remove the policy from the trainer, and free its memory."""
 
 
 Operation = (

@@ -41,7 +41,8 @@ class ServerEnd:
 
     def __init__(self, ranks: int, host: str | None = None) -> None:
         """With a `host`, they listen at that address, encrypted and for the ranks alone."""
-        self._context, self._host, keys = zmq.asyncio.Context(), host, None
+        self._context, self._host = zmq.asyncio.Context(), host
+        keys = None
         # A new folder that only this user can enter keeps local sockets private and unique.
         self.folder = "" if host else tempfile.mkdtemp(prefix="arbor-")
         if host:
@@ -53,10 +54,9 @@ class ServerEnd:
         self._commands = [self._bind(zmq.PUSH) for _ in range(ranks)]
         self._data = [self._bind(zmq.PUSH) for _ in range(ranks)]
         self._status = self._bind(zmq.PULL)
-        commands, data, (status,) = (
-            [socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in sockets]
-            for sockets in (self._commands, self._data, [self._status])
-        )
+        commands = [socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in self._commands]
+        data = [socket.getsockopt_string(zmq.LAST_ENDPOINT) for socket in self._data]
+        status = self._status.getsockopt_string(zmq.LAST_ENDPOINT)
         self.endpoints = msgspec.json.encode(_Endpoints(commands, data, status, keys)).decode()
 
     def _bind(self, kind: int) -> zmq.asyncio.Socket:

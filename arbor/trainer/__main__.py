@@ -44,8 +44,8 @@ def main() -> None:
 
     end_imports()
     state = _join_ranks(arguments)
-    model = arguments.model_name, Path(arguments.model_path), DTYPES[arguments.dtype]
-    base = Base(*model, state.device, arguments.sharded)
+    dtype = DTYPES[arguments.dtype]
+    base = Base(arguments.model_name, Path(arguments.model_path), dtype, state.device, arguments.sharded)
     rank = Rank(base, state.process_index, state.num_processes, TIME_SLICE_SECONDS)
     server = RankEnd(os.environ[ENDPOINTS_VARIABLE], state.process_index)
     server.report_ready()

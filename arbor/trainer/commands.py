@@ -15,7 +15,8 @@ def answer_next_command(server: RankEnd, rank: Rank) -> None:
     """Raises only for a failure that the rank cannot live through."""
     command = server.receive_command()
     batch = server.receive_batch() if isinstance(command.operation, Forward | ForwardBackward) else []
-    began, result, failure = time.time(), Result(), None
+    began = time.time()
+    result, failure = Result(), None
     try:
         result = rank.perform(command.operation, batch)
     except InvalidInput as error:

@@ -1,6 +1,7 @@
 """Tree attention through FlexAttention's block-sparse kernel, for training on CUDA."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ def _kernel() -> Any:
 
 def _whole_tiles(tokens: int) -> int:
     """Whole tiles, and more than one, keep to one variant of the kernel."""
-    return TILE * max(2, -(-tokens // TILE))
+    return TILE * max(2, math.ceil(tokens / TILE))
 
 
 class FlexTreeAttention(Attention[BlockMask]):
@@ -39,7 +40,8 @@ class FlexTreeAttention(Attention[BlockMask]):
         depth = np.pad(self.positions, (0, rows - queries))
         # For each key, the first and the last query that sees it, and the greatest depth from which one does.
         first, last, reach = np.full(columns, rows), np.full(columns, -1), np.zeros(columns, np.int64)
-        first[-1], last[-1], end = queries, rows - 1, 0
+        first[-1], last[-1] = queries, rows - 1
+        end = 0
         for branch in self.branches:
             start, end = end, end + branch.fresh
             own_row = np.arange(end - len(branch.path), end).clip(min=start)

@@ -36,9 +36,11 @@ def with_less_memory(
         settings = replace(settings, gradient_checkpointing=True)
     else:
         raise MemoryError(f"a single rollout does not fit; lower max_context_length ({error})") from error
-    checkpointing = " and gradient checkpointing" if settings.gradient_checkpointing else ""
-    return settings, (
+    warning = (
         f"the trainer ran out of memory, and goes on with micro_batch_tokens {settings.micro_batch_tokens}"
-        + checkpointing
-        + ("" if settings.holds_prefixes else ", computing shared prefixes again in each micro-batch")
     )
+    if settings.gradient_checkpointing:
+        warning += " and gradient checkpointing"
+    if not settings.holds_prefixes:
+        warning += ", computing shared prefixes again in each micro-batch"
+    return settings, warning

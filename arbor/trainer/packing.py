@@ -57,7 +57,8 @@ class Packer:
 
     def pack(self, budget: int, rank: int = 0, ranks: int = 1) -> Packing:
         """Micro-batches of about `budget` tokens. None splits a sequence, whose loss needs all of it."""
-        total, done, room = sum(self._added.values()), 0, 0
+        total = sum(self._added.values())
+        done = room = 0
         batches: list[list[int]] = []
         loads: list[int] = []
         # For each slot, the first and the last micro-batch so far that need it.
@@ -76,8 +77,10 @@ class Packer:
                 batches.append([])
                 loads.append(0)
             batches[-1].append(index)
-            room, loads[-1] = room - cost, loads[-1] + cost
-            first[slots[first[slots] < 0]] = last[slots] = len(batches) - 1
+            room -= cost
+            loads[-1] += cost
+            first[slots[first[slots] < 0]] = len(batches) - 1
+            last[slots] = len(batches) - 1
         pieces = _with_small_prefixes_joined(_pieces(first, last), most_added=budget // 4)
         # A piece is also held through micro-batches that do not need it.
         held = np.zeros(len(batches), int)
@@ -108,7 +111,8 @@ class Packer:
             covered = NO_SLOTS
             for end in sorted(self._ends[index], reverse=True):
                 if end not in covered:
-                    repeats[path := self.tree.paths_to([end])] += 1
+                    path = self.tree.paths_to([end])
+                    repeats[path] += 1
                     covered = np.concatenate([covered, path])
         return repeats
 
@@ -118,7 +122,8 @@ class Packer:
         added, seen = {}, np.zeros(len(self.tree.tokens), bool)
         for index in sorted(range(len(self._batch)), key=self._ends.__getitem__):
             slots = self._slots(index)
-            added[index], seen[slots] = self._cost(index, slots[~seen[slots]]), True
+            added[index] = self._cost(index, slots[~seen[slots]])
+            seen[slots] = True
         return added
 
     def _slots(self, index: int) -> Indices:

@@ -63,7 +63,9 @@ class Pass:
         Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
         cannot do so, since the others would be left waiting in a collective.
         """
-        policy, slower, warnings = self._policy, list[str](), list[str]()
+        policy = self._policy
+        slower: list[str] = []
+        warnings: list[str] = []
         while True:
             try:
                 slower += self._rehearse_once()
@@ -108,8 +110,10 @@ class Pass:
         logprobs: dict[int, Tensor] = {}
         self._routings = list[Tensor]()
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._policy.base.device))
-        self._packing = packing = _padded_to_match_ranks(packing) if self._policy.base.sharded else packing
-        # A piece comes after those that it goes on from.
+        if self._policy.base.sharded:
+            packing = _padded_to_match_ranks(packing)
+        self._packing = packing
+        # Shared prefixes are sorted so that each comes after the prefixes that it continues.
         shared = sorted(
             (each for each in packing.pieces if each.first < each.last), key=lambda s: (s.first, -s.last)
         )
@@ -124,17 +128,14 @@ class Pass:
                 totals[name] += amount
             for span in (span for span in reversed(shared) if span.last == number):
                 self._release(span)
-        distinct = len(self._packer.tree.tokens) if self._rank == 0 else 0
-        routing = (
-            named_sums(torch.stack(self._routings).sum(0)) if self._routings and not self._backward else {}
-        )
-        # Reading a result waits for the device, so all micro-batches are queued first.
-        return Result(
-            {index: part.cpu().numpy() for index, part in logprobs.items()},
-            {name: float(total) for name, total in totals.items()}
-            | routing
-            | {"computed_tokens": self._computed_tokens, "distinct_tokens": distinct},
-        )
+        # Reading a result waits for the device, so results are read only once all micro-batches are queued.
+        result = Result({index: part.cpu().numpy() for index, part in logprobs.items()})
+        result.sums = {name: float(total) for name, total in totals.items()}
+        if self._routings and not self._backward:
+            result.sums |= named_sums(torch.stack(self._routings).sum(0))
+        result.sums["computed_tokens"] = self._computed_tokens
+        result.sums["distinct_tokens"] = len(self._packer.tree.tokens) if self._rank == 0 else 0
+        return result
 
     def _piece(self, span: Span) -> Piece:
         tree, pieces = self._packer.tree, self._packing.pieces
@@ -166,7 +167,8 @@ class Pass:
             prefix.outputs = None
 
     def _micro_batch(self, number: int) -> tuple[Tensor, dict[str, Tensor | int]]:
-        indices, piece = self._packing.micro_batches[number], self._piece(span := Span(number, number))
+        span, indices = Span(number, number), self._packing.micro_batches[number]
+        piece = self._piece(span)
         sequences = [self._batch[index] for index in indices]
         scores, routings = self._run(span, partial(self._score, indices, piece))
         self._routings += [each.detach() for each in routings]
@@ -195,13 +197,15 @@ class Pass:
             outputs = piece.forward(model)
             states, places = piece.hidden_states(outputs[HIDDEN], np.concatenate([NO_SLOTS, *predicting]))
             routings = [outputs[ROUTING]] if ROUTING in outputs else []
-            turns, places = (turns, places) if turns else ([_FILLER_TURN], np.arange(1))
+            if not turns:
+                turns, places = [_FILLER_TURN], np.arange(1)
         else:
             self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
             if self._policy.base.sharded:  # Each turn's pass through the layers is a collective.
                 turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
             routings = []
-            places = np.arange(len(states := torch.cat([self._row(model, turn, routings) for turn in turns])))
+            states = torch.cat([self._row(model, turn, routings) for turn in turns])
+            places = np.arange(len(states))
         return score(model, states, places, turns, self._policy.grammars, self._logits_per_chunk()), routings
 
     def _row(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:

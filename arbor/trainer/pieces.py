@@ -54,7 +54,8 @@ class Piece:
             if handed_on is not None:
                 handed_on["states", mixer] = states
 
-        places, forked = self._places(), [each for each in self._read() if each.piece.forks]
+        places = self._places()
+        forked = [each for each in self._read() if each.piece.forks]
         branches = [Branch(places[each.path], each.fresh) for each in self.tree.branches(self.slots)]
         handover = Handover(
             [int(places[slot]) for each in forked for slot in each.piece.forks or []],

@@ -262,10 +262,12 @@ def _new_adapter(base: Base, lora: Lora, seed: int) -> tuple[dict[str, Any], dic
         "target_modules": targets,
         "fan_in_fan_out": not all(isinstance(layer, nn.Linear) for layer in layers.values()),
     }
-    tensors, chance = dict[str, Tensor](), torch.Generator().manual_seed(seed)
+    tensors: dict[str, Tensor] = {}
+    generator = torch.Generator().manual_seed(seed)
     for name, layer in layers.items():
         if any(names_layer(target, name) for target in targets):
             down, up = map(torch.zeros, matrix_shapes(layer, lora.rank))
-            nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=chance)  # As in PEFT.
+            # The down matrix is initialised as in PEFT, and the up matrix stays zero.
+            nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=generator)
             tensors.update(zip(matrix_names(name), (down, up), strict=True))
     return config, tensors

@@ -15,7 +15,9 @@ class Profiler:
     """torch has one for a whole process, so policies that share a trainer cannot be recorded at once."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
-        self._activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
         self._file_name = f"rank-{rank}.json.gz"
         self._recording: tuple[str, torch.profiler.profile] | None = None
 
@@ -32,7 +34,8 @@ class Profiler:
     def stop(self, policy: str) -> torch.profiler.profile | None:
         if not self._recording or self._recording[0] != policy:
             return None
-        (_, profile), self._recording = self._recording, None
+        _, profile = self._recording
+        self._recording = None
         profile.stop()
         return profile
 

@@ -37,6 +37,5 @@ def _forward(model: LanguageModel, rows: int, with_gradients: bool) -> None:
     with torch.set_grad_enabled(with_gradients):
         states = model.tree_states(_TOKENS, TreePass(model.attention(_BRANCHES)))
         for mask in (None, b"\x7f" * model.config.vocab_size):
-            LogitChunk(np.ones(rows), [mask] * rows, np.arange(rows), _TOKENS[:rows] % 7).score(
-                model, states[:rows]
-            )
+            chunk = LogitChunk(np.ones(rows), [mask] * rows, np.arange(rows), _TOKENS[:rows] % 7)
+            chunk.score(model, states[:rows])

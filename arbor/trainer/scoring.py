@@ -100,7 +100,8 @@ class _BySlopes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, model: LanguageModel, chunk: LogitChunk) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            logprobs, entropies = chunk.score(model, leaf := states.detach().requires_grad_())
+            leaf = states.detach().requires_grad_()
+            logprobs, entropies = chunk.score(model, leaf)
         ctx.save_for_backward(*torch.autograd.grad(logprobs, leaf, torch.ones_like(logprobs)))
         ctx.mark_non_differentiable(entropies)
         return logprobs.detach(), entropies

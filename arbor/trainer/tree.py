@@ -13,13 +13,16 @@ NO_SLOTS: Indices = np.arange(0)
 
 def input_tokens(turn: Turn, with_last: bool = False) -> Ints:
     """The last token is predicted and never read, unless a term of the loss is about all tokens."""
-    return turn.tokens.array()[: None if with_last else -1]
+    tokens = turn.tokens.array()
+    return tokens if with_last else tokens[:-1]
 
 
 def _sort_key(turn: Turn, with_last: bool) -> list[bytes]:
     """Orders turns as their input tokens would, without a copy of those."""
     *chunks, last = turn.tokens.chunks()
-    return [*chunks, rest] if (rest := last[: None if with_last else -TOKEN_TYPE.itemsize]) else chunks
+    if not with_last:
+        last = last[: -TOKEN_TYPE.itemsize]
+    return [*chunks, last] if last else chunks
 
 
 class Tree:
@@ -32,12 +35,16 @@ class Tree:
         previous, path, size = np.zeros(0, np.int32), np.array([-1]), 0
         # In sorted order, no earlier turn shares more with a turn than the one just before it.
         for index in sorted(range(len(turns)), key=lambda index: _sort_key(turns[index], with_last)):
-            shared = common_prefix(previous, row := input_tokens(turn := turns[index], with_last))
-            path = np.concatenate([path[: 1 + shared], np.arange(size, size := size + len(row) - shared)])
+            turn = turns[index]
+            row = input_tokens(turn, with_last)
+            shared = common_prefix(previous, row)
+            new_slots = np.arange(size, size + len(row) - shared)
+            path = np.concatenate([path[: 1 + shared], new_slots])
             tokens.append(row[shared:].copy())
             parents.append(path[shared:-1].copy())
             self.predicting[index] = path[turn.prompt_length : len(turn.tokens)].copy()
-            self.ends[index], previous = int(path[-1]), row
+            self.ends[index] = int(path[-1])
+            previous, size = row, size + len(new_slots)
         # A root's parent is -1.
         self.tokens, self.parents = np.concatenate(tokens), np.concatenate(parents)
         slots = np.arange(size)
@@ -49,7 +56,8 @@ class Tree:
         reach: dict[int, int] = {}
         for slot in ends:
             while slot >= 0:
-                known = (start := int(self._straight_from[slot])) in reach
+                start = int(self._straight_from[slot])
+                known = start in reach
                 reach[start] = max(reach.get(start, 0), slot)
                 slot = -1 if known else self.parents[start]
         return np.concatenate(

@@ -4,6 +4,7 @@ Several adapters lie side by side along the rank, and each token's product leave
 One pass therefore serves them all.
 """
 
+import math
 from collections.abc import Callable, Collection
 from weakref import WeakKeyDictionary
 
@@ -33,11 +34,13 @@ class AdapterBuffer:
         self._owners = torch.zeros(rank, dtype=torch.int64, device=model.device)
 
     def fill(self, adapters: Collection[Adapter]) -> None:
-        targets, first = [matrix for pair in self.adapter.matrices.values() for matrix in pair], 0
+        targets = [matrix for pair in self.adapter.matrices.values() for matrix in pair]
         if targets:
             torch._foreach_zero_(targets)
+        first = 0
         for adapter in adapters:
-            columns = slice(first, first := first + adapter.rank)
+            columns = slice(first, first + adapter.rank)
+            first = columns.stop
             for layer, (down, up) in adapter.matrices.items():
                 own_down, own_up = self.adapter.matrices[layer]
                 own_down[columns] = down
@@ -62,16 +65,20 @@ class AdapterBuffers:
         self._buffers: dict[tuple[bool, bool], AdapterBuffer] = {}
 
     def holding(self, adapters: Collection[Adapter]) -> AdapterBuffer:
-        kind = _, mixes = any(adapter.matrices for adapter in adapters), len(adapters) > 1
+        mixes = len(adapters) > 1
+        kind = any(adapter.matrices for adapter in adapters), mixes
         buffer = self._buffers.get(kind)
         if buffer and all(adapter in buffer.numbers for adapter in adapters):
             return buffer
         layers = {layer for adapter in adapters for layer in adapter.matrices}
-        rank = -(-sum(adapter.rank for adapter in adapters) // _RANK_STEP) * _RANK_STEP
+        rank = math.ceil(sum(adapter.rank for adapter in adapters) / _RANK_STEP) * _RANK_STEP
         if buffer and not (layers <= buffer.adapter.matrices.keys() and rank <= buffer.adapter.rank):
             self._before_growing()
-            layers, rank, buffer = layers.union(buffer.adapter.matrices), max(rank, buffer.adapter.rank), None
-        buffer = self._buffers[kind] = buffer or AdapterBuffer(self._model, layers, rank, mixes)
+            layers.update(buffer.adapter.matrices)
+            rank = max(rank, buffer.adapter.rank)
+            buffer = None
+        if not buffer:
+            buffer = self._buffers[kind] = AdapterBuffer(self._model, layers, rank, mixes)
         buffer.fill(adapters)
         return buffer
 

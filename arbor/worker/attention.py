@@ -40,22 +40,18 @@ class CachedAttention(Attention[_Plan]):
         blocks = cut_into_blocks([self.branches[index] for index in order], _COSTS)
         bounds = np.cumsum([0, *(branch.fresh for branch in self.branches)])
         in_order = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in order])
-        tokens = dict(
-            zip(blocks, np.split(in_order, np.cumsum([block.queries for block in blocks])), strict=False)
-        )
+        starts = np.cumsum([block.queries for block in blocks])[:-1]
+        tokens = dict(zip(blocks, np.split(in_order, starts), strict=True))
         stacks, places, filled = [], np.empty(len(in_order), np.int64), 0
         for members in _stack(blocks):
             reads = [block.visibility(window) for block in members]
-            queries, keys = max(block.queries for block in members), max(len(slots) for slots, _ in reads)
-            shape = count, queries, keys = [
-                padded(size, like.device) for size in (len(members), queries, keys)
-            ]
-            # Whole blocks of padding read what the first does, and their outputs are dropped.
-            rows, slots = (
-                np.zeros((count, queries), np.int64),
-                np.full((count, keys), reads[0][0][0], np.int64),
-            )
-            visible = np.ones(shape, np.bool_)
+            count = padded(len(members), like.device)
+            queries = padded(max(block.queries for block in members), like.device)
+            keys = padded(max(len(slots) for slots, _ in reads), like.device)
+            rows = np.zeros((count, queries), np.int64)
+            # Blocks that are only padding read a slot of the first block, and their outputs are dropped.
+            slots = np.full((count, keys), reads[0][0][0], np.int64)
+            visible = np.ones((count, queries, keys), np.bool_)
             for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
                 own = tokens[block]
                 places[own] = filled + index * queries + np.arange(block.queries)

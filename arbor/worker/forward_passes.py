@@ -44,14 +44,16 @@ class ForwardPasses:
         """Gives the final hidden state of each token, and then any of padding."""
         tokens, paths = row.fields.shape[1], self._model.fast_paths
         if GRAPHS in paths.proven:
-            key = _, size = adapters, next(each for each in STEP_SIZES if each >= tokens)
+            size = next(each for each in STEP_SIZES if each >= tokens)
             try:
-                self._graphs[key] = inputs, replay = self._graphs.get(key) or self._capture(size, adapters)
+                if (adapters, size) not in self._graphs:
+                    self._graphs[adapters, size] = self._capture(size, adapters)
             except Exception as error:
                 self.drop_graphs()
                 if not isinstance(error, torch.OutOfMemoryError):  # That may pass.
                     paths.give_up(GRAPHS, error)
             else:
+                inputs, replay = self._graphs[adapters, size]
                 inputs.copy_(send(self._padded(row.fields, size), inputs.device))
                 return replay()
         return self._step(row, self._sent(row), adapters)

@@ -20,12 +20,14 @@ class Prefill:
         self.branches: dict[Sequence, Indices] = {}
         # The sequences whose last token it computes, and that token's place in the row.
         self.ready: dict[Sequence, int] = {}
-        # For each slot that it computes, 1 more than its place in the row.
-        self._places, self.tokens = np.zeros(capacity, np.int32), 0
-        # The places of the recurrent states that it reads by slot, and the slots of those it writes by place.
+        self.tokens = 0
+        # For each cache slot, 1 plus the index of its token in this pass, or 0 if the pass lacks it.
+        self._places = np.zeros(capacity, np.int32)
+        # The cached recurrent states that this pass starts from: from slot to place in the pool of states.
         self.resumed: dict[int, int] = {}
+        # The recurrent states that this pass writes: from place in the pool of states to slot.
         self._wanted: dict[int, int] = {}
-        # Slots whose states to cache, and whether another prompt is likely to go on from just there.
+        # Slots whose recurrent state is worth caching, and whether a prompt is likely to resume just there.
         self._marks: dict[int, bool] = {}
 
     def usable(self, cached: Indices, length: int) -> int:
@@ -45,7 +47,8 @@ class Prefill:
             fields[TOKEN], fields[POSITION] = tokens[start : len(path)], np.arange(start, len(path))
             fields[SLOT], fields[LANE] = path[start:], sequence.lane
             self._places[path[start:]] = 1 + self.tokens + np.arange(count)
-            self.tokens, self.room = self.tokens + count, self.room - count
+            self.tokens += count
+            self.room -= count
         if len(path) == len(tokens):
             self.ready[sequence] = self._places[path[-1]] - 1
 

@@ -62,7 +62,8 @@ class PrefixCache:
             shared = common_prefix(child.tokens, tokens)
             if not child.users:
                 self._unused_count -= shared
-            node, tokens = (child if shared == len(child.tokens) else _split(child, shared)), tokens[shared:]
+            node = child if shared == len(child.tokens) else _split(child, shared)
+            tokens = tokens[shared:]
             node.users += 1
             self._unused.pop(node, None)
         return node
@@ -99,14 +100,12 @@ class PrefixCache:
         """From its end, since the beginning is more likely to be asked for again."""
         assert node.parent
         kept = max(0, len(node.slots) - most)
-        self._give_back(evicted := node.slots[kept:])
+        evicted = node.slots[kept:]
+        self._give_back(evicted)
         self._unused_count -= len(evicted)
         if kept:
-            node.tokens, node.slots, node.depth = (
-                node.tokens[:kept],
-                node.slots[:kept],
-                node.depth - len(evicted),
-            )
+            node.tokens, node.slots = node.tokens[:kept], node.slots[:kept]
+            node.depth -= len(evicted)
         else:
             del self._unused[node], node.parent.children[node.tokens[0]]
 

@@ -16,11 +16,10 @@ _NEGLIGIBLE = 1e-6
 
 def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict[nn.Module, Product]:
     """What the model's linear layers compute once it has these weights."""
-    on_cpu = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    if not on_cpu or not (
-        model.dtype == torch.float32
-        or (model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    ):
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return {}
+    has_bf16_kernels = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if model.dtype != torch.float32 and not has_bf16_kernels:
         return {}
     return {
         layer: _packed(weights[f"{name}.weight"], weights.get(f"{name}.bias"))

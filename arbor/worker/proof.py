@@ -44,18 +44,20 @@ def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
     runner, steps = TreeRunner(model, 2 * PROBE_TOKENS), list[Tensor]()
     while len(steps) < params.max_new_tokens:
         if ready := runner.advance(sequences):
-            steps.append(ready[1])
-            for sequence in ready[0]:
+            advanced, logits = ready
+            steps.append(logits)
+            for sequence in advanced:
                 sequence.tokens.append(tokens[len(steps) + 4 * sequence.lane])
     return torch.cat(steps[1:])
 
 
 def _random_adapter(model: LanguageModel) -> Adapter:
     """It moves each layer's output by about a tenth of its input."""
-    adapter, chance = Adapter(scale=0.1), torch.Generator(model.device).manual_seed(0)
+    adapter = Adapter(scale=0.1)
+    generator = torch.Generator(model.device).manual_seed(0)
     for layer in model.linear_layers.values():
         down, up = (
-            torch.randn(shape, generator=chance, device=model.device)
+            torch.randn(shape, generator=generator, device=model.device)
             .mul_(shape[1] ** -0.5)
             .to(layer.get_parameter("weight"))
             for shape in matrix_shapes(layer, _RANK)

@@ -76,7 +76,8 @@ class RecurrentStates:
         return self._free.pop()
 
     def _cache(self, slot: int, place: int, likely: bool) -> None:
-        self.of_slot[slot], self._cached[slot] = place, None
+        self.of_slot[slot] = place
+        self._cached[slot] = None
         self._cached.move_to_end(slot, last=likely)
 
     def _drop(self, slot: int) -> None:

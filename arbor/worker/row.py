@@ -56,7 +56,10 @@ class Row:
     def branches(self, table: SlotTable) -> list[Branch]:
         lanes, ends = self.fields[[LANE, POSITION]][:, self.bounds[1:] - 1].tolist()
         counts = np.diff(self.bounds).tolist()
-        return [Branch(table.on_host[a, : b + 1], n) for a, b, n in zip(lanes, ends, counts, strict=True)]
+        return [
+            Branch(table.on_host[lane, : end + 1], count)
+            for lane, end, count in zip(lanes, ends, counts, strict=True)
+        ]
 
 
 class TableAttention:

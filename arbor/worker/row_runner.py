@@ -40,7 +40,8 @@ class RowRunner:
             if used - sum(map(_reserved, behind)) > self._capacity:
                 return False
             while used > self._capacity:
-                self.release(last := behind.pop())
+                last = behind.pop()
+                self.release(last)
                 used -= _reserved(last)
         return True
 

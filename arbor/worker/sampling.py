@@ -42,7 +42,8 @@ class BatchSampler:
         params, options = sequence.params, self._options[sequence.lane]
         top_k = params.top_k if 0 < params.top_k < self._vocabulary else self._vocabulary
         truncation = (self._vocabulary, 1, 0) if params.greedy else (top_k, params.top_p, params.min_p)
-        options[[_TEMPERATURE, _GREEDY]] = 1 if params.greedy else params.temperature, params.greedy
+        options[_TEMPERATURE] = 1 if params.greedy else params.temperature
+        options[_GREEDY] = params.greedy
         options[[_TOP_K, _TOP_P, _MIN_P]] = truncation
         options[_PENALTIES] = params.frequency_penalty, params.presence_penalty, params.repetition_penalty
         options[_TOP_LOGPROBS] = min(sequence.request.top_logprobs_num, self._vocabulary)

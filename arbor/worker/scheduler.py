@@ -38,9 +38,9 @@ Reply = Future[dict[str, Any]]
 
 def _may_pass(error: Exception) -> bool:
     """Such as a lack of memory, for which torch raises a RuntimeError, or a read error."""
-    return isinstance(error, MemoryError | OSError | RuntimeError) and not isinstance(
-        error, FileNotFoundError
-    )
+    if isinstance(error, FileNotFoundError):
+        return False
+    return isinstance(error, MemoryError | OSError | RuntimeError)
 
 
 class Scheduler:
@@ -191,9 +191,8 @@ class Scheduler:
                 try:
                     job(reply)
                 except Exception as error:  # Jobs change nothing until they have read their input.
-                    reply.set_exception(
-                        (ArborError if _may_pass(error) else InvalidInput)(str(error) or repr(error))
-                    )
+                    kind = ArborError if _may_pass(error) else InvalidInput
+                    reply.set_exception(kind(str(error) or repr(error)))
 
         self._inbox.put(attempt)
         return reply
@@ -212,9 +211,11 @@ class Scheduler:
 
     def _step(self) -> None:
         """One forward pass, and a token for each sequence that is ready for one."""
-        if (running := self._sequences[:MAX_BATCH]) != self._running:
+        running = self._sequences[:MAX_BATCH]
+        if running != self._running:
             self._assign_lanes(running)
-        if not (running and (ready := self._runner.advance(running))):
+        ready = self._runner.advance(running) if running else None
+        if not ready:
             return
         sequences, logits = ready
         drawn = self._sampler.append_tokens(sequences, logits)

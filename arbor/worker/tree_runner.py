@@ -91,7 +91,8 @@ class TreeRunner:
         waiting = (sequence for sequence in batch if sequence not in self._decoding)
         if (first := next(waiting)) is self._blocked:
             return None
-        device, states = self._model.device.type, self._states if self._model.recurrent else None
+        device = self._model.device.type
+        states = self._states if self._model.recurrent else None
         prefill = Prefill(self._tokens_per_pass, self._capacity, states, device)
         for sequence in chain([first], waiting):
             if not (prefill.room and self._read_prompt(sequence, prefill)):
@@ -103,7 +104,8 @@ class TreeRunner:
         self.release(sequence)
         tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, Node())
         node = self._held[sequence] = self._cache.follow(root, tokens)
-        cached, self._lengths[sequence.lane] = node.depth, 0
+        cached = node.depth
+        self._lengths[sequence.lane] = 0
         if not self._make_room(sequence, len(tokens) - cached + sequence.tokens_to_reserve):
             self.release(sequence)
             self._blocked = sequence
@@ -111,10 +113,10 @@ class TreeRunner:
         start = prefill.usable(node.path(), len(tokens))
         end = self._lengths[sequence.lane] = min(len(tokens), start + prefill.room)
         if end > cached:
-            node = self._held[sequence] = self._cache.extend(
-                node, tokens[cached:end], self._cache.allocate(end - cached)
-            )
-        self._table.set_path(sequence.lane, path := node.path()[:end])
+            slots = self._cache.allocate(end - cached)
+            node = self._held[sequence] = self._cache.extend(node, tokens[cached:end], slots)
+        path = node.path()[:end]
+        self._table.set_path(sequence.lane, path)
         prefill.add(sequence, tokens, path, start, cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start

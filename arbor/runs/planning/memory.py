@@ -88,15 +88,20 @@ class Memory:
 
     def _advice(self, trainer: TrainerMemory) -> list[str]:
         options, layout = trainer.options, self.layout
-        advice = [] if options.adapter else ["train an adapter (lora: true)"]
-        advice += ["use a smaller teacher"] if trainer.teacher and trainer.teacher.parameters else []
-        advice += ["set gradient_checkpointing: true"] if options.gradient_checkpointing is False else []
-        advice += ["lower micro_batch_tokens"] if options.micro_batch_tokens else []
+        advice = []
+        if not options.adapter:
+            advice.append("train an adapter (lora: true)")
+        if trainer.teacher and trainer.teacher.parameters:
+            advice.append("use a smaller teacher")
+        if options.gradient_checkpointing is False:
+            advice.append("set gradient_checkpointing: true")
+        if options.micro_batch_tokens:
+            advice.append("lower micro_batch_tokens")
         if layout.device == "cuda":
             would_help = not (layout.sharded or layout.shares_devices)
-            advice += ["use more GPUs" + (" with training.fsdp: true" if would_help else "")]
-        if layout.device == "cuda" and layout.shares_devices and len(layout.hardware.gpus) > 1:
-            advice += ["give training and inference separate GPUs"]
+            advice.append("use more GPUs with training.fsdp: true" if would_help else "use more GPUs")
+            if layout.shares_devices and len(layout.hardware.gpus) > 1:
+                advice.append("give training and inference separate GPUs")
         return advice
 
     def _may_release(self, setup: Setup) -> bool:

@@ -126,8 +126,7 @@ class Planner:
         objections = list[str]()
         for engine in self._engines:
             if not (objection := engine.objection(workload)):
-                return engine, [
-                    f"the slower {engine.name} engine samples, because {each}" for each in objections
-                ]
+                slower = f"the slower {engine.name} engine samples"
+                return engine, [f"{slower}, because {each}" for each in objections]
             objections.append(objection)
         raise InvalidInput(objections[0])

@@ -110,7 +110,7 @@ class TrainerMemory:
     def resident_bytes(self) -> float:
         """Between steps."""
         trained = self.adapter_bytes if self.options.adapter else 16 * self.size.parameters / self._shards
-        fixed = self.holds_base_model * self.base_model_bytes + self.teacher_bytes
+        fixed = (self.base_model_bytes if self.holds_base_model else 0) + self.teacher_bytes
         return trained + fixed + _CONTEXT_BYTES[self.layout.device]
 
     def step_bytes(self, batches: MicroBatches) -> float:
@@ -190,18 +190,17 @@ class TrainerMemory:
     @property
     def _sizes(self) -> tuple[int, ...]:
         tokens = self.options.micro_batch_tokens
-        return (tokens,) if tokens else _SIZES_ON_A_GPU if self.layout.device == "cuda" else _SIZES_ELSEWHERE
+        if tokens:
+            return (tokens,)
+        return _SIZES_ON_A_GPU if self.layout.device == "cuda" else _SIZES_ELSEWHERE
 
     @property
     def _checkpointing(self) -> bool | None:
         """None leaves it to the memory."""
-        if (
-            self.options.gradient_checkpointing is None
-            and self.layout.sharded
-            and self.layout.device == "cuda"
-        ):
-            return True  # A sharded trainer dies of a rollout that is longer than planned for.
-        return self.options.gradient_checkpointing
+        chosen = self.options.gradient_checkpointing
+        if chosen is None and self.layout.sharded and self.layout.device == "cuda":
+            return True  # A sharded trainer cannot retry after running out of memory on a long rollout.
+        return chosen
 
     @property
     def _overhead_tokens(self) -> int:
