@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from arbor.modeling import compiling, tensors
-from arbor.modeling.attention import softmax_beside
+from arbor.modeling.attention import softmax_with_sinks
 from arbor.worker import attention_kernel, forward_passes, scheduler
 
 aten = torch.ops.aten
@@ -72,7 +72,7 @@ def dense_attend(query, keys, values, scoring, tiles):
     )
     scores = scoring.capped(torch.einsum("qhd,qkhd->qhk", query.float(), key) * scoring.scale)
     sinks = None if scoring.sinks is None else scoring.sinks[:, None]
-    weights, _ = softmax_beside(scores.masked_fill(~seen[:, None], -torch.inf), sinks)
+    weights, _ = softmax_with_sinks(scores.masked_fill(~seen[:, None], -torch.inf), sinks)
     return torch.einsum("qhk,qkhd->qhd", weights, value).to(query.dtype)
 
 

@@ -15,12 +15,12 @@ TurnValues = NDArray[np.float64]
 def shaped_reward(rollout: Rollout, options: RunOptions) -> float:
     """The rollout's own reward, after the length penalty on its longest completion."""
     longest = max(sample.turn.completion_length for sample in rollout.samples)
-    return _faded(rollout.reward or 0, longest, options)
+    return _with_length_penalty(rollout.reward or 0, longest, options)
 
 
 def shaped_turn_rewards(rollout: Rollout, options: RunOptions) -> list[float]:
     pairs = zip(rollout.turn_rewards or [0] * len(rollout.samples), rollout.samples, strict=True)
-    return [_faded(reward, sample.turn.completion_length, options) for reward, sample in pairs]
+    return [_with_length_penalty(reward, sample.turn.completion_length, options) for reward, sample in pairs]
 
 
 def discounted_returns(rewards: list[float], discount: float) -> TurnValues:
@@ -31,7 +31,7 @@ def discounted_returns(rewards: list[float], discount: float) -> TurnValues:
     return returns
 
 
-def _faded(reward: float, length: int, options: RunOptions) -> float:
+def _with_length_penalty(reward: float, length: int, options: RunOptions) -> float:
     """A positive reward fades to zero between the soft and the hard limit on a completion's length."""
     soft, hard = options.soft_completion_penalty_length, options.max_completion_length
     if soft is None or hard is None or reward <= 0:

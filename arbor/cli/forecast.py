@@ -32,7 +32,7 @@ _USABLE_OF_A_CARD = 0.98
 _LAYOUT_KEYS = {"gpu_ids", "workers", "tensor_parallel", "processes", "fsdp"}
 
 # Sections of the config file, and the keys to set in them.
-Changes = dict[str, dict[str, Any]]
+ConfigChanges = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Forecast:
 
     fits: bool
     reason: str
-    config: Changes = field(default_factory=dict)
+    config: ConfigChanges = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     engine: str | None = None
     dtype: str | None = None
@@ -98,7 +98,7 @@ def with_sglang(config: ServerConfig) -> ServerConfig:
     command = config.inference.command
     if not (command and shutil.which(command[0])):
         command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
-    return _changed(config, {"inference": {"command": command}}).model_copy(update={"device": "auto"})
+    return _with_changes(config, {"inference": {"command": command}}).model_copy(update={"device": "auto"})
 
 
 def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> Forecast:
@@ -109,17 +109,17 @@ def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: 
     except InvalidInput as error:
         return Forecast(False, f"{what} would not train, because {error}")
     how = ", once the config file divides the GPUs as shown" if changes else ""
-    return _described(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
+    return _forecast_of(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
 
 
 def fitting_plan(
     config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions
-) -> tuple[RunPlan, Changes]:
+) -> tuple[RunPlan, ConfigChanges]:
     """Where the config leaves the division of the GPUs open, it tries several. Raises the first refusal."""
     refusals = []
     for changes in _layouts(config, len(hardware.gpus)):
         try:
-            return plan_for(_changed(config, changes), model, hardware, options), changes
+            return plan_for(_with_changes(config, changes), model, hardware, options), changes
         except InvalidInput as error:
             refusals.append(error)
     raise refusals[0]
@@ -137,7 +137,7 @@ def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: 
     return replace(plan, warnings=warnings + plan.warnings)
 
 
-def _layouts(config: ServerConfig, gpus: int) -> Iterator[Changes]:
+def _layouts(config: ServerConfig, gpus: int) -> Iterator[ConfigChanges]:
     """The simplest first."""
     yield {}
     chosen = config.inference.model_fields_set | config.training.model_fields_set
@@ -152,12 +152,12 @@ def _layouts(config: ServerConfig, gpus: int) -> Iterator[Changes]:
             yield {name: keys for name, keys in sections.items() if keys}
 
 
-def _changed(config: ServerConfig, changes: Changes) -> ServerConfig:
+def _with_changes(config: ServerConfig, changes: ConfigChanges) -> ServerConfig:
     sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in changes.items()}
     return config.model_copy(update=sections)
 
 
-def _described(plan: RunPlan, model: Outline, changes: Changes, reason: str) -> Forecast:
+def _forecast_of(plan: RunPlan, model: Outline, changes: ConfigChanges, reason: str) -> Forecast:
     workers, batches = plan.workers, plan.micro_batches_beside(plan.workers)
     options = plan.trainer.options.model_dump(include={"lora", "lora_config", "bf16"}, exclude_none=True)
     options["micro_batch_tokens"] = batches.tokens

@@ -71,20 +71,20 @@ class AdaptedLayer(nn.Module):
             main = streams.current_stream()
             side.wait_stream(main)
             with streams.stream(side):
-                change = linear(self._narrow(rows, self.down), self.up)
+                change = linear(self._project_down(rows, self.down), self.up)
             output = product(rows)
             main.wait_stream(side)
             output.add_(change, alpha=adapter.scale)
         else:
-            narrow, output = self._narrow(rows, self.down), product(rows)
+            projected, output = self._project_down(rows, self.down), product(rows)
             # Autocast skips what works in place.
             up = self.up if self.up.dtype == output.dtype else self.up.to(output.dtype)
-            output.addmm_(narrow, up.T, alpha=adapter.scale)
+            output.addmm_(projected, up.T, alpha=adapter.scale)
         return output.view(*input.shape[:-1], -1)
 
-    def _narrow(self, rows: Tensor, down: Tensor) -> Tensor:
-        narrow, foreign = linear(rows, down), self.adapter.foreign
-        return narrow if foreign is None else narrow.masked_fill_(foreign, 0)
+    def _project_down(self, rows: Tensor, down: Tensor) -> Tensor:
+        projected, foreign = linear(rows, down), self.adapter.foreign
+        return projected if foreign is None else projected.masked_fill_(foreign, 0)
 
 
 @cache
@@ -98,7 +98,7 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
     return (rank, inputs), (outputs, rank)
 
 
-def paired(
+def matrices_by_layer(
     weights: Mapping[str, Tensor], layers: Mapping[str, nn.Module], rank: int
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
     """The matrices of the layers that text passes through, whichever class of the model named them."""
@@ -119,7 +119,7 @@ def paired(
 
 def read_adapter(folder: Path, layers: Mapping[str, nn.Module]) -> Adapter:
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    matrices = paired(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
+    matrices = matrices_by_layer(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
     for layer, (down, up) in matrices.items():
         weight = layer.get_parameter("weight")
         matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True)

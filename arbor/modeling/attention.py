@@ -57,7 +57,7 @@ class Attention(ABC, Generic[Plan]):
     ) -> Tensor: ...
 
 
-def softmax_beside(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The weights of the keys, and of any sinks, which have one score for each row."""
     if sinks is None:
         return scores.softmax(-1), None
@@ -100,7 +100,7 @@ class _Tile:
         if sinks is not None:
             sinks = sinks.view(len(scores), -1).repeat(1, len(self.mask))[..., None]
             sinks = sinks if shift is None else sinks + shift
-        return softmax_beside(self.masked(scores), sinks)
+        return softmax_with_sinks(self.masked(scores), sinks)
 
 
 class TreeAttention(Attention[list[_Tile]]):
@@ -160,7 +160,7 @@ class _AttendByTiles(torch.autograd.Function):
         d_output = d_output.contiguous()
         mean = (d_output.float() * output).sum(-1, keepdim=True).to(output.dtype)
         d_key, d_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
-        d_queries, sunk = [], []
+        d_queries, sink_weights = [], []
         for tile, shift in zip(ctx.tiles, ctx.shifts, strict=True):
             queries, d_outputs = tile.queries(query), tile.queries(d_output)
             keys, values = key.index_select(1, tile.slots), value.index_select(1, tile.slots)
@@ -173,7 +173,13 @@ class _AttendByTiles(torch.autograd.Function):
             d_key.index_add_(1, tile.slots, (queries.mT @ d_scores).mT.float())
             d_value.index_add_(1, tile.slots, (d_outputs.mT @ weights).mT.float())
             if of_sinks is not None:
-                sunk.append(of_sinks.clone())  # A view would keep the tile's whole matrix of weights alive.
+                sink_weights.append(
+                    of_sinks.clone()
+                )  # A view would keep the tile's whole matrix of weights alive.
         d_query = torch.cat(d_queries, dim=1).view_as(query)
-        d_sinks = -(torch.cat(sunk, dim=1).view_as(mean) * mean.float()).sum(1).flatten() if sunk else None
+        d_sinks = (
+            -(torch.cat(sink_weights, dim=1).view_as(mean) * mean.float()).sum(1).flatten()
+            if sink_weights
+            else None
+        )
         return d_query * scoring.scale, d_key * scoring.scale, d_value, d_sinks, None, None

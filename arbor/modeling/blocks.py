@@ -28,7 +28,7 @@ class Branch:
     def positions(self) -> Indices:
         return np.arange(len(self.path) - self.fresh, len(self.path))
 
-    def pieces(self) -> Iterator["Branch"]:
+    def parts(self) -> Iterator["Branch"]:
         for start in range(len(self.path) - self.fresh, len(self.path), MAX_BLOCK_QUERIES):
             path = self.path[: start + MAX_BLOCK_QUERIES]
             yield Branch(path, len(path) - start)
@@ -94,7 +94,7 @@ def cut_into_blocks(branches: list[Branch], costs: Costs) -> list[Block]:
     """They are cheapest when neighbouring branches share the most."""
     blocks: list[Block] = []
     for branch in branches:
-        for piece in branch.pieces():
-            if not (blocks and blocks[-1].absorb(piece, costs)):
-                blocks.append(Block(piece))
+        for part in branch.parts():
+            if not (blocks and blocks[-1].absorb(part, costs)):
+                blocks.append(Block(part))
     return blocks

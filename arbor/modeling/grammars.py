@@ -19,7 +19,7 @@ from arbor.modeling.tensors import send
 Mask = bytes
 
 
-def packed(masks: list[Mask | None], vocabulary: int, device: torch.device) -> Tensor | None:
+def stack_masks(masks: list[Mask | None], vocabulary: int, device: torch.device) -> Tensor | None:
     """A row of bytes for each mask, in which None allows all. Gives None if there is no mask at all."""
     if not any(masks):
         return None
@@ -28,7 +28,7 @@ def packed(masks: list[Mask | None], vocabulary: int, device: torch.device) -> T
     return send(np.frombuffer(joined, np.uint8).reshape(-1, width), device)
 
 
-def restricted(logits: Tensor, masks: Tensor | None) -> Tensor:
+def apply_masks(logits: Tensor, masks: Tensor | None) -> Tensor:
     """Logits, [rows, vocabulary], under a row of bytes for each."""
     if masks is None:
         return logits

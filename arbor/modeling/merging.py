@@ -62,11 +62,11 @@ def _lay_out_like(base: Path, folder: Path) -> None:
         save_file(renamed, new, _METADATA)
         new.replace(file)
     # A head that was not saved is tied, and the base model's copy of it is out of date.
-    present = {"lm_head", *map(_part, _files_by_tensor(folder))}
-    if missing := {name: file for name, file in in_base.items() if _part(name) not in present}:
+    present = {"lm_head", *map(_top_level_part, _files_by_tensor(folder))}
+    if missing := {name: file for name, file in in_base.items() if _top_level_part(name) not in present}:
         if (single := folder / "model.safetensors").exists():  # Loaders would prefer it to the index.
             single.rename(folder / "model-text.safetensors")
-        tensors = {name: _read(file, name) for name, file in missing.items()}
+        tensors = {name: _read_tensor(file, name) for name, file in missing.items()}
         save_file(tensors, folder / "model-other-parts.safetensors", _METADATA)
     files = _files_by_tensor(folder)
     if len(set(files.values())) > 1:
@@ -78,7 +78,7 @@ def _lay_out_like(base: Path, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _part(name: str) -> str:
+def _top_level_part(name: str) -> str:
     """Such as `visual`, or `layers.61`, which is where some models keep a head for drafting tokens."""
     return str(re.findall(r"^\w+(?:\.\d+)?", bare_name(name))[0])
 
@@ -91,7 +91,7 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _read(file: Path, name: str) -> torch.Tensor:
+def _read_tensor(file: Path, name: str) -> torch.Tensor:
     with safe_open(file, "pt") as tensors:
         tensor: torch.Tensor = tensors.get_tensor(name)
         return tensor

@@ -20,7 +20,7 @@ from transformers.activations import ACT2FN
 from arbor.modeling.attention import ScoreSettings
 from arbor.modeling.compiling import for_any_length
 from arbor.modeling.stretches import Stretches
-from arbor.modeling.tree_pass import TreePass, under_way
+from arbor.modeling.tree_pass import TreePass, current_pass
 
 TREE_ATTENTION = "arbor_tree"
 
@@ -43,7 +43,7 @@ def _attention(
     """Tensors are [1, heads, tokens, dim]."""
     if attention_mask is not None or extras.get("position_bias") is not None:
         raise NotImplementedError("its attention changes the scores in a way of its own")
-    tree = under_way.get()
+    tree = current_pass.get()
     assert tree
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     scoring = ScoreSettings(scaling or query.shape[-1] ** -0.5, windows[module.layer_idx], softcap, s_aux)
@@ -204,7 +204,8 @@ def wrap_kernels(module_name: str) -> bool:
     for over_a_tree, names, package in found:
         installed = sys.modules.get(package)  # transformers has imported it if it can.
         kernels = [
-            _Kernels(as_written(functions[name]), functions[name] if installed else None) for name in names
+            _Kernels(without_wrappers(functions[name]), functions[name] if installed else None)
+            for name in names
         ]
         # Older releases of transformers would hand a fused kernel even a CPU's tensors.
         functions.update({name: each.plain for name, each in zip(names, kernels, strict=True)})
@@ -213,11 +214,11 @@ def wrap_kernels(module_name: str) -> bool:
 
 
 def _call(over_a_tree: Kernel, kernels: list[_Kernels], *args: Any, **kwargs: Any) -> Any:
-    tree = under_way.get()
+    tree = current_pass.get()
     return over_a_tree(tree, *kernels, *args, **kwargs) if tree else kernels[0].plain(*args, **kwargs)
 
 
-def as_written(function: Kernel) -> Kernel:
+def without_wrappers(function: Kernel) -> Kernel:
     """A function of transformers, without the wrappers that choose another kernel for it."""
     if isinstance(function, nn.Module):  # The package `kernels` makes one of each that it could replace.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)

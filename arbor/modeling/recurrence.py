@@ -101,13 +101,13 @@ class TreeRecurrence:
                 output, final = scan(generation, None, *own)
                 earlier.append(final)
             else:
-                output, final = scan(generation, _joined(earlier).index_select(0, parents), *own)
+                output, final = scan(generation, _concatenate(earlier).index_select(0, parents), *own)
                 earlier = [final]
             outputs.append(output)
             finals.append(final)
         if self._handover.wanted:
-            self._handover.write(mixer, _joined(finals).index_select(0, plan.wanted))
-        return _joined(outputs).index_select(0, plan.places)
+            self._handover.write(mixer, _concatenate(finals).index_select(0, plan.wanted))
+        return _concatenate(outputs).index_select(0, plan.places)
 
     def convolve(self, mixer: int, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
         """A token needs only its ancestors' inputs, so all generations take one call."""
@@ -131,13 +131,13 @@ class TreeRecurrence:
         generations, ordered = [], list[_Stretch]()
         earlier = list(self._handover.resumed)
         for number, stretches in sorted(members.items()):
-            parents = _places([each.parent for each in stretches], earlier, device) if number else None
+            parents = _indices_of([each.parent for each in stretches], earlier, device) if number else None
             generations.append((Stretches(np.array([len(each.rows) for each in stretches]), device), parents))
             earlier = ([] if number else earlier) + [each.end for each in stretches]
             ordered += stretches
         rows = np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in ordered])
         places = np.pad(rows.argsort(), (0, size - len(rows)))
-        wanted = _places(self._handover.wanted, [each.end for each in ordered], device)
+        wanted = _indices_of(self._handover.wanted, [each.end for each in ordered], device)
         return _ScanPlan(send(rows, device), send(places, device), generations, wanted)
 
     def _plan_convolution(self, reach: int, size: int, device: torch.device) -> _ConvolutionPlan:
@@ -173,11 +173,11 @@ class TreeRecurrence:
         return sorted(stretches, key=lambda stretch: stretch.depth)
 
 
-def _places(slots: Sequence[int], among: list[int], device: torch.device) -> Tensor:
+def _indices_of(slots: Sequence[int], among: list[int], device: torch.device) -> Tensor:
     place_of = {slot: place for place, slot in enumerate(among)}
     return send([place_of[slot] for slot in slots], device, torch.int64)
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
+def _concatenate(tensors: list[Tensor]) -> Tensor:
     """`torch.cat` would copy even a single one."""
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

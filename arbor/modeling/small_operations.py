@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from arbor.modeling.compiling import run_compiled
 from arbor.modeling.fast_paths import FastPaths
-from arbor.modeling.mixers import as_written
-from arbor.modeling.tree_pass import under_way
+from arbor.modeling.mixers import without_wrappers
+from arbor.modeling.tree_pass import current_pass
 
 _NORMS, _GATES, _ROTARY = "compiled norms", "compiled gates", "the compiled rotary embedding"
 
@@ -63,10 +63,12 @@ def _wrap_rotary_embedding(module_name: str) -> None:
     """It is a function in transformers' module, so all models of the architecture share it."""
     functions = vars(sys.modules[module_name])
     if "apply_rotary_pos_emb" in functions:
-        functions["apply_rotary_pos_emb"] = partial(_rotate, as_written(functions["apply_rotary_pos_emb"]))
+        functions["apply_rotary_pos_emb"] = partial(
+            _rotate, without_wrappers(functions["apply_rotary_pos_emb"])
+        )
 
 
 def _rotate(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not (tree := under_way.get()):
+    if not (tree := current_pass.get()):
         return plain(*args, **kwargs)
     return run_compiled(tree.fast_paths, _ROTARY, plain, *args, **kwargs)

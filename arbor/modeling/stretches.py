@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from arbor.modeling.blocks import Indices
-from arbor.modeling.tensors import padded, send
+from arbor.modeling.tensors import padded_size, send
 
 # fla's kernels work through a stretch in chunks of so many tokens.
 _FLA_CHUNK = 64
@@ -50,7 +50,7 @@ class Stretches:
         self, kernel: Callable[..., tuple[Tensor, Tensor]], states: Tensor | None, *inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
         """For a kernel that takes states and then inputs, [stretches, tokens, ...] and padded with zeros."""
-        if self.lengths.min() == padded(int(self.lengths.max()), self._device):
+        if self.lengths.min() == padded_size(int(self.lengths.max()), self._device):
             output, final = kernel(states, *(each.unflatten(0, (len(self.lengths), -1)) for each in inputs))
             return output.flatten(0, 1), final
         stacks = self._stacks
@@ -77,7 +77,7 @@ class Stretches:
         rows = []
         for stretches in members:
             lengths = self.lengths[stretches, None]
-            offsets = np.arange(padded(int(lengths.max()), self._device))
+            offsets = np.arange(padded_size(int(lengths.max()), self._device))
             rows.append(np.where(offsets < lengths, self._bounds[stretches, None] + offsets, padding).ravel())
         return _Stacks(
             [send(each, self._device) for each in members],

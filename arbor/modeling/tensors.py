@@ -28,7 +28,7 @@ def empty_cache(device: torch.device) -> None:
         module.empty_cache()
 
 
-def padded(size: int, device: torch.device) -> int:
+def padded_size(size: int, device: torch.device) -> int:
     """MPS compiles an operation anew for each shape, so there sizes are 1, 2, 3, 4, 6, 8, 12 and so on."""
     step = 2 ** max(0, size.bit_length() - 2) if device.type in FEW_SHAPES else 1
     return math.ceil(size / step) * step

@@ -16,7 +16,7 @@ from arbor.modeling.recurrence import Convolution, Recurrence, Scan, TreeRecurre
 # Takes a mixer's number and its keys and values for the row. Gives those of every slot: [slots, heads, dim].
 KeyValueStore = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-under_way: ContextVar["TreePass | None"] = ContextVar("under_way", default=None)
+current_pass: ContextVar["TreePass | None"] = ContextVar("current_pass", default=None)
 
 
 class RowAttention(Protocol):
@@ -49,13 +49,13 @@ class TreePass:
     @contextmanager
     def running(self, first_mixer: int = 0) -> Iterator[None]:
         self._mixer = first_mixer
-        token = under_way.set(self)
+        token = current_pass.set(self)
         try:
             yield
         finally:
-            under_way.reset(token)
+            current_pass.reset(token)
 
-    def from_here(self) -> Callable[[], Any]:
+    def resumption(self) -> Callable[[], Any]:
         """For running a layer again, as gradient checkpointing does."""
         return partial(self.running, self._mixer)
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from arbor.modeling.model import LanguageModel
-from arbor.modeling.tree_pass import under_way
+from arbor.modeling.tree_pass import current_pass
 
 
 def recompute_layers(model: LanguageModel, share: float) -> None:
@@ -24,8 +24,8 @@ def recompute_layers(model: LanguageModel, share: float) -> None:
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    tree = under_way.get()
-    resumed = tree.from_here() if tree else nullcontext
+    tree = current_pass.get()
+    resumed = tree.resumption() if tree else nullcontext
 
     def run(*args: Any) -> Any:
         with resumed():

@@ -13,7 +13,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 _SAME_MOMENT_SECONDS = 5
 
 
-def _cause(failures: list[ProcessFailure]) -> ProcessFailure:
+def _root_cause(failures: list[ProcessFailure]) -> ProcessFailure:
     """A rank that loses its peer may fail before the peer's death is seen. The launcher ends the rest."""
     began = min(each.timestamp for each in failures)
     early = [each for each in failures if each.timestamp <= began + _SAME_MOMENT_SECONDS]
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     try:
         runpy.run_module(sys.argv[0], run_name="__main__")
     except ChildFailedError as error:
-        cause = _cause(list(error.failures.values()))
+        cause = _root_cause(list(error.failures.values()))
         # `record`, around the rank's main function, leaves any exception here.
         report = cause.message["message"] if isinstance(cause.message, dict) else cause.message
         print(f"Rank {cause.local_rank} of this machine failed: {report}", file=sys.stderr)

@@ -9,12 +9,12 @@ from arbor.protocol.messages import Create
 from arbor.trainer.packing import Packing
 
 # The allocators of the CPU and of MPS raise a plain RuntimeError.
-_SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+_OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
 
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in _SIGNS
+        sign in str(error) for sign in _OUT_OF_MEMORY_TEXTS
     )
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from arbor.protocol.messages import Adam
-from arbor.trainer.sharding import gathered, is_first_rank, part_of
+from arbor.trainer.sharding import gathered, is_first_rank, own_shard
 
 
 class Optimizer:
@@ -80,7 +80,7 @@ class Optimizer:
         state: dict[int, dict[str, Tensor]] = {}
         for key, tensor in load_file(file).items():
             name, kind = key.split(":")
-            state.setdefault(indices[name], {})[kind] = part_of(tensor, like=self._parameters[name])
+            state.setdefault(indices[name], {})[kind] = own_shard(tensor, like=self._parameters[name])
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": state})
         self._clear()
 

@@ -48,7 +48,7 @@ class Packer:
         with_last: bool = False,
     ) -> None:
         self._batch, self._takes_trees = batch, takes_trees
-        self._for_each_turn = _TOKENS_FOR_STATES if recurrent else 0
+        self._tokens_for_states = _TOKENS_FOR_STATES if recurrent else 0
         self.tree = Tree([turn for sequence in batch for turn in sequence.turns], with_last)
         bounds = list(pairwise([0, *accumulate(len(sequence.turns) for sequence in batch)]))
         # For each sequence and each of its turns, the slots that predict the completion.
@@ -57,13 +57,13 @@ class Packer:
 
     def pack(self, budget: int, rank: int = 0, ranks: int = 1) -> Packing:
         """Micro-batches of about `budget` tokens. None splits a sequence, whose loss needs all of it."""
-        total = sum(self._added.values())
+        total = sum(self._new_tokens.values())
         done = room = 0
         batches: list[list[int]] = []
         loads: list[int] = []
         # For each slot, the first and the last micro-batch so far that need it.
         first, last = np.full((2, len(self.tree.tokens)), -1)
-        for index, added in self._added.items():
+        for index, added in self._new_tokens.items():
             owner = min(int((done + added / 2) * ranks / total), ranks - 1)
             done += added
             if owner != rank:
@@ -117,7 +117,7 @@ class Packer:
         return repeats
 
     @cached_property
-    def _added(self) -> dict[int, int]:
+    def _new_tokens(self) -> dict[int, int]:
         """The sequences, with those that share the most as neighbours, and what each adds to the earlier."""
         added, seen = {}, np.zeros(len(self.tree.tokens), bool)
         for index in sorted(range(len(self._batch)), key=self._ends.__getitem__):
@@ -132,7 +132,7 @@ class Packer:
     def _cost(self, index: int, new_slots: Indices) -> int:
         turns = self._batch[index].turns
         if self._takes_trees:
-            return len(new_slots) + self._for_each_turn * len(turns)
+            return len(new_slots) + self._tokens_for_states * len(turns)
         return sum(len(turn.tokens) - 1 for turn in turns)
 
 

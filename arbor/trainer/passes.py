@@ -51,8 +51,10 @@ class Pass:
         self._scorer: Scorer = operation.scorer if isinstance(operation, Forward) else "policy"
         model = self._model()
         self._expert_costs = operation.expert_costs if isinstance(operation, ForwardBackward) else None
-        self._routes = operation.sums_routing if isinstance(operation, Forward) else bool(self._expert_costs)
-        self._packer = Packer(batch, model.takes_trees, model.recurrent, with_last=self._routes)
+        self._sums_routing = (
+            operation.sums_routing if isinstance(operation, Forward) else bool(self._expert_costs)
+        )
+        self._packer = Packer(batch, model.takes_trees, model.recurrent, with_last=self._sums_routing)
         self._ranks = ranks
         self._prefixes: dict[Span, Prefix] = {}
         self._computed_tokens = 0
@@ -121,13 +123,13 @@ class Pass:
             if number:
                 yield
             for span in (span for span in shared if span.first == number):
-                self._hold(span)
+                self._hold_prefix(span)
             scored, sums = self._micro_batch(number)
             logprobs.update(zip(indices, scored.split([self._batch[i].length for i in indices]), strict=True))
             for name, amount in sums.items():
                 totals[name] += amount
             for span in (span for span in reversed(shared) if span.last == number):
-                self._release(span)
+                self._release_prefix(span)
         # Reading a result waits for the device, so results are read only once all micro-batches are queued.
         result = Result({index: part.cpu().numpy() for index, part in logprobs.items()})
         result.sums = {name: float(total) for name, total in totals.items()}
@@ -147,10 +149,10 @@ class Pass:
             forks = np.intersect1d(slots, np.concatenate([NO_SLOTS, *later])).tolist()
         prefixes = [each for other, each in self._prefixes.items() if other.covers(span)]
         users = chain(*self._packing.micro_batches[span.first : span.last + 1])
-        repeats = self._packer.repeats(users)[slots] if self._routes and len(slots) else None
+        repeats = self._packer.repeats(users)[slots] if self._sums_routing and len(slots) else None
         return Piece(tree, slots, prefixes, forks, repeats)
 
-    def _hold(self, span: Span) -> None:
+    def _hold_prefix(self, span: Span) -> None:
         piece = self._piece(span)
         self._prefixes[span] = prefix = Prefix(piece, self._run(span, piece.forward))
         if (routing := prefix.leaves.get(ROUTING)) is not None:
@@ -159,7 +161,7 @@ class Pass:
                 routing.grad = routing_gradient(routing, self._expert_costs)
         self._computed_tokens += len(piece.slots)
 
-    def _release(self, span: Span) -> None:
+    def _release_prefix(self, span: Span) -> None:
         prefix = self._prefixes.pop(span)
         if gradients := prefix.gradients():
             outputs = prefix.outputs or self._run(span, prefix.piece.forward)
@@ -204,15 +206,15 @@ class Pass:
             if self._policy.base.sharded:  # Each turn's pass through the layers is a collective.
                 turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
             routings = []
-            states = torch.cat([self._row(model, turn, routings) for turn in turns])
+            states = torch.cat([self._row_states(model, turn, routings) for turn in turns])
             places = np.arange(len(states))
         return score(model, states, places, turns, self._policy.grammars, self._logits_per_chunk()), routings
 
-    def _row(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
+    def _row_states(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
         """The states that predict the turn's completion. Adds to `routings`, if those are wanted."""
-        routes = self._routes and turn is not _FILLER_TURN
-        logits: list[Tensor] | None = [] if routes else None
-        states = model.row_states(input_tokens(turn, with_last=routes), router_logits=logits)
+        sums_routing = self._sums_routing and turn is not _FILLER_TURN
+        logits: list[Tensor] | None = [] if sums_routing else None
+        states = model.row_states(input_tokens(turn, with_last=sums_routing), router_logits=logits)
         if logits is not None:
             routings.append(routing_of(logits, torch.ones(len(states), device=model.device), model.config))
         return states[turn.prompt_length - 1 : len(turn.tokens) - 1]

@@ -48,14 +48,14 @@ class Piece:
         def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             if handed_on is not None:
                 handed_on["key", mixer], handed_on["value", mixer] = key, value
-            return self._joined(("key", mixer), key), self._joined(("value", mixer), value)
+            return self._after_prefixes(("key", mixer), key), self._after_prefixes(("value", mixer), value)
 
         def hand_on_states(mixer: int, states: Tensor) -> None:
             if handed_on is not None:
                 handed_on["states", mixer] = states
 
         places = self._places()
-        forked = [each for each in self._read() if each.piece.forks]
+        forked = [each for each in self._prefixes_with_tokens() if each.piece.forks]
         branches = [Branch(places[each.path], each.fresh) for each in self.tree.branches(self.slots)]
         handover = Handover(
             [int(places[slot]) for each in forked for slot in each.piece.forks or []],
@@ -75,20 +75,20 @@ class Piece:
 
     def hidden_states(self, own: Tensor, slots: Indices) -> tuple[Tensor, Indices]:
         """Its own and its prefixes', and the places of these slots among them."""
-        return self._joined(HIDDEN, own), self._places()[slots]
+        return self._after_prefixes(HIDDEN, own), self._places()[slots]
 
-    def _read(self) -> list["Prefix"]:
+    def _prefixes_with_tokens(self) -> list["Prefix"]:
         return [prefix for prefix in self.prefixes if len(prefix.piece.slots)]
 
     def _places(self) -> Indices:
         """For the slots of its prefixes and its own, where they lie in what `_joined` gives."""
-        slots = np.concatenate([*(prefix.piece.slots for prefix in self._read()), self.slots])
+        slots = np.concatenate([*(prefix.piece.slots for prefix in self._prefixes_with_tokens()), self.slots])
         places = np.empty(len(self.tree.tokens), np.int64)
         places[slots] = np.arange(len(slots))
         return places
 
-    def _joined(self, name: Hashable, own: Tensor) -> Tensor:
-        earlier = [prefix.leaves[name] for prefix in self._read()]
+    def _after_prefixes(self, name: Hashable, own: Tensor) -> Tensor:
+        earlier = [prefix.leaves[name] for prefix in self._prefixes_with_tokens()]
         return torch.cat([*earlier, own]) if earlier else own
 
 

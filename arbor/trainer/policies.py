@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from arbor.errors import InvalidInput
-from arbor.modeling.adapters import Adapter, matrix_shapes, paired, read_adapter
+from arbor.modeling.adapters import Adapter, matrices_by_layer, matrix_shapes, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.small_operations import compile_small_operations
@@ -161,7 +161,7 @@ class FullPolicy(TrainedPolicy):
         rank, ranks = rank_and_ranks()
         writers = 1 if exact else ranks
         # Tied weights must stay one tensor, on one rank, for transformers to see the tie.
-        owners = {each: _writer(name, writers) for name, each in self.parameters.items()}
+        owners = {each: _writing_rank(name, writers) for name, each in self.parameters.items()}
         copies = {each: gathered(each, dtype, owner) for each, owner in owners.items()}
         weights = module.state_dict(keep_vars=True).items()
         if own := {name: copies.get(each, each) for name, each in weights if owners.get(each, 0) == rank}:
@@ -174,7 +174,7 @@ class FullPolicy(TrainedPolicy):
         self._model.assign(self._model.read_weights(folder))
 
 
-def _writer(name: str, writers: int) -> int:
+def _writing_rank(name: str, writers: int) -> int:
     """A layer stays together, since transformers may join or split its tensors as it saves them."""
     layer = re.search(r"\.(\d+)\.", name)
     return (int(layer[1]) + 1) % writers if layer else 0
@@ -199,7 +199,7 @@ class LoraPolicy(TrainedPolicy):
 
     def _adapter_of(self, tensors: Mapping[str, Tensor], model: LanguageModel) -> Adapter:
         rank, _ = rank_and_alpha(self._config)
-        return Adapter(paired(tensors, model.linear_layers, rank), scale_of(self._config))
+        return Adapter(matrices_by_layer(tensors, model.linear_layers, rank), scale_of(self._config))
 
     def current(self) -> LanguageModel:
         self.base.frozen.adapter = self._adapter

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from arbor.modeling.blocks import Indices
 from arbor.modeling.compiling import run_compiled
-from arbor.modeling.grammars import Grammars, Mask, packed, restricted
+from arbor.modeling.grammars import Grammars, Mask, apply_masks, stack_masks
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.network import LogitTransform
 from arbor.modeling.tensors import send
@@ -38,7 +38,7 @@ class LogitChunk:
             model.head_outputs(states),
             model.logit_transform,
             send(self.temperatures, device, torch.float32),
-            packed(self.masks, model.config.vocab_size, device),
+            stack_masks(self.masks, model.config.vocab_size, device),
             send(self.rows, device),
             send(self.targets, device),
         )
@@ -134,7 +134,7 @@ def _logprobs_and_entropies(
     targets: Tensor,
 ) -> tuple[Tensor, Tensor]:
     # Divided in place, the logits leave gaps that glibc cannot use again, and the heap grows by gigabytes.
-    logprobs = restricted(transform(outputs) / temperatures[:, None], masks).log_softmax(-1)
+    logprobs = apply_masks(transform(outputs) / temperatures[:, None], masks).log_softmax(-1)
     chosen = logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
     # Last, since a recomputation stops once it has what the gradient needs.
     with torch.no_grad():

@@ -55,7 +55,7 @@ class ShardedModel(LanguageModel):
     @torch.no_grad()
     def assign(self, weights: dict[str, Tensor]) -> None:
         for name, tensor in self.module.state_dict().items():
-            tensor.copy_(part_of(weights[name], like=tensor))
+            tensor.copy_(own_shard(weights[name], like=tensor))
 
 
 def rank_and_ranks() -> tuple[int, int]:
@@ -74,7 +74,7 @@ def gathered(tensor: Tensor, dtype: torch.dtype | None = None, on_rank: int = 0)
     return tensor.to("cpu" if rank_and_ranks()[0] == on_rank else "meta", dtype)
 
 
-def part_of(whole: Tensor, like: Tensor) -> Tensor:
+def own_shard(whole: Tensor, like: Tensor) -> Tensor:
     """What this rank holds of a tensor that is divided as `like` is."""
     if not isinstance(like, DTensor) or not whole.ndim:
         return whole

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from arbor.modeling.attention import Attention, ScoreSettings, additive_mask, softmax_beside
+from arbor.modeling.attention import Attention, ScoreSettings, additive_mask, softmax_with_sinks
 from arbor.modeling.blocks import Block, Costs, cut_into_blocks
-from arbor.modeling.tensors import padded, send
+from arbor.modeling.tensors import padded_size, send
 
 _COSTS = Costs(key=6, block=100)
 _COST_OF_A_CALL = 3000
@@ -27,14 +27,14 @@ class _Stack:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _StackPlan:
     stacks: list[_Stack]
     # Where each token of the row lies among the stacks' outputs.
     places: Tensor
 
 
-class CachedAttention(Attention[_Plan]):
-    def plan(self, window: int | None, like: Tensor) -> _Plan:
+class CachedAttention(Attention[_StackPlan]):
+    def plan(self, window: int | None, like: Tensor) -> _StackPlan:
         # In the order of their paths, branches that share the most are neighbours.
         order = sorted(range(len(self.branches)), key=lambda index: self.branches[index].path.tobytes())
         blocks = cut_into_blocks([self.branches[index] for index in order], _COSTS)
@@ -43,11 +43,11 @@ class CachedAttention(Attention[_Plan]):
         starts = np.cumsum([block.queries for block in blocks])[:-1]
         tokens = dict(zip(blocks, np.split(in_order, starts), strict=True))
         stacks, places, filled = [], np.empty(len(in_order), np.int64), 0
-        for members in _stack(blocks):
+        for members in _group_into_stacks(blocks):
             reads = [block.visibility(window) for block in members]
-            count = padded(len(members), like.device)
-            queries = padded(max(block.queries for block in members), like.device)
-            keys = padded(max(len(slots) for slots, _ in reads), like.device)
+            count = padded_size(len(members), like.device)
+            queries = padded_size(max(block.queries for block in members), like.device)
+            keys = padded_size(max(len(slots) for slots, _ in reads), like.device)
             rows = np.zeros((count, queries), np.int64)
             # Blocks that are only padding read a slot of the first block, and their outputs are dropped.
             slots = np.full((count, keys), reads[0][0][0], np.int64)
@@ -63,10 +63,10 @@ class CachedAttention(Attention[_Plan]):
             mask = additive_mask(visible[:, None, :, None], like)
             stacks.append(_Stack(send(rows, like.device), send(slots, like.device), mask))
         # Any padding of the row gets the output of its last token.
-        return _Plan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
+        return _StackPlan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: _Plan
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: _StackPlan
     ) -> Tensor:
         heads, outputs = key.shape[1], []
         for stack in plan.stacks:
@@ -78,7 +78,7 @@ class CachedAttention(Attention[_Plan]):
                 scores = scoring.capped(queries.float() @ keys.float().mT * scoring.scale) + mask
                 if (sinks := scoring.sinks) is not None:
                     sinks = sinks.view(heads, -1).repeat(1, stack.rows.shape[1])[..., None]
-                output = softmax_beside(scores, sinks)[0].to(values.dtype) @ values
+                output = softmax_with_sinks(scores, sinks)[0].to(values.dtype) @ values
             else:
                 output = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
             outputs.append(
@@ -93,7 +93,7 @@ def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
     return tensor.index_select(0, indices.view(-1)).view(*indices.shape, *tensor.shape[1:])
 
 
-def _stack(blocks: list[Block]) -> list[list[Block]]:
+def _group_into_stacks(blocks: list[Block]) -> list[list[Block]]:
     """From the largest down, a block joins the last stack unless its padding would cost more than a call."""
     stacks: list[list[Block]] = []
     queries = keys = 0

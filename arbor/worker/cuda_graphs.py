@@ -22,7 +22,7 @@ class GraphRecorder:
         try:
             with torch.cuda.stream(self._stream):
                 compute()  # Kernels are compiled and tuned at their first call.
-                _without_waiting(compute)
+                _require_no_sync(compute)
                 pool = sibling.pool() if sibling else None
                 with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                     result = compute()
@@ -37,7 +37,7 @@ class GraphRecorder:
         return replay
 
 
-def _without_waiting(compute: Callable[[], Tensor]) -> None:
+def _require_no_sync(compute: Callable[[], Tensor]) -> None:
     """Raises if it waits for the device. Within a capture, that would leave torch in a broken state."""
     torch.cuda.set_sync_debug_mode("error")
     try:

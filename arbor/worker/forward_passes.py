@@ -10,7 +10,7 @@ from torch import Tensor
 from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.recurrence import Handover, Recurrence, TreeRecurrence
-from arbor.modeling.tensors import padded, send
+from arbor.modeling.tensors import padded_size, send
 from arbor.modeling.tree_pass import TreePass
 from arbor.worker.adapter_buffers import AdapterBuffer
 from arbor.worker.cuda_graphs import GraphRecorder
@@ -56,13 +56,13 @@ class ForwardPasses:
                 inputs, replay = self._graphs[adapters, size]
                 inputs.copy_(send(self._padded(row.fields, size), inputs.device))
                 return replay()
-        return self._step(row, self._sent(row), adapters)
+        return self._step(row, self._inputs_on_device(row), adapters)
 
     def prefill(self, row: Row, adapters: AdapterBuffer, handover: Handover | None) -> Tensor:
         """Like `step`, for a row that has parts of prompts. A hybrid's states go through `handover`."""
         if not handover and self._suits_a_graph(row):
             return self.step(row, adapters)
-        inputs = self._sent(row)
+        inputs = self._inputs_on_device(row)
         attention = TableAttention(self._model.fast_paths, self.table, row, inputs, None)
         recurrence = TreeRecurrence(attention.branches, handover) if handover else None
         return self._forward(inputs, adapters, attention, recurrence)
@@ -119,9 +119,9 @@ class ForwardPasses:
         adapters.use_for(inputs[OWNER])
         return self._model.tree_states(inputs[TOKEN], TreePass(attention, store, recurrence))
 
-    def _sent(self, row: Row) -> Tensor:
+    def _inputs_on_device(self, row: Row) -> Tensor:
         device = self._model.device
-        return send(self._padded(row.fields, padded(row.fields.shape[1], device)), device)
+        return send(self._padded(row.fields, padded_size(row.fields.shape[1], device)), device)
 
     def _padded(self, fields: Indices, size: int) -> Indices:
         return np.concatenate([fields, self._padding.repeat(size - fields.shape[1], 1)], axis=1)

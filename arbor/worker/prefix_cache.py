@@ -11,19 +11,19 @@ from arbor.protocol.tokens import common_prefix
 
 
 @dataclass(eq=False)
-class Node:
+class CacheNode:
     """A run of tokens without a fork. A root has none."""
 
-    parent: "Node | None" = None
+    parent: "CacheNode | None" = None
     tokens: Indices = field(default_factory=lambda: np.arange(0))
     slots: Indices = field(default_factory=lambda: np.arange(0))
     # The tokens from the root to its end.
     depth: int = 0
     users: int = 0
     # By their first tokens.
-    children: dict[int, "Node"] = field(default_factory=dict)
+    children: dict[int, "CacheNode"] = field(default_factory=dict)
 
-    def lineage(self) -> Iterator["Node"]:
+    def lineage(self) -> Iterator["CacheNode"]:
         """Itself and its ancestors, but for the root."""
         node = self
         while node.parent:
@@ -42,7 +42,7 @@ class PrefixCache:
         # A stack, which gives the lowest slots first.
         self._free, self._free_count = np.arange(capacity)[::-1].copy(), capacity
         # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
-        self._unused: OrderedDict[Node, None] = OrderedDict()
+        self._unused: OrderedDict[CacheNode, None] = OrderedDict()
         self._unused_count = 0
 
     @property
@@ -56,7 +56,7 @@ class PrefixCache:
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
-    def follow(self, node: Node, tokens: Indices) -> Node:
+    def follow(self, node: CacheNode, tokens: Indices) -> CacheNode:
         """Take hold of as many of the tokens after `node` as are cached. Returns where they end."""
         while len(tokens) and (child := node.children.get(tokens[0])):
             shared = common_prefix(child.tokens, tokens)
@@ -68,18 +68,18 @@ class PrefixCache:
             self._unused.pop(node, None)
         return node
 
-    def extend(self, node: Node, tokens: Indices, slots: Indices) -> Node:
+    def extend(self, node: CacheNode, tokens: Indices, slots: Indices) -> CacheNode:
         """Cache these tokens after `node`, and hold them. The slots of any duplicates are freed."""
         end = self.follow(node, tokens)
         known = end.depth - node.depth
         self._give_back(slots[:known])
         if known == len(tokens):
             return end
-        leaf = Node(end, tokens[known:].copy(), slots[known:].copy(), node.depth + len(tokens), users=1)
+        leaf = CacheNode(end, tokens[known:].copy(), slots[known:].copy(), node.depth + len(tokens), users=1)
         end.children[int(tokens[known])] = leaf
         return leaf
 
-    def release(self, end: Node) -> None:
+    def release(self, end: CacheNode) -> None:
         """Let go of the path from a root to `end`."""
         for node in end.lineage():
             node.users -= 1
@@ -87,7 +87,7 @@ class PrefixCache:
                 self._unused[node] = None
                 self._unused_count += len(node.slots)
 
-    def forget(self, root: Node) -> None:
+    def forget(self, root: CacheNode) -> None:
         """Free all that is unused under a root."""
         nodes = [root]
         for node in nodes:
@@ -96,7 +96,7 @@ class PrefixCache:
             if node in self._unused:
                 self._evict(node, len(node.slots))
 
-    def _evict(self, node: Node, most: int) -> None:
+    def _evict(self, node: CacheNode, most: int) -> None:
         """From its end, since the beginning is more likely to be asked for again."""
         assert node.parent
         kept = max(0, len(node.slots) - most)
@@ -115,11 +115,13 @@ class PrefixCache:
         self._on_free(slots)
 
 
-def _split(node: Node, at: int) -> Node:
+def _split(node: CacheNode, at: int) -> CacheNode:
     """Returns a new parent with the first tokens. The node keeps its end, which its users hold it by."""
     assert node.parent
     depth, children = node.parent.depth + at, {int(node.tokens[at]): node}
-    first = Node(node.parent, node.tokens[:at].copy(), node.slots[:at].copy(), depth, node.users, children)
+    first = CacheNode(
+        node.parent, node.tokens[:at].copy(), node.slots[:at].copy(), depth, node.users, children
+    )
     node.parent.children[int(first.tokens[0])] = first
     node.parent, node.tokens, node.slots = first, node.tokens[at:], node.slots[at:]
     return first

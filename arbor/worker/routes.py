@@ -13,10 +13,10 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from arbor.errors import ArborError, InvalidInput, describe_problems
 from arbor.protocol.disconnects import while_connected
-from arbor.worker.scheduler import Reply, Scheduler
+from arbor.worker.scheduler import FutureReply, Scheduler
 from arbor.worker.sequence import GenerateRequest
 
-Text = Annotated[str, Body(embed=True)]
+BodyString = Annotated[str, Body(embed=True)]
 
 
 def create_app(scheduler: Scheduler, key: str) -> FastAPI:
@@ -26,7 +26,7 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
         if not secrets.compare_digest(authorization.encode(), f"Bearer {key}".encode()):
             raise HTTPException(401)
 
-    async def succeed(reply: Reply) -> dict[str, Any]:
+    async def succeed(reply: FutureReply) -> dict[str, Any]:
         return {"success": True} | await asyncio.wrap_future(reply)
 
     @app.exception_handler(ArborError)
@@ -66,11 +66,11 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
             scheduler.abort(reply)
 
     @keyed.post("/load_lora_adapter")
-    async def load_lora_adapter(lora_name: Text, lora_path: Text) -> dict[str, Any]:
+    async def load_lora_adapter(lora_name: BodyString, lora_path: BodyString) -> dict[str, Any]:
         return await succeed(scheduler.load_adapter(lora_name, Path(lora_path)))
 
     @keyed.post("/unload_lora_adapter")
-    async def unload_lora_adapter(lora_name: Text) -> dict[str, Any]:
+    async def unload_lora_adapter(lora_name: BodyString) -> dict[str, Any]:
         return await succeed(scheduler.unload_adapter(lora_name))
 
     @keyed.post("/flush_cache")
@@ -78,7 +78,7 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
         return await succeed(scheduler.flush_cache())
 
     @keyed.post("/stage_weights")
-    async def stage_weights(model_path: Text) -> dict[str, Any]:
+    async def stage_weights(model_path: BodyString) -> dict[str, Any]:
         """Not one of SGLang's. It leaves the next `update_weights_from_disk` only one copy to make."""
         weights = await asyncio.wrap_future(scheduler.read_weights(Path(model_path)))
         await asyncio.to_thread(scheduler.stage_weights, Path(model_path), weights)
@@ -86,9 +86,11 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
 
     @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
-        afterwards: BackgroundTasks, model_path: Text, weight_version: Annotated[str | None, Body()] = None
+        afterwards: BackgroundTasks,
+        model_path: BodyString,
+        weight_version: Annotated[str | None, Body()] = None,
     ) -> dict[str, Any]:
-        afterwards.add_task(lambda: scheduler.spent.clear())
+        afterwards.add_task(lambda: scheduler.leftovers.clear())
         return await succeed(scheduler.update_weights(Path(model_path), weight_version))
 
     app.include_router(keyed)

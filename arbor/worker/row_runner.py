@@ -34,8 +34,8 @@ class RowRunner:
         used = sum(map(_reserved, {sequence, *self._pasts}))
         if used > self._capacity:
             behind = sorted(
-                (other for other in self._pasts if other.place > sequence.place),
-                key=lambda other: other.place,
+                (other for other in self._pasts if other.precedence > sequence.precedence),
+                key=lambda other: other.precedence,
             )
             if used - sum(map(_reserved, behind)) > self._capacity:
                 return False

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from arbor.modeling.blocks import Indices
-from arbor.modeling.grammars import next_masks, restricted
+from arbor.modeling.grammars import apply_masks, next_masks
 from arbor.modeling.tensors import send
 from arbor.protocol.tokens import Floats
 from arbor.worker.sequence import MAX_BATCH, Sequence
@@ -62,7 +62,7 @@ class BatchSampler:
         if len(penalised):
             rows, own_lanes = send(np.stack([penalised, lanes[penalised]]), self._device)
             logits[rows] = _penalised(logits[rows], self._counts[own_lanes], *columns[_PENALTIES, rows])
-        logits = restricted(logits, next_masks([sequence.matcher for sequence in sequences], self._device))
+        logits = apply_masks(logits, next_masks([sequence.matcher for sequence in sequences], self._device))
         probabilities = logits.div_(columns[_TEMPERATURE]).softmax(-1)
         _truncate(probabilities, options, columns)
         tokens = _draw(probabilities, columns[-1])

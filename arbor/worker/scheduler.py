@@ -33,10 +33,10 @@ _DIVERGED = "the model's logits are not finite: its weights have diverged"
 # Padding leaves some shapes that vary, such as those of a model's own cache, and MPS keeps a graph for each.
 _STEPS_PER_EMPTYING = 512
 
-Reply = Future[dict[str, Any]]
+FutureReply = Future[dict[str, Any]]
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """Such as a lack of memory, for which torch raises a RuntimeError, or a read error."""
     if isinstance(error, FileNotFoundError):
         return False
@@ -53,7 +53,7 @@ class Scheduler:
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
         # What the last update has left. Freeing it takes as long as the update, so another thread does it.
-        self.spent: list[object] = []
+        self.leftovers: list[object] = []
         self._base = Adapter()
         self._model = model
         configured = model.module.generation_config.eos_token_id
@@ -89,8 +89,8 @@ class Scheduler:
 
     def generate(
         self, request: GenerateRequest, listen: Callable[[dict[str, Any]], object] | None = None
-    ) -> Reply:
-        def admit(reply: Reply) -> None:
+    ) -> FutureReply:
+        def admit(reply: FutureReply) -> None:
             self._check(request)
             adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
             if adapter in self._diverged:
@@ -100,11 +100,11 @@ class Scheduler:
             matcher = None if grammar is None else self._grammars.matcher(grammar)
             scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
             sequence = Sequence(request, adapter, reply, matcher, listen, scores)
-            bisect.insort(self._sequences, sequence, key=lambda each: each.place)
+            bisect.insort(self._sequences, sequence, key=lambda each: each.precedence)
 
         return self._submit(admit)
 
-    def abort(self, reply: Reply) -> None:
+    def abort(self, reply: FutureReply) -> None:
         """Stop working on a request whose client has gone."""
 
         def drop() -> None:
@@ -124,8 +124,8 @@ class Scheduler:
     def warnings(self) -> list[str]:
         return self._model.fast_paths.warnings("sampling")
 
-    def load_adapter(self, name: str, folder: Path) -> Reply:
-        def load(reply: Reply) -> None:
+    def load_adapter(self, name: str, folder: Path) -> FutureReply:
+        def load(reply: FutureReply) -> None:
             if name in self.adapters:
                 raise InvalidInput(f"an adapter named {name} is already loaded")
             self.adapters[name] = adapter = read_adapter(folder, self._model.linear_layers)
@@ -135,26 +135,26 @@ class Scheduler:
 
         return self._submit(load)
 
-    def unload_adapter(self, name: str) -> Reply:
+    def unload_adapter(self, name: str) -> FutureReply:
         """Sequences that use the adapter keep it until they finish."""
 
-        def unload(reply: Reply) -> None:
+        def unload(reply: FutureReply) -> None:
             self._runner.forget(self._adapter(name))
             del self.adapters[name]
             reply.set_result({"loaded_adapters": list(self.adapters)})
 
         return self._submit(unload)
 
-    def flush_cache(self) -> Reply:
+    def flush_cache(self) -> FutureReply:
         """Earlier requests finish first."""
 
-        def flush(reply: Reply) -> None:
+        def flush(reply: FutureReply) -> None:
             self._flush()
             reply.set_result({})
 
         return self._submit(flush)
 
-    def read_weights(self, folder: Path) -> Reply:
+    def read_weights(self, folder: Path) -> FutureReply:
         """Between passes, since transformers changes torch's default dtype while it reads."""
         return self._submit(lambda reply: reply.set_result(self._model.read_weights(folder)))
 
@@ -162,16 +162,16 @@ class Scheduler:
         """This takes long, and is done in the caller's thread."""
         self._staged = {folder: (weights, packed_products(self._model, weights))}
 
-    def update_weights(self, folder: Path, version: str | None) -> Reply:
+    def update_weights(self, folder: Path, version: str | None) -> FutureReply:
         """Earlier requests finish on the old weights, and later ones wait for the new."""
 
-        def update(reply: Reply) -> None:
+        def update(reply: FutureReply) -> None:
             self._flush()
             if folder not in self._staged:
                 self.stage_weights(folder, self._model.read_weights(folder))
             weights, products = self._staged.pop(folder)
             self._model.assign(weights)
-            self.spent = [weights, use_products(self._model, products)]
+            self.leftovers = [weights, use_products(self._model, products)]
             self.weight_version = version or self.weight_version
             reply.set_result({})
 
@@ -183,15 +183,15 @@ class Scheduler:
         for adapter in (self._base, *self.adapters.values()):
             self._runner.forget(adapter)
 
-    def _submit(self, job: Callable[[Reply], None]) -> Reply:
-        reply: Reply = Future()
+    def _submit(self, job: Callable[[FutureReply], None]) -> FutureReply:
+        reply: FutureReply = Future()
 
         def attempt() -> None:
             if reply.set_running_or_notify_cancel():
                 try:
                     job(reply)
                 except Exception as error:  # Jobs change nothing until they have read their input.
-                    kind = ArborError if _may_pass(error) else InvalidInput
+                    kind = ArborError if _is_transient(error) else InvalidInput
                     reply.set_exception(kind(str(error) or repr(error)))
 
         self._inbox.put(attempt)
@@ -219,7 +219,7 @@ class Scheduler:
             return
         sequences, logits = ready
         drawn = self._sampler.append_tokens(sequences, logits)
-        for sequence in self._stopping.worth_a_look(sequences, drawn):
+        for sequence in self._stopping.to_check(sequences, drawn):
             self._finish_if_done(sequence)
 
     def _assign_lanes(self, running: list[Sequence]) -> None:

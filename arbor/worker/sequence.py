@@ -78,7 +78,7 @@ class Sequence:
         self.params = self.request.sampling_params
         self.tokens = array("q", self.request.input_ids)
         # In the order of work: by priority, and then by age.
-        self.place = -self.request.priority, self.serial
+        self.precedence = -self.request.priority, self.serial
         # A generator of its own makes a seeded sequence independent of its batch.
         self.random = random.Random(self.params.sampling_seed)
 

@@ -17,18 +17,18 @@ class Stopping:
         self._letter_text = self._decode([self._letter])
         self._end_tokens = end_tokens
         self._ends_some_sequence = np.zeros(vocabulary, np.bool_)
-        self._tokens_until_a_look = np.zeros(MAX_BATCH, np.int64)
+        self._tokens_until_check = np.zeros(MAX_BATCH, np.int64)
         self._text_of_token = cache(lambda token: self._text_of([token]))
 
     def begin(self, sequence: Sequence) -> None:
         """For a sequence that has just got its lane."""
-        self._tokens_until_a_look[sequence.lane] = 1
+        self._tokens_until_check[sequence.lane] = 1
         ends = [*self._end_tokens, *sequence.params.stop_token_ids]
         self._ends_some_sequence[[end for end in ends if 0 <= end < len(self._ends_some_sequence)]] = True
 
-    def worth_a_look(self, sequences: list[Sequence], drawn: Drawn) -> Iterator[Sequence]:
+    def to_check(self, sequences: list[Sequence], drawn: Drawn) -> Iterator[Sequence]:
         """Leaves out most of those for which their newest token changes nothing."""
-        waits = self._tokens_until_a_look
+        waits = self._tokens_until_check
         waits[drawn.lanes] -= 1
         due = (
             (waits[drawn.lanes] == 0) | self._ends_some_sequence[drawn.tokens] | ~np.isfinite(drawn.logprobs)

@@ -14,7 +14,7 @@ from arbor.modeling.tensors import send
 from arbor.worker.adapter_buffers import AdapterBuffer, AdapterBuffers
 from arbor.worker.forward_passes import ForwardPasses
 from arbor.worker.prefill import Prefill
-from arbor.worker.prefix_cache import Node, PrefixCache
+from arbor.worker.prefix_cache import CacheNode, PrefixCache
 from arbor.worker.recurrent_states import RecurrentStates
 from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, Row
 from arbor.worker.sequence import MAX_BATCH, Ready, Sequence
@@ -38,9 +38,9 @@ class TreeRunner:
         self._adapters = AdapterBuffers(model, before_growing=self._passes.drop_graphs)
         self._table = self._passes.table
         # Each adapter has a tree of its own, so none can see another's state.
-        self._roots: WeakKeyDictionary[Adapter, Node] = WeakKeyDictionary()
+        self._roots: WeakKeyDictionary[Adapter, CacheNode] = WeakKeyDictionary()
         # How far each running sequence holds its tree, and those of them that lack only their newest token.
-        self._held: dict[Sequence, Node] = {}
+        self._held: dict[Sequence, CacheNode] = {}
         self._decoding: dict[Sequence, None] = {}
         # The first that found no room. It is not looked at again until another sequence comes or goes.
         self._blocked: Sequence | None = None
@@ -102,7 +102,7 @@ class TreeRunner:
     def _read_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
         """Returns whether there is room for it. One that was begun earlier goes on from the cache."""
         self.release(sequence)
-        tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, Node())
+        tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, CacheNode())
         node = self._held[sequence] = self._cache.follow(root, tokens)
         cached = node.depth
         self._lengths[sequence.lane] = 0
@@ -131,7 +131,7 @@ class TreeRunner:
         return True
 
     def _last_running(self) -> Sequence:
-        return max(self._held, key=lambda sequence: sequence.place)
+        return max(self._held, key=lambda sequence: sequence.precedence)
 
     def _next_tokens(self, decoding: list[Sequence]) -> Indices:
         """Gives each a slot for its newest token. Returns their fields in a row."""

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from arbor.worker.prefix_cache import Node, PrefixCache
+from arbor.worker.prefix_cache import CacheNode, PrefixCache
 
 CAPACITY = 60
 
@@ -14,7 +14,7 @@ CAPACITY = 60
 def test_a_slot_always_holds_the_token_and_context_that_the_tree_says(seed):
     chance, contents, held = random.Random(seed), {}, []
     cache = PrefixCache(CAPACITY, lambda slots: [contents.pop(slot) for slot in slots.tolist()])
-    roots, hits = [Node(), Node()], 0
+    roots, hits = [CacheNode(), CacheNode()], 0
     for _ in range(600):
         which, tokens = chance.randrange(2), np.array(chance.choices([1, 1, 1, 2], k=chance.randint(1, 20)))
         # A completion is computed without a look at the cache, so parts of it may be there already.
@@ -42,7 +42,7 @@ def test_a_slot_always_holds_the_token_and_context_that_the_tree_says(seed):
 
 
 def test_the_end_of_the_least_recently_used_goes_first():
-    cache, root = PrefixCache(10, lambda _: None), Node()
+    cache, root = PrefixCache(10, lambda _: None), CacheNode()
     old, recent = np.arange(5), np.arange(5, 10)
     for tokens in (recent, old):
         cache.release(cache.extend(root, tokens, cache.allocate(5)))

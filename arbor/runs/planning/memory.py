@@ -26,8 +26,8 @@ class Memory:
         """The first of an engine's setups whose cache is good for it. Refuses what fits in none."""
         self._require_fit(setups[-1], trainer)
         if trainer and self._shares_a_gpu:
-            return self._beside(setups, trainer)
-        plans = [self._alone(setup) for setup in setups]
+            return self._plan_beside_trainer(setups, trainer)
+        plans = [self._plan_alone(setup) for setup in setups]
         return next((plan for plan in plans if plan.cache_tokens >= plan.setup.good_cache_tokens), plans[-1])
 
     def room_beside(self, trainer: TrainerMemory) -> Room:
@@ -42,19 +42,19 @@ class Memory:
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
         return (self._trainers_capacity - beside * worker) / ranks - trainer.resident_bytes
 
-    def _alone(self, setup: Setup) -> WorkerPlan:
+    def _plan_alone(self, setup: Setup) -> WorkerPlan:
         room = (self._workers_capacity - setup.fixed_bytes) / setup.token_bytes
         releases = bool(self.release_cache) and setup.engine.can_release_cache
-        return WorkerPlan(setup, _tokens(setup, room), releases_cache=releases)
+        return WorkerPlan(setup, _cache_tokens(setup, room), releases_cache=releases)
 
-    def _beside(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
+    def _plan_beside_trainer(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
         capacity = min(self._trainers_capacity, self._workers_capacity) - trainer.resident_bytes
         releases = self._may_release(setups[0])
         # Best of all, a good cache stays beside good micro-batches.
         for setup in [] if releases and self.release_cache else setups:
             half, good = (capacity - setup.fixed_bytes) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
             if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
-                return WorkerPlan(setup, _tokens(setup, half / setup.token_bytes), True)
+                return WorkerPlan(setup, _cache_tokens(setup, half / setup.token_bytes), True)
         for setup in setups:
             room = capacity - setup.fixed_bytes
             beyond_a_step = room - trainer.least_step_bytes
@@ -64,12 +64,12 @@ class Memory:
             cache = min(cache, max(with_a_neighbour, _FAIR_CACHE_TOKENS * setup.token_bytes))
             if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
                 break
-        return WorkerPlan(setup, _tokens(setup, cache / setup.token_bytes), True, releases)
+        return WorkerPlan(setup, _cache_tokens(setup, cache / setup.token_bytes), True, releases)
 
     def _require_fit(self, setup: Setup, trainer: TrainerMemory | None) -> None:
         layout, (ranks, beside) = self.layout, self._processes_on_a_device
         on_gpus, cache = layout.device == "cuda", MIN_CACHE_TOKENS * setup.token_bytes
-        _require(
+        _require_room(
             {"sampling": _least_bytes(setup) * (1 if on_gpus else beside)},
             self._workers_capacity,
             ["raise inference.tensor_parallel"] if on_gpus else [],
@@ -84,7 +84,7 @@ class Memory:
                 "activations": ranks * step,
                 "sampling": beside * (_least_bytes(setup) - lent),
             }
-            _require(needs, self._trainers_capacity, self._advice(trainer))
+            _require_room(needs, self._trainers_capacity, self._advice(trainer))
 
     def _advice(self, trainer: TrainerMemory) -> list[str]:
         options, layout = trainer.options, self.layout
@@ -132,11 +132,11 @@ def _least_bytes(setup: Setup) -> float:
     return setup.fixed_bytes + MIN_CACHE_TOKENS * setup.token_bytes
 
 
-def _tokens(setup: Setup, room: float) -> int:
+def _cache_tokens(setup: Setup, room: float) -> int:
     return int(min(max(room, MIN_CACHE_TOKENS), setup.most_cache_tokens))
 
 
-def _require(needs: dict[str, float], capacity: float, advice: list[str]) -> None:
+def _require_room(needs: dict[str, float], capacity: float, advice: list[str]) -> None:
     if sum(needs.values()) > capacity:
         parts = ", ".join(f"{amount / GIB:.1f} for {name}" for name, amount in needs.items() if amount)
         remedies = ", or ".join([*advice, "use a smaller model"])

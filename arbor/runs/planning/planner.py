@@ -9,7 +9,7 @@ from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.protocol.adapter_targets import tail
 from arbor.runs.planning.memory import Memory
-from arbor.runs.planning.targets import adapted_layers, narrowed
+from arbor.runs.planning.targets import adapted_layers, narrowed_to_served
 from arbor.runs.planning.trainer_memory import MicroBatches, TrainerMemory
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.models.size import HEAD, ModelSize
@@ -70,7 +70,7 @@ class Planner:
         )
         if not (engine and options.adapter):
             return options, []
-        adapter = narrowed(size, options.adapter, engine.adaptable_layers(size))
+        adapter = narrowed_to_served(size, options.adapter, engine.adaptable_layers(size))
         chosen = options.model_copy(update={"lora_config": adapter})
         served = self._workload(size, chosen)
         if served == asked or engine.objection(served):

@@ -8,28 +8,28 @@ from arbor.sampling.models.size import HEAD, ModelSize
 
 def adapted_layers(size: ModelSize, adapter: LoraOptions) -> set[str]:
     """A name that fits no layer is left for the trainer to refuse."""
-    grouped, names = _split(size, adapter)
-    return grouped.union(*(_named(size, name) for name in names))
+    grouped, names = _grouped_and_named(size, adapter)
+    return grouped.union(*(_layers_named(size, name) for name in names))
 
 
 def unknown_targets(size: ModelSize, adapter: LoraOptions) -> list[str]:
-    return [name for name in _split(size, adapter)[1] if not _named(size, name)]
+    return [name for name in _grouped_and_named(size, adapter)[1] if not _layers_named(size, name)]
 
 
-def _named(size: ModelSize, name: str) -> set[str]:
+def _layers_named(size: ModelSize, name: str) -> set[str]:
     return {layer for layer in size.linear_layers if names_layer(bare_name(name), layer)}
 
 
-def narrowed(size: ModelSize, adapter: LoraOptions, served: frozenset[str]) -> LoraOptions:
+def narrowed_to_served(size: ModelSize, adapter: LoraOptions, served: frozenset[str]) -> LoraOptions:
     """With only the served layers in place of `all-linear` and the like, if there are any."""
-    grouped, names = _split(size, adapter)
+    grouped, names = _grouped_and_named(size, adapter)
     kept = set(map(tail, grouped)) & served
     if not kept or kept == set(map(tail, grouped)):
         return adapter
     return adapter.model_copy(update={"target_modules": sorted(kept) + names})
 
 
-def _split(size: ModelSize, adapter: LoraOptions) -> tuple[set[str], list[str]]:
+def _grouped_and_named(size: ModelSize, adapter: LoraOptions) -> tuple[set[str], list[str]]:
     """The layers that its groups stand for, and its other targets."""
     targets = GROUPS if adapter.target_modules == "all-linear" else adapter.target_modules
     return in_groups(size.linear_layers.keys() - {HEAD}, targets), [t for t in targets if t not in GROUPS]

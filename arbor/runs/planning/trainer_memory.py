@@ -158,10 +158,10 @@ class TrainerMemory:
     def micro_batches(self, room: float) -> MicroBatches:
         """The fastest that fit in so many bytes. Larger ones make fewer passes, but may recompute layers."""
         fitting = [size for size in self._sizes if self._tokens_that_fit(self._leanest(size), room) >= size]
-        choices = (self._within(tokens, room) for tokens in fitting or self._sizes[-1:])
+        choices = (self._best_of_size(tokens, room) for tokens in fitting or self._sizes[-1:])
         return min(choices, key=lambda batches: batches.time_per_token)
 
-    def _within(self, tokens: int, room: float) -> MicroBatches:
+    def _best_of_size(self, tokens: int, room: float) -> MicroBatches:
         plain, checkpointed = MicroBatches(tokens, False), MicroBatches(tokens, True)
         held = min(self._tokens_that_fit(plain, room), _MOST_HELD_MICRO_BATCHES * tokens)
         # A model of one or two layers saves nothing by this estimate.
