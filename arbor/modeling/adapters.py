@@ -28,13 +28,15 @@ Product = Callable[[Tensor], Tensor]
 
 @dataclass(eq=False)
 class Adapter:
-    """For each layer, the matrices down [rank, inputs] and up [outputs, rank]. Empty for the base model."""
+    """A LoRA adapter. One without matrices stands for the base model."""
 
+    # For each adapted layer, the matrices `down`, [rank, inputs], and `up`, [outputs, rank].
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     scale: float = 1.0
-    # Where several adapters lie side by side along the rank: [tokens, rank], set for those of other tokens.
+    # When several adapters lie side by side along the rank: [tokens, rank], true where the column belongs to
+    # another adapter than the token's.
     foreign: Tensor | None = None
-    # A stream on which its thin products run beside the layers' own. Only a CUDA graph gains from that.
+    # A CUDA stream that runs the adapter's products beside the layers' own, which pays only in a graph.
     side_stream: Any = None
 
     @property
@@ -43,12 +45,12 @@ class Adapter:
 
 
 class AdaptedLayer(nn.Module):
-    """A linear layer of any class, plus an adapter's product. Its weights keep their names."""
+    """Mixed into a linear layer's class to add an adapter's product, so that weights keep their names."""
 
     adapter: Adapter
     down: Tensor | None = None
     up: Tensor
-    # A faster way to compute the layer's own product.
+    # Computes the layer's own product from weights that were laid out for the CPU's kernels.
     packed: Product | None = None
 
     @staticmethod
@@ -58,7 +60,7 @@ class AdaptedLayer(nn.Module):
 
     def use(self, adapter: Adapter) -> None:
         down, up = adapter.matrices.get(self, (None, None))
-        # Past `nn.Module`'s own assignment, which would make trained matrices part of the model.
+        # `nn.Module.__setattr__` is bypassed, since it would register trained matrices in the model.
         vars(self).update(adapter=adapter, down=down, up=up)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -77,7 +79,7 @@ class AdaptedLayer(nn.Module):
             output.add_(change, alpha=adapter.scale)
         else:
             projected, output = self._project_down(rows, self.down), product(rows)
-            # Autocast skips what works in place.
+            # Autocast does not convert the inputs of in-place operations such as `addmm_`.
             up = self.up if self.up.dtype == output.dtype else self.up.to(output.dtype)
             output.addmm_(projected, up.T, alpha=adapter.scale)
         return output.view(*input.shape[:-1], -1)
@@ -101,7 +103,7 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
 def matrices_by_layer(
     weights: Mapping[str, Tensor], layers: Mapping[str, nn.Module], rank: int
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
-    """The matrices of the layers that text passes through, whichever class of the model named them."""
+    """Pair an adapter's tensors with the model's layers, leaving out those for images and sound."""
     by_bare_name = {bare_name(name): layer for name, layer in layers.items()}
     matrices = {}
     for tensor_name in weights:

@@ -20,11 +20,11 @@ class ScoreSettings:
     """How a layer turns the products of its queries and keys into weights."""
 
     scale: float
-    # How many of the latest tokens a token sees, itself included.
+    # The size of a sliding window: how many of the latest tokens a token sees, itself included.
     window: int | None = None
-    # Scores are bent to stay within this, as in Gemma 2.
+    # Attention scores are squashed by tanh to stay within this bound, as in Gemma 2.
     cap: float | None = None
-    # For each head, the score of a key that only takes weight away, as in gpt-oss.
+    # Attention sinks, as in gpt-oss: for each head, an extra score that takes weight from the real keys.
     sinks: Tensor | None = None
 
     def capped(self, scores: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class ScoreSettings:
 
 
 class Attention(ABC, Generic[Plan]):
-    """The attention of one forward pass. Layers with the same window share a plan."""
+    """The attention of one forward pass. Its layout, the *plan*, is made once for each window size."""
 
     def __init__(self, branches: list[Branch]) -> None:
         self.branches = branches
@@ -58,7 +58,7 @@ class Attention(ABC, Generic[Plan]):
 
 
 def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The weights of the keys, and of any sinks, which have one score for each row."""
+    """A softmax over the keys and each row's sink, if any. Returns the keys' and the sinks' weights."""
     if sinks is None:
         return scores.softmax(-1), None
     weights = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)
@@ -72,15 +72,15 @@ def additive_mask(visible: Any, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Tile:
-    """A block, on the device."""
+    """The indices and the mask of one block of queries, as tensors on the device."""
 
     rows: slice
     slots: Tensor
-    # For the last of the slots: [queries, 1, some].
+    # The additive mask, [queries, 1, n], of the last n slots. Every query sees the slots before those.
     mask: Tensor
 
     def queries(self, tensor: Tensor) -> Tensor:
-        """From [key heads, tokens, group, dim]. The heads of a group are more queries of its key head."""
+        """Take this tile's rows of [key heads, tokens, group, dim], with a group's heads as extra rows."""
         return tensor[:, self.rows].flatten(1, 2)
 
     def scores(self, query: Tensor, key: Tensor, scoring: ScoreSettings, shift: Tensor | None) -> Tensor:
@@ -104,7 +104,7 @@ class _Tile:
 
 
 class TreeAttention(Attention[list[_Tile]]):
-    """For training, by plain matrix products. On a CPU in bf16 they are twice as fast as torch's kernel."""
+    """Training's attention by matrix products, which on a CPU in bf16 is twice as fast as torch's own."""
 
     def plan(self, window: int | None, like: Tensor) -> list[_Tile]:
         tiles, row = [], 0
@@ -125,7 +125,7 @@ class TreeAttention(Attention[list[_Tile]]):
 
 
 class _AttendByTiles(torch.autograd.Function):
-    """Keeps no scores for the backward pass, so memory is linear in the row."""
+    """Attention whose backward pass computes the scores again, so that memory is linear in the tokens."""
 
     @staticmethod
     def forward(
@@ -142,8 +142,8 @@ class _AttendByTiles(torch.autograd.Function):
             queries, keys = tile.queries(query), key.index_select(1, tile.slots)
             shift = None
             if query.dtype != torch.float32 and not scoring.cap:
-                # Products are summed in fp32 and then rounded. Shifted to lie near zero, the
-                # highest scores keep their digits.
+                # Scores are summed in fp32 and then rounded to 16 bits. Shifting each row's highest score to
+                # about zero before the rounding keeps the digits that matter.
                 shift = -tile.masked(tile.scores(queries, keys, scoring, None)).amax(-1, keepdim=True)
             weights, _ = tile.weights(tile.scores(queries, keys, scoring, shift), sinks, shift)
             parts.append(weights @ value.index_select(1, tile.slots))

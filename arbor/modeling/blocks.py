@@ -19,7 +19,7 @@ MAX_BLOCK_QUERIES = 128
 
 @dataclass(frozen=True)
 class Branch:
-    """The next `fresh` tokens of the row, which are the last ones of `path`: slots from a root down."""
+    """A run of `fresh` tokens to compute. `path` has their ancestors' slots, and then their own."""
 
     path: Indices
     fresh: int
@@ -36,7 +36,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Costs:
-    """What a kernel spends beyond its query-key pairs, counted in such pairs."""
+    """What an attention kernel spends on each key and on each block, in units of one query-key pair."""
 
     key: int
     block: int
@@ -46,15 +46,15 @@ class Costs:
 
 
 class Block:
-    """Neighbouring branches that attend together, over the union of their paths."""
+    """Neighbouring branches whose attention is one product, over the union of their ancestors' keys."""
 
     def __init__(self, first: Branch) -> None:
         self.queries = first.fresh
         self.keys = len(first.path)
         self._slots = [first.path]
-        # Each branch, and where its path lies among the block's keys.
+        # Each branch of the block, with the columns that its path has among the block's keys.
         self._branches = [(first, np.arange(self.keys))]
-        # How many of the first keys lie above every query.
+        # How many of the block's first keys are ancestors of all its queries, and so need no mask.
         self._trunk = self.keys - first.fresh
 
     def absorb(self, branch: Branch, costs: Costs) -> bool:
@@ -74,7 +74,7 @@ class Block:
         return True
 
     def visibility(self, window: int | None) -> tuple[Indices, NDArray[np.bool_]]:
-        """The slots that the block reads, and which of the last few each query sees. All see the rest."""
+        """The slots that the block reads, and a mask, [queries, n], of the last n. The rest need none."""
         if window:
             start = max(0, min(self._trunk, *(b.positions[0] + 1 - window for b, _ in self._branches)))
         else:
@@ -91,7 +91,7 @@ class Block:
 
 
 def cut_into_blocks(branches: list[Branch], costs: Costs) -> list[Block]:
-    """They are cheapest when neighbouring branches share the most."""
+    """Group branches into blocks, which are cheapest if neighbours in the list share the longest paths."""
     blocks: list[Block] = []
     for branch in branches:
         for part in branch.parts():

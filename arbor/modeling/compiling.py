@@ -12,32 +12,32 @@ from arbor.modeling.fast_paths import PROBE_TOKENS, FastPaths
 
 T = TypeVar("T")
 
-# What a call does that no compiled variant fits, such as one on a single token.
+# torch's stance outside a proof: a call that fits no compiled variant, as on one token, runs eagerly.
 _OUTSIDE_A_PROOF = "eager_on_recompile"
 
 
 @functools.cache
 def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
-    # Importing these takes a second, which a CPU never needs to spend.
+    # Importing the compiler's settings takes a second, which a process on a CPU never needs to spend.
     from torch._functorch import config as autograd_config
     from torch._inductor import config as inductor_config
     from torch.fx.experimental import _config as shapes_config
 
-    # A function has a variant for each model, precision and mode, and torch's own limit is 8.
+    # A function is compiled once for each model, precision and mode, which exceeds torch's limit of 8.
     torch._dynamo.config.recompile_limit = 256
-    # FlexAttention's kernel does not compile with a cap on the scores that is a variable.
+    # Floats are compiled as constants, since FlexAttention does not compile with a variable cap on scores.
     torch._dynamo.config.specialize_float = True
-    # Otherwise sizes that happen to be equal in a probe are compiled anew once they differ.
+    # With duck shapes, two sizes that were equal at compile time force a new compilation once they differ.
     shapes_config.use_duck_shape = False
-    # Otherwise the backward pass overwrites what it needs, and float16 may have to do it twice.
+    # With donated buffers a backward pass can run only once, but float16 repeats it after an overflow.
     autograd_config.donated_buffer = False
-    # This fusion holds only on one side of some number of tokens, so the other side would run uncompiled.
+    # Mixed-order reduction is valid only for some numbers of tokens, so the others would run uncompiled.
     inductor_config.triton.mix_order_reduction = False
     return torch.compile(function, dynamic=dynamic, fullgraph=True)
 
 
 def for_any_length(function: Callable[..., T], paths: FastPaths) -> Callable[..., T]:
-    """It is compiled only during a proof, so nothing waits for the compiler in the middle of a run."""
+    """Wrap a function so that it compiles only while `paths` is proving, and never stalls a later step."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if paths.is_proving:
@@ -57,7 +57,7 @@ def run_compiled(paths: FastPaths, name: str, function: Callable[..., T], *args:
 
 
 def _mark_token_axes(tensor: Tensor) -> None:
-    """Heads and features stay constants, which makes for faster kernels."""
+    """Mark only the axes that count tokens as dynamic. Constant heads and features give faster kernels."""
     for axis, size in enumerate(tensor.shape):
         if axis == 0 or (size >= PROBE_TOKENS and axis < tensor.ndim - 1):
             torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A probe has at least so many tokens, since the compiler tunes a kernel to the sizes that it first meets.
+# The least tokens in a trial of fast paths, since the compiler tunes kernels to the sizes it first meets.
 PROBE_TOKENS = 512
-# Relative errors. A broken kernel is far beyond these, and rounding in 16 bits or TF32 well within them.
+# Relative errors allowed to a fast path. Rounding stays well within them, and a broken kernel does not.
 _BOUND_IN_16_BITS, _BOUND_IN_32_BITS = 0.2, 0.01
 
 
 class FastPaths:
-    """What one model has tried, by name."""
+    """The names of the fast paths that one model may use, and why each of the others failed."""
 
     def __init__(self) -> None:
         self.proven: set[str] = set()
@@ -48,12 +48,13 @@ class FastPaths:
         return (fast if name in self.proven else plain)(*args, **kwargs)
 
     def prove(self, name: str, trial: Callable[[], None]) -> None:
-        """A trial may use the path, and raises if that does not work. One failure rules it out for good."""
+        """Run `trial` with the fast path `name` on. If it raises, the path is ruled out for good."""
         if name not in self.faults:
             self.proven.add(name)
             try:
                 trial()
-            except torch.OutOfMemoryError:  # It says nothing about the path.
+            # A lack of memory is not the path's fault, so it may be tried again.
+            except torch.OutOfMemoryError:
                 self.proven.discard(name)
                 raise
             except Exception as error:
@@ -69,7 +70,7 @@ class FastPaths:
 
 
 def require_agreement(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    """`dtype` is the narrowest that went into them."""
+    """Raise if two results differ by more than rounding in `dtype`, the narrowest of their inputs."""
     finite = expected.isfinite()  # A grammar makes some logprobs infinite.
     error, size = (each.where(finite, 0).float().norm() for each in (actual - expected, expected))
     if not error <= (_BOUND_IN_16_BITS if dtype.itemsize < 4 else _BOUND_IN_32_BITS) * size:
@@ -85,18 +86,18 @@ def _compare(plain: Callable[..., Any], fast: Callable[..., Any], args: Any, kwa
 
 
 def _outputs_and_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
-    """On detached inputs, so that the pass around it notices nothing."""
+    """Call a function forward and backward on detached inputs, leaving the surrounding pass untouched."""
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
-    # These hooks hide those of gradient checkpointing, which count the tensors that are saved.
+    # These no-op hooks override those of gradient checkpointing, which would count this call's tensors.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         outputs = _tensors(function(*args, **kwargs))
     inputs = [each for each in _tensors((args, kwargs)) if each.requires_grad]
     ends = [each for each in outputs if each.requires_grad]
     if inputs and ends:
-        # Equal weights would give a norm or a softmax a gradient of zero.
+        # Outputs are weighted unevenly, since the plain sum of a norm or a softmax has a gradient of zero.
         weights = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in ends]
         gradients = torch.autograd.grad(ends, inputs, weights, materialize_grads=True)
-        # As one vector, since a part that nearly cancels out is all rounding.
+        # The gradients are compared as one vector, since one that nearly cancels out is mostly rounding.
         outputs.append(torch.cat([each.flatten() for each in gradients]))
     return [each.detach() for each in outputs]
 

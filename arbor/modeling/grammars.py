@@ -20,7 +20,7 @@ Mask = bytes
 
 
 def stack_masks(masks: list[Mask | None], vocabulary: int, device: torch.device) -> Tensor | None:
-    """A row of bytes for each mask, in which None allows all. Gives None if there is no mask at all."""
+    """Stack masks as rows of bytes, where None allows every token. Returns None if all are None."""
     if not any(masks):
         return None
     width = math.ceil(vocabulary / 8)
@@ -29,7 +29,7 @@ def stack_masks(masks: list[Mask | None], vocabulary: int, device: torch.device)
 
 
 def apply_masks(logits: Tensor, masks: Tensor | None) -> Tensor:
-    """Logits, [rows, vocabulary], under a row of bytes for each."""
+    """Set to -inf the logits, [rows, vocabulary], of the tokens that each row's bit mask rules out."""
     if masks is None:
         return logits
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
@@ -38,7 +38,7 @@ def apply_masks(logits: Tensor, masks: Tensor | None) -> Tensor:
 
 
 class Matcher:
-    """One completion's place in its grammar."""
+    """Follows one completion through its grammar, token by token."""
 
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
         self._matcher, self.vocabulary = matcher, vocabulary
@@ -55,10 +55,10 @@ class Matcher:
         return self._matcher.get_error().partition("\n")[0]
 
     def masks_of(self, completion: Iterable[int]) -> Iterator[Mask | None]:
-        """The mask that each token was drawn under.
+        """The mask of allowed tokens that each token of a completion was drawn under.
 
-        A sample from before an upgrade of llguidance may have a token that this release does not allow.
-        That token is scored without a mask, which `logprob_gap` then shows.
+        A sample from before an upgrade of llguidance may have a token that this release does not allow. That
+        token is scored without a mask, which shows in the metric `logprob_gap`.
         """
         for token in completion:
             mask = self.mask()
@@ -68,7 +68,7 @@ class Matcher:
 
 
 def next_masks(matchers: list[Matcher | None], device: torch.device) -> Tensor | None:
-    """A row of bytes for the next token of each, if any has a grammar. They are computed side by side."""
+    """Each matcher's mask for its next token, computed in parallel. None if no row has a grammar."""
     rows = [(matcher._matcher, row) for row, matcher in enumerate(matchers) if matcher]
     if not rows:
         return None
@@ -83,12 +83,14 @@ def _threads() -> llguidance.LLExecutor:
 
 
 class Grammars:
+    """Compiles grammars for one tokenizer, and caches the latest."""
+
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def matcher(self, grammar: str) -> Matcher:
-        """For a grammar in llguidance's dialect of Lark."""
+        """A matcher at the start of a grammar, which is written in llguidance's dialect of Lark."""
         return Matcher(self._compiled(grammar).deep_copy(), self._tokens.vocab_size)
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:

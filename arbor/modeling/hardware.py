@@ -18,7 +18,7 @@ def describe() -> dict[str, object]:
         "device": device,
         "gpus": [{"name": gpu.name, "memory": gpu.total_memory} for gpu in gpus],
         "device_has_bf16": fast_bf16,
-        # Without these instructions a CPU emulates bf16, several times slower than fp32.
+        # Without AVX-512's bf16 instructions a CPU emulates bf16, several times slower than fp32.
         "cpu_has_bf16": bool(torch.cpu.get_capabilities().get("avx512_bf16")),
         "threads": torch.get_num_threads(),
         "memory": psutil.virtual_memory().total,

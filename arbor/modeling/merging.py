@@ -1,6 +1,6 @@
 """Writes a model with an adapter merged into it: `DTYPE MODEL ADAPTER BASE DESTINATION`.
 
-BASE is the model that training began from. It and ADAPTER may be empty.
+BASE is the model that training began from. BASE and ADAPTER may be empty strings.
 """
 
 import json
@@ -21,9 +21,9 @@ _METADATA = {"format": "pt"}
 
 
 def _forget_wrapper(module: nn.Module) -> None:
-    """transformers would save a text model under the names that it had beside a vision tower.
+    """Keep transformers from saving a text model under the names that it had beside a vision tower.
 
-    Without the base model the export has no tower, and SGLang would find none of those names.
+    Without the base model the export has no vision tower, and SGLang would not find such names.
     """
     if conversions := vars(module).get("_weight_conversions"):
         conversions[:] = [
@@ -36,7 +36,7 @@ def main(dtype: str, folder: str, adapter_folder: str, base: str, destination: s
     adapter = read_adapter(Path(adapter_folder), model.linear_layers) if adapter_folder else Adapter()
     for layer, (down, up) in adapter.matrices.items():
         change = adapter.scale * up @ down
-        # A new tensor, so that a head leaves the embeddings that it was tied to as they are.
+        # The weight is replaced, not changed in place, since a head may be tied to the embeddings.
         layer.weight = nn.Parameter(
             layer.get_parameter("weight") + (change if isinstance(layer, nn.Linear) else change.T)
         )
@@ -50,7 +50,7 @@ def main(dtype: str, folder: str, adapter_folder: str, base: str, destination: s
 
 
 def _lay_out_like(base: Path, folder: Path) -> None:
-    """Give the tensors the base model's names, and add its parts that a causal model does not load."""
+    """Give an export the base model's tensor names, and add parts it lacks, such as a vision tower."""
     in_base = _files_by_tensor(base)
     names = {bare_name(name): name for name in in_base}
     misnamed = {
@@ -61,10 +61,11 @@ def _lay_out_like(base: Path, folder: Path) -> None:
         new = file.with_suffix(".new")
         save_file(renamed, new, _METADATA)
         new.replace(file)
-    # A head that was not saved is tied, and the base model's copy of it is out of date.
+    # The base model's head is never copied: an export without one ties it to the trained embeddings.
     present = {"lm_head", *map(_top_level_part, _files_by_tensor(folder))}
     if missing := {name: file for name, file in in_base.items() if _top_level_part(name) not in present}:
-        if (single := folder / "model.safetensors").exists():  # Loaders would prefer it to the index.
+        # Loaders would read this file alone, and not the index.
+        if (single := folder / "model.safetensors").exists():
             single.rename(folder / "model-text.safetensors")
         tensors = {name: _read_tensor(file, name) for name, file in missing.items()}
         save_file(tensors, folder / "model-other-parts.safetensors", _METADATA)
@@ -79,7 +80,7 @@ def _lay_out_like(base: Path, folder: Path) -> None:
 
 
 def _top_level_part(name: str) -> str:
-    """Such as `visual`, or `layers.61`, which is where some models keep a head for drafting tokens."""
+    """The top-level part that a tensor is in: `visual`, say, or `layers.61`, a head for draft tokens."""
     return str(re.findall(r"^\w+(?:\.\d+)?", bare_name(name))[0])
 
 

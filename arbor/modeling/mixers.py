@@ -1,7 +1,7 @@
-"""Where a transformers model hands its token mixing to the tree pass that is under way.
+"""Hooks into transformers' *mixers*, the operations by which tokens affect each other, to run over trees.
 
-Attention has an interface for that. A hybrid's other kernels are functions in its module, which call a
-fused kernel if one is installed. They are wrapped, so that a fused kernel runs only once it is proven.
+Attention has an interface for that. A hybrid model's convolutions and recurrences are functions in its
+module, which call a fused kernel if one is installed. Wrapping them also holds that kernel back until proven.
 """
 
 import inspect
@@ -40,7 +40,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """Tensors are [1, heads, tokens, dim]."""
+    """The attention function that transformers calls. Its tensors are [1, heads, tokens, dim]."""
     if attention_mask is not None or extras.get("position_bias") is not None:
         raise NotImplementedError("its attention changes the scores in a way of its own")
     tree = current_pass.get()
@@ -55,7 +55,7 @@ transformers.AttentionInterface.register(TREE_ATTENTION, _attention)
 
 @dataclass(frozen=True)
 class _Kernels:
-    """One of a hybrid's functions as transformers writes it, and its fused kernel if that is installed."""
+    """A recurrence or a convolution: transformers' own code for it, and its fused kernel if installed."""
 
     plain: Kernel
     fused: Kernel | None
@@ -69,7 +69,7 @@ def _convolution(
     bias: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """`input` is [1, channels, tokens]."""
+    """A causal convolution over a tree. `input` is [1, channels, tokens]."""
     dilation = options.get("dilation", 1)
     reach = (weight.shape[-1] - 1) * dilation
 
@@ -91,7 +91,7 @@ _activation = cache(ACT2FN.__getitem__)
 def _sum_of_taps(
     rows: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, activation: Kernel
 ) -> Tensor:
-    """Compiled, this is one kernel. torch's convolution would transpose the tokens and their result."""
+    """A convolution that compiles to one kernel. torch's would transpose both the input and the result."""
     tokens = rows.shape[1] - (weight.shape[-1] - 1) * dilation
     taps = enumerate(weight.float().unbind(-1))
     total = sum(rows.narrow(1, number * dilation, tokens) * tap for number, tap in taps)
@@ -108,7 +108,7 @@ def _delta_rule(
     beta: Tensor,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Padding leaves the state as it is, since its `g` means no decay and its `beta` no update."""
+    """The gated delta rule over a tree. Padding has zeros for `g` and `beta`, so it changes no state."""
 
     def call(kernel: Kernel, states: Tensor | None, *inputs: Tensor, **layout: Any) -> Any:
         *vectors, g, beta = inputs
@@ -125,7 +125,7 @@ def _delta_rule(
         return output.squeeze(0), final
 
     def scan(generation: Stretches, *inputs: Any) -> Any:
-        # Only the worker takes the stepwise kernel, which has no backward pass.
+        # The stepwise kernel has no backward pass, so only the worker, in inference mode, takes it.
         if generation.lengths.max() == 1 and torch.is_inference_mode_enabled():
             fused = stepwise.fused and partial(generation.side_by_side, partial(call, stepwise.fused))
         else:
@@ -137,7 +137,7 @@ def _delta_rule(
 
 
 def _delta_step(states: Tensor, *inputs: Tensor, normalises: bool) -> tuple[Tensor, Tensor]:
-    """For one token. transformers' kernels go over the states twice as often, and decoding waits for that."""
+    """The delta rule for one token. It reads the states half as often as transformers' kernels do."""
     query, key, value, g, beta = (each[:, 0].float() for each in inputs)
     vectors = torch.stack([key, query], dim=2).repeat_interleave(value.shape[1] // key.shape[1], dim=1)
     if normalises:
@@ -166,7 +166,7 @@ def _state_space(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **options: Any,
 ) -> Tensor:
-    """Mamba 2. The time steps are finished here, so that those of padding stay zero."""
+    """Mamba 2's scan over a tree. Bias and softplus come before padding, whose time steps must be zero."""
     steps = steps.float() + dt_bias
     steps = (nn.functional.softplus(steps) if dt_softplus else steps).clamp(*dt_limit)
 
@@ -182,12 +182,13 @@ def _state_space(
 
 
 def _chunk_size(stretches: Tensor, usual: int) -> int:
-    """The plain kernels pad a stretch to whole chunks."""
+    """The chunk size up to `usual` that needs the least padding, since plain kernels pad to whole chunks."""
     length = stretches.shape[1]
     return math.ceil(length / math.ceil(length / usual))
 
 
-# What takes over which functions, and the package with their fused kernels. A layer calls the first.
+# Each row has Arbor's version for trees, the functions of transformers that it replaces (a layer calls the
+# first), and the package that has their fused kernels.
 _OVER_A_TREE: list[tuple[Kernel, tuple[str, ...], str]] = [
     (_convolution, ("causal_conv1d_fn",), "causal_conv1d"),
     (_delta_rule, ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"), "fla"),
@@ -198,16 +199,17 @@ _OVER_A_TREE: list[tuple[Kernel, tuple[str, ...], str]] = [
 
 @cache
 def wrap_kernels(module_name: str) -> bool:
-    """Returns whether that module of transformers has any that a tree pass can take over."""
+    """Make a transformers module's recurrent functions follow trees. Returns whether it has any."""
     functions = vars(sys.modules[module_name])
     found = [row for row in _OVER_A_TREE if functions.keys() >= set(row[1])]
     for over_a_tree, names, package in found:
-        installed = sys.modules.get(package)  # transformers has imported it if it can.
+        # transformers has already imported the package if it is installed.
+        installed = sys.modules.get(package)
         kernels = [
             _Kernels(without_wrappers(functions[name]), functions[name] if installed else None)
             for name in names
         ]
-        # Older releases of transformers would hand a fused kernel even a CPU's tensors.
+        # Calls without a tree get the plain kernels, as older transformers hands CPU tensors to fused ones.
         functions.update({name: each.plain for name, each in zip(names, kernels, strict=True)})
         functions[names[0]] = partial(_call, over_a_tree, kernels)
     return bool(found)
@@ -220,7 +222,7 @@ def _call(over_a_tree: Kernel, kernels: list[_Kernels], *args: Any, **kwargs: An
 
 def without_wrappers(function: Kernel) -> Kernel:
     """A function of transformers, without the wrappers that choose another kernel for it."""
-    if isinstance(function, nn.Module):  # The package `kernels` makes one of each that it could replace.
+    if isinstance(function, nn.Module):  # The package `kernels` wraps each replaceable function in a module.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     plain: Kernel = inspect.unwrap(function)
     return plain

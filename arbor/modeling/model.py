@@ -78,7 +78,7 @@ def _read(folder: Path, dtype: torch.dtype | None) -> Any:
     quantised = getattr(config, "quantization_config", None) or {}
     if quantised.get("quant_method") in DEQUANTISED_FOR_TRAINING:
         quantised["dequantize"] = True
-    # In older releases of transformers, the default attention leaves a cap on the scores out without a word.
+    # In older releases of transformers, only eager attention applies a cap on the attention scores.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     module, report = loader.from_pretrained(
         folder,
@@ -90,7 +90,7 @@ def _read(folder: Path, dtype: torch.dtype | None) -> Any:
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    # transformers has filled both kinds with random numbers.
+    # transformers fills missing and mismatched tensors with random numbers, so both are refused.
     if missing := sorted(report["missing_keys"]):
         raise InvalidInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
     if mismatched := sorted(report["mismatched_keys"]):
@@ -100,13 +100,13 @@ def _read(folder: Path, dtype: torch.dtype | None) -> Any:
             f"{name} has the shape {tuple(found)}, where the config makes it {tuple(expected)}"
         )
     if quantised.get("dequantize"):
-        # Otherwise older releases of transformers would quantise the weights again when they are saved.
+        # With `_weight_conversions`, older transformers would quantise the weights again on saving.
         vars(module).pop("_weight_conversions", None)
-        # They also leave MXFP4's in bf16, whatever was asked for.
+        # Older transformers dequantises MXFP4 weights to bf16 even when fp32 was asked for.
         for parameter in module.parameters() if dtype == torch.float32 else ():
             parameter.data = parameter.data.float()
-    # transformers refuses to save settings that it only warns of when loading, such as a temperature
-    # without do_sample. A checkpoint gets the base model's file from the server.
+    # Generation settings are dropped, since transformers refuses to save some that it loads, such as a
+    # temperature without do_sample. The server gives a checkpoint the base model's settings.
     module.generation_config = transformers.GenerationConfig(
         eos_token_id=module.generation_config.eos_token_id
     )

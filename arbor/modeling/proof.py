@@ -1,4 +1,4 @@
-"""The proof at load: a model takes trees only if a small one gives what its own forward pass gives."""
+"""Checks at load that a model computes a small tree of tokens as its own forward pass computes a sequence."""
 
 import logging
 
@@ -18,12 +18,12 @@ from arbor.modeling.tree_pass import TreePass
 log = logging.getLogger(__name__)
 
 _PROBE = list(range(20, 28))
-# The same tokens after another sequence, and with a side branch in their middle.
+# A tree that holds `_PROBE` after an unrelated sequence, with a side branch in the middle of it.
 _TREE_TOKENS = [9, 10, 11, 12, *_PROBE[:3], 5, 6, 7, 8, *_PROBE[3:]]
 _PATH = [4, 5, 6, *range(11, 16)]
 _BRANCHES = [Branch(np.arange(4), 4), Branch(np.arange(4, 11), 7), Branch(np.array(_PATH), 5)]
 
-# Others, such as chunked or sparse attention, differ from these only beyond the probe's length.
+# Layers that trees support. The probe is too short to expose others, such as chunked or sparse attention.
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 

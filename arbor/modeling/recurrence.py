@@ -1,7 +1,7 @@
 """Recurrent and convolution layers over a tree: a token's state goes on to each of its children.
 
-The row is cut into *stretches*, within which the tree does not fork. Each is an ordinary sequence for the
-model's own kernel, and begins in the state in which its parent ended.
+The tree is cut at its forks into *stretches*. Each is an ordinary sequence for the model's own kernel, and
+begins in its parent's last state. Stretches with equally many stretches above them are a *generation*.
 """
 
 from collections import defaultdict
@@ -19,17 +19,17 @@ from arbor.modeling.blocks import Branch
 from arbor.modeling.stretches import Stretches
 from arbor.modeling.tensors import send
 
-# Takes a generation, the states before its stretches or None at the roots, and its inputs. Gives the
-# outputs, and the states after the stretches.
+# A recurrent kernel. It takes `Stretches`, their initial states (None at the tree's roots) and its inputs,
+# and returns the outputs and the stretches' final states.
 Scan = Callable[..., tuple[Tensor, Tensor]]
-# From [rows, reach + tokens, channels] to [rows, tokens, channels]. Its state is the last `reach` inputs.
+# A causal convolution, from [rows, reach + tokens, channels] to [rows, tokens, channels].
 Convolution = Callable[[Tensor], Tensor]
 
 _ROOT = -1
 
 
 class Recurrence(Protocol):
-    """Inputs and outputs are [tokens, ...]."""
+    """Runs a pass's recurrent layers on [tokens, ...]. `mixer` numbers the layer, to find its states."""
 
     def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor: ...
 
@@ -38,12 +38,12 @@ class Recurrence(Protocol):
 
 @dataclass(frozen=True)
 class Handover:
-    """States that go from one forward pass to another. Each mixer's are stacked in their slots' order."""
+    """How a forward pass gets recurrent states from earlier passes, and leaves some for later ones."""
 
-    # Slots of earlier passes that branches may go on from, and what gives a mixer's states after them.
+    # Slots of earlier passes that this pass continues. `read(mixer)` stacks the states after them.
     resumed: Sequence[int]
     read: Callable[[int], Tensor]
-    # Slots of this pass that later ones may go on from, and what takes a mixer's states after them.
+    # Slots that later passes may continue. `write(mixer, states)` is given the states after them.
     wanted: Sequence[int]
     write: Callable[[int, Tensor], None]
 
@@ -53,35 +53,37 @@ _NO_HANDOVER = Handover((), lambda _: torch.empty(0), (), lambda *_: None)
 
 @dataclass(frozen=True)
 class _Stretch:
+    """A run of tokens within which the tree does not fork."""
+
     depth: int
     rows: range
-    # The slots of the token before it, and of its own last.
+    # The slot of the token before the stretch, and the slot of the stretch's last token.
     parent: int
     end: int
 
 
 @dataclass(frozen=True)
 class _ScanPlan:
-    # The row's tokens in the order of the generations, and where each lies in that order.
+    # `rows` sorts the tokens by generation, and `places` puts the outputs back in their original order.
     rows: Tensor
     places: Tensor
-    # Each with its parents' places among the states that it can go on from, unless it begins at the roots.
+    # Each generation of stretches, with the indices of its parents' states, or None at the tree's roots.
     generations: list[tuple[Stretches, Tensor | None]]
-    # The places of the wanted states among those of all stretches.
+    # Indices, among all stretches' final states, of the states to hand on to later passes.
     wanted: Tensor
 
 
 @dataclass(frozen=True)
 class _ConvolutionPlan:
-    # Each stretch after the tokens that it looks back on, and where the row's tokens lie in the output.
+    # `rows` gathers each stretch after the ancestors that it looks back on. `places` restores the order.
     rows: Tensor
     places: Tensor
-    # The inputs that make up the wanted states.
+    # Indices of the inputs that later passes will look back on, which are a convolution's state.
     wanted: Tensor
 
 
 class TreeRecurrence:
-    """The order in which one forward pass scans its tree. All layers share it."""
+    """Runs recurrent layers over a tree, from its roots down. All layers of a pass share its plans."""
 
     def __init__(self, branches: list[Branch], handover: Handover = _NO_HANDOVER) -> None:
         self._branches, self._handover = branches, handover
@@ -110,7 +112,7 @@ class TreeRecurrence:
         return _concatenate(outputs).index_select(0, plan.places)
 
     def convolve(self, mixer: int, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
-        """A token needs only its ancestors' inputs, so all generations take one call."""
+        """Convolve the whole tree in one call, since a token needs only its ancestors' inputs."""
         if reach not in self._convolution_plans:
             self._convolution_plans[reach] = self._plan_convolution(reach, len(input), input.device)
         plan, earlier = self._convolution_plans[reach], self._resumed_states(mixer)
@@ -123,7 +125,7 @@ class TreeRecurrence:
         return [self._handover.read(mixer)] if self._handover.resumed else []
 
     def _plan_scan(self, size: int, device: torch.device) -> _ScanPlan:
-        """The first generation begins at the roots. The second goes on from it, or from earlier passes."""
+        """Sort stretches into generations. The first starts at roots, and the second may resume a pass."""
         numbers, members = {_ROOT: -1}, defaultdict(list)
         for stretch in self._stretches:
             numbers[stretch.end] = numbers.get(stretch.parent, 0) + 1
@@ -141,7 +143,7 @@ class TreeRecurrence:
         return _ScanPlan(send(rows, device), send(places, device), generations, wanted)
 
     def _plan_convolution(self, reach: int, size: int, device: torch.device) -> _ConvolutionPlan:
-        """Its source is the row of `size` tokens, a token of zeros, and the resumed states."""
+        """Plan indices into a source of `size` tokens, then one token of zeros, then the resumed states."""
         resumed = size + 1 + np.arange(len(self._handover.resumed) * reach).reshape(-1, reach)
         last = dict(zip(self._handover.resumed, resumed, strict=True)) | {_ROOT: np.full(reach, size)}
         rows, places, filled = [], np.zeros(size, np.int64), 0
@@ -156,7 +158,7 @@ class TreeRecurrence:
 
     @cached_property
     def _stretches(self) -> list[_Stretch]:
-        """Parents come before their children."""
+        """The pass's tokens, cut at each fork and each state to hand on. Parents come before children."""
         branches = self._branches
         parents = [int(b.path[-b.fresh - 1]) if b.fresh < len(b.path) else _ROOT for b in branches]
         slots = np.concatenate([branch.path[-branch.fresh :] for branch in branches])
@@ -179,5 +181,5 @@ def _indices_of(slots: Sequence[int], among: list[int], device: torch.device) ->
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:
-    """`torch.cat` would copy even a single one."""
+    """Concatenate tensors, without the copy that `torch.cat` makes of a single one."""
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

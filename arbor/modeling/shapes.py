@@ -1,4 +1,4 @@
-"""Prints the shapes of a model's tensors as JSON, from the config.json in this folder alone: `FOLDER`."""
+"""Prints the shapes of a model's tensors as JSON. Its argument is a folder, of which it reads config.json."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ import transformers
 
 def shapes_of(folder: str) -> dict[str, list[int]]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    # Its files would also hold any vision tower.
+    # A multimodal model is built with its vision tower, so that the shapes are those in its files.
     has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     kind: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     with torch.device("meta"):

@@ -1,6 +1,6 @@
 """Compiles a model's norms, gates and rotary embedding, each of which is several kernels as it is written.
 
-Whole layers gain little more, take three times as long to compile, and would depend on the adapter.
+Compiling whole layers gains little more, takes three times as long, and would depend on the adapter.
 """
 
 import sys
@@ -24,7 +24,7 @@ def compile_small_operations(module: nn.Module, paths: FastPaths) -> None:
     """Give norms, gates and the rotary embedding compiled forms, each of which is used once proven."""
     for part in module.modules():
         kind: Any = type(part)
-        # torch's own norms are one kernel already.
+        # Only transformers' norms are compiled, since each of torch's own is one kernel already.
         if "Norm" in kind.__name__ and kind.__module__.startswith("transformers"):
             vars(part)["forward"] = partial(run_compiled, paths, _NORMS, kind.forward, part)
         elif _is_gated_mlp(part):
@@ -45,7 +45,7 @@ def _gated_mlp(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], input: Tensor
 
 
 def _is_gated_mlp(part: nn.Module) -> bool:
-    """Whether its `forward` computes what `_gated_mlp` does, given those four parts and nothing else."""
+    """Whether a module computes exactly what `_gated_mlp` does, as tried with stand-ins for its layers."""
     parts = {"gate_proj": torch.sinh, "up_proj": torch.cosh, "down_proj": torch.neg, "act_fn": torch.abs}
     if not all(hasattr(part, name) for name in parts):
         return False
@@ -60,7 +60,7 @@ def _is_gated_mlp(part: nn.Module) -> bool:
 
 @cache
 def _wrap_rotary_embedding(module_name: str) -> None:
-    """It is a function in transformers' module, so all models of the architecture share it."""
+    """Patch the rotary function in a transformers module, once for all models of that architecture."""
     functions = vars(sys.modules[module_name])
     if "apply_rotary_pos_emb" in functions:
         functions["apply_rotary_pos_emb"] = partial(

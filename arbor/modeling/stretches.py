@@ -1,4 +1,4 @@
-"""Stretches of a tree that do not depend on each other, in the layouts that recurrent kernels take."""
+"""Lays out *stretches*, a tree's runs of tokens without a fork, in the forms that recurrent kernels take."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,25 +11,25 @@ from torch import Tensor
 from arbor.modeling.blocks import Indices
 from arbor.modeling.tensors import padded_size, send
 
-# fla's kernels work through a stretch in chunks of so many tokens.
+# The chunk size, in tokens, of the kernels in flash-linear-attention (fla).
 _FLA_CHUNK = 64
 
 
 @dataclass(frozen=True)
 class _Stacks:
-    """Stretches whose lengths differ less than twofold are padded to one length, and share a call."""
+    """Sequences whose lengths differ less than twofold are padded into one *stack*, for one kernel call."""
 
-    # For each stack, its stretches and its number of tokens with padding.
+    # For each stack of padded sequences, which sequences it holds, and its tokens including padding.
     members: list[Tensor]
     sizes: list[int]
-    # The tokens of all stacks, and where each token and each stretch lies among the results.
+    # `rows` gathers tokens into the stacks. The `places` put outputs and final states back in order.
     rows: Tensor
     token_places: Tensor
     stretch_places: Tensor
 
 
 class Stretches:
-    """One generation, which all layers share. Inputs and outputs are [tokens, ...], stretch after stretch."""
+    """Independent runs of a tree's tokens, which one scan can take. Their tokens lie one after another."""
 
     def __init__(self, lengths: Indices, device: torch.device) -> None:
         self.lengths, self._device = lengths, device
@@ -37,7 +37,7 @@ class Stretches:
 
     @cached_property
     def for_fla(self) -> dict[str, Tensor]:
-        """With these arguments fla takes all stretches in one call, and does not wait for the device."""
+        """Arguments with which fla's kernels take all stretches in one call, without a device sync."""
         chunks = (self.lengths + _FLA_CHUNK - 1) // _FLA_CHUNK
         listed = [(stretch, chunk) for stretch, count in enumerate(chunks) for chunk in range(count)]
         return {
@@ -49,7 +49,7 @@ class Stretches:
     def side_by_side(
         self, kernel: Callable[..., tuple[Tensor, Tensor]], states: Tensor | None, *inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """For a kernel that takes states and then inputs, [stretches, tokens, ...] and padded with zeros."""
+        """Call `kernel(states, *inputs)` on inputs that are zero-padded to [stretches, tokens, ...]."""
         if self.lengths.min() == padded_size(int(self.lengths.max()), self._device):
             output, final = kernel(states, *(each.unflatten(0, (len(self.lengths), -1)) for each in inputs))
             return output.flatten(0, 1), final

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Devices that compile each operation anew for each shape, and on which sizes are therefore padded.
 FEW_SHAPES = {"mps"}
-# A CPU gains nothing from compiled operations, and the other fast paths need Triton.
+# Devices that try fast paths. A CPU gains nothing from compiling, and the other paths need Triton.
 HAS_FAST_PATHS = {"cuda"}
 
 
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Unlike `torch.tensor(..., device=...)`, this does not wait for CUDA to finish its queue."""
+    """Put values on a device. Unlike `torch.tensor(..., device=...)`, this does not wait for CUDA."""
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -21,7 +22,7 @@ def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) ->
 
 
 def empty_cache(device: torch.device) -> None:
-    """Hand back the memory that torch keeps for later. On MPS that includes a graph for each shape seen."""
+    """Free the device memory that torch has cached. On MPS that includes a graph for each shape seen."""
     if device.type != "cpu":
         module = torch.get_device_module(device)
         module.synchronize()
@@ -29,7 +30,7 @@ def empty_cache(device: torch.device) -> None:
 
 
 def padded_size(size: int, device: torch.device) -> int:
-    """MPS compiles an operation anew for each shape, so there sizes are 1, 2, 3, 4, 6, 8, 12 and so on."""
+    """On MPS, which compiles anew for each shape, round a size up to 1, 2, 3, 4, 6, 8, 12 and so on."""
     step = 2 ** max(0, size.bit_length() - 2) if device.type in FEW_SHAPES else 1
     return math.ceil(size / step) * step
 

@@ -1,4 +1,4 @@
-"""One forward pass over a tree, which the layers that mix tokens call instead of their own kernels."""
+"""One forward pass over a tree of tokens, which attention and recurrent layers call in place of kernels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from arbor.modeling.blocks import Branch, Indices
 from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.recurrence import Convolution, Recurrence, Scan, TreeRecurrence
 
-# Takes a mixer's number and its keys and values for the row. Gives those of every slot: [slots, heads, dim].
+# Takes a layer's number and this pass's keys and values. Returns them with those of earlier passes.
 KeyValueStore = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 current_pass: ContextVar["TreePass | None"] = ContextVar("current_pass", default=None)
@@ -30,9 +30,9 @@ class RowAttention(Protocol):
 
 
 class TreePass:
-    """A *mixer* is one use of attention, a convolution or a recurrence. They are numbered as they come."""
+    """Routes a pass's *mixers* (attention, convolutions, recurrences), numbering them as they are called."""
 
-    # The model sets its fast paths here as it begins the pass.
+    # `Network.tree_states` sets this attribute to the model's fast paths before the pass begins.
     fast_paths: FastPaths
 
     def __init__(
@@ -41,7 +41,7 @@ class TreePass:
         store: KeyValueStore = lambda _, key, value: (key, value),
         recurrence: Recurrence | None = None,
     ) -> None:
-        """A branch may go on from an earlier pass, whose keys are in `store` and states in `recurrence`."""
+        """`store` and `recurrence` supply the keys and states of earlier passes that branches continue."""
         self.attention = attention
         self._store, self._recurrence = store, recurrence or TreeRecurrence(attention.branches)
         self._mixer = 0
@@ -56,7 +56,7 @@ class TreePass:
             current_pass.reset(token)
 
     def resumption(self) -> Callable[[], Any]:
-        """For running a layer again, as gradient checkpointing does."""
+        """A context that resumes the pass at this layer, for gradient checkpointing to run it again."""
         return partial(self.running, self._mixer)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
@@ -64,11 +64,11 @@ class TreePass:
         return self.attention(query.to(value.dtype), keys, values, scoring)
 
     def scan(self, scan: Scan, *inputs: Tensor) -> Tensor:
-        """As in transformers, inputs and outputs are [1, tokens, ...]."""
+        """Run a recurrent kernel over the tree. Inputs and outputs are [1, tokens, ...]."""
         return self._recurrence.scan(self._next_mixer(), scan, [each.squeeze(0) for each in inputs])[None]
 
     def convolve(self, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
-        """Input and output are [1, tokens, channels]. Each token sees the `reach` before it."""
+        """Convolve [1, tokens, channels] over the tree. Each token sees its `reach` nearest ancestors."""
         return self._recurrence.convolve(self._next_mixer(), convolution, reach, input.squeeze(0))[None]
 
     def _next_mixer(self) -> int:
