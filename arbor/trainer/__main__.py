@@ -15,12 +15,12 @@ from arbor.trainer.commands import answer_next_command
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 
-# After this long, a pass makes way for other policies at the end of its micro-batch.
+# After this many seconds, a pass makes way for other policies at the end of its micro-batch.
 TIME_SLICE_SECONDS = 1
 
 
 def _join_ranks(arguments: argparse.Namespace) -> PartialState:
-    """Each machine has a launcher of its own, which knows only of its own ranks."""
+    """Join the ranks of all machines. Each machine's launcher numbers only its own, starting at 0."""
     local = int(os.getenv("LOCAL_RANK", "0"))
     rank, ranks = arguments.first_rank + local, arguments.ranks
     if ranks > 1:
@@ -32,7 +32,7 @@ def _join_ranks(arguments: argparse.Namespace) -> PartialState:
     return PartialState(cpu=arguments.device == "cpu", rank=rank, world_size=ranks, **group)
 
 
-@record  # For `launcher.py`, which ends the log with the cause, where the server looks for it.
+@record  # `record` saves a rank's exception, so that `launcher.py` can print it at the end of the log.
 def main() -> None:
     parser = argparse.ArgumentParser()
     for flag in ("--rendezvous", "--model-name", "--model-path", "--dtype", "--device"):

@@ -15,8 +15,8 @@ from arbor.modeling.tree_pass import current_pass
 
 
 def recompute_layers(model: LanguageModel, share: float) -> None:
-    """This share of the layers computes its activations again when going backward. The others keep theirs."""
-    # The last layers keep theirs, since they are freed before the first layer is computed again.
+    """Checkpoint this share of the model's layers: the backward pass computes their activations again."""
+    # The first layers are checkpointed, since the last layers' activations are freed before they run again.
     for number, layer in enumerate(model.layers):
         vars(layer).pop("forward", None)
         if number < share * len(model.layers):

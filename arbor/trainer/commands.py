@@ -12,7 +12,7 @@ from arbor.trainer.operations import Rank
 
 
 def answer_next_command(server: RankEnd, rank: Rank) -> None:
-    """Raises only for a failure that the rank cannot live through."""
+    """Perform one command and send its status. Raises only if the rank cannot go on after a failure."""
     command = server.receive_command()
     batch = server.receive_batch() if isinstance(command.operation, Forward | ForwardBackward) else []
     began = time.time()
@@ -23,9 +23,9 @@ def answer_next_command(server: RankEnd, rank: Rank) -> None:
         failure = Failure(str(error), callers_fault=True)
     except Exception as error:
         if rank.is_collective(command.operation):
-            raise  # The other ranks would wait for this one for ever.
+            raise  # The other ranks would wait for ever in the collective, so this rank must exit.
         if isinstance(error, torch.AcceleratorError):
-            raise  # The device stays unusable for as long as this process lives.
+            raise  # After such an error the device stays unusable for as long as this process lives.
         logging.exception("%s failed", type(command.operation).__name__)
         failure = Failure(f"{type(error).__name__}: {error}", callers_fault=False)
     server.send(Status(command.id, result, failure, rank.number, began, time.time()))

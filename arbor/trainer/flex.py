@@ -26,16 +26,16 @@ def _kernel() -> Any:
 
 
 def _whole_tiles(tokens: int) -> int:
-    """Whole tiles, and more than one, keep to one variant of the kernel."""
+    """Round a length up to two or more whole tiles, so that one compiled kernel serves all lengths."""
     return TILE * max(2, math.ceil(tokens / TILE))
 
 
 class FlexTreeAttention(Attention[BlockMask]):
-    """The row must be in depth-first order, so that the queries which see a key are next to each other."""
+    """Tree attention by FlexAttention. Tokens must be depth first, so a key's queries are contiguous."""
 
     def plan(self, window: int | None, like: Tensor) -> BlockMask:
         queries, slots = len(self.positions), 1 + max(int(branch.path.max()) for branch in self.branches)
-        # Padding sees the last key, which is padding too.
+        # One key of padding is always added, so that the queries of padding have a key to attend to.
         rows, columns = _whole_tiles(queries), _whole_tiles(slots + 1)
         depth = np.pad(self.positions, (0, rows - queries))
         # For each key, the first and the last query that sees it, and the greatest depth from which one does.
@@ -51,7 +51,7 @@ class FlexTreeAttention(Attention[BlockMask]):
         def bounds(values: NDArray[np.int64]) -> NDArray[np.int64]:
             return np.stack([values.reshape(-1, TILE).min(1), values.reshape(-1, TILE).max(1)])
 
-        # Rows are tiles of queries, and columns tiles of keys.
+        # The mask is built by tiles: a row for each tile of queries, and a column for each tile of keys.
         (top, bottom), (shallowest, deepest) = bounds(np.arange(rows))[..., None], bounds(depth)[..., None]
         (least_first, most_first), (least_last, most_last) = bounds(first), bounds(last)
         least_reach, most_reach = bounds(reach)
@@ -62,7 +62,7 @@ class FlexTreeAttention(Attention[BlockMask]):
             parts = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
             return [send(part, like.device, torch.int32)[None, None] for part in parts]
 
-        # One table with one variable size, since torch's compiler for the CPU confuses the names of more.
+        # The mask's four arrays share one table, since torch's CPU compiler confuses several dynamic sizes.
         table = np.zeros((4, max(rows, columns)), np.int32)
         table[:3, :columns], table[3, :rows] = (first, last, reach), depth
         facts = send(table, like.device)
@@ -79,7 +79,7 @@ class FlexTreeAttention(Attention[BlockMask]):
         self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: BlockMask
     ) -> Tensor:
         rows, columns = plan.shape[-2:]
-        # Padding by nothing keeps a tensor's strides, for which the kernel would be compiled again.
+        # `contiguous` is needed since padding by zero keeps the strides, which would force a recompilation.
         padded = (
             pad(tensor, (0, 0, 0, 0, 0, size - len(tensor))).contiguous().transpose(0, 1)[None]
             for tensor, size in ((query, rows), (key, columns), (value, columns))
@@ -91,7 +91,7 @@ class FlexTreeAttention(Attention[BlockMask]):
             block_mask=plan,
             scale=scoring.scale,
             enable_gqa=True,
-            # A kernel for any size cannot know that sizes are whole tiles, and would check each access.
+            # A kernel compiled for any size would check bounds at each access, unless told of whole tiles.
             kernel_options={"IS_DIVISIBLE": True},
         )
         if scoring.sinks is None:
@@ -108,6 +108,8 @@ def _capping(cap: float | None) -> Callable[..., Tensor] | None:
 
 
 class FlexIfProven(TreeAttention):
+    """Tree attention by FlexAttention once that has been proven, and by plain products otherwise."""
+
     def __init__(self, paths: FastPaths, branches: list[Branch]) -> None:
         super().__init__(branches)
         self._paths, self._flex = paths, FlexTreeAttention(branches)

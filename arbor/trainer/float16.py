@@ -1,17 +1,17 @@
-"""The backward pass in float16, whose range is too narrow for gradients as they are.
+"""The backward pass in float16, in which gradients must be scaled to stay within range.
 
-Unlike torch's GradScaler this keeps no state and skips no step, so a replay gives the same weights.
+Unlike torch's GradScaler this keeps no state and skips no step, so a replayed step gives the same weights.
 """
 
 import torch
 from torch import Tensor, nn
 
-# What the largest gradient of an output is scaled to. Each is tried if the one before overflows.
+# The largest gradient of an output is scaled to each of these in turn, until the pass does not overflow.
 _SCALES = (2.0**5, 2.0**1, 2.0**-3, 2.0**-7)
 
 
 def scaled_backward(outputs: list[Tensor], weights: list[Tensor], leaves: list[Tensor]) -> None:
-    """Adds to the leaves' fp32 gradients. One that stays infinite is for the optimizer to report."""
+    """Add to the leaves' fp32 gradients. If every scale overflows, the optimizer reports the infinity."""
     largest = float(nn.utils.get_total_norm(weights, torch.inf)) or 1
     for scale in _SCALES:
         scaled = [each / largest * scale for each in weights]

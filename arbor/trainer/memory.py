@@ -1,4 +1,4 @@
-"""What to change when a pass runs out of memory."""
+"""Settings with which the trainer tries a pass again after running out of memory."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from arbor.protocol.messages import Create
 from arbor.trainer.packing import Packing
 
-# The allocators of the CPU and of MPS raise a plain RuntimeError.
+# Texts that show a lack of memory, for which the CPU's and MPS's allocators raise a plain RuntimeError.
 _OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
 
 
@@ -21,7 +21,7 @@ def is_out_of_memory(error: Exception) -> bool:
 def with_less_memory(
     settings: Create, pack: Callable[[Create], Packing], error: Exception
 ) -> tuple[Create, str]:
-    """Settings that give the same gradient in less memory, and a warning that says so."""
+    """Settings that give the same gradient in less memory, and a warning that tells the user of them."""
     budget, failed = settings.micro_batch_tokens, pack(settings)
     while budget and pack(replace(settings, micro_batch_tokens=budget)).micro_batches == failed.micro_batches:
         budget //= 2

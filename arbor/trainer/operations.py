@@ -35,7 +35,7 @@ class Rank:
         self._base = base
         self.number, self._ranks = rank, ranks
         self._profiler = Profiler(base.device, rank)
-        # Ranks that share the weights must pause at the same place, which their clocks would not ensure.
+        # Sharded ranks must all pause at the same place, so they pause after every micro-batch.
         self._time_slice_seconds = 0 if base.sharded else time_slice_seconds
         self.policies: dict[str, TrainedPolicy] = {}
         self._unfinished: dict[str, tuple[Pass, Steps]] = {}
@@ -48,7 +48,7 @@ class Rank:
         with self._profiler.around(operation):
             result = self._perform(operation, batch)
         if not result.unfinished:
-            empty_cache(self._base.device)  # A worker on the same device may want this memory.
+            empty_cache(self._base.device)  # A worker on the same device may need the cached memory.
         return result
 
     def _perform(self, operation: Operation, batch: list[TrainingSequence]) -> Result:
@@ -81,12 +81,12 @@ class Rank:
                 self._profiler.write(name, Path(operation.folder))
             case Vacate():
                 self._unfinished.pop(name, None)
-                gc.collect()  # The traceback of a failed pass holds its tensors.
+                gc.collect()  # The traceback of a failed pass holds tensors in a reference cycle.
             case Drop():
                 self._profiler.stop(name)
                 self._unfinished.pop(name, None)
                 self.policies.pop(name, None)
-                gc.collect()  # A model and its hooks refer to each other.
+                gc.collect()  # A model and its hooks form a cycle, which only the collector frees.
         return Result()
 
     def _run_time_slice(self, name: str, work: Pass, steps: Steps) -> Result:

@@ -23,8 +23,8 @@ class Optimizer:
         self._allocate_gradient(list(parameters.values()))
 
     def _allocate_gradient(self, parameters: list[nn.Parameter]) -> None:
-        # Every gradient is a view of one buffer, so a rank that computed nothing still has its
-        # zeros, and one collective sums them all.
+        # All gradients are views of one buffer, so that a single all-reduce sums them, and a rank that
+        # computed nothing takes part with zeros.
         sizes = [parameter.numel() for parameter in parameters]
         self._gradient = parameters[0].new_zeros(sum(sizes))
         for parameter, view in zip(parameters, self._gradient.split(sizes), strict=True):
@@ -33,7 +33,7 @@ class Optimizer:
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """The gradient that the block adds is kept whole or not at all."""
+        """If the `with` block raises, the gradient is restored, so that its pass can be tried again."""
         before = self._gradient.to("cpu", copy=True) if self._holds_gradient else torch.zeros(())
         try:
             yield
@@ -49,11 +49,11 @@ class Optimizer:
     def _sum_over_ranks(self, scale: float) -> None:
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(self._gradient)
-        if scale != 1:  # For full weights, this would be a pass over gigabytes.
+        if scale != 1:  # For full weights, multiplying by 1 would be a needless pass over gigabytes.
             self._gradient *= scale
 
     def step(self, settings: Adam) -> float:
-        """Apply and clear the accumulated gradient, unless its norm, which is returned, is not finite."""
+        """Apply the gradient if its norm is finite, and clear it either way. Returns the norm."""
         self._sum_over_ranks(settings.gradient_scale)
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), settings.max_grad_norm or torch.inf)
         if norm.isfinite():
@@ -86,7 +86,7 @@ class Optimizer:
 
 
 class ShardedOptimizer(Optimizer):
-    """Each rank has its part of the weights, and FSDP adds the ranks' mean to its part of the gradient."""
+    """The optimizer under FSDP, which has already averaged each rank's part of the gradient over ranks."""
 
     def _allocate_gradient(self, parameters: list[nn.Parameter]) -> None:
         for parameter in parameters:
@@ -94,7 +94,7 @@ class ShardedOptimizer(Optimizer):
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        yield  # Nothing needs undoing, since any failure ends all sharded ranks.
+        yield  # A failed pass's gradient needs no undoing, since any failure ends all sharded ranks.
 
     def _clear(self) -> None:
         self._adamw.zero_grad(set_to_none=False)

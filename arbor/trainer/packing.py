@@ -1,4 +1,4 @@
-"""Cutting a batch into shares and micro-batches, so that a rank computes each token of its share once."""
+"""Dividing a batch among ranks and micro-batches, so that a rank computes each of its tokens only once."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from arbor.protocol.messages import TrainingSequence
 from arbor.protocol.pass_costs import pass_time
 from arbor.trainer.tree import NO_SLOTS, Tree
 
-# A branch's recurrent states take about as much memory as the activations of so many tokens.
+# One turn's recurrent states take about as much memory as the activations of this many tokens.
 _TOKENS_FOR_STATES = 16
 
 
@@ -29,13 +29,13 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
-    """One rank's work on a batch. The tokens of each span are a *piece*, which is one forward pass."""
+    """One rank's work on a batch. Tokens that the same micro-batches need are a *piece*: one pass."""
 
-    # Indices of sequences.
+    # For each micro-batch, the indices of its sequences in the batch.
     micro_batches: list[list[int]]
-    # A model that takes plain rows has none.
+    # The tree's slots in each forward pass, by the micro-batches that need them. Empty without trees.
     pieces: dict[Span, Indices]
-    # For each micro-batch, the tokens whose activations are held while it is computed.
+    # For each micro-batch, the number of tokens whose activations are held while it is computed.
     loads: list[int]
 
 
@@ -51,17 +51,17 @@ class Packer:
         self._tokens_for_states = _TOKENS_FOR_STATES if recurrent else 0
         self.tree = Tree([turn for sequence in batch for turn in sequence.turns], with_last)
         bounds = list(pairwise([0, *accumulate(len(sequence.turns) for sequence in batch)]))
-        # For each sequence and each of its turns, the slots that predict the completion.
+        # For each sequence and each of its turns, the slots whose hidden states predict the completion.
         self.predicting = [self.tree.predicting[start:end] for start, end in bounds]
         self._ends = [self.tree.ends[start:end] for start, end in bounds]
 
     def pack(self, budget: int, rank: int = 0, ranks: int = 1) -> Packing:
-        """Micro-batches of about `budget` tokens. None splits a sequence, whose loss needs all of it."""
+        """Cut a rank's share into micro-batches of about `budget` tokens, never splitting a sequence."""
         total = sum(self._new_tokens.values())
         done = room = 0
         batches: list[list[int]] = []
         loads: list[int] = []
-        # For each slot, the first and the last micro-batch so far that need it.
+        # For each slot of the tree, the first and the last micro-batch so far that need it, or -1.
         first, last = np.full((2, len(self.tree.tokens)), -1)
         for index, added in self._new_tokens.items():
             owner = min(int((done + added / 2) * ranks / total), ranks - 1)
@@ -72,7 +72,7 @@ class Packer:
             cost = self._cost(index, slots[last[slots] < len(batches) - 1])
             if not batches or cost > room:
                 cost = self._cost(index, slots)
-                # After a long prefix there is still room, or each completion would be a pass of its own.
+                # A long prompt gets room beyond the budget, or each of its completions would be a pass.
                 room = max(budget, cost + budget // 2) if self._takes_trees else budget
                 batches.append([])
                 loads.append(0)
@@ -82,14 +82,14 @@ class Packer:
             first[slots[first[slots] < 0]] = len(batches) - 1
             last[slots] = len(batches) - 1
         pieces = _with_small_prefixes_joined(_pieces(first, last), most_added=budget // 4)
-        # A piece is also held through micro-batches that do not need it.
+        # A shared prefix takes memory from its first micro-batch to its last, even in any that skip it.
         held = np.zeros(len(batches), int)
         for span, slots in pieces.items():
             held[span.first : span.last + 1] += len(slots)
         return Packing(batches, pieces, np.maximum(held, loads).tolist())
 
     def without_prefixes(self, packing: Packing) -> Packing:
-        """Each micro-batch computes all that it needs, so that nothing is held between them."""
+        """Make each micro-batch compute its shared prefixes itself, so nothing is held between them."""
         pieces = {
             Span(number, number): np.unique(np.concatenate([self._slots(index) for index in indices]))
             for number, indices in enumerate(packing.micro_batches)
@@ -97,7 +97,7 @@ class Packer:
         return replace(packing, pieces=pieces)
 
     def with_or_without_prefixes(self, packing: Packing, overhead_tokens: int) -> Packing:
-        """Computing short prefixes again can take less time than their own passes."""
+        """Choose the faster: giving shared prefixes passes of their own, or repeating them where needed."""
 
         def time(choice: Packing) -> float:
             return sum(pass_time(len(slots), overhead_tokens) for slots in choice.pieces.values())
@@ -105,7 +105,7 @@ class Packer:
         return min(packing, self.without_prefixes(packing), key=time) if overhead_tokens else packing
 
     def repeats(self, indices: Iterable[int]) -> Indices:
-        """For each slot, how many plain rows of these sequences would hold it. A row ends at each leaf."""
+        """For each slot, how often these sequences would hold its token if each leaf had a plain row."""
         repeats = np.zeros(len(self.tree.tokens), np.int64)
         for index in indices:
             covered = NO_SLOTS
@@ -118,7 +118,7 @@ class Packer:
 
     @cached_property
     def _new_tokens(self) -> dict[int, int]:
-        """The sequences, with those that share the most as neighbours, and what each adds to the earlier."""
+        """How many new tokens each sequence adds, in an order that keeps similar sequences together."""
         added, seen = {}, np.zeros(len(self.tree.tokens), bool)
         for index in sorted(range(len(self._batch)), key=self._ends.__getitem__):
             slots = self._slots(index)
@@ -137,14 +137,14 @@ class Packer:
 
 
 def _pieces(first: Indices, last: Indices) -> dict[Span, Indices]:
-    """From each slot's span. Another rank's slots have -1."""
+    """Group slots by the first and last micro-batch that need them. Slots with -1 are another rank's."""
     order = np.lexsort((last, first))[np.count_nonzero(first < 0) :]
     parts = np.split(order, 1 + np.flatnonzero(np.diff(first[order]) | np.diff(last[order])))
     return {Span(int(first[part[0]]), int(last[part[0]])): part for part in parts if len(part)}
 
 
 def _with_small_prefixes_joined(pieces: dict[Span, Indices], most_added: int) -> dict[Span, Indices]:
-    """A pass reads all the weights however few its tokens, so it is cheaper to hold a few tokens longer."""
+    """Join shared prefixes into one pass if all but the largest are short, as each pass reads all weights."""
     shared = {span: slots for span, slots in pieces.items() if span.first < span.last}
     sizes = [len(slots) for slots in shared.values()]
     if not shared or sum(sizes) - max(sizes) > most_added:

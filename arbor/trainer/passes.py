@@ -60,10 +60,10 @@ class Pass:
         self._computed_tokens = 0
 
     def steps(self) -> Steps:
-        """A rank that runs out of memory tries again by itself, with smaller micro-batches.
+        """Compute the batch, yielding between micro-batches, and retry more leanly if memory runs out.
 
-        Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
-        cannot do so, since the others would be left waiting in a collective.
+        A rank's share of the batch stays the same, so the other ranks need not know of a retry. The ranks of
+        a sharded model cannot retry, since the others would be left waiting in a collective.
         """
         policy = self._policy
         slower: list[str] = []
@@ -80,17 +80,17 @@ class Pass:
                     raise
                 policy.settings, warning = with_less_memory(policy.settings, self._pack, error)
                 warnings = [warning]
-            # Not in the `except` block, where the exception's traceback still holds the tensors.
+            # Memory is freed after the `except` block, within which the traceback still holds the tensors.
             gc.collect()
             empty_cache(policy.base.device)
 
     def free_activations(self) -> None:
-        """For another policy's pass. The prefixes' are computed again when needed, with the same result."""
+        """Free held prefixes' activations for another policy's pass. They are computed again if needed."""
         for prefix in self._prefixes.values():
             prefix.outputs = None
 
     def _rehearse_once(self) -> list[str]:
-        """Not when the policy is created, since a worker on the same GPU may have the memory then."""
+        """Prove the fast paths at the first pass, since at creation a worker may hold the GPU's memory."""
         model, policy = self._model(), self._policy
         if self._scorer in policy.rehearsed or not model.has_fast_paths:
             return []
@@ -191,7 +191,7 @@ class Pass:
     def _score(
         self, indices: list[int], piece: Piece, model: LanguageModel
     ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
-        """Gives logprobs and entropies, and any sums of routing."""
+        """Returns a micro-batch's logprobs and entropies, and its sums of expert routing if wanted."""
         turns = [turn for index in indices for turn in self._batch[index].turns]
         if model.takes_trees:
             self._computed_tokens += len(piece.slots)
@@ -203,7 +203,8 @@ class Pass:
                 turns, places = [_FILLER_TURN], np.arange(1)
         else:
             self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
-            if self._policy.base.sharded:  # Each turn's pass through the layers is a collective.
+            # Sharded ranks must make equally many passes, so fillers are added.
+            if self._policy.base.sharded:
                 turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
             routings = []
             states = torch.cat([self._row_states(model, turn, routings) for turn in turns])
@@ -211,7 +212,7 @@ class Pass:
         return score(model, states, places, turns, self._policy.grammars, self._logits_per_chunk()), routings
 
     def _row_states(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
-        """The states that predict the turn's completion. Adds to `routings`, if those are wanted."""
+        """The hidden states that predict a turn's completion. Appends its routing sums, if wanted."""
         sums_routing = self._sums_routing and turn is not _FILLER_TURN
         logits: list[Tensor] | None = [] if sums_routing else None
         states = model.row_states(input_tokens(turn, with_last=sums_routing), router_logits=logits)
@@ -220,7 +221,7 @@ class Pass:
         return states[turn.prompt_length - 1 : len(turn.tokens) - 1]
 
     def _model(self) -> LanguageModel:
-        """Another policy may have had it since the last micro-batch."""
+        """The model, set up anew for this pass, since another policy may have used it in the meantime."""
         model = self._policy.model_of(self._scorer)
         model.fp32_head = self._policy.settings.fp32_head
         return model
@@ -232,11 +233,11 @@ class Pass:
             return model.run(lambda: compute(model))
 
     def _recomputed_share(self, span: Span) -> float:
-        """The share of the layers that must give their activations up, for all pieces together to fit."""
+        """The share of the layers to checkpoint in this span's pass, so that all held activations fit."""
         settings, base = self._policy.settings, self._policy.base
         if not self._backward:
             return 0
-        # Each piece's activations would include a 16-bit copy of the weights.
+        # Autocast keeps a 16-bit copy of full weights for each held pass, so prefixes are checkpointed.
         copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
         if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
             return 1
@@ -256,7 +257,7 @@ class Pass:
 
 
 def _padded_to_match_ranks(own: Packing) -> Packing:
-    """Each pass through a sharded layer is a collective, so all ranks take the same pieces, empty or not."""
+    """Add empty passes until all ranks have the same ones, since each sharded pass is a collective."""
     counts, spans = zip(*from_all_ranks((len(own.micro_batches), list(own.pieces))), strict=True)
     missing = max(counts) - len(own.micro_batches)
     pieces = {span: NO_SLOTS for each in spans for span in each} | own.pieces

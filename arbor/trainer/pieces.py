@@ -1,4 +1,4 @@
-"""The forward pass over a piece of a tree, and the shared prefixes that are held between micro-batches.
+"""The forward pass over a *piece* of a tree, and the shared prefixes that are held between micro-batches.
 
 Later pieces read a prefix's keys, values and states as detached leaves. Their gradients add up in those
 leaves, and go backward through the prefix once, after its last micro-batch.
@@ -20,22 +20,24 @@ from arbor.trainer.routing import routing_of
 from arbor.trainer.tree import Tree
 
 HIDDEN, ROUTING = "hidden", "routing"
-# What a piece gives, under HIDDEN, ROUTING, ("key", mixer), ("value", mixer) and ("states", mixer).
+# A forward pass's tensors, under HIDDEN, ROUTING, ("key", mixer), ("value", mixer) and ("states", mixer).
 Outputs = dict[Hashable, Tensor]
 
-# Computed by a sharded rank that has nothing to do for a piece, so that all join every collective.
+# Dummy tokens for a sharded rank that has no work in a pass, but must join the pass's collectives.
 FILLER = [0, 0, 0, 0]
 
 
 @dataclass(frozen=True)
 class Piece:
+    """The tokens of a tree that one forward pass computes."""
+
     tree: Tree
     slots: Indices
-    # Those that it may go on from.
+    # Earlier pieces whose keys, values and recurrent states this piece may read.
     prefixes: list["Prefix"]
-    # Its slots that later pieces go on from, or None if it is not shared.
+    # The slots after which later pieces continue this one. None if no other micro-batch shares the piece.
     forks: list[int] | None = None
-    # If its routing is to be summed, for how many tokens each of its slots counts.
+    # How many tokens each slot counts for in the sums of expert routing. None if those are not wanted.
     repeats: Indices | None = None
 
     def forward(self, model: LanguageModel) -> Outputs:
@@ -74,14 +76,14 @@ class Piece:
         return outputs
 
     def hidden_states(self, own: Tensor, slots: Indices) -> tuple[Tensor, Indices]:
-        """Its own and its prefixes', and the places of these slots among them."""
+        """The prefixes' hidden states followed by `own`, and the index of each of `slots` among them."""
         return self._after_prefixes(HIDDEN, own), self._places()[slots]
 
     def _prefixes_with_tokens(self) -> list["Prefix"]:
         return [prefix for prefix in self.prefixes if len(prefix.piece.slots)]
 
     def _places(self) -> Indices:
-        """For the slots of its prefixes and its own, where they lie in what `_joined` gives."""
+        """Maps a slot of the tree to its index in the prefixes' tokens followed by this piece's own."""
         slots = np.concatenate([*(prefix.piece.slots for prefix in self._prefixes_with_tokens()), self.slots])
         places = np.empty(len(self.tree.tokens), np.int64)
         places[slots] = np.arange(len(slots))
@@ -93,19 +95,20 @@ class Piece:
 
 
 class Prefix:
-    """A piece that several micro-batches share, between its forward and its backward pass."""
+    """A computed part of the tree that several micro-batches share, held until its backward pass."""
 
     def __init__(self, piece: Piece, outputs: Outputs) -> None:
         self.piece = piece
-        # They hold the activations. Without them, the forward pass has to be made again.
+        # The outputs keep the activations alive. If None, a backward pass must first repeat the forward one.
         self.outputs: Outputs | None = outputs if outputs[HIDDEN].requires_grad else None
         self.leaves = {
             name: each.detach().requires_grad_(each.requires_grad) for name, each in outputs.items()
         }
         for leaf in self.leaves.values():
-            leaf.grad_dtype = torch.float32  # Many gradients add up in it.
+            # Many micro-batches' gradients add up in a leaf, so it sums in fp32.
+            leaf.grad_dtype = torch.float32
         if self.outputs:
-            # FSDP gathers a layer's weights when a gradient reaches its output, so one must always do so.
+            # A zero gradient is set, since FSDP gathers a layer's weights only if a gradient reaches it.
             self.leaves[HIDDEN].grad = torch.zeros_like(self.leaves[HIDDEN], dtype=torch.float32)
 
     def gradients(self) -> Outputs:
@@ -113,5 +116,5 @@ class Prefix:
 
 
 def leaves_of(prefixes: Iterable[Prefix]) -> list[Tensor]:
-    """Where a backward pass ends, besides the parameters."""
+    """The prefixes' tensors that collect gradients, where a later piece's backward pass ends."""
     return [leaf for prefix in prefixes for leaf in prefix.leaves.values() if leaf.requires_grad]

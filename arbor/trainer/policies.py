@@ -58,7 +58,7 @@ class Base:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def load(self, trained: bool) -> LanguageModel:
-        """Trained weights are kept in fp32, since bf16 would round most updates away."""
+        """Load the model. Weights to be trained are fp32, since bf16 would round most updates away."""
         dtype = torch.float32 if trained else self.dtype
         if self.sharded:
             model: LanguageModel = ShardedModel(self.folder, dtype, self.device, self.dtype, trained)
@@ -85,7 +85,7 @@ class Base:
 
 
 class LoadedTeacher:
-    """Fixed weights that score a policy's tokens. An adapter of the policy's own base model shares it."""
+    """Fixed weights that score a policy's tokens. A teacher without its own model shares the base model."""
 
     def __init__(self, base: Base, folders: TeacherFolders) -> None:
         self._model = (replace(base, folder=Path(folders.model)) if folders.model else base).frozen
@@ -102,7 +102,7 @@ class TrainedPolicy(ABC):
         self, base: Base, settings: Create, parameters: dict[str, nn.Parameter], sharded: bool = False
     ) -> None:
         self.base = base
-        # Read now, since the base model's folder may be gone by the time that they are needed.
+        # The tokenizer is read now, since the base model's folder may be gone by the time it is needed.
         self._tokenizer, self.grammars = base.tokenizer, base.grammars
         self.settings = settings
         self.parameters = parameters
@@ -110,7 +110,7 @@ class TrainedPolicy(ABC):
         self._teacher: LoadedTeacher | None = None
         if settings.teacher and not settings.teacher.on_demand:
             self._teacher = LoadedTeacher(base, settings.teacher)
-        # The scorers whose models have proven their fast paths with this policy's settings.
+        # The scorers (policy, reference, teacher) whose models have already tried their fast paths.
         self.rehearsed: set[Scorer] = set()
 
     def model_of(self, scorer: Scorer) -> LanguageModel:
@@ -121,25 +121,25 @@ class TrainedPolicy(ABC):
 
     @abstractmethod
     def current(self) -> LanguageModel:
-        """The model, set to compute this policy."""
+        """The model, set up to compute with this policy's latest weights."""
 
     def reference(self) -> LanguageModel:
-        """The model, set to compute what this policy started from."""
+        """The model, set up to compute with the weights that this policy's training began from."""
         self.base.frozen.adapter = Adapter()
         return self.base.frozen
 
     @abstractmethod
     def write_weights(self, folder: Path, exact: bool) -> None:
-        """Write a folder that transformers or PEFT loads. Unless `exact`, it need only suit sampling.
+        """Write a folder that transformers or PEFT loads. Every rank must call this method.
 
-        Every rank calls this.
+        Unless `exact`, the folder need only suit sampling, and may be in 16 bits.
         """
 
     @abstractmethod
     def read_weights(self, folder: Path) -> None: ...
 
     def write_training(self, folder: Path) -> None:
-        """Add what it takes, besides the weights, to go on training exactly."""
+        """Add to a folder of weights what is needed to resume training exactly, such as the optimizer."""
         self.optimizer.save(folder / OPTIMIZER_FILE)
 
     def read_training(self, folder: Path) -> None:
@@ -157,7 +157,7 @@ class FullPolicy(TrainedPolicy):
 
     def write_weights(self, folder: Path, exact: bool) -> None:
         module, dtype = self._model.module, torch.float32 if exact else self.base.dtype
-        # A checkpoint is the same with any number of ranks. What is published, they write side by side.
+        # The first rank writes a checkpoint, to keep one format. All ranks share writing weights for workers.
         rank, ranks = rank_and_ranks()
         writers = 1 if exact else ranks
         # Tied weights must stay one tensor, on one rank, for transformers to see the tie.
@@ -165,7 +165,7 @@ class FullPolicy(TrainedPolicy):
         copies = {each: gathered(each, dtype, owner) for each, owner in owners.items()}
         weights = module.state_dict(keep_vars=True).items()
         if own := {name: copies.get(each, each) for name, each in weights if owners.get(each, 0) == rank}:
-            vars(module)["should_save_on_this_rank"] = lambda _: True  # Otherwise only the first would.
+            vars(module)["should_save_on_this_rank"] = lambda _: True  # transformers saves on rank 0 alone.
             module.save_pretrained(folder / f"{PART_FOLDER}{rank}" if writers > 1 else folder, state_dict=own)
         if rank == 0:
             self._tokenizer.save_pretrained(folder)
@@ -175,13 +175,13 @@ class FullPolicy(TrainedPolicy):
 
 
 def _writing_rank(name: str, writers: int) -> int:
-    """A layer stays together, since transformers may join or split its tensors as it saves them."""
+    """The rank that writes a tensor. Layers stay whole, as transformers may join their tensors to save."""
     layer = re.search(r"\.(\d+)\.", name)
     return (int(layer[1]) + 1) % writers if layer else 0
 
 
 class LoraPolicy(TrainedPolicy):
-    """Every rank has the whole adapter, even of a sharded model."""
+    """A LoRA adapter on the shared base model. Every rank has all of it, even if the model is sharded."""
 
     def __init__(self, base: Base, settings: Create, lora: Lora) -> None:
         self._config, tensors = (
@@ -193,7 +193,7 @@ class LoraPolicy(TrainedPolicy):
             for name, tensor in tensors.items()
         }
         self._adapter = self._adapter_of(parameters, base.frozen)
-        # The adapter that training began from, if any. It stays in main memory until a loss needs it.
+        # The adapter that training began from, if any. It stays on the CPU until a loss needs it.
         self._reference: dict[str, Tensor] = {}
         super().__init__(base, settings, parameters)
 
@@ -234,18 +234,18 @@ class LoraPolicy(TrainedPolicy):
             save_file(self._reference, folder / REFERENCE_FILE)
 
     def read_training(self, folder: Path) -> None:
-        """Weights without an optimizer are where training begins."""
+        """Restore the optimizer and the reference. Without an optimizer, the weights are the reference."""
         super().read_training(folder)
         file = folder / (REFERENCE_FILE if (folder / OPTIMIZER_FILE).exists() else ADAPTER_WEIGHTS)
         mapped = load_file(file) if file.exists() else {}
-        # Copies, since the folder may be deleted.
+        # The memory-mapped tensors are copied, since their folder may be deleted.
         self._reference = {name: tensor.to(torch.float32, copy=True) for name, tensor in mapped.items()}
 
 
 def _saved_adapter(base: Base, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its config and its tensors' names are kept, so that checkpoints load wherever the folder did."""
+    """A saved adapter's config and tensors, under their own names so that checkpoints load as it did."""
     tensors = load_file(folder / ADAPTER_WEIGHTS)
-    # In the order of a new adapter's, which decides how the gradient's norm is rounded.
+    # Tensors are sorted as in a new adapter, since their order decides how the gradient's norm is rounded.
     places = {bare_name(name): place for place, name in enumerate(base.frozen.linear_layers)}
     names = sorted(tensors, key=lambda name: (places.get(bare_name(layer_of(name) or ""), -1), name))
     return json.loads((folder / ADAPTER_CONFIG).read_bytes()), {name: tensors[name] for name in names}

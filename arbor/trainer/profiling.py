@@ -12,7 +12,7 @@ from arbor.protocol.messages import Operation
 
 
 class Profiler:
-    """torch has one for a whole process, so policies that share a trainer cannot be recorded at once."""
+    """Records one policy at a time, since torch has a single profiler for a whole process."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
         self._activities = [ProfilerActivity.CPU]
@@ -41,7 +41,7 @@ class Profiler:
 
     @contextmanager
     def around(self, operation: Operation) -> Iterator[None]:
-        """Labels the recorded policy's operations, and leaves those of others out."""
+        """Label an operation of the policy being profiled, or pause the profiler for another policy's."""
         policy, profile = self._recording or (None, None)
         if policy == operation.policy:
             with torch.profiler.record_function(type(operation).__name__):

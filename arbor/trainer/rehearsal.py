@@ -13,21 +13,21 @@ from arbor.modeling.tree_pass import TreePass
 from arbor.trainer.checkpointing import recompute_layers
 from arbor.trainer.scoring import LogitChunk
 
-# A prompt with three replies of unequal lengths.
+# The rehearsal's tree is one prompt with three replies of unequal lengths, which end at these slots.
 _PROMPT, _ENDS = 100, [300, 430, PROBE_TOKENS + 10]
 _TOKENS = 3 + np.arange(_ENDS[-1]) % 29
 _BRANCHES = [Branch(np.arange(_ENDS[0]), _ENDS[0])] + [
     Branch(np.r_[:_PROMPT, start:end], end - start) for start, end in pairwise(_ENDS)
 ]
-# Enough rows of logits to fill a GPU, for which the compiler then makes one kernel and not several.
+# This many rows of logits fill a GPU, so the compiler makes one kernel for them rather than several.
 _MOST_ROWS = 300
 
 
 def rehearse(model: LanguageModel, trains: bool, logits_per_chunk: int) -> None:
-    """It changes no gradient, since only the fast paths themselves go backward."""
-    recompute_layers(model, 1)  # To keep within the least memory that a step may have.
+    """Try the model's fast paths on made-up tokens. No parameter's gradient is changed."""
+    recompute_layers(model, 1)  # All layers are checkpointed, to fit in the least memory planned.
     rows = min(_MOST_ROWS, max(2, logits_per_chunk // model.config.vocab_size))
-    # Without gradients out here, a sharded model expects no backward pass.
+    # The outer `no_grad` keeps a sharded model from expecting a backward pass.
     with model.fast_paths.proving(), torch.no_grad():
         for with_gradients in (True, False) if trains else (False,):
             model.run(partial(_forward, model, rows, with_gradients))

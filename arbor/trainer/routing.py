@@ -1,4 +1,4 @@
-"""Summing where a mixture's routers send a pass's tokens, for `algorithms/load_balancing.py`."""
+"""Sums of where a mixture of experts routes a pass's tokens, for `algorithms/load_balancing.py`."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "top_k
 
 
 def routing_of(router_logits: list[Tensor], repeats: Tensor, config: Any) -> Tensor:
-    """[3, experts]: the sums of tokens, of choices and of probabilities. Only the last has a gradient.
+    """[3, experts]: the sums of tokens, of routers' choices, and of their probabilities, over all layers.
 
-    `repeats` says for how many tokens each of the row's counts, since a tree holds a shared one once.
+    `repeats` says how many tokens each position counts for, since a tree holds a shared token only once.
     """
     top_k = next(getattr(config, name) for name in _EXPERTS_PER_TOKEN if hasattr(config, name))
     sums = []

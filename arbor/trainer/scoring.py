@@ -1,4 +1,4 @@
-"""The logprob and entropy of each scored token, with logits only there and only a chunk at a time."""
+"""The logprob and entropy of each scored token. Logits are computed a chunk at a time, to bound memory."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,11 +21,11 @@ from arbor.protocol.messages import Turn
 
 @dataclass(frozen=True)
 class LogitChunk:
-    """Rows of logits, and the tokens that are scored in them."""
+    """Rows of logits to compute at once, with a temperature and a grammar's mask for each."""
 
     temperatures: NDArray[np.float64]
     masks: list[Mask | None]
-    # For each token that is scored.
+    # For each token to score, its row of logits and its id.
     rows: Indices
     targets: Indices
 
@@ -49,24 +49,25 @@ def score(
 ) -> tuple[Tensor, Tensor]:
     """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient.
 
-    `places` says for each completion token which of the hidden `states` predicts it. A chunk has at most
-    so many `logits`.
+    `places` says for each completion token which of the hidden `states` predicts it. `logits` is the most
+    logits to compute at once.
     """
     lengths = [turn.completion_length for turn in turns]
     masks, mask_numbers = _masks(turns, grammars)
     temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
     targets = np.concatenate([turn.scored for turn in turns], dtype=np.int64)
     by_slopes = states.requires_grad and len(targets) == len(places) and not _head_is_trained(model)
-    # Tokens at one place, temperature and mask share a row of logits, but a slope is that of one target.
+    # Tokens with equal state, temperature and mask share a row of logits. For `_BySlopes` their targets must
+    # be equal too, since a row has only one gradient.
     wanted = np.rec.fromarrays([places, temperatures, mask_numbers, *([targets] if by_slopes else [])])
     _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
     rows = rows.repeat(np.repeat([turn.scored_length // turn.completion_length for turn in turns], lengths))
-    # Each distinct target of each row, in the order of the rows.
+    # Each distinct pair of a row of logits and a target is scored once. The pairs are sorted by row.
     pairs, pair_of_token = np.unique(rows * model.config.vocab_size + targets, return_inverse=True)
     rows, targets = np.divmod(pairs, model.config.vocab_size)
 
     size = max(1, logits // model.config.vocab_size)
-    # The last chunk's logits are never computed again, so that is a whole one.
+    # Chunks are counted from the end, to fill the last one, whose logits the backward pass need not repeat.
     bounds = np.arange(len(firsts), -size, -size).clip(min=0)[::-1]
     predicting = states.index_select(0, send(places[firsts], model.device)).split(np.diff(bounds).tolist())
     results = []
@@ -91,10 +92,10 @@ def _head_is_trained(model: LanguageModel) -> bool:
 
 
 class _BySlopes(torch.autograd.Function):
-    """Under a frozen head, a row's logprob depends on its hidden state alone.
+    """Logprobs under a frozen head, with their *slopes*, the gradients by hidden state, taken at once.
 
-    That gradient is taken while the logits are at hand, and the backward pass only scales it. This makes two
-    products with the head, where computing the logits again would make three.
+    The backward pass then only scales the slopes. This makes two products with the head, where computing the
+    logits again would make three.
     """
 
     @staticmethod
@@ -113,7 +114,7 @@ class _BySlopes(torch.autograd.Function):
 
 
 def _masks(turns: list[Turn], grammars: Grammars) -> tuple[list[Mask | None], Indices]:
-    """The distinct masks, which are few, and for each completion token the number of its own."""
+    """The distinct masks of the turns' grammars, and for each completion token the index of its mask."""
     distinct: dict[Mask | None, int] = {None: 0}
     numbers = []
     for turn in turns:
@@ -133,10 +134,10 @@ def _logprobs_and_entropies(
     rows: Tensor,
     targets: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    # Divided in place, the logits leave gaps that glibc cannot use again, and the heap grows by gigabytes.
+    # The logits are not divided in place, since that fragments glibc's heap, which grows by gigabytes.
     logprobs = apply_masks(transform(outputs) / temperatures[:, None], masks).log_softmax(-1)
     chosen = logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
-    # Last, since a recomputation stops once it has what the gradient needs.
+    # Entropies come last, so that checkpointing, which stops once it has what gradients need, skips them.
     with torch.no_grad():
-        # A token that is ruled out gives 0 times infinity.
+        # `nansum` skips the tokens that a grammar rules out, for which p * log(p) is 0 times infinity.
         return chosen, -logprobs.exp().mul_(logprobs).nansum(-1)[rows]

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """Holds the embeddings and the head for a whole micro-batch, however many chunks of logits that has."""
+    """FSDP's root module, whose one call keeps embeddings and head gathered for a whole micro-batch."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -33,8 +33,8 @@ class ShardedModel(LanguageModel):
     def __init__(
         self, folder: Path, dtype: torch.dtype, device: torch.device, compute: torch.dtype, trained: bool
     ) -> None:
-        # Loaded in its files' dtype, the model is memory-mapped, so a machine's ranks share one copy.
-        # Only the weights of experts are copied.
+        # Loaded in its files' dtype, the model stays memory-mapped, so a machine's ranks share one copy of
+        # all but the experts' weights.
         super().__init__(folder, None, torch.device("cpu"))
         self.dtype, self.device = dtype, device
         self._root: Any = _Root(self.module.requires_grad_(trained))
@@ -48,7 +48,7 @@ class ShardedModel(LanguageModel):
 
     def run(self, compute: Callable[[], T]) -> T:
         result: T = self._root(compute)
-        if not torch.is_grad_enabled():  # With gradients, the backward pass reshards.
+        if not torch.is_grad_enabled():  # With gradients on, FSDP's backward pass does the resharding.
             self._root.reshard()
         return result
 
@@ -67,7 +67,7 @@ def is_first_rank() -> bool:
 
 
 def gathered(tensor: Tensor, dtype: torch.dtype | None = None, on_rank: int = 0) -> Tensor:
-    """The whole tensor, on one rank's CPU. The other ranks help, and keep nothing."""
+    """The whole of a possibly sharded tensor, on the CPU of `on_rank`. All ranks must call this."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         tensor = tensor.to(dtype or tensor.dtype).full_tensor()  # type: ignore[attr-defined]
@@ -75,7 +75,7 @@ def gathered(tensor: Tensor, dtype: torch.dtype | None = None, on_rank: int = 0)
 
 
 def own_shard(whole: Tensor, like: Tensor) -> Tensor:
-    """What this rank holds of a tensor that is divided as `like` is."""
+    """This rank's shard of a whole tensor, divided among the ranks in the same way as `like`."""
     if not isinstance(like, DTensor) or not whole.ndim:
         return whole
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()

@@ -7,11 +7,11 @@ from arbor.protocol.adapter_targets import GROUPS, adaptable, in_groups, tail
 
 
 def target_names(model: LanguageModel, asked: list[str] | None) -> list[str]:
-    """The asked-for layers as PEFT's `target_modules`. By default, all but the head."""
+    """The layers in `asked` as PEFT's `target_modules`. None asks for all linear layers but the head."""
     layers = adaptable(model.linear_layers, dict(model.module.named_parameters()))
     body = {name for name in layers if model.linear_layers[name] is not model.head}
     chosen = in_groups(body, asked or GROUPS)
-    # A name that also fits an unchosen layer gets its parent's too: GPT-2 has attn.c_proj and mlp.c_proj.
+    # A name that also fits an unchosen layer is qualified, as GPT-2 has attn.c_proj and mlp.c_proj.
     ambiguous = set(map(tail, body - chosen))
     targets = sorted({tail(name, 2 if tail(name) in ambiguous else 1) for name in chosen})
     targets += [target for target in asked or [] if target not in GROUPS]

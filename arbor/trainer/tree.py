@@ -1,4 +1,4 @@
-"""Turns merged into a trie, which holds each token once in each context. Its place there is its *slot*."""
+"""Turns merged into a trie, which holds a shared prefix once. A token's index in the trie is its *slot*."""
 
 from collections.abc import Iterable
 
@@ -12,13 +12,13 @@ NO_SLOTS: Indices = np.arange(0)
 
 
 def input_tokens(turn: Turn, with_last: bool = False) -> Ints:
-    """The last token is predicted and never read, unless a term of the loss is about all tokens."""
+    """The tokens that the model reads. The last is only predicted, unless expert routing must count it."""
     tokens = turn.tokens.array()
     return tokens if with_last else tokens[:-1]
 
 
 def _sort_key(turn: Turn, with_last: bool) -> list[bytes]:
-    """Orders turns as their input tokens would, without a copy of those."""
+    """A key that sorts turns as their input tokens would, without copying the tokens."""
     *chunks, last = turn.tokens.chunks()
     if not with_last:
         last = last[: -TOKEN_TYPE.itemsize]
@@ -26,10 +26,10 @@ def _sort_key(turn: Turn, with_last: bool) -> list[bytes]:
 
 
 class Tree:
-    """Slots are numbered depth first."""
+    """A trie of turns' tokens, in which the tokens' indices, or *slots*, are numbered depth first."""
 
     def __init__(self, turns: list[Turn], with_last: bool = False) -> None:
-        # For each turn, the slots that predict its completion's tokens, and its last slot.
+        # For each turn, the slots whose hidden states predict its completion, and the turn's last slot.
         self.predicting, self.ends = [NO_SLOTS] * len(turns), [0] * len(turns)
         tokens, parents = [np.zeros(0, np.int32)], [NO_SLOTS]
         previous, path, size = np.zeros(0, np.int32), np.array([-1]), 0
@@ -45,14 +45,14 @@ class Tree:
             self.predicting[index] = path[turn.prompt_length : len(turn.tokens)].copy()
             self.ends[index] = int(path[-1])
             previous, size = row, size + len(new_slots)
-        # A root's parent is -1.
+        # For each slot, its token and its parent's slot, which is -1 for a first token.
         self.tokens, self.parents = np.concatenate(tokens), np.concatenate(parents)
         slots = np.arange(size)
-        # From this slot up to each, every slot is the parent of the next.
+        # For each slot, where its unbroken run begins, in which every slot is the parent of the next.
         self._straight_from = np.maximum.accumulate(np.where(self.parents == slots - 1, 0, slots))
 
     def paths_to(self, ends: Iterable[int]) -> Indices:
-        """These slots and all their ancestors, in order."""
+        """The slots in `ends` and all their ancestors, in ascending order."""
         reach: dict[int, int] = {}
         for slot in ends:
             while slot >= 0:
@@ -65,6 +65,6 @@ class Tree:
         )
 
     def branches(self, slots: Indices) -> list[Branch]:
-        """For a row of these slots, in order."""
+        """Cut ascending slots into branches, wherever a slot is not the child of the slot before it."""
         parts = np.split(slots, 1 + np.flatnonzero(self.parents[slots[1:]] != slots[:-1]))
         return [Branch(self.paths_to(part[-1:]), len(part)) for part in parts]
