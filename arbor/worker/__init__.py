@@ -2,5 +2,5 @@
 
 from arbor.processes.garbage import begin_imports
 
-# This file runs before `__main__` imports torch, which is when the setting matters most.
+# Garbage collection slows imports down, so it is made rare here, before `__main__` imports torch.
 begin_imports()

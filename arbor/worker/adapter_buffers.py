@@ -17,19 +17,19 @@ from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 
-# A GPU's fast products need a rank that is a multiple of this.
+# A buffer's rank is rounded up to a multiple of this, which a GPU's fast matrix products need.
 _RANK_STEP = 8
 
 
 class AdapterBuffer:
     def __init__(self, model: LanguageModel, layers: set[nn.Module], rank: int, mixes: bool) -> None:
         self._model, self.mixes = model, mixes
-        # What the model computes with. Its `up` matrices are in the layout whose product is the fastest.
+        # The buffer, as one wide adapter. Its `up` matrices are column-major, which multiplies faster.
         self.adapter = Adapter()
         for layer in layers:
             (down, up), weight = matrix_shapes(layer, rank), layer.get_parameter("weight")
             self.adapter.matrices[layer] = weight.new_zeros(down), weight.new_zeros(up[::-1]).T
-        # The adapters that it holds, and for each column of the rank the number of its own.
+        # The number of each adapter in the buffer. `_owners` has that number for each column of the rank.
         self.numbers: WeakKeyDictionary[Adapter, int] = WeakKeyDictionary()
         self._owners = torch.zeros(rank, dtype=torch.int64, device=model.device)
 
@@ -50,18 +50,18 @@ class AdapterBuffer:
         self._owners[: len(owners)] = send(owners, self._owners.device)
 
     def use_for(self, numbers: Indices | Tensor) -> None:
-        """Set the model to compute these adapters, for tokens that belong to those of these numbers."""
+        """Make the model apply this buffer. `numbers` says which of its adapters each token takes."""
         self._model.adapter = self.adapter
         if self.mixes:
             self.adapter.foreign = send(numbers, self._owners.device)[:, None] != self._owners
 
 
 class AdapterBuffers:
-    """One for the base model, one for a single adapter and one for several. They only grow."""
+    """Keeps a buffer for the base model, one for a single adapter and one for several. None shrinks."""
 
     def __init__(self, model: LanguageModel, before_growing: Callable[[], None]) -> None:
         self._model, self._before_growing = model, before_growing
-        # By whether they have any matrices, and whether they mix adapters.
+        # The buffers, keyed by whether they have any matrices and whether they hold several adapters.
         self._buffers: dict[tuple[bool, bool], AdapterBuffer] = {}
 
     def holding(self, adapters: Collection[Adapter]) -> AdapterBuffer:
@@ -84,6 +84,6 @@ class AdapterBuffers:
 
 
 def is_finite(adapter: Adapter) -> bool:
-    """One that is not would spoil the others in its buffer, since 0 times infinity is not 0."""
+    """Whether an adapter may share a buffer. An infinity would spoil the others, as 0 * inf is NaN."""
     ups = [up for _, up in adapter.matrices.values()]
     return bool((nn.utils.get_total_norm(ups, torch.inf) * adapter.scale).isfinite())

@@ -13,29 +13,30 @@ from arbor.modeling.tensors import padded_size, send
 
 _COSTS = Costs(key=6, block=100)
 _COST_OF_A_CALL = 3000
-# This bounds the copy of the keys that a call works on.
+# The most keys that one attention call takes, which bounds the copy that is gathered for it.
 _MAX_STACK_KEYS = 2**15
 
 
 @dataclass(frozen=True)
 class _Stack:
-    """Blocks padded to one size: [blocks, queries], [blocks, keys] and [blocks, 1, queries, 1, keys]."""
+    """Attention blocks padded to one size: [blocks, queries], [blocks, keys] and the mask between them."""
 
     rows: Tensor
     slots: Tensor
+    # The additive mask has the shape [blocks, 1, queries, 1, keys].
     mask: Tensor
 
 
 @dataclass(frozen=True)
 class _StackPlan:
     stacks: list[_Stack]
-    # Where each token of the row lies among the stacks' outputs.
+    # For each token of the pass, the index of its result among all stacks' concatenated outputs.
     places: Tensor
 
 
 class CachedAttention(Attention[_StackPlan]):
     def plan(self, window: int | None, like: Tensor) -> _StackPlan:
-        # In the order of their paths, branches that share the most are neighbours.
+        # Sorting branches by their paths makes those with the longest common prefixes neighbours.
         order = sorted(range(len(self.branches)), key=lambda index: self.branches[index].path.tobytes())
         blocks = cut_into_blocks([self.branches[index] for index in order], _COSTS)
         bounds = np.cumsum([0, *(branch.fresh for branch in self.branches)])
@@ -55,14 +56,14 @@ class CachedAttention(Attention[_StackPlan]):
             for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
                 own = tokens[block]
                 places[own] = filled + index * queries + np.arange(block.queries)
-                # Padding repeats the block's own slots, since an unwritten one may hold NaN.
+                # Padding repeats the block's own slots, since an unwritten slot of the cache may hold NaN.
                 rows[index], slots[index] = np.resize(own, queries), np.resize(read, keys)
                 visible[index, :, len(read) :] = False
                 visible[index, : block.queries, len(read) - last.shape[1] : len(read)] = last
             filled += count * queries
             mask = additive_mask(visible[:, None, :, None], like)
             stacks.append(_Stack(send(rows, like.device), send(slots, like.device), mask))
-        # Any padding of the row gets the output of its last token.
+        # Tokens of padding at the end of the pass get the output of the last real token.
         return _StackPlan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
     def attend(
@@ -70,11 +71,11 @@ class CachedAttention(Attention[_StackPlan]):
     ) -> Tensor:
         heads, outputs = key.shape[1], []
         for stack in plan.stacks:
-            # The heads of a group are just more queries of its key head.
+            # Query heads that share a key head are treated as extra queries of that one head.
             queries = _gather(query, stack.rows).unflatten(2, (heads, -1)).transpose(1, 2).flatten(2, 3)
             keys, values = (_gather(tensor, stack.slots).transpose(1, 2) for tensor in (key, value))
             mask = stack.mask.expand(-1, -1, -1, query.shape[1] // heads, -1).flatten(2, 3)
-            if scoring.cap or scoring.sinks is not None:  # torch's kernel has neither.
+            if scoring.cap or scoring.sinks is not None:  # torch's kernel has no cap and no sinks.
                 scores = scoring.capped(queries.float() @ keys.float().mT * scoring.scale) + mask
                 if (sinks := scoring.sinks) is not None:
                     sinks = sinks.view(heads, -1).repeat(1, stack.rows.shape[1])[..., None]
@@ -94,7 +95,7 @@ def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 def _group_into_stacks(blocks: list[Block]) -> list[list[Block]]:
-    """From the largest down, a block joins the last stack unless its padding would cost more than a call."""
+    """Group blocks into calls, largest first. A block joins the last call if padding it costs less."""
     stacks: list[list[Block]] = []
     queries = keys = 0
     for block in sorted(blocks, key=lambda block: -block.keys):

@@ -1,7 +1,7 @@
-"""Attention that reads the cache through a table of slots, in Triton. It serves prefill and decoding alike.
+"""Attention in Triton that reads the cache through a table of slots. It serves prefill and decoding alike.
 
-A program takes one *tile*: consecutive tokens of one lane, with all the query heads of one key head. While
-decoding, a tile has a single token, so its keys are split among several programs to keep the device busy.
+A Triton program takes one *tile*: consecutive tokens of one sequence, with all the query heads of one key
+head. A decoding tile has a single token, so its keys are split among several programs to fill the device.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from arbor.modeling.attention import ScoreSettings
 
 _MOST_SPLITS = 16
 _PROGRAMS_TO_FILL_A_GPU = 512
-# The least side of a matrix that `tl.dot` takes.
+# The smallest side of a matrix that `tl.dot` accepts.
 _LEAST_SIDE = 16
 _NO_WINDOW = 2**30
 
@@ -31,21 +31,21 @@ def _attend(
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `outputs`, [tokens, heads, splits, size], and for `_join` the logs of their `totals`."""
+    """Write attention to `outputs`, [tokens, heads, splits, size], and each log-sum-exp to `totals`."""
     tile, key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first = tl.load(bounds + tile)
     count = (tl.load(bounds + tile + 1) - first).to(tl.int32)
     slots = table + tl.load(lanes + first) * table_width
     position = tl.load(positions + first).to(tl.int32)
 
-    # A row is one head of one token.
+    # Each row of the tile's matrices is one query head of one token.
     token, head = tl.arange(0, ROWS) // GROUP, key_head * GROUP + tl.arange(0, ROWS) % GROUP
     rows, real = (first + token) * (KEY_HEADS * GROUP) + head, token < count
     key_columns, value_columns = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
     in_key, in_value = key_columns < KEY_SIZE, value_columns < VALUE_SIZE
     query = tl.load(queries + rows[:, None] * KEY_SIZE + key_columns, real[:, None] & in_key, 0.0)
 
-    # The softmax is taken as the keys come: by the highest score so far, and the sum of the weights.
+    # An online softmax: each row keeps its highest score so far, and the sum of its weights.
     highest, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:
         highest = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), highest)
@@ -58,13 +58,13 @@ def _attend(
     end = tl.minimum(end, begin + share)
     for start in range(begin, end, BLOCK):
         places = start + tl.arange(0, BLOCK)
-        # A slot beyond the end may never have been written, and hold NaN.
+        # Reads past the sequence's end are masked, since an unwritten slot of the cache may hold NaN.
         read = places < end
         heads = (tl.load(slots + places, read, 0).to(tl.int64) * KEY_HEADS + key_head)[:, None]
         key = tl.load(keys + heads * KEY_SIZE + key_columns, read[:, None] & in_key, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if cap is not None:
-            scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # The hyperbolic tangent.
+            scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # cap * tanh(scores / cap)
         distance = (position + token)[:, None] - places[None, :]
         scores = tl.where(read[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
@@ -85,7 +85,7 @@ def _join(
     parts: tl.tensor, totals: tl.tensor, outputs: tl.tensor, splits: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weighs each split's output by its share of the softmax."""
+    """Combine the outputs of programs that split a token's keys, each by its share of the softmax."""
     row, split, columns = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
     own, real = row * splits + split, split < splits
     logs = tl.load(totals + own, real, float("-inf"))
@@ -99,19 +99,19 @@ def _join(
 
 @dataclass(frozen=True)
 class Tiles:
-    # For each lane and position, the slot of that token.
+    # [lanes, positions]: the cache slot of each token of each running sequence.
     table: Tensor
-    # For each token of the row.
+    # For each token of the pass, its sequence's row in `table`, and its position in that sequence.
     lanes: Tensor
     positions: Tensor
-    # Where each tile begins in the row, and where the last one ends.
+    # The index of each tile's first token in the pass, followed by the end of the last tile.
     bounds: Tensor
-    # The most tokens that a tile has.
+    # The most tokens that one tile has, which is 1 in decoding.
     tokens: int
 
 
 def tokens_per_tile(query: Tensor, key: Tensor) -> int:
-    """For prefill: as many as keep a program's queries and outputs in its registers."""
+    """The tokens in a prefill tile: as many as keep a program's queries and outputs in its registers."""
     numbers = 2**14 if _has_tensor_cores(query) else 2**11
     rows = min(max(numbers // _width(query.shape[2]), _LEAST_SIDE), 128)
     return max(1, rows // (query.shape[1] // key.shape[1]))
@@ -123,14 +123,14 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreSettings, 
     count, group = len(tiles.bounds) - 1, heads // key_heads
     parts = output = query.new_empty(tokens, heads, value_size)
     splits, totals = 1, None
-    # Even with a single split, so that the kernel which was proven serves every size of batch.
+    # Decoding always takes the splitting variant, so that the kernel proven at load serves every batch size.
     if tiles.tokens == 1:
         splits = min(max(_PROGRAMS_TO_FILL_A_GPU // (count * key_heads), 1), _MOST_SPLITS)
         parts = query.new_empty(tokens, heads, splits, value_size, dtype=torch.float32)
         totals = parts.new_empty(tokens, heads, splits)
 
     rows, key_width, value_width = _width(tiles.tokens * group), _width(key_size), _width(value_size)
-    # The blocks of keys and values that are on their way must fit in shared memory.
+    # The block of keys is sized so that the keys and values being loaded fit in shared memory.
     numbers = 2**14 if _has_tensor_cores(query) else 2**13
     block = min(max(numbers // (2 * max(key_width, value_width)), _LEAST_SIDE), 64)
     _attend[count, key_heads, splits](
@@ -147,10 +147,10 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreSettings, 
 
 
 def _has_tensor_cores(query: Tensor) -> bool:
-    """float16 is for GPUs before Ampere, on which Triton multiplies in fp32 without them."""
+    """Only bf16 counts: Arbor uses float16 on GPUs before Ampere, where Triton has no tensor cores."""
     return query.dtype == torch.bfloat16
 
 
 def _width(size: int) -> int:
-    """Triton's blocks have powers of two as their sides."""
+    """Round a size up to a power of two, which Triton requires of the sides of its blocks."""
     return max(_LEAST_SIDE, 1 << (size - 1).bit_length())

@@ -9,19 +9,19 @@ from torch import Tensor
 
 class GraphRecorder:
     def __init__(self, device: torch.device) -> None:
-        # A capture cannot use the default stream. The other is for work that may run beside the rest.
+        # A capture needs a stream other than the default. `side_stream` runs adapters beside the layers.
         self._stream, self.side_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """`compute` also runs twice. A replay's result lasts only until any graph is replayed again."""
+        """Run `compute` twice, and capture it. A replay's result is valid until any graph's next replay."""
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # Graphs that never run at once can share their memory, which goes with the last of them.
+        # Graphs never run at once, so they share one memory pool, which is freed with the last graph.
         sibling = next(iter(self._graphs), None)
         self._stream.wait_stream(main)
         try:
             with torch.cuda.stream(self._stream):
-                compute()  # Kernels are compiled and tuned at their first call.
+                compute()  # A first run compiles and tunes the kernels, which a capture cannot do.
                 _require_no_sync(compute)
                 pool = sibling.pool() if sibling else None
                 with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
@@ -38,7 +38,7 @@ class GraphRecorder:
 
 
 def _require_no_sync(compute: Callable[[], Tensor]) -> None:
-    """Raises if it waits for the device. Within a capture, that would leave torch in a broken state."""
+    """Run `compute`, and raise if it syncs with the device. In a capture, a sync would break torch."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         compute()

@@ -1,4 +1,4 @@
-"""A mixture's experts under a CUDA graph, on GPUs whose grouped product reads its sizes back.
+"""Mixture-of-experts layers that a CUDA graph can capture, on GPUs whose grouped product syncs.
 
 Every expert computes every token. A decoding step has few tokens, and reads most experts anyway.
 """
@@ -18,7 +18,7 @@ _EVERY_EXPERT = "arbor_every_expert"
 
 def _every_expert(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     def product(name: str, inputs: Tensor) -> Tensor:
-        """[experts, tokens, features] in and out."""
+        """Apply each expert's matrix of this name to its inputs, [experts, tokens, features]."""
         weight = getattr(experts, name)
         outputs = torch.bmm(inputs, weight if experts.is_transposed else weight.mT)
         return outputs.add_(getattr(experts, f"{name}_bias")[:, None]) if experts.has_bias else outputs
@@ -28,7 +28,7 @@ def _every_expert(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_
     gated = (experts._apply_gate if experts.has_gate else experts.act_fn)(wide.flatten(0, 1))
     outputs = product("down_proj", gated.unflatten(0, (count, tokens)))
     chosen = outputs[top_k_index, torch.arange(tokens, device=outputs.device)[:, None]]
-    if getattr(experts, "has_post_expert_norm", False):  # Older releases of transformers have none.
+    if getattr(experts, "has_post_expert_norm", False):  # Older transformers lacks this attribute.
         chosen = experts._apply_post_expert_norm(chosen.flatten(0, 1), top_k_index.flatten()).view_as(chosen)
     return (chosen * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
@@ -47,6 +47,6 @@ def experts_that_never_wait(model: LanguageModel) -> Iterator[None]:
 
 
 def _has_grouped_kernel(model: LanguageModel) -> bool:
-    """Elsewhere torch loops over the experts."""
+    """Whether torch has a kernel for grouped products here. Without one it loops, and syncs."""
     on_a_gpu_in_bf16 = model.device.type == "cuda" and model.dtype == torch.bfloat16
     return on_a_gpu_in_bf16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10)

@@ -20,28 +20,28 @@ from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, 
 from arbor.worker.sequence import MAX_BATCH, SPARE_LANE
 
 GRAPHS = "CUDA graphs"
-# A step is padded to one of these sizes, and each has a graph.
+# A decoding step is padded to one of these numbers of tokens, each of which has its own CUDA graph.
 STEP_SIZES = (4, 16, 32, 64, 128, MAX_BATCH)
-# In a step each token reads its context by itself. Prompts that would read more are faster in tiles.
+# Short prompts can use a decoding graph, where each token reads its context anew, up to this many keys.
 _MOST_KEYS_FOR_PROMPTS = 2**19
 
 
 class ForwardPasses:
-    """A *step* is a pass in which each token stands alone, so that its shapes depend only on their number."""
+    """Runs the model over the cache, as a prefill or a *step*, whose shapes depend only on its size."""
 
     def __init__(self, model: LanguageModel, capacity: int, states: RecurrentStates) -> None:
         self._model, self._capacity, self._states = model, capacity, states
         self.table = SlotTable(capacity, model.device if model.has_fast_paths else None)
-        # For each mixer, the keys and the values of all slots. The last slot is for padding.
+        # For each attention layer, the cache of keys and values. Its last slot takes those of padding.
         self._keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
         self._padding = np.zeros((len(FIELDS), 1), np.int64)
         self._padding[[SLOT, LANE, STATE], 0] = capacity, SPARE_LANE, states.of_lane[SPARE_LANE]
-        # For each buffer of adapters and size of step, the graph's inputs and its replay.
+        # For each adapter buffer and step size, a CUDA graph's input tensor and the function that replays it.
         self._graphs: dict[tuple[AdapterBuffer, int], tuple[Tensor, Callable[[], Tensor]]] = {}
         self._step_bounds = torch.arange(MAX_BATCH + 1, device=model.device)
 
     def step(self, row: Row, adapters: AdapterBuffer) -> Tensor:
-        """Gives the final hidden state of each token, and then any of padding."""
+        """Run a decoding step. Returns each token's final hidden state, and then those of any padding."""
         tokens, paths = row.fields.shape[1], self._model.fast_paths
         if GRAPHS in paths.proven:
             size = next(each for each in STEP_SIZES if each >= tokens)
@@ -50,7 +50,7 @@ class ForwardPasses:
                     self._graphs[adapters, size] = self._capture(size, adapters)
             except Exception as error:
                 self.drop_graphs()
-                if not isinstance(error, torch.OutOfMemoryError):  # That may pass.
+                if not isinstance(error, torch.OutOfMemoryError):  # A lack of memory may be temporary.
                     paths.give_up(GRAPHS, error)
             else:
                 inputs, replay = self._graphs[adapters, size]
@@ -59,7 +59,7 @@ class ForwardPasses:
         return self._step(row, self._inputs_on_device(row), adapters)
 
     def prefill(self, row: Row, adapters: AdapterBuffer, handover: Handover | None) -> Tensor:
-        """Like `step`, for a row that has parts of prompts. A hybrid's states go through `handover`."""
+        """Like `step`, for a pass that reads prompts. Recurrent states come and go through `handover`."""
         if not handover and self._suits_a_graph(row):
             return self.step(row, adapters)
         inputs = self._inputs_on_device(row)
@@ -68,11 +68,11 @@ class ForwardPasses:
         return self._forward(inputs, adapters, attention, recurrence)
 
     def drop_graphs(self) -> None:
-        """All at once, since the end of one frees cuBLAS's workspace, which the others use too."""
+        """Drop all CUDA graphs together, since freeing one frees the cuBLAS workspace that all use."""
         self._graphs.clear()
 
     def _suits_a_graph(self, row: Row) -> bool:
-        """An agent's next turn often adds a few tokens, and a group's later requests add one each."""
+        """Whether a prefill is short enough for a decoding graph, as an agent's next turn often is."""
         tokens = row.fields.shape[1]
         if GRAPHS not in self._model.fast_paths.proven or tokens > STEP_SIZES[-1]:
             return False
@@ -80,7 +80,7 @@ class ForwardPasses:
         return bool(read_again <= _MOST_KEYS_FOR_PROMPTS)
 
     def _capture(self, size: int, adapters: AdapterBuffer) -> tuple[Tensor, Callable[[], Tensor]]:
-        """On nothing but padding, since the runs before a capture must change no sequence's state."""
+        """Capture a step on padding alone, since the warm-up runs must not change any sequence's state."""
         row = Row(self._padding.repeat(size, 1), np.arange(size + 1))
         inputs = send(row.fields, self._model.device).clone()
         adapters.adapter.side_stream = self._recorder.side_stream

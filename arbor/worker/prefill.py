@@ -7,18 +7,19 @@ from arbor.worker.recurrent_states import RecurrentStates
 from arbor.worker.row import FIELDS, LANE, POSITION, SLOT, TOKEN
 from arbor.worker.sequence import Sequence
 
-# A recurrent state is large, so within a prompt only one in so many is kept. On a GPU, each also costs a
-# call of the kernel in every layer.
+# Within a prompt, a recurrent state is cached only once in this many tokens. States are large, and on a GPU
+# each one costs a kernel call in every layer.
 _STATE_EVERY = {"cuda": 1024, "cpu": 128, "mps": 128}
 
 
 class Prefill:
     def __init__(self, budget: int, capacity: int, states: RecurrentStates | None, device: str) -> None:
+        """`budget` is the most tokens to compute in the pass, and `capacity` the cache's number of slots."""
         self.room = budget
         self._states, self._state_every = states, _STATE_EVERY[device]
-        # The fields of each branch's tokens, as in a `Row`.
+        # For each sequence, the tokens that this pass computes, as an array like `Row.fields`.
         self.branches: dict[Sequence, Indices] = {}
-        # The sequences whose last token it computes, and that token's place in the row.
+        # The sequences whose prompt ends in this pass, each with the index of its last token in the pass.
         self.ready: dict[Sequence, int] = {}
         self.tokens = 0
         # For each cache slot, 1 plus the index of its token in this pass, or 0 if the pass lacks it.
@@ -31,15 +32,15 @@ class Prefill:
         self._marks: dict[int, bool] = {}
 
     def usable(self, cached: Indices, length: int) -> int:
-        """How many of its `cached` slots a sequence of this length can go on from."""
+        """How many `cached` slots a prompt can skip. A recurrent model needs a state where it resumes."""
         computed = self._places[cached] > 0
         usable = computed | (self._states.of_slot[cached] >= 0 if self._states else True)
-        # The cache holds no hidden states, so the last token is always computed.
+        # The cache holds no hidden states, so a prompt's last token must be computed in this pass.
         usable[length - 1 :] = computed[length - 1 :]
         return 1 + int(np.flatnonzero(usable).max(initial=-1))
 
     def add(self, sequence: Sequence, tokens: Indices, path: Indices, start: int, cached: int) -> None:
-        """Compute its `path` from `start` on. The cache had so many of its tokens before."""
+        """Add a prompt's slots, `path[start:]`, to the pass. `cached` of its tokens were in the cache."""
         if self._states:
             self._plan_states(self._states, sequence, path, start, cached)
         if count := len(path) - start:
@@ -53,7 +54,7 @@ class Prefill:
             self.ready[sequence] = self._places[path[-1]] - 1
 
     def wanted_states(self, states: RecurrentStates) -> dict[int, int]:
-        """Reserves places for those that are worth caching."""
+        """Reserve room for the recurrent states worth caching. Returns all to write, from place to slot."""
         for slot, likely in sorted(self._marks.items(), key=lambda mark: not mark[1]):
             if (place := states.reserve(slot, likely)) is not None:
                 self._wanted[place] = slot
@@ -67,8 +68,8 @@ class Prefill:
             self.resumed[parent] = states.resume(parent)
         elif 0 < start < prompt:
             self._marks[parent] = True
-        # Other prompts often branch where this one leaves the cache, and an equal prompt needs the state
-        # before its last token.
+        # Save the recurrent state where this prompt leaves the cache, since other prompts often branch there,
+        # and before its last token, where an equal prompt resumes.
         likely = {cached, prompt - 1}
         for depth in {*likely, *range(0, len(path) + 1, self._state_every)}:
             if start < depth <= min(len(path), prompt - 1):

@@ -12,19 +12,19 @@ from arbor.protocol.tokens import common_prefix
 
 @dataclass(eq=False)
 class CacheNode:
-    """A run of tokens without a fork. A root has none."""
+    """A run of cached tokens without a fork. A root has no tokens."""
 
     parent: "CacheNode | None" = None
     tokens: Indices = field(default_factory=lambda: np.arange(0))
     slots: Indices = field(default_factory=lambda: np.arange(0))
-    # The tokens from the root to its end.
+    # The number of tokens from the root to the end of this node.
     depth: int = 0
     users: int = 0
-    # By their first tokens.
+    # The nodes that continue this one, keyed by their first tokens.
     children: dict[int, "CacheNode"] = field(default_factory=dict)
 
     def lineage(self) -> Iterator["CacheNode"]:
-        """Itself and its ancestors, but for the root."""
+        """This node and its ancestors, from the leaf up, without the root."""
         node = self
         while node.parent:
             yield node
@@ -35,13 +35,13 @@ class CacheNode:
 
 
 class PrefixCache:
-    """What no sequence uses stays until its slots are needed."""
+    """Hands out the cache's slots. Tokens that no sequence uses stay cached until their slots are needed."""
 
     def __init__(self, capacity: int, on_free: Callable[[Indices], None]) -> None:
         self._on_free = on_free
-        # A stack, which gives the lowest slots first.
+        # A stack of the free slots, which gives the lowest first.
         self._free, self._free_count = np.arange(capacity)[::-1].copy(), capacity
-        # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
+        # Evictable nodes, least recently used first. Leaves are released first, so the first is a leaf.
         self._unused: OrderedDict[CacheNode, None] = OrderedDict()
         self._unused_count = 0
 
@@ -50,14 +50,14 @@ class PrefixCache:
         return self._free_count + self._unused_count
 
     def allocate(self, count: int) -> Indices:
-        """So many must be available. They are the caller's until it gives them to `extend`."""
+        """Take `count` slots, which must be available. The caller owns them until it calls `extend`."""
         while self._free_count < count:
             self._evict(next(iter(self._unused)), count - self._free_count)
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
     def follow(self, node: CacheNode, tokens: Indices) -> CacheNode:
-        """Take hold of as many of the tokens after `node` as are cached. Returns where they end."""
+        """Hold as many of the tokens after `node` as are cached. Returns the node at which they end."""
         while len(tokens) and (child := node.children.get(tokens[0])):
             shared = common_prefix(child.tokens, tokens)
             if not child.users:
@@ -69,7 +69,7 @@ class PrefixCache:
         return node
 
     def extend(self, node: CacheNode, tokens: Indices, slots: Indices) -> CacheNode:
-        """Cache these tokens after `node`, and hold them. The slots of any duplicates are freed."""
+        """Cache these tokens after `node`, and hold them. Slots of tokens already cached are freed."""
         end = self.follow(node, tokens)
         known = end.depth - node.depth
         self._give_back(slots[:known])
@@ -80,7 +80,7 @@ class PrefixCache:
         return leaf
 
     def release(self, end: CacheNode) -> None:
-        """Let go of the path from a root to `end`."""
+        """Stop holding the path from a root to `end`, so that nodes without other users can be evicted."""
         for node in end.lineage():
             node.users -= 1
             if not node.users:
@@ -88,7 +88,7 @@ class PrefixCache:
                 self._unused_count += len(node.slots)
 
     def forget(self, root: CacheNode) -> None:
-        """Free all that is unused under a root."""
+        """Free every node under a root that no sequence holds."""
         nodes = [root]
         for node in nodes:
             nodes.extend(node.children.values())
@@ -97,7 +97,7 @@ class PrefixCache:
                 self._evict(node, len(node.slots))
 
     def _evict(self, node: CacheNode, most: int) -> None:
-        """From its end, since the beginning is more likely to be asked for again."""
+        """Free up to `most` of a node's slots, from its end, since its beginning is likelier to be reused."""
         assert node.parent
         kept = max(0, len(node.slots) - most)
         evicted = node.slots[kept:]
@@ -116,7 +116,7 @@ class PrefixCache:
 
 
 def _split(node: CacheNode, at: int) -> CacheNode:
-    """Returns a new parent with the first tokens. The node keeps its end, which its users hold it by."""
+    """Move a node's first tokens to a new parent, and return it. Sequences hold the node by its end."""
     assert node.parent
     depth, children = node.parent.depth + at, {int(node.tokens[at]): node}
     first = CacheNode(

@@ -10,12 +10,12 @@ from arbor.modeling.adapters import Product
 from arbor.modeling.model import LanguageModel
 
 _USUAL_BATCH = 32
-# Of a matrix's norm. fp32's own sums round as much.
+# The relative error allowed for storing a matrix in fp16. Sums in fp32 round by as much.
 _NEGLIGIBLE = 1e-6
 
 
 def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict[nn.Module, Product]:
-    """What the model's linear layers compute once it has these weights."""
+    """For each linear layer, a product with its matrix from `weights` prepacked. Empty if not on a CPU."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return {}
     has_bf16_kernels = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -29,7 +29,7 @@ def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict
 
 
 def use_products(model: LanguageModel, products: dict[nn.Module, Product]) -> list[Product | None]:
-    """Returns those that the layers had."""
+    """Install prepacked products. Returns the former ones, so that the caller chooses when to free them."""
     former = [layer.packed for layer in model.linear_layers.values()]
     for layer in model.linear_layers.values():
         layer.packed = products.get(layer)
@@ -38,8 +38,8 @@ def use_products(model: LanguageModel, products: dict[nn.Module, Product]) -> li
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Product:
     bias = None if bias is None else bias.clone()
-    # Decoding waits for memory. Most weights were published in 16 bits, and this kernel reads them so, and
-    # still computes in fp32.
+    # Decoding is bound by memory bandwidth. Most weights were published in 16 bits, so this kernel can read
+    # them as fp16 without loss, while it still computes in fp32.
     if weight.dtype == torch.float32 and torch.backends.quantized.engine == "x86" and _fits_fp16(weight):
         return partial(_from_fp16, torch.ops.quantized.linear_prepack_fp16(weight, bias))
     return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_BATCH), bias)

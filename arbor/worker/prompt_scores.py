@@ -1,4 +1,4 @@
-"""The logprobs of a prompt's own tokens. The cache holds no hidden states, so they take their own pass."""
+"""The logprobs of a prompt's own tokens, which take a pass of their own as the cache has no hidden states."""
 
 import itertools
 from typing import Any
@@ -12,7 +12,7 @@ _ROWS_PER_CHUNK = 128
 
 
 def score_prompt(model: LanguageModel, adapter: Adapter, request: GenerateRequest) -> dict[str, Any]:
-    """As in SGLang, they are never scaled by the temperature, and the first token has none."""
+    """A prompt's logprobs in SGLang's format: not scaled by temperature, and None for the first token."""
     tokens, start = request.input_ids, request.logprob_start_len
     model.adapter = adapter
     states = model.sequence_states(tokens)

@@ -1,4 +1,4 @@
-"""The worker's proof at load: made-up sequences go through its fast paths, and through the plain ones."""
+"""Checks the worker's fast paths at load, by comparing them with the plain paths on made-up sequences."""
 
 import gc
 from concurrent.futures import Future
@@ -28,12 +28,12 @@ def prove_fast_paths(model: LanguageModel) -> None:
     if KERNEL in paths.proven:
         paths.prove(GRAPHS, lambda: require_agreement(_logits(model, adapter), expected, model.dtype))
     model.adapter = Adapter()
-    gc.collect()  # The probes' caches and graphs.
+    gc.collect()  # The trial runs' caches and CUDA graphs are held in reference cycles.
     empty_cache(model.device)
 
 
 def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
-    """Of two steps after a prefill, on a cache of their own. Two prompts fork, and one has the base model."""
+    """The logits of two decoding steps, for two prompts that fork and a third without the adapter."""
     tokens = [3 + index % 29 for index in range(PROBE_TOKENS)]
     prompts = [(tokens, adapter), (tokens[:70] + tokens[:9], adapter), (tokens[5:12], Adapter())]
     params = SamplingParams(max_new_tokens=3)
@@ -52,7 +52,7 @@ def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
 
 
 def _random_adapter(model: LanguageModel) -> Adapter:
-    """It moves each layer's output by about a tenth of its input."""
+    """An adapter on every linear layer, which changes each output by about a tenth of the input's size."""
     adapter = Adapter(scale=0.1)
     generator = torch.Generator(model.device).manual_seed(0)
     for layer in model.linear_layers.values():

@@ -1,4 +1,4 @@
-"""A hybrid's recurrent states, in a pool of fixed size: one for each running sequence, the rest cached."""
+"""A pool of fixed size for a hybrid model's recurrent states: one for each running sequence, and a cache."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from arbor.worker.sequence import SPARE_LANE
 
 
 class RecurrentStates:
-    """A state is known by its *place* in the pool. A cached one belongs to the slot that it comes after."""
+    """A pool of states, indexed by *place*. A cached state is found by the slot of the token before it."""
 
     def __init__(self, count: int, slots: int) -> None:
-        # The place of each lane that has none, such as that of padding.
+        # An extra place in the pool, used by padding and by any lane that has no state of its own.
         self._spare = count
         self.of_lane, self.of_slot = np.full(SPARE_LANE + 1, self._spare), np.full(slots, -1)
-        # The slots that have a state. The first is the first to lose it.
+        # The slots that have a cached state, in the order in which they will be evicted.
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._free = list(reversed(range(count)))
         self._pools: dict[int, Tensor] = {}
@@ -31,7 +31,7 @@ class RecurrentStates:
         return place
 
     def take_from_lane(self, lane: int, slot: int) -> None:
-        """Its state, which comes after this slot, stays cached for the conversation's next turn."""
+        """Cache a lane's state as the one after `slot`, where the conversation's next turn will resume."""
         place, self.of_lane[lane] = self.of_lane[lane], self._spare
         self._drop(slot)
         self._cache(slot, place, likely=True)
@@ -41,7 +41,7 @@ class RecurrentStates:
         return int(self.of_slot[slot])
 
     def reserve(self, slot: int, likely: bool) -> int | None:
-        """A place for the state after this slot. Only one that is likely to be used displaces another."""
+        """A place to cache the state after `slot`, or None. Only a state `likely` to be used evicts one."""
         if slot in self._cached or not (self._free or (likely and self._cached)):
             return None
         self._cache(slot, place := self._allocate(), likely)
@@ -52,7 +52,7 @@ class RecurrentStates:
             self._drop(slot)
 
     def handover(self, resumed: dict[int, int], wanted: dict[int, int], device: torch.device) -> Handover:
-        """For a pass that reads `resumed`, which has places by slot, and fills `wanted`, slots by place."""
+        """A pass's access to the pool. `resumed` maps slots to places to read, `wanted` places to slots."""
         sources, targets = (send([*each], device, torch.int64) for each in (resumed.values(), wanted))
         return Handover(
             list(resumed),
@@ -89,7 +89,7 @@ class RecurrentStates:
 
 @dataclass(frozen=True)
 class StepRecurrence:
-    """For a decoding step, in which each token advances a state of its own."""
+    """Runs recurrent layers in a decoding step, where each token advances its own sequence's state."""
 
     states: RecurrentStates
     places: Tensor

@@ -1,4 +1,4 @@
-"""SGLang's routes, over the scheduler."""
+"""The worker's HTTP routes, which follow SGLang's and hand their work to the scheduler."""
 
 import asyncio
 import json
@@ -79,7 +79,7 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
 
     @keyed.post("/stage_weights")
     async def stage_weights(model_path: BodyString) -> dict[str, Any]:
-        """Not one of SGLang's. It leaves the next `update_weights_from_disk` only one copy to make."""
+        """Prepare weights so that `update_weights_from_disk` only has to copy them. SGLang lacks this."""
         weights = await asyncio.wrap_future(scheduler.read_weights(Path(model_path)))
         await asyncio.to_thread(scheduler.stage_weights, Path(model_path), weights)
         return {"success": True}

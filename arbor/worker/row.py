@@ -17,16 +17,16 @@ from arbor.worker.attention import CachedAttention
 from arbor.worker.sequence import SPARE_LANE
 
 KERNEL = "the attention kernel"
-# What a row says of each token. OWNER is its adapter's number, and STATE the place of its lane's state.
+# The rows of `Row.fields`. OWNER is a token's adapter number, and STATE its recurrent state's place.
 FIELDS = TOKEN, POSITION, SLOT, LANE, OWNER, STATE = range(6)
 
 
 class SlotTable:
-    """For each lane and position, the slot that holds that token's keys and values."""
+    """For each running sequence (by lane) and position, the cache slot of that token's keys and values."""
 
     def __init__(self, capacity: int, kernels_device: torch.device | None) -> None:
         self.on_host: NDArray[Any] = np.zeros((SPARE_LANE + 1, 0), np.int32)
-        # The attention kernel's copy, which cannot grow under a graph. Each pass enters its own tokens there.
+        # The Triton kernel's copy of the table. It has its full size at once, since CUDA graphs read it.
         self.on_device = None
         if kernels_device:
             self.on_device = torch.zeros(SPARE_LANE + 1, capacity, dtype=torch.int32, device=kernels_device)
@@ -48,9 +48,11 @@ class SlotTable:
 
 @dataclass(frozen=True)
 class Row:
-    # [fields, tokens]. A branch is consecutive tokens of one lane.
+    """The tokens of one forward pass. Consecutive tokens of one sequence are a *branch*."""
+
+    # [FIELDS, tokens]: each token's id, position, cache slot, lane, adapter number and recurrent state.
     fields: Indices
-    # Where each branch begins, and where the last one ends.
+    # The index of the first token of each sequence in the pass, followed by the number of tokens.
     bounds: Indices
 
     def branches(self, table: SlotTable) -> list[Branch]:
@@ -63,10 +65,10 @@ class Row:
 
 
 class TableAttention:
-    """By the kernel once that is proven, and otherwise by blocks. Only blocks need to know the paths."""
+    """Attention over the cache: by the Triton kernel once that is proven, and otherwise by plain blocks."""
 
     def __init__(self, paths: FastPaths, table: SlotTable, row: Row, inputs: Tensor, bounds: Tensor | None):
-        """`inputs` are the row's fields on the device. A step has `bounds` there too, of one token a tile."""
+        """`inputs` is `row.fields` on the device. `bounds` has a decoding step's tiles, or is None."""
         self._paths, self._table, self._row, self._inputs = paths, table, row, inputs
         self._step_bounds, self._prefill_bounds = bounds, dict[int, Tensor]()
         self.positions = inputs[POSITION]
@@ -86,7 +88,7 @@ class TableAttention:
         return self._blocks(query, key, value, scoring)
 
     def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
-        from arbor.worker import attention_kernel  # Triton comes only with torch's builds for GPUs.
+        from arbor.worker import attention_kernel  # Only torch's builds for GPUs include Triton.
 
         assert self._table.on_device is not None
         tokens, bounds = 1, self._step_bounds

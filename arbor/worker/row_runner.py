@@ -10,7 +10,7 @@ from arbor.worker.sequence import Ready, Sequence
 
 
 class RowRunner:
-    """For models that a tree cannot express. Each sequence has the model's own cache, and shares nothing."""
+    """Gives each sequence a transformers cache of its own, so no prefix is shared."""
 
     def __init__(self, model: LanguageModel, capacity: int) -> None:
         self._model = model
@@ -18,6 +18,7 @@ class RowRunner:
         self._pasts: dict[Sequence, dict[str, Any]] = {}
 
     def advance(self, batch: list[Sequence]) -> Ready | None:
+        """Compute the next logits of each sequence that fits. `batch` is in the order of priority."""
         logits = {}
         for sequence in batch:
             if not self._make_room(sequence):
@@ -30,7 +31,7 @@ class RowRunner:
         return (list(logits), torch.cat(list(logits.values()))) if logits else None
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt sequences behind this one, if that makes enough. They start over later."""
+        """Preempt sequences of lower priority if that makes room for this one. They start over later."""
         used = sum(map(_reserved, {sequence, *self._pasts}))
         if used > self._capacity:
             behind = sorted(
@@ -49,7 +50,7 @@ class RowRunner:
         self._pasts.pop(sequence, None)
 
     def forget(self, adapter: Adapter) -> None:
-        """There is nothing to drop, since each cache goes with its sequence."""
+        """Nothing is cached for an adapter here, since each cache is freed with its sequence."""
 
 
 def _reserved(sequence: Sequence) -> int:

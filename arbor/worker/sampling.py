@@ -1,4 +1,4 @@
-"""Choosing the next tokens of a whole batch at once. Nothing here waits for the device before its end."""
+"""Draws the next tokens of a whole batch at once, and waits for the device only to read the results."""
 
 import math
 from functools import cached_property
@@ -15,15 +15,15 @@ from arbor.protocol.tokens import Floats
 from arbor.worker.sequence import MAX_BATCH, Sequence
 
 _SEGMENT = 256
-# A sort takes some 30 bytes for each logit.
+# Rows are sorted for top-k and top-p this many at a time, since a sort takes some 30 bytes a logit.
 _ROWS_PER_SORT = 64
-# The columns of a lane's options.
+# The columns of the table that holds each running sequence's sampling options.
 _TEMPERATURE, _GREEDY, _TOP_K, _TOP_P, _MIN_P, _TOP_LOGPROBS, _FREQUENCY, _PRESENCE, _REPETITION = range(9)
 _PENALTIES, _NO_PENALTIES = slice(_FREQUENCY, _REPETITION + 1), (0, 0, 1)
 
 
 class Drawn(NamedTuple):
-    """For each row of a batch."""
+    """The tokens just drawn and their logprobs, with the lane of the sequence that each belongs to."""
 
     lanes: Indices
     tokens: Indices
@@ -31,14 +31,14 @@ class Drawn(NamedTuple):
 
 
 class BatchSampler:
-    """As in SGLang, logprobs come after penalties and temperature, and before min-p, top-k and top-p."""
+    """Draws tokens. As in SGLang, logprobs come after penalties and temperature, and before truncation."""
 
     def __init__(self, vocabulary: int, device: torch.device) -> None:
         self._vocabulary, self._device = vocabulary, device
         self._options = np.zeros((MAX_BATCH, _REPETITION + 1), np.float32)
 
     def begin(self, sequence: Sequence) -> None:
-        """For a sequence that has just got its lane."""
+        """Enter the sampling options and penalty counts of a sequence that has just got its lane."""
         params, options = sequence.params, self._options[sequence.lane]
         top_k = params.top_k if 0 < params.top_k < self._vocabulary else self._vocabulary
         truncation = (self._vocabulary, 1, 0) if params.greedy else (top_k, params.top_p, params.min_p)
@@ -55,7 +55,7 @@ class BatchSampler:
         lanes = np.array([sequence.lane for sequence in sequences])
         options = self._options[lanes]
         draws = [1 - sequence.random.random() for sequence in sequences]
-        # [rows, 1] for each option, and then the draws.
+        # One transfer brings a [rows, 1] column for each option to the device, and last the random draws.
         columns = send(np.column_stack([options, draws]).T[..., None], self._device, torch.float32)
 
         penalised = np.flatnonzero((options[:, _PENALTIES] != _NO_PENALTIES).any(1))
@@ -74,7 +74,7 @@ class BatchSampler:
         results = [tokens, probabilities.gather(-1, tokens).log()]
         if most := int(options[:, _TOP_LOGPROBS].max()):
             results += logits.log_softmax(-1).topk(most)
-        # Any id is exact in fp32, so one copy brings everything back.
+        # Token ids are exact in fp32, so they come back to the CPU in one copy with the logprobs.
         on_host = torch.cat(results, dim=1).cpu().numpy()
         drawn = Drawn(lanes, on_host[:, 0].astype(np.int64), on_host[:, 1])
         _append(sequences, drawn)
@@ -84,7 +84,7 @@ class BatchSampler:
 
     @cached_property
     def _counts(self) -> Tensor:
-        """How often each lane with penalties has drawn each token."""
+        """[lanes, vocabulary]: how often each sequence that has penalties has drawn each token."""
         return torch.empty(MAX_BATCH, self._vocabulary, device=self._device)
 
 
@@ -103,7 +103,7 @@ def _append_top_logprobs(sequence: Sequence, logprobs: Floats, tokens: Floats) -
 
 
 def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
-    """Invert the cumulative sum, first by segments and then within one. Summing it whole is far slower."""
+    """Draw a token for each row: first a segment, then within it. A whole cumulative sum is far slower."""
     width = math.gcd(probabilities.shape[1], _SEGMENT)
     segments = probabilities.unflatten(1, (-1, width))
     weights = segments.sum(-1)
@@ -115,8 +115,8 @@ def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
 
 
 def _pick(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For shares of the total in (0, 1]: the entry there, that point of the cumulative sum, and the sum."""
-    # A GPU sums in a tree. In fp32, its rounding would now and then give a token that is ruled out a share.
+    """Find where each share, in (0, 1], falls in the cumulative sum. Returns index, point and sum."""
+    # A GPU sums in fp64, since its parallel sum in fp32 can give a token of weight zero a chance.
     cumulative = weights.cumsum(-1, dtype=torch.float64 if weights.is_cuda else None)
     points = shares * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points).clamp_(max=weights.shape[1] - 1), points, cumulative
@@ -125,7 +125,7 @@ def _pick(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _penalised(
     logits: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor, repetition: Tensor
 ) -> Tensor:
-    """As in SGLang, only generated tokens count, and the scaling comes last."""
+    """Apply penalties as SGLang does: only generated tokens count, and repetition is applied last."""
     lowered = logits - counts * frequency - presence
     return torch.where(lowered < 0, lowered * repetition, lowered / repetition).where(counts > 0, logits)
 

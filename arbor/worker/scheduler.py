@@ -30,21 +30,21 @@ from arbor.worker.stopping import Stopping
 from arbor.worker.tree_runner import TOKENS_PER_PASS, TreeRunner
 
 _DIVERGED = "the model's logits are not finite: its weights have diverged"
-# Padding leaves some shapes that vary, such as those of a model's own cache, and MPS keeps a graph for each.
+# torch's cache is emptied this often, since MPS keeps a graph for each shape and some shapes always vary.
 _STEPS_PER_EMPTYING = 512
 
 FutureReply = Future[dict[str, Any]]
 
 
 def _is_transient(error: Exception) -> bool:
-    """Such as a lack of memory, for which torch raises a RuntimeError, or a read error."""
+    """Whether an error is the machine's fault, like a lack of memory or a failed read, not the caller's."""
     if isinstance(error, FileNotFoundError):
         return False
     return isinstance(error, MemoryError | OSError | RuntimeError)
 
 
 class Scheduler:
-    """One thread keeps calling `iterate`. Any thread may call the rest, which take effect in order."""
+    """One thread keeps calling `iterate`. Any thread may call the other methods, which queue their work."""
 
     def __init__(
         self, model: LanguageModel, tokenizer: Any, capacity: int, tokens_per_pass: int = TOKENS_PER_PASS
@@ -52,7 +52,7 @@ class Scheduler:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
-        # What the last update has left. Freeing it takes as long as the update, so another thread does it.
+        # Tensors left over from the last update of weights. Freeing them is slow, so another thread does it.
         self.leftovers: list[object] = []
         self._base = Adapter()
         self._model = model
@@ -67,7 +67,7 @@ class Scheduler:
         self._runner = (
             TreeRunner(model, capacity, tokens_per_pass) if model.takes_trees else RowRunner(model, capacity)
         )
-        # In the order of their places. The first of them have lanes.
+        # All unfinished sequences, by priority and then age. The first MAX_BATCH of them run.
         self._sequences: list[Sequence] = []
         self._running: list[Sequence] = []
         self._free_lanes = list(reversed(range(MAX_BATCH)))
@@ -136,7 +136,7 @@ class Scheduler:
         return self._submit(load)
 
     def unload_adapter(self, name: str) -> FutureReply:
-        """Sequences that use the adapter keep it until they finish."""
+        """Remove an adapter's name and cache. Sequences that use the adapter keep it until they finish."""
 
         def unload(reply: FutureReply) -> None:
             self._runner.forget(self._adapter(name))
@@ -146,7 +146,7 @@ class Scheduler:
         return self._submit(unload)
 
     def flush_cache(self) -> FutureReply:
-        """Earlier requests finish first."""
+        """Empty the prefix cache, once earlier requests have finished."""
 
         def flush(reply: FutureReply) -> None:
             self._flush()
@@ -155,15 +155,15 @@ class Scheduler:
         return self._submit(flush)
 
     def read_weights(self, folder: Path) -> FutureReply:
-        """Between passes, since transformers changes torch's default dtype while it reads."""
+        """Read weights between passes, since transformers changes torch's default dtype while it reads."""
         return self._submit(lambda reply: reply.set_result(self._model.read_weights(folder)))
 
     def stage_weights(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """This takes long, and is done in the caller's thread."""
+        """Prepack weights for `update_weights`, in the caller's thread so that decoding goes on meanwhile."""
         self._staged = {folder: (weights, packed_products(self._model, weights))}
 
     def update_weights(self, folder: Path, version: str | None) -> FutureReply:
-        """Earlier requests finish on the old weights, and later ones wait for the new."""
+        """Replace the weights. Earlier requests finish on the old ones, and later requests wait."""
 
         def update(reply: FutureReply) -> None:
             self._flush()
@@ -190,7 +190,7 @@ class Scheduler:
             if reply.set_running_or_notify_cancel():
                 try:
                     job(reply)
-                except Exception as error:  # Jobs change nothing until they have read their input.
+                except Exception as error:  # A job fails before it changes any state, so serving can go on.
                     kind = ArborError if _is_transient(error) else InvalidInput
                     reply.set_exception(kind(str(error) or repr(error)))
 
@@ -256,7 +256,7 @@ class Scheduler:
         self._remove(sequence)
 
     def _describe(self, sequence: Sequence, finish_reason: dict[str, Any] | None) -> dict[str, Any]:
-        """The whole output, or for a stream its newest token. Arbor reads no text from a worker."""
+        """SGLang's reply, without text: all of a sequence's tokens, or in a stream only the newest."""
         new = slice(-1 if sequence.listen else -len(sequence.logprobs), None)
         tokens = sequence.tokens[new].tolist()
         return {

@@ -15,9 +15,9 @@ from torch import Tensor
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.grammars import Matcher
 
-# Each running sequence has a *lane*: its row in the tables that a whole batch is read from.
+# The most sequences that run at once. Each has a *lane*: its row in the tables of per-sequence state.
 MAX_BATCH = 256
-# The lane of padding, and of sequences that wait.
+# An extra row of the per-sequence tables, used by padding and by sequences that are not running.
 SPARE_LANE = MAX_BATCH
 _TOKENS_RESERVED_AHEAD = 256
 
@@ -33,7 +33,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    # As in SGLang with llguidance, this takes Lark too.
+    # A grammar. Despite the name it is in Lark, which SGLang also takes here when it uses llguidance.
     ebnf: str | None = None
     stop: list[str] = []
     stop_token_ids: list[int] = []
@@ -49,11 +49,11 @@ class GenerateRequest(BaseModel):
     input_ids: Annotated[list[int], Field(min_length=1)]
     sampling_params: SamplingParams = SamplingParams()
     top_logprobs_num: Annotated[int, Field(ge=0)] = 0
-    # The prompt is scored after this token. With -1, it is not.
+    # The prompt's tokens after this index get logprobs. With -1, the prompt is not scored.
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     lora_path: str | None = None
     stream: bool = False
-    # The highest goes first.
+    # Requests with a higher priority are worked on first.
     priority: int = 0
 
 
@@ -63,7 +63,7 @@ class Sequence:
     adapter: Adapter
     reply: Future[dict[str, Any]]
     matcher: Matcher | None = None
-    # For a stream: gets each token but the last, which is in the reply.
+    # A stream's callback, which gets each token but the last. The last token comes in `reply`.
     listen: Callable[[dict[str, Any]], object] | None = None
     prompt_scores: dict[str, Any] = field(default_factory=dict)
     serial: int = field(default_factory=itertools.count().__next__)
@@ -77,13 +77,13 @@ class Sequence:
     def __post_init__(self) -> None:
         self.params = self.request.sampling_params
         self.tokens = array("q", self.request.input_ids)
-        # In the order of work: by priority, and then by age.
+        # The key by which sequences are served: higher priority first, and then earlier arrival.
         self.precedence = -self.request.priority, self.serial
-        # A generator of its own makes a seeded sequence independent of its batch.
+        # Each sequence has its own generator, so that a seed gives the same draws in any batch.
         self.random = random.Random(self.params.sampling_seed)
 
     def phases(self) -> dict[str, tuple[float, float]]:
-        """When each began and ended, for a sequence that has just finished."""
+        """The start and end times of prefill and decoding, for a sequence that has just finished."""
         return {
             "prefill": (self.arrived_at, self.first_token_at),
             "decode": (self.first_token_at, time.time()),
@@ -95,7 +95,7 @@ class Sequence:
 
     @property
     def tokens_to_reserve(self) -> int:
-        """Without `max_tokens` a request asks for the whole context, and would keep all others out."""
+        """Cache room to keep for the completion. It is capped, as a request may ask for the whole context."""
         return min(self.params.max_new_tokens - len(self.logprobs), _TOKENS_RESERVED_AHEAD)
 
 

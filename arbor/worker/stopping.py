@@ -21,13 +21,13 @@ class Stopping:
         self._text_of_token = cache(lambda token: self._text_of([token]))
 
     def begin(self, sequence: Sequence) -> None:
-        """For a sequence that has just got its lane."""
+        """Note the stop tokens of a sequence that has just got its lane, and have its first token checked."""
         self._tokens_until_check[sequence.lane] = 1
         ends = [*self._end_tokens, *sequence.params.stop_token_ids]
         self._ends_some_sequence[[end for end in ends if 0 <= end < len(self._ends_some_sequence)]] = True
 
     def to_check(self, sequences: list[Sequence], drawn: Drawn) -> Iterator[Sequence]:
-        """Leaves out most of those for which their newest token changes nothing."""
+        """The sequences that may have finished or must be streamed. Skipping the rest saves Python's time."""
         waits = self._tokens_until_check
         waits[drawn.lanes] -= 1
         due = (
@@ -49,7 +49,7 @@ class Stopping:
         if not params.ignore_eos and (last in self._end_tokens or last in params.stop_token_ids):
             return {"type": "stop", "matched": last}
         if any(self._may_complete(stop, last) for stop in params.stop):
-            # A token holds at least one byte, so this many cover any stop string.
+            # A token holds at least one byte, so as many tokens as the longest stop has bytes cover it.
             reach = min(len(sequence.logprobs), 1 + max(len(stop.encode()) for stop in params.stop))
             tail = self._text_of(sequence.tokens[-reach:].tolist())
             if found := [stop for stop in params.stop if stop in tail]:
@@ -59,11 +59,11 @@ class Stopping:
         return None
 
     def _may_complete(self, stop: str, token: int) -> bool:
-        """A token that is part of a character decodes to the replacement character."""
+        """Whether a token could end a stop string. Part of a character decodes to U+FFFD, and so could."""
         text = self._text_of_token(token)
         return stop[-1:] in text or "\ufffd" in text
 
     def _text_of(self, tokens: list[int]) -> str:
-        """After a letter, since SentencePiece drops the space at the beginning of a text."""
+        """Decode tokens behind a dummy letter, since SentencePiece drops a space at the start of a text."""
         text: str = self._decode([self._letter, *tokens])
         return text.removeprefix(self._letter_text)

@@ -25,29 +25,31 @@ _LEAST_STATES = 16
 
 
 class TreeRunner:
-    """A prompt enters the prefix cache as it is read, and a completion when its sequence is released."""
+    """Runs sequences over a prefix cache, which a prompt enters as it is read and a completion at its end."""
 
     def __init__(self, model: LanguageModel, capacity: int, tokens_per_pass: int = TOKENS_PER_PASS) -> None:
         self._model, self._capacity, self._tokens_per_pass = model, capacity, tokens_per_pass
         states = max(capacity // CACHE_TOKENS_PER_STATE, _LEAST_STATES)
         self._states = RecurrentStates(states, capacity)
-        # Each running sequence of a hybrid has a recurrent state, and the rest of those are for the cache.
+        # A running sequence holds one recurrent state, and a quarter of the pool is kept for cached ones.
         self._most_running = 3 * states // 4 if model.recurrent else MAX_BATCH
         self._cache = PrefixCache(capacity, self._states.drop)
         self._passes = ForwardPasses(model, capacity, self._states)
         self._adapters = AdapterBuffers(model, before_growing=self._passes.drop_graphs)
         self._table = self._passes.table
-        # Each adapter has a tree of its own, so none can see another's state.
+        # Each adapter has its own prefix tree, so that no adapter reads keys and values of another.
         self._roots: WeakKeyDictionary[Adapter, CacheNode] = WeakKeyDictionary()
-        # How far each running sequence holds its tree, and those of them that lack only their newest token.
+        # For each running sequence, the deepest node of the prefix cache that it holds.
         self._held: dict[Sequence, CacheNode] = {}
+        # The sequences whose prompts are fully read, as an ordered set.
         self._decoding: dict[Sequence, None] = {}
-        # The first that found no room. It is not looked at again until another sequence comes or goes.
+        # The first sequence that found no room. It is not tried again until another comes or goes.
         self._blocked: Sequence | None = None
-        # For each lane, how many of its tokens have been computed.
+        # For each running sequence, by lane, how many of its tokens have been computed.
         self._lengths = np.zeros(MAX_BATCH, np.int64)
 
     def advance(self, batch: list[Sequence]) -> Ready | None:
+        """Make one forward pass, which reads prompts and decodes. `batch` is in the order of priority."""
         while self._cache.available < len(self._decoding):
             self.release(self._last_running())
         prefill = self._read_prompts(batch) if len(self._decoding) < len(batch) else None
@@ -56,7 +58,7 @@ class TreeRunner:
         next_tokens = self._next_tokens(decoding)
         row, adapters = self._row([*prompts, *decoding], [*prompts.values(), next_tokens])
 
-        # Where the sequences that are ready have their last tokens in the row.
+        # The index in the pass of the last token of each sequence that can now draw its next token.
         places = np.arange(row.bounds[-1] - len(decoding), row.bounds[-1])
         if prefill:
             places = np.concatenate([np.array([*ending.values()], np.int64), places])
@@ -100,7 +102,7 @@ class TreeRunner:
         return prefill if prefill.branches else None
 
     def _read_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
-        """Returns whether there is room for it. One that was begun earlier goes on from the cache."""
+        """Add a prompt's next part to the pass, from where the cache ends. Returns whether it had room."""
         self.release(sequence)
         tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, CacheNode())
         node = self._held[sequence] = self._cache.follow(root, tokens)
@@ -123,7 +125,7 @@ class TreeRunner:
         return True
 
     def _make_room(self, sequence: Sequence, slots: int) -> bool:
-        """Preempt those behind it as needed. They go on later, and the first always advances."""
+        """Preempt sequences of lower priority until this one fits. Returns False if that is not enough."""
         while self._cache.available < slots + len(self._decoding) or len(self._held) > self._most_running:
             if (last := self._last_running()) is sequence:
                 return False
@@ -134,7 +136,7 @@ class TreeRunner:
         return max(self._held, key=lambda sequence: sequence.precedence)
 
     def _next_tokens(self, decoding: list[Sequence]) -> Indices:
-        """Gives each a slot for its newest token. Returns their fields in a row."""
+        """Give each sequence's newest token a cache slot. Returns those tokens as in `Row.fields`."""
         fields = np.zeros((len(FIELDS), len(decoding)), np.int64)
         fields[TOKEN] = [sequence.tokens[-1] for sequence in decoding]
         fields[LANE] = [sequence.lane for sequence in decoding]
@@ -146,7 +148,7 @@ class TreeRunner:
         return fields
 
     def _row(self, sequences: list[Sequence], parts: list[Indices]) -> tuple[Row, AdapterBuffer]:
-        """`parts` has the fields of each prompt, and then those of all the decoding sequences' tokens."""
+        """Assemble a pass. `parts` has an array for each prompt, and last one for all decoding sequences."""
         counts = [part.shape[1] for part in parts[:-1]] + [1] * parts[-1].shape[1]
         row = Row(np.concatenate(parts, axis=1), np.cumsum([0, *counts]))
         adapters = self._adapters.holding({sequence.adapter: None for sequence in sequences})
