@@ -20,19 +20,20 @@ from arbor.algorithms.rewards import (
 from arbor.algorithms.rollouts import EstimatorState, Group, Rollout
 from arbor.config.run import EstimatorName, RunOptions
 
-# One for each completion token of a rollout, through its turns in order.
+# An advantage for each completion token of a rollout, through its turns in order.
 TokenAdvantages = NDArray[np.float64]
 
-# TRL's guard against dividing by a vanishing standard deviation.
+# Added to a standard deviation before dividing by it, with the same value as in TRL.
 _STD_EPSILON = 1e-4
-# The least share that a new reward has in the running mean, which so follows about the last 20.
+# The least weight of a new reward in the running mean, which therefore follows about the last 20.
 _RUNNING_RATE = 0.05
 
 
 class Estimator(ABC):
-    """It must depend on the options and the groups alone, since recovery computes a step again.
+    """Turns rewards into advantages, from the options and the groups alone, since recovery repeats steps.
 
-    A subclass sees only rollouts that have a reward. Posted advantages and teachers need no baseline.
+    A subclass's methods see only rollouts that have a reward. Posted advantages and teachers need no
+    baseline.
     """
 
     def __init__(self, options: RunOptions) -> None:
@@ -40,21 +41,21 @@ class Estimator(ABC):
 
     @abstractmethod
     def compare(self, groups: list[Group]) -> list[list[TurnValues]]:
-        """For each of a step's groups, skipped ones included, the advantages of its rollouts' turns.
+        """The advantages of each turn of each rollout in a step's groups, skipped groups included.
 
-        No group that it is given is empty.
+        Every group that is passed in has at least one rollout.
         """
 
     def why_flat(self, rollouts: list[Rollout]) -> str | None:
-        """Why the rewards of a group's rollouts teach nothing, if so."""
+        """The reason why a group's rewards teach nothing, or None if they teach something."""
         return None
 
     def state_after(self, state: EstimatorState, rollouts: list[Rollout]) -> EstimatorState:
-        """What to remember once a group is accepted. The next group has it as its `estimator_state`."""
+        """The state to remember after accepting a group, which the next group gets as `estimator_state`."""
         return state
 
     def why_no_signal(self, rollouts: list[Rollout]) -> str | None:
-        """Why a posted group cannot teach anything, if so. It is then skipped, and its receipt says why."""
+        """The reason to skip a posted group that can teach nothing, for its receipt. Otherwise None."""
         if any(is_taught(each, self.options) or any(each.turn_advantages or []) for each in rollouts):
             reason = None
         elif all(each.turn_advantages for each in rollouts):
@@ -66,7 +67,7 @@ class Estimator(ABC):
         return reason
 
     def turn_advantages(self, groups: list[Group]) -> list[list[TurnValues]]:
-        """For each rollout of each group."""
+        """The turns' advantages for each rollout of each group: those posted, or else the estimated ones."""
         compared = [
             Group(some, estimator_state=each.estimator_state)
             for each in groups
@@ -81,7 +82,7 @@ class Estimator(ABC):
         return [list(map(of, group.rollouts)) for group in groups]
 
     def advantages(self, groups: list[Group]) -> list[list[TokenAdvantages]]:
-        """Every token has its turn's."""
+        """The tokens' advantages for each rollout of each group. Each token gets that of its turn."""
         return [
             [
                 np.repeat(values, [sample.turn.completion_length for sample in rollout.samples])
@@ -96,7 +97,7 @@ def rewarded(rollouts: list[Rollout]) -> list[Rollout]:
 
 
 class GroupBaseline(Estimator):
-    """GRPO's estimator: a rollout is compared with its group, and a turn with the turns at the same place."""
+    """GRPO's estimator: compares a rollout with its group, and its nth turn with the others' nth turns."""
 
     def why_flat(self, rollouts: list[Rollout]) -> str | None:
         if len(rollouts) < 2:
@@ -121,12 +122,12 @@ class GroupBaseline(Estimator):
 
     def _centred(self, rollouts: list[Rollout]) -> list[TurnValues]:
         rewards = [shaped_reward(rollout, self.options) for rollout in rollouts]
-        # Unlike fmean, this mean is exact, so equal rewards give exactly zero.
+        # Unlike `fmean`, `statistics.mean` is exact, so equal rewards give advantages of exactly zero.
         baseline = statistics.mean(rewards)
         of_turns = [shaped_turn_rewards(rollout, self.options) for rollout in rollouts]
         returns = [discounted_returns(each, self.options.discount) for each in of_turns]
         by_place = _means_by_shared_place(returns)
-        # Turns that no other rollout has reached are compared with as many turns of the mean reward.
+        # A turn beyond the end of all other rollouts is compared with the return of turns of mean reward.
         if alone := max(map(len, returns)) - len(by_place):
             usual = [statistics.mean(chain(*of_turns))] * alone
             by_place = np.append(by_place, discounted_returns(usual, self.options.discount))
@@ -135,11 +136,11 @@ class GroupBaseline(Estimator):
 
 
 def _means_by_shared_place(returns: list[TurnValues]) -> TurnValues:
-    """For each place that at least two rollouts have reached."""
+    """The mean return at each turn index that at least two rollouts have reached."""
     table = np.full((len(returns), max(map(len, returns))), np.nan)
     for row, values in zip(table, returns, strict=True):
         row[: len(values)] = values
-    # Taken from the lowest, equal returns have exactly their own value for a mean.
+    # The mean is taken relative to the lowest return, so that equal returns give it without rounding.
     lowest = np.nanmin(table, axis=0)
     means: TurnValues = lowest + np.nanmean(table - lowest, axis=0)
     return means.compress(np.isfinite(table).sum(axis=0) > 1)
@@ -151,7 +152,7 @@ def _spread(centred: list[TurnValues]) -> float:
 
 
 class RunningBaseline(Estimator):
-    """For single replies: each is compared with a moving mean of those that were posted before it."""
+    """An estimator for lone rollouts, which compares each with a moving mean of earlier rewards."""
 
     def compare(self, groups: list[Group]) -> list[list[TurnValues]]:
         return [
@@ -160,7 +161,7 @@ class RunningBaseline(Estimator):
         ]
 
     def state_after(self, state: EstimatorState, rollouts: list[Rollout]) -> EstimatorState:
-        # It begins as if it had seen one reward of 0, so that even the first reply teaches something.
+        # The mean starts as if one reward of 0 had been seen, so that even the first rollout teaches.
         mean, count = state.get("mean", 0), state.get("count", 1)
         for rollout in rollouts:
             count += 1
@@ -172,7 +173,7 @@ class RunningBaseline(Estimator):
         return np.add(returns, shaped_reward(rollout, self.options), dtype=np.float64)
 
 
-# By the run option `baseline`.
+# The estimators, by their value of the run option `baseline`.
 ESTIMATORS: dict[EstimatorName, type[Estimator]] = {"group": GroupBaseline, "running": RunningBaseline}
 
 

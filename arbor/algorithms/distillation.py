@@ -1,7 +1,7 @@
 """On-policy distillation: a teacher scores the student's own tokens.
 
 Each token's advantage then gains `teacher_weight` times the teacher's logprob less the student's, which
-lowers the reverse KL divergence. `compute_loss` adds it, where the student's logprobs cost no further pass.
+lowers the reverse KL divergence. `compute_loss` adds this term, as it has the student's logprobs anyway.
 """
 
 from arbor.algorithms.rollouts import Rollout
@@ -17,7 +17,7 @@ def is_taught(rollout: Rollout, options: RunOptions) -> bool:
 async def add_teacher_logprobs(
     policy: TrainablePolicy, sequences: list[tuple[Rollout, TrainingSequence]], options: RunOptions
 ) -> None:
-    """In a run without a teacher, the weights that the run began from are the ones to read a hint."""
+    """Set `teacher_logprobs` on taught sequences. Without a teacher, the starting weights read the hints."""
     taught = [(rollout, sequence) for rollout, sequence in sequences if is_taught(rollout, options)]
     if not taught:
         return

@@ -22,9 +22,9 @@ from arbor.protocol.tokens import Floats, floats
 class Example(Struct, frozen=True):
     """One line of a training file, as tokens. It is stored by field name."""
 
-    # For DPO, the preferred completion and then the other.
+    # The turns to train on. For DPO there are two: the preferred completion, and then the rejected one.
     turns: list[Turn]
-    # For DPO, under the weights that the job began with.
+    # For DPO, the completions' logprobs under the weights that the job began with.
     reference_logprobs: Floats | None = None
 
 
@@ -38,7 +38,7 @@ class Objective(ABC):
 
     @abstractmethod
     def normaliser(self, sequences: list[TrainingSequence]) -> int:
-        """How many there are of the things that the loss is a mean over."""
+        """The count that the summed loss is divided by, such as the batch's tokens or its examples."""
 
 
 class Sft(Objective):
@@ -97,15 +97,15 @@ async def validate(
 async def with_reference_logprobs(
     policy: TrainablePolicy, objective: Objective, batch: list[Example]
 ) -> list[Example]:
-    """Called before the first step, while the policy is its own reference. So no second model is needed."""
+    """Add DPO's reference logprobs. Called before the first step, so that no second model is needed."""
     logprobs = await policy.logprobs(list(map(objective.sequence, batch)))
     return [Example(example.turns, each) for example, each in zip(batch, logprobs, strict=True)]
 
 
 @lru_cache(maxsize=8)
 def epoch_order(examples: int, seed: int, epoch: int) -> list[int]:
-    """The examples' indices, shuffled."""
-    # A replay needs the same order, and Python promises that across versions for `random()` alone.
+    """The indices of the examples, in the shuffled order of one epoch."""
+    # `shuffle` is avoided: a replay needs the same order, and only `random()` is stable across versions.
     generator = random.Random(f"{seed}:{epoch}")
     return sorted(range(examples), key=lambda _: generator.random())
 

@@ -28,7 +28,7 @@ async def train_step(
     ranks: int,
     earlier_steps: int = 0,
 ) -> StepResult:
-    """`earlier_steps` are those of the run that this one resumes, which count towards the schedule."""
+    """Train on a step's groups. `earlier_steps`, of a run that this one resumes, advance the schedule."""
     rate = learning_rate(earlier_steps + step, options)
     result = StepResult(_group_metrics(groups, step) | {"learning_rate": rate})
     groups = [group for group in groups if group.rollouts]
@@ -51,7 +51,7 @@ async def train_step(
         for sequence, logprobs in zip(sequences, references, strict=True):
             sequence.reference_logprobs = logprobs
     updates = batches * options.num_iterations
-    # In a step's only update, the old policy is the current one and needs no pass of its own.
+    # With one update in a step, the old logprobs equal the current ones and need no pass of their own.
     if len(updates) > 1:
         for sequence, logprobs in zip(sequences, await policy.logprobs(sequences), strict=True):
             sequence.old_logprobs = logprobs
@@ -115,7 +115,7 @@ def _sampler_logprobs(sample: SampledTurn) -> Floats:
 
 
 def _group_metrics(groups: list[Group], step: int) -> Metrics:
-    """Those that a step has even if every rollout was left out."""
+    """The metrics that a step has even if all its rollouts were left out as too old."""
     ages = [rollout.age_at(step) for group in groups for rollout in group.rollouts]
     posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
     return posted | {
@@ -151,7 +151,7 @@ def _reward_metrics(groups: list[Group]) -> Metrics:
 
 
 def _training_metrics(sums: Counter[str]) -> Metrics:
-    """The trainer's sums as means. Those that are not named here are means over tokens."""
+    """Turn the trainer's sums into means: over tokens, unless `counts` names another divisor."""
     counts = {"loss": "updates", "aux_loss": "updates", "grad_norm": "updates"}
     counts |= {"logprob_gap": "sampled_tokens", "teacher_kl": "taught_tokens"}
     metrics = {

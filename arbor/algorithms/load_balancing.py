@@ -1,6 +1,6 @@
-"""The term that keeps a mixture's experts evenly used, as transformers and TRL define it.
+"""The auxiliary loss that keeps a mixture's experts evenly used, as transformers and TRL define it.
 
-It is the number of experts, times the sum over experts of the share of tokens sent to each and its mean
+The loss is the number of experts, times the sum over experts of each one's share of the tokens and its mean
 probability. Both are taken over a whole update, so the cut into micro-batches cannot change the gradient.
 """
 
@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count, takewhile
 
-# The names of a pass's sums over its tokens and layers. The last two take an expert's number.
+# Keys of the trainer's routing sums over tokens and layers. `{}` stands for an expert's number.
 ROUTED, CHOSEN, PROBABILITY = "routed", "chosen/{}", "probability/{}"
 
 
 @dataclass(frozen=True)
 class Balance:
+    """The load-balancing loss of one update, and its gradient."""
+
     value: float
-    # The term's derivative by each expert's probability, which is the same at every token and layer.
+    # The loss's derivative by each expert's router probability, the same at every token and layer.
     slopes: list[float]
 
     @classmethod

@@ -1,7 +1,7 @@
 """The losses. Each is a function from a micro-batch's tokens to a loss for each token.
 
-The trainer computes them, and the server reads their tables. The server has no torch, so this file uses
-tensors' own methods (`x.exp()`, `x.where(...)`) and never imports it.
+The trainer computes the losses, but the server, which has no torch, reads this file's tables. The code
+therefore uses tensors' own methods (`x.exp()`, `x.where(...)`) and never imports torch.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from arbor.protocol.messages import Loss, LossSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The most that a token can be up-weighted for having been unlikely under the sampler.
+# The cap on the importance weight that corrects a token for having been unlikely under the sampler.
 MAX_SAMPLER_CORRECTION = 3.0
 # CISPO's cap on the ratio in the ScaleRL paper, which TRL recommends.
 _DEFAULT_CISPO_CAP = 5.0
 
-# `sequence_token` has the sequence's ratio for its value, and the token's own for its gradient, as in GSPO.
+# What an importance ratio spans. `sequence_token` has a sequence's value but a token's gradient (GSPO).
 RatioLevel = Literal["token", "sequence", "sequence_token"]
 
 
@@ -32,21 +32,22 @@ RatioLevel = Literal["token", "sequence", "sequence_token"]
 class Tokens:
     """The scored tokens of a micro-batch. Every tensor has one value for each token."""
 
-    # Under the weights being trained. Only these carry a gradient.
+    # Logprobs under the weights being trained. No other field carries a gradient.
     logprobs: Tensor
-    # Under the weights from before the step's first update.
+    # Logprobs under the weights from before the step's first update.
     old_logprobs: Tensor
-    # NaN for text that was not sampled here.
+    # The logprobs that the worker reported when sampling. NaN for text that Arbor did not sample.
     sampler_logprobs: Tensor
-    # NaN unless the step has computed them, which GRPO does only for a `beta` above 0.
+    # Logprobs under the weights that training began from. NaN unless computed, as GRPO does for `beta`.
     reference_logprobs: Tensor
-    # NaN for a token that no teacher has scored.
+    # The teacher's logprobs. NaN for a token that no teacher has scored.
     teacher_logprobs: Tensor
     advantages: Tensor
-    # The normaliser's. `compute_loss` applies them, so a loss need not.
+    # Each token's weight in the total loss. `compute_loss` applies the weights, so a loss must not.
     weights: Tensor
-    # The index of each token's training sequence, and the token's weight in that sequence's ratio.
+    # The index of the training sequence that each token belongs to.
     sequence: Tensor
+    # Each token's weight in its sequence's importance ratio.
     ratio_mask: Tensor
 
     @cached_property
@@ -65,11 +66,11 @@ class Tokens:
                 return (self.sequence_mean(self.log_ratio.detach()) + own_gradient).exp()
 
     def sequence_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum over its sequence."""
+        """For each token, the sum of `values` over all tokens of its sequence."""
         return values.new_zeros(values.shape).index_add(0, self.sequence, values)[self.sequence]
 
     def sequence_mean(self, values: Tensor) -> Tensor:
-        """For each token, the mean over its sequence. It is 0 if `ratio_mask` leaves nothing."""
+        """For each token, the mean of `values` over its sequence, weighted by `ratio_mask`, or else 0."""
         count = self.sequence_sum(self.ratio_mask)
         return self.sequence_sum(values * self.ratio_mask) / count.where(count != 0, 1)
 
@@ -77,7 +78,7 @@ class Tokens:
 @dataclass(frozen=True)
 class TokenLosses:
     losses: Tensor
-    # Further values for each token. A GRPO step reports each one's mean as a metric of that name.
+    # Further values for each token, by name. A GRPO step reports the mean of each as a metric.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -113,7 +114,7 @@ def dro(tokens: Tokens, dro_beta: float) -> TokenLosses:
 def dppo(
     tokens: Tokens, dppo_mask_low: float, dppo_mask_high: float, adv_tau: float, kl_tau: float
 ) -> TokenLosses:
-    """As PPO, but what drops a token is the change in its probability, not the ratio."""
+    """Like PPO, but a token is dropped for the change in its probability rather than for its ratio."""
     rise, advantages = tokens.logprobs.exp() - tokens.old_logprobs.exp(), adv_tau * tokens.advantages
     dropped = (rise > dppo_mask_high).where(advantages > 0, rise < -dppo_mask_low)
     objective = tokens.log_ratio.where(~dropped, -math.inf).exp() * advantages
@@ -121,19 +122,19 @@ def dppo(
 
 
 def dpo(tokens: Tokens, dpo_beta: float, label_smoothing: float = 0) -> TokenLosses:
-    """A sequence is a pair of replies, with advantage 1 on the preferred one and -1 on the other."""
+    """DPO. Each sequence holds two replies, with advantage 1 on the preferred and -1 on the rejected."""
     gains = tokens.advantages * (tokens.logprobs - tokens.reference_logprobs)
     margin = dpo_beta * tokens.sequence_sum(gains)
-    # -log sigmoid(margin). The same for the opposite preference is larger by the margin.
+    # The loss is -log sigmoid(margin). That of the opposite label, for smoothing, is larger by `margin`.
     loss = (-margin).logaddexp(margin.new_zeros(())) + label_smoothing * margin
-    # The loss belongs to the pair as a whole, so each of its tokens bears an equal part.
+    # DPO's loss belongs to a pair of replies as a whole, so it is divided equally among their tokens.
     length = tokens.sequence_sum(margin.new_ones(margin.shape))
     part = tokens.weights / length
     statistics = {"margin": part * margin, "accuracy": part * (margin > 0)}
     return TokenLosses(loss / length, statistics)
 
 
-# By the name in a `Loss` message, whose settings are the function's keyword arguments.
+# The loss functions, by their name in a `Loss` message, whose settings are their keyword arguments.
 LOSSES: dict[str, Callable[..., TokenLosses]] = {
     "ppo": ppo,
     "cispo": cispo,
@@ -166,7 +167,7 @@ def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]
 
 
 def _kl_from_reference(tokens: Tokens) -> Tensor:
-    """The k3 estimate. Its factor, the ratio, is 1 on policy and makes the gradient unbiased."""
+    """The k3 estimate of the KL divergence, times the importance ratio so that its gradient is unbiased."""
     drift = tokens.reference_logprobs - tokens.logprobs
     return (drift.exp() - drift - 1) * tokens.ratio("token")
 
@@ -175,7 +176,7 @@ def _kl_from_reference(tokens: Tokens) -> Tensor:
 class LossType:
     """What a value of GRPO's option `loss_type` stands for."""
 
-    # A name in LOSSES.
+    # The key of the loss function in `LOSSES`.
     loss: str
     settings: Callable[[RunOptions], LossSettings]
     normaliser: normalisers.Normaliser

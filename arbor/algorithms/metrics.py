@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 Metrics = dict[str, float]
-# Of those that a client posts with one group or evaluation.
+# The most metrics that a client may post with one group or evaluation.
 MAX_METRICS = 64
 
 _HEADLINE = ("reward", "teacher_kl", "loss", "validation_loss")

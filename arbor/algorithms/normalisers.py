@@ -1,6 +1,6 @@
 """What a GRPO loss is a mean over. Each normaliser gives the weight of one token of a rollout.
 
-With the normaliser folded into that weight the trainer only sums, so micro-batches cannot change a gradient.
+Since the normaliser is in that weight, the trainer only sums, and micro-batches cannot change a gradient.
 """
 
 from collections.abc import Callable
@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from arbor.algorithms.rollouts import Rollout
 from arbor.config.run import RunOptions
 
-# TRL's default max_completion_length.
+# Dr. GRPO's constant length in a run without `max_completion_length`. It is TRL's default for that.
 _DEFAULT_MAX_LENGTH = 512
 
 
 @dataclass(frozen=True)
 class UpdateSize:
-    """One optimizer update's equal share of its step, skipped groups included."""
+    """The size of a step, skipped groups included, divided by its number of optimizer updates."""
 
     rollouts: float
-    # The completion tokens of the rollouts that are not masked.
+    # The number of completion tokens in rollouts that are not masked for having been truncated.
     tokens: float
 
 

@@ -1,4 +1,4 @@
-"""From what a rollout was given to what each of its turns is credited with."""
+"""Shaping rewards: the length penalty, the returns of a rollout's turns, and masking."""
 
 import statistics
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from arbor.algorithms.rollouts import Rollout
 from arbor.config.run import RunOptions
 
-# One for each turn of a rollout.
+# A number, such as a return or an advantage, for each turn of a rollout.
 TurnValues = NDArray[np.float64]
 
 
@@ -40,12 +40,12 @@ def _with_length_penalty(reward: float, length: int, options: RunOptions) -> flo
 
 
 def is_masked(rollout: Rollout, options: RunOptions) -> bool:
-    """A masked rollout's reward counts towards the baseline, but its tokens carry no loss."""
+    """Whether a rollout's tokens carry no loss, for being truncated. Its reward is still in the baseline."""
     return options.mask_truncated_completions and rollout.truncated
 
 
 def total_rewards(rollouts: list[Rollout]) -> list[float]:
-    """Of those that have any."""
+    """The total reward of each rollout that has one."""
     return [total for rollout in rollouts if (total := rollout.total_reward) is not None]
 
 

@@ -1,4 +1,4 @@
-"""When a step closes, and the learning rate that it gets."""
+"""When a step has enough rollouts to be trained, and the learning rate that it gets."""
 
 import math
 
@@ -16,7 +16,7 @@ def step_is_full(groups: int, rollouts: int, options: RunOptions, ranks: int) ->
 
 
 def learning_rate(step: int, options: RunOptions) -> float:
-    """The rate of step 1, 2, ... It follows transformers' schedules, so a warm-up starts at zero."""
+    """The rate of a step, counted from 1. As in transformers' schedules, a warm-up starts at zero."""
     done, warmup, kind = step - 1, options.warmup_steps, options.lr_scheduler_type
     if kind != "constant" and done < warmup:
         return options.learning_rate * done / warmup

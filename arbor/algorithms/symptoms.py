@@ -7,7 +7,7 @@ from arbor.config.run import RunOptions
 
 # Symptoms are judged on this many of the latest steps, and never on fewer.
 WINDOW = 8
-# A rollout that takes long, or waits for its score, is this much older than max_staleness alone makes it.
+# Samples may be this many steps older than `max_staleness` without a warning, as slow rollouts are.
 _USUAL_DELAY = 2
 
 _NO_SIGNAL = (
@@ -37,13 +37,13 @@ _COLLAPSE = (
 
 
 def symptoms(steps: list[Metrics], options: RunOptions) -> list[str]:
-    """No text holds a figure, so a symptom that lasts keeps its text and is logged only once."""
+    """Warnings about the latest steps. They hold no figures, so that a lasting one is logged only once."""
     if len(steps) < WINDOW:
         return []
     mean = means(steps)
     staleness = 1 if options.max_staleness is None else options.max_staleness
     left_out = mean.get("stale_items", 0) > mean["items"]
-    # Feedback on single replies comes when it comes.
+    # Old samples are no symptom if the user has set a limit, or scores lone replies, which can come late.
     expects_old_samples = options.max_sample_age is not None or options.baseline == "running"
     found = {
         _LEFT_OUT: left_out,

@@ -1,4 +1,4 @@
-"""What an algorithm can ask of the policy that it trains, and one optimizer update made of that."""
+"""What an algorithm can ask of the policy that it trains, and how one optimizer update is made."""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
@@ -25,13 +25,13 @@ NOT_FINITE = "a gradient was not finite, so its update was skipped"
 
 @dataclass(frozen=True)
 class TrainablePolicy:
-    """A policy in a trainer. `perform` takes an operation there, whether over ZMQ or within a test."""
+    """A handle on a policy in a trainer. `perform` sends it an operation, over ZMQ or within a test."""
 
     name: str
     perform: Callable[[Operation, list[TrainingSequence] | None], Awaitable[Result]]
 
     async def logprobs(self, batch: list[TrainingSequence], scorer: Scorer = "policy") -> list[Floats]:
-        """For each sequence."""
+        """The logprobs of each sequence's scored tokens, under the policy, its reference or its teacher."""
         return (await self.perform(Forward(self.name, scorer), batch)).in_order()
 
     async def forward(self, batch: list[TrainingSequence], loss: Loss) -> Result:
@@ -46,7 +46,7 @@ class TrainablePolicy:
         return await self.perform(ForwardBackward(self.name, loss, expert_costs), batch)
 
     async def optimizer_step(self, adam: Adam) -> float:
-        """Returns the gradient's norm. If that is not finite, the weights are left as they were."""
+        """Apply the gradient and return its norm. If the norm is not finite, no weight is changed."""
         return (await self.perform(OptimizerStep(self.name, adam), None)).sums["grad_norm"]
 
 
@@ -58,14 +58,14 @@ class StepResult:
 
 
 def token_counts(sums: Mapping[str, float]) -> Metrics:
-    """How many tokens went through the model, and how many would have if none were repeated."""
+    """How many tokens the trainer computed, and how many it would have if it had repeated no prefix."""
     return {name: sums[name] for name in ("computed_tokens", "distinct_tokens") if name in sums}
 
 
 async def update(
     policy: TrainablePolicy, batch: list[TrainingSequence], loss: Loss, rate: float, options: RunOptions
 ) -> dict[str, float] | None:
-    """Returns the loss's sums and `grad_norm`, or None if the gradient was not finite and so not applied."""
+    """Make one update. Returns the loss's sums and `grad_norm`, or None if the gradient was not finite."""
     if weight := options.router_aux_loss_coef:
         balance = await policy.balance(batch)
         sums = (await policy.forward_backward(batch, loss, [weight * slope for slope in balance.slopes])).sums

@@ -5,21 +5,21 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# transformers adds and drops these prefixes between a model's files and each class that loads them.
+# Prefixes of tensor names that transformers adds or drops, depending on the class that loads a model.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|gpt_neox|backbone)\.)+")
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-# The parts of a model that text never passes through.
+# Matches the names of a model's parts that text never passes through, such as a vision tower.
 NOT_FOR_TEXT = re.compile(r"mtp|visual|vision|audio|multi_modal")
 _PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8}
 
 
 def bare_name(name: str) -> str:
-    """A layer's or a tensor's name, the same whichever class the model is loaded as."""
+    """A layer's or a tensor's name without the prefixes that depend on the class that loaded the model."""
     return _WRAPPERS.sub("", name)
 
 
 def names_layer(target: str, layer: str) -> bool:
-    """Whether this entry of `target_modules` stands for the layer."""
+    """Whether an entry of PEFT's `target_modules` matches a layer's full name."""
     return f".{layer}".endswith(f".{target}")
 
 
@@ -28,7 +28,7 @@ def matrix_names(layer: str) -> tuple[str, str]:
 
 
 def layer_of(tensor_name: str) -> str | None:
-    """None unless the tensor is one of a linear layer's two matrices."""
+    """The name of the layer that a LoRA matrix adapts, or None if the tensor is no LoRA matrix."""
     return found[1] if (found := _MATRIX.fullmatch(tensor_name)) else None
 
 

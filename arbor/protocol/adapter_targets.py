@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-# Each stands for several layers, none of which is the head.
+# Entries of `target_modules` that stand for many layers at once. Neither includes the output head.
 GROUPS = ("all-attention", "all-mlp")
 _IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|\.fc\d")
 
@@ -13,7 +13,7 @@ def tail(layer: str, parts: int = 1) -> str:
 
 
 def adaptable(layers: Iterable[str], tensor_names: Collection[str]) -> list[str]:
-    """PEFT would apply the MLP's names to fused experts too, and refuses `out_proj` in a Mamba block."""
+    """Drop layers that PEFT cannot adapt: MLP layers named like fused experts, and Mamba's `out_proj`."""
     barred = set()
     if any(".experts." in name for name in tensor_names):
         barred |= {"gate_proj", "up_proj", "down_proj"}

@@ -1,4 +1,4 @@
-"""The trainer's whole vocabulary: a few operations on a policy."""
+"""The messages between the server and the trainer: a few operations on a policy, and their results."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -11,17 +11,17 @@ from arbor.protocol.tokens import Floats, Ints, TokenChain
 class Turn(Struct, frozen=True):
     """One prompt and the completion that followed it. Only the completion's positions are scored.
 
-    Samples and examples store their turns by field name.
+    Turns are stored by field name, so renaming a field needs a migration.
     """
 
-    # The prompt, and then the completion.
+    # The prompt's tokens, followed by the completion's.
     tokens: TokenChain
     prompt_length: int
-    # What the logits are divided by.
+    # The sampling temperature, by which the trainer also divides the logits.
     temperature: float = 1.0
-    # Tokens to score instead of the completion's own: equally many for each of its positions, in order.
+    # Tokens to score in place of the completion's own: equally many for each position, in order.
     targets: Ints | None = None
-    # What restricted the draw, and so restricts the softmax. As a chain, a schema is held once for all turns.
+    # The grammar that restricted sampling, and so restricts the trainer's softmax. Turns share the chain.
     grammar: TokenChain | None = None
 
     @classmethod
@@ -41,7 +41,7 @@ class Turn(Struct, frozen=True):
 
     @property
     def completion(self) -> Ints:
-        return self.tokens.array()[self.prompt_length :].copy()  # A view would keep the prompt alive.
+        return self.tokens.array()[self.prompt_length :].copy()  # A view would keep the prompt in memory.
 
     @property
     def completion_length(self) -> int:
@@ -59,19 +59,20 @@ class Turn(Struct, frozen=True):
 class TrainingSequence(Struct):
     """A rollout or an example, as the loss sees it.
 
-    Its arrays run over the scored tokens of all its turns. A single number stands for every token.
+    Each array has a value for each scored token of all the turns, or a single value that stands for all.
     """
 
     turns: list[Turn]
-    # None stands for 0.
+    # Each token's advantage. None stands for 0.
     advantages: Floats | None = None
-    # Multiplies each token's loss. The normaliser is folded into it, so the trainer only ever sums.
+    # Multiplies each token's loss. It includes the loss's divisor, so the trainer only ever sums.
     weight: float = 1.0
-    # NaN or None stands for "the same as the trainer's".
+    # The logprobs from sampling. Where they are NaN or None, the loss makes no correction for the sampler.
     sampler_logprobs: Floats | None = None
+    # The logprobs from before the step's first update. NaN or None stands for the current logprobs.
     old_logprobs: Floats | None = None
     reference_logprobs: Floats | None = None
-    # Weighs the tokens in the sequence's importance ratio. None stands for 1.
+    # Each token's weight in the sequence's importance ratio. None stands for 1.
     ratio_mask: Floats | None = None
     teacher_logprobs: Floats | None = None
 
@@ -90,7 +91,7 @@ class Loss(Struct):
     settings: LossSettings = field(default_factory=dict)
     # The weight of the KL divergence from the reference, which is added to any loss.
     kl_weight: float = 0.0
-    # The weight of the teacher's logprob less the policy's, which is added to a token's advantage.
+    # A token's advantage gains this weight times the teacher's logprob less the policy's.
     teacher_weight: float = 0.0
 
 
@@ -99,27 +100,27 @@ class Adam(Struct):
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-8
     weight_decay: float = 0.0
-    # 0 turns clipping off.
+    # The norm to which the gradient is clipped. 0 turns clipping off.
     max_grad_norm: float = 0.0
-    # Multiplies the gradient first, for a normaliser that is known only after the step's last pass.
+    # Multiplies the gradient before clipping, for a divisor that is known only after the step's last pass.
     gradient_scale: float = 1.0
 
 
 class Lora(Struct):
     rank: int
     alpha: float
-    # Layers' names, `all-attention` or `all-mlp`. None means every linear layer but the output head.
+    # The layers to adapt: names, `all-attention` or `all-mlp`. None means all linear layers but the head.
     targets: list[str] | None = None
     rank_stabilised: bool = False
-    # The folder of a saved adapter, whose layers and settings stand in for those above.
+    # The folder of a saved adapter to take the layers and settings from, in place of the other fields.
     like: str | None = None
 
 
 class TeacherFolders(Struct):
-    # None for the trainer's own base model.
+    # The folder of the teacher's model, or None if the teacher uses the trainer's own base model.
     model: str | None
     adapter: str | None
-    # Whether it is loaded only once it is needed, as one that only reads hints may never be.
+    # Whether to load the teacher only at first use, since one that only reads hints may never be needed.
     on_demand: bool = False
 
 
@@ -133,44 +134,46 @@ class _Operation(Struct, tag=True):
 
 
 class Create(_Operation):
+    """Make a policy in the trainer: a LoRA adapter, or full weights if `lora` is None."""
+
     lora: Lora | None
     seed: int
     micro_batch_tokens: int
     gradient_checkpointing: bool = False
     teacher: TeacherFolders | None = None
     fp32_head: bool = False
-    # There is room for the activations of so many tokens, and layers are checkpointed beyond that. 0 stands
-    # for a micro-batch's.
+    # How many tokens' activations fit in memory. Beyond that, layers are checkpointed. 0 stands for
+    # `micro_batch_tokens`.
     held_tokens: int = 0
-    # Whether shared prefixes may be held. Otherwise each micro-batch computes them again.
+    # Whether shared prefixes are kept between micro-batches, rather than computed again in each.
     holds_prefixes: bool = True
-    # The share of a token's memory that checkpointing all layers frees.
+    # The share of a token's activation memory that is freed by checkpointing all layers.
     saved_by_checkpointing: float = 0.75
-    # Python's time for a pass of any size, in tokens that the device computes meanwhile.
+    # Python's fixed time for one forward pass, as the number of tokens that the device computes meanwhile.
     overhead_tokens: int = 0
-    # `held_tokens` counts on fast paths, whose activations take this share of the plain paths' memory.
+    # Activation memory with fast paths, as a share of that without. `held_tokens` assumes they work.
     memory_of_fast_paths: float = 1.0
 
 
 class Forward(_Operation):
-    """Score the batch on the data socket."""
+    """Compute logprobs, and any loss, for the batch that arrives on the data socket, without gradients."""
 
     scorer: Scorer = "policy"
     loss: Loss | None = None
-    # Whether to sum where a mixture's routers send the tokens.
+    # Whether to also sum where a mixture's routers send the tokens, for the load-balancing loss.
     sums_routing: bool = False
 
 
 class ForwardBackward(_Operation):
-    """Add the gradient of the loss on the data socket's batch to what the policy has accumulated."""
+    """Compute the loss on the batch from the data socket, and add to the policy's accumulated gradient."""
 
     loss: Loss
-    # For a mixture, what each unit of each expert's probability adds to the loss, at any token and layer.
+    # The load-balancing loss's derivative by each expert's router probability, at any token and layer.
     expert_costs: list[float] | None = None
 
 
 class Continue(_Operation):
-    """Give another time slice to the policy's unfinished pass over a batch."""
+    """Resume the policy's paused pass over a batch, for one more slice of the trainer's time."""
 
 
 class OptimizerStep(_Operation):
@@ -193,7 +196,7 @@ class Save(_Operation):
 
 
 class Load(_Operation):
-    """Read a checkpoint. Without an optimizer, the policy keeps its own and training begins from there."""
+    """Read a checkpoint. If it has no optimizer, training begins anew from its weights."""
 
     folder: str
 
@@ -203,13 +206,13 @@ class StartProfile(_Operation):
 
 
 class WriteProfile(_Operation):
-    """End the policy's recording. Each rank writes a file."""
+    """Stop profiling the policy, and have each rank write its trace to the folder."""
 
     folder: str
 
 
 class Vacate(_Operation):
-    """Give up any unfinished pass, and answer once its memory is back with the device."""
+    """Abandon the policy's unfinished pass, if any, and answer once its device memory is free."""
 
 
 class Drop(_Operation):
@@ -240,15 +243,15 @@ class Command(Struct):
 class Result(Struct):
     """One rank's share of an answer. Ranks score different sequences, and their sums add up."""
 
-    # By the index of the sequence in its batch.
+    # The logprobs of each sequence that was scored, keyed by the sequence's index in its batch.
     logprobs: dict[int, Floats] = field(default_factory=dict)
     sums: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    # The time slice ran out, and the answer will come from a `Continue`.
+    # Whether the pass was paused to let other policies run. A later `Continue` then gets the result.
     unfinished: bool = False
 
     def in_order(self) -> list[Floats]:
-        """Each sequence's logprobs, once all ranks' results are joined."""
+        """Each sequence's logprobs in the batch's order. All ranks' results must have been joined."""
         return [self.logprobs[index] for index in range(len(self.logprobs))]
 
 
@@ -258,16 +261,16 @@ class Failure(Struct):
 
 
 class Status(Struct):
-    """Each rank answers each command once."""
+    """A rank's answer to a command. Each rank answers each command once."""
 
     command_id: int
     result: Result
     failure: Failure | None = None
-    # For traces: who worked on it, from when to when.
+    # Which rank answered, and when it began and ended the work, for the server's traces.
     rank: int = 0
     began: float = 0
     ended: float = 0
 
 
-# The command id under which a rank reports that it has started.
+# The `command_id` of the status by which a rank reports that it has started.
 READY = 0

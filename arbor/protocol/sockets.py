@@ -1,4 +1,4 @@
-"""Both ends of the command, data and status sockets."""
+"""The server's and a trainer rank's ends of the ZMQ sockets for commands, batches and statuses."""
 
 import asyncio
 import shutil
@@ -13,7 +13,7 @@ from zmq.auth.asyncio import AsyncioAuthenticator
 from arbor.protocol.encoding import pack, unpack
 from arbor.protocol.messages import READY, Command, Result, Status, TrainingSequence
 
-# Not a flag, since its value holds keys, which a command line would show to the machine's other users.
+# The sockets' addresses and keys go in this variable, since other users can read a command line.
 ENDPOINTS_VARIABLE = "ARBOR_ENDPOINTS"
 
 
@@ -25,7 +25,7 @@ class _Keys(msgspec.Struct):
     secret: bytes
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """pyzmq calls this to ask whether a peer may connect."""
+        """pyzmq calls this method to ask whether the peer with this public key may connect."""
         return key == self.public
 
 
@@ -40,7 +40,7 @@ class ServerEnd:
     """Binds a command and a data socket for each rank, and one status socket for them all."""
 
     def __init__(self, ranks: int, host: str | None = None) -> None:
-        """With a `host`, they listen at that address, encrypted and for the ranks alone."""
+        """With a `host`, the sockets use TCP, encrypted and open to the ranks alone. Otherwise, IPC."""
         self._context, self._host = zmq.asyncio.Context(), host
         keys = None
         # A new folder that only this user can enter keeps local sockets private and unique.
@@ -96,7 +96,7 @@ class RankEnd:
         if keys:
             socket.curve_serverkey, socket.curve_publickey = keys.server, keys.public
             socket.curve_secretkey = keys.secret
-            # Otherwise a firewall may drop a connection that is quiet while a run samples.
+            # Keepalives stop a firewall from dropping a connection that is quiet while a run samples.
             socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
         socket.connect(address)
         return socket
