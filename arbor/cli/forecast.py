@@ -27,17 +27,17 @@ from arbor.sampling.models.outline import Outline, outline_of
 from arbor.sampling.workers.engines import engines_for
 from arbor.store.folders import require_disk_space
 
-# The driver keeps the rest of what a card is sold with.
+# The share of a GPU's advertised memory that programs can use. The driver keeps the rest.
 _USABLE_OF_A_CARD = 0.98
 _LAYOUT_KEYS = {"gpu_ids", "workers", "tensor_parallel", "processes", "fsdp"}
 
-# Sections of the config file, and the keys to set in them.
+# Changes to the config file: for each section, the keys to set and their values.
 ConfigChanges = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Its fields are those of `--json`."""
+    """Whether and how a model would train. `arbor doctor --json` prints these fields by name."""
 
     fits: bool
     reason: str
@@ -84,6 +84,7 @@ def forecast_for(config: ServerConfig, model: str, gpus: str | None, lora: bool)
 
 
 def recent_gpus(description: str) -> Hardware:
+    """Made-up hardware for `--gpus`, such as `2x24`: two GPUs of 24 GiB that are recent enough for bf16."""
     found = re.fullmatch(
         r"\s*(?:([1-9]\d{0,3})\s*[x*\u00d7]\s*)?([1-9]\d{0,3}(?:\.\d+)?)\s*(?:gi?b?)?\s*", description.lower()
     )
@@ -94,7 +95,7 @@ def recent_gpus(description: str) -> Hardware:
 
 
 def with_sglang(config: ServerConfig) -> ServerConfig:
-    """As on a machine with GPUs, which this one need not be."""
+    """The config as on a GPU machine that has SGLang, even if this machine has neither."""
     command = config.inference.command
     if not (command and shutil.which(command[0])):
         command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
@@ -103,7 +104,8 @@ def with_sglang(config: ServerConfig) -> ServerConfig:
 
 def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> Forecast:
     what = f"{'An adapter on' if options.adapter else 'The full weights of'} {model.name}"
-    engines_for(config.inference, plan_layout(config, hardware))  # A mistake in the config is no answer.
+    # A mistake in the config is raised here, not reported as a model that does not fit.
+    engines_for(config.inference, plan_layout(config, hardware))
     try:
         plan, changes = fitting_plan(config, model, hardware, options)
     except InvalidInput as error:
@@ -115,7 +117,7 @@ def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: 
 def fitting_plan(
     config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions
 ) -> tuple[RunPlan, ConfigChanges]:
-    """Where the config leaves the division of the GPUs open, it tries several. Raises the first refusal."""
+    """The plan for the first division of the GPUs that fits. If none does, raises the first refusal."""
     refusals = []
     for changes in _layouts(config, len(hardware.gpus)):
         try:
@@ -126,7 +128,7 @@ def fitting_plan(
 
 
 def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> RunPlan:
-    """What a server would make of a new run."""
+    """The plan that a server with this config and hardware would make for a new run."""
     require_trainable(model.name, model.quantisation, options)
     layout = plan_layout(config, hardware)
     planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
@@ -138,7 +140,7 @@ def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: 
 
 
 def _layouts(config: ServerConfig, gpus: int) -> Iterator[ConfigChanges]:
-    """The simplest first."""
+    """Changes to the config that divide the GPUs in different ways, the simplest first."""
     yield {}
     chosen = config.inference.model_fields_set | config.training.model_fields_set
     if gpus < 2 or config.device == "cpu" or chosen & _LAYOUT_KEYS:
@@ -147,7 +149,7 @@ def _layouts(config: ServerConfig, gpus: int) -> Iterator[ConfigChanges]:
     for workers, fsdp, width in itertools.product((None, 1), (None, True), widths):
         inference = {"tensor_parallel": width if width > 1 else None, "workers": workers}
         sections = {"inference": without_nulls(inference), "training": without_nulls({"fsdp": fsdp})}
-        # One rank has nobody to share the model with.
+        # FSDP is left out where only one GPU remains for training, since there is nothing to shard across.
         if not (fsdp and gpus - width == 1):
             yield {name: keys for name, keys in sections.items() if keys}
 

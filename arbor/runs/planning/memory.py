@@ -8,22 +8,22 @@ from arbor.processes.devices import Layout
 from arbor.runs.planning.trainer_memory import TrainerMemory
 from arbor.sampling.workers.pool_spec import MIN_CACHE_TOKENS, Room, Setup, WorkerPlan
 
-# Main memory has other programs in it. What a GPU's processes need beyond their tensors is counted.
+# The share of a device's memory that a plan may use. CPU and MPS memory also holds other programs.
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
-# With less, it is worth giving the cache up during steps to have a larger one between them.
+# If a cache of this many tokens cannot stay during steps, a larger one that is released is better.
 _GOOD_CACHE_TOKENS = 32768
-# Below this, the first run's cache matters more than a second run.
+# The cache is not shrunk below this many tokens just to leave room for a second run's adapter.
 _FAIR_CACHE_TOKENS = 16384
 
 
 @dataclass(frozen=True)
 class Memory:
     layout: Layout
-    # The config's `inference.release_cache`.
+    # The config's `inference.release_cache`: whether workers free their cache during training steps.
     release_cache: bool | None
 
     def plan_workers(self, setups: list[Setup], trainer: TrainerMemory | None) -> WorkerPlan:
-        """The first of an engine's setups whose cache is good for it. Refuses what fits in none."""
+        """Plan workers with the first setup that leaves a good cache. Refuses a run that fits in none."""
         self._require_fit(setups[-1], trainer)
         if trainer and self._shares_a_gpu:
             return self._plan_beside_trainer(setups, trainer)
@@ -37,7 +37,7 @@ class Memory:
         return Room(room, room - trainer.least_step_bytes)
 
     def room_for_a_step(self, trainer: TrainerMemory, workers: WorkerPlan) -> float:
-        """In bytes, for each rank."""
+        """The bytes that each rank has for a training step, beside its weights and any worker."""
         ranks, beside = self._processes_on_a_device
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
         return (self._trainers_capacity - beside * worker) / ranks - trainer.resident_bytes
@@ -50,7 +50,7 @@ class Memory:
     def _plan_beside_trainer(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
         capacity = min(self._trainers_capacity, self._workers_capacity) - trainer.resident_bytes
         releases = self._may_release(setups[0])
-        # Best of all, a good cache stays beside good micro-batches.
+        # The first choice is a good cache that stays in memory during steps, beside good micro-batches.
         for setup in [] if releases and self.release_cache else setups:
             half, good = (capacity - setup.fixed_bytes) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
             if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
@@ -59,7 +59,7 @@ class Memory:
             room = capacity - setup.fixed_bytes
             beyond_a_step = room - trainer.least_step_bytes
             cache = 0.9 * room if releases else min(room / 2, 0.9 * beyond_a_step)
-            # A second run can share the workers only if its adapter has room.
+            # Room is left for one more adapter, so that a second run can share the workers.
             with_a_neighbour = room - 1.25 * trainer.adapter_bytes
             cache = min(cache, max(with_a_neighbour, _FAIR_CACHE_TOKENS * setup.token_bytes))
             if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
@@ -76,7 +76,7 @@ class Memory:
         )
         if trainer:
             step = trainer.least_step_bytes
-            # A released cache can use the room that activations take during a step.
+            # A cache that is released during steps can overlap with the activations' memory.
             lent = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
             needs = {
                 "weights and optimizer": ranks * (trainer.resident_bytes - trainer.teacher_bytes),
@@ -113,7 +113,7 @@ class Memory:
 
     @property
     def _processes_on_a_device(self) -> tuple[int, int]:
-        """Ranks and workers. Without NVIDIA GPUs, all draw on the same memory."""
+        """How many ranks and how many workers share a trainer's device. Without CUDA, all of them do."""
         layout = self.layout
         if layout.device == "cuda":
             return 1, int(layout.shares_devices)

@@ -1,4 +1,4 @@
-"""What a run's options come to on this server's devices."""
+"""Plans a run on this server's devices: its engine, precision, cache and micro-batches."""
 
 import logging
 from dataclasses import dataclass
@@ -33,11 +33,11 @@ class RunPlan:
         return PoolSpec(model, self.workload, self.workers, exclusive, self.memory.room_beside(self.trainer))
 
     def micro_batches_beside(self, workers: WorkerPlan) -> MicroBatches:
-        """The workers may have been started for another run."""
+        """The micro-batches that fit beside these workers, which another run's plan may have started."""
         return self.trainer.micro_batches(self.memory.room_for_a_step(self.trainer, workers))
 
     def has_room_to_read_hints(self, with_reference: bool) -> bool:
-        """Whether the frozen weights that read a hint still fit. A hint arrives after the plan was made."""
+        """Whether the frozen base model, which reads hints, still fits. Hints arrive after planning."""
         trainer = self.trainer
         room = self.memory.room_for_a_step(trainer, self.workers) - trainer.least_step_bytes
         is_held = trainer.holds_base_model and (with_reference or bool(self.workload.adapter_rank))
@@ -51,7 +51,7 @@ class RunPlan:
 
     @property
     def disk_bytes(self) -> int:
-        """A version or a saved state goes only once the next is whole, so there are two of each."""
+        """The run's peak disk use: two versions and two saved states, as each outlives the next's writing."""
         return 2 * (
             self.version_bytes + 12 * (self.trainer.adapter_parameters or self.workload.size.parameters)
         )
@@ -59,11 +59,11 @@ class RunPlan:
 
 class Planner:
     def __init__(self, layout: Layout, engines: list[Engine], release_cache: bool | None) -> None:
-        """`engines` are in the order of preference. `release_cache` is the config's."""
+        """`engines` are in the order of preference, and `release_cache` is `inference.release_cache`."""
         self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
 
     def with_served_targets(self, size: ModelSize, options: RunOptions) -> tuple[RunOptions, list[str]]:
-        """Gives options and warnings. A new run stores them, so its layers never change with the engine."""
+        """Narrow an adapter to the layers that the engine serves. Returns new options, and warnings."""
         asked = self._workload(size, options)
         engine = next(
             (each for each in self._engines if not each.objection(Workload(size, asked.dtype))), None
@@ -79,7 +79,7 @@ class Planner:
         return chosen, [f"the adapter leaves out {left_out}, which the {engine.name} engine cannot serve"]
 
     def plan(self, size: ModelSize, options: RunOptions, teacher: Teacher | None = None) -> RunPlan:
-        """Refuses a run that cannot work."""
+        """Choose a run's engine and divide the memory, or raise InvalidInput if the run cannot work."""
         workload, adapter = self._workload(size, options), options.adapter
         engine, warnings = self._engine_for(workload)
         layers = adapted_layers(size, adapter) if adapter else ()
@@ -104,7 +104,7 @@ class Planner:
         return PoolSpec(weights.model, workload, self._memory.plan_workers(engine.setups(workload), None))
 
     def max_staleness(self, options: RunOptions) -> int:
-        # On shared devices, sampling during a step would only slow the step down.
+        # The default is 0 on shared devices, where sampling during a step would only slow the step down.
         return int(not self.layout.shares_devices) if options.max_staleness is None else options.max_staleness
 
     def _workload(self, size: ModelSize, options: RunOptions) -> Workload:
@@ -118,7 +118,7 @@ class Planner:
     def _dtype(self, options: RunOptions) -> DType:
         if options.bf16 is not None:
             return "bfloat16" if options.bf16 else "float32"
-        # Only a whole adapter's gradient is cheap to compute again, which fp16 needs when it overflows.
+        # float16 repeats a backward pass after an overflow, which is cheap only for an unsharded adapter.
         too_narrow = self.layout.dtype == "float16" and (self.layout.sharded or not options.adapter)
         return "float32" if too_narrow else self.layout.dtype
 

@@ -7,7 +7,7 @@ from arbor.sampling.models.size import HEAD, ModelSize
 
 
 def adapted_layers(size: ModelSize, adapter: LoraOptions) -> set[str]:
-    """A name that fits no layer is left for the trainer to refuse."""
+    """The names of the layers that an adapter covers. The trainer refuses a target that fits no layer."""
     grouped, names = _grouped_and_named(size, adapter)
     return grouped.union(*(_layers_named(size, name) for name in names))
 
@@ -21,7 +21,7 @@ def _layers_named(size: ModelSize, name: str) -> set[str]:
 
 
 def narrowed_to_served(size: ModelSize, adapter: LoraOptions, served: frozenset[str]) -> LoraOptions:
-    """With only the served layers in place of `all-linear` and the like, if there are any."""
+    """Replace targets like `all-linear` with the layers that the engine serves, unless it serves none."""
     grouped, names = _grouped_and_named(size, adapter)
     kept = set(map(tail, grouped)) & served
     if not kept or kept == set(map(tail, grouped)):
@@ -30,6 +30,6 @@ def narrowed_to_served(size: ModelSize, adapter: LoraOptions, served: frozenset[
 
 
 def _grouped_and_named(size: ModelSize, adapter: LoraOptions) -> tuple[set[str], list[str]]:
-    """The layers that its groups stand for, and its other targets."""
+    """The layers that targets like `all-linear` stand for, and the adapter's other targets, as names."""
     targets = GROUPS if adapter.target_modules == "all-linear" else adapter.target_modules
     return in_groups(size.linear_layers.keys() - {HEAD}, targets), [t for t in targets if t not in GROUPS]

@@ -1,4 +1,4 @@
-"""What a trainer's rank holds, and the fastest micro-batches that fit beside it."""
+"""Estimates the memory of a trainer's rank, and chooses the fastest micro-batches that fit."""
 
 from dataclasses import dataclass, replace
 
@@ -12,28 +12,28 @@ from arbor.protocol.pass_costs import logits_per_chunk, pass_time, recomputed_sh
 from arbor.sampling.models.size import ModelSize
 from arbor.store.records import Teacher
 
-# Beyond its tensors: the CUDA context, and during a step the kernels' workspace.
+# What a rank needs beyond its tensors: the CUDA context always, and kernels' workspace during a step.
 _CONTEXT_BYTES = {"cuda": 0.75 * GIB, "cpu": 0.25 * GIB, "mps": 0.25 * GIB}
 _WORKSPACE_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.1 * GIB, "mps": 0.1 * GIB}
-# The head's outputs, their gradient, and the fp32 tensors between.
+# A logit's memory covers the head's output, its gradient, and the fp32 tensors between the two.
 _BYTES_PER_LOGIT = 10
-# The rest is for what the estimate misses, and for a rollout that overfills its micro-batch.
+# The share of free memory planned for activations. The rest covers errors and overlong rollouts.
 _SHARE_FOR_ACTIVATIONS = 0.8
 
-# A CPU is as fast with small micro-batches, and its memory is also other programs'.
+# The micro-batch sizes to choose from. A CPU is as fast with small ones, and shares its memory.
 _SIZES_ON_A_GPU, _SIZES_ELSEWHERE = (32768, 16384, 8192, 4096, 2048, 1024, 512), (768, 512)
 _GOOD_TOKENS = 8192
 _MOST_HELD_MICRO_BATCHES = 6
-# What computing every layer again adds to a pass's time.
+# The share of a pass's time that is added by checkpointing every layer.
 _COST_OF_RECOMPUTING = 0.45
-# While Python queues one layer's kernels, an H100 trains so many parameters times tokens. The planner knows
-# only a card's memory, and takes its speed to be in proportion.
+# While Python queues one layer's kernels, an H100 trains this many parameters times tokens. The planner knows
+# only a card's memory, and takes the card's speed to be in proportion.
 _WORK_PER_LAYERS_OVERHEAD, _MEMORY_OF_AN_H100 = 9e11, 80 * GIB
 
 
 @dataclass(frozen=True)
 class MicroBatches:
-    """As in the trainer's `Create`."""
+    """A choice of micro-batch size and checkpointing. The fields are explained in the message `Create`."""
 
     tokens: int
     # Whether all layers are checkpointed, however few tokens a pass has.
@@ -80,13 +80,13 @@ class TrainerMemory:
     options: RunOptions
     dtype: DType
     layout: Layout
-    # 0 for full weights.
+    # The number of parameters in the run's adapter, or 0 if full weights are trained.
     adapter_parameters: int
     teacher: Teacher | None = None
 
     @property
     def adapter_bytes(self) -> int:
-        """Each number has an fp32 weight, a gradient, AdamW's moments, and with `beta` a reference."""
+        """Each parameter takes an fp32 weight, a gradient, two AdamW moments, and with `beta` a reference."""
         return self.adapter_parameters * (20 if self.options.beta else 16)
 
     @property
@@ -97,7 +97,7 @@ class TrainerMemory:
 
     @property
     def holds_base_model(self) -> bool:
-        """Under an adapter or, beside trained full weights, as their reference or their teacher."""
+        """Whether the trainer keeps the frozen base model: under an adapter, or as reference or teacher."""
         return bool(
             self.options.adapter or self.options.beta or (self.teacher and not self.teacher.parameters)
         )
@@ -108,39 +108,39 @@ class TrainerMemory:
 
     @property
     def resident_bytes(self) -> float:
-        """Between steps."""
+        """The memory that a rank holds even between steps: weights, optimizer, teacher and CUDA context."""
         trained = self.adapter_bytes if self.options.adapter else 16 * self.size.parameters / self._shards
         fixed = (self.base_model_bytes if self.holds_base_model else 0) + self.teacher_bytes
         return trained + fixed + _CONTEXT_BYTES[self.layout.device]
 
     def step_bytes(self, batches: MicroBatches) -> float:
-        """What a step needs on top."""
+        """The memory that a training step needs on top of `resident_bytes`."""
         size, width = self.size, BYTES[self.dtype]
-        # A sharded model is gathered a layer at a time, with the next on its way.
+        # FSDP holds the embeddings and head in full, and two layers: the current one and the next.
         gathered = size.outer + 2 * (size.parameters - size.outer) / size.layers if self._shards > 1 else 0
         if self.options.adapter:
             copies = gathered * width
         else:
-            # What is gathered has a gradient, which is then summed in fp32.
+            # Gathered weights also have a gradient, and an fp32 buffer in which the ranks sum it.
             copies = gathered * (2 * width + 4) or (size.parameters * width if width < 4 else 0)
         logits = _BYTES_PER_LOGIT * logits_per_chunk(self.layout.device, batches.tokens)
         return _WORKSPACE_BYTES[self.layout.device] + copies + logits + self.activation_bytes(batches)
 
     def activation_bytes(self, batches: MicroBatches) -> float:
         size = self.size
-        # Full weights are fp32, and so is what passes from layer to layer.
+        # Full weights are trained in fp32, so the hidden states between layers are fp32 too.
         between = BYTES[self.dtype] if self.options.adapter else 4
         layer = self._layer_activations * (0.6 * BYTES[self.dtype] + 0.4 * between)
         recomputed = batches.recomputed
         kept = size.layers * (recomputed * size.hidden * between + (1 - recomputed) * layer)
-        # A teacher has a pass of its own, without gradients, which holds one layer's at a time.
+        # A teacher's pass has no gradients, and so holds only one layer's activations at a time.
         teachers = self.teacher.layer_activations * BYTES[self.dtype] if self.teacher else 0
         return batches.tokens * max(kept + recomputed * 1.4 * layer, teachers)
 
     def prefix_bytes(self, batches: MicroBatches) -> float:
-        """The keys and values of a shared prefix as long as a micro-batch, and their fp32 gradients.
+        """The memory for the keys and values of a prefix as long as a micro-batch, and their gradients.
 
-        A trainer can do without them, so no run is refused for them.
+        A trainer can compute prefixes again instead of holding them, so no run is refused for this memory.
         """
         return batches.tokens * self.size.keys_and_values * (BYTES[self.dtype] + 4)
 
@@ -150,13 +150,13 @@ class TrainerMemory:
 
     @property
     def good_step_bytes(self) -> float:
-        """With less, steps are much slower."""
+        """The memory for a step at good speed. With less, micro-batches are small and steps much slower."""
         good = min((tokens for tokens in self._sizes if tokens >= _GOOD_TOKENS), default=None)
         plain = MicroBatches(self._sizes[0], bool(self._checkpointing))
         return self.step_bytes(self._leanest(good) if good else plain)
 
     def micro_batches(self, room: float) -> MicroBatches:
-        """The fastest that fit in so many bytes. Larger ones make fewer passes, but may recompute layers."""
+        """The fastest micro-batches that fit in `room` bytes. Larger ones may need more checkpointing."""
         fitting = [size for size in self._sizes if self._tokens_that_fit(self._leanest(size), room) >= size]
         choices = (self._best_of_size(tokens, room) for tokens in fitting or self._sizes[-1:])
         return min(choices, key=lambda batches: batches.time_per_token)
@@ -164,7 +164,7 @@ class TrainerMemory:
     def _best_of_size(self, tokens: int, room: float) -> MicroBatches:
         plain, checkpointed = MicroBatches(tokens, False), MicroBatches(tokens, True)
         held = min(self._tokens_that_fit(plain, room), _MOST_HELD_MICRO_BATCHES * tokens)
-        # A model of one or two layers saves nothing by this estimate.
+        # The saving is kept above zero, since the estimate gives none for a model of one or two layers.
         saved = max(1 - self._bytes_for_tokens(checkpointed) / self._bytes_for_tokens(plain), 0.01)
         fast = self._layer_activations / self.size.layer_activations
         least_held = tokens if self._checkpointing is False else 1
@@ -196,7 +196,7 @@ class TrainerMemory:
 
     @property
     def _checkpointing(self) -> bool | None:
-        """None leaves it to the memory."""
+        """Whether all layers must be checkpointed, or None to checkpoint only as many as memory requires."""
         chosen = self.options.gradient_checkpointing
         if chosen is None and self.layout.sharded and self.layout.device == "cuda":
             return True  # A sharded trainer cannot retry after running out of memory on a long rollout.
