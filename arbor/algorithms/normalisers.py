@@ -36,5 +36,5 @@ def sequence_mean(rollout: Rollout, update: UpdateSize, options: RunOptions) -> 
 
 
 def constant_length(rollout: Rollout, update: UpdateSize, options: RunOptions) -> float:
-    """As if every rollout had the greatest length allowed, which is Dr. GRPO's cure for length bias."""
+    """Weigh tokens as if every rollout had the greatest length allowed: Dr. GRPO's cure for length bias."""
     return 1 / (update.rollouts * (options.max_completion_length or _DEFAULT_MAX_LENGTH))

@@ -43,7 +43,7 @@ class Attention(ABC, Generic[Plan]):
         return np.concatenate([branch.positions for branch in self.branches])
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
-        """Queries are [the row's tokens, heads, dim], and keys and values [slots, heads, dim]."""
+        """Attend from this pass's queries, [tokens, heads, dim], to the keys of this and earlier passes."""
         if scoring.window not in self._plans:
             self._plans[scoring.window] = self.plan(scoring.window, query)
         return self.attend(query, key, value, scoring, self._plans[scoring.window])

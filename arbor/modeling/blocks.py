@@ -58,7 +58,7 @@ class Block:
         self._trunk = self.keys - first.fresh
 
     def absorb(self, branch: Branch, costs: Costs) -> bool:
-        """Take the branch in, if that is cheaper than giving it a block of its own."""
+        """Add a branch to this block if that is cheaper than a new block. Returns whether it was added."""
         previous, previous_columns = self._branches[-1]
         shared = common_prefix(previous.path, branch.path)
         queries, keys = self.queries + branch.fresh, self.keys + len(branch.path) - shared

@@ -30,7 +30,7 @@ class FastPaths:
 
     @contextmanager
     def proving(self) -> Iterator[None]:
-        """Within this block, `run` tries each fast path against its plain one."""
+        """Within this context, `run` compares each fast path's results with those of the plain code."""
         self.is_proving = True
         try:
             yield

@@ -51,7 +51,7 @@ class Matcher:
 
     @property
     def error(self) -> str:
-        """Empty unless a token broke the grammar, or the grammar became too costly to follow."""
+        """Why the grammar can no longer be followed, such as a forbidden token. Empty if all is well."""
         return self._matcher.get_error().partition("\n")[0]
 
     def masks_of(self, completion: Iterable[int]) -> Iterator[Mask | None]:

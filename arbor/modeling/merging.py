@@ -64,8 +64,8 @@ def _lay_out_like(base: Path, folder: Path) -> None:
     # The base model's head is never copied: an export without one ties it to the trained embeddings.
     present = {"lm_head", *map(_top_level_part, _files_by_tensor(folder))}
     if missing := {name: file for name, file in in_base.items() if _top_level_part(name) not in present}:
-        # Loaders would read this file alone, and not the index.
-        if (single := folder / "model.safetensors").exists():
+        single = folder / "model.safetensors"
+        if single.exists():  # Loaders would read only this file, and ignore the index.
             single.rename(folder / "model-text.safetensors")
         tensors = {name: _read_tensor(file, name) for name, file in missing.items()}
         save_file(tensors, folder / "model-other-parts.safetensors", _METADATA)

@@ -221,7 +221,7 @@ def _call(over_a_tree: Kernel, kernels: list[_Kernels], *args: Any, **kwargs: An
 
 
 def without_wrappers(function: Kernel) -> Kernel:
-    """A function of transformers, without the wrappers that choose another kernel for it."""
+    """A function as transformers wrote it, without the wrappers that would swap in a fused kernel."""
     if isinstance(function, nn.Module):  # The package `kernels` wraps each replaceable function in a module.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     plain: Kernel = inspect.unwrap(function)

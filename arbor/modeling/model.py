@@ -31,7 +31,7 @@ class LanguageModel(Network):
 
     def __init__(self, folder: Path, dtype: torch.dtype | None, device: torch.device) -> None:
         """If `dtype` is None, the parameters keep their files' dtype and stay memory-mapped."""
-        # cuDNN's attention plans anew for each shape, which takes longer than the pass that it is for.
+        # cuDNN's attention is turned off, since it plans for each new shape for longer than a pass takes.
         torch.backends.cuda.enable_cudnn_sdp(False)
         module = _read(folder, dtype).to(device).requires_grad_(False)
         if device.type == "cpu":

@@ -241,7 +241,7 @@ class Command(Struct):
 
 
 class Result(Struct):
-    """One rank's share of an answer. Ranks score different sequences, and their sums add up."""
+    """One rank's part of an operation's result. Ranks score different sequences, and their sums add up."""
 
     # The logprobs of each sequence that was scored, keyed by the sequence's index in its batch.
     logprobs: dict[int, Floats] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from arbor.trainer.sharding import gathered, is_first_rank, own_shard
 
 class Optimizer:
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
-        # As in transformers, matrices decay, and biases and norms do not.
+        # As in transformers, weight decay applies to matrices, and not to biases and norms.
         matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim > 1}
         vectors = {name: parameter for name, parameter in parameters.items() if name not in matrices}
         self._parameters = matrices | vectors

@@ -33,7 +33,7 @@ class Tree:
         self.predicting, self.ends = [NO_SLOTS] * len(turns), [0] * len(turns)
         tokens, parents = [np.zeros(0, np.int32)], [NO_SLOTS]
         previous, path, size = np.zeros(0, np.int32), np.array([-1]), 0
-        # In sorted order, no earlier turn shares more with a turn than the one just before it.
+        # Turns are sorted, so that each shares its longest prefix with the turn just before it.
         for index in sorted(range(len(turns)), key=lambda index: _sort_key(turns[index], with_last)):
             turn = turns[index]
             row = input_tokens(turn, with_last)

@@ -118,7 +118,7 @@ def tokens_per_tile(query: Tensor, key: Tensor) -> int:
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreSettings, tiles: Tiles) -> Tensor:
-    """Queries are [tokens, heads, size], and keys and values [slots, key heads, size]."""
+    """Attend from queries, [tokens, heads, size], to the cache, [slots, key heads, size]."""
     (tokens, heads, key_size), (_, key_heads, value_size) = query.shape, values.shape
     count, group = len(tiles.bounds) - 1, heads // key_heads
     parts = output = query.new_empty(tokens, heads, value_size)

@@ -44,7 +44,8 @@ class RecurrentStates:
         """A place to cache the state after `slot`, or None. Only a state `likely` to be used evicts one."""
         if slot in self._cached or not (self._free or (likely and self._cached)):
             return None
-        self._cache(slot, place := self._allocate(), likely)
+        place = self._allocate()
+        self._cache(slot, place, likely)
         return place
 
     def drop(self, slots: Indices) -> None:

@@ -19,7 +19,7 @@ from arbor.worker.recurrent_states import RecurrentStates
 from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, Row
 from arbor.worker.sequence import MAX_BATCH, Ready, Sequence
 
-# Longer prompts are read over several passes, which bounds activations and lets decoding go on.
+# The most prompt tokens in one forward pass. The limit bounds activations, and lets decoding go on.
 TOKENS_PER_PASS = 2048
 _LEAST_STATES = 16
 
