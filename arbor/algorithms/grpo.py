@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from arbor.algorithms.advantages import TokenAdvantages, estimator_for
+from arbor.algorithms.advantages import TokenAdvantages, estimator_for, rewarded
 from arbor.algorithms.distillation import add_teacher_logprobs
 from arbor.algorithms.losses import LOSS_TYPES
 from arbor.algorithms.metrics import Metrics, finite, means
@@ -28,10 +28,11 @@ async def train_step(
     ranks: int,
     earlier_steps: int = 0,
 ) -> StepResult:
-    """`earlier_steps` are those of the run that this one resumes, which count towards the schedule."""
+    """Train on a step's groups. `earlier_steps`, of a run that this one resumes, advance the schedule."""
     rate = learning_rate(earlier_steps + step, options)
     result = StepResult(_group_metrics(groups, step) | {"learning_rate": rate})
-    if not (groups := [group for group in groups if group.rollouts]):
+    groups = [group for group in groups if group.rollouts]
+    if not groups:
         return result
     result.metrics |= _rollout_metrics(groups)
     if options.learning_rate and not rate and earlier_steps + step > options.warmup_steps:
@@ -50,13 +51,14 @@ async def train_step(
         for sequence, logprobs in zip(sequences, references, strict=True):
             sequence.reference_logprobs = logprobs
     updates = batches * options.num_iterations
-    # In a step's only update, the old policy is the current one and needs no pass of its own.
+    # With one update in a step, the old logprobs equal the current ones and need no pass of their own.
     if len(updates) > 1:
         for sequence, logprobs in zip(sequences, await policy.logprobs(sequences), strict=True):
             sequence.old_logprobs = logprobs
 
-    loss_type, sums = LOSS_TYPES[options.loss_type], Counter[str]()
+    loss_type = LOSS_TYPES[options.loss_type]
     loss = Loss(loss_type.loss, loss_type.settings(options), options.beta, options.teacher_weight)
+    sums = Counter[str]()
     for batch in updates:
         if applied := await update(policy, batch, loss, rate, options):
             sums.update(applied | {"updates": 1})
@@ -113,7 +115,7 @@ def _sampler_logprobs(sample: SampledTurn) -> Floats:
 
 
 def _group_metrics(groups: list[Group], step: int) -> Metrics:
-    """Those that a step has even if every rollout was left out."""
+    """The metrics that a step has even if all its rollouts were left out as too old."""
     ages = [rollout.age_at(step) for group in groups for rollout in group.rollouts]
     posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
     return posted | {
@@ -138,7 +140,8 @@ def _rollout_metrics(groups: list[Group]) -> Metrics:
 
 
 def _reward_metrics(groups: list[Group]) -> Metrics:
-    if not (rewards := [each for group in groups if (each := total_rewards(group.rollouts))]):
+    rewards = [total_rewards(group.rollouts) for group in groups if rewarded(group.rollouts)]
+    if not rewards:
         return {}
     named = means(rollout.named_rewards for group in groups for rollout in group.rollouts)
     return {
@@ -148,7 +151,7 @@ def _reward_metrics(groups: list[Group]) -> Metrics:
 
 
 def _training_metrics(sums: Counter[str]) -> Metrics:
-    """The trainer's sums as means. Those that are not named here are means over tokens."""
+    """Turn the trainer's sums into means: over tokens, unless `counts` names another divisor."""
     counts = {"loss": "updates", "aux_loss": "updates", "grad_norm": "updates"}
     counts |= {"logprob_gap": "sampled_tokens", "teacher_kl": "taught_tokens"}
     metrics = {

@@ -1,4 +1,4 @@
-"""From what a rollout was given to what each of its turns is credited with."""
+"""Shaping rewards: the length penalty, the returns of a rollout's turns, and masking."""
 
 import statistics
 
@@ -8,19 +8,19 @@ from numpy.typing import NDArray
 from arbor.algorithms.rollouts import Rollout
 from arbor.config.run import RunOptions
 
-# One for each turn of a rollout.
+# A number, such as a return or an advantage, for each turn of a rollout.
 TurnValues = NDArray[np.float64]
 
 
 def shaped_reward(rollout: Rollout, options: RunOptions) -> float:
     """The rollout's own reward, after the length penalty on its longest completion."""
     longest = max(sample.turn.completion_length for sample in rollout.samples)
-    return _faded(rollout.reward or 0, longest, options)
+    return _with_length_penalty(rollout.reward or 0, longest, options)
 
 
 def shaped_turn_rewards(rollout: Rollout, options: RunOptions) -> list[float]:
     pairs = zip(rollout.turn_rewards or [0] * len(rollout.samples), rollout.samples, strict=True)
-    return [_faded(reward, sample.turn.completion_length, options) for reward, sample in pairs]
+    return [_with_length_penalty(reward, sample.turn.completion_length, options) for reward, sample in pairs]
 
 
 def discounted_returns(rewards: list[float], discount: float) -> TurnValues:
@@ -31,7 +31,7 @@ def discounted_returns(rewards: list[float], discount: float) -> TurnValues:
     return returns
 
 
-def _faded(reward: float, length: int, options: RunOptions) -> float:
+def _with_length_penalty(reward: float, length: int, options: RunOptions) -> float:
     """A positive reward fades to zero between the soft and the hard limit on a completion's length."""
     soft, hard = options.soft_completion_penalty_length, options.max_completion_length
     if soft is None or hard is None or reward <= 0:
@@ -40,12 +40,12 @@ def _faded(reward: float, length: int, options: RunOptions) -> float:
 
 
 def is_masked(rollout: Rollout, options: RunOptions) -> bool:
-    """A masked rollout's reward counts towards the baseline, but its tokens carry no loss."""
+    """Whether a rollout's tokens carry no loss, for being truncated. Its reward is still in the baseline."""
     return options.mask_truncated_completions and rollout.truncated
 
 
 def total_rewards(rollouts: list[Rollout]) -> list[float]:
-    """Of those that have any."""
+    """The total reward of each rollout that has one."""
     return [total for rollout in rollouts if (total := rollout.total_reward) is not None]
 
 

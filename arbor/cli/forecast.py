@@ -27,21 +27,21 @@ from arbor.sampling.models.outline import Outline, outline_of
 from arbor.sampling.workers.engines import engines_for
 from arbor.store.folders import require_disk_space
 
-# The driver keeps the rest of what a card is sold with.
+# The share of a GPU's advertised memory that programs can use. The driver keeps the rest.
 _USABLE_OF_A_CARD = 0.98
 _LAYOUT_KEYS = {"gpu_ids", "workers", "tensor_parallel", "processes", "fsdp"}
 
-# Sections of the config file, and the keys to set in them.
-Changes = dict[str, dict[str, Any]]
+# Changes to the config file: for each section, the keys to set and their values.
+ConfigChanges = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Its fields are those of `--json`."""
+    """Whether and how a model would train. `arbor doctor --json` prints these fields by name."""
 
     fits: bool
     reason: str
-    config: Changes = field(default_factory=dict)
+    config: ConfigChanges = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     engine: str | None = None
     dtype: str | None = None
@@ -54,17 +54,14 @@ class Forecast:
         yield self.reason
         if not self.fits:
             return
-        for title, values in {
-            "Put in the config file": self.config,
-            "The run's options": self.options,
-        }.items():
+        sections = {"Put in the config file": self.config, "The run's options": self.options}
+        for title, values in sections.items():
             if values:
                 yield f"\n{title}"
                 yield from (f"  {line}" for line in yaml.safe_dump(values, sort_keys=False).splitlines())
         yield f"\nEach worker\n  Engine: {self.engine}, in {self.dtype}"
-        yield f"  Cache: {self.cache_tokens:,} tokens" + (
-            ", released during steps" if self.releases_cache else ""
-        )
+        released = ", released during steps" if self.releases_cache else ""
+        yield f"  Cache: {self.cache_tokens:,} tokens{released}"
         yield f"  Command: {shlex.join(self.worker_command)}"
         yield f"\nDisk space\n  {(self.disk_bytes or 0) / GIB:.1f} GiB, besides the model and checkpoints"
 
@@ -87,6 +84,7 @@ def forecast_for(config: ServerConfig, model: str, gpus: str | None, lora: bool)
 
 
 def recent_gpus(description: str) -> Hardware:
+    """Made-up hardware for `--gpus`, such as `2x24`: two GPUs of 24 GiB that are recent enough for bf16."""
     found = re.fullmatch(
         r"\s*(?:([1-9]\d{0,3})\s*[x*\u00d7]\s*)?([1-9]\d{0,3}(?:\.\d+)?)\s*(?:gi?b?)?\s*", description.lower()
     )
@@ -97,39 +95,40 @@ def recent_gpus(description: str) -> Hardware:
 
 
 def with_sglang(config: ServerConfig) -> ServerConfig:
-    """As on a machine with GPUs, which this one need not be."""
+    """The config as on a GPU machine that has SGLang, even if this machine has neither."""
     command = config.inference.command
     if not (command and shutil.which(command[0])):
         command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
-    return _changed(config, {"inference": {"command": command}}).model_copy(update={"device": "auto"})
+    return _with_changes(config, {"inference": {"command": command}}).model_copy(update={"device": "auto"})
 
 
 def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> Forecast:
     what = f"{'An adapter on' if options.adapter else 'The full weights of'} {model.name}"
-    engines_for(config.inference, plan_layout(config, hardware))  # A mistake in the config is no answer.
+    # A mistake in the config is raised here, not reported as a model that does not fit.
+    engines_for(config.inference, plan_layout(config, hardware))
     try:
         plan, changes = fitting_plan(config, model, hardware, options)
     except InvalidInput as error:
         return Forecast(False, f"{what} would not train, because {error}")
     how = ", once the config file divides the GPUs as shown" if changes else ""
-    return _described(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
+    return _forecast_of(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
 
 
 def fitting_plan(
     config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions
-) -> tuple[RunPlan, Changes]:
-    """Where the config leaves the division of the GPUs open, it tries several. Raises the first refusal."""
+) -> tuple[RunPlan, ConfigChanges]:
+    """The plan for the first division of the GPUs that fits. If none does, raises the first refusal."""
     refusals = []
     for changes in _layouts(config, len(hardware.gpus)):
         try:
-            return plan_for(_changed(config, changes), model, hardware, options), changes
+            return plan_for(_with_changes(config, changes), model, hardware, options), changes
         except InvalidInput as error:
             refusals.append(error)
     raise refusals[0]
 
 
 def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> RunPlan:
-    """What a server would make of a new run."""
+    """The plan that a server with this config and hardware would make for a new run."""
     require_trainable(model.name, model.quantisation, options)
     layout = plan_layout(config, hardware)
     planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
@@ -140,8 +139,8 @@ def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: 
     return replace(plan, warnings=warnings + plan.warnings)
 
 
-def _layouts(config: ServerConfig, gpus: int) -> Iterator[Changes]:
-    """The simplest first."""
+def _layouts(config: ServerConfig, gpus: int) -> Iterator[ConfigChanges]:
+    """Changes to the config that divide the GPUs in different ways, the simplest first."""
     yield {}
     chosen = config.inference.model_fields_set | config.training.model_fields_set
     if gpus < 2 or config.device == "cpu" or chosen & _LAYOUT_KEYS:
@@ -150,33 +149,34 @@ def _layouts(config: ServerConfig, gpus: int) -> Iterator[Changes]:
     for workers, fsdp, width in itertools.product((None, 1), (None, True), widths):
         inference = {"tensor_parallel": width if width > 1 else None, "workers": workers}
         sections = {"inference": without_nulls(inference), "training": without_nulls({"fsdp": fsdp})}
-        # One rank has nobody to share the model with.
+        # FSDP is left out where only one GPU remains for training, since there is nothing to shard across.
         if not (fsdp and gpus - width == 1):
             yield {name: keys for name, keys in sections.items() if keys}
 
 
-def _changed(config: ServerConfig, changes: Changes) -> ServerConfig:
+def _with_changes(config: ServerConfig, changes: ConfigChanges) -> ServerConfig:
     sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in changes.items()}
     return config.model_copy(update=sections)
 
 
-def _described(plan: RunPlan, model: Outline, changes: Changes, reason: str) -> Forecast:
+def _forecast_of(plan: RunPlan, model: Outline, changes: ConfigChanges, reason: str) -> Forecast:
     workers, batches = plan.workers, plan.micro_batches_beside(plan.workers)
     options = plan.trainer.options.model_dump(include={"lora", "lora_config", "bf16"}, exclude_none=True)
+    options["micro_batch_tokens"] = batches.tokens
+    options["gradient_checkpointing"] = batches.checkpoints_some_layers
     with tempfile.TemporaryDirectory() as scratch:
         command = workers.setup.engine.command(
             Path(model.name), workers, (LOOPBACK, 30000), "KEY", Path(scratch, "x")
         )
     return Forecast(
-        True,
-        reason,
-        changes,
-        options
-        | {"micro_batch_tokens": batches.tokens, "gradient_checkpointing": batches.checkpoints_some_layers},
-        workers.setup.engine.name,
-        plan.workload.dtype,
-        workers.cache_tokens,
-        workers.releases_cache,
-        plan.disk_bytes,
-        command.words,
+        fits=True,
+        reason=reason,
+        config=changes,
+        options=options,
+        engine=workers.setup.engine.name,
+        dtype=plan.workload.dtype,
+        cache_tokens=workers.cache_tokens,
+        releases_cache=workers.releases_cache,
+        disk_bytes=plan.disk_bytes,
+        worker_command=command.words,
     )

@@ -28,13 +28,15 @@ Product = Callable[[Tensor], Tensor]
 
 @dataclass(eq=False)
 class Adapter:
-    """For each layer, the matrices down [rank, inputs] and up [outputs, rank]. Empty for the base model."""
+    """A LoRA adapter. One without matrices stands for the base model."""
 
+    # For each adapted layer, the matrices `down`, [rank, inputs], and `up`, [outputs, rank].
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     scale: float = 1.0
-    # Where several adapters lie side by side along the rank: [tokens, rank], set for those of other tokens.
+    # When several adapters lie side by side along the rank: [tokens, rank], true where the column belongs to
+    # another adapter than the token's.
     foreign: Tensor | None = None
-    # A stream on which its thin products run beside the layers' own. Only a CUDA graph gains from that.
+    # A CUDA stream that runs the adapter's products beside the layers' own, which pays only in a graph.
     side_stream: Any = None
 
     @property
@@ -43,12 +45,12 @@ class Adapter:
 
 
 class AdaptedLayer(nn.Module):
-    """A linear layer of any class, plus an adapter's product. Its weights keep their names."""
+    """Mixed into a linear layer's class to add an adapter's product, so that weights keep their names."""
 
     adapter: Adapter
     down: Tensor | None = None
     up: Tensor
-    # A faster way to compute the layer's own product.
+    # Computes the layer's own product from weights that were laid out for the CPU's kernels.
     packed: Product | None = None
 
     @staticmethod
@@ -58,7 +60,7 @@ class AdaptedLayer(nn.Module):
 
     def use(self, adapter: Adapter) -> None:
         down, up = adapter.matrices.get(self, (None, None))
-        # Past `nn.Module`'s own assignment, which would make trained matrices part of the model.
+        # `nn.Module.__setattr__` is bypassed, since it would register trained matrices in the model.
         vars(self).update(adapter=adapter, down=down, up=up)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -68,22 +70,23 @@ class AdaptedLayer(nn.Module):
         rows, adapter = input.flatten(0, -2), self.adapter
         if side := adapter.side_stream:
             streams = torch.get_device_module(rows.device)
-            side.wait_stream(main := streams.current_stream())
+            main = streams.current_stream()
+            side.wait_stream(main)
             with streams.stream(side):
-                change = linear(self._narrow(rows, self.down), self.up)
+                change = linear(self._project_down(rows, self.down), self.up)
             output = product(rows)
             main.wait_stream(side)
             output.add_(change, alpha=adapter.scale)
         else:
-            narrow, output = self._narrow(rows, self.down), product(rows)
-            # Autocast skips what works in place.
+            projected, output = self._project_down(rows, self.down), product(rows)
+            # Autocast does not convert the inputs of in-place operations such as `addmm_`.
             up = self.up if self.up.dtype == output.dtype else self.up.to(output.dtype)
-            output.addmm_(narrow, up.T, alpha=adapter.scale)
+            output.addmm_(projected, up.T, alpha=adapter.scale)
         return output.view(*input.shape[:-1], -1)
 
-    def _narrow(self, rows: Tensor, down: Tensor) -> Tensor:
-        narrow, foreign = linear(rows, down), self.adapter.foreign
-        return narrow if foreign is None else narrow.masked_fill_(foreign, 0)
+    def _project_down(self, rows: Tensor, down: Tensor) -> Tensor:
+        projected, foreign = linear(rows, down), self.adapter.foreign
+        return projected if foreign is None else projected.masked_fill_(foreign, 0)
 
 
 @cache
@@ -97,13 +100,15 @@ def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[i
     return (rank, inputs), (outputs, rank)
 
 
-def paired(
+def matrices_by_layer(
     weights: Mapping[str, Tensor], layers: Mapping[str, nn.Module], rank: int
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
-    """The matrices of the layers that text passes through, whichever class of the model named them."""
-    by_bare_name, matrices = {bare_name(name): layer for name, layer in layers.items()}, {}
+    """Pair an adapter's tensors with the model's layers, leaving out those for images and sound."""
+    by_bare_name = {bare_name(name): layer for name, layer in layers.items()}
+    matrices = {}
     for tensor_name in weights:
-        if NOT_FOR_TEXT.search(name := layer_of(tensor_name) or tensor_name):
+        name = layer_of(tensor_name) or tensor_name
+        if NOT_FOR_TEXT.search(name):
             continue
         if (layer := by_bare_name.get(bare_name(name))) is None:
             raise InvalidInput(f"the adapter's {tensor_name} belongs to no linear layer of this model")
@@ -116,7 +121,7 @@ def paired(
 
 def read_adapter(folder: Path, layers: Mapping[str, nn.Module]) -> Adapter:
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    matrices = paired(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
+    matrices = matrices_by_layer(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
     for layer, (down, up) in matrices.items():
         weight = layer.get_parameter("weight")
         matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True)

@@ -20,11 +20,11 @@ class ScoreSettings:
     """How a layer turns the products of its queries and keys into weights."""
 
     scale: float
-    # How many of the latest tokens a token sees, itself included.
+    # The size of a sliding window: how many of the latest tokens a token sees, itself included.
     window: int | None = None
-    # Scores are bent to stay within this, as in Gemma 2.
+    # Attention scores are squashed by tanh to stay within this bound, as in Gemma 2.
     cap: float | None = None
-    # For each head, the score of a key that only takes weight away, as in gpt-oss.
+    # Attention sinks, as in gpt-oss: for each head, an extra score that takes weight from the real keys.
     sinks: Tensor | None = None
 
     def capped(self, scores: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class ScoreSettings:
 
 
 class Attention(ABC, Generic[Plan]):
-    """The attention of one forward pass. Layers with the same window share a plan."""
+    """The attention of one forward pass. Its layout, the *plan*, is made once for each window size."""
 
     def __init__(self, branches: list[Branch]) -> None:
         self.branches = branches
@@ -43,7 +43,7 @@ class Attention(ABC, Generic[Plan]):
         return np.concatenate([branch.positions for branch in self.branches])
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
-        """Queries are [the row's tokens, heads, dim], and keys and values [slots, heads, dim]."""
+        """Attend from this pass's queries, [tokens, heads, dim], to the keys of this and earlier passes."""
         if scoring.window not in self._plans:
             self._plans[scoring.window] = self.plan(scoring.window, query)
         return self.attend(query, key, value, scoring, self._plans[scoring.window])
@@ -57,8 +57,8 @@ class Attention(ABC, Generic[Plan]):
     ) -> Tensor: ...
 
 
-def softmax_beside(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The weights of the keys, and of any sinks, which have one score for each row."""
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A softmax over the keys and each row's sink, if any. Returns the keys' and the sinks' weights."""
     if sinks is None:
         return scores.softmax(-1), None
     weights = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)
@@ -72,15 +72,15 @@ def additive_mask(visible: Any, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Tile:
-    """A block, on the device."""
+    """The indices and the mask of one block of queries, as tensors on the device."""
 
     rows: slice
     slots: Tensor
-    # For the last of the slots: [queries, 1, some].
+    # The additive mask, [queries, 1, n], of the last n slots. Every query sees the slots before those.
     mask: Tensor
 
     def queries(self, tensor: Tensor) -> Tensor:
-        """From [key heads, tokens, group, dim]. The heads of a group are more queries of its key head."""
+        """Take this tile's rows of [key heads, tokens, group, dim], with a group's heads as extra rows."""
         return tensor[:, self.rows].flatten(1, 2)
 
     def scores(self, query: Tensor, key: Tensor, scoring: ScoreSettings, shift: Tensor | None) -> Tensor:
@@ -100,17 +100,18 @@ class _Tile:
         if sinks is not None:
             sinks = sinks.view(len(scores), -1).repeat(1, len(self.mask))[..., None]
             sinks = sinks if shift is None else sinks + shift
-        return softmax_beside(self.masked(scores), sinks)
+        return softmax_with_sinks(self.masked(scores), sinks)
 
 
 class TreeAttention(Attention[list[_Tile]]):
-    """For training, by plain matrix products. On a CPU in bf16 they are twice as fast as torch's kernel."""
+    """Training's attention by matrix products, which on a CPU in bf16 is twice as fast as torch's own."""
 
     def plan(self, window: int | None, like: Tensor) -> list[_Tile]:
         tiles, row = [], 0
         for block in cut_into_blocks(self.branches, Costs(key=16, block=8192)):
             slots, visible = block.visibility(window)
-            rows = slice(row, row := row + block.queries)
+            rows = slice(row, row + block.queries)
+            row = rows.stop
             tiles.append(_Tile(rows, send(slots, like.device), additive_mask(visible[:, None], like)))
         return tiles
 
@@ -124,7 +125,7 @@ class TreeAttention(Attention[list[_Tile]]):
 
 
 class _AttendByTiles(torch.autograd.Function):
-    """Keeps no scores for the backward pass, so memory is linear in the row."""
+    """Attention whose backward pass computes the scores again, so that memory is linear in the tokens."""
 
     @staticmethod
     def forward(
@@ -138,10 +139,11 @@ class _AttendByTiles(torch.autograd.Function):
     ) -> Tensor:
         parts, shifts = [], []
         for tile in tiles:
-            queries, keys, shift = tile.queries(query), key.index_select(1, tile.slots), None
+            queries, keys = tile.queries(query), key.index_select(1, tile.slots)
+            shift = None
             if query.dtype != torch.float32 and not scoring.cap:
-                # Products are summed in fp32 and then rounded. Shifted to lie near zero, the
-                # highest scores keep their digits.
+                # Scores are summed in fp32 and then rounded to 16 bits. Shifting each row's highest score to
+                # about zero before the rounding keeps the digits that matter.
                 shift = -tile.masked(tile.scores(queries, keys, scoring, None)).amax(-1, keepdim=True)
             weights, _ = tile.weights(tile.scores(queries, keys, scoring, shift), sinks, shift)
             parts.append(weights @ value.index_select(1, tile.slots))
@@ -153,11 +155,12 @@ class _AttendByTiles(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, sinks, output), scoring = ctx.saved_tensors, ctx.scoring
+        query, key, value, sinks, output = ctx.saved_tensors
+        scoring = ctx.scoring
         d_output = d_output.contiguous()
         mean = (d_output.float() * output).sum(-1, keepdim=True).to(output.dtype)
         d_key, d_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
-        d_queries, sunk = [], []
+        d_queries, sink_weights = [], []
         for tile, shift in zip(ctx.tiles, ctx.shifts, strict=True):
             queries, d_outputs = tile.queries(query), tile.queries(d_output)
             keys, values = key.index_select(1, tile.slots), value.index_select(1, tile.slots)
@@ -169,7 +172,14 @@ class _AttendByTiles(torch.autograd.Function):
             d_queries.append(d_scores.mul_(weights) @ keys)
             d_key.index_add_(1, tile.slots, (queries.mT @ d_scores).mT.float())
             d_value.index_add_(1, tile.slots, (d_outputs.mT @ weights).mT.float())
-            sunk += [] if of_sinks is None else [of_sinks.clone()]  # A view would keep all the weights.
+            if of_sinks is not None:
+                sink_weights.append(
+                    of_sinks.clone()
+                )  # A view would keep the tile's whole matrix of weights alive.
         d_query = torch.cat(d_queries, dim=1).view_as(query)
-        d_sinks = -(torch.cat(sunk, dim=1).view_as(mean) * mean.float()).sum(1).flatten() if sunk else None
+        d_sinks = (
+            -(torch.cat(sink_weights, dim=1).view_as(mean) * mean.float()).sum(1).flatten()
+            if sink_weights
+            else None
+        )
         return d_query * scoring.scale, d_key * scoring.scale, d_value, d_sinks, None, None

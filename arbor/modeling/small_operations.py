@@ -1,6 +1,6 @@
 """Compiles a model's norms, gates and rotary embedding, each of which is several kernels as it is written.
 
-Whole layers gain little more, take three times as long to compile, and would depend on the adapter.
+Compiling whole layers gains little more, takes three times as long, and would depend on the adapter.
 """
 
 import sys
@@ -12,29 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.compiling import for_any_length
+from arbor.modeling.compiling import run_compiled
 from arbor.modeling.fast_paths import FastPaths
-from arbor.modeling.mixers import as_written
-from arbor.modeling.tree_pass import under_way
+from arbor.modeling.mixers import without_wrappers
+from arbor.modeling.tree_pass import current_pass
 
 _NORMS, _GATES, _ROTARY = "compiled norms", "compiled gates", "the compiled rotary embedding"
 
 
 def compile_small_operations(module: nn.Module, paths: FastPaths) -> None:
-    """They stay as they are until they are proven."""
-
-    def either(name: str, function: Callable[..., Any], owner: object) -> Callable[..., Any]:
-        return partial(paths.run, name, function, for_any_length(function, paths), owner)
-
+    """Give norms, gates and the rotary embedding compiled forms, each of which is used once proven."""
     for part in module.modules():
         kind: Any = type(part)
-        # torch's own norms are one kernel already.
+        # Only transformers' norms are compiled, since each of torch's own is one kernel already.
         if "Norm" in kind.__name__ and kind.__module__.startswith("transformers"):
-            vars(part)["forward"] = either(_NORMS, kind.forward, part)
+            vars(part)["forward"] = partial(run_compiled, paths, _NORMS, kind.forward, part)
         elif _is_gated_mlp(part):
-            vars(part)["forward"] = partial(_gated_mlp, part, either(_GATES, _gate, part.act_fn))
-        elif hasattr(kind, "_apply_gate"):  # A stack of experts.
-            vars(part)["_apply_gate"] = either(_GATES, kind._apply_gate, part)
+            gate = partial(run_compiled, paths, _GATES, _gate, part.act_fn)
+            vars(part)["forward"] = partial(_gated_mlp, part, gate)
+        elif hasattr(kind, "_apply_gate"):  # Only transformers' stacks of experts have this method.
+            vars(part)["_apply_gate"] = partial(run_compiled, paths, _GATES, kind._apply_gate, part)
     _wrap_rotary_embedding(type(module).__module__)
 
 
@@ -48,7 +45,7 @@ def _gated_mlp(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], input: Tensor
 
 
 def _is_gated_mlp(part: nn.Module) -> bool:
-    """Whether its `forward` computes what `_gated_mlp` does, given those four parts and nothing else."""
+    """Whether a module computes exactly what `_gated_mlp` does, as tried with stand-ins for its layers."""
     parts = {"gate_proj": torch.sinh, "up_proj": torch.cosh, "down_proj": torch.neg, "act_fn": torch.abs}
     if not all(hasattr(part, name) for name in parts):
         return False
@@ -63,13 +60,15 @@ def _is_gated_mlp(part: nn.Module) -> bool:
 
 @cache
 def _wrap_rotary_embedding(module_name: str) -> None:
-    """It is a function in transformers' module, so all models of the architecture share it."""
+    """Patch the rotary function in a transformers module, once for all models of that architecture."""
     functions = vars(sys.modules[module_name])
     if "apply_rotary_pos_emb" in functions:
-        functions["apply_rotary_pos_emb"] = partial(_rotate, as_written(functions["apply_rotary_pos_emb"]))
+        functions["apply_rotary_pos_emb"] = partial(
+            _rotate, without_wrappers(functions["apply_rotary_pos_emb"])
+        )
 
 
 def _rotate(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not (tree := under_way.get()):
+    if not (tree := current_pass.get()):
         return plain(*args, **kwargs)
-    return tree.fast_paths.run(_ROTARY, plain, for_any_length(plain, tree.fast_paths), *args, **kwargs)
+    return run_compiled(tree.fast_paths, _ROTARY, plain, *args, **kwargs)

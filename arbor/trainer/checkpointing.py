@@ -11,12 +11,12 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from arbor.modeling.model import LanguageModel
-from arbor.modeling.tree_pass import under_way
+from arbor.modeling.tree_pass import current_pass
 
 
 def recompute_layers(model: LanguageModel, share: float) -> None:
-    """This share of the layers computes its activations again when going backward. The others keep theirs."""
-    # The last layers keep theirs, since they are freed before the first layer is computed again.
+    """Checkpoint this share of the model's layers: the backward pass computes their activations again."""
+    # The first layers are checkpointed, since the last layers' activations are freed before they run again.
     for number, layer in enumerate(model.layers):
         vars(layer).pop("forward", None)
         if number < share * len(model.layers):
@@ -24,8 +24,8 @@ def recompute_layers(model: LanguageModel, share: float) -> None:
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    tree = under_way.get()
-    resumed = tree.from_here() if tree else nullcontext
+    tree = current_pass.get()
+    resumed = tree.resumption() if tree else nullcontext
 
     def run(*args: Any) -> Any:
         with resumed():

@@ -51,19 +51,23 @@ class Pass:
         self._scorer: Scorer = operation.scorer if isinstance(operation, Forward) else "policy"
         model = self._model()
         self._expert_costs = operation.expert_costs if isinstance(operation, ForwardBackward) else None
-        self._routes = operation.sums_routing if isinstance(operation, Forward) else bool(self._expert_costs)
-        self._packer = Packer(batch, model.takes_trees, model.recurrent, with_last=self._routes)
+        self._sums_routing = (
+            operation.sums_routing if isinstance(operation, Forward) else bool(self._expert_costs)
+        )
+        self._packer = Packer(batch, model.takes_trees, model.recurrent, with_last=self._sums_routing)
         self._ranks = ranks
         self._prefixes: dict[Span, Prefix] = {}
         self._computed_tokens = 0
 
     def steps(self) -> Steps:
-        """A rank that runs out of memory tries again by itself, with smaller micro-batches.
+        """Compute the batch, yielding between micro-batches, and retry more leanly if memory runs out.
 
-        Its share of the batch stays the same, so the others need not know. The ranks of a sharded model
-        cannot do so, since the others would be left waiting in a collective.
+        A rank's share of the batch stays the same, so the other ranks need not know of a retry. The ranks of
+        a sharded model cannot retry, since the others would be left waiting in a collective.
         """
-        policy, slower, warnings = self._policy, list[str](), list[str]()
+        policy = self._policy
+        slower: list[str] = []
+        warnings: list[str] = []
         while True:
             try:
                 slower += self._rehearse_once()
@@ -76,17 +80,17 @@ class Pass:
                     raise
                 policy.settings, warning = with_less_memory(policy.settings, self._pack, error)
                 warnings = [warning]
-            # Not in the `except` block, where the exception's traceback still holds the tensors.
+            # Memory is freed after the `except` block, within which the traceback still holds the tensors.
             gc.collect()
             empty_cache(policy.base.device)
 
     def free_activations(self) -> None:
-        """For another policy's pass. The prefixes' are computed again when needed, with the same result."""
+        """Free held prefixes' activations for another policy's pass. They are computed again if needed."""
         for prefix in self._prefixes.values():
             prefix.outputs = None
 
     def _rehearse_once(self) -> list[str]:
-        """Not when the policy is created, since a worker on the same GPU may have the memory then."""
+        """Prove the fast paths at the first pass, since at creation a worker may hold the GPU's memory."""
         model, policy = self._model(), self._policy
         if self._scorer in policy.rehearsed or not model.has_fast_paths:
             return []
@@ -108,8 +112,10 @@ class Pass:
         logprobs: dict[int, Tensor] = {}
         self._routings = list[Tensor]()
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._policy.base.device))
-        self._packing = packing = _padded_to_match_ranks(packing) if self._policy.base.sharded else packing
-        # A piece comes after those that it goes on from.
+        if self._policy.base.sharded:
+            packing = _padded_to_match_ranks(packing)
+        self._packing = packing
+        # Shared prefixes are sorted so that each comes after the prefixes that it continues.
         shared = sorted(
             (each for each in packing.pieces if each.first < each.last), key=lambda s: (s.first, -s.last)
         )
@@ -117,24 +123,21 @@ class Pass:
             if number:
                 yield
             for span in (span for span in shared if span.first == number):
-                self._hold(span)
+                self._hold_prefix(span)
             scored, sums = self._micro_batch(number)
             logprobs.update(zip(indices, scored.split([self._batch[i].length for i in indices]), strict=True))
             for name, amount in sums.items():
                 totals[name] += amount
             for span in (span for span in reversed(shared) if span.last == number):
-                self._release(span)
-        distinct = len(self._packer.tree.tokens) if self._rank == 0 else 0
-        routing = (
-            named_sums(torch.stack(self._routings).sum(0)) if self._routings and not self._backward else {}
-        )
-        # Reading a result waits for the device, so all micro-batches are queued first.
-        return Result(
-            {index: part.cpu().numpy() for index, part in logprobs.items()},
-            {name: float(total) for name, total in totals.items()}
-            | routing
-            | {"computed_tokens": self._computed_tokens, "distinct_tokens": distinct},
-        )
+                self._release_prefix(span)
+        # Reading a result waits for the device, so results are read only once all micro-batches are queued.
+        result = Result({index: part.cpu().numpy() for index, part in logprobs.items()})
+        result.sums = {name: float(total) for name, total in totals.items()}
+        if self._routings and not self._backward:
+            result.sums |= named_sums(torch.stack(self._routings).sum(0))
+        result.sums["computed_tokens"] = self._computed_tokens
+        result.sums["distinct_tokens"] = len(self._packer.tree.tokens) if self._rank == 0 else 0
+        return result
 
     def _piece(self, span: Span) -> Piece:
         tree, pieces = self._packer.tree, self._packing.pieces
@@ -146,10 +149,10 @@ class Pass:
             forks = np.intersect1d(slots, np.concatenate([NO_SLOTS, *later])).tolist()
         prefixes = [each for other, each in self._prefixes.items() if other.covers(span)]
         users = chain(*self._packing.micro_batches[span.first : span.last + 1])
-        repeats = self._packer.repeats(users)[slots] if self._routes and len(slots) else None
+        repeats = self._packer.repeats(users)[slots] if self._sums_routing and len(slots) else None
         return Piece(tree, slots, prefixes, forks, repeats)
 
-    def _hold(self, span: Span) -> None:
+    def _hold_prefix(self, span: Span) -> None:
         piece = self._piece(span)
         self._prefixes[span] = prefix = Prefix(piece, self._run(span, piece.forward))
         if (routing := prefix.leaves.get(ROUTING)) is not None:
@@ -158,7 +161,7 @@ class Pass:
                 routing.grad = routing_gradient(routing, self._expert_costs)
         self._computed_tokens += len(piece.slots)
 
-    def _release(self, span: Span) -> None:
+    def _release_prefix(self, span: Span) -> None:
         prefix = self._prefixes.pop(span)
         if gradients := prefix.gradients():
             outputs = prefix.outputs or self._run(span, prefix.piece.forward)
@@ -166,7 +169,8 @@ class Pass:
             prefix.outputs = None
 
     def _micro_batch(self, number: int) -> tuple[Tensor, dict[str, Tensor | int]]:
-        indices, piece = self._packing.micro_batches[number], self._piece(span := Span(number, number))
+        span, indices = Span(number, number), self._packing.micro_batches[number]
+        piece = self._piece(span)
         sequences = [self._batch[index] for index in indices]
         scores, routings = self._run(span, partial(self._score, indices, piece))
         self._routings += [each.detach() for each in routings]
@@ -187,7 +191,7 @@ class Pass:
     def _score(
         self, indices: list[int], piece: Piece, model: LanguageModel
     ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
-        """Gives logprobs and entropies, and any sums of routing."""
+        """Returns a micro-batch's logprobs and entropies, and its sums of expert routing if wanted."""
         turns = [turn for index in indices for turn in self._batch[index].turns]
         if model.takes_trees:
             self._computed_tokens += len(piece.slots)
@@ -195,26 +199,29 @@ class Pass:
             outputs = piece.forward(model)
             states, places = piece.hidden_states(outputs[HIDDEN], np.concatenate([NO_SLOTS, *predicting]))
             routings = [outputs[ROUTING]] if ROUTING in outputs else []
-            turns, places = (turns, places) if turns else ([_FILLER_TURN], np.arange(1))
+            if not turns:
+                turns, places = [_FILLER_TURN], np.arange(1)
         else:
             self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
-            if self._policy.base.sharded:  # Each turn's pass through the layers is a collective.
+            # Sharded ranks must make equally many passes, so fillers are added.
+            if self._policy.base.sharded:
                 turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
             routings = []
-            places = np.arange(len(states := torch.cat([self._row(model, turn, routings) for turn in turns])))
+            states = torch.cat([self._row_states(model, turn, routings) for turn in turns])
+            places = np.arange(len(states))
         return score(model, states, places, turns, self._policy.grammars, self._logits_per_chunk()), routings
 
-    def _row(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
-        """The states that predict the turn's completion. Adds to `routings`, if those are wanted."""
-        routes = self._routes and turn is not _FILLER_TURN
-        with model.reporting_routers() if routes else nullcontext(list[Tensor]()) as logits:
-            states = model.row_states(input_tokens(turn, with_last=routes))
-        if routes:
+    def _row_states(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
+        """The hidden states that predict a turn's completion. Appends its routing sums, if wanted."""
+        sums_routing = self._sums_routing and turn is not _FILLER_TURN
+        logits: list[Tensor] | None = [] if sums_routing else None
+        states = model.row_states(input_tokens(turn, with_last=sums_routing), router_logits=logits)
+        if logits is not None:
             routings.append(routing_of(logits, torch.ones(len(states), device=model.device), model.config))
         return states[turn.prompt_length - 1 : len(turn.tokens) - 1]
 
     def _model(self) -> LanguageModel:
-        """Another policy may have had it since the last micro-batch."""
+        """The model, set up anew for this pass, since another policy may have used it in the meantime."""
         model = self._policy.model_of(self._scorer)
         model.fp32_head = self._policy.settings.fp32_head
         return model
@@ -226,11 +233,11 @@ class Pass:
             return model.run(lambda: compute(model))
 
     def _recomputed_share(self, span: Span) -> float:
-        """The share of the layers that must give their activations up, for all pieces together to fit."""
+        """The share of the layers to checkpoint in this span's pass, so that all held activations fit."""
         settings, base = self._policy.settings, self._policy.base
         if not self._backward:
             return 0
-        # Each piece's activations would include a 16-bit copy of the weights.
+        # Autocast keeps a 16-bit copy of full weights for each held pass, so prefixes are checkpointed.
         copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
         if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
             return 1
@@ -250,7 +257,7 @@ class Pass:
 
 
 def _padded_to_match_ranks(own: Packing) -> Packing:
-    """Each pass through a sharded layer is a collective, so all ranks take the same pieces, empty or not."""
+    """Add empty passes until all ranks have the same ones, since each sharded pass is a collective."""
     counts, spans = zip(*from_all_ranks((len(own.micro_batches), list(own.pieces))), strict=True)
     missing = max(counts) - len(own.micro_batches)
     pieces = {span: NO_SLOTS for each in spans for span in each} | own.pieces

@@ -12,10 +12,12 @@ from arbor.protocol.messages import Operation
 
 
 class Profiler:
-    """torch has one for a whole process, so policies that share a trainer cannot be recorded at once."""
+    """Records one policy at a time, since torch has a single profiler for a whole process."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
-        self._activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
         self._file_name = f"rank-{rank}.json.gz"
         self._recording: tuple[str, torch.profiler.profile] | None = None
 
@@ -32,13 +34,14 @@ class Profiler:
     def stop(self, policy: str) -> torch.profiler.profile | None:
         if not self._recording or self._recording[0] != policy:
             return None
-        (_, profile), self._recording = self._recording, None
+        _, profile = self._recording
+        self._recording = None
         profile.stop()
         return profile
 
     @contextmanager
     def around(self, operation: Operation) -> Iterator[None]:
-        """Labels the recorded policy's operations, and leaves those of others out."""
+        """Label an operation of the policy being profiled, or pause the profiler for another policy's."""
         policy, profile = self._recording or (None, None)
         if policy == operation.policy:
             with torch.profiler.record_function(type(operation).__name__):

@@ -7,82 +7,79 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from arbor.modeling.attention import Attention, ScoreSettings, additive_mask, softmax_beside
+from arbor.modeling.attention import Attention, ScoreSettings, additive_mask, softmax_with_sinks
 from arbor.modeling.blocks import Block, Costs, cut_into_blocks
-from arbor.modeling.tensors import padded, send
+from arbor.modeling.tensors import padded_size, send
 
 _COSTS = Costs(key=6, block=100)
 _COST_OF_A_CALL = 3000
-# This bounds the copy of the keys that a call works on.
+# The most keys that one attention call takes, which bounds the copy that is gathered for it.
 _MAX_STACK_KEYS = 2**15
 
 
 @dataclass(frozen=True)
 class _Stack:
-    """Blocks padded to one size: [blocks, queries], [blocks, keys] and [blocks, 1, queries, 1, keys]."""
+    """Attention blocks padded to one size: [blocks, queries], [blocks, keys] and the mask between them."""
 
     rows: Tensor
     slots: Tensor
+    # The additive mask has the shape [blocks, 1, queries, 1, keys].
     mask: Tensor
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _StackPlan:
     stacks: list[_Stack]
-    # Where each token of the row lies among the stacks' outputs.
+    # For each token of the pass, the index of its result among all stacks' concatenated outputs.
     places: Tensor
 
 
-class CachedAttention(Attention[_Plan]):
-    def plan(self, window: int | None, like: Tensor) -> _Plan:
-        # In the order of their paths, branches that share the most are neighbours.
+class CachedAttention(Attention[_StackPlan]):
+    def plan(self, window: int | None, like: Tensor) -> _StackPlan:
+        # Sorting branches by their paths makes those with the longest common prefixes neighbours.
         order = sorted(range(len(self.branches)), key=lambda index: self.branches[index].path.tobytes())
         blocks = cut_into_blocks([self.branches[index] for index in order], _COSTS)
         bounds = np.cumsum([0, *(branch.fresh for branch in self.branches)])
         in_order = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in order])
-        tokens = dict(
-            zip(blocks, np.split(in_order, np.cumsum([block.queries for block in blocks])), strict=False)
-        )
+        starts = np.cumsum([block.queries for block in blocks])[:-1]
+        tokens = dict(zip(blocks, np.split(in_order, starts), strict=True))
         stacks, places, filled = [], np.empty(len(in_order), np.int64), 0
-        for members in _stack(blocks):
+        for members in _group_into_stacks(blocks):
             reads = [block.visibility(window) for block in members]
-            queries, keys = max(block.queries for block in members), max(len(slots) for slots, _ in reads)
-            shape = count, queries, keys = [
-                padded(size, like.device) for size in (len(members), queries, keys)
-            ]
-            # Whole blocks of padding read what the first does, and their outputs are dropped.
-            rows, slots = (
-                np.zeros((count, queries), np.int64),
-                np.full((count, keys), reads[0][0][0], np.int64),
-            )
-            visible = np.ones(shape, np.bool_)
+            count = padded_size(len(members), like.device)
+            queries = padded_size(max(block.queries for block in members), like.device)
+            keys = padded_size(max(len(slots) for slots, _ in reads), like.device)
+            rows = np.zeros((count, queries), np.int64)
+            # Blocks that are only padding read a slot of the first block, and their outputs are dropped.
+            slots = np.full((count, keys), reads[0][0][0], np.int64)
+            visible = np.ones((count, queries, keys), np.bool_)
             for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
                 own = tokens[block]
                 places[own] = filled + index * queries + np.arange(block.queries)
-                # Padding repeats the block's own slots, since an unwritten one may hold NaN.
+                # Padding repeats the block's own slots, since an unwritten slot of the cache may hold NaN.
                 rows[index], slots[index] = np.resize(own, queries), np.resize(read, keys)
                 visible[index, :, len(read) :] = False
                 visible[index, : block.queries, len(read) - last.shape[1] : len(read)] = last
             filled += count * queries
             mask = additive_mask(visible[:, None, :, None], like)
             stacks.append(_Stack(send(rows, like.device), send(slots, like.device), mask))
-        # Any padding of the row gets the output of its last token.
-        return _Plan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
+        # Tokens of padding at the end of the pass get the output of the last real token.
+        return _StackPlan(stacks, send(np.pad(places, (0, len(like) - len(places)), "edge"), like.device))
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: _Plan
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings, plan: _StackPlan
     ) -> Tensor:
         heads, outputs = key.shape[1], []
         for stack in plan.stacks:
-            # The heads of a group are just more queries of its key head.
+            # Query heads that share a key head are treated as extra queries of that one head.
             queries = _gather(query, stack.rows).unflatten(2, (heads, -1)).transpose(1, 2).flatten(2, 3)
             keys, values = (_gather(tensor, stack.slots).transpose(1, 2) for tensor in (key, value))
             mask = stack.mask.expand(-1, -1, -1, query.shape[1] // heads, -1).flatten(2, 3)
-            if scoring.cap or scoring.sinks is not None:  # torch's kernel has neither.
+            if scoring.cap or scoring.sinks is not None:  # torch's kernel has no cap and no sinks.
                 scores = scoring.capped(queries.float() @ keys.float().mT * scoring.scale) + mask
                 if (sinks := scoring.sinks) is not None:
                     sinks = sinks.view(heads, -1).repeat(1, stack.rows.shape[1])[..., None]
-                output = softmax_beside(scores, sinks)[0].to(values.dtype) @ values
+                output = softmax_with_sinks(scores, sinks)[0].to(values.dtype) @ values
             else:
                 output = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
             outputs.append(
@@ -97,8 +94,8 @@ def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
     return tensor.index_select(0, indices.view(-1)).view(*indices.shape, *tensor.shape[1:])
 
 
-def _stack(blocks: list[Block]) -> list[list[Block]]:
-    """From the largest down, a block joins the last stack unless its padding would cost more than a call."""
+def _group_into_stacks(blocks: list[Block]) -> list[list[Block]]:
+    """Group blocks into calls, largest first. A block joins the last call if padding it costs less."""
     stacks: list[list[Block]] = []
     queries = keys = 0
     for block in sorted(blocks, key=lambda block: -block.keys):

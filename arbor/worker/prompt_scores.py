@@ -1,29 +1,21 @@
-"""The logprobs of a prompt's own tokens. The cache holds no hidden states, so they take their own pass."""
+"""The logprobs of a prompt's own tokens, which take a pass of their own as the cache has no hidden states."""
 
 import itertools
 from typing import Any
 
-import numpy as np
-
 from arbor.modeling.adapters import Adapter
-from arbor.modeling.blocks import Branch
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
-from arbor.modeling.tree_pass import TreePass
 from arbor.worker.sequence import GenerateRequest
 
 _ROWS_PER_CHUNK = 128
 
 
 def score_prompt(model: LanguageModel, adapter: Adapter, request: GenerateRequest) -> dict[str, Any]:
-    """As in SGLang, they are never scaled by the temperature, and the first token has none."""
+    """A prompt's logprobs in SGLang's format: not scaled by temperature, and None for the first token."""
     tokens, start = request.input_ids, request.logprob_start_len
     model.adapter = adapter
-    if model.takes_trees:
-        attention = model.attention([Branch(np.arange(len(tokens)), len(tokens))])
-        states = model.tree_states(tokens, TreePass(attention))
-    else:
-        states = model.row_states(tokens)
+    states = model.sequence_states(tokens)
 
     chosen: list[float | None] = [None]
     tops: list[list[tuple[float, int, None]] | None] = [None]

@@ -1,4 +1,4 @@
-"""The worker's proof at load: made-up sequences go through its fast paths, and through the plain ones."""
+"""Checks the worker's fast paths at load, by comparing them with the plain paths on made-up sequences."""
 
 import gc
 from concurrent.futures import Future
@@ -28,12 +28,12 @@ def prove_fast_paths(model: LanguageModel) -> None:
     if KERNEL in paths.proven:
         paths.prove(GRAPHS, lambda: require_agreement(_logits(model, adapter), expected, model.dtype))
     model.adapter = Adapter()
-    gc.collect()  # The probes' caches and graphs.
+    gc.collect()  # The trial runs' caches and CUDA graphs are held in reference cycles.
     empty_cache(model.device)
 
 
 def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
-    """Of two steps after a prefill, on a cache of their own. Two prompts fork, and one has the base model."""
+    """The logits of two decoding steps, for two prompts that fork and a third without the adapter."""
     tokens = [3 + index % 29 for index in range(PROBE_TOKENS)]
     prompts = [(tokens, adapter), (tokens[:70] + tokens[:9], adapter), (tokens[5:12], Adapter())]
     params = SamplingParams(max_new_tokens=3)
@@ -44,18 +44,20 @@ def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
     runner, steps = TreeRunner(model, 2 * PROBE_TOKENS), list[Tensor]()
     while len(steps) < params.max_new_tokens:
         if ready := runner.advance(sequences):
-            steps.append(ready[1])
-            for sequence in ready[0]:
+            advanced, logits = ready
+            steps.append(logits)
+            for sequence in advanced:
                 sequence.tokens.append(tokens[len(steps) + 4 * sequence.lane])
     return torch.cat(steps[1:])
 
 
 def _random_adapter(model: LanguageModel) -> Adapter:
-    """It moves each layer's output by about a tenth of its input."""
-    adapter, chance = Adapter(scale=0.1), torch.Generator(model.device).manual_seed(0)
+    """An adapter on every linear layer, which changes each output by about a tenth of the input's size."""
+    adapter = Adapter(scale=0.1)
+    generator = torch.Generator(model.device).manual_seed(0)
     for layer in model.linear_layers.values():
         down, up = (
-            torch.randn(shape, generator=chance, device=model.device)
+            torch.randn(shape, generator=generator, device=model.device)
             .mul_(shape[1] ** -0.5)
             .to(layer.get_parameter("weight"))
             for shape in matrix_shapes(layer, _RANK)

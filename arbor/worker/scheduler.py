@@ -23,28 +23,28 @@ from arbor.worker.adapter_buffers import is_finite
 from arbor.worker.prepacking import packed_products, use_products
 from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.proof import prove_fast_paths
-from arbor.worker.runners import RowRunner, Runner
+from arbor.worker.row_runner import RowRunner
 from arbor.worker.sampling import BatchSampler
 from arbor.worker.sequence import MAX_BATCH, SPARE_LANE, GenerateRequest, Sequence
 from arbor.worker.stopping import Stopping
 from arbor.worker.tree_runner import TOKENS_PER_PASS, TreeRunner
 
 _DIVERGED = "the model's logits are not finite: its weights have diverged"
-# Padding leaves some shapes that vary, such as those of a model's own cache, and MPS keeps a graph for each.
+# torch's cache is emptied this often, since MPS keeps a graph for each shape and some shapes always vary.
 _STEPS_PER_EMPTYING = 512
 
-Reply = Future[dict[str, Any]]
+FutureReply = Future[dict[str, Any]]
 
 
-def _may_pass(error: Exception) -> bool:
-    """Such as a lack of memory, for which torch raises a RuntimeError, or a read error."""
-    return isinstance(error, MemoryError | OSError | RuntimeError) and not isinstance(
-        error, FileNotFoundError
-    )
+def _is_transient(error: Exception) -> bool:
+    """Whether an error is the machine's fault, like a lack of memory or a failed read, not the caller's."""
+    if isinstance(error, FileNotFoundError):
+        return False
+    return isinstance(error, MemoryError | OSError | RuntimeError)
 
 
 class Scheduler:
-    """One thread keeps calling `iterate`. Any thread may call the rest, which take effect in order."""
+    """One thread keeps calling `iterate`. Any thread may call the other methods, which queue their work."""
 
     def __init__(
         self, model: LanguageModel, tokenizer: Any, capacity: int, tokens_per_pass: int = TOKENS_PER_PASS
@@ -52,8 +52,8 @@ class Scheduler:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
-        # What the last update has left. Freeing it takes as long as the update, so another thread does it.
-        self.spent: list[object] = []
+        # Tensors left over from the last update of weights. Freeing them is slow, so another thread does it.
+        self.leftovers: list[object] = []
         self._base = Adapter()
         self._model = model
         configured = model.module.generation_config.eos_token_id
@@ -64,10 +64,10 @@ class Scheduler:
         use_products(model, packed_products(model, model.module.state_dict()))
         if model.has_fast_paths:
             prove_fast_paths(model)
-        self._runner: Runner = (
+        self._runner = (
             TreeRunner(model, capacity, tokens_per_pass) if model.takes_trees else RowRunner(model, capacity)
         )
-        # In the order of their places. The first of them have lanes.
+        # All unfinished sequences, by priority and then age. The first MAX_BATCH of them run.
         self._sequences: list[Sequence] = []
         self._running: list[Sequence] = []
         self._free_lanes = list(reversed(range(MAX_BATCH)))
@@ -89,8 +89,8 @@ class Scheduler:
 
     def generate(
         self, request: GenerateRequest, listen: Callable[[dict[str, Any]], object] | None = None
-    ) -> Reply:
-        def admit(reply: Reply) -> None:
+    ) -> FutureReply:
+        def admit(reply: FutureReply) -> None:
             self._check(request)
             adapter = self._base if request.lora_path is None else self._adapter(request.lora_path)
             if adapter in self._diverged:
@@ -100,11 +100,11 @@ class Scheduler:
             matcher = None if grammar is None else self._grammars.matcher(grammar)
             scores = score_prompt(self._model, adapter, request) if request.logprob_start_len >= 0 else {}
             sequence = Sequence(request, adapter, reply, matcher, listen, scores)
-            bisect.insort(self._sequences, sequence, key=lambda each: each.place)
+            bisect.insort(self._sequences, sequence, key=lambda each: each.precedence)
 
         return self._submit(admit)
 
-    def abort(self, reply: Reply) -> None:
+    def abort(self, reply: FutureReply) -> None:
         """Stop working on a request whose client has gone."""
 
         def drop() -> None:
@@ -124,8 +124,8 @@ class Scheduler:
     def warnings(self) -> list[str]:
         return self._model.fast_paths.warnings("sampling")
 
-    def load_adapter(self, name: str, folder: Path) -> Reply:
-        def load(reply: Reply) -> None:
+    def load_adapter(self, name: str, folder: Path) -> FutureReply:
+        def load(reply: FutureReply) -> None:
             if name in self.adapters:
                 raise InvalidInput(f"an adapter named {name} is already loaded")
             self.adapters[name] = adapter = read_adapter(folder, self._model.linear_layers)
@@ -135,43 +135,43 @@ class Scheduler:
 
         return self._submit(load)
 
-    def unload_adapter(self, name: str) -> Reply:
-        """Sequences that use the adapter keep it until they finish."""
+    def unload_adapter(self, name: str) -> FutureReply:
+        """Remove an adapter's name and cache. Sequences that use the adapter keep it until they finish."""
 
-        def unload(reply: Reply) -> None:
+        def unload(reply: FutureReply) -> None:
             self._runner.forget(self._adapter(name))
             del self.adapters[name]
             reply.set_result({"loaded_adapters": list(self.adapters)})
 
         return self._submit(unload)
 
-    def flush_cache(self) -> Reply:
-        """Earlier requests finish first."""
+    def flush_cache(self) -> FutureReply:
+        """Empty the prefix cache, once earlier requests have finished."""
 
-        def flush(reply: Reply) -> None:
+        def flush(reply: FutureReply) -> None:
             self._flush()
             reply.set_result({})
 
         return self._submit(flush)
 
-    def read_weights(self, folder: Path) -> Reply:
-        """Between passes, since transformers changes torch's default dtype while it reads."""
+    def read_weights(self, folder: Path) -> FutureReply:
+        """Read weights between passes, since transformers changes torch's default dtype while it reads."""
         return self._submit(lambda reply: reply.set_result(self._model.read_weights(folder)))
 
     def stage_weights(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """This takes long, and is done in the caller's thread."""
+        """Prepack weights for `update_weights`, in the caller's thread so that decoding goes on meanwhile."""
         self._staged = {folder: (weights, packed_products(self._model, weights))}
 
-    def update_weights(self, folder: Path, version: str | None) -> Reply:
-        """Earlier requests finish on the old weights, and later ones wait for the new."""
+    def update_weights(self, folder: Path, version: str | None) -> FutureReply:
+        """Replace the weights. Earlier requests finish on the old ones, and later requests wait."""
 
-        def update(reply: Reply) -> None:
+        def update(reply: FutureReply) -> None:
             self._flush()
             if folder not in self._staged:
                 self.stage_weights(folder, self._model.read_weights(folder))
             weights, products = self._staged.pop(folder)
             self._model.assign(weights)
-            self.spent = [weights, use_products(self._model, products)]
+            self.leftovers = [weights, use_products(self._model, products)]
             self.weight_version = version or self.weight_version
             reply.set_result({})
 
@@ -183,17 +183,16 @@ class Scheduler:
         for adapter in (self._base, *self.adapters.values()):
             self._runner.forget(adapter)
 
-    def _submit(self, job: Callable[[Reply], None]) -> Reply:
-        reply: Reply = Future()
+    def _submit(self, job: Callable[[FutureReply], None]) -> FutureReply:
+        reply: FutureReply = Future()
 
         def attempt() -> None:
             if reply.set_running_or_notify_cancel():
                 try:
                     job(reply)
-                except Exception as error:  # Jobs change nothing until they have read their input.
-                    reply.set_exception(
-                        (ArborError if _may_pass(error) else InvalidInput)(str(error) or repr(error))
-                    )
+                except Exception as error:  # A job fails before it changes any state, so serving can go on.
+                    kind = ArborError if _is_transient(error) else InvalidInput
+                    reply.set_exception(kind(str(error) or repr(error)))
 
         self._inbox.put(attempt)
         return reply
@@ -212,13 +211,15 @@ class Scheduler:
 
     def _step(self) -> None:
         """One forward pass, and a token for each sequence that is ready for one."""
-        if (running := self._sequences[:MAX_BATCH]) != self._running:
+        running = self._sequences[:MAX_BATCH]
+        if running != self._running:
             self._assign_lanes(running)
-        if not (running and (ready := self._runner.advance(running))):
+        ready = self._runner.advance(running) if running else None
+        if not ready:
             return
         sequences, logits = ready
         drawn = self._sampler.append_tokens(sequences, logits)
-        for sequence in self._stopping.worth_a_look(sequences, drawn):
+        for sequence in self._stopping.to_check(sequences, drawn):
             self._finish_if_done(sequence)
 
     def _assign_lanes(self, running: list[Sequence]) -> None:
@@ -255,7 +256,7 @@ class Scheduler:
         self._remove(sequence)
 
     def _describe(self, sequence: Sequence, finish_reason: dict[str, Any] | None) -> dict[str, Any]:
-        """The whole output, or for a stream its newest token. Arbor reads no text from a worker."""
+        """SGLang's reply, without text: all of a sequence's tokens, or in a stream only the newest."""
         new = slice(-1 if sequence.listen else -len(sequence.logprobs), None)
         tokens = sequence.tokens[new].tolist()
         return {

@@ -14,41 +14,42 @@ from arbor.modeling.tensors import send
 from arbor.worker.adapter_buffers import AdapterBuffer, AdapterBuffers
 from arbor.worker.forward_passes import ForwardPasses
 from arbor.worker.prefill import Prefill
-from arbor.worker.prefix_cache import Node, PrefixCache
+from arbor.worker.prefix_cache import CacheNode, PrefixCache
 from arbor.worker.recurrent_states import RecurrentStates
 from arbor.worker.row import FIELDS, LANE, OWNER, POSITION, SLOT, STATE, TOKEN, Row
-from arbor.worker.runners import Ready
-from arbor.worker.sequence import MAX_BATCH, Sequence
+from arbor.worker.sequence import MAX_BATCH, Ready, Sequence
 
-# Longer prompts are read over several passes, which bounds activations and lets decoding go on.
+# The most prompt tokens in one forward pass. The limit bounds activations, and lets decoding go on.
 TOKENS_PER_PASS = 2048
 _LEAST_STATES = 16
 
 
 class TreeRunner:
-    """A prompt enters the prefix cache as it is read, and a completion when its sequence is released."""
+    """Runs sequences over a prefix cache, which a prompt enters as it is read and a completion at its end."""
 
     def __init__(self, model: LanguageModel, capacity: int, tokens_per_pass: int = TOKENS_PER_PASS) -> None:
         self._model, self._capacity, self._tokens_per_pass = model, capacity, tokens_per_pass
         states = max(capacity // CACHE_TOKENS_PER_STATE, _LEAST_STATES)
         self._states = RecurrentStates(states, capacity)
-        # Each running sequence of a hybrid has a recurrent state, and the rest of those are for the cache.
+        # A running sequence holds one recurrent state, and a quarter of the pool is kept for cached ones.
         self._most_running = 3 * states // 4 if model.recurrent else MAX_BATCH
         self._cache = PrefixCache(capacity, self._states.drop)
         self._passes = ForwardPasses(model, capacity, self._states)
         self._adapters = AdapterBuffers(model, before_growing=self._passes.drop_graphs)
         self._table = self._passes.table
-        # Each adapter has a tree of its own, so none can see another's state.
-        self._roots: WeakKeyDictionary[Adapter, Node] = WeakKeyDictionary()
-        # How far each running sequence holds its tree, and those of them that lack only their newest token.
-        self._held: dict[Sequence, Node] = {}
+        # Each adapter has its own prefix tree, so that no adapter reads keys and values of another.
+        self._roots: WeakKeyDictionary[Adapter, CacheNode] = WeakKeyDictionary()
+        # For each running sequence, the deepest node of the prefix cache that it holds.
+        self._held: dict[Sequence, CacheNode] = {}
+        # The sequences whose prompts are fully read, as an ordered set.
         self._decoding: dict[Sequence, None] = {}
-        # The first that found no room. It is not looked at again until another sequence comes or goes.
+        # The first sequence that found no room. It is not tried again until another comes or goes.
         self._blocked: Sequence | None = None
-        # For each lane, how many of its tokens have been computed.
+        # For each running sequence, by lane, how many of its tokens have been computed.
         self._lengths = np.zeros(MAX_BATCH, np.int64)
 
     def advance(self, batch: list[Sequence]) -> Ready | None:
+        """Make one forward pass, which reads prompts and decodes. `batch` is in the order of priority."""
         while self._cache.available < len(self._decoding):
             self.release(self._last_running())
         prefill = self._read_prompts(batch) if len(self._decoding) < len(batch) else None
@@ -57,7 +58,7 @@ class TreeRunner:
         next_tokens = self._next_tokens(decoding)
         row, adapters = self._row([*prompts, *decoding], [*prompts.values(), next_tokens])
 
-        # Where the sequences that are ready have their last tokens in the row.
+        # The index in the pass of the last token of each sequence that can now draw its next token.
         places = np.arange(row.bounds[-1] - len(decoding), row.bounds[-1])
         if prefill:
             places = np.concatenate([np.array([*ending.values()], np.int64), places])
@@ -92,7 +93,8 @@ class TreeRunner:
         waiting = (sequence for sequence in batch if sequence not in self._decoding)
         if (first := next(waiting)) is self._blocked:
             return None
-        device, states = self._model.device.type, self._states if self._model.recurrent else None
+        device = self._model.device.type
+        states = self._states if self._model.recurrent else None
         prefill = Prefill(self._tokens_per_pass, self._capacity, states, device)
         for sequence in chain([first], waiting):
             if not (prefill.room and self._read_prompt(sequence, prefill)):
@@ -100,11 +102,12 @@ class TreeRunner:
         return prefill if prefill.branches else None
 
     def _read_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
-        """Returns whether there is room for it. One that was begun earlier goes on from the cache."""
+        """Add a prompt's next part to the pass, from where the cache ends. Returns whether it had room."""
         self.release(sequence)
-        tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, Node())
+        tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, CacheNode())
         node = self._held[sequence] = self._cache.follow(root, tokens)
-        cached, self._lengths[sequence.lane] = node.depth, 0
+        cached = node.depth
+        self._lengths[sequence.lane] = 0
         if not self._make_room(sequence, len(tokens) - cached + sequence.tokens_to_reserve):
             self.release(sequence)
             self._blocked = sequence
@@ -112,17 +115,17 @@ class TreeRunner:
         start = prefill.usable(node.path(), len(tokens))
         end = self._lengths[sequence.lane] = min(len(tokens), start + prefill.room)
         if end > cached:
-            node = self._held[sequence] = self._cache.extend(
-                node, tokens[cached:end], self._cache.allocate(end - cached)
-            )
-        self._table.set_path(sequence.lane, path := node.path()[:end])
+            slots = self._cache.allocate(end - cached)
+            node = self._held[sequence] = self._cache.extend(node, tokens[cached:end], slots)
+        path = node.path()[:end]
+        self._table.set_path(sequence.lane, path)
         prefill.add(sequence, tokens, path, start, cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
         return True
 
     def _make_room(self, sequence: Sequence, slots: int) -> bool:
-        """Preempt those behind it as needed. They go on later, and the first always advances."""
+        """Preempt sequences of lower priority until this one fits. Returns False if that is not enough."""
         while self._cache.available < slots + len(self._decoding) or len(self._held) > self._most_running:
             if (last := self._last_running()) is sequence:
                 return False
@@ -130,10 +133,10 @@ class TreeRunner:
         return True
 
     def _last_running(self) -> Sequence:
-        return max(self._held, key=lambda sequence: sequence.place)
+        return max(self._held, key=lambda sequence: sequence.precedence)
 
     def _next_tokens(self, decoding: list[Sequence]) -> Indices:
-        """Gives each a slot for its newest token. Returns their fields in a row."""
+        """Give each sequence's newest token a cache slot. Returns those tokens as in `Row.fields`."""
         fields = np.zeros((len(FIELDS), len(decoding)), np.int64)
         fields[TOKEN] = [sequence.tokens[-1] for sequence in decoding]
         fields[LANE] = [sequence.lane for sequence in decoding]
@@ -145,7 +148,7 @@ class TreeRunner:
         return fields
 
     def _row(self, sequences: list[Sequence], parts: list[Indices]) -> tuple[Row, AdapterBuffer]:
-        """`parts` has the fields of each prompt, and then those of all the decoding sequences' tokens."""
+        """Assemble a pass. `parts` has an array for each prompt, and last one for all decoding sequences."""
         counts = [part.shape[1] for part in parts[:-1]] + [1] * parts[-1].shape[1]
         row = Row(np.concatenate(parts, axis=1), np.cumsum([0, *counts]))
         adapters = self._adapters.holding({sequence.adapter: None for sequence in sequences})

@@ -9,26 +9,26 @@ from arbor.runs.planning.trainer_memory import TrainerMemory
 from arbor.sampling.workers.engines.engine import MIN_CACHE_TOKENS, Setup, WorkerPlan
 from arbor.sampling.workers.pool_spec import Room
 
-# Main memory has other programs in it. What a GPU's processes need beyond their tensors is counted.
+# The share of a device's memory that a plan may use. CPU and MPS memory also holds other programs.
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
-# With less, it is worth giving the cache up during steps to have a larger one between them.
+# If a cache of this many tokens cannot stay during steps, a larger one that is released is better.
 _GOOD_CACHE_TOKENS = 32768
-# Below this, the first run's cache matters more than a second run.
+# The cache is not shrunk below this many tokens just to leave room for a second run's adapter.
 _FAIR_CACHE_TOKENS = 16384
 
 
 @dataclass(frozen=True)
 class Memory:
     layout: Layout
-    # The config's `inference.release_cache`.
+    # The config's `inference.release_cache`: whether workers free their cache during training steps.
     release_cache: bool | None
 
     def plan_workers(self, setups: list[Setup], trainer: TrainerMemory | None) -> WorkerPlan:
-        """The first of an engine's setups whose cache is good for it. Refuses what fits in none."""
+        """Plan workers with the first setup that leaves a good cache. Refuses a run that fits in none."""
         self._require_fit(setups[-1], trainer)
         if trainer and self._shares_a_gpu:
-            return self._beside(setups, trainer)
-        plans = [self._alone(setup) for setup in setups]
+            return self._plan_beside_trainer(setups, trainer)
+        plans = [self._plan_alone(setup) for setup in setups]
         return next((plan for plan in plans if plan.cache_tokens >= plan.setup.good_cache_tokens), plans[-1])
 
     def room_beside(self, trainer: TrainerMemory) -> Room:
@@ -38,46 +38,46 @@ class Memory:
         return Room(room, room - trainer.least_step_bytes)
 
     def room_for_a_step(self, trainer: TrainerMemory, workers: WorkerPlan) -> float:
-        """In bytes, for each rank."""
+        """The bytes that each rank has for a training step, beside its weights and any worker."""
         ranks, beside = self._processes_on_a_device
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
         return (self._trainers_capacity - beside * worker) / ranks - trainer.resident_bytes
 
-    def _alone(self, setup: Setup) -> WorkerPlan:
+    def _plan_alone(self, setup: Setup) -> WorkerPlan:
         room = (self._workers_capacity - setup.fixed_bytes) / setup.token_bytes
         releases = bool(self.release_cache) and setup.engine.can_release_cache
-        return WorkerPlan(setup, _tokens(setup, room), releases_cache=releases)
+        return WorkerPlan(setup, _cache_tokens(setup, room), releases_cache=releases)
 
-    def _beside(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
+    def _plan_beside_trainer(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
         capacity = min(self._trainers_capacity, self._workers_capacity) - trainer.resident_bytes
         releases = self._may_release(setups[0])
-        # Best of all, a good cache stays beside good micro-batches.
+        # The first choice is a good cache that stays in memory during steps, beside good micro-batches.
         for setup in [] if releases and self.release_cache else setups:
             half, good = (capacity - setup.fixed_bytes) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
             if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
-                return WorkerPlan(setup, _tokens(setup, half / setup.token_bytes), True)
+                return WorkerPlan(setup, _cache_tokens(setup, half / setup.token_bytes), True)
         for setup in setups:
             room = capacity - setup.fixed_bytes
             beyond_a_step = room - trainer.least_step_bytes
             cache = 0.9 * room if releases else min(room / 2, 0.9 * beyond_a_step)
-            # A second run can share the workers only if its adapter has room.
+            # Room is left for one more adapter, so that a second run can share the workers.
             with_a_neighbour = room - 1.25 * trainer.adapter_bytes
             cache = min(cache, max(with_a_neighbour, _FAIR_CACHE_TOKENS * setup.token_bytes))
             if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
                 break
-        return WorkerPlan(setup, _tokens(setup, cache / setup.token_bytes), True, releases)
+        return WorkerPlan(setup, _cache_tokens(setup, cache / setup.token_bytes), True, releases)
 
     def _require_fit(self, setup: Setup, trainer: TrainerMemory | None) -> None:
         layout, (ranks, beside) = self.layout, self._processes_on_a_device
         on_gpus, cache = layout.device == "cuda", MIN_CACHE_TOKENS * setup.token_bytes
-        _require(
+        _require_room(
             {"sampling": _least_bytes(setup) * (1 if on_gpus else beside)},
             self._workers_capacity,
             ["raise inference.tensor_parallel"] if on_gpus else [],
         )
         if trainer:
             step = trainer.least_step_bytes
-            # A released cache can use the room that activations take during a step.
+            # A cache that is released during steps can overlap with the activations' memory.
             lent = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
             needs = {
                 "weights and optimizer": ranks * (trainer.resident_bytes - trainer.teacher_bytes),
@@ -85,19 +85,24 @@ class Memory:
                 "activations": ranks * step,
                 "sampling": beside * (_least_bytes(setup) - lent),
             }
-            _require(needs, self._trainers_capacity, self._advice(trainer))
+            _require_room(needs, self._trainers_capacity, self._advice(trainer))
 
     def _advice(self, trainer: TrainerMemory) -> list[str]:
         options, layout = trainer.options, self.layout
-        advice = [] if options.adapter else ["train an adapter (lora: true)"]
-        advice += ["use a smaller teacher"] if trainer.teacher and trainer.teacher.parameters else []
-        advice += ["set gradient_checkpointing: true"] if options.gradient_checkpointing is False else []
-        advice += ["lower micro_batch_tokens"] if options.micro_batch_tokens else []
+        advice = []
+        if not options.adapter:
+            advice.append("train an adapter (lora: true)")
+        if trainer.teacher and trainer.teacher.parameters:
+            advice.append("use a smaller teacher")
+        if options.gradient_checkpointing is False:
+            advice.append("set gradient_checkpointing: true")
+        if options.micro_batch_tokens:
+            advice.append("lower micro_batch_tokens")
         if layout.device == "cuda":
             would_help = not (layout.sharded or layout.shares_devices)
-            advice += ["use more GPUs" + (" with training.fsdp: true" if would_help else "")]
-        if layout.device == "cuda" and layout.shares_devices and len(layout.hardware.gpus) > 1:
-            advice += ["give training and inference separate GPUs"]
+            advice.append("use more GPUs with training.fsdp: true" if would_help else "use more GPUs")
+            if layout.shares_devices and len(layout.hardware.gpus) > 1:
+                advice.append("give training and inference separate GPUs")
         return advice
 
     def _may_release(self, setup: Setup) -> bool:
@@ -109,7 +114,7 @@ class Memory:
 
     @property
     def _processes_on_a_device(self) -> tuple[int, int]:
-        """Ranks and workers. Without NVIDIA GPUs, all draw on the same memory."""
+        """How many ranks and how many workers share a trainer's device. Without CUDA, all of them do."""
         layout = self.layout
         if layout.device == "cuda":
             return 1, int(layout.shares_devices)
@@ -128,11 +133,11 @@ def _least_bytes(setup: Setup) -> float:
     return setup.fixed_bytes + MIN_CACHE_TOKENS * setup.token_bytes
 
 
-def _tokens(setup: Setup, room: float) -> int:
+def _cache_tokens(setup: Setup, room: float) -> int:
     return int(min(max(room, MIN_CACHE_TOKENS), setup.most_cache_tokens))
 
 
-def _require(needs: dict[str, float], capacity: float, advice: list[str]) -> None:
+def _require_room(needs: dict[str, float], capacity: float, advice: list[str]) -> None:
     if sum(needs.values()) > capacity:
         parts = ", ".join(f"{amount / GIB:.1f} for {name}" for name, amount in needs.items() if amount)
         remedies = ", or ".join([*advice, "use a smaller model"])

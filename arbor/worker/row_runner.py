@@ -1,30 +1,16 @@
-"""What advances a batch of sequences, and how that is done for a model that takes no trees."""
+"""Advancing a batch of sequences one by one, for a model that cannot compute a tree of tokens."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from arbor.modeling.adapters import Adapter
 from arbor.modeling.model import LanguageModel
-from arbor.worker.sequence import Sequence
-
-# The sequences that are ready for their next token, and their logits.
-Ready = tuple[list[Sequence], Tensor]
-
-
-class Runner(Protocol):
-    def advance(self, batch: list[Sequence]) -> Ready | None:
-        """Work on sequences that have lanes, given in the order of their places."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-    def forget(self, adapter: Adapter) -> None:
-        """Drop what was computed with this adapter."""
+from arbor.worker.sequence import Ready, Sequence
 
 
 class RowRunner:
-    """For models that a tree cannot express. Each sequence has the model's own cache, and shares nothing."""
+    """Gives each sequence a transformers cache of its own, so no prefix is shared."""
 
     def __init__(self, model: LanguageModel, capacity: int) -> None:
         self._model = model
@@ -32,6 +18,7 @@ class RowRunner:
         self._pasts: dict[Sequence, dict[str, Any]] = {}
 
     def advance(self, batch: list[Sequence]) -> Ready | None:
+        """Compute the next logits of each sequence that fits. `batch` is in the order of priority."""
         logits = {}
         for sequence in batch:
             if not self._make_room(sequence):
@@ -44,17 +31,18 @@ class RowRunner:
         return (list(logits), torch.cat(list(logits.values()))) if logits else None
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt sequences behind this one, if that makes enough. They start over later."""
+        """Preempt sequences of lower priority if that makes room for this one. They start over later."""
         used = sum(map(_reserved, {sequence, *self._pasts}))
         if used > self._capacity:
             behind = sorted(
-                (other for other in self._pasts if other.place > sequence.place),
-                key=lambda other: other.place,
+                (other for other in self._pasts if other.precedence > sequence.precedence),
+                key=lambda other: other.precedence,
             )
             if used - sum(map(_reserved, behind)) > self._capacity:
                 return False
             while used > self._capacity:
-                self.release(last := behind.pop())
+                last = behind.pop()
+                self.release(last)
                 used -= _reserved(last)
         return True
 
@@ -62,7 +50,7 @@ class RowRunner:
         self._pasts.pop(sequence, None)
 
     def forget(self, adapter: Adapter) -> None:
-        """There is nothing to drop, since each cache goes with its sequence."""
+        """Nothing is cached for an adapter here, since each cache is freed with its sequence."""
 
 
 def _reserved(sequence: Sequence) -> int:
