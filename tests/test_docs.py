@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import arbor
+from scripts.option_tables import PAGE, with_tables
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -90,3 +91,7 @@ def test_the_tutorial_goes_from_a_file_to_an_exported_model(tmp_path, monkeypatc
     exec(use, {})
     assert capsys.readouterr().out.strip() in ("Rome", "Paris", "Berlin")
     assert Path("my-model", "model.safetensors").is_file()
+
+
+def test_the_tables_of_options_are_those_of_the_code():
+    assert with_tables(PAGE.read_text()) == PAGE.read_text(), "run python -m scripts.option_tables"

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from arbor.config.section import Section
+from arbor.config.section import Settings
 
 PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
@@ -43,96 +43,146 @@ class LearningRates(NamedTuple):
 GRPO_RATES = LearningRates(full_weights=1e-6, adapter=1e-4)
 
 
-class LoraOptions(Section):
+class LoraOptions(Settings):
     r: Annotated[int, Field(ge=1, le=1024)] = 16
+    """The rank."""
     lora_alpha: PositiveFloat = 64
+    """The adapter's output is scaled by this over the rank."""
     lora_dropout: Fraction = 0
+    """Accepted, and not applied."""
     use_rslora: bool = False
+    """Scales by `lora_alpha` over the rank's square root instead."""
     target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = "all-linear"
+    """Names of linear layers, `all-attention` or `all-mlp`. `lm_head` must be named."""
 
 
-class RunOptions(Section):
-    # What trains
+class RunOptions(Settings):
     lora: bool | None = None
+    """Trains an adapter. Without this or `lora_config`, the full weights train."""
     lora_config: LoraOptions | None = None
+    """The shape of the adapter to train."""
     bf16: bool | None = None
+    """Computes in bf16 or fp32, in place of the server's `dtype`. Trained weights are kept in fp32."""
     fp32_head: bool = False
+    """Computes logits in fp32, so that trainer and workers agree better. Rules out adapting `lm_head`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    """Seeds the adapter's initial weights. Sampling takes a seed with each request."""
     suffix: Annotated[str, Field(max_length=64)] = ""
+    """A label in the run's id."""
     chat_template: Annotated[str, Field(min_length=1, max_length=2**16)] | None = None
+    """A template in place of the model's own: the name of one of trl's, or Jinja."""
 
-    # Checkpoints
     resume: bool = True
+    """Takes over the options, optimizer and schedule of a checkpoint that is given as the model."""
     save_steps: PositiveInt | None = None
+    """Saves `checkpoint-<step>` every so many steps."""
     save_total_limit: PositiveInt | None = None
+    """Keeps only so many of the latest periodic checkpoints. Named checkpoints stay."""
 
-    # When a step closes
     groups_per_step: PositiveInt | None = None
+    """Closes a step at so many groups. Without it, the batch size decides."""
     max_replaced_groups: NonNegativeInt = 0
+    """So many groups without a signal do not count towards a step's size."""
     per_device_train_batch_size: PositiveInt = 8
+    """A step's rollouts, for each rank and accumulation step. It does not affect memory."""
     gradient_accumulation_steps: PositiveInt = 1
+    """Multiplies the batch size."""
     generation_batch_size: PositiveInt | None = None
+    """A step's rollouts, which are then trained as several updates of the batch size."""
     num_generations: PositiveInt | None = None
+    """The group size to expect. Another size trains too, with a warning."""
     num_iterations: Annotated[int, Field(ge=1, le=100)] = 1
+    """Passes over a step's rollouts."""
     max_staleness: NonNegativeInt | None = None
+    """Sampling waits while more closed steps than this are untrained. Unset: 1, or 0 on a shared device."""
     max_sample_age: NonNegativeInt | None = None
+    """Leaves out rollouts that were sampled more than so many policy versions ago."""
 
-    # The loss
     loss_type: LossTypeName = "dapo"
+    """The loss, as TRL defines it."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Whether the importance ratio is taken for each token or for the whole rollout."""
     epsilon: NonNegativeFloat = 0.2
+    """The importance ratio is clipped below at 1 minus this."""
     epsilon_high: NonNegativeFloat | None = None
+    """The ratio is clipped at 1 plus this; unset, `epsilon`. For `cispo` it is the cap itself; unset, 5."""
     beta: NonNegativeFloat = 0
+    """The weight of the KL penalty towards the weights that training began from."""
     router_aux_loss_coef: NonNegativeFloat = 0
+    """The weight of a mixture of experts' load-balancing loss. Full weights default to the model's own."""
 
-    # Advantages
     baseline: EstimatorName = "group"
+    """What a reward is compared with: its group's mean, or a running mean of earlier rewards."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Divides advantages by the spread of the group's rewards, of the step's, or not at all."""
     discount: Annotated[float, Field(ge=0, le=1)] = 0.95
+    """Discounts the rewards of a rollout's later calls when they are credited to an earlier call."""
     reward_weights: Annotated[dict[RewardName, Reward], Field(max_length=MAX_NAMED_REWARDS)] = Field(
         default_factory=dict
     )
+    """The weights of named rewards. A name that is left out has weight 1."""
     teacher: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    """A model, adapter or checkpoint to distil."""
     teacher_weight: Annotated[float, Field(ge=0, le=1e6)] = 1
+    """The weight of the advantages that come from a teacher or a hint."""
     mask_truncated_completions: bool = False
+    """A rollout that a length limit cut off counts in its group's mean, and carries no loss."""
     soft_completion_penalty_length: NonNegativeInt | None = None
+    """A positive reward fades to zero between this length and `max_completion_length`."""
 
-    # The optimizer
     learning_rate: NonNegativeFloat = GRPO_RATES.full_weights
+    """AdamW's rate. An adapter's default is higher, and follows its alpha and the model's width."""
     lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine"] = (
         "constant_with_warmup"
     )
+    """The schedule of the learning rate, which counts steps."""
     warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises from 0."""
     max_steps: PositiveInt | None = None
+    """The step at which `linear` and `cosine` reach zero. It never ends a run."""
     max_grad_norm: NonNegativeFloat = 1
+    """Clips the gradient to this norm. 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0
+    """AdamW's weight decay, which spares biases and norms."""
     adam_beta1: Fraction = 0.9
+    """The decay of AdamW's mean of gradients."""
     adam_beta2: Fraction = 0.999
+    """The decay of AdamW's mean of squared gradients."""
     adam_epsilon: PositiveFloat = 1e-8
+    """Keeps AdamW's denominator above zero."""
 
-    # Sampling, for requests that do not set these
     temperature: Annotated[float, Field(ge=0, le=100)] = 1
+    """The temperature for requests that name none. If it is given, it also replaces an agent's."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Nucleus sampling for requests that name none. If it is given, it also replaces an agent's."""
     top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1
+    """Top-k sampling, applied as `top_p` is. -1 turns it off."""
     repetition_penalty: Annotated[float, Field(ge=0.01, le=2)] = 1
+    """The repetition penalty for requests that name none."""
 
-    # Lengths and memory
     max_context_length: PositiveInt | None = Field(
         default=None, validation_alias=AliasChoices("max_context_length", "max_seq_len")
     )
+    """The most tokens of a prompt and its completion. Unset, the model's context."""
     max_prompt_length: PositiveInt | None = None
+    """A longer prompt is refused, never cut."""
     max_completion_length: PositiveInt | None = None
-    # The planner chooses these two where they are unset.
+    """Caps sampling, and cuts posted text. `dr_grpo` divides by it, or by 512."""
     gradient_checkpointing: bool | None = None
+    """Saves memory for a second forward pass. Unset, it covers as many layers as memory demands."""
     micro_batch_tokens: PositiveInt | None = None
+    """Tokens whose activations are held at once. It never changes the gradient. Unset, it is planned."""
 
-    # Trackers
     report_to: Annotated[
         list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
     ] = Field(default_factory=list)
+    """`wandb` logs the run to Weights & Biases."""
     logging_steps: float = 1
+    """Steps between entries in W&B."""
     log_completions: bool = False
+    """Logs rollouts' text to W&B too."""
     profile_steps: Annotated[list[PositiveInt], Field(max_length=100)] = Field(default_factory=list)
+    """Steps to record with torch's profiler."""
 
     @field_validator("scale_rewards", mode="before")
     @classmethod

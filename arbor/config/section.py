@@ -26,5 +26,11 @@ class Section(BaseModel):
             raise InvalidInput(describe_problems(error.errors())) from None
 
 
+class Settings(Section):
+    """A section that users write. The docstring under each field is its description in the manual."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
 def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}

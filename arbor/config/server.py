@@ -20,7 +20,7 @@ from pydantic import (
 
 from arbor.config.basics import DType
 from arbor.config.run import RunOptions
-from arbor.config.section import Section
+from arbor.config.section import Settings
 from arbor.errors import InvalidInput
 
 
@@ -76,35 +76,54 @@ ModelNames = Annotated[
 ]
 
 
-class InferenceConfig(Section):
+class InferenceConfig(Settings):
     engine: Literal["auto", "sglang", "builtin"] = "auto"
+    """`auto` takes SGLang where it is installed and fits, and otherwise the built-in worker."""
     gpu_ids: GpuIds | None = None
+    """The workers' GPUs. Unset, they get half of the GPUs, or share a single GPU with the trainer."""
     workers: PositiveInt | None = None
+    """How many workers sample. Unset, one for each of their GPUs."""
     tensor_parallel: PositiveInt = 1
+    """GPUs for each SGLang worker."""
     command: Annotated[Words, Field(min_length=1)] | None = None
+    """The command that starts SGLang, if it is in another environment."""
     args: Words = Field(default_factory=list)
+    """More flags for SGLang."""
     max_total_tokens: PositiveInt | None = None
+    """The most tokens in a worker's cache, which also bounds one sequence. The plan may lower it."""
     release_cache: bool | None = None
+    """Whether SGLang gives up its cache during a step. Unset, it does when memory demands."""
     publish_in_memory: bool = True
+    """Whether full weights may reach the workers through `/dev/shm`."""
 
 
-class TrainingConfig(Section):
+class TrainingConfig(Settings):
     gpu_ids: GpuIds | None = None
+    """The trainer's GPUs. Unset, it gets those that the workers leave."""
     processes: PositiveInt | None = None
+    """The trainer's ranks. Unset, one for each of its GPUs."""
     machines: PositiveInt = 1
+    """How many Ray nodes the ranks are spread over."""
     fsdp: bool = False
+    """Whether the ranks divide the model among them."""
     accelerate_config: UserPath | None = None
+    """A file for `accelerate launch`, which decides what this config leaves open."""
     defaults: RunOptions = RunOptions()
+    """Run options for whatever a client leaves out."""
     save_seconds: NonNegativeFloat = 60
+    """The least time between saves of the state that a run recovers from."""
 
 
 Resources = dict[str, PositiveFloat]
 
 
-class RayConfig(Section):
+class RayConfig(Settings):
     address: str
+    """The Ray cluster to use: `auto`, or its head's HOST:PORT."""
     worker_resources: Resources = Field(default_factory=dict)
+    """Custom Ray resources that each worker needs."""
     trainer_resources: Resources = Field(default_factory=dict)
+    """Custom Ray resources that each machine of the trainer needs."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -119,45 +138,66 @@ class RayConfig(Section):
         return self
 
 
-class Timeouts(Section):
-    """In seconds."""
-
+class Timeouts(Settings):
     start: PositiveFloat = 1800
+    """Seconds for one start of a worker, router or trainer."""
     step: PositiveFloat = 3600
+    """Seconds for one piece of the trainer's work, such as a micro-batch or a save."""
     health: PositiveFloat = 120
+    """Seconds for which a worker or router may fail to answer."""
     idle: PositiveFloat = 1800
+    """Seconds without use before a run is parked or a model is unloaded."""
 
 
-class Limits(Section):
+class Limits(Settings):
     body_bytes: PositiveInt = 64 * 2**20
+    """The size of a request's body."""
     waiting_requests: PositiveInt = 16384
+    """Choices that one user may have waiting or being sampled."""
     queued_groups: PositiveInt = 10_000
+    """A run's groups, or Tinker calls, that wait to be trained."""
     queued_bytes: PositiveInt = 4 * 2**30
+    """The size of a run's work that waits to be trained."""
     stored_samples: PositiveInt = 100_000
+    """A live run's latest samples, which can still be posted."""
     sample_bytes: PositiveInt = 4 * 2**30
+    """The size of a live run's stored samples."""
     stored_groups: PositiveInt = 10_000
+    """A run's trained groups that are kept, besides those that a replay needs."""
     group_bytes: PositiveInt = 4 * 2**30
+    """The size of a run's kept groups; also of its evaluations' answers, and of its Tinker results."""
     file_bytes: PositiveInt = 64 * 2**30
+    """The size of one user's uploaded files."""
     log_bytes: PositiveInt = 256 * 2**20
+    """The size of all logs. The oldest lines go first."""
     snapshots: PositiveInt = 32
+    """Unnamed samplers' weights that a Tinker or Loops run keeps."""
     models: PositiveInt | None = None
+    """Base models and full-weights runs that are loaded at once. Unset, 1, or 4 on a CPU."""
 
 
-class ServerConfig(Section):
+class ServerConfig(Settings):
     storage_path: UserPath = Field(default=Path("~/.arbor"), validate_default=True)
+    """The folder for runs, checkpoints and logs."""
     database_path: UserPath | None = None
+    """A local file for the database, if the storage is on a network file system."""
     device: Literal["auto", "cpu"] = "auto"
+    """`auto` takes CUDA, else MPS, else the CPU."""
     dtype: Literal["auto", DType] = "auto"
+    """`auto` takes bf16 where the hardware has it, else fp16 on an NVIDIA GPU, else fp32."""
     allow_unauthenticated: bool = False
+    """Lets a server without keys answer other accounts, and listen beyond loopback."""
     api_keys: ApiKeys = Field(default_factory=dict)
+    """A key for each user's name."""
     models: ModelNames | None = None
+    """The hub names and folders that may be loaded. Unset, any may."""
     inference: InferenceConfig = InferenceConfig()
     training: TrainingConfig = TrainingConfig()
     ray: RayConfig | None = None
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
-    # Accepted so that arbor-ai's config files load. It has no effect.
     inactivity_timeout: float | None = None
+    """Has no effect, and lets arbor-ai's config files load. See `timeouts.idle`."""
 
     def share_hub_cache(self) -> None:
         """A cluster's machines must all read what is downloaded. The hub's client reads this on import."""
