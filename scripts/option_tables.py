@@ -44,9 +44,7 @@ def default_of(field: FieldInfo) -> str:
 def choices_of(field: FieldInfo) -> str:
     if get_origin(field.annotation) is not Literal:
         return ""
-    return (
-        " Or " + ", ".join(f"`{each}`" for each in get_args(field.annotation) if each != field.default) + "."
-    )
+    return " One of " + ", ".join(f"`{each}`" for each in get_args(field.annotation)) + "."
 
 
 def with_tables(page: str) -> str:

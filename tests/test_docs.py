@@ -1,5 +1,6 @@
 """The code in the README and the guides runs as it is written, but for a tiny model and fewer steps."""
 
+import ast
 import os
 import re
 import subprocess
@@ -53,13 +54,14 @@ def test_the_page_on_agents_trains_one_that_calls_its_tool(server, tmp_path, mon
     assert server.client.get_run(result.job_id).status().metrics["grad_norm"] > 0
 
 
-def test_the_page_on_signals_trains_with_each(server, llama, tmp_path, monkeypatch):
+def test_the_page_on_rewards_trains_with_each_signal(server, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
     tiny.make_adapter(tmp_path / "teacher", llama)
     names = {"arbor": arbor, "client": server.client, "model": llama, "teacher": tmp_path / "teacher"}
-    calls, replies, teacher, hint, judge = (
-        block.replace("steps=10", "steps=1") for block in blocks_of("docs/signals.md")
+    functions, calls, replies, teacher, hint, judge = (
+        block.replace("steps=10", "steps=1") for block in blocks_of("docs/rewards.md")
     )
+    exec(functions.replace("max_completion_length=64", "max_completion_length=4, steps=1"), names)
     for block, metric in [(calls, "reward"), (teacher, "teacher_kl"), (hint, "teacher_kl")]:
         exec(block, names)
         assert names["result"].left_out == {}
@@ -70,6 +72,16 @@ def test_the_page_on_signals_trains_with_each(server, llama, tmp_path, monkeypat
     names |= {"judge_model": str(critic), "judge_url": server.url}
     exec(judge.replace("steps=1", "steps=1, group_size=2, groups_per_step=1"), names)
     assert "client/reward/judge" in server.client.get_run(names["result"].job_id).status().metrics
+
+
+def test_the_page_on_your_own_loop_trains_samples_and_episodes(server, llama, monkeypatch):
+    monkeypatch.setattr("arbor.init", lambda: {"base_url": server.url})
+    loop, episodes, *_ = blocks_of("docs/own-loop.md")
+    exec(loop.replace(MODEL, llama), names := {})
+    assert (names["run"].status().state, names["run"].status().step) == ("succeeded", 3)
+    with names["client"].start_run(llama, lora=True, max_completion_length=4) as run:
+        exec(episodes, {"run": run})
+    assert run.status().groups["trained"] == 1
 
 
 @pytest.mark.faults
@@ -95,3 +107,14 @@ def test_the_tutorial_goes_from_a_file_to_an_exported_model(tmp_path, monkeypatc
 
 def test_the_tables_of_options_are_those_of_the_code():
     assert with_tables(PAGE.read_text()) == PAGE.read_text(), "run python -m scripts.option_tables"
+
+
+def test_every_message_that_troubleshooting_quotes_is_in_the_code():
+    nodes = (
+        node for file in (ROOT / "arbor").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
+    )
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    messages = re.findall(r"`(.*?)`", " ".join(cells))
+    assert messages
+    assert [message for message in messages if message not in texts] == []

@@ -53,7 +53,7 @@ class LoraOptions(Settings):
     use_rslora: bool = False
     """Scales by `lora_alpha` over the rank's square root instead."""
     target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = "all-linear"
-    """Names of linear layers, `all-attention` or `all-mlp`. `lm_head` must be named."""
+    """A list of linear layers' names, `all-attention` or `all-mlp`. The default omits `lm_head`."""
 
 
 class RunOptions(Settings):
@@ -64,31 +64,31 @@ class RunOptions(Settings):
     bf16: bool | None = None
     """Computes in bf16 or fp32, in place of the server's `dtype`. Trained weights are kept in fp32."""
     fp32_head: bool = False
-    """Computes logits in fp32, so that trainer and workers agree better. Rules out adapting `lm_head`."""
+    """Computes logits in fp32 in both the trainer and the workers. It rules out adapting `lm_head`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     """Seeds the adapter's initial weights. Sampling takes a seed with each request."""
     suffix: Annotated[str, Field(max_length=64)] = ""
     """A label in the run's id."""
     chat_template: Annotated[str, Field(min_length=1, max_length=2**16)] | None = None
-    """A template in place of the model's own: the name of one of trl's, or Jinja."""
+    """A template in place of the model's own: the name of one of TRL's, or Jinja."""
 
     resume: bool = True
     """Takes over the options, optimizer and schedule of a checkpoint that is given as the model."""
     save_steps: PositiveInt | None = None
-    """Saves `checkpoint-<step>` every so many steps."""
+    """Saves `checkpoint-<step>` at this interval of steps."""
     save_total_limit: PositiveInt | None = None
-    """Keeps only so many of the latest periodic checkpoints. Named checkpoints stay."""
+    """Keeps only this many of the latest periodic checkpoints. Named checkpoints stay."""
 
     groups_per_step: PositiveInt | None = None
-    """Closes a step at so many groups. Without it, the batch size decides."""
+    """Closes a step at this many groups. Without it, the batch size decides."""
     max_replaced_groups: NonNegativeInt = 0
-    """So many groups without a signal do not count towards a step's size."""
+    """Up to this many groups without a signal do not count towards a step's size."""
     per_device_train_batch_size: PositiveInt = 8
-    """A step's rollouts, for each rank and accumulation step. It does not affect memory."""
+    """The batch size in rollouts, for each rank. It does not affect memory."""
     gradient_accumulation_steps: PositiveInt = 1
     """Multiplies the batch size."""
     generation_batch_size: PositiveInt | None = None
-    """A step's rollouts, which are then trained as several updates of the batch size."""
+    """The rollouts in a step, which is then trained as several updates of the batch size."""
     num_generations: PositiveInt | None = None
     """The group size to expect. Another size trains too, with a warning."""
     num_iterations: Annotated[int, Field(ge=1, le=100)] = 1
@@ -96,7 +96,7 @@ class RunOptions(Settings):
     max_staleness: NonNegativeInt | None = None
     """Sampling waits while more closed steps than this are untrained. Unset: 1, or 0 on a shared device."""
     max_sample_age: NonNegativeInt | None = None
-    """Leaves out rollouts that were sampled more than so many policy versions ago."""
+    """Leaves out rollouts that were sampled more than this many policy versions ago."""
 
     loss_type: LossTypeName = "dapo"
     """The loss, as TRL defines it."""
@@ -105,7 +105,7 @@ class RunOptions(Settings):
     epsilon: NonNegativeFloat = 0.2
     """The importance ratio is clipped below at 1 minus this."""
     epsilon_high: NonNegativeFloat | None = None
-    """The ratio is clipped at 1 plus this; unset, `epsilon`. For `cispo` it is the cap itself; unset, 5."""
+    """The upper margin of clipping, by default `epsilon`. For `cispo` it is the cap, by default 5."""
     beta: NonNegativeFloat = 0
     """The weight of the KL penalty towards the weights that training began from."""
     router_aux_loss_coef: NonNegativeFloat = 0
@@ -131,7 +131,7 @@ class RunOptions(Settings):
     """A positive reward fades to zero between this length and `max_completion_length`."""
 
     learning_rate: NonNegativeFloat = GRPO_RATES.full_weights
-    """AdamW's rate. An adapter's default is higher, and follows its alpha and the model's width."""
+    """AdamW's rate. An adapter has another default, which follows its alpha and the model's width."""
     lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine"] = (
         "constant_with_warmup"
     )
@@ -169,7 +169,7 @@ class RunOptions(Settings):
     max_completion_length: PositiveInt | None = None
     """Caps sampling, and cuts posted text. `dr_grpo` divides by it, or by 512."""
     gradient_checkpointing: bool | None = None
-    """Saves memory for a second forward pass. Unset, it covers as many layers as memory demands."""
+    """Saves memory at the cost of a second forward pass. Unset, it covers as many layers as needed."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens whose activations are held at once. It never changes the gradient. Unset, it is planned."""
 
@@ -178,7 +178,7 @@ class RunOptions(Settings):
     ] = Field(default_factory=list)
     """`wandb` logs the run to Weights & Biases."""
     logging_steps: float = 1
-    """Steps between entries in W&B."""
+    """Steps between entries in W&B. A value below 1 is a share of `max_steps`."""
     log_completions: bool = False
     """Logs rollouts' text to W&B too."""
     profile_steps: Annotated[list[PositiveInt], Field(max_length=100)] = Field(default_factory=list)

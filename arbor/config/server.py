@@ -78,11 +78,11 @@ ModelNames = Annotated[
 
 class InferenceConfig(Settings):
     engine: Literal["auto", "sglang", "builtin"] = "auto"
-    """`auto` takes SGLang where it is installed and fits, and otherwise the built-in worker."""
+    """`auto` takes SGLang if it is installed and can serve the run, and otherwise the built-in worker."""
     gpu_ids: GpuIds | None = None
     """The workers' GPUs. Unset, they get half of the GPUs, or share a single GPU with the trainer."""
     workers: PositiveInt | None = None
-    """How many workers sample. Unset, one for each of their GPUs."""
+    """How many workers sample. Unset, as many as their GPUs allow, or 1 on a CPU or a Ray cluster."""
     tensor_parallel: PositiveInt = 1
     """GPUs for each SGLang worker."""
     command: Annotated[Words, Field(min_length=1)] | None = None
@@ -101,7 +101,7 @@ class TrainingConfig(Settings):
     gpu_ids: GpuIds | None = None
     """The trainer's GPUs. Unset, it gets those that the workers leave."""
     processes: PositiveInt | None = None
-    """The trainer's ranks. Unset, one for each of its GPUs."""
+    """The trainer's ranks. Unset, one for each of its GPUs, or 1 on a CPU or a Ray cluster."""
     machines: PositiveInt = 1
     """How many Ray nodes the ranks are spread over."""
     fsdp: bool = False
@@ -121,9 +121,9 @@ class RayConfig(Settings):
     address: str
     """The Ray cluster to use: `auto`, or its head's HOST:PORT."""
     worker_resources: Resources = Field(default_factory=dict)
-    """Custom Ray resources that each worker needs."""
+    """Ray resources for each worker besides its GPUs, such as `{CPU: 8}`."""
     trainer_resources: Resources = Field(default_factory=dict)
-    """Custom Ray resources that each machine of the trainer needs."""
+    """Ray resources for each machine of the trainer, besides its GPUs."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -171,7 +171,7 @@ class Limits(Settings):
     log_bytes: PositiveInt = 256 * 2**20
     """The size of all logs. The oldest lines go first."""
     snapshots: PositiveInt = 32
-    """Unnamed samplers' weights that a Tinker or Loops run keeps."""
+    """Unnamed copies of its weights that a Tinker or Loops run keeps for sampling."""
     models: PositiveInt | None = None
     """Base models and full-weights runs that are loaded at once. Unset, 1, or 4 on a CPU."""
 
@@ -188,9 +188,9 @@ class ServerConfig(Settings):
     allow_unauthenticated: bool = False
     """Lets a server without keys answer other accounts, and listen beyond loopback."""
     api_keys: ApiKeys = Field(default_factory=dict)
-    """A key for each user's name."""
+    """Maps each user's name to their key."""
     models: ModelNames | None = None
-    """The hub names and folders that may be loaded. Unset, any may."""
+    """The hub names and folders that may be loaded. If it is set, `chat_template` must be a name."""
     inference: InferenceConfig = InferenceConfig()
     training: TrainingConfig = TrainingConfig()
     ray: RayConfig | None = None
