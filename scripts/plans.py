@@ -1,4 +1,4 @@
-"""Prints the table in docs/scaling.md: what the planner makes of published models on common GPUs.
+"""Prints the table in docs/deploying.md: what the planner makes of published models on common GPUs.
 
 python -m scripts.plans
 """

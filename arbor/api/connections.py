@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-Address = tuple[str, int]
+Endpoint = tuple[str, int]
 
 # Linux's sock_diag(7): the netlink protocol, its message type, and the layouts of a request and its answer.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
@@ -21,8 +21,8 @@ _ALL_STATES, _NO_COOKIE, _LISTENING = 0xFFFFFFFF, b"\xff" * 8, 10
 _likeliest_pid = os.getpid()
 
 
-class Connection:
-    def __init__(self, client: Address, server: Address) -> None:
+class PeerConnection:
+    def __init__(self, client: Endpoint, server: Endpoint) -> None:
         self._client, self._server = client, server
         self._is_own = False
 
@@ -38,16 +38,16 @@ class Connection:
 
 
 class ConnectionProtocol(HttpToolsProtocol):
-    """Gives each request its `Connection`. ASGI's `client` will not do: X-Forwarded-For can set it."""
+    """Gives each request its `PeerConnection`, since X-Forwarded-For can forge ASGI's `client`."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if self.client and self.server and self.server[1]:
-            connection = Connection(self.client, (self.server[0], self.server[1]))
+            connection = PeerConnection(self.client, (self.server[0], self.server[1]))
             self.app_state = self.app_state | {"connection": connection}
 
 
-def owner_in_kernel(client: Address, server: Address) -> int | None:
+def owner_in_kernel(client: Endpoint, server: Endpoint) -> int | None:
     """The user id of the client's socket. None if it is closed or the kernel cannot say, as on macOS."""
     family = socket.AF_INET6 if ":" in client[0] else socket.AF_INET
     ports = (port.to_bytes(2) for _, port in (client, server))
@@ -65,7 +65,7 @@ def owner_in_kernel(client: Address, server: Address) -> int | None:
     return int(user_id) if kind == _SOCK_DIAG_BY_FAMILY and inode and state != _LISTENING else None
 
 
-def is_held_by_own_process(client: Address, server: Address) -> bool:
+def is_held_by_own_process(client: Endpoint, server: Endpoint) -> bool:
     """Looks for the client's socket in this account's processes. It is slower than asking the kernel."""
     global _likeliest_pid
     for pid in [_likeliest_pid, *reversed(psutil.pids())]:

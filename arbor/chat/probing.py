@@ -1,4 +1,7 @@
-"""Finding a template's layout, by having it write replies whose parts are known words."""
+"""Finding a template's layout, by having it write replies whose parts are known words.
+
+TRL's parsers will not do, since they know a template by its exact text and discard what they do not match.
+"""
 
 import json
 import re

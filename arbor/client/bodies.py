@@ -13,12 +13,12 @@ from arbor.protocol.feedback import Feedback
 
 Prompt = str | Sequence[Mapping[str, Any]]
 # How a rollout is named: by a sample, a sample's or response's id, several of those, or an episode.
-Rollout = Sample | str | Sequence[Sample | str]
-Metrics = Mapping[str, float | None]
+RolloutName = Sample | str | Sequence[Sample | str]
+PostedMetrics = Mapping[str, float | None]
 # A rollout's score: a number, named numbers or a `Feedback`. None leaves the rollout out.
 Score = float | Mapping[str, float | None] | Feedback | None
 # An evaluation's answers: for each task's name, a rollout and its reward.
-Answers = Mapping[str, tuple[Rollout, float]]
+PostedAnswers = Mapping[str, tuple[RolloutName, float]]
 Json = dict[str, Any]
 
 _RESPONSE_ID = re.compile(r"(chatcmpl-|cmpl-|resp_|msg_)[0-9a-f]{32}(:\d+)?")
@@ -34,7 +34,7 @@ def sampling_of_row(model: str, prompt: Prompt, episode: str | None, params: Jso
     return ApiRequest("POST", "rows/completions", dict, body, _in_episode(episode))
 
 
-def batch(rollouts: Sequence[Rollout], rewards: Sequence[Score] | None) -> list[Json]:
+def batch(rollouts: Sequence[RolloutName], rewards: Sequence[Score] | None) -> list[Json]:
     rewards = [Feedback()] * len(rollouts) if rewards is None else rewards
     if len(rollouts) != len(rewards):
         raise ValueError(f"there are {len(rollouts)} rollouts but {len(rewards)} rewards")
@@ -72,7 +72,7 @@ def _floats(value: Any) -> Any:
     return None if value is None else float(value)
 
 
-def numbers(metrics: Metrics | None) -> dict[str, float]:
+def numbers(metrics: PostedMetrics | None) -> dict[str, float]:
     return {name: float(value) for name, value in (metrics or {}).items() if value is not None}
 
 
@@ -93,7 +93,7 @@ def episode_name(name: str) -> str:
     return quote(name, safe=string.punctuation)
 
 
-def source(rollout: Rollout) -> dict[str, Any]:
+def source(rollout: RolloutName) -> dict[str, Any]:
     if isinstance(rollout, str) and not _RESPONSE_ID.fullmatch(rollout):
         return {"episode": episode_name(rollout), "may_be_empty": True}
     samples = [rollout] if isinstance(rollout, Sample | str) else rollout

@@ -38,7 +38,7 @@ Reply with only a JSON object that has each attempt's number: \
 
 
 class Judge:
-    """A reward function that asks any OpenAI-compatible model. docs/signals.md describes the arguments."""
+    """A reward function that asks any OpenAI-compatible model. docs/rewards.md describes the arguments."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from arbor.client import bodies
-from arbor.client.bodies import Answers, Json, Metrics, Prompt, Rollout, Score
+from arbor.client.bodies import Json, PostedAnswers, PostedMetrics, Prompt, RolloutName, Score
 from arbor.client.connection import ApiRequest
 from arbor.client.holding import Hold, what_stopped
 from arbor.client.operations import Asynchronous, Blocking, operation
@@ -42,10 +42,10 @@ class _RunOperations:
     @operation
     def step(
         self,
-        rollouts: Sequence[Rollout],
+        rollouts: Sequence[RolloutName],
         rewards: Sequence[Score] | None = None,
         *,
-        metrics: Metrics | None = None,
+        metrics: PostedMetrics | None = None,
     ) -> ApiRequest[Receipt]:
         """Post one group. A rollout whose reward is None is left out. A teacher needs no `rewards`."""
         return self._step(rollouts, rewards, metrics)
@@ -77,8 +77,8 @@ class _RunOperations:
     def add_evaluation(
         self,
         policy_version: int,
-        metrics: Metrics,
-        answers: Answers | None = None,
+        metrics: PostedMetrics,
+        answers: PostedAnswers | None = None,
         *,
         series: str | None = None,
     ) -> ApiRequest[None]:
@@ -142,9 +142,9 @@ class _RunOperations:
 
     def _step(
         self,
-        rollouts: Sequence[Rollout],
+        rollouts: Sequence[RolloutName],
         rewards: Sequence[Score] | None,
-        metrics: Metrics | None,
+        metrics: PostedMetrics | None,
         **more: Any,
     ) -> ApiRequest[Receipt]:
         body = self._body(batch=bodies.batch(rollouts, rewards), metrics=bodies.numbers(metrics), **more)

@@ -1,4 +1,7 @@
-"""Faster ways to compute parts of a model. Each is used only once it has agreed with the plain way."""
+"""Faster ways to compute parts of a model. Each is used only once it has agreed with the plain way.
+
+A CPU takes the plain paths, since compiling gains nothing there.
+"""
 
 import logging
 from collections.abc import Callable, Iterator

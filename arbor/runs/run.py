@@ -149,6 +149,7 @@ class LiveRun(ABC):
 
     async def terminate(self, client_error: str | None = None) -> None:
         """Train what was accepted, save `final`, and end. A failure leaves the run alive."""
+        # The request is not stored, since its client waits, and repeats it after a restart.
         async with self._terminating:
             if request := await self._request_termination(client_error):
                 try:

@@ -70,6 +70,7 @@ class Folders:
 
     def settle_deletions(self, runs: list[RunRecord]) -> None:
         """After a crash in mid-deletion, restore hidden folders that have a record and delete the rest."""
+        # A folder that only lacks a record stays, or a lost database would take all weights with it.
         stored = {self.run(run.id) for run in runs}
         stored |= {self.checkpoint(run.id, name) for run in runs for name in run.checkpoints}
         for pattern in (".*.deleted", "*/checkpoints/.*.deleted"):

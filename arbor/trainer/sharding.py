@@ -1,6 +1,8 @@
 """A model whose weights are divided among the ranks by FSDP2, and tensors that may be so divided.
 
 Every rank must make the same calls on such a model, in the same order.
+
+accelerate does not wrap the model: it would shard the head apart, and ranks call the head unequally often.
 """
 
 from collections.abc import Callable

@@ -226,7 +226,7 @@ def main() -> None:
         + "\n".join(f"{name:10} {getattr(Bench, name).__doc__}" for name in PARTS)
         + "\n\nOn a GPU, these are the default:\n\n"
         + "\n".join(f"{name:10} {getattr(GpuBench, name).__doc__}" for name in GPU_PARTS),
-        epilog="docs/performance.md has the method.",
+        epilog="docs/models.md has the method.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS + GPU_PARTS)

@@ -1,11 +1,19 @@
 """What each released format stored still opens, whole."""
 
+import asyncio
 import json
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from arbor.cli.stored_runs import StoredRuns
+from arbor.config.server import Limits
+from arbor.runs.kinds import decode_record
+from arbor.store import schema
+from arbor.store.manifests import read_manifest
+from arbor.store.storage import Storage
 from scripts.store_format_sample import ARCHIVE
 from tests.jobs import final_of, finished, jsonl, preferences
 from tests.servers import greedy_reply, ok, post_fixed, same_weights, weights_in
@@ -83,3 +91,32 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
                 relative_error(weights_in(final_of(server, job)), weights_in(final_of(server, twin))) < 1e-3
             )
             assert server.openai.files.content(job.training_file).text == jsonl(preferences(3))
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.name)
+def test_a_command_upgrades_a_stored_copy_even_after_a_crash_in_the_last_migration(
+    archive, tmp_path, monkeypatch
+):
+    with tarfile.open(archive) as files:
+        files.extractall(tmp_path, filter="data")
+    *earlier, last = schema.MIGRATIONS
+
+    def crashing(sql, folders):
+        last(sql, folders)
+        raise SystemError("killed")
+
+    if archive.name != ARCHIVE.name:
+        with monkeypatch.context() as patch:
+            patch.setattr(schema, "MIGRATIONS", [*earlier, crashing])
+            with pytest.raises(SystemError):
+                StoredRuns(tmp_path / "storage")
+    stored = StoredRuns(tmp_path / "storage")
+    for state in json.loads((tmp_path / "expected.json").read_text())["states"]:
+        run = stored.find(state["job_id"])
+        assert (run.step, list(run.checkpoints)) == (state["step"], list(state["checkpoints"]))
+        assert any(stored.folders.tokenizer(run.id).glob("tokenizer*"))
+        assert read_manifest(stored.folders.checkpoint(run.id, "named")).options["learning_rate"] == 1e-2
+    with closing(Storage(tmp_path / "storage", Limits(), decode_record)) as storage:
+        for run in stored.records:
+            if run.kind == "tinker" and run.has_backlog:
+                assert asyncio.run(storage.database.tinker_calls.after(run.id, 0))

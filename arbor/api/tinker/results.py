@@ -13,7 +13,7 @@ from arbor.api.services import Server, User
 from arbor.api.tinker import wire
 from arbor.api.tinker.samplers import SamplerId
 from arbor.api.training_sdks.bodies import Body
-from arbor.api.training_sdks.futures import POLL_SECONDS, Pending, Result, result_of_call
+from arbor.api.training_sdks.futures import POLL_SECONDS, Pending, SdkResult, result_of_call
 from arbor.errors import ResultGone
 from arbor.store.tinker_calls import (
     CallFailure,
@@ -28,7 +28,7 @@ from arbor.store.tinker_paths import TinkerPath
 router = APIRouter()
 
 
-def result_of(result: TinkerResult, model_id: str) -> Result:
+def result_of(result: TinkerResult, model_id: str) -> SdkResult:
     match result:
         case ForwardBackwardResult():
             return _output(result)

@@ -17,7 +17,7 @@ from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
 from arbor.api.tinker.samplers import SamplerId
 from arbor.api.training_sdks.bodies import Body, Candidates, ModelInput, Number, SamplingSettings
-from arbor.api.training_sdks.futures import Pending, Result
+from arbor.api.training_sdks.futures import Pending, SdkResult
 from arbor.api.training_sdks.runs import use_checkpoint
 from arbor.errors import InvalidInput, ModelNotFound
 from arbor.sampling.requests import Response, SampleRequest
@@ -104,10 +104,10 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         user=user,
     )
 
-    async def sample() -> Result:
+    async def sample() -> SdkResult:
         return await asyncio.to_thread(_encode, await server.sampler.sample(request), body)
 
-    def start() -> Awaitable[Result]:
+    def start() -> Awaitable[SdkResult]:
         # A full queue is refused now, since a 429 makes the SDK back off.
         server.sampler.require_room(body.num_samples, user)
         return sample()

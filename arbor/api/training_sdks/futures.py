@@ -24,9 +24,9 @@ _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
 
 # A request's result: JSON, or an encoded protobuf message.
-Result = dict[str, Any] | bytes
+SdkResult = dict[str, Any] | bytes
 # How a request ended. None means that it was lost, and that the client must send it again.
-Outcome = Result | CallFailure | None
+SdkOutcome = SdkResult | CallFailure | None
 
 
 def future_id(key: str) -> str:
@@ -37,16 +37,16 @@ class Futures:
     """Results of slow requests, kept in memory. The SDK sends a request again if a restart loses it."""
 
     def __init__(self) -> None:
-        self._tasks: dict[tuple[str | None, str], asyncio.Task[Outcome]] = {}
+        self._tasks: dict[tuple[str | None, str], asyncio.Task[SdkOutcome]] = {}
 
-    def start(self, user: str | None, key: str, work: Callable[[], Awaitable[Result]]) -> str:
+    def start(self, user: str | None, key: str, work: Callable[[], Awaitable[SdkResult]]) -> str:
         """Start `work` and return the id to poll. A repeat of `key` starts nothing and gets the same id."""
         if (user, request_id := future_id(key)) not in self._tasks:
             task = self._tasks[user, request_id] = asyncio.create_task(_outcome(work()))
             task.add_done_callback(lambda _: self._forget(user, request_id, _UNREAD_SECONDS))
         return request_id
 
-    async def result(self, user: str | None, request_id: str) -> Outcome:
+    async def result(self, user: str | None, request_id: str) -> SdkOutcome:
         if not (task := self._tasks.get((user, request_id))):
             return None
         result = await asyncio.shield(task)
@@ -57,7 +57,7 @@ class Futures:
         asyncio.get_running_loop().call_later(seconds, self._tasks.pop, (user, request_id), None)
 
 
-async def _outcome(work: Awaitable[Result]) -> Outcome:
+async def _outcome(work: Awaitable[SdkResult]) -> SdkOutcome:
     try:
         return await work
     except (Overloaded, ServerStopping):

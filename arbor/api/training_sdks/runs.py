@@ -3,7 +3,7 @@
 from typing import Any
 
 from arbor.api.services import Services
-from arbor.api.training_sdks.futures import Futures, Result
+from arbor.api.training_sdks.futures import Futures, SdkResult
 from arbor.errors import InvalidInput
 from arbor.runs.tinker.lookup import live_tinker_run
 from arbor.runs.tinker.record import SHARED_OPTIONS
@@ -36,7 +36,7 @@ def start_run(
         metadata=metadata,
     )
 
-    async def start() -> Result:
+    async def start() -> SdkResult:
         return {"model_id": (await server.runs.start(new)).id}
 
     return futures.start(user, run_id, start)

@@ -9,9 +9,9 @@ from dspy.teleprompt.teleprompt import Teleprompter
 from arbor.client.dspy.provider import ArborProvider, ArborReinforceJob, point_at
 from arbor.client.dspy.rollouts import ProgramRollouts, calling_episodes, without_json_fallback
 from arbor.client.rollouts.runner import RolloutRunner
-from arbor.client.rollouts.scores import Scorer
+from arbor.client.rollouts.scores import GroupScorer
 from arbor.client.threads import Foreground
-from arbor.client.training.loop import Loop, Plan
+from arbor.client.training.loop import Loop, LoopPlan
 from arbor.client.training.validation import ValidationPlan, Validator
 from arbor.errors import InvalidInput
 
@@ -119,10 +119,10 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
         valset: list[dspy.Example],
     ) -> str | None:
         """Returns the folder of the best checkpoint, if one was saved."""
-        runner = RolloutRunner(rollouts, Scorer(fixed_failure_score=self._failure_score), self._threads)
+        runner = RolloutRunner(rollouts, GroupScorer(fixed_failure_score=self._failure_score), self._threads)
         reported = trainset if self._report_train and valset is not trainset else []
         validation = ValidationPlan(valset, self._validate_every, "", self._name_for_best, reported)
-        plan = Plan(self._rounds, self._rollouts, self._seed, replaces_slow_groups=False)
+        plan = LoopPlan(self._rounds, self._rollouts, self._seed, replaces_slow_groups=False)
         async with job.run._client._for_asyncio() as client:
             run = await client.get_run(job.run.job_id)
             state = await run.status()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from arbor.client.bodies import Answers
+from arbor.client.bodies import PostedAnswers
 from arbor.client.evaluation.measure import text_of
 from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.rollouts.runner import RolloutRunner
@@ -20,7 +20,7 @@ _KEPT_ANSWERS, _LABEL_CHARACTERS = 64, 160
 class Measurement:
     metrics: dict[str, float]
     # The rollouts and scores of the first few tasks, which are stored for the dashboard.
-    answers: Answers
+    answers: PostedAnswers
     # The score that a failed task gets in this measurement.
     failure_score: float
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
-from arbor.client.bodies import Rollout
+from arbor.client.bodies import RolloutName
 from arbor.errors import InvalidInput, JudgeFailed
 from arbor.protocol.episodes import EpisodeName
 from arbor.protocol.feedback import Feedback
@@ -21,7 +21,7 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class Scored:
-    rollout: Rollout
+    rollout: RolloutName
     feedback: Feedback
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -31,7 +31,7 @@ class Failed:
     why: Cause
     error: Exception
     # The rollout's calls, if the model caused the failure and is trained on it. None leaves it out.
-    rollout: Rollout | None = None
+    rollout: RolloutName | None = None
     # The reward for this failure in training, if it differs from the run's `failure_score`.
     score: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Rollouts
-from arbor.client.rollouts.scores import Scorer
+from arbor.client.rollouts.scores import GroupScorer
 from arbor.protocol.episodes import EpisodeName
 from arbor.protocol.gathering import gather_or_cancel
 
@@ -22,7 +22,7 @@ _STRAGGLER_SHARE = 0.25
 
 
 class RolloutRunner:
-    def __init__(self, rollouts: Rollouts, scoring: Scorer, concurrency: int) -> None:
+    def __init__(self, rollouts: Rollouts, scoring: GroupScorer, concurrency: int) -> None:
         self.scoring, self._rollouts = scoring, rollouts
         self._room = asyncio.Semaphore(concurrency)
         # Validation's tasks queue here before they compete for room, so training never waits behind all of

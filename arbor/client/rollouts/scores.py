@@ -11,8 +11,8 @@ from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, scored
 from arbor.errors import InvalidInput
 from arbor.protocol.feedback import Feedback, weighted_sum
 
-Weights = Mapping[str, float]
-Hint = str | Callable[[Any], str | None]
+RewardWeights = Mapping[str, float]
+HintSource = str | Callable[[Any], str | None]
 
 # Named scores are shown in a rollout's metadata, which the server refuses if it is large.
 _MAX_SHOWN_BYTES = 4096
@@ -82,14 +82,14 @@ def _by_name(feedback: Feedback) -> Mapping[str, float | None]:
 
 
 @dataclass
-class Scorer:
+class GroupScorer:
     """Turns a group's outcomes into feedback to post: weighs named scores, adds hints, scores failures.
 
     Named scores are added up here and not by the server, so that a run can go on with other weights.
     """
 
-    weights: Weights = field(default_factory=dict)
-    validation_weights: Weights = field(default_factory=dict)
+    weights: RewardWeights = field(default_factory=dict)
+    validation_weights: RewardWeights = field(default_factory=dict)
     has_teacher: bool = False
     hint_for: Callable[[Any], Awaitable[str | None]] | None = None
     # Applies reward functions or a judge to all of a task's rollouts together.

@@ -9,12 +9,12 @@ from typing import Any
 from arbor.errors import InvalidInput
 from arbor.protocol.padding import remove_padding
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 # Matches the names of the columns in which pandas saves its row numbers.
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: 0")
 
 
-def rows_of_dataset(dataset: Any) -> list[Row]:
+def rows_of_dataset(dataset: Any) -> list[TableRow]:
     for name, feature in dataset.features.items():
         if "timestamp[s]" in repr(feature):
             raise InvalidInput(
@@ -35,14 +35,14 @@ def rows_of_dataset(dataset: Any) -> list[Row]:
     return _rows("the dataset", columns, "dataset.to_list()", unpadded)
 
 
-def rows_of_frame(frame: Any) -> list[Row]:
+def rows_of_frame(frame: Any) -> list[TableRow]:
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
     columns = {name: _cells_of(frame[name]) for name in frame.columns}
     return _rows("the frame", columns, 'frame.to_dict("records")')
 
 
-def rows_of_parquet(path: Path) -> list[Row]:
+def rows_of_parquet(path: Path) -> list[TableRow]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -82,7 +82,7 @@ def _without_numpy(value: Any) -> Any:
 
 def _rows(
     source: str, columns: dict[str, list[Any]], way_out: str, unpadded: Collection[str] = ()
-) -> list[Row]:
+) -> list[TableRow]:
     """Turn columns into rows. `way_out` is code that an error suggests, and `unpadded` names JSON columns."""
     columns = {name: cells for name, cells in columns.items() if not _ROW_NUMBERS.fullmatch(str(name))}
     for name, cells in columns.items():

@@ -29,7 +29,7 @@ _PROGRESS = "task_order"
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoopPlan:
     steps: int
     # With None for the group size or the seed, the value of the resumed run or checkpoint is used.
     group_size: int | None
@@ -54,7 +54,7 @@ class Loop:
         state: RunState,
         tasks: Sequence[Any],
         runner: RolloutRunner,
-        plan: Plan,
+        plan: LoopPlan,
         validator: Validator | None,
     ) -> None:
         self._run, self._state, self._tasks = run, state, tasks

@@ -29,11 +29,11 @@ from arbor.client.rollouts.reward_functions import (
     named_functions,
 )
 from arbor.client.rollouts.runner import RolloutRunner
-from arbor.client.rollouts.scores import Hint, Scorer, Weights
+from arbor.client.rollouts.scores import GroupScorer, HintSource, RewardWeights
 from arbor.client.run import AsyncRun, Run
 from arbor.client.tasks.reading import read_tasks
 from arbor.client.threads import Foreground
-from arbor.client.training.loop import Loop, Plan
+from arbor.client.training.loop import Loop, LoopPlan
 from arbor.client.training.validation import ValidationPlan, Validator
 from arbor.errors import ArborError, InvalidInput, needing_the_server
 from arbor.protocol.run_state import RunState
@@ -68,7 +68,7 @@ def train(
     rollout: RolloutFunction | str | None = None,
     *,
     reward: RewardFunction | Sequence[RewardFunction] | None = None,
-    hint: Hint | None = None,
+    hint: HintSource | None = None,
     env: str | None = None,
     validation: Tasks | None = None,
     steps: int = 100,
@@ -79,8 +79,8 @@ def train(
     reward_timeout: float | None = 300,
     failure_score: float | None = None,
     concurrency: int = 256,
-    reward_weights: Weights | Sequence[float] | None = None,
-    validation_weights: Weights | Sequence[float] | None = None,
+    reward_weights: RewardWeights | Sequence[float] | None = None,
+    validation_weights: RewardWeights | Sequence[float] | None = None,
     generation_kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
     client: Client | None = None,
@@ -88,7 +88,7 @@ def train(
     config_path: str | os.PathLike[str] | None = None,
     **run_options: Any,
 ) -> TrainingResult:
-    """Train a model with GRPO until its run has `steps` steps. docs/python.md describes the arguments.
+    """Train a model with GRPO until its run has `steps` steps. docs/reference.md has the arguments.
 
     `rollout(task, episode)` runs an agent against `episode.base_url`, and returns its score.
     """
@@ -142,7 +142,9 @@ def train(
     # An environment's code is left out of the digest, since its name already decides its scores.
     code = facts_of([None if env else rollout, *functions.values()])
     settings = {"env": env, "sampling": sampling, "failure_score": failure_score}
-    plan = Plan(steps, group_size, run_options.get("seed"), scale=measure_of([], [settings, weights], code))
+    plan = LoopPlan(
+        steps, group_size, run_options.get("seed"), scale=measure_of([], [settings, weights], code)
+    )
     caller = BoundedCaller(foreground, reward_timeout)
 
     async def hint_for(task: Any) -> str | None:
@@ -152,7 +154,7 @@ def train(
         rewards = RewardFunctions(functions, steps, caller)
         has_teacher = bool(in_effect["teacher"] and in_effect["teacher_weight"])
         rescore = partial(score_episodes, run, rewards) if function and functions else None
-        scoring = Scorer(
+        scoring = GroupScorer(
             weights, held_out_weights, has_teacher, hint_for if hint else None, rescore, failure_score
         )
         if not function:
@@ -233,7 +235,7 @@ def _require_trainable_to(steps: int, state: RunState) -> None:
         )
 
 
-def _weights(weights: Weights | Sequence[float] | None, functions: list[str]) -> Weights:
+def _weights(weights: RewardWeights | Sequence[float] | None, functions: list[str]) -> RewardWeights:
     if isinstance(weights, Mapping):
         return {str(name): float(weight) for name, weight in weights.items()}
     if weights and len(weights) != len(functions):

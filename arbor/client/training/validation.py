@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from arbor.client.bodies import Answers
+from arbor.client.bodies import PostedAnswers
 from arbor.client.evaluation.held_out import Measurement, evaluate
 from arbor.client.evaluation.measure import what_differs
 from arbor.client.rollouts.runner import RolloutRunner
@@ -189,6 +189,8 @@ class Validator:
         drop = (given - self._failure_score) * metrics["failed"] / len(self._plan.tasks)
         return metrics | {"score": metrics["score"] - drop, "failure_score": self._failure_score}
 
-    async def _store(self, version: int, metrics: dict[str, float], answers: Answers | None = None) -> None:
+    async def _store(
+        self, version: int, metrics: dict[str, float], answers: PostedAnswers | None = None
+    ) -> None:
         await self._run.add_evaluation(version, metrics, answers, series=self._series)
         self._metrics[version], self.scores[version] = metrics, metrics["score"]

@@ -1,4 +1,7 @@
-"""How a device's memory is divided among a worker, its cache and a trainer, or why it cannot be."""
+"""How a device's memory is divided among a worker, its cache and a trainer, or why it cannot be.
+
+The plan leaves out weights in shared memory, and the attention scores of models that cannot take trees.
+"""
 
 from dataclasses import dataclass
 

@@ -55,6 +55,7 @@ class Launcher:
 
     def router(self, assignment: Assignment, address: HostAndPort) -> Router:
         host, port = address
+        # The router's cache-aware policy would send all of a small load to one worker.
         flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
         # The router's counters of requests cannot be turned off, and would listen on every interface.
         flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]

@@ -286,7 +286,7 @@ def test_disk_space_follows_the_models_size():
 
 
 def test_the_table_in_the_docs_is_the_planners():
-    assert table() in (Path(__file__).parents[3] / "docs" / "scaling.md").read_text()
+    assert table() in (Path(__file__).parents[3] / "docs" / "deploying.md").read_text()
 
 
 def plan_with_teacher(model, teacher, gpus, **options):

@@ -1,4 +1,8 @@
-"""The wire format of SGLang's /generate, whole or streamed. The built-in worker speaks it too."""
+"""The wire format of SGLang's /generate, whole or streamed. The built-in worker speaks it too.
+
+Each choice is a request of its own. It then has its own seed, and SGLang does not deadlock on unloading an
+adapter, as it does after a large `n`.
+"""
 
 from dataclasses import replace
 from typing import Any, Literal
