@@ -12,6 +12,7 @@ import msgspec
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.tracing import add_past_span, annotate, span
+from arbor.sampling.workers.engines import wire
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.fair_queue import Caller, FairQueue
 from arbor.sampling.workers.generation import Generation
@@ -83,11 +84,12 @@ class Dispatcher:
         # Always pick a seed, since SGLang's deterministic mode gives all unseeded requests the same seed.
         seed = generation.decoding.sampling_seed
         seed = random.getrandbits(31) if seed is None else seed
+        sent_seed = None if self._engine.why_seeds_are_ignored else seed
         in_wire_thread = partial(asyncio.get_running_loop().run_in_executor, _WIRE_THREAD)
         body = await in_wire_thread(
-            lambda: msgspec.json.encode(self._engine.request(generation, adapter, seed, priority))
+            lambda: msgspec.json.encode(wire.request(generation, adapter, sent_seed, priority))
         )
-        receive = partial(self._engine.receive, generation, weight_version=version)
+        receive = partial(wire.receive, generation, weight_version=version)
         if generation.on_progress:
             await endpoint.request("POST", "generate", body, on_event=receive)
         else:

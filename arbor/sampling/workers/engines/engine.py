@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from arbor.config.basics import DType
 from arbor.config.server import InferenceConfig
@@ -12,8 +12,6 @@ from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.sites import HostAndPort
 from arbor.sampling.models.size import ModelSize
-from arbor.sampling.workers.engines import wire
-from arbor.sampling.workers.generation import Generation
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
 
@@ -129,13 +127,3 @@ class Engine(ABC):
     def readable_folder(self, adapter: SavedAdapter, base: Shapes, scratch: Path) -> Path:
         """A folder from which this engine can load the adapter: the original, or a copy made at `scratch`."""
         return adapter.folder
-
-    def request(
-        self, generation: Generation, adapter: str | None, seed: int, priority: int
-    ) -> dict[str, Any]:
-        """The body of a /generate request for the tokens that the generation still lacks."""
-        return wire.request(generation, adapter, None if self.why_seeds_are_ignored else seed, priority)
-
-    def receive(self, generation: Generation, payload: bytes, weight_version: str) -> None:
-        """Add a worker's whole reply, or one event of its streamed reply, to the generation."""
-        wire.receive(generation, payload, weight_version)
