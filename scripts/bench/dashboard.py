@@ -1,4 +1,4 @@
-"""How long the dashboard takes to show much, from opening its address to the frame that has it."""
+"""Times the dashboard's largest views, from opening an address to the first frame that shows the view."""
 
 import shutil
 import tempfile
@@ -12,9 +12,9 @@ from tests import seeding
 from tests.servers import BROWSER_FLAGS, Server
 
 RUNS, OVERLAID, STEPS, ROLLOUTS, TURNS = 500, 5, 10_000, 16, 50
-# With the template's own tokens and the reply, a turn then adds about 250.
+# The length of each tool result. With the reply and the chat template, a turn has about 250 tokens.
 _RESULT_CHARACTERS = 200
-# Playwright's own waiting looks only every half second.
+# Checks the page in every frame, since Playwright's own waiting can be half a second late.
 _UNTIL_DRAWN = """async ([selector, count]) => {
   const [frame, deadline] = [() => new Promise(requestAnimationFrame), Date.now() + 60_000];
   while (document.querySelectorAll(selector).length < count) {
@@ -28,12 +28,12 @@ _UNTIL_DRAWN = """async ([selector, count]) => {
 @dataclass(frozen=True)
 class Seconds:
     in_a_new_tab: float
-    # With the dashboard open at another view.
+    # The time when the dashboard is already open at another view, so that its scripts are loaded.
     by_a_link: float
 
 
 def seconds_to_open(rounds: int) -> dict[str, list[Seconds]]:
-    """Each view is opened in a new browser context, on a server that has all these runs."""
+    """Seeds a server with `RUNS` runs, and times each view `rounds` times, always with an empty cache."""
     with tempfile.TemporaryDirectory() as scratch, Server(Path(scratch)) as server:
         model = seeding.make_agent_model(Path(scratch, "model"))
         agent, short = (server.client.start_run(model, lora=True, groups_per_step=size) for size in (2, 1))
@@ -50,7 +50,7 @@ def seconds_to_open(rounds: int) -> dict[str, list[Seconds]]:
             f"the table of {RUNS} runs": ("#/runs", ".runs tbody tr", 100),
             f"{OVERLAID} runs of {STEPS:,} steps": (
                 f"#/runs?{chosen}",
-                "[data-key=reward] polyline",
+                "figure:first-child polyline",
                 OVERLAID,
             ),
             f"a group of {ROLLOUTS} x {TURNS} turns": (
@@ -63,16 +63,17 @@ def seconds_to_open(rounds: int) -> dict[str, list[Seconds]]:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=BROWSER_FLAGS)
             home = server.url.removesuffix("v1/")
             return {
-                name: [_time(browser, home, *view) for _ in range(rounds)] for name, view in views.items()
+                name: [_time_view(browser, home, *view) for _ in range(rounds)]
+                for name, view in views.items()
             }
 
 
-def _time(browser: Browser, home: str, address: str, selector: str, count: int) -> Seconds:
-    def seconds(first: str | None) -> float:
+def _time_view(browser: Browser, home: str, address: str, selector: str, count: int) -> Seconds:
+    def seconds(start_at: str | None) -> float:
         with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
             page = context.new_page()
-            if first:
-                page.goto(home + first)
+            if start_at:
+                page.goto(home + start_at)
                 page.evaluate(_UNTIL_DRAWN, [".processes details", 1])
             began = time.perf_counter()
             page.goto(home + address, wait_until="commit")

@@ -1,34 +1,34 @@
-// The columns of the table of runs, and its filter. A run here has `flatOptions`.
+// The columns of the table of runs, and its filter. Each run must carry `flatOptions`, from `optionsOf`.
 
 import { pathOf } from "./address.js";
-import { html, quiet } from "./dom.js";
-import { bytes, distinguishing, moment, number } from "./format.js";
-import { badgesOf, differing, kindOf, nameOf, optionText } from "./labels.js";
+import { h, quiet } from "./elements.js";
+import { bytes, distinctFormat, moment, number } from "./format.js";
+import { badgesOf, differingOptions, kindOf, nameOf, optionText } from "./labels.js";
 
 const MOST_DIGITS = 6;
 
-/** A column is sorted by `value`, and shows `cell`. */
+/** `value(run)` is what the column sorts by, and `cell(run)` is what it shows. */
 const column = (key, title, value, cell = value) => ({ key, title, value, cell });
 
-/** Columns in which the runs are all alike, or have nothing, are left out. */
+/** The columns for these runs. To keep the table narrow, those that tell no runs apart are left out. */
 export function columnsFor(runs) {
   const ifDiffering = (each) => new Set(runs.map(each.value)).size > 1 && each;
   const measured = (key, title, value, note = () => null) => {
     const values = runs.map(value).filter((each) => each != null);
-    const format = distinguishing(values, MOST_DIGITS);
+    const format = distinctFormat(values, MOST_DIGITS);
     return (
       values.length > 0 &&
       column(key, title, value, (run) => value(run) != null && [format(value(run)), note(run)])
     );
   };
-  const where = ({ best_evaluation: { metric, policy_version } }) =>
+  const bestAt = ({ best_evaluation: { metric, policy_version } }) =>
     quiet(` ${metric === "score" ? "" : `${metric} `}at step ${number(policy_version)}`);
   return [
     column("run", "Run", nameOf, (run) =>
-      html("a", { href: `#${pathOf(run.job_id)}`, title: run.job_id }, nameOf(run)),
+      h("a", { href: `#${pathOf(run.job_id)}`, title: run.job_id }, nameOf(run)),
     ),
     column("state", "State", (run) => run.state, badgesOf),
-    measured("best", "Best validation", (run) => run.best_evaluation?.value, where),
+    measured("best", "Best validation", (run) => run.best_evaluation?.value, bestAt),
     column(
       "step",
       "Step",
@@ -36,7 +36,7 @@ export function columnsFor(runs) {
       (run) => number(run.policy_version),
     ),
     measured("reward", "Reward", (run) => run.metrics.reward),
-    ...differing(runs.map((run) => run.flatOptions)).map(option),
+    ...differingOptions(runs.map((run) => run.flatOptions)).map(optionColumn),
     measured("loss", "Loss", (run) => run.metrics.loss),
     measured("validation_loss", "Validation loss", (run) => run.metrics.validation_loss),
     ifDiffering(column("kind", "Kind", kindOf)),
@@ -59,16 +59,19 @@ export function columnsFor(runs) {
   ].filter(Boolean);
 }
 
-function option(name) {
+function optionColumn(name) {
   const value = (run) => run.flatOptions.get(name);
   const cell = (run) => {
-    const text = run.flatOptions.has(name) && optionText(value(run));
-    return html("td", { class: "option", title: text }, text);
+    const text = run.flatOptions.has(name) ? optionText(value(run)) : null;
+    return h("td", { class: "option", title: text }, text);
   };
   return column(`options.${name}`, name, value, cell);
 }
 
-/** Every word must fit: `beta=0.1` an option, and any other a part of the name, id, kind, state or model. */
+/**
+ * Returns a test of whether a run matches every word of the filter. A word such as `beta=0.1` matches an
+ * option. Any other word matches a part of the run's name, id, kind, state or model.
+ */
 export function matches(filter) {
   const words = filter
     .toLowerCase()

@@ -1,117 +1,107 @@
 // All runs in a table, and the curves of those that are chosen.
 
 import { deleteRuns } from "./actions.js";
-import { change, here, pathOf } from "./address.js";
+import { currentAddress, Draft, navigate, parameter, pathOf } from "./address.js";
 import { columnsFor, matches } from "./columns.js";
 import { Curves } from "./curves.js";
-import { button, facts, html, quiet, section, show, table } from "./dom.js";
+import { button, controls, facts, h, quiet, redraw, section, table } from "./elements.js";
 import { bytes, counted, sum } from "./format.js";
 import { History } from "./history.js";
-import { differing, namedValues, nameOf, optionsOf } from "./labels.js";
+import { differingOptions, optionLabels, nameOf, optionsOf } from "./labels.js";
 
-// As many as there are colours.
+// style.css has a colour for this many runs, from .run0 on.
 const MOST_OVERLAID = 8;
 const ROWS_AT_ONCE = 100;
 const COLLATOR = new Intl.Collator("en", { numeric: true });
 
 export class Comparison {
-  filter = html("input", {
-    type: "search",
-    "aria-label": "Filter",
-    placeholder: "Filter, as in: grpo beta=0.1",
-    oninput: () => this.draw(),
-    onchange: () => change({ filter: this.filter.value || null }),
-  });
-  summary = html("span", { class: "summary" });
-  table = html("div", { class: "runs" });
-  legend = html("div", { class: "legend" });
+  filter = new Draft("filter");
   curves = new Curves();
-  element = html(
-    "div",
-    {},
-    html("h1", {}, "Runs"),
-    html("div", { class: "controls" }, this.filter, this.summary),
-    this.table,
-    section("Curves", this.legend, this.curves.element),
-  );
   histories = new Map();
-  rows = ROWS_AT_ONCE;
+  rowLimit = ROWS_AT_ONCE;
 
   async update(runs) {
     this.runs = runs.map((run) => ({ ...run, flatOptions: optionsOf(run) }));
-    if (document.activeElement !== this.filter) this.filter.value = here().query.get("filter") ?? "";
-    this.draw();
-    const overlaid = this.chosen().slice(0, MOST_OVERLAID);
+    const overlaid = this.chosenRuns().slice(0, MOST_OVERLAID);
     const historyOf = ({ job_id }) => [job_id, this.histories.get(job_id) ?? new History(job_id)];
     const histories = (this.histories = new Map(overlaid.map(historyOf)));
     await Promise.all(overlaid.map((run) => histories.get(run.job_id).update(run)));
+    // A later update may have begun meanwhile, with other runs chosen.
     if (histories !== this.histories) return;
-    show(this.legend, legend(overlaid, this.chosen().length));
-    this.curves.element.hidden = !overlaid.length;
-    this.curves.draw([...histories.values()]);
+    this.legend = legend(overlaid, this.chosenRuns().length);
+    this.curves.histories = [...histories.values()];
+    redraw();
   }
 
-  /** In the order in which they were chosen, so that choosing another changes no colour. */
-  chosen() {
+  /** The ticked runs, in the order in which they were ticked, so that ticking another changes no colour. */
+  chosenRuns() {
     const byId = new Map(this.runs.map((run) => [run.job_id, run]));
-    return [...new Set(here().query.getAll("run"))].flatMap((id) => byId.get(id) ?? []);
+    return [...new Set(currentAddress().query.getAll("run"))].flatMap((id) => byId.get(id) ?? []);
   }
 
-  draw() {
-    const [chosen, shown] = [this.chosen(), this.runs.filter(matches(this.filter.value))];
-    const columns = columnsFor(shown);
-    const sort = here().query.get("sort") ?? "-created";
-    const sorted = sortedBy(
-      shown,
-      columns.find((column) => column.key === sort.replace(/^-/, "")),
-      sort.startsWith("-"),
-    );
-    const box = (label, runs) => {
-      const checked = runs.length > 0 && runs.every((run) => chosen.includes(run));
-      const next = checked ? chosen.filter((run) => !runs.includes(run)) : [...new Set([...chosen, ...runs])];
-      const onchange = () => change({ run: next.map((run) => run.job_id) });
-      return html("input", { type: "checkbox", "aria-label": label, checked, onchange });
-    };
-    const row = (run) => [
-      run.job_id,
-      [box(`Choose ${run.job_id}`, [run]), ...columns.map((column) => column.cell(run))],
-    ];
-    const headings = [box("Choose all", sorted), ...columns.map((column) => heading(column, sort))];
+  render() {
+    const chosen = this.chosenRuns();
+    const matching = this.runs.filter(matches(this.filter.value));
+    const filterInput = h("input", {
+      type: "search",
+      "aria-label": "Filter",
+      placeholder: "Filter, as in: grpo beta=0.1",
+      ...this.filter.attributes(),
+    });
     const showAll = () => {
-      this.rows = Infinity;
-      this.draw();
+      this.rowLimit = Infinity;
+      redraw();
     };
-    show(
-      this.table,
-      table(headings, sorted.slice(0, this.rows).map(row)),
-      shown.length > this.rows &&
-        html(
-          "div",
-          { class: "controls" },
-          quiet(`The first ${this.rows} are shown`),
-          button("Show all", showAll),
-        ),
-    );
-    const size = bytes(sum(shown.map((run) => run.disk_bytes)));
-    const count =
-      (shown.length < this.runs.length ? `${shown.length} of ` : "") + counted(this.runs.length, "run");
-    // A chosen run that the filter hides is still drawn, but is not deleted unseen.
-    const doomed = shown.filter((run) => chosen.includes(run));
-    const remove = button(`Delete ${doomed.length} chosen`, () => deleteRuns(doomed));
-    show(this.summary, quiet(`${count} · ${size}`), doomed.length > 0 && remove);
+    return [
+      h("h1", {}, "Runs"),
+      controls(filterInput, summary(matching, chosen, this.runs.length)),
+      h("div", { class: "runs" }, runTable(matching, chosen, this.rowLimit)),
+      matching.length > this.rowLimit &&
+        controls(quiet(`The first ${this.rowLimit} are shown`), button("Show all", showAll)),
+      section("Curves", h("div", { class: "legend" }, this.legend), this.curves.render()),
+    ];
   }
+}
+
+function summary(matching, chosen, total) {
+  const count = (matching.length < total ? `${matching.length} of ` : "") + counted(total, "run");
+  const size = bytes(sum(matching.map((run) => run.disk_bytes)));
+  // Chosen runs that the filter hides are spared, so that nothing is deleted unseen.
+  const deletable = matching.filter((run) => chosen.includes(run));
+  const remove = button(`Delete ${deletable.length} chosen`, () => deleteRuns(deletable));
+  return h("span", { class: "summary" }, facts(count, size), deletable.length > 0 && remove);
+}
+
+function runTable(runs, chosen, rowLimit) {
+  const columns = columnsFor(runs);
+  const sort = parameter("sort") ?? "-created";
+  const sortColumn = columns.find((column) => column.key === sort.replace(/^-/, ""));
+  const sorted = sortedBy(runs, sortColumn, sort.startsWith("-"));
+  const headings = [checkbox("Choose all", sorted, chosen), ...columns.map((each) => heading(each, sort))];
+  const row = (run) => [
+    run.job_id,
+    [checkbox(`Choose ${run.job_id}`, [run], chosen), ...columns.map((column) => column.cell(run))],
+  ];
+  return table(headings, sorted.slice(0, rowLimit).map(row));
+}
+
+function checkbox(label, runs, chosen) {
+  const checked = runs.length > 0 && runs.every((run) => chosen.includes(run));
+  const next = checked ? chosen.filter((run) => !runs.includes(run)) : [...new Set([...chosen, ...runs])];
+  const onChange = () => navigate({ run: next.map((run) => run.job_id) });
+  return h("input", { type: "checkbox", "aria-label": label, checked, onChange });
 }
 
 function heading({ key, title }, sort) {
   const order = { [key]: "ascending", [`-${key}`]: "descending" }[sort];
-  return html(
+  return h(
     "th",
-    { "aria-sort": order, "data-key": key },
-    button(title, () => change({ sort: order === "descending" ? key : `-${key}` })),
+    { key, "data-column": key, "aria-sort": order },
+    button(title, () => navigate({ sort: order === "descending" ? key : `-${key}` })),
   );
 }
 
-/** Runs without a value come last, either way. */
+/** Runs that have no value in the column come last, in ascending and in descending order. */
 function sortedBy(runs, column, descending) {
   if (!column) return runs;
   const compare = (one, other) =>
@@ -123,22 +113,23 @@ function sortedBy(runs, column, descending) {
   ];
 }
 
-function legend(runs, chosen) {
+function legend(runs, chosenCount) {
   if (!runs.length) return quiet("Choose runs in the table to see their curves together.");
-  const names = differing(runs.map((run) => run.flatOptions));
+  const names = differingOptions(runs.map((run) => run.flatOptions));
   const entry = (run, place) => {
-    const link = html("a", { href: `#${pathOf(run.job_id)}` }, nameOf(run));
-    return html(
+    const link = h("a", { href: `#${pathOf(run.job_id)}` }, nameOf(run));
+    return h(
       "p",
-      { "data-key": run.job_id },
-      html("i", { class: `run${place}` }),
+      { key: run.job_id },
+      h("i", { class: `run${place}` }),
       link,
       " ",
-      facts(namedValues(run.flatOptions, names, 40)),
+      facts(optionLabels(run.flatOptions, names, 40)),
     );
   };
   return [
     runs.map(entry),
-    chosen > runs.length && quiet(`Only the first ${runs.length} of ${chosen} chosen runs are drawn.`),
+    chosenCount > runs.length &&
+      quiet(`Only the first ${runs.length} of ${chosenCount} chosen runs are drawn.`),
   ];
 }

@@ -1,9 +1,10 @@
 // Rollouts side by side, each as a conversation.
 
-import { facts, html, notice, quiet } from "./dom.js";
+import { facts, h, notice, quiet } from "./elements.js";
 import { counted, number, signed, sum } from "./format.js";
 
-// The query for routes that give calls.
+// Query parameters that make the server return each model call as chat messages, without those that an
+// earlier turn already has.
 export const AS_CONVERSATION = { new_only: true, as_messages: true };
 
 const ROLES = {
@@ -16,26 +17,29 @@ const ROLES = {
 };
 const NO_TOKENIZER = "The text cannot be shown, since the model's tokenizer is no longer on the server.";
 
-/** Each card has a `key`, a `tone`, a `header`, its `calls`, `remarks` and `notes`. What all begin with is shown once. */
+/**
+ * Each card is `{ key, tone, header, calls, remarks, notes }`. The messages that all rollouts begin with are
+ * shown once, above the cards.
+ */
 export function rollouts(cards) {
   const openings = cards.map(({ calls }) => calls[0].messages);
   const isCommon = (message, place) =>
     openings.every((other) => JSON.stringify(other[place]) === JSON.stringify(message));
-  const differs = openings[0]?.findIndex((message, place) => !isCommon(message, place));
-  const common = openings[0]?.slice(0, differs < 0 ? undefined : differs) ?? [];
+  const firstDifference = openings[0]?.findIndex((message, place) => !isCommon(message, place));
+  const common = openings[0]?.slice(0, firstDifference < 0 ? undefined : firstDifference) ?? [];
   const isLong = cards.some(({ calls }) => calls.length > 1);
   return [
     openings.includes(undefined) && notice("warned", NO_TOKENIZER),
-    common.length > 0 && html("div", { class: "opening" }, common.map(message)),
-    html(
+    common.length > 0 && h("div", { class: "opening" }, common.map(message)),
+    h(
       "div",
-      { class: "items", "data-long": isLong },
+      { class: isLong ? "items long" : "items" },
       cards.map((each) => card(each, common.length)),
     ),
   ];
 }
 
-function card({ key, tone, header, calls, remarks = [], notes = [] }, skipped) {
+function card({ key, tone, header, calls, remarks = [], notes = [] }, commonCount) {
   const about = facts(
     calls.length > 1 && counted(calls.length, "turn"),
     counted(sum(calls.map((call) => call.completion_tokens)), "token"),
@@ -45,19 +49,19 @@ function card({ key, tone, header, calls, remarks = [], notes = [] }, skipped) {
   );
   const hasOwnCredit = calls.some((call) => call.reward != null || call.advantage !== calls[0].advantage);
   const turns = calls.map(
-    (call, index) => call.reply && turn(call, index, index ? 0 : skipped, calls.length, hasOwnCredit),
+    (call, index) => call.reply && turn(call, index, index ? 0 : commonCount, calls.length, hasOwnCredit),
   );
-  return html(
+  return h(
     "article",
-    { class: tone, "data-key": key },
-    html("header", {}, header),
-    html("div", { class: "turns", tabindex: calls.length > 1 && 0 }, turns),
-    remarks.map(([name, said]) => html("div", { class: "remark" }, label(name), text("", said))),
-    html("footer", {}, about),
+    { class: tone, key },
+    h("header", {}, header),
+    h("div", { class: "turns", tabindex: calls.length > 1 && 0 }, turns),
+    remarks.map(([name, remark]) => h("div", { class: "remark" }, label(name), textBlock("", remark))),
+    h("footer", {}, about),
   );
 }
 
-function turn(call, index, skipped, count, hasOwnCredit) {
+function turn(call, index, commonCount, count, hasOwnCredit) {
   const credit = hasOwnCredit && [
     call.reward !== null && `reward ${number(call.reward)}`,
     `advantage ${signed(call.advantage)}`,
@@ -65,46 +69,46 @@ function turn(call, index, skipped, count, hasOwnCredit) {
   const departs = index > 0 && call.continues !== index - 1;
   const place =
     call.continues === null ? "begins another conversation" : `goes on from turn ${call.continues + 1}`;
-  return html(
+  return h(
     "div",
     { class: "turn" },
     count > 1 &&
-      html(
+      h(
         "h3",
         {},
         facts(`Turn ${index + 1}`, credit, departs && place, call.finish_reason === "length" && "truncated"),
       ),
-    call.messages.slice(skipped).map(message),
-    html("div", { class: "reply" }, parts(call.reply)),
-    html(
+    call.messages.slice(commonCount).map(message),
+    h("div", { class: "reply" }, messageBody(call.reply)),
+    h(
       "details",
       { class: "raw" },
-      html("summary", {}, "Raw tokens"),
-      text("prompt", call.prompt),
-      text("completion", call.completion),
+      h("summary", {}, "Raw tokens"),
+      textBlock("prompt", call.prompt),
+      textBlock("completion", call.completion),
     ),
   );
 }
 
-const message = (said) =>
-  html("div", { class: `message ${said.role}` }, label(ROLES[said.role]), parts(said));
+const message = ({ role, ...body }) =>
+  h("div", { class: `message ${role}` }, label(ROLES[role]), messageBody(body));
 
-const parts = ({ reasoning, content, tool_calls = [] }) => [
-  reasoning && html("div", { class: "reasoning" }, label("Reasoning"), text("", reasoning)),
-  content ? text("content", content) : !tool_calls.length && quiet("(no text)"),
+const messageBody = ({ reasoning, content, tool_calls = [] }) => [
+  reasoning && h("div", { class: "reasoning" }, label("Reasoning"), textBlock("", reasoning)),
+  content ? textBlock("content", content) : !tool_calls.length && quiet("(no text)"),
   tool_calls.map((call) =>
-    html(
+    h(
       "div",
       { class: "call" },
       label("Tool call"),
-      text("", html("b", {}, call.name), " ", JSON.stringify(call.arguments)),
+      textBlock("", h("b", {}, call.name), " ", JSON.stringify(call.arguments)),
     ),
   ),
 ];
 
-const label = (name) => html("small", {}, name);
+const label = (name) => h("small", {}, name);
 
-const text = (kind, ...content) => html("pre", { class: kind, dir: "auto" }, content);
+const textBlock = (kind, ...content) => h("pre", { class: kind, dir: "auto" }, content);
 
-export const figure = (name, value, kind = false) =>
-  html("span", {}, quiet(`${name} `), html("b", { class: kind }, value));
+export const labelledValue = (name, value, kind = false) =>
+  h("span", {}, quiet(`${name} `), h("b", { class: kind }, value));

@@ -1,10 +1,10 @@
 // A chart for each metric, with a line for each run.
 
-import { change, here } from "./address.js";
+import { Draft } from "./address.js";
 import { Chart } from "./chart.js";
-import { button, html, quiet, show } from "./dom.js";
+import { button, controls, h, quiet, redraw } from "./elements.js";
 
-// These are always drawn, in this order.
+// The titles of Arbor's own metrics. Their charts come first, in this order.
 const TITLES = new Map([
   ["reward", "Reward"],
   ["evaluation/score", "Validation score"],
@@ -22,85 +22,77 @@ const TITLES = new Map([
   ["skipped_groups", "Skipped groups"],
   ["learning_rate", "Learning rate"],
 ]);
-// The client's own metrics follow, so many at a time.
-const OWN_CHARTS = 12;
+// A client can report hundreds of metrics of its own, so only this many get a chart until the user asks.
+const CUSTOM_CHARTS = 12;
+const MOST_SMOOTHING = 0.99;
+const COLLATOR = new Intl.Collator("en", { numeric: true });
 
-const isOwn = (name) => /^(client|evaluation)\//.test(name) && !TITLES.has(name);
-// Other metrics are due in every step, so their lines break where a step has none.
+const isCustom = (name) => /^(client|evaluation)\//.test(name) && !TITLES.has(name);
+// Validation metrics are measured only now and then, so a step without one is no gap in their line.
 const isOccasional = (name) => /^(evaluation\/|validation_)/.test(name);
 
 export class Curves {
-  grid = html("div", { class: "curves" });
-  more = html("div", { class: "controls" });
-  charts = new Map();
-  ownCharts = OWN_CHARTS;
-  smoothing = html("input", {
-    type: "range",
-    min: 0,
-    max: 0.99,
-    step: 0.01,
-    oninput: () => this.draw(),
-    onchange: () => change({ smoothing: this.smoothing.valueAsNumber || null }),
-  });
-  controls = html("div", { class: "controls smoothing" }, html("label", {}, "Smoothing", this.smoothing));
-  element = html("div", {}, this.controls, this.grid, this.more);
+  // One History for each run to draw. A run's index here chooses its colour.
+  histories = [];
+  smoothing = new Draft("smoothing", "0");
+  customLimit = CUSTOM_CHARTS;
 
-  /** `onPick` gets a step that was clicked. */
-  constructor(onPick) {
-    this.onPick = onPick;
+  constructor(onPickStep) {
+    this.onPickStep = onPickStep;
   }
 
-  /** The colour of each history is that of its place. */
-  draw(histories = this.histories) {
-    this.histories = histories;
-    // While the slider is dragged, it is ahead of the address.
-    const inAddress = Number(here().query.get("smoothing")) || 0;
-    if (inAddress !== this.inAddress) this.smoothing.value = this.inAddress = inAddress;
-    const smoothing = this.smoothing.valueAsNumber;
-    const drawn = JSON.stringify([
-      smoothing,
-      this.ownCharts,
-      histories.map((each) => [each.route, each.revision]),
-    ]);
-    if (drawn === this.drawn) return;
-    this.drawn = drawn;
+  /** The smoothing as a number within the slider's range, since the address can hold any text. */
+  get decay() {
+    return Math.min(Math.max(0, Number(this.smoothing.value) || 0), MOST_SMOOTHING);
+  }
 
-    const present = new Set(histories.flatMap((each) => [...each.series.keys()]));
-    const own = [...present].filter(isOwn).sort(new Intl.Collator("en", { numeric: true }).compare);
+  render() {
+    if (!this.histories.length) return null;
+    const present = new Set(this.histories.flatMap((each) => [...each.series.keys()]));
+    const custom = [...present].filter(isCustom).sort(COLLATOR.compare);
     const names = [
       ...[...TITLES.keys()].filter((name) => present.has(name)),
-      ...own.slice(0, this.ownCharts),
+      ...custom.slice(0, this.customLimit),
     ];
-    const charts = names.map((name) => this.chart(name));
-    show(
-      this.grid,
-      charts.length ? charts.map((chart) => chart.element) : quiet("No step has been trained yet."),
-    );
-    this.controls.hidden = !charts.length;
-    this.offer(own.length - this.ownCharts);
+    if (!names.length) return h("div", { class: "curves" }, quiet("No step has been trained yet."));
 
-    const lastStep = Math.max(1, ...histories.map((each) => each.lastStep));
-    for (const name of names) {
-      const lines = histories.map((each) => each.series.get(name));
-      // Smoothing a few points far apart would only make them lag.
-      const style = isOccasional(name) ? { joinsGaps: true, smoothing: 0 } : { joinsGaps: false, smoothing };
-      this.chart(name).draw({ lines, lastStep, ...style });
-    }
-  }
-
-  offer(hidden) {
+    const slider = h("input", {
+      type: "range",
+      min: 0,
+      max: MOST_SMOOTHING,
+      step: 0.01,
+      ...this.smoothing.attributes(),
+      value: this.decay,
+    });
+    const hiddenCount = custom.length - this.customLimit;
     const showMore = () => {
-      this.ownCharts += 4 * OWN_CHARTS;
-      this.draw();
+      this.customLimit += 4 * CUSTOM_CHARTS;
+      redraw();
     };
-    show(
-      this.more,
-      hidden > 0 && [quiet(`${hidden} more of your own metrics`), button("Show more", showMore)],
-    );
+    return [
+      h("div", { class: "controls smoothing" }, h("label", {}, "Smoothing", slider)),
+      h(
+        "div",
+        { class: "curves" },
+        names.map((name) => this.chart(name)),
+      ),
+      hiddenCount > 0 &&
+        controls(quiet(`${hiddenCount} more of your own metrics`), button("Show more", showMore)),
+    ];
   }
 
   chart(name) {
-    if (!this.charts.has(name)) this.charts.set(name, new Chart(name, TITLES.get(name) ?? name, this.onPick));
-    return this.charts.get(name);
+    // Smoothing the few, distant points of an occasional metric would only make its line lag.
+    const smoothing = isOccasional(name) ? 0 : this.decay;
+    return h(Chart, {
+      key: name,
+      title: TITLES.get(name) ?? name,
+      lines: this.histories.map((each) => each.series.get(name)),
+      lastStep: Math.max(1, ...this.histories.map((each) => each.lastStep)),
+      smoothing,
+      joinsGaps: isOccasional(name),
+      revision: JSON.stringify([smoothing, this.histories.map((each) => [each.route, each.revision])]),
+      onPickStep: this.onPickStep,
+    });
   }
 }

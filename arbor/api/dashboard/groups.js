@@ -1,95 +1,107 @@
 // Browsing a run's groups: a step, one of its groups, and that group's rollouts.
 
-import { change, here, isLinkTo, note } from "./address.js";
-import { AS_CONVERSATION, figure, rollouts } from "./conversation.js";
-import { button, html, notice, quiet, section, show } from "./dom.js";
-import { distinguishing, mean, number, signed } from "./format.js";
+import { isLinkTo, navigate, parameter, writeAddress } from "./address.js";
+import { AS_CONVERSATION, labelledValue, rollouts } from "./conversation.js";
+import { button, controls, h, notice, quiet, redraw, section } from "./elements.js";
+import { distinctFormat, mean, number, signed } from "./format.js";
 import { oneAtATime, read, routeOf } from "./server.js";
 
 const ITEMS_PER_PAGE = 32;
 
-const asked = (name) => Math.max(0, Number.parseInt(here().query.get(name)) || 0);
+/** A whole number from the address, or 0 if the address has none by this name. */
+const numberInAddress = (name) => Math.max(0, Number.parseInt(parameter(name)) || 0);
 
-function unlessMissing(error) {
+function ignoreNotFound(error) {
   if (error.cause !== 404) throw error;
 }
 
-/** A group that is shown goes into the address, and so stays, unless the reader asks to follow the run. */
+/** The shown group goes into the address, so new steps do not replace it until "Follow the newest" is on. */
 export class Groups {
   follows = false;
   isLinked = isLinkTo("step") || isLinkTo("group");
-  input = html("input", {
-    type: "number",
-    min: 1,
-    id: "step",
-    onchange: () => this.pick(this.input.valueAsNumber),
-  });
-  follow = button("Follow the newest", () => this.setFollowing(!this.follows));
-  list = html("div", { class: "groups" });
-  // Whoever begins to read stops following.
-  detail = html("div", { onpointerdown: () => this.follows && this.setFollowing(false) });
+  typedStep = "";
 
   constructor(id) {
     this.route = `${routeOf(id)}/groups`;
-    const move = (label, text, by) => button(text, () => this.pick(this.step + by), { "aria-label": label });
-    const picker = [move("Earlier step", "‹", -1), this.input, move("Later step", "›", 1), this.follow];
-    const controls = html("div", { class: "controls" }, html("label", { for: "step" }, "Step"), picker);
-    this.element = section("Groups", controls, this.list, this.detail);
   }
 
-  pick = (wanted) => {
+  pickStep = (wanted) => {
     this.follows = false;
     const step = Math.min(Math.max(1, Math.round(wanted) || 1), this.run.step + 1);
-    this.input.value = step;
-    change({ step, group: null, offset: null });
+    this.typedStep = step;
+    navigate({ step, group: null, offset: null });
   };
 
   setFollowing(follows) {
     this.follows = follows;
-    change({});
+    navigate({});
   }
 
   scrollIfLinked() {
-    if (this.isLinked) this.element.scrollIntoView();
+    if (this.isLinked) document.getElementById("step")?.closest("section").scrollIntoView();
     this.isLinked = false;
   }
 
   update = oneAtATime(async (run) => {
     this.run = run;
-    this.follow.setAttribute("aria-pressed", this.follows);
     const newest = Math.max(1, run.step);
-    if (this.follows && asked("step") !== newest) note({ step: newest, group: null, offset: null });
-    // A step that is still open gains groups. A closed one never changes.
-    const wanted = (step) =>
-      JSON.stringify([step, asked("group"), asked("offset"), step > run.step && run.groups.accepted]);
-    const address = location.hash;
-    if (!this.element.isConnected || wanted(asked("step") || newest) === this.drawn) return;
+    if (this.follows && numberInAddress("step") !== newest)
+      writeAddress({ step: newest, group: null, offset: null });
+    const [askedStep, askedGroup, offset] = ["step", "group", "offset"].map(numberInAddress);
+    // Groups are read again only when this key changes. Only a step that is still open can gain groups.
+    const keyOf = (step, number) =>
+      JSON.stringify([step, number, offset, step > run.step && run.groups.accepted]);
+    if (keyOf(askedStep || newest, askedGroup) === this.loadedKey) return;
 
-    const offset = asked("offset");
-    const { step, groups, group } = await this.read(asked("step"), asked("group"), offset, newest);
+    const address = location.hash;
+    const { step, groups, group } = await this.read(askedStep, askedGroup, offset, newest);
     if (location.hash !== address) return;
-    if (group) note({ step, group: group.number });
-    if (step !== this.step) this.input.value = step;
-    Object.assign(this, { step, drawn: wanted(step) });
-    show(this.list, groups.length ? this.tabs(groups, group) : quiet(this.whyEmpty(step)));
-    const lacking =
-      groups.length > 0 && quiet(`This step has no group ${asked("group")}, or keeps it no longer.`);
-    show(
-      this.detail,
-      group ? html("div", { "data-key": `${group.number} ${offset}` }, detail(group, offset)) : lacking,
-    );
+    if (group) writeAddress({ step, group: group.number });
+    if (step !== this.step) this.typedStep = step;
+    this.step = step;
+    this.loadedKey = keyOf(step, group?.number ?? askedGroup);
+    this.tabList = groups.length ? this.tabs(groups, group) : quiet(this.whyEmpty(step));
+    const missing =
+      groups.length > 0 && quiet(`This step has no group ${askedGroup}, or keeps it no longer.`);
+    // A group can have thousands of turns. Preact skips a component whose node is reused, so it is kept.
+    this.detail = group ? h(GroupDetail, { key: `${group.number} ${offset}`, group, offset }) : missing;
+    redraw();
   });
 
   async read(askedStep, askedGroup, offset, newest) {
     const readGroup = (number) =>
       read(`${this.route}/${number}`, { offset, limit: ITEMS_PER_PAGE, ...AS_CONVERSATION });
-    const known = askedGroup && !askedStep ? await readGroup(askedGroup).catch(unlessMissing) : null;
+    const known = askedGroup && !askedStep ? await readGroup(askedGroup).catch(ignoreNotFound) : null;
     const step = askedStep || known?.step || newest;
     const { data: groups } = await read(this.route, { step });
     const chosen = askedGroup
       ? groups.find((each) => each.number === askedGroup)
       : (groups.find((each) => !each.skipped) ?? groups[0]);
     return { step, groups, group: known ?? (chosen && (await readGroup(chosen.number))) };
+  }
+
+  render() {
+    const stepInput = h("input", {
+      type: "number",
+      min: 1,
+      id: "step",
+      value: this.typedStep,
+      onInput: ({ target }) => (this.typedStep = target.value),
+      onChange: ({ target }) => this.pickStep(target.valueAsNumber),
+    });
+    return section(
+      "Groups",
+      controls(
+        h("label", { for: "step" }, "Step"),
+        button("‹", () => this.pickStep(this.step - 1), { "aria-label": "Earlier step" }),
+        stepInput,
+        button("›", () => this.pickStep(this.step + 1), { "aria-label": "Later step" }),
+        button("Follow the newest", () => this.setFollowing(!this.follows), { "aria-pressed": this.follows }),
+      ),
+      h("div", { class: "groups" }, this.tabList),
+      // A click in a group stops following, so that the next step does not replace what the user is reading.
+      h("div", { onPointerDown: () => this.follows && this.setFollowing(false) }, this.detail),
+    );
   }
 
   whyEmpty(step) {
@@ -101,26 +113,26 @@ export class Groups {
   tabs(groups, shown) {
     const rewardsOf = (group) => group.rewards.filter((reward) => reward !== null);
     const scored = groups.filter((group) => !group.skipped && rewardsOf(group).length);
-    const format = distinguishing(
+    const format = distinctFormat(
       scored.map((group) => mean(rewardsOf(group))),
       6,
     );
     return groups.map((group) => {
       const choose = () => {
         this.follows = false;
-        change({ step: group.step, group: group.number, offset: null });
+        navigate({ step: group.step, group: group.number, offset: null });
       };
-      const figures = rewardsOf(group).length ? `mean ${format(mean(rewardsOf(group)))}` : "no reward";
-      const summary = quiet(group.skipped ? "skipped" : figures);
-      const attributes = { "aria-pressed": String(group.number === shown?.number), "data-key": group.number };
+      const meanReward = rewardsOf(group).length ? `mean ${format(mean(rewardsOf(group)))}` : "no reward";
+      const summary = quiet(group.skipped ? "skipped" : meanReward);
+      const attributes = { "aria-pressed": group.number === shown?.number, key: group.number };
       return button([`Group ${group.number} `, summary], choose, attributes);
     });
   }
 }
 
-function detail(group, offset) {
+function GroupDetail({ group, offset }) {
   const { items, rewards, skipped } = group;
-  const format = distinguishing(
+  const format = distinctFormat(
     [...rewards, ...items.map((item) => item.shaped_reward)].filter(Number.isFinite),
   );
   return [
@@ -134,16 +146,16 @@ function card(item, key, format) {
   const { reward, shaped_reward, advantage, masked, taught, calls } = item;
   const isTaughtOnly = taught && reward === null && !advantage;
   const header = [
-    reward !== null && figure("Reward", format(reward), "reward"),
-    shaped_reward !== reward && figure("After the length penalty", format(shaped_reward), "shaped"),
-    !isTaughtOnly && figure("Advantage", signed(advantage), "advantage"),
+    reward !== null && labelledValue("Reward", format(reward), "reward"),
+    shaped_reward !== reward && labelledValue("After the length penalty", format(shaped_reward), "shaped"),
+    !isTaughtOnly && labelledValue("Advantage", signed(advantage), "advantage"),
   ];
   const tone = advantage > 0 ? "better" : advantage < 0 && "worse";
   const notes = [masked && "masked", taught && "taught by the teacher"];
   return { key, tone, header, calls, notes, remarks: remarks(item) };
 }
 
-/** What was posted beside the reward, as pairs of a name and a text. */
+/** A rollout's named rewards, hint and metadata, as `[name, text]` pairs. */
 function remarks({ reward, named_rewards, hint, metadata }) {
   const named = Object.entries(named_rewards);
   const parts = named.map(([name, value]) => `${name} ${number(value)}`).join(" · ");
@@ -156,14 +168,12 @@ function remarks({ reward, named_rewards, hint, metadata }) {
 }
 
 function pager(offset, shown, total) {
-  const turn = (text, to) =>
-    button(text, () => change({ offset: to || null }), { disabled: to < 0 || to >= total });
+  const pageButton = (text, to) =>
+    button(text, () => navigate({ offset: to || null }), { disabled: to < 0 || to >= total });
   const range = quiet(`${offset + 1} to ${offset + shown} of ${total}`);
-  return html(
-    "div",
-    { class: "controls" },
-    turn("Previous", offset - ITEMS_PER_PAGE),
+  return controls(
+    pageButton("Previous", offset - ITEMS_PER_PAGE),
     range,
-    turn("Next", offset + ITEMS_PER_PAGE),
+    pageButton("Next", offset + ITEMS_PER_PAGE),
   );
 }

@@ -6,13 +6,12 @@ const STEPS_PER_READ = 10_000;
 const LATEST_STEPS = 20;
 
 export class History {
-  // By a metric's name, `{ steps, values }`. An evaluation's metrics have the prefix `evaluation/`.
+  // Maps a metric's name to `{ steps, values }`. The names of evaluation metrics begin with `evaluation/`.
   series = new Map();
   lastStep = 0;
-  // The metrics of the last few steps.
-  latest = [];
+  latestMetrics = [];
   evaluations = [];
-  // It rises with each change.
+  // Counts the changes to `series`, so that charts are drawn again only when there is something new.
   revision = 0;
 
   constructor(id) {
@@ -26,9 +25,8 @@ export class History {
       const { data } = await read(`${this.route}/steps`, { after: this.lastStep, limit: STEPS_PER_READ });
       if (!data.length) break;
       for (const { step, metrics } of data) if (step > this.lastStep) this.add(step, metrics, "");
-      this.latest = [...this.latest, ...data.slice(-LATEST_STEPS).map((each) => each.metrics)].slice(
-        -LATEST_STEPS,
-      );
+      const newest = data.slice(-LATEST_STEPS).map((each) => each.metrics);
+      this.latestMetrics = [...this.latestMetrics, ...newest].slice(-LATEST_STEPS);
       this.lastStep = data.at(-1).step;
       this.revision++;
     }

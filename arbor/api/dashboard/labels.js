@@ -1,15 +1,16 @@
 // How a run is named and summed up, wherever it appears.
 
-import { badge, html } from "./dom.js";
+import { badge, h } from "./elements.js";
 import { number } from "./format.js";
 
 const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
-const NESTED = ["lora_config", "reward_weights"];
-// Where there is room for only a few options, these come first.
+const NESTED_OPTIONS = ["lora_config", "reward_weights"];
+// The options that users vary most. They come first, since the sidebar has room for only a few.
 const MAIN_OPTIONS = ["learning_rate", "beta", "loss_type", "lora_config.r"];
 
-// These are null in a run that never got as far as a plan, which is no choice of its user's.
-const PLANNED = [
+// Options that the server fills in when it plans a run. They are null until then, and are hidden so that
+// the null does not look like the user's choice.
+const PLANNED_OPTIONS = [
   "bf16",
   "max_staleness",
   "max_context_length",
@@ -28,17 +29,17 @@ export const progressOf = (run) =>
 
 export const badgesOf = (run) => [
   badge(run.state),
-  run.warnings.length > 0 && html("span", { class: "badge warned", title: "It has warnings" }, "!"),
+  run.warnings.length > 0 && h("span", { class: "badge warned", title: "It has warnings" }, "!"),
 ];
 
-/** With each setting of the adapter, and each reward's weight, as an option of its own. */
+/** A run's options as a flat Map, in which each adapter setting and reward weight is an entry of its own. */
 export function optionsOf(run) {
   const entries = Object.entries(run.options).flatMap(([name, value]) => {
-    if (!NESTED.includes(name)) return [[name, value]];
+    if (!NESTED_OPTIONS.includes(name)) return [[name, value]];
     const label = (key) => (name === "lora_config" && key !== "r" ? key : `${name}.${key}`);
     return Object.entries(value ?? {}).map(([key, setting]) => [label(key), setting]);
   });
-  return new Map(entries.filter(([name, value]) => value !== null || !PLANNED.includes(name)));
+  return new Map(entries.filter(([name, value]) => value !== null || !PLANNED_OPTIONS.includes(name)));
 }
 
 export function optionText(value) {
@@ -47,19 +48,19 @@ export function optionText(value) {
   return isTiny ? value.toExponential() : String(value);
 }
 
-/** Those of the names that a run has, each with so many characters of its value. */
-export const namedValues = (options, names, length) =>
+/** A label such as "beta 0.1" for each of `names` that is in `options`. Values are cut to `length`. */
+export const optionLabels = (options, names, length) =>
   names
     .filter((name) => options.has(name))
     .map((name) => `${name}\u00a0${optionText(options.get(name)).slice(0, length)}`);
 
-/** The names that have several values among these results of `optionsOf`. */
-export function differing(options) {
+/** The names of the options in which runs differ. `options` has one result of `optionsOf` for each run. */
+export function differingOptions(options) {
   const [first, names] = [new Map(), new Set()];
   for (const [name, value] of options.flatMap((each) => [...each])) {
     if (!first.has(name)) first.set(name, String(value));
     else if (first.get(name) !== String(value)) names.add(name);
   }
-  names.delete("suffix"); // It is in the id.
+  names.delete("suffix"); // A run's id already shows its suffix.
   return [...new Set([...MAIN_OPTIONS, ...first.keys()])].filter((name) => names.has(name));
 }

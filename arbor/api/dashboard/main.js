@@ -1,8 +1,12 @@
-// Which view is open, and keeping it up to date.
+// Opens the view that the address names, and keeps it up to date.
+//
+// A view is an object with two methods. `update` reads from the server into the view's fields, and `render`
+// describes the page from those fields. Preact then changes only what differs, so an update leaves the
+// focus, selected text, scroll positions and opened details alone.
 
-import { here, pathOf } from "./address.js";
+import { currentAddress, pathOf } from "./address.js";
 import { Comparison } from "./comparison.js";
-import { html, notice, quiet, show } from "./dom.js";
+import { h, notice, quiet, render } from "./elements.js";
 import { nameOf } from "./labels.js";
 import { Processes } from "./processes.js";
 import { RunView } from "./run.js";
@@ -10,77 +14,82 @@ import { NO_ANSWER, read } from "./server.js";
 import { sidebar } from "./sidebar.js";
 
 const REFRESH_MILLISECONDS = 2000;
-// After so long without the list of runs, the reader is told. The request goes on.
+// How long the list of runs may take before the page says that the server does not answer.
 const SILENCE_MILLISECONDS = 4000;
 
-const [list, place, trouble] = ["runs", "view", "trouble"].map((id) => document.getElementById(id));
-// What is wrong with the list of runs, and with the open view.
+const [runList, viewArea, trouble] = ["runs", "view", "trouble"].map((id) => document.getElementById(id));
+// The error messages from the last reading of the list of runs, and from the open view's last update.
 const problems = { list: null, view: null };
-let [runs, current] = [null, {}];
+let runs = null;
+let opened = {};
 
-function report(source, message) {
+function reportProblem(source, message) {
   problems[source] = message;
   const text = problems.list ?? problems.view;
-  show(trouble, text && notice("bad", text));
+  render(text && notice("bad", text), trouble);
 }
 
-function open(path, run) {
+function createView(path, run) {
   if (run) return new RunView(run);
   if (path === "/runs") return new Comparison();
   if (path === "/processes") {
     const processes = new Processes();
-    return {
-      element: html("div", {}, html("h1", {}, "Processes"), processes.element),
-      update: processes.update,
-    };
+    return { update: processes.update, render: () => [h("h1", {}, "Processes"), processes.render()] };
   }
   const text = path
     ? "There is no such run."
     : "No runs yet. One appears here as soon as a program starts it.";
-  return { element: html("p", {}, quiet(text)), update() {} };
+  return { update() {}, render: () => h("p", {}, quiet(text)) };
 }
 
-async function draw() {
+const renderView = () => render(opened.view.render(), viewArea);
+
+async function updatePage() {
   if (!runs) return;
-  // Once the newest run is open, a newer one must not take its place.
-  if (!here().path && runs.length) history.replaceState(null, "", `#${pathOf(runs[0].job_id)}`);
-  const { path } = here();
+  // The newest run opens by default. It goes into the address so that a newer run does not replace it.
+  if (!currentAddress().path && runs.length) history.replaceState(null, "", `#${pathOf(runs[0].job_id)}`);
+  const { path } = currentAddress();
   const run = runs.find((each) => [pathOf(each.job_id), `/runs/${each.job_id}`].includes(path));
-  show(list, sidebar(runs, run));
-  if (current.path !== path || current.isRun !== Boolean(run)) {
-    current = { path, isRun: Boolean(run), view: open(path, run) };
-    place.replaceChildren(current.view.element);
-    list.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  render(sidebar(runs, run), runList);
+  if (opened.path !== path || opened.isRun !== Boolean(run)) {
+    opened = { path, isRun: Boolean(run), view: createView(path, run) };
+    // The new view must not inherit the old one's elements, with their scroll positions and focus.
+    render(null, viewArea);
+    runList.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
     scrollTo(0, 0);
     document.title = run ? `${nameOf(run)} · Arbor` : "Arbor";
   }
-  const { view } = current;
-  const problem = await Promise.resolve(view.update(run ?? runs)).then(
+  const { view } = opened;
+  const updated = Promise.resolve(view.update(run ?? runs));
+  // Rendering before the view's requests return shows what needs only the list of runs, such as a heading.
+  renderView();
+  const problem = await updated.then(
     () => null,
     (error) => error.message,
   );
-  if (view === current.view) report("view", problem);
+  if (view === opened.view) reportProblem("view", problem);
 }
 
-async function refresh() {
-  const silence = setTimeout(() => report("list", NO_ANSWER), SILENCE_MILLISECONDS);
+async function refreshRuns() {
+  const silence = setTimeout(() => reportProblem("list", NO_ANSWER), SILENCE_MILLISECONDS);
   try {
     runs = (await read("runs")).data;
-    report("list", null);
-    draw();
+    reportProblem("list", null);
+    updatePage();
   } catch (error) {
-    report("list", error.message);
+    reportProblem("list", error.message);
   } finally {
     clearTimeout(silence);
   }
 }
 
-let hurry = () => {};
-addEventListener("hashchange", draw);
-addEventListener("runschange", () => hurry());
-document.addEventListener("visibilitychange", () => hurry());
+let refreshNow = () => {};
+addEventListener("redraw", renderView);
+addEventListener("hashchange", updatePage);
+addEventListener("runschange", () => refreshNow());
+document.addEventListener("visibilitychange", () => refreshNow());
 while (true) {
-  const hurried = new Promise((resolve) => (hurry = resolve));
-  if (!document.hidden) await refresh();
-  await Promise.race([hurried, new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS))]);
+  const requested = new Promise((resolve) => (refreshNow = resolve));
+  if (!document.hidden) await refreshRuns();
+  await Promise.race([requested, new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS))]);
 }

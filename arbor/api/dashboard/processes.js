@@ -1,31 +1,38 @@
 // The state and last log lines of each process.
 
-import { badge, html, quiet, show } from "./dom.js";
+import { badge, h, quiet, redraw } from "./elements.js";
 import { moment } from "./format.js";
 import { oneAtATime, read } from "./server.js";
 
 export class Processes {
-  element = html("div", { class: "processes" });
-
   constructor(query = {}) {
     this.query = query;
   }
 
   update = oneAtATime(async () => {
-    const { data } = await read("processes", this.query);
-    show(this.element, data.length ? data.map(row) : quiet("None since the server started."));
+    this.processes = (await read("processes", this.query)).data;
+    redraw();
   });
+
+  render() {
+    const rows = this.processes?.map(row);
+    return h(
+      "div",
+      { class: "processes" },
+      rows?.length === 0 ? quiet("None since the server started.") : rows,
+    );
+  }
 }
 
 function row({ name, state, model, started_at, log, last_lines }) {
   const lines = last_lines
     ? last_lines.join("\n") || "Its log is empty."
     : "It has also worked for other users, so its log is not shown.";
-  return html(
+  return h(
     "details",
-    { open: state === "failed", "data-key": log },
-    html("summary", {}, html("b", {}, name), badge(state), " ", quiet(`${model} · ${moment(started_at)}`)),
-    html("pre", {}, lines),
+    { open: state === "failed", key: log },
+    h("summary", {}, h("b", {}, name), badge(state), " ", quiet(`${model} · ${moment(started_at)}`)),
+    h("pre", {}, lines),
     quiet(log),
   );
 }

@@ -1,11 +1,12 @@
-// Calling the server's routes. The browser asks for a key once, and then sends it by itself.
+// Calls the server's routes. No code here handles the API key: the browser asks for it once, and then
+// sends it with each request.
 
 const TIMEOUT_MILLISECONDS = 60_000;
 
 export const NO_ANSWER = "The server does not answer. This page goes on when it is back.";
 
 async function call(route, request) {
-  // The page's own URL may hold the key, which fetch refuses.
+  // A relative URL would inherit any user:key@ in the page's own URL, and fetch refuses such a URL.
   const url = new URL(`v1/${route}`, location.origin + location.pathname);
   const signal = AbortSignal.timeout(TIMEOUT_MILLISECONDS);
   const response = await fetch(url, { ...request, signal }).catch(() => {
@@ -13,8 +14,8 @@ async function call(route, request) {
   });
   const body = await response.json().catch(() => null);
   if (response.ok && body) return body;
-  const foreign = `${NO_ANSWER} Something in its place, such as a proxy, sent status ${response.status}.`;
-  throw new Error(body?.error?.message ?? foreign, { cause: response.status });
+  const fromProxy = `${NO_ANSWER} Something in its place, such as a proxy, sent status ${response.status}.`;
+  throw new Error(body?.error?.message ?? fromProxy, { cause: response.status });
 }
 
 export const read = (route, query = {}) => call(`${route}?${new URLSearchParams(query)}`);
@@ -30,7 +31,10 @@ export const post = (route, body) =>
 
 export const routeOf = (id) => `runs/${encodeURIComponent(id)}`;
 
-/** Calls that come while `work` is under way become one more call after it, with the last one's arguments. */
+/**
+ * Wraps an async function so that its calls never overlap, and a slow server gets no pile of requests.
+ * Calls made while it runs are merged into one later call, with the newest arguments.
+ */
 export function oneAtATime(work) {
   let [running, next] = [null, null];
   async function drain() {

@@ -1,27 +1,30 @@
-// Where a run's time goes.
+// The bar that shows how a step's time divides into waiting, training and publishing.
 
-import { html, quiet } from "./dom.js";
+import { h, quiet } from "./elements.js";
 import { mean, number } from "./format.js";
 
-// What the trainer does for the rest of a step. The server cannot know what a client spends its time on.
-const REST = { grpo: "Waiting for groups", tinker: "Waiting for the client" };
+// Labels for the time spent neither training nor publishing, by kind of run. They say "waiting" and not
+// "sampling" because the server cannot know what a client does meanwhile.
+const REST_LABELS = { grpo: "Waiting for groups", tinker: "Waiting for the client" };
 
-export function timeSplit(latest, kind) {
-  const steps = latest.filter((metrics) => metrics.step_seconds);
+export function timeSplit(latestMetrics, kind) {
+  const steps = latestMetrics.filter((metrics) => metrics.step_seconds);
   if (!steps.length) return null;
   const seconds = (name) => mean(steps.map((metrics) => metrics[name] ?? 0));
   const [whole, training, publishing] = ["step_seconds", "train_seconds", "publish_seconds"].map(seconds);
   const parts = [
-    ["waiting", REST[kind] ?? "Validating and saving", Math.max(0, whole - training - publishing)],
+    ["waiting", REST_LABELS[kind] ?? "Validating and saving", Math.max(0, whole - training - publishing)],
     ["training", "Training", training],
     ["publishing", "Publishing", publishing],
   ];
-  const bars = parts.map(([name, , time]) => html("i", { class: name, style: { flexGrow: time / whole } }));
+  const bars = parts.map(([name, , time]) => h("i", { class: name, style: { flexGrow: time / whole } }));
   const legend = parts.map(([name, label, time]) =>
-    html("span", {}, html("i", { class: name }), `${label} ${number(time)} s`),
+    h("span", {}, h("i", { class: name }), `${label} ${number(time)} s`),
   );
-  return [
-    html("div", { class: "split" }, bars),
-    html("p", {}, legend, quiet(`A step takes ${number(whole)} s, on average over the last ${steps.length}`)),
-  ];
+  return h(
+    "div",
+    { class: "time" },
+    h("div", { class: "split" }, bars),
+    h("p", {}, legend, quiet(`A step takes ${number(whole)} s, on average over the last ${steps.length}`)),
+  );
 }

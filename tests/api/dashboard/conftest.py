@@ -1,4 +1,4 @@
-"""The dashboard, in headless Chromium."""
+"""Fixtures that open the dashboard in headless Chromium."""
 
 import shutil
 
@@ -28,7 +28,7 @@ def server(server_type, tmp_path_factory):
 
 @pytest.fixture
 def visit(browser):
-    """Opens a server's page, at a run or an address. A page must have no error, and ask no other host."""
+    """Opens the dashboard at a run or an address. A script error or a request elsewhere fails the test."""
     contexts, errors = [], []
 
     def visit(server, where="", user="alice", width=1400, **settings):

@@ -1,4 +1,4 @@
-"""What tests keep asking of the dashboard."""
+"""Locators and steps that the dashboard's tests share."""
 
 from tests.servers import ok, text_item
 
@@ -19,7 +19,7 @@ def post_rewards(server, run, rewards, texts=None, **body):
     run.update_model()
 
 
-def two_refreshes(page):
+def wait_for_two_refreshes(page):
     for _ in range(2):
         page.wait_for_event(
             "response", lambda response: "/v1/runs?" in response.url or response.url.endswith("/v1/runs")

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import seeding
-from tests.api.dashboard.pages import chart, option, post_rewards, two_refreshes
+from tests.api.dashboard.pages import chart, option, post_rewards, wait_for_two_refreshes
 
 pytestmark = pytest.mark.browser
 
@@ -28,7 +28,7 @@ def variants(server, start_run):
 
 @pytest.fixture
 def start_run(server, llama):
-    """Each test begins with no runs."""
+    """Deletes all runs afterwards, since these tests count the rows of the table."""
     yield lambda model=llama, **options: server.client.start_run(
         model, **{"lora": True, "learning_rate": 1e-3, "groups_per_step": 1} | options
     )
@@ -37,22 +37,22 @@ def start_run(server, llama):
         run.delete()
 
 
-def names(page):
+def run_links(page):
     return page.locator(".runs tbody a")
 
 
 def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variants):
     page = visit(server, "#/runs")
     differing = ["learning_rate", "beta", "loss_type", "lora_config.r"]
-    expect(page.locator(".runs th[data-key^='options.']")).to_have_text(differing)
+    expect(page.locator(".runs th[data-column^='options.']")).to_have_text(differing)
     expect(page.locator(".runs tbody tr").nth(1).locator(".option")).to_have_text(
         ["2e-4", "0.05", "dapo", "16"]
     )
     expect(page.locator("#runs a").nth(1)).to_contain_text("beta 0.05")
     page.get_by_role("button", name="Best validation").click()
-    expect(names(page)).to_have_text(["careful", "small", "plain"])
+    expect(run_links(page)).to_have_text(["careful", "small", "plain"])
     page.get_by_role("button", name="Best validation").click()
-    expect(names(page)).to_have_text(["plain", "small", "careful"])
+    expect(run_links(page)).to_have_text(["plain", "small", "careful"])
     for words, found in {
         "beta = .05": ["careful"],
         "r=4 succ": ["small"],
@@ -60,7 +60,7 @@ def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variant
         "(": [],
     }.items():
         page.get_by_label("Filter").fill(words)
-        expect(names(page)).to_have_text(found)
+        expect(run_links(page)).to_have_text(found)
     page.get_by_label("Filter").fill("")
 
     page.get_by_label("Choose all").check()
@@ -69,10 +69,10 @@ def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variant
     expect(chart(page, "Validation score").locator("output span")).to_have_text(["0.5", "0.7", "0.9"])
     expect(page.locator(".legend p").last).to_contain_text("beta 0.05")
     page.get_by_label("Smoothing").fill("0.5")
-    # Mean rewards of 0.5, 3 and 0.5, with weights of a quarter, a half and one.
+    # The first run's mean rewards are 0.5, 3 and 0.5, which a smoothing of 0.5 weighs by 1/4, 1/2 and 1.
     expect(reward.locator("output span").first).to_have_text(f"{(0.125 + 1.5 + 0.5) / 1.75:.3}")
     (box := page.get_by_label(f"Choose {variants['small'].job_id}")).uncheck()
-    two_refreshes(page)
+    wait_for_two_refreshes(page)
     expect(box).to_be_focused()
 
     shared = visit(server, "#" + page.url.partition("#")[2])
@@ -99,26 +99,27 @@ def test_runs_and_checkpoints_are_deleted_once_that_is_confirmed(visit, server, 
     post_rewards(server, full := start_run(lora=False), [0, 1])
     built_on_it = start_run(full.terminate().checkpoints["final"])
     page = visit(server, variants["plain"])
-    page.get_by_role("button", name="Delete run").click()  # Without a handler, the question is dismissed.
+    # Playwright dismisses a dialog that has no handler, so this first click must delete nothing.
+    page.get_by_role("button", name="Delete run").click()
     page.on("dialog", lambda question: question.accept())
     page.get_by_role("button", name="Delete checkpoint final").click()
     expect(page.get_by_text("There are none.")).to_be_visible()
     assert variants["plain"].status().checkpoints == {}
     page.get_by_role("button", name="Delete run").click()
-    expect(names(page)).to_have_count(4)
+    expect(run_links(page)).to_have_count(4)
 
     for run in (full, variants["small"], variants["careful"]):
         page.get_by_label(f"Choose {run.job_id}").check()
     page.get_by_label("Filter").fill("beta=0")
     page.get_by_role("button", name="Delete 2 chosen").click()
     page.get_by_label("Filter").fill("")
-    expect(names(page)).to_have_text([built_on_it.job_id, full.job_id, "careful"])
-    two_refreshes(page)
+    expect(run_links(page)).to_have_text([built_on_it.job_id, full.job_id, "careful"])
+    wait_for_two_refreshes(page)
     expect(page.locator("#refusals")).to_contain_text(f"run {built_on_it.job_id} has run {full.job_id}")
-    names(page).first.click()
+    run_links(page).first.click()
     page.get_by_role("button", name="Cancel run").click()
     page.get_by_role("button", name="Delete run").click()
-    expect(names(page)).to_have_count(2)
+    expect(run_links(page)).to_have_count(2)
     assert len(list(server.storage.glob("runs/*"))) == 2
 
 
@@ -126,8 +127,8 @@ def test_of_many_runs_all_are_sorted_and_can_be_shown(visit, server, start_run):
     (run := start_run()).cancel()
     copies = seeding.copies_of(server, run, 120)
     page = visit(server, "#/runs?sort=options.beta")
-    expect(names(page).nth(1)).to_have_text(copies[0])
+    expect(run_links(page).nth(1)).to_have_text(copies[0])
     page.get_by_role("button", name="Show all").click()
-    expect(names(page)).to_have_count(121)
+    expect(run_links(page)).to_have_count(121)
     page.get_by_label("Choose all").check()
     expect(page.get_by_text("Only the first 8 of 121 chosen runs are drawn.")).to_be_visible()

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from arbor import Feedback
 from tests import seeding
-from tests.api.dashboard.pages import KEYS, chart, option, post_rewards, two_refreshes
+from tests.api.dashboard.pages import KEYS, chart, option, post_rewards, wait_for_two_refreshes
 from tests.servers import ok, post_group, text_item
 from tests.tinkering import connect, create, sample
 
@@ -19,7 +19,7 @@ MARKUP = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script><
 
 @pytest.fixture(scope="module")
 def run(server, llama):
-    """Its one step has a group with markup in every place that a user can put text, and a skipped group."""
+    """A run of one step and two groups. One has markup wherever a user can put text, and one is skipped."""
     with pytest.warns(UserWarning, match="report_to"):
         run = server.client.start_run(
             llama, lora=True, learning_rate=1e-5, groups_per_step=2, beta=0.1, report_to=MARKUP, name=MARKUP
@@ -74,7 +74,7 @@ def test_it_needs_a_key_and_shows_a_user_only_their_own(visit, server, run, brow
 def test_a_phone_needs_no_sideways_scrolling(visit, server, run, where):
     page = visit(server, where.format(run.job_id), width=390)
     expect(page.locator("article, tbody tr, .processes details").last).to_be_visible()
-    two_refreshes(page)
+    wait_for_two_refreshes(page)
     for width in (390, 340):
         page.set_viewport_size({"width": width, "height": 900})
         assert page.evaluate("document.documentElement.scrollWidth") == width
@@ -93,7 +93,7 @@ def test_a_group_that_is_being_read_stays_while_the_run_trains_and_its_address_l
         post_group(run)
     expect(chart(page, "Reward").locator("output")).to_have_text("1.5")
     expect(page.locator(".heading")).to_contain_text("step 3")
-    two_refreshes(page)
+    wait_for_two_refreshes(page)
     assert page.evaluate("[String(getSelection()), focused === document.activeElement]") == ["read me", True]
     expect(page.locator(".completion").last).to_be_visible()
 
@@ -121,6 +121,40 @@ def test_focus_and_selection_outlast_a_new_run_and_a_new_group(visit, server, st
     expect(page.locator("#runs b").first).to_have_text(newer.job_id)
     expect(page.get_by_role("button", name="Group 1")).to_be_focused()
     assert page.evaluate("String(getSelection())") == run.job_id
+
+
+def test_typing_scrolling_and_selection_outlast_new_steps_and_a_first_evaluation(visit, server, start_run):
+    post_rewards(server, run := start_run(), [0, 1], ["line\n" * 40, "other"])
+    page = visit(server, run)
+    (reply := page.locator(".reply pre").first).evaluate("reply => { reply.scrollTop = 100 }")
+    option(page, "learning_rate").select_text()
+    selected = page.evaluate("String(getSelection())")
+    run.add_evaluation(1, {"score": 1})
+    expect(page.locator(".evaluations tbody tr")).to_have_count(1)
+    assert page.evaluate("String(getSelection())") == selected != ""
+
+    (step := page.get_by_label("Step", exact=True)).press("End")
+    step.press_sequentially("23")
+    post_group(run)
+    expect(page.locator(".heading")).to_contain_text("step 2")
+    wait_for_two_refreshes(page)
+    expect(step).to_have_value("123")
+    assert reply.evaluate("reply => reply.scrollTop") == 100
+
+
+def test_a_chart_reads_out_the_step_under_the_pointer_while_the_run_trains(visit, server, start_run):
+    run = start_run()
+    for best in (1, 3):
+        post_rewards(server, run, [0, best])
+    reward = chart(page := visit(server, run), "Reward")
+    expect(reward.locator("output")).to_have_text("1.5")
+    reward.locator("svg").hover(position={"x": 60, "y": 50})
+    expect(reward.locator("output > *")).to_have_text(["step 1", "0.5"])
+    post_rewards(server, run, [0, 5])
+    expect(reward.locator("text").last).to_have_text("3")
+    expect(reward.locator("output > *")).to_have_text(["step 1", "0.5"])
+    page.mouse.move(0, 0)
+    expect(reward.locator("output")).to_have_text("2.5")
 
 
 def test_an_agents_rollout_reads_as_a_conversation(visit, server, start_run, tmp_path):
@@ -221,12 +255,12 @@ def test_ten_thousand_steps_are_fetched_once_and_drawn_thinned_with_their_spikes
     assert len(chart(page, "Reward").locator("polyline").get_attribute("points").split()) < 200
     expect(chart(page, "Reward").locator("text", has_text="500").first).to_be_visible()
     page.on("request", lambda request: requests.append(request.url))
-    two_refreshes(page)
+    wait_for_two_refreshes(page)
     assert not [url for url in requests if "/steps" in url]
 
 
 CONTRASTS = """async () => {
-  const { badge } = await import("/dashboard/dom.js");
+  const { badge, render } = await import("/dashboard/elements.js");
   const states = "starting queued running parked blocked succeeded interrupted failed cancelled warned best";
   const canvas = new OffscreenCanvas(1, 1).getContext("2d");
   const luminance = (colour) => {
@@ -237,7 +271,9 @@ CONTRASTS = """async () => {
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
   };
   return states.split(" ").map((state) => {
-    const { color, backgroundColor } = getComputedStyle(document.body.appendChild(badge(state)));
+    const holder = document.body.appendChild(document.createElement("div"));
+    render(badge(state), holder);
+    const { color, backgroundColor } = getComputedStyle(holder.firstChild);
     return Math.exp(Math.abs(Math.log(luminance(color) / luminance(backgroundColor))));
   });
 }"""

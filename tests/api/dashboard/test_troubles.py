@@ -69,7 +69,7 @@ def test_groups_outlast_their_models_folder_and_are_said_to_be_gone_when_they_ar
         expect(page.get_by_text("This step's groups are no longer kept.")).to_be_visible()
         assert (refused, page.locator("article").count()) == ([], 0)
 
-        # Stored messages need no tokenizer.
+        # These groups were stored as messages, so they can be shown even without the run's tokenizer.
         shutil.rmtree(server.storage / "runs" / run.job_id / "tokenizer")
         page.get_by_label("Later step").click()
         expect(page.locator(".reward")).to_have_text(["0", "1"])
@@ -79,8 +79,8 @@ def test_groups_outlast_their_models_folder_and_are_said_to_be_gone_when_they_ar
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    """With two ranks, which accelerate launches, and a tracker that is not logged in."""
+def real_server(tmp_path_factory):
+    """A server in its own process, whose trainers have two ranks and whose W&B tracker cannot log in."""
     folder, config = tmp_path_factory.mktemp("real"), {"api_keys": KEYS, "training": {"processes": 2}}
     logged_out = [
         "env",
@@ -99,39 +99,39 @@ class BadGateway(BaseHTTPRequestHandler):
         self.send_error(502)
 
 
-def test_a_server_that_is_hung_down_or_behind_an_error_page_is_noticed_in_view(visit, real):
-    page = visit(real, "#/processes")
+def test_a_server_that_is_hung_down_or_behind_an_error_page_is_noticed_in_view(visit, real_server):
+    page = visit(real_server, "#/processes")
     expect(page.locator("h1")).to_be_visible()
     page.evaluate("document.querySelector('#view').style.height = '5000px'; scrollTo(0, 3000)")
     notice = page.locator("#trouble .notice")
-    with frozen(real.process):
-        # Well before the minute after which the page gives a request up.
+    with frozen(real_server.process):
+        # The notice must come well before the page's requests time out, which takes a minute.
         expect(notice).to_contain_text("does not answer", timeout=30_000)
         expect(notice).to_be_in_viewport()
     expect(notice).to_have_count(0)
-    real.kill()
+    real_server.kill()
     expect(notice).to_contain_text("does not answer")
-    with HTTPServer(("127.0.0.1", real.port), BadGateway) as proxy:
+    with HTTPServer(("127.0.0.1", real_server.port), BadGateway) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         try:
             expect(notice).to_contain_text("such as a proxy, sent status 502")
         finally:
             proxy.shutdown()
-    real.start()
+    real_server.start()
     expect(notice).to_have_count(0)
 
 
-def test_a_trackers_warning_and_a_trainer_that_is_killed_three_times(visit, real, llama):
-    run = real.client.start_run(llama, **LORA, report_to="wandb")
-    page = visit(real, run)
+def test_a_trackers_warning_and_a_trainer_that_is_killed_three_times(visit, real_server, llama):
+    run = real_server.client.start_run(llama, **LORA, report_to="wandb")
+    page = visit(real_server, run)
     expect(page.locator(".heading")).to_contain_text("nothing reaches wandb")
     expect(page.locator(".processes details", has_text="tracker").locator(".badge")).to_have_text("failed")
 
     for attempt in range(3):
-        ranks = eventually(lambda: len(ranks := real.children("arbor.trainer")) == 2 and ranks)
+        ranks = eventually(lambda: len(ranks := real_server.children("arbor.trainer")) == 2 and ranks)
         ranks[attempt % 2].kill()
         if not attempt:
-            ok(post_fixed(real, run, 0))
+            ok(post_fixed(real_server, run, 0))
         eventually(lambda ranks=ranks: all(map(is_gone, ranks)))
     expect(page.locator("h1 .badge")).to_have_text("failed")
     expect(page.locator(".heading .bad")).to_contain_text(
@@ -152,7 +152,7 @@ def test_a_shared_trainers_crash_puts_none_of_its_log_into_a_run(visit, server_t
         with frozen(trainer):
             starting = threads.submit(server.grpo, "initialize", model=llama, **LORA)
             eventually(lambda: ok(server.http.get("processes"))["data"])
-            # Not by SIGKILL, after which no log is quoted anyway.
+            # SIGKILL would prove nothing here, since the server quotes no trainer's log after that signal.
             trainer.terminate()
         page = visit(server)
         expect(page.locator(".heading .bad")).to_contain_text("since it has also worked for other users")

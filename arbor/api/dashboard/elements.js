@@ -1,0 +1,35 @@
+// Small elements that all views share. Preact turns every string into a text node, so nothing from the
+// server is read as markup.
+
+import { h } from "./vendor/preact/preact.mjs";
+
+export { Component, createRef, Fragment, h, render } from "./vendor/preact/preact.mjs";
+
+/** Has main.js render the open view again. Views call this after their state has changed. */
+export const redraw = () => dispatchEvent(new Event("redraw"));
+
+export const section = (title, ...children) => h("section", {}, h("h2", {}, title), children);
+
+export const controls = (...children) => h("div", { class: "controls" }, children);
+
+export const quiet = (...text) => h("span", { class: "quiet" }, text);
+
+export const badge = (state) => h("span", { class: `badge ${state}` }, state);
+
+export const notice = (tone, ...text) => h("p", { class: `notice ${tone}` }, text);
+
+/** A line such as "GRPO · step 3". Falsy texts are left out, so a caller can write `condition && text`. */
+export const facts = (...texts) => quiet(texts.flat().filter(Boolean).join(" · "));
+
+export const button = (text, onClick, attributes = {}) => h("button", { onClick, ...attributes }, text);
+
+/** Each row is `[key, cells]`. A heading or cell that needs attributes is passed as a whole `th` or `td`. */
+export function table(headings, rows) {
+  const cells = (tag, contents) => contents.map((each) => (each?.type === tag ? each : h(tag, {}, each)));
+  const body = rows.map(([key, contents]) => h("tr", { key }, cells("td", contents)));
+  return h(
+    "div",
+    { class: "table" },
+    h("table", {}, h("thead", {}, h("tr", {}, cells("th", headings))), h("tbody", {}, body)),
+  );
+}
