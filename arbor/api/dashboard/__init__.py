@@ -30,7 +30,7 @@ _POLICY = [
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",
     # After an upgrade, a browser must not mix cached modules with new ones.
     "Cache-Control": "no-cache",
 }

@@ -41,7 +41,7 @@ def test_every_file_is_sent_with_the_strict_policy(server, path):
     assert headers["Content-Security-Policy"] == (
         "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     )
-    assert (headers["X-Content-Type-Options"], headers["Referrer-Policy"]) == ("nosniff", "no-referrer")
+    assert (headers["X-Content-Type-Options"], headers["Referrer-Policy"]) == ("nosniff", "same-origin")
 
 
 @pytest.mark.parametrize("name", ["__init__.py", "vendor", "vendor/%2e%2e/%2e%2e/app.py"])
