@@ -20,20 +20,20 @@ from arbor.algorithms.rewards import (
 from arbor.algorithms.rollouts import EstimatorState, Group, Rollout
 from arbor.config.run import EstimatorName, RunOptions
 
-# An advantage for each completion token of a rollout, through its turns in order.
+# One advantage for each completion token of a rollout, with all its turns concatenated.
 TokenAdvantages = NDArray[np.float64]
 
 # Added to a standard deviation before dividing by it, with the same value as in TRL.
 _STD_EPSILON = 1e-4
-# The least weight of a new reward in the running mean, which therefore follows about the last 20.
+# A new reward has at least this weight in the running mean, so the mean follows about the last 20 rewards.
 _RUNNING_RATE = 0.05
 
 
 class Estimator(ABC):
-    """Turns rewards into advantages, from the options and the groups alone, since recovery repeats steps.
+    """Turns rewards into advantages. It keeps no state, so a step replayed after a crash comes out equal.
 
-    A subclass's methods see only rollouts that have a reward. Posted advantages and teachers need no
-    baseline.
+    A subclass's methods see only rollouts that have a reward, since advantages that a client posted or that a
+    teacher model gives need no baseline.
     """
 
     def __init__(self, options: RunOptions) -> None:
@@ -51,11 +51,11 @@ class Estimator(ABC):
         return None
 
     def state_after(self, state: EstimatorState, rollouts: list[Rollout]) -> EstimatorState:
-        """The state to remember after accepting a group, which the next group gets as `estimator_state`."""
+        """The state, such as a running mean, after these rollouts. It is stored with the next group."""
         return state
 
     def why_no_signal(self, rollouts: list[Rollout]) -> str | None:
-        """The reason to skip a posted group that can teach nothing, for its receipt. Otherwise None."""
+        """Why a group would give no gradient and is skipped, as told to the client. None if it trains."""
         if any(is_taught(each, self.options) or any(each.turn_advantages or []) for each in rollouts):
             reason = None
         elif all(each.turn_advantages for each in rollouts):
@@ -67,7 +67,7 @@ class Estimator(ABC):
         return reason
 
     def turn_advantages(self, groups: list[Group]) -> list[list[TurnValues]]:
-        """The turns' advantages for each rollout of each group: those posted, or else the estimated ones."""
+        """Advantages by group, rollout and turn. Those that the client posted replace the estimates."""
         compared = [
             Group(some, estimator_state=each.estimator_state)
             for each in groups
@@ -127,7 +127,7 @@ class GroupBaseline(Estimator):
         of_turns = [shaped_turn_rewards(rollout, self.options) for rollout in rollouts]
         returns = [discounted_returns(each, self.options.discount) for each in of_turns]
         by_place = _means_by_shared_place(returns)
-        # A turn beyond the end of all other rollouts is compared with the return of turns of mean reward.
+        # Turns that only the longest rollout reached have no peers, so their baseline uses the mean reward.
         if alone := max(map(len, returns)) - len(by_place):
             usual = [statistics.mean(chain(*of_turns))] * alone
             by_place = np.append(by_place, discounted_returns(usual, self.options.discount))

@@ -17,7 +17,7 @@ def is_taught(rollout: Rollout, options: RunOptions) -> bool:
 async def add_teacher_logprobs(
     policy: TrainablePolicy, sequences: list[tuple[Rollout, TrainingSequence]], options: RunOptions
 ) -> None:
-    """Set `teacher_logprobs` on taught sequences. Without a teacher, the starting weights read the hints."""
+    """Set `teacher_logprobs` for distillation. With no teacher model, the initial weights act as one."""
     taught = [(rollout, sequence) for rollout, sequence in sequences if is_taught(rollout, options)]
     if not taught:
         return

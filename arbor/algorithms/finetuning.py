@@ -20,7 +20,7 @@ from arbor.protocol.tokens import Floats, floats
 
 
 class Example(Struct, frozen=True):
-    """One line of a training file, as tokens. It is stored by field name."""
+    """One line of a training file, as tokens. It is saved by field name, so renaming breaks old data."""
 
     # The turns to train on. For DPO there are two: the preferred completion, and then the rejected one.
     turns: list[Turn]
@@ -97,7 +97,7 @@ async def validate(
 async def with_reference_logprobs(
     policy: TrainablePolicy, objective: Objective, batch: list[Example]
 ) -> list[Example]:
-    """Add DPO's reference logprobs. Called before the first step, so that no second model is needed."""
+    """Add DPO's reference logprobs. Called before training, while the policy still equals the reference."""
     logprobs = await policy.logprobs(list(map(objective.sequence, batch)))
     return [Example(example.turns, each) for example, each in zip(batch, logprobs, strict=True)]
 

@@ -28,7 +28,7 @@ async def train_step(
     ranks: int,
     earlier_steps: int = 0,
 ) -> StepResult:
-    """Train on a step's groups. `earlier_steps`, of a run that this one resumes, advance the schedule."""
+    """Train on a step's groups. A resumed run's `earlier_steps` count in the learning rate's schedule."""
     rate = learning_rate(earlier_steps + step, options)
     result = StepResult(_group_metrics(groups, step) | {"learning_rate": rate})
     groups = [group for group in groups if group.rollouts]
@@ -115,7 +115,7 @@ def _sampler_logprobs(sample: SampledTurn) -> Floats:
 
 
 def _group_metrics(groups: list[Group], step: int) -> Metrics:
-    """The metrics that a step has even if all its rollouts were left out as too old."""
+    """Counts and ages of a training step's groups, which exist even if every rollout was too old to use."""
     ages = [rollout.age_at(step) for group in groups for rollout in group.rollouts]
     posted = {f"client/{name}": value for name, value in means(group.metrics for group in groups).items()}
     return posted | {
@@ -151,7 +151,7 @@ def _reward_metrics(groups: list[Group]) -> Metrics:
 
 
 def _training_metrics(sums: Counter[str]) -> Metrics:
-    """Turn the trainer's sums into means: over tokens, unless `counts` names another divisor."""
+    """Turn the trainer's sums into means. Most are means over tokens, and the losses over updates."""
     counts = {"loss": "updates", "aux_loss": "updates", "grad_norm": "updates"}
     counts |= {"logprob_gap": "sampled_tokens", "teacher_kl": "taught_tokens"}
     metrics = {

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count, takewhile
 
-# Keys of the trainer's routing sums over tokens and layers. `{}` stands for an expert's number.
+# Names of the trainer's sums: all routed tokens, and for expert `{}` its tokens and its router probability.
 ROUTED, CHOSEN, PROBABILITY = "routed", "chosen/{}", "probability/{}"
 
 

@@ -19,12 +19,12 @@ from arbor.protocol.messages import Loss, LossSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The cap on the importance weight that corrects a token for having been unlikely under the sampler.
+# The cap on p_trainer / p_sampler, the weight that corrects a token's loss for off-policy sampling.
 MAX_SAMPLER_CORRECTION = 3.0
 # CISPO's cap on the ratio in the ScaleRL paper, which TRL recommends.
 _DEFAULT_CISPO_CAP = 5.0
 
-# What an importance ratio spans. `sequence_token` has a sequence's value but a token's gradient (GSPO).
+# Whether importance ratios are per token or per sequence. GSPO's `sequence_token` has per-token gradients.
 RatioLevel = Literal["token", "sequence", "sequence_token"]
 
 
@@ -114,7 +114,7 @@ def dro(tokens: Tokens, dro_beta: float) -> TokenLosses:
 def dppo(
     tokens: Tokens, dppo_mask_low: float, dppo_mask_high: float, adv_tau: float, kl_tau: float
 ) -> TokenLosses:
-    """Like PPO, but a token is dropped for the change in its probability rather than for its ratio."""
+    """Like PPO, but a token is dropped when its probability moves too far by difference, not by ratio."""
     rise, advantages = tokens.logprobs.exp() - tokens.old_logprobs.exp(), adv_tau * tokens.advantages
     dropped = (rise > dppo_mask_high).where(advantages > 0, rise < -dppo_mask_low)
     objective = tokens.log_ratio.where(~dropped, -math.inf).exp() * advantages
@@ -125,7 +125,7 @@ def dpo(tokens: Tokens, dpo_beta: float, label_smoothing: float = 0) -> TokenLos
     """DPO. Each sequence holds two replies, with advantage 1 on the preferred and -1 on the rejected."""
     gains = tokens.advantages * (tokens.logprobs - tokens.reference_logprobs)
     margin = dpo_beta * tokens.sequence_sum(gains)
-    # The loss is -log sigmoid(margin). That of the opposite label, for smoothing, is larger by `margin`.
+    # This is -log sigmoid(margin). Smoothing mixes in the flipped label's loss, which is larger by `margin`.
     loss = (-margin).logaddexp(margin.new_zeros(())) + label_smoothing * margin
     # DPO's loss belongs to a pair of replies as a whole, so it is divided equally among their tokens.
     length = tokens.sequence_sum(margin.new_ones(margin.shape))
@@ -153,7 +153,7 @@ def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]
         tokens = replace(tokens, advantages=tokens.advantages - loss.teacher_weight * teacher_kl)
         statistics = {"teacher_kl": teacher_kl, "taught_tokens": tokens.teacher_logprobs.isfinite()}
     result = LOSSES[loss.name](tokens, **loss.settings)
-    # Importance sampling corrects for a sampler that was stale, or that rounds differently.
+    # Importance sampling corrects for tokens that were sampled with older weights or with other rounding.
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).nan_to_num(nan=0.0)
     losses = result.losses * gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)
     statistics |= result.statistics | {
@@ -174,7 +174,7 @@ def _kl_from_reference(tokens: Tokens) -> Tensor:
 
 @dataclass(frozen=True)
 class LossType:
-    """What a value of GRPO's option `loss_type` stands for."""
+    """The loss function, settings and normaliser that one value of the run option `loss_type` selects."""
 
     # The key of the loss function in `LOSSES`.
     loss: str

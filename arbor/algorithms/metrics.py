@@ -1,4 +1,4 @@
-"""A step's metrics, and summaries of them."""
+"""Helpers that filter, average and format the metrics of training steps."""
 
 import math
 from collections import defaultdict
@@ -27,6 +27,6 @@ def means(rows: Iterable[Metrics]) -> Metrics:
 
 
 def headline(metrics: Metrics) -> str:
-    """A step in one short line, for logs and events."""
+    """A training step's main metrics and its duration in one short line, for logs and events."""
     parts = [f"{name.replace('_', ' ')} {metrics[name]:.4g}" for name in _HEADLINE if name in metrics]
     return ", ".join([*parts, f"{metrics['step_seconds']:.1f} s"])

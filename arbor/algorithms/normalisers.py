@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from arbor.algorithms.rollouts import Rollout
 from arbor.config.run import RunOptions
 
-# Dr. GRPO's constant length in a run without `max_completion_length`. It is TRL's default for that.
+# The length that Dr. GRPO divides the loss by if `max_completion_length` is unset, as in TRL.
 _DEFAULT_MAX_LENGTH = 512
 
 
 @dataclass(frozen=True)
 class UpdateSize:
-    """The size of a step, skipped groups included, divided by its number of optimizer updates."""
+    """The mean number of rollouts and tokens in a step's optimizer updates, skipped groups included."""
 
     rollouts: float
     # The number of completion tokens in rollouts that are not masked for having been truncated.

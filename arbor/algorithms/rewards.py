@@ -40,7 +40,7 @@ def _with_length_penalty(reward: float, length: int, options: RunOptions) -> flo
 
 
 def is_masked(rollout: Rollout, options: RunOptions) -> bool:
-    """Whether a rollout's tokens carry no loss, for being truncated. Its reward is still in the baseline."""
+    """Whether a rollout is left out of the loss as truncated. Its reward still counts in the baseline."""
     return options.mask_truncated_completions and rollout.truncated
 
 

@@ -14,17 +14,17 @@ EstimatorState = dict[str, float]
 
 
 class Exchange(Struct, frozen=True):
-    """The messages and the reply of one turn, as JSON in token chains, so that turns share their history."""
+    """One turn's messages and reply as JSON, stored like tokens so that turns share a common prefix."""
 
     # A line of JSON for each message, and then one for the reply. A message's content may be any JSON, so
     # parts such as images would need no new format.
     messages: TokenChain
-    # The tools and the chat template's options, as JSON. None if the prompt was plain text.
+    # The request's tools and chat template options, as JSON. None if the prompt was plain text.
     setting: TokenChain | None = None
 
 
 class SampledTurn(Struct, frozen=True):
-    """One turn as it was drawn, exactly as the trainer will see it."""
+    """One prompt and its sampled completion, in exactly the tokens that the trainer will see."""
 
     turn: Turn
     finish_reason: Literal["stop", "length"]
@@ -88,7 +88,7 @@ class Group(Struct, frozen=True):
     metrics: dict[str, float] = field(default_factory=dict)
     # How many rollouts were posted with the group but left out as too old, which may be all of them.
     stale: int = 0
-    # The estimator's state when the group arrived, stored so that a replay needs no earlier group.
+    # The advantage estimator's state, such as a running mean, on arrival. It lets a step be replayed alone.
     estimator_state: EstimatorState = field(default_factory=dict)
     # The run's metadata once the group was accepted, such as a client's place in its data.
     run_metadata: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from arbor.config.run import RunOptions
 
 # Symptoms are judged on this many of the latest steps, and never on fewer.
 WINDOW = 8
-# Samples may be this many steps older than `max_staleness` without a warning, as slow rollouts are.
+# Slow rollouts arrive late, so samples may exceed `max_staleness` by this many steps without a warning.
 _USUAL_DELAY = 2
 
 _NO_SIGNAL = (
@@ -37,13 +37,13 @@ _COLLAPSE = (
 
 
 def symptoms(steps: list[Metrics], options: RunOptions) -> list[str]:
-    """Warnings about the latest steps. They hold no figures, so that a lasting one is logged only once."""
+    """Warnings that a run is not learning. Their texts are constant, so that repeats can be dropped."""
     if len(steps) < WINDOW:
         return []
     mean = means(steps)
     staleness = 1 if options.max_staleness is None else options.max_staleness
     left_out = mean.get("stale_items", 0) > mean["items"]
-    # Old samples are no symptom if the user has set a limit, or scores lone replies, which can come late.
+    # No warning about old samples if the user limits their age, or trains on single replies rewarded late.
     expects_old_samples = options.max_sample_age is not None or options.baseline == "running"
     found = {
         _LEFT_OUT: left_out,

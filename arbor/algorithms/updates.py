@@ -25,13 +25,13 @@ NOT_FINITE = "a gradient was not finite, so its update was skipped"
 
 @dataclass(frozen=True)
 class TrainablePolicy:
-    """A handle on a policy in a trainer. `perform` sends it an operation, over ZMQ or within a test."""
+    """A client for one policy in the trainer process. `perform` sends an operation and awaits its result."""
 
     name: str
     perform: Callable[[Operation, list[TrainingSequence] | None], Awaitable[Result]]
 
     async def logprobs(self, batch: list[TrainingSequence], scorer: Scorer = "policy") -> list[Floats]:
-        """The logprobs of each sequence's scored tokens, under the policy, its reference or its teacher."""
+        """The logprobs of each sequence's completions, under the policy, reference or teacher model."""
         return (await self.perform(Forward(self.name, scorer), batch)).in_order()
 
     async def forward(self, batch: list[TrainingSequence], loss: Loss) -> Result:
@@ -58,7 +58,7 @@ class StepResult:
 
 
 def token_counts(sums: Mapping[str, float]) -> Metrics:
-    """How many tokens the trainer computed, and how many it would have if it had repeated no prefix."""
+    """How many tokens the trainer computed, and how many remain if shared prefixes count only once."""
     return {name: sums[name] for name in ("computed_tokens", "distinct_tokens") if name in sums}
 
 

@@ -33,10 +33,10 @@ class Adapter:
     # For each adapted layer, the matrices `down`, [rank, inputs], and `up`, [outputs, rank].
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     scale: float = 1.0
-    # When several adapters lie side by side along the rank: [tokens, rank], true where the column belongs to
-    # another adapter than the token's.
+    # Set when this is several adapters concatenated along the rank: [tokens, rank], true in the columns of
+    # the adapters that a token does not use.
     foreign: Tensor | None = None
-    # A CUDA stream that runs the adapter's products beside the layers' own, which pays only in a graph.
+    # A CUDA stream to run the LoRA matmuls in parallel with the base layer's. It helps only in a CUDA graph.
     side_stream: Any = None
 
     @property
@@ -50,7 +50,7 @@ class AdaptedLayer(nn.Module):
     adapter: Adapter
     down: Tensor | None = None
     up: Tensor
-    # Computes the layer's own product from weights that were laid out for the CPU's kernels.
+    # If set, replaces the base layer's matmul with one whose weights were rearranged for the CPU's kernels.
     packed: Product | None = None
 
     @staticmethod

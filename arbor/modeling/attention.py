@@ -1,4 +1,4 @@
-"""Attention over a tree of tokens: each token sees its ancestors and nothing else."""
+"""Attention over sequences merged into a prefix tree: each token sees only itself and its ancestors."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class ScoreSettings:
 
 
 class Attention(ABC, Generic[Plan]):
-    """The attention of one forward pass. Its layout, the *plan*, is made once for each window size."""
+    """One forward pass's attention. Its masks and indices (a `Plan`) are built once per window size."""
 
     def __init__(self, branches: list[Branch]) -> None:
         self.branches = branches
@@ -72,15 +72,15 @@ def additive_mask(visible: Any, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Tile:
-    """The indices and the mask of one block of queries, as tensors on the device."""
+    """A block of queries that attend in one matmul: their rows, their keys' indices and their mask."""
 
     rows: slice
     slots: Tensor
-    # The additive mask, [queries, 1, n], of the last n slots. Every query sees the slots before those.
+    # The additive mask, [queries, 1, n], for the last n keys. Earlier keys are visible to all the queries.
     mask: Tensor
 
     def queries(self, tensor: Tensor) -> Tensor:
-        """Take this tile's rows of [key heads, tokens, group, dim], with a group's heads as extra rows."""
+        """Cut this block's tokens from [key heads, tokens, query heads, dim], merging the middle axes."""
         return tensor[:, self.rows].flatten(1, 2)
 
     def scores(self, query: Tensor, key: Tensor, scoring: ScoreSettings, shift: Tensor | None) -> Tensor:
@@ -175,7 +175,7 @@ class _AttendByTiles(torch.autograd.Function):
             if of_sinks is not None:
                 sink_weights.append(
                     of_sinks.clone()
-                )  # A view would keep the tile's whole matrix of weights alive.
+                )  # A view would keep all of these attention weights in memory.
         d_query = torch.cat(d_queries, dim=1).view_as(query)
         d_sinks = (
             -(torch.cat(sink_weights, dim=1).view_as(mean) * mean.float()).sum(1).flatten()

@@ -19,7 +19,7 @@ MAX_BLOCK_QUERIES = 128
 
 @dataclass(frozen=True)
 class Branch:
-    """A run of `fresh` tokens to compute. `path` has their ancestors' slots, and then their own."""
+    """`fresh` consecutive tokens to compute. `path` has the key indices of their context, then their own."""
 
     path: Indices
     fresh: int
@@ -36,7 +36,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Costs:
-    """What an attention kernel spends on each key and on each block, in units of one query-key pair."""
+    """An attention kernel's overhead for each key and each block of queries, in units of one q-k score."""
 
     key: int
     block: int
@@ -46,19 +46,19 @@ class Costs:
 
 
 class Block:
-    """Neighbouring branches whose attention is one product, over the union of their ancestors' keys."""
+    """Runs of tokens with similar prefixes, which attend in one masked matmul over all the keys they see."""
 
     def __init__(self, first: Branch) -> None:
         self.queries = first.fresh
         self.keys = len(first.path)
         self._slots = [first.path]
-        # Each branch of the block, with the columns that its path has among the block's keys.
+        # Each run of query tokens in this block, with the indices among the block's keys of those it sees.
         self._branches = [(first, np.arange(self.keys))]
-        # How many of the block's first keys are ancestors of all its queries, and so need no mask.
+        # The length of the prefix that all queries of this block share, whose keys need no mask.
         self._trunk = self.keys - first.fresh
 
     def absorb(self, branch: Branch, costs: Costs) -> bool:
-        """Add a branch to this block if that is cheaper than a new block. Returns whether it was added."""
+        """Add a run of tokens to this block if that is cheaper than a new block. Returns whether it did."""
         previous, previous_columns = self._branches[-1]
         shared = common_prefix(previous.path, branch.path)
         queries, keys = self.queries + branch.fresh, self.keys + len(branch.path) - shared
@@ -74,7 +74,7 @@ class Block:
         return True
 
     def visibility(self, window: int | None) -> tuple[Indices, NDArray[np.bool_]]:
-        """The slots that the block reads, and a mask, [queries, n], of the last n. The rest need none."""
+        """The indices of the keys to read, and a mask, [queries, n], for the last n. Others need none."""
         if window:
             start = max(0, min(self._trunk, *(b.positions[0] + 1 - window for b, _ in self._branches)))
         else:
@@ -91,7 +91,7 @@ class Block:
 
 
 def cut_into_blocks(branches: list[Branch], costs: Costs) -> list[Block]:
-    """Group branches into blocks, which are cheapest if neighbours in the list share the longest paths."""
+    """Group runs of tokens into one matmul each. Runs with a common prefix should be listed together."""
     blocks: list[Block] = []
     for branch in branches:
         for part in branch.parts():

@@ -12,7 +12,7 @@ from arbor.modeling.fast_paths import PROBE_TOKENS, FastPaths
 
 T = TypeVar("T")
 
-# torch's stance outside a proof: a call that fits no compiled variant, as on one token, runs eagerly.
+# torch.compile's mode after the startup trial: a call that would need recompiling runs eagerly instead.
 _OUTSIDE_A_PROOF = "eager_on_recompile"
 
 
@@ -27,9 +27,9 @@ def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..
     torch._dynamo.config.recompile_limit = 256
     # Floats are compiled as constants, since FlexAttention does not compile with a variable cap on scores.
     torch._dynamo.config.specialize_float = True
-    # With duck shapes, two sizes that were equal at compile time force a new compilation once they differ.
+    # Duck shaping assumes that sizes equal at compile time stay equal, and recompiles when they differ.
     shapes_config.use_duck_shape = False
-    # With donated buffers a backward pass can run only once, but float16 repeats it after an overflow.
+    # Donating saved tensors forbids a second backward pass, which float16 training needs after an overflow.
     autograd_config.donated_buffer = False
     # Mixed-order reduction is valid only for some numbers of tokens, so the others would run uncompiled.
     inductor_config.triton.mix_order_reduction = False
@@ -37,7 +37,7 @@ def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..
 
 
 def for_any_length(function: Callable[..., T], paths: FastPaths) -> Callable[..., T]:
-    """Wrap a function so that it compiles only while `paths` is proving, and never stalls a later step."""
+    """Compile a function, but only during the startup trial, so that compiling never stalls real work."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if paths.is_proving:
@@ -52,7 +52,7 @@ def for_any_length(function: Callable[..., T], paths: FastPaths) -> Callable[...
 
 
 def run_compiled(paths: FastPaths, name: str, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    """Call a function in its compiled form if the fast path `name` is proven, and otherwise as it is."""
+    """Call a function compiled if the optimisation `name` passed its trial, and otherwise uncompiled."""
     return paths.run(name, function, for_any_length(function, paths), *args, **kwargs)
 
 

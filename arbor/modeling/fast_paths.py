@@ -17,14 +17,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The least tokens in a trial of fast paths, since the compiler tunes kernels to the sizes it first meets.
+# The fewest tokens to test optimised kernels on, since the compiler tunes for the first sizes it meets.
 PROBE_TOKENS = 512
 # Relative errors allowed to a fast path. Rounding stays well within them, and a broken kernel does not.
 _BOUND_IN_16_BITS, _BOUND_IN_32_BITS = 0.2, 0.01
 
 
 class FastPaths:
-    """The names of the fast paths that one model may use, and why each of the others failed."""
+    """Records which optimised kernels matched the plain code for one model, and why the others failed."""
 
     def __init__(self) -> None:
         self.proven: set[str] = set()
@@ -33,7 +33,7 @@ class FastPaths:
 
     @contextmanager
     def proving(self) -> Iterator[None]:
-        """Within this context, `run` compares each fast path's results with those of the plain code."""
+        """Within this context, `run` tests each optimised kernel by comparing it with the plain code."""
         self.is_proving = True
         try:
             yield
@@ -43,7 +43,7 @@ class FastPaths:
     def run(
         self, name: str, plain: Callable[..., T], fast: Callable[..., T] | None, *args: Any, **kwargs: Any
     ) -> T:
-        """Call `fast` if it is proven, and otherwise `plain`. None is a kernel that is not installed."""
+        """Call `fast` if it has matched `plain` in a trial, else `plain`. A missing kernel is None."""
         if fast is None:
             return plain(*args, **kwargs)
         if self.is_proving:
@@ -51,12 +51,12 @@ class FastPaths:
         return (fast if name in self.proven else plain)(*args, **kwargs)
 
     def prove(self, name: str, trial: Callable[[], None]) -> None:
-        """Run `trial` with the fast path `name` on. If it raises, the path is ruled out for good."""
+        """Turn on the optimisation `name` and run `trial`. If that raises, it is turned off for good."""
         if name not in self.faults:
             self.proven.add(name)
             try:
                 trial()
-            # A lack of memory is not the path's fault, so it may be tried again.
+            # Running out of memory does not show that the optimisation is wrong, so it may be retried.
             except torch.OutOfMemoryError:
                 self.proven.discard(name)
                 raise
@@ -91,7 +91,7 @@ def _compare(plain: Callable[..., Any], fast: Callable[..., Any], args: Any, kwa
 def _outputs_and_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
     """Call a function forward and backward on detached inputs, leaving the surrounding pass untouched."""
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
-    # These no-op hooks override those of gradient checkpointing, which would count this call's tensors.
+    # These no-op hooks hide this extra call from gradient checkpointing, which counts the tensors saved.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         outputs = _tensors(function(*args, **kwargs))
     inputs = [each for each in _tensors((args, kwargs)) if each.requires_grad]

@@ -1,4 +1,4 @@
-"""Writes a model with an adapter merged into it: `DTYPE MODEL ADAPTER BASE DESTINATION`.
+"""Merges a LoRA adapter into a model. Its arguments are `DTYPE MODEL ADAPTER BASE DESTINATION`.
 
 BASE is the model that training began from. BASE and ADAPTER may be empty strings.
 """
@@ -21,7 +21,7 @@ _METADATA = {"format": "pt"}
 
 
 def _forget_wrapper(module: nn.Module) -> None:
-    """Keep transformers from saving a text model under the names that it had beside a vision tower.
+    """Save a multimodal model's text part without the `language_model` prefix in its tensors' names.
 
     Without the base model the export has no vision tower, and SGLang would not find such names.
     """
@@ -61,11 +61,11 @@ def _lay_out_like(base: Path, folder: Path) -> None:
         new = file.with_suffix(".new")
         save_file(renamed, new, _METADATA)
         new.replace(file)
-    # The base model's head is never copied: an export without one ties it to the trained embeddings.
+    # The base model's lm_head is never copied, since an export that lacks one ties it to its embeddings.
     present = {"lm_head", *map(_top_level_part, _files_by_tensor(folder))}
     if missing := {name: file for name, file in in_base.items() if _top_level_part(name) not in present}:
         single = folder / "model.safetensors"
-        if single.exists():  # Loaders would read only this file, and ignore the index.
+        if single.exists():  # If model.safetensors exists, loaders ignore the other files.
             single.rename(folder / "model-text.safetensors")
         tensors = {name: _read_tensor(file, name) for name, file in missing.items()}
         save_file(tensors, folder / "model-other-parts.safetensors", _METADATA)
@@ -80,7 +80,7 @@ def _lay_out_like(base: Path, folder: Path) -> None:
 
 
 def _top_level_part(name: str) -> str:
-    """The top-level part that a tensor is in: `visual`, say, or `layers.61`, a head for draft tokens."""
+    """The first part of a tensor's name, with the layer number if any, such as `visual` or `layers.61`."""
     return str(re.findall(r"^\w+(?:\.\d+)?", bare_name(name))[0])
 
 

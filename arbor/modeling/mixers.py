@@ -1,7 +1,7 @@
-"""Hooks into transformers' *mixers*, the operations by which tokens affect each other, to run over trees.
+"""Patches attention, convolutions and recurrences in transformers to run on a prefix tree of sequences.
 
-Attention has an interface for that. A hybrid model's convolutions and recurrences are functions in its
-module, which call a fused kernel if one is installed. Wrapping them also holds that kernel back until proven.
+Attention has an interface for that. A hybrid model's other layers call functions in its module, which are
+replaced. The replacements use a fused kernel only after it has matched the plain code in a trial.
 """
 
 import inspect
@@ -69,7 +69,7 @@ def _convolution(
     bias: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """A causal convolution over a tree. `input` is [1, channels, tokens]."""
+    """A causal convolution over a prefix tree of sequences. `input` is [1, channels, tokens]."""
     dilation = options.get("dilation", 1)
     reach = (weight.shape[-1] - 1) * dilation
 
@@ -91,7 +91,7 @@ _activation = cache(ACT2FN.__getitem__)
 def _sum_of_taps(
     rows: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, activation: Kernel
 ) -> Tensor:
-    """A convolution that compiles to one kernel. torch's would transpose both the input and the result."""
+    """A convolution as a sum of shifted inputs, which compiles to one kernel and needs no transposes."""
     tokens = rows.shape[1] - (weight.shape[-1] - 1) * dilation
     taps = enumerate(weight.float().unbind(-1))
     total = sum(rows.narrow(1, number * dilation, tokens) * tap for number, tap in taps)
@@ -108,7 +108,7 @@ def _delta_rule(
     beta: Tensor,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """The gated delta rule over a tree. Padding has zeros for `g` and `beta`, so it changes no state."""
+    """Gated DeltaNet's recurrence over a prefix tree. Padding has g = beta = 0, so it changes no state."""
 
     def call(kernel: Kernel, states: Tensor | None, *inputs: Tensor, **layout: Any) -> Any:
         *vectors, g, beta = inputs
@@ -125,7 +125,7 @@ def _delta_rule(
         return output.squeeze(0), final
 
     def scan(generation: Stretches, *inputs: Any) -> Any:
-        # The stepwise kernel has no backward pass, so only the worker, in inference mode, takes it.
+        # The one-token kernel has no backward pass, so it is used only in inference mode.
         if generation.lengths.max() == 1 and torch.is_inference_mode_enabled():
             fused = stepwise.fused and partial(generation.side_by_side, partial(call, stepwise.fused))
         else:
@@ -137,7 +137,7 @@ def _delta_rule(
 
 
 def _delta_step(states: Tensor, *inputs: Tensor, normalises: bool) -> tuple[Tensor, Tensor]:
-    """The delta rule for one token. It reads the states half as often as transformers' kernels do."""
+    """Gated DeltaNet's update for one token. It reads the states half as often as transformers' code."""
     query, key, value, g, beta = (each[:, 0].float() for each in inputs)
     vectors = torch.stack([key, query], dim=2).repeat_interleave(value.shape[1] // key.shape[1], dim=1)
     if normalises:
@@ -166,7 +166,7 @@ def _state_space(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **options: Any,
 ) -> Tensor:
-    """Mamba 2's scan over a tree. Bias and softplus come before padding, whose time steps must be zero."""
+    """Mamba 2's scan over a prefix tree. `dt_bias` and softplus are applied first, so padding has dt = 0."""
     steps = steps.float() + dt_bias
     steps = (nn.functional.softplus(steps) if dt_softplus else steps).clamp(*dt_limit)
 
@@ -182,13 +182,13 @@ def _state_space(
 
 
 def _chunk_size(stretches: Tensor, usual: int) -> int:
-    """The chunk size up to `usual` that needs the least padding, since plain kernels pad to whole chunks."""
+    """The chunk size up to `usual` that pads least, since transformers pads sequences to whole chunks."""
     length = stretches.shape[1]
     return math.ceil(length / math.ceil(length / usual))
 
 
-# Each row has Arbor's version for trees, the functions of transformers that it replaces (a layer calls the
-# first), and the package that has their fused kernels.
+# Each row has Arbor's version of a layer for prefix trees, the functions of transformers that it replaces (a
+# layer calls the first), and the package that has their fused kernels.
 _OVER_A_TREE: list[tuple[Kernel, tuple[str, ...], str]] = [
     (_convolution, ("causal_conv1d_fn",), "causal_conv1d"),
     (_delta_rule, ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"), "fla"),
@@ -199,17 +199,17 @@ _OVER_A_TREE: list[tuple[Kernel, tuple[str, ...], str]] = [
 
 @cache
 def wrap_kernels(module_name: str) -> bool:
-    """Make a transformers module's recurrent functions follow trees. Returns whether it has any."""
+    """Patch a transformers module's recurrent functions for prefix trees. Returns whether it has any."""
     functions = vars(sys.modules[module_name])
     found = [row for row in _OVER_A_TREE if functions.keys() >= set(row[1])]
     for over_a_tree, names, package in found:
-        # transformers has already imported the package if it is installed.
+        # If the package of fused kernels is installed, transformers has already imported it.
         installed = sys.modules.get(package)
         kernels = [
             _Kernels(without_wrappers(functions[name]), functions[name] if installed else None)
             for name in names
         ]
-        # Calls without a tree get the plain kernels, as older transformers hands CPU tensors to fused ones.
+        # Ordinary calls get the unfused code, as older transformers would hand CPU tensors to GPU kernels.
         functions.update({name: each.plain for name, each in zip(names, kernels, strict=True)})
         functions[names[0]] = partial(_call, over_a_tree, kernels)
     return bool(found)

@@ -27,11 +27,11 @@ transformers.logging.disable_progress_bar()
 
 
 class LanguageModel(Network):
-    """A network read from files and checked. Use `tree_states` if `takes_trees`, else `row_states`."""
+    """A model loaded from a folder. `takes_trees` says if it can compute a prefix tree of sequences."""
 
     def __init__(self, folder: Path, dtype: torch.dtype | None, device: torch.device) -> None:
         """If `dtype` is None, the parameters keep their files' dtype and stay memory-mapped."""
-        # cuDNN's attention is turned off, since it plans for each new shape for longer than a pass takes.
+        # cuDNN's attention is turned off, since its setup for each new shape takes longer than a pass.
         torch.backends.cuda.enable_cudnn_sdp(False)
         module = _read(folder, dtype).to(device).requires_grad_(False)
         if device.type == "cpu":
@@ -41,9 +41,9 @@ class LanguageModel(Network):
                     tensor.data = tensor.data.clone()
         super().__init__(module, dtype or module.dtype, device)
         self.layers = [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
-        # Makes the attention for a pass that has no key-value cache. On CUDA the trainer sets a faster one.
+        # Makes the attention for a pass without a KV cache. On CUDA the trainer sets a faster one.
         self.attention: Callable[[list[Branch]], RowAttention] = TreeAttention
-        # A recurrent model's tokens hand a state on to their children, besides keys and values.
+        # Whether sequences can be merged into a prefix tree, and whether any layer has a recurrent state.
         self.takes_trees, self.recurrent = switch_to_trees(self)
 
     @property
@@ -51,11 +51,11 @@ class LanguageModel(Network):
         return self.takes_trees and self.device.type in tensors.HAS_FAST_PATHS
 
     def run(self, compute: Callable[[], T]) -> T:
-        """Wraps all use of the model for one micro-batch, so that a sharded subclass can gather weights."""
+        """Run one micro-batch's `compute`. The FSDP subclass overrides this to gather its weights first."""
         return compute()
 
     def sequence_states(self, tokens: TokenIds) -> Tensor:
-        """Final hidden states of one whole sequence, whether or not the model takes trees."""
+        """Final hidden states of one whole sequence, through whichever attention the model is set to."""
         if not self.takes_trees:
             return self.row_states(tokens)
         branch = Branch(np.arange(len(tokens)), len(tokens))
@@ -100,7 +100,7 @@ def _read(folder: Path, dtype: torch.dtype | None) -> Any:
             f"{name} has the shape {tuple(found)}, where the config makes it {tuple(expected)}"
         )
     if quantised.get("dequantize"):
-        # With `_weight_conversions`, older transformers would quantise the weights again on saving.
+        # If `_weight_conversions` were kept, older transformers would quantise the weights again on saving.
         vars(module).pop("_weight_conversions", None)
         # Older transformers dequantises MXFP4 weights to bf16 even when fp32 was asked for.
         for parameter in module.parameters() if dtype == torch.float32 else ():

@@ -78,7 +78,7 @@ class Network:
     def tree_states(
         self, tokens: TokenIds, tree: TreePass, router_logits: list[Tensor] | None = None
     ) -> Tensor:
-        """Final hidden states, [tokens, hidden], of a tree of tokens that is laid out in one row."""
+        """Final hidden states, [tokens, hidden], of a prefix tree of sequences flattened into `tokens`."""
         positions = send(tree.attention.positions, self.device)[None]
         arguments = {"position_ids": positions, "use_cache": False, "windows": self._windows}
         tree.fast_paths = self.fast_paths

@@ -18,18 +18,18 @@ from arbor.modeling.tree_pass import TreePass
 log = logging.getLogger(__name__)
 
 _PROBE = list(range(20, 28))
-# A tree that holds `_PROBE` after an unrelated sequence, with a side branch in the middle of it.
+# A flattened prefix tree for testing: an unrelated sequence, then `_PROBE` with a side branch inside it.
 _TREE_TOKENS = [9, 10, 11, 12, *_PROBE[:3], 5, 6, 7, 8, *_PROBE[3:]]
 _PATH = [4, 5, 6, *range(11, 16)]
 _BRANCHES = [Branch(np.arange(4), 4), Branch(np.arange(4, 11), 7), Branch(np.array(_PATH), 5)]
 
-# Layers that trees support. The probe is too short to expose others, such as chunked or sparse attention.
+# Layer types known to work on prefix trees. A short test would miss faults in others, like chunked attention.
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 
 @torch.no_grad()
 def switch_to_trees(model: Network) -> tuple[bool, bool]:
-    """Switch to tree attention if it works. Returns whether it does, and whether the model is recurrent."""
+    """Switch to prefix-tree attention if it passes a test. Returns (switched, has recurrent layers)."""
     module = model.module
     has_known_kernels = wrap_kernels(type(module).__module__)
     expected = module(input_ids=send([_PROBE], model.device), use_cache=False).logits[0]
@@ -53,24 +53,24 @@ def switch_to_trees(model: Network) -> tuple[bool, bool]:
 
 
 def _require_usable(model: Network, expected: Tensor) -> None:
-    """Refuse a model whose logits Arbor would get wrong even without trees."""
+    """Refuse a model that overflows, is not causal, or whose logits Arbor cannot reproduce."""
     if model.dtype == torch.float16 and not expected.isfinite().all():
         raise InvalidInput("this model overflows in float16; set dtype: float32, or for one run bf16: false")
     if not _agree(model, model.row_states(_PROBE), expected):
         raise InvalidInput(
             f"{model.config.model_type} models compute their logits in a way that Arbor cannot"
         )
-    # If another ending changes the first tokens' logits, the model would be trained with the answer in view.
+    # Changing later tokens must not change earlier logits, or training would let the model see its targets.
     if not _agree(model, model.row_states(_PROBE[:2] + _TREE_TOKENS[:6])[:2], expected[:2]):
         raise InvalidInput("this is no causal language model: its tokens attend to later ones")
 
 
 @torch.enable_grad()
 def _try_a_tree(model: Network, expected: Tensor) -> bool:
-    """Raise if the model computes a small tree wrongly. Returns whether it has recurrent states."""
+    """Raise if the model computes a small prefix tree wrongly. Returns whether it has recurrent states."""
     embedded: list[Tensor] = []
     handed_on: dict[int, Tensor] = {}
-    # Asking for the state before the last token makes that token a single step, which tests decoding too.
+    # Saving the recurrent state before the last token makes that token run alone, which also tests decoding.
     handover = Handover((), handed_on.__getitem__, _PATH[-2:], handed_on.__setitem__)
     tree = TreePass(TreeAttention(_BRANCHES), recurrence=TreeRecurrence(_BRANCHES, handover))
     with model.module.get_input_embeddings().register_forward_hook(
@@ -79,7 +79,7 @@ def _try_a_tree(model: Network, expected: Tensor) -> bool:
         states = model.tree_states(_TREE_TOKENS, tree)[_PATH]
     if not _agree(model, states.detach(), expected):
         raise ArithmeticError("a tree changes its logits")
-    # Rounding can hide a small leak between branches in the logits, but not in a gradient that should be 0.
+    # No token may depend on another branch. Rounding hides a small leak in logits, but not in gradients.
     (influence,) = torch.autograd.grad(states.float().sum(), embedded[0])
     influential = influence[0].nan_to_num().any(-1).nonzero()[:, 0].tolist()
     if not set(influential) <= set(_PATH):

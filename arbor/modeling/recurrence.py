@@ -19,17 +19,17 @@ from arbor.modeling.blocks import Branch
 from arbor.modeling.stretches import Stretches
 from arbor.modeling.tensors import send
 
-# A recurrent kernel. It takes `Stretches`, their initial states (None at the tree's roots) and its inputs,
-# and returns the outputs and the stretches' final states.
+# A recurrent kernel. It takes a batch of token runs (`Stretches`), their initial states (None at the start of
+# a sequence) and its inputs, and returns the outputs and each run's final state.
 Scan = Callable[..., tuple[Tensor, Tensor]]
-# A causal convolution, from [rows, reach + tokens, channels] to [rows, tokens, channels].
+# A causal convolution from [rows, context + tokens, channels] to [rows, tokens, channels].
 Convolution = Callable[[Tensor], Tensor]
 
 _ROOT = -1
 
 
 class Recurrence(Protocol):
-    """Runs a pass's recurrent layers on [tokens, ...]. `mixer` numbers the layer, to find its states."""
+    """Runs a forward pass's recurrent layers on [tokens, ...]. `mixer` is the layer's number."""
 
     def scan(self, mixer: int, scan: Scan, inputs: list[Tensor]) -> Tensor: ...
 
@@ -40,10 +40,10 @@ class Recurrence(Protocol):
 class Handover:
     """How a forward pass gets recurrent states from earlier passes, and leaves some for later ones."""
 
-    # Slots of earlier passes that this pass continues. `read(mixer)` stacks the states after them.
+    # Indices of the earlier tokens that this pass continues. `read(layer)` gives the states after them.
     resumed: Sequence[int]
     read: Callable[[int], Tensor]
-    # Slots that later passes may continue. `write(mixer, states)` is given the states after them.
+    # Indices of the tokens that later passes may continue. `write(layer, states)` saves their states.
     wanted: Sequence[int]
     write: Callable[[int, Tensor], None]
 
@@ -53,37 +53,37 @@ _NO_HANDOVER = Handover((), lambda _: torch.empty(0), (), lambda *_: None)
 
 @dataclass(frozen=True)
 class _Stretch:
-    """A run of tokens within which the tree does not fork."""
+    """Consecutive tokens of a prefix tree of sequences, with no fork among them."""
 
     depth: int
     rows: range
-    # The slot of the token before the stretch, and the slot of the stretch's last token.
+    # The indices, in the prefix tree or KV cache, of the token before this run and of its last token.
     parent: int
     end: int
 
 
 @dataclass(frozen=True)
 class _ScanPlan:
-    # `rows` sorts the tokens by generation, and `places` puts the outputs back in their original order.
+    # `rows` sorts tokens into the order of the kernel calls, and `places` undoes that for the outputs.
     rows: Tensor
     places: Tensor
-    # Each generation of stretches, with the indices of its parents' states, or None at the tree's roots.
+    # For each kernel call, its runs of tokens and the indices of their initial states (None means zeros).
     generations: list[tuple[Stretches, Tensor | None]]
-    # Indices, among all stretches' final states, of the states to hand on to later passes.
+    # Which of the final states, one for each run of tokens, are saved for later forward passes.
     wanted: Tensor
 
 
 @dataclass(frozen=True)
 class _ConvolutionPlan:
-    # `rows` gathers each stretch after the ancestors that it looks back on. `places` restores the order.
+    # `rows` gathers each run of tokens with its left context. `places` picks each token's output.
     rows: Tensor
     places: Tensor
-    # Indices of the inputs that later passes will look back on, which are a convolution's state.
+    # Indices of the inputs that later forward passes need as the convolution's left context.
     wanted: Tensor
 
 
 class TreeRecurrence:
-    """Runs recurrent layers over a tree, from its roots down. All layers of a pass share its plans."""
+    """Runs recurrent layers over a prefix tree of sequences, giving each fork its parent's state."""
 
     def __init__(self, branches: list[Branch], handover: Handover = _NO_HANDOVER) -> None:
         self._branches, self._handover = branches, handover
@@ -112,7 +112,7 @@ class TreeRecurrence:
         return _concatenate(outputs).index_select(0, plan.places)
 
     def convolve(self, mixer: int, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
-        """Convolve the whole tree in one call, since a token needs only its ancestors' inputs."""
+        """Convolve the whole prefix tree in one call, since a token needs only its ancestors' inputs."""
         if reach not in self._convolution_plans:
             self._convolution_plans[reach] = self._plan_convolution(reach, len(input), input.device)
         plan, earlier = self._convolution_plans[reach], self._resumed_states(mixer)
@@ -125,7 +125,7 @@ class TreeRecurrence:
         return [self._handover.read(mixer)] if self._handover.resumed else []
 
     def _plan_scan(self, size: int, device: torch.device) -> _ScanPlan:
-        """Sort stretches into generations. The first starts at roots, and the second may resume a pass."""
+        """Batch the runs of tokens by their level in the prefix tree, so that parents are run first."""
         numbers, members = {_ROOT: -1}, defaultdict(list)
         for stretch in self._stretches:
             numbers[stretch.end] = numbers.get(stretch.parent, 0) + 1
@@ -143,7 +143,7 @@ class TreeRecurrence:
         return _ScanPlan(send(rows, device), send(places, device), generations, wanted)
 
     def _plan_convolution(self, reach: int, size: int, device: torch.device) -> _ConvolutionPlan:
-        """Plan indices into a source of `size` tokens, then one token of zeros, then the resumed states."""
+        """Indices that give each token its context, from [`size` inputs, a zero, saved inputs]."""
         resumed = size + 1 + np.arange(len(self._handover.resumed) * reach).reshape(-1, reach)
         last = dict(zip(self._handover.resumed, resumed, strict=True)) | {_ROOT: np.full(reach, size)}
         rows, places, filled = [], np.zeros(size, np.int64), 0
@@ -158,7 +158,7 @@ class TreeRecurrence:
 
     @cached_property
     def _stretches(self) -> list[_Stretch]:
-        """The pass's tokens, cut at each fork and each state to hand on. Parents come before children."""
+        """This pass's tokens in runs, cut at forks and wherever a state is saved. Parents come first."""
         branches = self._branches
         parents = [int(b.path[-b.fresh - 1]) if b.fresh < len(b.path) else _ROOT for b in branches]
         slots = np.concatenate([branch.path[-branch.fresh :] for branch in branches])

@@ -21,7 +21,7 @@ _NORMS, _GATES, _ROTARY = "compiled norms", "compiled gates", "the compiled rota
 
 
 def compile_small_operations(module: nn.Module, paths: FastPaths) -> None:
-    """Give norms, gates and the rotary embedding compiled forms, each of which is used once proven."""
+    """Compile norms, MLP gates and the rotary embedding. Each is used once it matches the plain code."""
     for part in module.modules():
         kind: Any = type(part)
         # Only transformers' norms are compiled, since each of torch's own is one kernel already.
@@ -45,7 +45,7 @@ def _gated_mlp(mlp: Any, gate: Callable[[Tensor, Tensor], Tensor], input: Tensor
 
 
 def _is_gated_mlp(part: nn.Module) -> bool:
-    """Whether a module computes exactly what `_gated_mlp` does, as tried with stand-ins for its layers."""
+    """Whether a module computes exactly down(act(gate(x)) * up(x)), tested with stand-ins for its layers."""
     parts = {"gate_proj": torch.sinh, "up_proj": torch.cosh, "down_proj": torch.neg, "act_fn": torch.abs}
     if not all(hasattr(part, name) for name in parts):
         return False

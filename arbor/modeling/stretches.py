@@ -22,14 +22,14 @@ class _Stacks:
     # For each stack of padded sequences, which sequences it holds, and its tokens including padding.
     members: list[Tensor]
     sizes: list[int]
-    # `rows` gathers tokens into the stacks. The `places` put outputs and final states back in order.
+    # `rows` gathers tokens into padded batches. The next two restore the order of outputs and final states.
     rows: Tensor
     token_places: Tensor
     stretch_places: Tensor
 
 
 class Stretches:
-    """Independent runs of a tree's tokens, which one scan can take. Their tokens lie one after another."""
+    """Runs of tokens, stored end to end, that one call of a recurrent kernel computes independently."""
 
     def __init__(self, lengths: Indices, device: torch.device) -> None:
         self.lengths, self._device = lengths, device
@@ -37,7 +37,7 @@ class Stretches:
 
     @cached_property
     def for_fla(self) -> dict[str, Tensor]:
-        """Arguments with which fla's kernels take all stretches in one call, without a device sync."""
+        """Sequence bounds for flash-linear-attention's kernels, computed here to avoid a device sync."""
         chunks = (self.lengths + _FLA_CHUNK - 1) // _FLA_CHUNK
         listed = [(stretch, chunk) for stretch, count in enumerate(chunks) for chunk in range(count)]
         return {
@@ -49,7 +49,7 @@ class Stretches:
     def side_by_side(
         self, kernel: Callable[..., tuple[Tensor, Tensor]], states: Tensor | None, *inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Call `kernel(states, *inputs)` on inputs that are zero-padded to [stretches, tokens, ...]."""
+        """Call `kernel(states, *inputs)` with the runs of tokens zero-padded to [runs, tokens, ...]."""
         if self.lengths.min() == padded_size(int(self.lengths.max()), self._device):
             output, final = kernel(states, *(each.unflatten(0, (len(self.lengths), -1)) for each in inputs))
             return output.flatten(0, 1), final
@@ -72,7 +72,7 @@ class Stretches:
     @cached_property
     def _stacks(self) -> _Stacks:
         classes = np.ceil(np.log2(self.lengths))
-        padding = self._bounds[-1]  # The index of the token of zeros that follows the real tokens.
+        padding = self._bounds[-1]  # The index of an all-zero token appended after the real ones.
         members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
         rows = []
         for stretches in members:

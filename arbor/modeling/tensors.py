@@ -9,7 +9,7 @@ from torch import Tensor
 
 # Devices that compile each operation anew for each shape, and on which sizes are therefore padded.
 FEW_SHAPES = {"mps"}
-# Devices that try fast paths. A CPU gains nothing from compiling, and the other paths need Triton.
+# Devices that try optimised kernels. A CPU gains nothing from compiling, and the other kernels need Triton.
 HAS_FAST_PATHS = {"cuda"}
 
 

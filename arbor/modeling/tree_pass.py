@@ -1,4 +1,4 @@
-"""One forward pass over a tree of tokens, which attention and recurrent layers call in place of kernels."""
+"""The state of a forward pass over a prefix tree of sequences, which the model's patched layers consult."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class RowAttention(Protocol):
 class TreePass:
     """Routes a pass's *mixers* (attention, convolutions, recurrences), numbering them as they are called."""
 
-    # `Network.tree_states` sets this attribute to the model's fast paths before the pass begins.
+    # Which optimised kernels the model may use. `Network.tree_states` sets it before the pass begins.
     fast_paths: FastPaths
 
     def __init__(
@@ -41,7 +41,7 @@ class TreePass:
         store: KeyValueStore = lambda _, key, value: (key, value),
         recurrence: Recurrence | None = None,
     ) -> None:
-        """`store` and `recurrence` supply the keys and states of earlier passes that branches continue."""
+        """`store` adds earlier forward passes' keys and values, and `recurrence` their recurrent states."""
         self.attention = attention
         self._store, self._recurrence = store, recurrence or TreeRecurrence(attention.branches)
         self._mixer = 0
@@ -56,7 +56,7 @@ class TreePass:
             current_pass.reset(token)
 
     def resumption(self) -> Callable[[], Any]:
-        """A context that resumes the pass at this layer, for gradient checkpointing to run it again."""
+        """A context that rewinds the layer counter to here, so gradient checkpointing can rerun a layer."""
         return partial(self.running, self._mixer)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreSettings) -> Tensor:
@@ -64,11 +64,11 @@ class TreePass:
         return self.attention(query.to(value.dtype), keys, values, scoring)
 
     def scan(self, scan: Scan, *inputs: Tensor) -> Tensor:
-        """Run a recurrent kernel over the tree. Inputs and outputs are [1, tokens, ...]."""
+        """Run a recurrent kernel over the prefix tree. Inputs and outputs are [1, tokens, ...]."""
         return self._recurrence.scan(self._next_mixer(), scan, [each.squeeze(0) for each in inputs])[None]
 
     def convolve(self, convolution: Convolution, reach: int, input: Tensor) -> Tensor:
-        """Convolve [1, tokens, channels] over the tree. Each token sees its `reach` nearest ancestors."""
+        """Convolve [1, tokens, channels]. Each token sees the `reach` before it in its own sequence."""
         return self._recurrence.convolve(self._next_mixer(), convolution, reach, input.squeeze(0))[None]
 
     def _next_mixer(self) -> int:

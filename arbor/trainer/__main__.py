@@ -1,4 +1,4 @@
-"""A rank's life: connect to the server, then answer its commands in order."""
+"""The entry point of a trainer process, which connects to the server and answers its commands in order."""
 
 import argparse
 import os
@@ -15,12 +15,12 @@ from arbor.trainer.commands import answer_next_command
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import Base
 
-# After this many seconds, a pass makes way for other policies at the end of its micro-batch.
+# After this many seconds, work on a batch pauses between micro-batches so that other runs get a turn.
 TIME_SLICE_SECONDS = 1
 
 
 def _join_ranks(arguments: argparse.Namespace) -> PartialState:
-    """Join the ranks of all machines. Each machine's launcher numbers only its own, starting at 0."""
+    """Join the process group. Each machine numbers its ranks from 0, so its offset is added here."""
     local = int(os.getenv("LOCAL_RANK", "0"))
     rank, ranks = arguments.first_rank + local, arguments.ranks
     if ranks > 1:

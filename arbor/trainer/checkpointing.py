@@ -16,7 +16,7 @@ from arbor.modeling.tree_pass import current_pass
 
 def recompute_layers(model: LanguageModel, share: float) -> None:
     """Checkpoint this share of the model's layers: the backward pass computes their activations again."""
-    # The first layers are checkpointed, since the last layers' activations are freed before they run again.
+    # The first layers are chosen: by the time backward recomputes them, later layers' activations are freed.
     for number, layer in enumerate(model.layers):
         vars(layer).pop("forward", None)
         if number < share * len(model.layers):

@@ -25,7 +25,7 @@ def answer_next_command(server: RankEnd, rank: Rank) -> None:
         if rank.is_collective(command.operation):
             raise  # The other ranks would wait for ever in the collective, so this rank must exit.
         if isinstance(error, torch.AcceleratorError):
-            raise  # After such an error the device stays unusable for as long as this process lives.
+            raise  # A CUDA error leaves the device unusable until this process exits.
         logging.exception("%s failed", type(command.operation).__name__)
         failure = Failure(f"{type(error).__name__}: {error}", callers_fault=False)
     server.send(Status(command.id, result, failure, rank.number, began, time.time()))

@@ -26,19 +26,19 @@ def _kernel() -> Any:
 
 
 def _whole_tiles(tokens: int) -> int:
-    """Round a length up to two or more whole tiles, so that one compiled kernel serves all lengths."""
+    """Round a length up to 2 or more FlexAttention blocks, so that one compiled kernel fits all lengths."""
     return TILE * max(2, math.ceil(tokens / TILE))
 
 
 class FlexTreeAttention(Attention[BlockMask]):
-    """Tree attention by FlexAttention. Tokens must be depth first, so a key's queries are contiguous."""
+    """FlexAttention over a prefix tree in depth-first order, where each key's queries are one range."""
 
     def plan(self, window: int | None, like: Tensor) -> BlockMask:
         queries, slots = len(self.positions), 1 + max(int(branch.path.max()) for branch in self.branches)
-        # One key of padding is always added, so that the queries of padding have a key to attend to.
+        # At least one padding key is added, so that padding queries have something to attend to.
         rows, columns = _whole_tiles(queries), _whole_tiles(slots + 1)
         depth = np.pad(self.positions, (0, rows - queries))
-        # For each key, the first and the last query that sees it, and the greatest depth from which one does.
+        # For each key: the first and last query that sees it, and the last position whose window has it.
         first, last, reach = np.full(columns, rows), np.full(columns, -1), np.zeros(columns, np.int64)
         first[-1], last[-1] = queries, rows - 1
         end = 0
@@ -51,7 +51,7 @@ class FlexTreeAttention(Attention[BlockMask]):
         def bounds(values: NDArray[np.int64]) -> NDArray[np.int64]:
             return np.stack([values.reshape(-1, TILE).min(1), values.reshape(-1, TILE).max(1)])
 
-        # The mask is built by tiles: a row for each tile of queries, and a column for each tile of keys.
+        # The block mask has a row for each block of queries, and a column for each block of keys.
         (top, bottom), (shallowest, deepest) = bounds(np.arange(rows))[..., None], bounds(depth)[..., None]
         (least_first, most_first), (least_last, most_last) = bounds(first), bounds(last)
         least_reach, most_reach = bounds(reach)
@@ -62,7 +62,7 @@ class FlexTreeAttention(Attention[BlockMask]):
             parts = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
             return [send(part, like.device, torch.int32)[None, None] for part in parts]
 
-        # The mask's four arrays share one table, since torch's CPU compiler confuses several dynamic sizes.
+        # The mask's per-token arrays share one table, as torch's CPU compiler confuses several dynamic sizes.
         table = np.zeros((4, max(rows, columns)), np.int32)
         table[:3, :columns], table[3, :rows] = (first, last, reach), depth
         facts = send(table, like.device)
@@ -91,7 +91,7 @@ class FlexTreeAttention(Attention[BlockMask]):
             block_mask=plan,
             scale=scoring.scale,
             enable_gqa=True,
-            # A kernel compiled for any size would check bounds at each access, unless told of whole tiles.
+            # Lengths are padded to whole blocks. Saying so spares the kernel a bounds check at each access.
             kernel_options={"IS_DIVISIBLE": True},
         )
         if scoring.sinks is None:
@@ -108,7 +108,7 @@ def _capping(cap: float | None) -> Callable[..., Tensor] | None:
 
 
 class FlexIfProven(TreeAttention):
-    """Tree attention by FlexAttention once that has been proven, and by plain products otherwise."""
+    """Uses FlexAttention once it has matched the plain attention in a trial, and the plain one otherwise."""
 
     def __init__(self, paths: FastPaths, branches: list[Branch]) -> None:
         super().__init__(branches)

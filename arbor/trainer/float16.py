@@ -11,7 +11,7 @@ _SCALES = (2.0**5, 2.0**1, 2.0**-3, 2.0**-7)
 
 
 def scaled_backward(outputs: list[Tensor], weights: list[Tensor], leaves: list[Tensor]) -> None:
-    """Add to the leaves' fp32 gradients. If every scale overflows, the optimizer reports the infinity."""
+    """Backpropagate with loss scaling into `leaves`' fp32 grads, which get inf if every scale overflows."""
     largest = float(nn.utils.get_total_norm(weights, torch.inf)) or 1
     for scale in _SCALES:
         scaled = [each / largest * scale for each in weights]

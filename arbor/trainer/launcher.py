@@ -9,12 +9,12 @@ import sys
 
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
-# Failures this close count as simultaneous. The launcher kills a rank that ignores SIGTERM much later.
+# Only ranks that fail this soon after the first can be the cause. Later ones were killed by the launcher.
 _SAME_MOMENT_SECONDS = 5
 
 
 def _root_cause(failures: list[ProcessFailure]) -> ProcessFailure:
-    """The failure that caused the rest: a kill comes before a peer's error, and SIGTERM comes last."""
+    """The rank's failure to blame: one killed by a signal, else one that raised, else one sent SIGTERM."""
     began = min(each.timestamp for each in failures)
     early = [each for each in failures if each.timestamp <= began + _SAME_MOMENT_SECONDS]
     return min(early, key=lambda each: (each.exitcode == -signal.SIGTERM, each.exitcode > 0, each.timestamp))

@@ -26,7 +26,7 @@ def with_less_memory(
     while budget and pack(replace(settings, micro_batch_tokens=budget)).micro_batches == failed.micro_batches:
         budget //= 2
     if settings.gradient_checkpointing and any(span.first < span.last for span in failed.pieces):
-        # With checkpointing on, shared prefixes' keys and values take most of the memory.
+        # With checkpointing on, keys and values kept for later micro-batches dominate, so they are not kept.
         settings = replace(settings, holds_prefixes=False)
     elif budget:
         settings = replace(

@@ -1,4 +1,4 @@
-"""What one rank does for each operation."""
+"""Carries out the server's commands, such as a forward pass or an optimizer step, on one trainer rank."""
 
 import gc
 import math
@@ -35,7 +35,7 @@ class Rank:
         self._base = base
         self.number, self._ranks = rank, ranks
         self._profiler = Profiler(base.device, rank)
-        # Sharded ranks must all pause at the same place, so they pause after every micro-batch.
+        # FSDP ranks must all switch between runs at the same point, so they yield after every micro-batch.
         self._time_slice_seconds = 0 if base.sharded else time_slice_seconds
         self.policies: dict[str, TrainedPolicy] = {}
         self._unfinished: dict[str, tuple[Pass, Steps]] = {}

@@ -13,12 +13,12 @@ from arbor.protocol.messages import TrainingSequence
 from arbor.protocol.pass_costs import pass_time
 from arbor.trainer.tree import NO_SLOTS, Tree
 
-# One turn's recurrent states take about as much memory as the activations of this many tokens.
+# The recurrent states saved for one turn take about as much memory as this many tokens' activations.
 _TOKENS_FOR_STATES = 16
 
 
 class Span(NamedTuple):
-    """The first and the last micro-batch that need a token."""
+    """The range of micro-batches, first to last, that use some tokens of a shared prefix."""
 
     first: int
     last: int
@@ -29,11 +29,11 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
-    """One rank's work on a batch. Tokens that the same micro-batches need are a *piece*: one pass."""
+    """How one rank's share of a batch is divided into micro-batches and forward passes."""
 
     # For each micro-batch, the indices of its sequences in the batch.
     micro_batches: list[list[int]]
-    # The tree's slots in each forward pass, by the micro-batches that need them. Empty without trees.
+    # Each forward pass's token indices, keyed by the micro-batches that use them. Empty with no prefix tree.
     pieces: dict[Span, Indices]
     # For each micro-batch, the number of tokens whose activations are held while it is computed.
     loads: list[int]
@@ -51,7 +51,7 @@ class Packer:
         self._tokens_for_states = _TOKENS_FOR_STATES if recurrent else 0
         self.tree = Tree([turn for sequence in batch for turn in sequence.turns], with_last)
         bounds = list(pairwise([0, *accumulate(len(sequence.turns) for sequence in batch)]))
-        # For each sequence and each of its turns, the slots whose hidden states predict the completion.
+        # For each sequence and turn, the prefix-tree indices of the tokens that predict its completion.
         self.predicting = [self.tree.predicting[start:end] for start, end in bounds]
         self._ends = [self.tree.ends[start:end] for start, end in bounds]
 
@@ -61,7 +61,7 @@ class Packer:
         done = room = 0
         batches: list[list[int]] = []
         loads: list[int] = []
-        # For each slot of the tree, the first and the last micro-batch so far that need it, or -1.
+        # For each token of the prefix tree, the first and the last micro-batch so far that need it, or -1.
         first, last = np.full((2, len(self.tree.tokens)), -1)
         for index, added in self._new_tokens.items():
             owner = min(int((done + added / 2) * ranks / total), ranks - 1)
@@ -72,7 +72,7 @@ class Packer:
             cost = self._cost(index, slots[last[slots] < len(batches) - 1])
             if not batches or cost > room:
                 cost = self._cost(index, slots)
-                # A long prompt gets room beyond the budget, or each of its completions would be a pass.
+                # A long prompt may exceed the budget, or each of its completions would need a micro-batch.
                 room = max(budget, cost + budget // 2) if self._takes_trees else budget
                 batches.append([])
                 loads.append(0)
@@ -82,7 +82,7 @@ class Packer:
             first[slots[first[slots] < 0]] = len(batches) - 1
             last[slots] = len(batches) - 1
         pieces = _with_small_prefixes_joined(_pieces(first, last), most_added=budget // 4)
-        # A shared prefix takes memory from its first micro-batch to its last, even in any that skip it.
+        # A shared prefix takes memory from its first micro-batch to its last, even in those not using it.
         held = np.zeros(len(batches), int)
         for span, slots in pieces.items():
             held[span.first : span.last + 1] += len(slots)
@@ -97,7 +97,7 @@ class Packer:
         return replace(packing, pieces=pieces)
 
     def with_or_without_prefixes(self, packing: Packing, overhead_tokens: int) -> Packing:
-        """Choose the faster: giving shared prefixes passes of their own, or repeating them where needed."""
+        """Choose the faster: computing shared prefixes once, or again in each micro-batch that has them."""
 
         def time(choice: Packing) -> float:
             return sum(pass_time(len(slots), overhead_tokens) for slots in choice.pieces.values())
@@ -105,7 +105,7 @@ class Packer:
         return min(packing, self.without_prefixes(packing), key=time) if overhead_tokens else packing
 
     def repeats(self, indices: Iterable[int]) -> Indices:
-        """For each slot, how often these sequences would hold its token if each leaf had a plain row."""
+        """For each token of the prefix tree, how many copies these sequences would have without sharing."""
         repeats = np.zeros(len(self.tree.tokens), np.int64)
         for index in indices:
             covered = NO_SLOTS
@@ -137,14 +137,14 @@ class Packer:
 
 
 def _pieces(first: Indices, last: Indices) -> dict[Span, Indices]:
-    """Group slots by the first and last micro-batch that need them. Slots with -1 are another rank's."""
+    """Group token indices by the first and last micro-batch that need them. -1 marks other ranks' tokens."""
     order = np.lexsort((last, first))[np.count_nonzero(first < 0) :]
     parts = np.split(order, 1 + np.flatnonzero(np.diff(first[order]) | np.diff(last[order])))
     return {Span(int(first[part[0]]), int(last[part[0]])): part for part in parts if len(part)}
 
 
 def _with_small_prefixes_joined(pieces: dict[Span, Indices], most_added: int) -> dict[Span, Indices]:
-    """Join shared prefixes into one pass if all but the largest are short, as each pass reads all weights."""
+    """Compute all shared prefixes in one forward pass if only one is long, to save passes' overhead."""
     shared = {span: slots for span, slots in pieces.items() if span.first < span.last}
     sizes = [len(slots) for slots in shared.values()]
     if not shared or sum(sizes) - max(sizes) > most_added:

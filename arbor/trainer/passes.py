@@ -85,12 +85,12 @@ class Pass:
             empty_cache(policy.base.device)
 
     def free_activations(self) -> None:
-        """Free held prefixes' activations for another policy's pass. They are computed again if needed."""
+        """Free shared prefixes' activations so that another run can train. They are recomputed later."""
         for prefix in self._prefixes.values():
             prefix.outputs = None
 
     def _rehearse_once(self) -> list[str]:
-        """Prove the fast paths at the first pass, since at creation a worker may hold the GPU's memory."""
+        """Test the optimised kernels at the first batch, since until then a worker may fill the GPU."""
         model, policy = self._model(), self._policy
         if self._scorer in policy.rehearsed or not model.has_fast_paths:
             return []
@@ -203,7 +203,7 @@ class Pass:
                 turns, places = [_FILLER_TURN], np.arange(1)
         else:
             self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
-            # Sharded ranks must make equally many passes, so fillers are added.
+            # FSDP ranks must make equally many forward passes, so dummy turns are added.
             if self._policy.base.sharded:
                 turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
             routings = []
@@ -233,11 +233,11 @@ class Pass:
             return model.run(lambda: compute(model))
 
     def _recomputed_share(self, span: Span) -> float:
-        """The share of the layers to checkpoint in this span's pass, so that all held activations fit."""
+        """The share of layers to checkpoint, so that the micro-batches in `span` fit in memory."""
         settings, base = self._policy.settings, self._policy.base
         if not self._backward:
             return 0
-        # Autocast keeps a 16-bit copy of full weights for each held pass, so prefixes are checkpointed.
+        # Shared prefixes are checkpointed if each one's graph would hold autocast's copy of all the weights.
         copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
         if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
             return 1

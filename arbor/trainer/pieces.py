@@ -1,7 +1,7 @@
-"""The forward pass over a *piece* of a tree, and the shared prefixes that are held between micro-batches.
+"""Computes a prefix tree of sequences in several forward passes, keeping shared prefixes between them.
 
-Later pieces read a prefix's keys, values and states as detached leaves. Their gradients add up in those
-leaves, and go backward through the prefix once, after its last micro-batch.
+Later passes read a prefix's keys, values and states as detached tensors. Gradients add up in those, and go
+backward through the prefix once, after its last micro-batch.
 """
 
 from collections.abc import Hashable, Iterable
@@ -20,7 +20,7 @@ from arbor.trainer.routing import routing_of
 from arbor.trainer.tree import Tree
 
 HIDDEN, ROUTING = "hidden", "routing"
-# A forward pass's tensors, under HIDDEN, ROUTING, ("key", mixer), ("value", mixer) and ("states", mixer).
+# A forward pass's results by name: hidden states, routing sums, and each layer's keys, values or states.
 Outputs = dict[Hashable, Tensor]
 
 # Dummy tokens for a sharded rank that has no work in a pass, but must join the pass's collectives.
@@ -29,22 +29,22 @@ FILLER = [0, 0, 0, 0]
 
 @dataclass(frozen=True)
 class Piece:
-    """The tokens of a tree that one forward pass computes."""
+    """The part of a batch's prefix tree that one forward pass computes."""
 
     tree: Tree
     slots: Indices
-    # Earlier pieces whose keys, values and recurrent states this piece may read.
+    # Prefixes computed by earlier forward passes, whose keys, values and recurrent states this one may read.
     prefixes: list["Prefix"]
-    # The slots after which later pieces continue this one. None if no other micro-batch shares the piece.
+    # Indices of the tokens from which later forward passes continue. None if only one micro-batch uses this.
     forks: list[int] | None = None
-    # How many tokens each slot counts for in the sums of expert routing. None if those are not wanted.
+    # How often each token counts in the sums for the experts' load-balancing loss. None without that loss.
     repeats: Indices | None = None
 
     def forward(self, model: LanguageModel) -> Outputs:
         if not len(self.slots):
             return {HIDDEN: model.sequence_states(FILLER)}
-        # Collects what later pieces will read. It is set to None after the pass, because checkpointing keeps
-        # `store` alive, and the autograd graph would then hold its own outputs in a cycle.
+        # The keys, values and states that later forward passes will read. The variable is cleared after this
+        # pass, or checkpointing would keep it alive and the autograd graph would hold itself in a cycle.
         handed_on: Outputs | None = None if self.forks is None else {}
 
         def store(mixer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,14 +76,14 @@ class Piece:
         return outputs
 
     def hidden_states(self, own: Tensor, slots: Indices) -> tuple[Tensor, Indices]:
-        """The prefixes' hidden states followed by `own`, and the index of each of `slots` among them."""
+        """The prefixes' hidden states followed by `own`, and the row there of each token in `slots`."""
         return self._after_prefixes(HIDDEN, own), self._places()[slots]
 
     def _prefixes_with_tokens(self) -> list["Prefix"]:
         return [prefix for prefix in self.prefixes if len(prefix.piece.slots)]
 
     def _places(self) -> Indices:
-        """Maps a slot of the tree to its index in the prefixes' tokens followed by this piece's own."""
+        """Maps a token's index in the prefix tree to its row among the prefixes' tokens and this pass's."""
         slots = np.concatenate([*(prefix.piece.slots for prefix in self._prefixes_with_tokens()), self.slots])
         places = np.empty(len(self.tree.tokens), np.int64)
         places[slots] = np.arange(len(slots))
@@ -95,17 +95,17 @@ class Piece:
 
 
 class Prefix:
-    """A computed part of the tree that several micro-batches share, held until its backward pass."""
+    """The results for a prefix that several micro-batches share, kept until its backward pass."""
 
     def __init__(self, piece: Piece, outputs: Outputs) -> None:
         self.piece = piece
-        # The outputs keep the activations alive. If None, a backward pass must first repeat the forward one.
+        # These tensors keep the autograd graph alive. If None, the forward pass is rerun before the backward.
         self.outputs: Outputs | None = outputs if outputs[HIDDEN].requires_grad else None
         self.leaves = {
             name: each.detach().requires_grad_(each.requires_grad) for name, each in outputs.items()
         }
         for leaf in self.leaves.values():
-            # Many micro-batches' gradients add up in a leaf, so it sums in fp32.
+            # Many micro-batches' gradients add up in this tensor, so they are summed in fp32.
             leaf.grad_dtype = torch.float32
         if self.outputs:
             # A zero gradient is set, since FSDP gathers a layer's weights only if a gradient reaches it.
@@ -116,5 +116,5 @@ class Prefix:
 
 
 def leaves_of(prefixes: Iterable[Prefix]) -> list[Tensor]:
-    """The prefixes' tensors that collect gradients, where a later piece's backward pass ends."""
+    """The prefixes' detached outputs, in which later micro-batches' gradients accumulate."""
     return [leaf for prefix in prefixes for leaf in prefix.leaves.values() if leaf.requires_grad]

@@ -110,7 +110,7 @@ class TrainedPolicy(ABC):
         self._teacher: LoadedTeacher | None = None
         if settings.teacher and not settings.teacher.on_demand:
             self._teacher = LoadedTeacher(base, settings.teacher)
-        # The scorers (policy, reference, teacher) whose models have already tried their fast paths.
+        # Which of the policy, reference and teacher models have already tested their optimised kernels.
         self.rehearsed: set[Scorer] = set()
 
     def model_of(self, scorer: Scorer) -> LanguageModel:
@@ -157,7 +157,7 @@ class FullPolicy(TrainedPolicy):
 
     def write_weights(self, folder: Path, exact: bool) -> None:
         module, dtype = self._model.module, torch.float32 if exact else self.base.dtype
-        # The first rank writes a checkpoint, to keep one format. All ranks share writing weights for workers.
+        # Rank 0 writes a checkpoint alone, for a fixed layout. Weights for sampling are split among ranks.
         rank, ranks = rank_and_ranks()
         writers = 1 if exact else ranks
         # Tied weights must stay one tensor, on one rank, for transformers to see the tie.
@@ -234,7 +234,7 @@ class LoraPolicy(TrainedPolicy):
             save_file(self._reference, folder / REFERENCE_FILE)
 
     def read_training(self, folder: Path) -> None:
-        """Restore the optimizer and the reference. Without an optimizer, the weights are the reference."""
+        """Restore the optimizer and KL reference. With no saved optimizer, the adapter is the reference."""
         super().read_training(folder)
         file = folder / (REFERENCE_FILE if (folder / OPTIMIZER_FILE).exists() else ADAPTER_WEIGHTS)
         mapped = load_file(file) if file.exists() else {}
@@ -243,7 +243,7 @@ class LoraPolicy(TrainedPolicy):
 
 
 def _saved_adapter(base: Base, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A saved adapter's config and tensors, under their own names so that checkpoints load as it did."""
+    """Read a saved adapter's config and tensors. Names are kept, so later checkpoints have the same ones."""
     tensors = load_file(folder / ADAPTER_WEIGHTS)
     # Tensors are sorted as in a new adapter, since their order decides how the gradient's norm is rounded.
     places = {bare_name(name): place for place, name in enumerate(base.frozen.linear_layers)}

@@ -1,4 +1,4 @@
-"""A pass over made-up tokens, which proves a model's fast paths and compiles all that a run will need."""
+"""A pass over made-up tokens, which tests a model's optimised kernels and compiles them before training."""
 
 from functools import partial
 from itertools import pairwise
@@ -13,19 +13,19 @@ from arbor.modeling.tree_pass import TreePass
 from arbor.trainer.checkpointing import recompute_layers
 from arbor.trainer.scoring import LogitChunk
 
-# The rehearsal's tree is one prompt with three replies of unequal lengths, which end at these slots.
+# The made-up input is a prompt and three replies of unequal lengths, which end at these token indices.
 _PROMPT, _ENDS = 100, [300, 430, PROBE_TOKENS + 10]
 _TOKENS = 3 + np.arange(_ENDS[-1]) % 29
 _BRANCHES = [Branch(np.arange(_ENDS[0]), _ENDS[0])] + [
     Branch(np.r_[:_PROMPT, start:end], end - start) for start, end in pairwise(_ENDS)
 ]
-# This many rows of logits fill a GPU, so the compiler makes one kernel for them rather than several.
+# The most rows of logits to test. They fill a GPU, so the compiler makes one kernel rather than several.
 _MOST_ROWS = 300
 
 
 def rehearse(model: LanguageModel, trains: bool, logits_per_chunk: int) -> None:
     """Try the model's fast paths on made-up tokens. No parameter's gradient is changed."""
-    recompute_layers(model, 1)  # All layers are checkpointed, to fit in the least memory planned.
+    recompute_layers(model, 1)  # All layers are checkpointed, so that this trial needs little memory.
     rows = min(_MOST_ROWS, max(2, logits_per_chunk // model.config.vocab_size))
     # The outer `no_grad` keeps a sharded model from expecting a backward pass.
     with model.fast_paths.proving(), torch.no_grad():

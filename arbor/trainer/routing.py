@@ -11,9 +11,9 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "top_k
 
 
 def routing_of(router_logits: list[Tensor], repeats: Tensor, config: Any) -> Tensor:
-    """[3, experts]: the sums of tokens, of routers' choices, and of their probabilities, over all layers.
+    """For each expert, sums over all layers: [3, experts] of tokens, times chosen, router probability.
 
-    `repeats` says how many tokens each position counts for, since a tree holds a shared token only once.
+    `repeats` says how many tokens each position counts for, since a shared prefix is computed only once.
     """
     top_k = next(getattr(config, name) for name in _EXPERTS_PER_TOKEN if hasattr(config, name))
     sums = []

@@ -57,8 +57,8 @@ def score(
     temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
     targets = np.concatenate([turn.scored for turn in turns], dtype=np.int64)
     by_slopes = states.requires_grad and len(targets) == len(places) and not _head_is_trained(model)
-    # Tokens with equal state, temperature and mask share a row of logits. For `_BySlopes` their targets must
-    # be equal too, since a row has only one gradient.
+    # Tokens with equal hidden state, temperature and mask share a row of logits. If gradients are taken in
+    # the forward pass, their targets must be equal too, since a row has only one gradient.
     wanted = np.rec.fromarrays([places, temperatures, mask_numbers, *([targets] if by_slopes else [])])
     _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
     rows = rows.repeat(np.repeat([turn.scored_length // turn.completion_length for turn in turns], lengths))
@@ -67,7 +67,7 @@ def score(
     rows, targets = np.divmod(pairs, model.config.vocab_size)
 
     size = max(1, logits // model.config.vocab_size)
-    # Chunks are counted from the end, to fill the last one, whose logits the backward pass need not repeat.
+    # Chunks are cut from the end, so the last is full: it alone keeps its logits for the backward pass.
     bounds = np.arange(len(firsts), -size, -size).clip(min=0)[::-1]
     predicting = states.index_select(0, send(places[firsts], model.device)).split(np.diff(bounds).tolist())
     results = []

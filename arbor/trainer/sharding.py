@@ -50,7 +50,7 @@ class ShardedModel(LanguageModel):
 
     def run(self, compute: Callable[[], T]) -> T:
         result: T = self._root(compute)
-        if not torch.is_grad_enabled():  # With gradients on, FSDP's backward pass does the resharding.
+        if not torch.is_grad_enabled():  # Otherwise FSDP's backward pass frees the gathered weights.
             self._root.reshard()
         return result
 

@@ -12,7 +12,7 @@ NO_SLOTS: Indices = np.arange(0)
 
 
 def input_tokens(turn: Turn, with_last: bool = False) -> Ints:
-    """The tokens that the model reads. The last is only predicted, unless expert routing must count it."""
+    """A turn's input tokens. The last is only a target, so it is left out unless `with_last` is set."""
     tokens = turn.tokens.array()
     return tokens if with_last else tokens[:-1]
 
@@ -29,7 +29,7 @@ class Tree:
     """A trie of turns' tokens, in which the tokens' indices, or *slots*, are numbered depth first."""
 
     def __init__(self, turns: list[Turn], with_last: bool = False) -> None:
-        # For each turn, the slots whose hidden states predict its completion, and the turn's last slot.
+        # For each turn, the indices of the tokens that predict its completion, and of its last input token.
         self.predicting, self.ends = [NO_SLOTS] * len(turns), [0] * len(turns)
         tokens, parents = [np.zeros(0, np.int32)], [NO_SLOTS]
         previous, path, size = np.zeros(0, np.int32), np.array([-1]), 0
@@ -45,14 +45,14 @@ class Tree:
             self.predicting[index] = path[turn.prompt_length : len(turn.tokens)].copy()
             self.ends[index] = int(path[-1])
             previous, size = row, size + len(new_slots)
-        # For each slot, its token and its parent's slot, which is -1 for a first token.
+        # For each node of the prefix tree, its token id and its parent's index, which is -1 at a root.
         self.tokens, self.parents = np.concatenate(tokens), np.concatenate(parents)
         slots = np.arange(size)
-        # For each slot, where its unbroken run begins, in which every slot is the parent of the next.
+        # For each token, the first index of its chain: a run in which each token is the next one's parent.
         self._straight_from = np.maximum.accumulate(np.where(self.parents == slots - 1, 0, slots))
 
     def paths_to(self, ends: Iterable[int]) -> Indices:
-        """The slots in `ends` and all their ancestors, in ascending order."""
+        """The indices of the tokens in `ends` and of all their ancestors, in ascending order."""
         reach: dict[int, int] = {}
         for slot in ends:
             while slot >= 0:
@@ -65,6 +65,6 @@ class Tree:
         )
 
     def branches(self, slots: Indices) -> list[Branch]:
-        """Cut ascending slots into branches, wherever a slot is not the child of the slot before it."""
+        """Cut ascending token indices into runs, wherever a token is not the child of the one before it."""
         parts = np.split(slots, 1 + np.flatnonzero(self.parents[slots[1:]] != slots[:-1]))
         return [Branch(self.paths_to(part[-1:]), len(part)) for part in parts]

@@ -1,4 +1,4 @@
-"""Start a worker. The flags are SGLang's."""
+"""Starts the built-in inference worker, which takes the same command-line flags as SGLang's server."""
 
 import argparse
 import os

@@ -1,7 +1,7 @@
-"""Fixed buffers that adapters are copied into, so that a CUDA graph outlives their versions.
+"""LoRA adapters are copied into tensors at fixed addresses, so CUDA graphs stay valid as adapters change.
 
-Several adapters lie side by side along the rank, and each token's product leaves out the others' columns.
-One pass therefore serves them all.
+Several adapters are concatenated along the rank, and each token masks out the columns of the others. One
+forward pass therefore serves them all.
 """
 
 import math
@@ -17,19 +17,19 @@ from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
 
-# A buffer's rank is rounded up to a multiple of this, which a GPU's fast matrix products need.
+# The adapters' total LoRA rank is padded to a multiple of this, which a GPU's fast matmuls need.
 _RANK_STEP = 8
 
 
 class AdapterBuffer:
     def __init__(self, model: LanguageModel, layers: set[nn.Module], rank: int, mixes: bool) -> None:
         self._model, self.mixes = model, mixes
-        # The buffer, as one wide adapter. Its `up` matrices are column-major, which multiplies faster.
+        # All held adapters, concatenated into one. Its `up` matrices are column-major, for faster matmuls.
         self.adapter = Adapter()
         for layer in layers:
             (down, up), weight = matrix_shapes(layer, rank), layer.get_parameter("weight")
             self.adapter.matrices[layer] = weight.new_zeros(down), weight.new_zeros(up[::-1]).T
-        # The number of each adapter in the buffer. `_owners` has that number for each column of the rank.
+        # Each held adapter's index, by which a token selects that adapter's columns of the LoRA matrices.
         self.numbers: WeakKeyDictionary[Adapter, int] = WeakKeyDictionary()
         self._owners = torch.zeros(rank, dtype=torch.int64, device=model.device)
 
@@ -50,18 +50,18 @@ class AdapterBuffer:
         self._owners[: len(owners)] = send(owners, self._owners.device)
 
     def use_for(self, numbers: Indices | Tensor) -> None:
-        """Make the model apply this buffer. `numbers` says which of its adapters each token takes."""
+        """Make the model apply the adapters held here. `numbers` gives each token's adapter by index."""
         self._model.adapter = self.adapter
         if self.mixes:
             self.adapter.foreign = send(numbers, self._owners.device)[:, None] != self._owners
 
 
 class AdapterBuffers:
-    """Keeps a buffer for the base model, one for a single adapter and one for several. None shrinks."""
+    """Reusable LoRA matrices for passes with no adapter, one or several. They grow but never shrink."""
 
     def __init__(self, model: LanguageModel, before_growing: Callable[[], None]) -> None:
         self._model, self._before_growing = model, before_growing
-        # The buffers, keyed by whether they have any matrices and whether they hold several adapters.
+        # Reusable LoRA matrices, keyed by (the pass uses any adapter, the pass mixes several).
         self._buffers: dict[tuple[bool, bool], AdapterBuffer] = {}
 
     def holding(self, adapters: Collection[Adapter]) -> AdapterBuffer:
@@ -84,6 +84,6 @@ class AdapterBuffers:
 
 
 def is_finite(adapter: Adapter) -> bool:
-    """Whether an adapter may share a buffer. An infinity would spoil the others, as 0 * inf is NaN."""
+    """Whether an adapter is safe to batch with others. Masking would turn an infinity into NaN for them."""
     ups = [up for _, up in adapter.matrices.values()]
     return bool((nn.utils.get_total_norm(ups, torch.inf) * adapter.scale).isfinite())

@@ -1,4 +1,4 @@
-"""Plain tree attention over the key-value cache, with blocks of like size stacked into one call."""
+"""Attention over the KV cache in plain torch. Blocks of queries of similar size are batched in one call."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ _MAX_STACK_KEYS = 2**15
 
 @dataclass(frozen=True)
 class _Stack:
-    """Attention blocks padded to one size: [blocks, queries], [blocks, keys] and the mask between them."""
+    """One batched attention call: indices of [blocks, queries] and [blocks, keys], padded, and a mask."""
 
     rows: Tensor
     slots: Tensor
@@ -30,13 +30,13 @@ class _Stack:
 @dataclass(frozen=True)
 class _StackPlan:
     stacks: list[_Stack]
-    # For each token of the pass, the index of its result among all stacks' concatenated outputs.
+    # For each token of the pass, the index of its result in all attention calls' concatenated outputs.
     places: Tensor
 
 
 class CachedAttention(Attention[_StackPlan]):
     def plan(self, window: int | None, like: Tensor) -> _StackPlan:
-        # Sorting branches by their paths makes those with the longest common prefixes neighbours.
+        # Sorting sequences by their KV cache indices puts those with a common prefix next to each other.
         order = sorted(range(len(self.branches)), key=lambda index: self.branches[index].path.tobytes())
         blocks = cut_into_blocks([self.branches[index] for index in order], _COSTS)
         bounds = np.cumsum([0, *(branch.fresh for branch in self.branches)])
@@ -50,13 +50,13 @@ class CachedAttention(Attention[_StackPlan]):
             queries = padded_size(max(block.queries for block in members), like.device)
             keys = padded_size(max(len(slots) for slots, _ in reads), like.device)
             rows = np.zeros((count, queries), np.int64)
-            # Blocks that are only padding read a slot of the first block, and their outputs are dropped.
+            # Padding blocks read a KV cache entry that is known to be written. Their outputs are dropped.
             slots = np.full((count, keys), reads[0][0][0], np.int64)
             visible = np.ones((count, queries, keys), np.bool_)
             for index, (block, (read, last)) in enumerate(zip(members, reads, strict=True)):
                 own = tokens[block]
                 places[own] = filled + index * queries + np.arange(block.queries)
-                # Padding repeats the block's own slots, since an unwritten slot of the cache may hold NaN.
+                # Padding repeats the block's own indices, since unwritten KV cache entries may hold NaN.
                 rows[index], slots[index] = np.resize(own, queries), np.resize(read, keys)
                 visible[index, :, len(read) :] = False
                 visible[index, : block.queries, len(read) - last.shape[1] : len(read)] = last
@@ -95,7 +95,7 @@ def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 def _group_into_stacks(blocks: list[Block]) -> list[list[Block]]:
-    """Group blocks into calls, largest first. A block joins the last call if padding it costs less."""
+    """Batch blocks of queries into attention calls, wherever padding costs less than an extra call."""
     stacks: list[list[Block]] = []
     queries = keys = 0
     for block in sorted(blocks, key=lambda block: -block.keys):

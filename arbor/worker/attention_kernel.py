@@ -38,7 +38,7 @@ def _attend(
     slots = table + tl.load(lanes + first) * table_width
     position = tl.load(positions + first).to(tl.int32)
 
-    # Each row of the tile's matrices is one query head of one token.
+    # Each row of this program's matrices is one query head of one token.
     token, head = tl.arange(0, ROWS) // GROUP, key_head * GROUP + tl.arange(0, ROWS) % GROUP
     rows, real = (first + token) * (KEY_HEADS * GROUP) + head, token < count
     key_columns, value_columns = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
@@ -99,19 +99,19 @@ def _join(
 
 @dataclass(frozen=True)
 class Tiles:
-    # [lanes, positions]: the cache slot of each token of each running sequence.
+    # [running sequences, positions]: where each token's keys and values are in the KV cache.
     table: Tensor
     # For each token of the pass, its sequence's row in `table`, and its position in that sequence.
     lanes: Tensor
     positions: Tensor
-    # The index of each tile's first token in the pass, followed by the end of the last tile.
+    # Where each tile (the tokens of one Triton program) starts in the pass, followed by the last one's end.
     bounds: Tensor
-    # The most tokens that one tile has, which is 1 in decoding.
+    # The most tokens that one Triton program handles, which is 1 in decoding.
     tokens: int
 
 
 def tokens_per_tile(query: Tensor, key: Tensor) -> int:
-    """The tokens in a prefill tile: as many as keep a program's queries and outputs in its registers."""
+    """How many prompt tokens one Triton program takes: as many as fit its registers."""
     numbers = 2**14 if _has_tensor_cores(query) else 2**11
     rows = min(max(numbers // _width(query.shape[2]), _LEAST_SIDE), 128)
     return max(1, rows // (query.shape[1] // key.shape[1]))
@@ -123,7 +123,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreSettings, 
     count, group = len(tiles.bounds) - 1, heads // key_heads
     parts = output = query.new_empty(tokens, heads, value_size)
     splits, totals = 1, None
-    # Decoding always takes the splitting variant, so that the kernel proven at load serves every batch size.
+    # Decoding always splits the keys among programs, so the one variant tested at load serves every batch.
     if tiles.tokens == 1:
         splits = min(max(_PROGRAMS_TO_FILL_A_GPU // (count * key_heads), 1), _MOST_SPLITS)
         parts = query.new_empty(tokens, heads, splits, value_size, dtype=torch.float32)
@@ -147,7 +147,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreSettings, 
 
 
 def _has_tensor_cores(query: Tensor) -> bool:
-    """Only bf16 counts: Arbor uses float16 on GPUs before Ampere, where Triton has no tensor cores."""
+    """Whether Triton uses tensor cores, judged by dtype: Arbor picks float16 only on GPUs before Ampere."""
     return query.dtype == torch.bfloat16
 
 

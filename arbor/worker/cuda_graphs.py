@@ -9,12 +9,12 @@ from torch import Tensor
 
 class GraphRecorder:
     def __init__(self, device: torch.device) -> None:
-        # A capture needs a stream other than the default. `side_stream` runs adapters beside the layers.
+        # Graph capture needs a non-default stream. `side_stream` runs LoRA matmuls in parallel with the rest.
         self._stream, self.side_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Run `compute` twice, and capture it. A replay's result is valid until any graph's next replay."""
+        """Capture `compute` as a CUDA graph. Any later replay may overwrite the result of a replay."""
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # Graphs never run at once, so they share one memory pool, which is freed with the last graph.
         sibling = next(iter(self._graphs), None)
@@ -38,7 +38,7 @@ class GraphRecorder:
 
 
 def _require_no_sync(compute: Callable[[], Tensor]) -> None:
-    """Run `compute`, and raise if it syncs with the device. In a capture, a sync would break torch."""
+    """Run `compute`, and raise if it waits for the GPU, since that would break a CUDA graph's capture."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         compute()

@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers that a CUDA graph can capture, on GPUs whose grouped product syncs.
+"""Mixture-of-experts layers for CUDA graphs, on GPUs where torch's grouped matmul cannot be captured.
 
 Every expert computes every token. A decoding step has few tokens, and reads most experts anyway.
 """
@@ -47,6 +47,6 @@ def experts_that_never_wait(model: LanguageModel) -> Iterator[None]:
 
 
 def _has_grouped_kernel(model: LanguageModel) -> bool:
-    """Whether torch has a kernel for grouped products here. Without one it loops, and syncs."""
+    """Whether torch has a grouped matmul kernel for this GPU and dtype. Its fallback waits for the GPU."""
     on_a_gpu_in_bf16 = model.device.type == "cuda" and model.dtype == torch.bfloat16
     return on_a_gpu_in_bf16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10)

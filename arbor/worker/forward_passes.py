@@ -1,4 +1,4 @@
-"""Forward passes over the cache. On a GPU, a short one replays a graph over fixed buffers."""
+"""The worker's forward passes over the KV cache. On a GPU, short ones are replayed from CUDA graphs."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -22,21 +22,21 @@ from arbor.worker.sequence import MAX_BATCH, SPARE_LANE
 GRAPHS = "CUDA graphs"
 # A decoding step is padded to one of these numbers of tokens, each of which has its own CUDA graph.
 STEP_SIZES = (4, 16, 32, 64, 128, MAX_BATCH)
-# Short prompts can use a decoding graph, where each token reads its context anew, up to this many keys.
+# The most extra key reads allowed when a prefill uses decoding's CUDA graph, which reads them per token.
 _MOST_KEYS_FOR_PROMPTS = 2**19
 
 
 class ForwardPasses:
-    """Runs the model over the cache, as a prefill or a *step*, whose shapes depend only on its size."""
+    """Runs the model over the KV cache, either to prefill prompts or to decode one token per sequence."""
 
     def __init__(self, model: LanguageModel, capacity: int, states: RecurrentStates) -> None:
         self._model, self._capacity, self._states = model, capacity, states
         self.table = SlotTable(capacity, model.device if model.has_fast_paths else None)
-        # For each attention layer, the cache of keys and values. Its last slot takes those of padding.
+        # The KV cache, by attention layer. Padding tokens write to an extra entry at its end.
         self._keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
         self._padding = np.zeros((len(FIELDS), 1), np.int64)
         self._padding[[SLOT, LANE, STATE], 0] = capacity, SPARE_LANE, states.of_lane[SPARE_LANE]
-        # For each adapter buffer and step size, a CUDA graph's input tensor and the function that replays it.
+        # CUDA graphs by LoRA matrices and batch size: each one's input tensor and its replay function.
         self._graphs: dict[tuple[AdapterBuffer, int], tuple[Tensor, Callable[[], Tensor]]] = {}
         self._step_bounds = torch.arange(MAX_BATCH + 1, device=model.device)
 
@@ -59,7 +59,7 @@ class ForwardPasses:
         return self._step(row, self._inputs_on_device(row), adapters)
 
     def prefill(self, row: Row, adapters: AdapterBuffer, handover: Handover | None) -> Tensor:
-        """Like `step`, for a pass that reads prompts. Recurrent states come and go through `handover`."""
+        """Run a pass with prompt tokens. `handover` loads and saves a hybrid model's recurrent states."""
         if not handover and self._suits_a_graph(row):
             return self.step(row, adapters)
         inputs = self._inputs_on_device(row)
@@ -72,7 +72,7 @@ class ForwardPasses:
         self._graphs.clear()
 
     def _suits_a_graph(self, row: Row) -> bool:
-        """Whether a prefill is short enough for a decoding graph, as an agent's next turn often is."""
+        """Whether a prefill is short enough to replay a decoding CUDA graph, as an agent's turn often is."""
         tokens = row.fields.shape[1]
         if GRAPHS not in self._model.fast_paths.proven or tokens > STEP_SIZES[-1]:
             return False
@@ -80,7 +80,7 @@ class ForwardPasses:
         return bool(read_again <= _MOST_KEYS_FOR_PROMPTS)
 
     def _capture(self, size: int, adapters: AdapterBuffer) -> tuple[Tensor, Callable[[], Tensor]]:
-        """Capture a step on padding alone, since the warm-up runs must not change any sequence's state."""
+        """Capture a decoding step's CUDA graph on padding tokens, so that no real sequence is changed."""
         row = Row(self._padding.repeat(size, 1), np.arange(size + 1))
         inputs = send(row.fields, self._model.device).clone()
         adapters.adapter.side_stream = self._recorder.side_stream

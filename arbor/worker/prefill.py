@@ -1,4 +1,4 @@
-"""The parts of prompts that the next forward pass computes. No token is computed twice in it."""
+"""Collects the prompt tokens for the next forward pass, in which a shared prefix is computed only once."""
 
 import numpy as np
 
@@ -17,22 +17,22 @@ class Prefill:
         """`budget` is the most tokens to compute in the pass, and `capacity` the cache's number of slots."""
         self.room = budget
         self._states, self._state_every = states, _STATE_EVERY[device]
-        # For each sequence, the tokens that this pass computes, as an array like `Row.fields`.
+        # For each sequence, its tokens in this pass: [fields, tokens] of ids, positions, cache indices, etc.
         self.branches: dict[Sequence, Indices] = {}
         # The sequences whose prompt ends in this pass, each with the index of its last token in the pass.
         self.ready: dict[Sequence, int] = {}
         self.tokens = 0
-        # For each cache slot, 1 plus the index of its token in this pass, or 0 if the pass lacks it.
+        # For each KV cache entry, 1 plus the index of its token in this pass, or 0 if the pass lacks it.
         self._places = np.zeros(capacity, np.int32)
-        # The cached recurrent states that this pass starts from: from slot to place in the pool of states.
+        # Recurrent states to start from: the preceding token's KV cache index -> the state's index.
         self.resumed: dict[int, int] = {}
-        # The recurrent states that this pass writes: from place in the pool of states to slot.
+        # Recurrent states to save: the state's index in its pool -> the preceding token's KV cache index.
         self._wanted: dict[int, int] = {}
-        # Slots whose recurrent state is worth caching, and whether a prompt is likely to resume just there.
+        # KV cache indices of tokens after which to save the recurrent state -> whether its reuse is likely.
         self._marks: dict[int, bool] = {}
 
     def usable(self, cached: Indices, length: int) -> int:
-        """How many `cached` slots a prompt can skip. A recurrent model needs a state where it resumes."""
+        """How many cached tokens a prompt can skip. A recurrent model resumes only at a saved state."""
         computed = self._places[cached] > 0
         usable = computed | (self._states.of_slot[cached] >= 0 if self._states else True)
         # The cache holds no hidden states, so a prompt's last token must be computed in this pass.
@@ -40,7 +40,7 @@ class Prefill:
         return 1 + int(np.flatnonzero(usable).max(initial=-1))
 
     def add(self, sequence: Sequence, tokens: Indices, path: Indices, start: int, cached: int) -> None:
-        """Add a prompt's slots, `path[start:]`, to the pass. `cached` of its tokens were in the cache."""
+        """Add a prompt's tokens from `start` on to the pass. `path` has their indices in the KV cache."""
         if self._states:
             self._plan_states(self._states, sequence, path, start, cached)
         if count := len(path) - start:
@@ -54,7 +54,7 @@ class Prefill:
             self.ready[sequence] = self._places[path[-1]] - 1
 
     def wanted_states(self, states: RecurrentStates) -> dict[int, int]:
-        """Reserve room for the recurrent states worth caching. Returns all to write, from place to slot."""
+        """Reserve room for recurrent states to save. Returns {state's index: token's KV cache index}."""
         for slot, likely in sorted(self._marks.items(), key=lambda mark: not mark[1]):
             if (place := states.reserve(slot, likely)) is not None:
                 self._wanted[place] = slot
@@ -68,8 +68,8 @@ class Prefill:
             self.resumed[parent] = states.resume(parent)
         elif 0 < start < prompt:
             self._marks[parent] = True
-        # Save the recurrent state where this prompt leaves the cache, since other prompts often branch there,
-        # and before its last token, where an equal prompt resumes.
+        # Save the recurrent state where this prompt's cached prefix ends, since other prompts often branch
+        # there, and before its last token, where an equal prompt resumes.
         likely = {cached, prompt - 1}
         for depth in {*likely, *range(0, len(path) + 1, self._state_every)}:
             if start < depth <= min(len(path), prompt - 1):

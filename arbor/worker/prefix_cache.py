@@ -12,7 +12,7 @@ from arbor.protocol.tokens import common_prefix
 
 @dataclass(eq=False)
 class CacheNode:
-    """A run of cached tokens without a fork. A root has no tokens."""
+    """A node of the KV cache's radix tree: a run of tokens and their cache indices. A root has none."""
 
     parent: "CacheNode | None" = None
     tokens: Indices = field(default_factory=lambda: np.arange(0))
@@ -35,13 +35,13 @@ class CacheNode:
 
 
 class PrefixCache:
-    """Hands out the cache's slots. Tokens that no sequence uses stay cached until their slots are needed."""
+    """Allocates the KV cache's entries. Tokens that no sequence uses stay cached until room is needed."""
 
     def __init__(self, capacity: int, on_free: Callable[[Indices], None]) -> None:
         self._on_free = on_free
         # A stack of the free slots, which gives the lowest first.
         self._free, self._free_count = np.arange(capacity)[::-1].copy(), capacity
-        # Evictable nodes, least recently used first. Leaves are released first, so the first is a leaf.
+        # Evictable nodes, least recently used first. Children come before parents, so the first is a leaf.
         self._unused: OrderedDict[CacheNode, None] = OrderedDict()
         self._unused_count = 0
 
@@ -50,14 +50,14 @@ class PrefixCache:
         return self._free_count + self._unused_count
 
     def allocate(self, count: int) -> Indices:
-        """Take `count` slots, which must be available. The caller owns them until it calls `extend`."""
+        """Take `count` KV cache entries, evicting if needed. The caller owns them until `extend`."""
         while self._free_count < count:
             self._evict(next(iter(self._unused)), count - self._free_count)
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
     def follow(self, node: CacheNode, tokens: Indices) -> CacheNode:
-        """Hold as many of the tokens after `node` as are cached. Returns the node at which they end."""
+        """Match `tokens` against the cache from `node` on, and pin the match. Returns its last node."""
         while len(tokens) and (child := node.children.get(tokens[0])):
             shared = common_prefix(child.tokens, tokens)
             if not child.users:
@@ -69,7 +69,7 @@ class PrefixCache:
         return node
 
     def extend(self, node: CacheNode, tokens: Indices, slots: Indices) -> CacheNode:
-        """Cache these tokens after `node`, and hold them. Slots of tokens already cached are freed."""
+        """Insert and pin tokens after `node`. For tokens already cached, the given entries are freed."""
         end = self.follow(node, tokens)
         known = end.depth - node.depth
         self._give_back(slots[:known])
@@ -80,7 +80,7 @@ class PrefixCache:
         return leaf
 
     def release(self, end: CacheNode) -> None:
-        """Stop holding the path from a root to `end`, so that nodes without other users can be evicted."""
+        """Unpin the cached tokens from the root to `end`, so that they can be evicted once unused."""
         for node in end.lineage():
             node.users -= 1
             if not node.users:
@@ -88,7 +88,7 @@ class PrefixCache:
                 self._unused_count += len(node.slots)
 
     def forget(self, root: CacheNode) -> None:
-        """Free every node under a root that no sequence holds."""
+        """Evict all cached tokens under `root`, except those that a running sequence uses."""
         nodes = [root]
         for node in nodes:
             nodes.extend(node.children.values())
@@ -97,7 +97,7 @@ class PrefixCache:
                 self._evict(node, len(node.slots))
 
     def _evict(self, node: CacheNode, most: int) -> None:
-        """Free up to `most` of a node's slots, from its end, since its beginning is likelier to be reused."""
+        """Evict up to `most` tokens from a node's end, since its beginning is likelier to be reused."""
         assert node.parent
         kept = max(0, len(node.slots) - most)
         evicted = node.slots[kept:]
@@ -116,7 +116,7 @@ class PrefixCache:
 
 
 def _split(node: CacheNode, at: int) -> CacheNode:
-    """Move a node's first tokens to a new parent, and return it. Sequences hold the node by its end."""
+    """Move a node's first tokens to a new parent, and return it. The node still ends at the same token."""
     assert node.parent
     depth, children = node.parent.depth + at, {int(node.tokens[at]): node}
     first = CacheNode(

@@ -10,12 +10,12 @@ from arbor.modeling.adapters import Product
 from arbor.modeling.model import LanguageModel
 
 _USUAL_BATCH = 32
-# The relative error allowed for storing a matrix in fp16. Sums in fp32 round by as much.
+# The relative error allowed for storing a matrix in fp16. An fp32 matmul's own rounding is as large.
 _NEGLIGIBLE = 1e-6
 
 
 def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict[nn.Module, Product]:
-    """For each linear layer, a product with its matrix from `weights` prepacked. Empty if not on a CPU."""
+    """For each linear layer, a matmul with its weights rearranged for the CPU. Empty on other devices."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return {}
     has_bf16_kernels = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -29,7 +29,7 @@ def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict
 
 
 def use_products(model: LanguageModel, products: dict[nn.Module, Product]) -> list[Product | None]:
-    """Install prepacked products. Returns the former ones, so that the caller chooses when to free them."""
+    """Give the layers these CPU matmuls. Returns the old ones, so that the caller can free them later."""
     former = [layer.packed for layer in model.linear_layers.values()]
     for layer in model.linear_layers.values():
         layer.packed = products.get(layer)

@@ -33,7 +33,7 @@ def prove_fast_paths(model: LanguageModel) -> None:
 
 
 def _logits(model: LanguageModel, adapter: Adapter) -> Tensor:
-    """The logits of two decoding steps, for two prompts that fork and a third without the adapter."""
+    """Logits of two decoding steps, for two prompts with a shared prefix and a third without the adapter."""
     tokens = [3 + index % 29 for index in range(PROBE_TOKENS)]
     prompts = [(tokens, adapter), (tokens[:70] + tokens[:9], adapter), (tokens[5:12], Adapter())]
     params = SamplingParams(max_new_tokens=3)

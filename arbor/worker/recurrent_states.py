@@ -15,13 +15,13 @@ from arbor.worker.sequence import SPARE_LANE
 
 
 class RecurrentStates:
-    """A pool of states, indexed by *place*. A cached state is found by the slot of the token before it."""
+    """A pool of recurrent states. A cached one is found by the KV cache index of the token before it."""
 
     def __init__(self, count: int, slots: int) -> None:
-        # An extra place in the pool, used by padding and by any lane that has no state of its own.
+        # The index of an extra, scratch state, used by padding and by sequences that have none of their own.
         self._spare = count
         self.of_lane, self.of_slot = np.full(SPARE_LANE + 1, self._spare), np.full(slots, -1)
-        # The slots that have a cached state, in the order in which they will be evicted.
+        # The KV cache indices of the tokens that have a saved recurrent state, in the order of eviction.
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._free = list(reversed(range(count)))
         self._pools: dict[int, Tensor] = {}
@@ -31,7 +31,7 @@ class RecurrentStates:
         return place
 
     def take_from_lane(self, lane: int, slot: int) -> None:
-        """Cache a lane's state as the one after `slot`, where the conversation's next turn will resume."""
+        """Move sequence `lane`'s state to the cache, under its last token `slot`, for its next turn."""
         place, self.of_lane[lane] = self.of_lane[lane], self._spare
         self._drop(slot)
         self._cache(slot, place, likely=True)
@@ -41,7 +41,7 @@ class RecurrentStates:
         return int(self.of_slot[slot])
 
     def reserve(self, slot: int, likely: bool) -> int | None:
-        """A place to cache the state after `slot`, or None. Only a state `likely` to be used evicts one."""
+        """A pool index for the state after token `slot`, or None. Evicts only if reuse is `likely`."""
         if slot in self._cached or not (self._free or (likely and self._cached)):
             return None
         place = self._allocate()
@@ -53,7 +53,7 @@ class RecurrentStates:
             self._drop(slot)
 
     def handover(self, resumed: dict[int, int], wanted: dict[int, int], device: torch.device) -> Handover:
-        """A pass's access to the pool. `resumed` maps slots to places to read, `wanted` places to slots."""
+        """How a pass reads `resumed`, {KV cache index: state index}, and writes `wanted`, the reverse."""
         sources, targets = (send([*each], device, torch.int64) for each in (resumed.values(), wanted))
         return Handover(
             list(resumed),

@@ -17,16 +17,16 @@ from arbor.worker.attention import CachedAttention
 from arbor.worker.sequence import SPARE_LANE
 
 KERNEL = "the attention kernel"
-# The rows of `Row.fields`. OWNER is a token's adapter number, and STATE its recurrent state's place.
+# A token's id, position, KV cache index, and the indices of its sequence, adapter and recurrent state.
 FIELDS = TOKEN, POSITION, SLOT, LANE, OWNER, STATE = range(6)
 
 
 class SlotTable:
-    """For each running sequence (by lane) and position, the cache slot of that token's keys and values."""
+    """A table, [running sequences, positions], of where each token's keys and values are in the KV cache."""
 
     def __init__(self, capacity: int, kernels_device: torch.device | None) -> None:
         self.on_host: NDArray[Any] = np.zeros((SPARE_LANE + 1, 0), np.int32)
-        # The Triton kernel's copy of the table. It has its full size at once, since CUDA graphs read it.
+        # The table's copy on the GPU. It starts at full size, since CUDA graphs need a fixed address.
         self.on_device = None
         if kernels_device:
             self.on_device = torch.zeros(SPARE_LANE + 1, capacity, dtype=torch.int32, device=kernels_device)
@@ -50,7 +50,7 @@ class SlotTable:
 class Row:
     """The tokens of one forward pass. Consecutive tokens of one sequence are a *branch*."""
 
-    # [FIELDS, tokens]: each token's id, position, cache slot, lane, adapter number and recurrent state.
+    # [6, tokens]: id, position, KV cache index, and the indices of sequence, adapter and recurrent state.
     fields: Indices
     # The index of the first token of each sequence in the pass, followed by the number of tokens.
     bounds: Indices
@@ -65,10 +65,10 @@ class Row:
 
 
 class TableAttention:
-    """Attention over the cache: by the Triton kernel once that is proven, and otherwise by plain blocks."""
+    """Attention over the KV cache: by the Triton kernel if it passed its trial, and otherwise in torch."""
 
     def __init__(self, paths: FastPaths, table: SlotTable, row: Row, inputs: Tensor, bounds: Tensor | None):
-        """`inputs` is `row.fields` on the device. `bounds` has a decoding step's tiles, or is None."""
+        """`inputs` is `row.fields` on the device. `bounds` is 0..tokens in decoding, None in prefill."""
         self._paths, self._table, self._row, self._inputs = paths, table, row, inputs
         self._step_bounds, self._prefill_bounds = bounds, dict[int, Tensor]()
         self.positions = inputs[POSITION]

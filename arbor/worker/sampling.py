@@ -23,7 +23,7 @@ _PENALTIES, _NO_PENALTIES = slice(_FREQUENCY, _REPETITION + 1), (0, 0, 1)
 
 
 class Drawn(NamedTuple):
-    """The tokens just drawn and their logprobs, with the lane of the sequence that each belongs to."""
+    """The tokens just sampled and their logprobs. `lanes` has each one's index among running sequences."""
 
     lanes: Indices
     tokens: Indices
@@ -38,7 +38,7 @@ class BatchSampler:
         self._options = np.zeros((MAX_BATCH, _REPETITION + 1), np.float32)
 
     def begin(self, sequence: Sequence) -> None:
-        """Enter the sampling options and penalty counts of a sequence that has just got its lane."""
+        """Record the sampling options and penalty counts of a sequence that has just started running."""
         params, options = sequence.params, self._options[sequence.lane]
         top_k = params.top_k if 0 < params.top_k < self._vocabulary else self._vocabulary
         truncation = (self._vocabulary, 1, 0) if params.greedy else (top_k, params.top_p, params.min_p)
@@ -55,7 +55,7 @@ class BatchSampler:
         lanes = np.array([sequence.lane for sequence in sequences])
         options = self._options[lanes]
         draws = [1 - sequence.random.random() for sequence in sequences]
-        # One transfer brings a [rows, 1] column for each option to the device, and last the random draws.
+        # All sampling options and the random draws go to the device in one copy, as [rows, 1] columns.
         columns = send(np.column_stack([options, draws]).T[..., None], self._device, torch.float32)
 
         penalised = np.flatnonzero((options[:, _PENALTIES] != _NO_PENALTIES).any(1))
@@ -84,7 +84,7 @@ class BatchSampler:
 
     @cached_property
     def _counts(self) -> Tensor:
-        """[lanes, vocabulary]: how often each sequence that has penalties has drawn each token."""
+        """[running sequences, vocabulary]: how often each token was drawn, for repetition penalties."""
         return torch.empty(MAX_BATCH, self._vocabulary, device=self._device)
 
 
@@ -103,7 +103,7 @@ def _append_top_logprobs(sequence: Sequence, logprobs: Floats, tokens: Floats) -
 
 
 def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
-    """Draw a token for each row: first a segment, then within it. A whole cumulative sum is far slower."""
+    """Sample each row's token in two stages, a vocabulary segment and then within it, to save a cumsum."""
     width = math.gcd(probabilities.shape[1], _SEGMENT)
     segments = probabilities.unflatten(1, (-1, width))
     weights = segments.sum(-1)
@@ -115,7 +115,7 @@ def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
 
 
 def _pick(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Find where each share, in (0, 1], falls in the cumulative sum. Returns index, point and sum."""
+    """Sample by inverse CDF at `shares` in (0, 1]. Returns the indices, the points sought and the cumsum."""
     # A GPU sums in fp64, since its parallel sum in fp32 can give a token of weight zero a chance.
     cumulative = weights.cumsum(-1, dtype=torch.float64 if weights.is_cuda else None)
     points = shares * cumulative[:, -1:]

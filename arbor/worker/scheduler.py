@@ -30,7 +30,7 @@ from arbor.worker.stopping import Stopping
 from arbor.worker.tree_runner import TOKENS_PER_PASS, TreeRunner
 
 _DIVERGED = "the model's logits are not finite: its weights have diverged"
-# torch's cache is emptied this often, since MPS keeps a graph for each shape and some shapes always vary.
+# Decoding steps between calls of `empty_cache`, since MPS keeps a compiled graph for every shape it meets.
 _STEPS_PER_EMPTYING = 512
 
 FutureReply = Future[dict[str, Any]]
@@ -159,7 +159,7 @@ class Scheduler:
         return self._submit(lambda reply: reply.set_result(self._model.read_weights(folder)))
 
     def stage_weights(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """Prepack weights for `update_weights`, in the caller's thread so that decoding goes on meanwhile."""
+        """Lay out new weights for the CPU's kernels, in the caller's thread so that decoding goes on."""
         self._staged = {folder: (weights, packed_products(self._model, weights))}
 
     def update_weights(self, folder: Path, version: str | None) -> FutureReply:

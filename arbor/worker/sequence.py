@@ -33,7 +33,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    # A grammar. Despite the name it is in Lark, which SGLang also takes here when it uses llguidance.
+    # A grammar for the output. Despite SGLang's name for this field, its syntax is llguidance's Lark.
     ebnf: str | None = None
     stop: list[str] = []
     stop_token_ids: list[int] = []

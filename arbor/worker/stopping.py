@@ -1,4 +1,4 @@
-"""Knowing when a sequence is finished."""
+"""Decides when a sequence is finished: at a stop token, a stop string, its length limit or an error."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -21,7 +21,7 @@ class Stopping:
         self._text_of_token = cache(lambda token: self._text_of([token]))
 
     def begin(self, sequence: Sequence) -> None:
-        """Note the stop tokens of a sequence that has just got its lane, and have its first token checked."""
+        """Record the stop tokens of a sequence that starts running, and have its first token checked."""
         self._tokens_until_check[sequence.lane] = 1
         ends = [*self._end_tokens, *sequence.params.stop_token_ids]
         self._ends_some_sequence[[end for end in ends if 0 <= end < len(self._ends_some_sequence)]] = True
@@ -49,7 +49,7 @@ class Stopping:
         if not params.ignore_eos and (last in self._end_tokens or last in params.stop_token_ids):
             return {"type": "stop", "matched": last}
         if any(self._may_complete(stop, last) for stop in params.stop):
-            # A token holds at least one byte, so as many tokens as the longest stop has bytes cover it.
+            # Every token has at least one byte, so a stop string of n bytes lies within the last n tokens.
             reach = min(len(sequence.logprobs), 1 + max(len(stop.encode()) for stop in params.stop))
             tail = self._text_of(sequence.tokens[-reach:].tolist())
             if found := [stop for stop in params.stop if stop in tail]:
@@ -59,7 +59,7 @@ class Stopping:
         return None
 
     def _may_complete(self, stop: str, token: int) -> bool:
-        """Whether a token could end a stop string. Part of a character decodes to U+FFFD, and so could."""
+        """Whether a token might end a stop string. One with a partial character (U+FFFD) always might."""
         text = self._text_of_token(token)
         return stop[-1:] in text or "\ufffd" in text
 

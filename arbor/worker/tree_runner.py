@@ -1,4 +1,4 @@
-"""Advancing a batch of sequences as one tree over a shared cache."""
+"""Runs a batch of sequences in one forward pass, over a KV cache in which they share common prefixes."""
 
 from itertools import chain
 from weakref import WeakKeyDictionary
@@ -25,13 +25,13 @@ _LEAST_STATES = 16
 
 
 class TreeRunner:
-    """Runs sequences over a prefix cache, which a prompt enters as it is read and a completion at its end."""
+    """Runs sequences over a prefix cache. Prompts are cached as they are read, completions when they end."""
 
     def __init__(self, model: LanguageModel, capacity: int, tokens_per_pass: int = TOKENS_PER_PASS) -> None:
         self._model, self._capacity, self._tokens_per_pass = model, capacity, tokens_per_pass
         states = max(capacity // CACHE_TOKENS_PER_STATE, _LEAST_STATES)
         self._states = RecurrentStates(states, capacity)
-        # A running sequence holds one recurrent state, and a quarter of the pool is kept for cached ones.
+        # Each running sequence needs a recurrent state, and a quarter of the states are kept for the cache.
         self._most_running = 3 * states // 4 if model.recurrent else MAX_BATCH
         self._cache = PrefixCache(capacity, self._states.drop)
         self._passes = ForwardPasses(model, capacity, self._states)
@@ -43,9 +43,9 @@ class TreeRunner:
         self._held: dict[Sequence, CacheNode] = {}
         # The sequences whose prompts are fully read, as an ordered set.
         self._decoding: dict[Sequence, None] = {}
-        # The first sequence that found no room. It is not tried again until another comes or goes.
+        # The first sequence that did not fit in the KV cache. It is retried once another arrives or leaves.
         self._blocked: Sequence | None = None
-        # For each running sequence, by lane, how many of its tokens have been computed.
+        # For each running sequence, how many of its tokens have been computed.
         self._lengths = np.zeros(MAX_BATCH, np.int64)
 
     def advance(self, batch: list[Sequence]) -> Ready | None:
@@ -102,7 +102,7 @@ class TreeRunner:
         return prefill if prefill.branches else None
 
     def _read_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
-        """Add a prompt's next part to the pass, from where the cache ends. Returns whether it had room."""
+        """Add a prompt's next uncached tokens to the pass. Returns False if the KV cache has no room."""
         self.release(sequence)
         tokens, root = np.array(sequence.tokens), self._roots.setdefault(sequence.adapter, CacheNode())
         node = self._held[sequence] = self._cache.follow(root, tokens)
@@ -136,7 +136,7 @@ class TreeRunner:
         return max(self._held, key=lambda sequence: sequence.precedence)
 
     def _next_tokens(self, decoding: list[Sequence]) -> Indices:
-        """Give each sequence's newest token a cache slot. Returns those tokens as in `Row.fields`."""
+        """Give each sequence's newest token a KV cache entry. Returns the model's inputs for them."""
         fields = np.zeros((len(FIELDS), len(decoding)), np.int64)
         fields[TOKEN] = [sequence.tokens[-1] for sequence in decoding]
         fields[LANE] = [sequence.lane for sequence in decoding]
@@ -148,7 +148,7 @@ class TreeRunner:
         return fields
 
     def _row(self, sequences: list[Sequence], parts: list[Indices]) -> tuple[Row, AdapterBuffer]:
-        """Assemble a pass. `parts` has an array for each prompt, and last one for all decoding sequences."""
+        """Join a pass's inputs. `parts` has an array for each prompt, then one for all decoding tokens."""
         counts = [part.shape[1] for part in parts[:-1]] + [1] * parts[-1].shape[1]
         row = Row(np.concatenate(parts, axis=1), np.cumsum([0, *counts]))
         adapters = self._adapters.holding({sequence.adapter: None for sequence in sequences})

@@ -1,1 +1,1 @@
-"""Whether a run fits, and the settings that its user left unset. Every figure of memory is an estimate."""
+"""Estimates whether a training run fits in memory, and chooses the settings that its user left unset."""

@@ -1,6 +1,6 @@
-"""How a device's memory is divided among a worker, its cache and a trainer, or why it cannot be.
+"""Divides a device's memory among an inference worker, its KV cache and a trainer, or says why it cannot.
 
-The plan leaves out weights in shared memory, and the attention scores of models that cannot take trees.
+Not counted: weights in shared memory, and attention scores of models that use transformers' own attention.
 """
 
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from arbor.sampling.workers.pool_spec import Room
 
 # The share of a device's memory that a plan may use. CPU and MPS memory also holds other programs.
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
-# If a cache of this many tokens cannot stay during steps, a larger one that is released is better.
+# If a KV cache of this many tokens does not fit beside training, it is freed during each training step.
 _GOOD_CACHE_TOKENS = 32768
-# The cache is not shrunk below this many tokens just to leave room for a second run's adapter.
+# The KV cache is not shrunk below this many tokens just to leave room for a second run's adapter.
 _FAIR_CACHE_TOKENS = 16384
 
 
@@ -27,7 +27,7 @@ class Memory:
     release_cache: bool | None
 
     def plan_workers(self, setups: list[Setup], trainer: TrainerMemory | None) -> WorkerPlan:
-        """Plan workers with the first setup that leaves a good cache. Refuses a run that fits in none."""
+        """Pick the first worker setup with room for a large enough KV cache. Raises if none fits at all."""
         self._require_fit(setups[-1], trainer)
         if trainer and self._shares_a_gpu:
             return self._plan_beside_trainer(setups, trainer)
@@ -41,7 +41,7 @@ class Memory:
         return Room(room, room - trainer.least_step_bytes)
 
     def room_for_a_step(self, trainer: TrainerMemory, workers: WorkerPlan) -> float:
-        """The bytes that each rank has for a training step, beside its weights and any worker."""
+        """The bytes that each rank has for a training step, after its weights and any inference worker."""
         ranks, beside = self._processes_on_a_device
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
         return (self._trainers_capacity - beside * worker) / ranks - trainer.resident_bytes
@@ -54,7 +54,7 @@ class Memory:
     def _plan_beside_trainer(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
         capacity = min(self._trainers_capacity, self._workers_capacity) - trainer.resident_bytes
         releases = self._may_release(setups[0])
-        # The first choice is a good cache that stays in memory during steps, beside good micro-batches.
+        # First choice: half the free memory is enough both for a permanent KV cache and for fast training.
         for setup in [] if releases and self.release_cache else setups:
             half, good = (capacity - setup.fixed_bytes) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
             if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
@@ -80,7 +80,7 @@ class Memory:
         )
         if trainer:
             step = trainer.least_step_bytes
-            # A cache that is released during steps can overlap with the activations' memory.
+            # If the KV cache is freed during training steps, activations can reuse its memory.
             lent = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
             needs = {
                 "weights and optimizer": ranks * (trainer.resident_bytes - trainer.teacher_bytes),

@@ -33,11 +33,11 @@ class RunPlan:
         return PoolSpec(model, self.workload, self.workers, exclusive, self.memory.room_beside(self.trainer))
 
     def micro_batches_beside(self, workers: WorkerPlan) -> MicroBatches:
-        """The micro-batches that fit beside these workers, which another run's plan may have started."""
+        """The micro-batch settings that fit beside these inference workers, which may be another run's."""
         return self.trainer.micro_batches(self.memory.room_for_a_step(self.trainer, workers))
 
     def has_room_to_read_hints(self, with_reference: bool) -> bool:
-        """Whether the frozen base model, which reads hints, still fits. Hints arrive after planning."""
+        """Whether the frozen base model fits too, to be the teacher if a client posts hints mid-run."""
         trainer = self.trainer
         room = self.memory.room_for_a_step(trainer, self.workers) - trainer.least_step_bytes
         is_held = trainer.holds_base_model and (with_reference or bool(self.workload.adapter_rank))
@@ -51,7 +51,7 @@ class RunPlan:
 
     @property
     def disk_bytes(self) -> int:
-        """The run's peak disk use: two versions and two saved states, as each outlives the next's writing."""
+        """Peak disk use: weights and training state twice, as the old stay until the new are written."""
         return 2 * (
             self.version_bytes + 12 * (self.trainer.adapter_parameters or self.workload.size.parameters)
         )
@@ -59,7 +59,7 @@ class RunPlan:
 
 class Planner:
     def __init__(self, layout: Layout, engines: list[Engine], release_cache: bool | None) -> None:
-        """`engines` are in the order of preference, and `release_cache` is `inference.release_cache`."""
+        """`engines` are inference engines, best first. `release_cache` frees KV caches during training."""
         self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
 
     def with_served_targets(self, size: ModelSize, options: RunOptions) -> tuple[RunOptions, list[str]]:
@@ -104,7 +104,7 @@ class Planner:
         return PoolSpec(weights.model, workload, self._memory.plan_workers(engine.setups(workload), None))
 
     def max_staleness(self, options: RunOptions) -> int:
-        # The default is 0 on shared devices, where sampling during a step would only slow the step down.
+        # Staleness defaults to 0 on shared devices, where sampling during training would only slow it.
         return int(not self.layout.shares_devices) if options.max_staleness is None else options.max_staleness
 
     def _workload(self, size: ModelSize, options: RunOptions) -> Workload:
@@ -118,7 +118,7 @@ class Planner:
     def _dtype(self, options: RunOptions) -> DType:
         if options.bf16 is not None:
             return "bfloat16" if options.bf16 else "float32"
-        # float16 repeats a backward pass after an overflow, which is cheap only for an unsharded adapter.
+        # float16 redoes a backward pass on overflow, which is cheap enough only for unsharded LoRA.
         too_narrow = self.layout.dtype == "float16" and (self.layout.sharded or not options.adapter)
         return "float32" if too_narrow else self.layout.dtype
 

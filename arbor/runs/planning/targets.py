@@ -21,7 +21,7 @@ def _layers_named(size: ModelSize, name: str) -> set[str]:
 
 
 def narrowed_to_served(size: ModelSize, adapter: LoraOptions, served: frozenset[str]) -> LoraOptions:
-    """Replace targets like `all-linear` with the layers that the engine serves, unless it serves none."""
+    """Narrow LoRA targets like `all-linear` to the layers that the inference engine can adapt, if any."""
     grouped, names = _grouped_and_named(size, adapter)
     kept = set(map(tail, grouped)) & served
     if not kept or kept == set(map(tail, grouped)):
@@ -30,6 +30,6 @@ def narrowed_to_served(size: ModelSize, adapter: LoraOptions, served: frozenset[
 
 
 def _grouped_and_named(size: ModelSize, adapter: LoraOptions) -> tuple[set[str], list[str]]:
-    """The layers that targets like `all-linear` stand for, and the adapter's other targets, as names."""
+    """Split LoRA targets into the layers that shorthands like `all-linear` cover, and the other names."""
     targets = GROUPS if adapter.target_modules == "all-linear" else adapter.target_modules
     return in_groups(size.linear_layers.keys() - {HEAD}, targets), [t for t in targets if t not in GROUPS]

@@ -26,14 +26,14 @@ _GOOD_TOKENS = 8192
 _MOST_HELD_MICRO_BATCHES = 6
 # The share of a pass's time that is added by checkpointing every layer.
 _COST_OF_RECOMPUTING = 0.45
-# While Python queues one layer's kernels, an H100 trains this many parameters times tokens. The planner knows
-# only a card's memory, and takes the card's speed to be in proportion.
+# The work (parameters times tokens) that an H100 trains while Python launches one layer's kernels. Other
+# GPUs' speeds are unknown, so they are assumed to be in proportion to their memory.
 _WORK_PER_LAYERS_OVERHEAD, _MEMORY_OF_AN_H100 = 9e11, 80 * GIB
 
 
 @dataclass(frozen=True)
 class MicroBatches:
-    """A choice of micro-batch size and checkpointing. The fields are explained in the message `Create`."""
+    """The tokens in a micro-batch and how much gradient checkpointing to use, as sent to the trainer."""
 
     tokens: int
     # Whether all layers are checkpointed, however few tokens a pass has.
@@ -86,7 +86,7 @@ class TrainerMemory:
 
     @property
     def adapter_bytes(self) -> int:
-        """Each parameter takes an fp32 weight, a gradient, two AdamW moments, and with `beta` a reference."""
+        """Each parameter has an fp32 weight, gradient, two AdamW moments and, for a KL penalty, a copy."""
         return self.adapter_parameters * (20 if self.options.beta else 16)
 
     @property
@@ -121,7 +121,7 @@ class TrainerMemory:
         if self.options.adapter:
             copies = gathered * width
         else:
-            # Gathered weights also have a gradient, and an fp32 buffer in which the ranks sum it.
+            # Weights that FSDP has gathered also have a gradient, and an fp32 buffer to sum it over ranks.
             copies = gathered * (2 * width + 4) or (size.parameters * width if width < 4 else 0)
         logits = _BYTES_PER_LOGIT * logits_per_chunk(self.layout.device, batches.tokens)
         return _WORKSPACE_BYTES[self.layout.device] + copies + logits + self.activation_bytes(batches)
@@ -138,7 +138,7 @@ class TrainerMemory:
         return batches.tokens * max(kept + recomputed * 1.4 * layer, teachers)
 
     def prefix_bytes(self, batches: MicroBatches) -> float:
-        """The memory for the keys and values of a prefix as long as a micro-batch, and their gradients.
+        """The memory for the keys and values of a shared prefix of micro-batch size, and their gradients.
 
         A trainer can compute prefixes again instead of holding them, so no run is refused for this memory.
         """
@@ -150,7 +150,7 @@ class TrainerMemory:
 
     @property
     def good_step_bytes(self) -> float:
-        """The memory for a step at good speed. With less, micro-batches are small and steps much slower."""
+        """The memory that a training step needs for micro-batches large enough to run at good speed."""
         good = min((tokens for tokens in self._sizes if tokens >= _GOOD_TOKENS), default=None)
         plain = MicroBatches(self._sizes[0], bool(self._checkpointing))
         return self.step_bytes(self._leanest(good) if good else plain)
@@ -164,7 +164,7 @@ class TrainerMemory:
     def _best_of_size(self, tokens: int, room: float) -> MicroBatches:
         plain, checkpointed = MicroBatches(tokens, False), MicroBatches(tokens, True)
         held = min(self._tokens_that_fit(plain, room), _MOST_HELD_MICRO_BATCHES * tokens)
-        # The saving is kept above zero, since the estimate gives none for a model of one or two layers.
+        # The share of memory that checkpointing saves. The floor is for tiny models, whose estimate is 0.
         saved = max(1 - self._bytes_for_tokens(checkpointed) / self._bytes_for_tokens(plain), 0.01)
         fast = self._layer_activations / self.size.layer_activations
         least_held = tokens if self._checkpointing is False else 1
