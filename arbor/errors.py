@@ -13,7 +13,7 @@ class ArborError(Exception):
 
     status = 500
     code = "server_error"
-    # Whether this error may pass and is not a run's fault. A run that meets it waits instead of failing.
+    # Whether a run that meets this error is suspended instead of failed, since the error may be temporary.
     parks_run = False
 
 
@@ -138,7 +138,7 @@ def as_arbor_error(error: Exception) -> ArborError:
 
 @contextmanager
 def needing_the_server(what: str) -> Iterator[None]:
-    """Explain an import in the block that fails because only Arbor's client package is installed."""
+    """Turn a failed import in the `with` block into advice, if only Arbor's client package is installed."""
     try:
         yield
     except ModuleNotFoundError as error:

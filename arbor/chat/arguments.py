@@ -1,4 +1,4 @@
-"""The grammar of a tool's arguments, in the layout of a chat template."""
+"""Building the grammar that makes a tool call's arguments fit their schema and the chat template."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,7 @@ _FORMATS = {
 
 
 def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | None, lenient: bool) -> str:
-    """An expression for a call's arguments. With `lenient`, what cannot be enforced is passed over."""
+    """A Lark expression for a tool call's arguments. `lenient` skips rules that llguidance cannot enforce."""
     if lenient:
         parameters = with_keyword_changed(
             parameters, "pattern", lambda text: text if can_enforce(text) else None
@@ -39,7 +39,7 @@ def arguments_grammar(lark: Lark, parameters: Schema, keyed: KeyedArguments | No
 
 
 class _KeyedGrammar:
-    """The grammar of arguments that come one by one: strings in the template's own form, the rest as JSON."""
+    """The grammar of arguments in a template's key-value syntax, such as XML. Non-string values are JSON."""
 
     def __init__(self, lark: Lark, parameters: Schema, layout: KeyedArguments, lenient: bool) -> None:
         self._lark, self._parameters, self._layout, self._lenient = lark, parameters, layout, lenient
@@ -47,8 +47,8 @@ class _KeyedGrammar:
     def arguments(self, schema: Schema) -> str:
         """An expression for the arguments, in the schema's order. Optional arguments may be left out."""
         lark, layout = self._lark, self._layout
-        # The rules are built backwards, and each covers the arguments from `key` to the last. `as_first`
-        # applies when no argument has been written yet, and `as_later` when one has.
+        # Grammar rules are built from the last argument back, each matching one argument and all after it.
+        # `as_first` applies when no argument has been written yet, and `as_later` when one has.
         as_first = as_later = '""'
         for key, value in reversed(schema.get("properties", {}).items()):
             argument = lark.rule(self._argument(key, value))
@@ -60,15 +60,15 @@ class _KeyedGrammar:
         return as_first
 
     def _argument(self, key: str, schema: Any) -> str:
-        # The key's literal includes what both kinds of value begin with, because llguidance takes the longest
-        # literal that matches and never backtracks.
+        # The text that opens both string and non-string values is made part of the key's literal, because
+        # llguidance takes the longest literal that matches and never backtracks.
         shared = common_part(self._layout.around_string[0], self._layout.around_other[0])
         branches = alternatives(schema, self._parameters)
         values = (value for branch in branches for value in self._values(branch, shared))
         return f"{self._lark.literal(key + shared)} {either(values)}"
 
     def _values(self, schema: Schema, written: str) -> Iterator[str]:
-        """Yield an expression for each way to write the value, whose opening has begun with `written`."""
+        """Yield a Lark expression for each form of an argument's value, less the prefix already `written`."""
         lark = self._lark
         opening, closing = self._layout.around_string
         opening = opening.removeprefix(written)

@@ -28,7 +28,7 @@ class CallReader(ABC):
     """Finds tool calls in a reply. A call has a head, which marks its start, and a body of arguments."""
 
     def __init__(self, head: str, next_head: str | None, ending: str) -> None:
-        """The patterns match before the first call's body, before a later body, and after the last body."""
+        """The regexes match before the first tool call's arguments, before later ones, and after the last."""
         self.head = head
         self._head = regex.compile(head)
         self._ending = regex.compile(GAP + ending if ending else "")
@@ -63,7 +63,7 @@ class _ObjectCalls(CallReader):
         self._name_key = inner[1]
         self._arguments_key = re.findall(r"\w+", layout.after_name)[-1]
         opening = loose_pattern(layout.opening[: inner.start()])
-        # A bare call has no tag before it, so only its keys and its tool's name tell it from other JSON.
+        # Without an opening tag, a call is told from other JSON only by its keys and a known tool's name.
         self._is_bare = not opening
         keys = rf'{GAP}"(?:{self._name_key}|{self._arguments_key}|type)"'
         head = rf"{opening}{GAP}(?P<body>\{{)" if opening else rf"{marks.PYTHON_TAG}(?P<body>\{{){keys}"
@@ -109,7 +109,7 @@ class _NamedCalls(CallReader):
         before_string, after_string = layout.around_string
         before_other, after_other = layout.around_other
         quoted = before_string != before_other
-        # A string with backslash escapes shows its own end, so it is read like a number or a list.
+        # If the template escapes strings, they are parsed as literals, so no opening tag is looked for.
         opens_string = NEVER if layout.escapes else marks.opening_pattern(before_string)
         key = rf"{GAP}{_KEY}{GAP}(?:(?P<string>{opens_string})|{marks.opening_pattern(before_other)})"
         first = GAP + loose_pattern(layout.before_first) + key

@@ -18,7 +18,7 @@ _PROMPT_END_TOKENS = 48
 
 
 class Chat:
-    """A model's tokenizer and chat template, with what probing has found out about the template."""
+    """A model's tokenizer and chat template, and the reply format learned by rendering test messages."""
 
     def __init__(
         self,
@@ -66,9 +66,9 @@ class Chat:
 
     @cached_property
     def hidden_in_replies(self) -> frozenset[int]:
-        """The tokens that are left out of the text of a chat reply.
+        """The ids of the special tokens that are left out when a chat reply is decoded.
 
-        If special tokens can mark reasoning or calls, they stay for the parser, and a misplaced one is shown.
+        If the template has reasoning or tool calls, only end and pad tokens are, as the parser needs others.
         """
         if not (self.layout.reasoning or self.layout.calls):
             return self.hidden_in_plain_text
@@ -102,7 +102,7 @@ class Chat:
         return self.template.render(conversation, add_generation_prompt=not conversation.prefilled)
 
     def is_whole_prompt(self, text: str) -> bool:
-        """Whether a data set's text is ready to continue: the template is applied, or the model has none."""
+        """Whether a data set's text needs no chat template: it has one applied, or the model has none."""
         if not self.template.source:
             return True
         opening, before_reply = self._marks_of_a_prompt

@@ -38,7 +38,7 @@ def prompt_key(prompt: Prompt) -> bytes:
 
 
 def reply_key(content: str, tool_calls: list[ParsedToolCall]) -> bytes:
-    """A digest of a reply. With `prompt_key`, it finds the sample behind a rollout that is posted as text."""
+    """A hash of a reply, used to look up its sampled tokens when a client sends back only its text."""
     return _digest([content, [[call.name, call.arguments] for call in tool_calls]])
 
 

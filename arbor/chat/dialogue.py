@@ -14,7 +14,7 @@ PROMPT = "prompt"
 
 
 def exchanges_of(prompt: Conversation | str, replies: Iterable[Message]) -> list[Exchange]:
-    """Make a stored exchange for each reply: the prompt's messages and then the reply, as lines of JSON."""
+    """For each reply, the record to store: the prompt's messages and then that reply, as lines of JSON."""
     if isinstance(prompt, str):
         messages, setting = [make_message(PROMPT, prompt)], None
     else:
@@ -25,7 +25,7 @@ def exchanges_of(prompt: Conversation | str, replies: Iterable[Message]) -> list
 
 
 def conversation_of(exchange: Exchange | None) -> Conversation | None:
-    """The conversation that an exchange's reply answered, or None if the prompt was plain text."""
+    """Rebuild the prompt's conversation from a stored prompt and reply. None if it was plain text."""
     if not (exchange and exchange.setting):
         return None
     *messages, _ = map(json.loads, lines_of(exchange))
@@ -57,7 +57,7 @@ class _MessageNode:
 
 
 def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
-    """Yield what is new in each turn. A turn is given as lines of JSON: its messages, then its reply."""
+    """Yield each model call's messages that no earlier call had. A call is JSON lines: prompt, then reply."""
     root = _MessageNode()
     plain_text = ""
     for index, (*lines, last_line) in enumerate(turns):

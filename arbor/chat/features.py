@@ -16,7 +16,7 @@ Rewrite = Callable[[Conversation], Conversation]
 
 QUESTION, REASONING, CONTENT, NAME = "probe_question", "probe_reasoning", "probe_content", "probe_name"
 FOLLOW_UP, RESULT, _SYSTEM, _LATER = "probe_follow_up", "probe_result", "probe_system", "probe_later"
-# The id of a probe's tool call has nine characters, because Mistral's templates demand that length.
+# The tool call id in the test conversations given to a template. Mistral's templates demand nine characters.
 CALL_ID = "probeid00"
 
 
@@ -40,13 +40,13 @@ TOOL_RESULT = make_message("tool", RESULT, tool_call_id=CALL_ID, name=NAME)
 class Feature:
     name: str
     example: Conversation
-    # The words of the example that the template's output must have for the feature to count as supported.
+    # Words of a test conversation that must appear in the template's output for a feature to be supported.
     words: tuple[str, ...]
-    # Changes to try if the template cannot write the example as it stands. The first that helps is used.
+    # Conversions to try on a conversation that the template fails to render. The first that works is used.
     rewrites: tuple[Rewrite, ...] = ()
-    # Whether a message, given with its index, uses the feature. A template without the feature refuses it.
+    # Whether a message (at an index) uses this feature, and so is refused if the template lacks the feature.
     needed_by: Callable[[Message, int], object] = lambda message, place: False
-    # A conversation without the feature. After the last tool result, its prompt and the example's must match.
+    # A control conversation. After the last tool result, the test conversation must render the same as it.
     ends_like: Conversation | None = None
 
 
@@ -127,7 +127,7 @@ def _content_apart(conversation: Conversation, before: int = -1) -> Conversation
 
 
 def _content_apart_once_finished(conversation: Conversation) -> Conversation:
-    """Split content from tool calls only in the rounds that an answer or a user's message has followed."""
+    """Split messages with both content and tool calls in two, but not in a tool loop that is still going."""
     messages = enumerate(conversation.messages)
     ends = [place for place, each in messages if each["role"] != "tool" and "tool_calls" not in each]
     return _content_apart(conversation, before=max(ends, default=0))
@@ -146,7 +146,7 @@ def _content_into_reasoning(message: Message) -> Message:
 
 
 def _earlier_content_as_reasoning(conversation: Conversation) -> Conversation:
-    """Move content beside calls into reasoning, except in the last message, whose layout probing reads."""
+    """Turn text beside tool calls into reasoning. The last message is spared, to show the reply format."""
     *earlier, last = conversation.messages
     return replace(conversation, messages=[*map(_with_content_as_reasoning, earlier), last])
 
@@ -181,7 +181,7 @@ def _followed_by(conversation: Conversation, *messages: Message) -> Conversation
 
 _FIRST, _SECOND = probe_call({"key": "probe_first"}), probe_call({"key": "probe_second"}, "probeid01")
 
-# The order of the features matters: each is tried with the rewrites that the earlier features needed.
+# The template features to test, in order: each test uses the message conversions that earlier ones needed.
 FEATURES = (
     Feature("text", Conversation([USER_QUESTION]), (QUESTION,), (_content_as_parts,)),
     Feature(

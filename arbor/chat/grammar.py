@@ -43,7 +43,7 @@ def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[in
     try:
         return _ReplyGrammar(rules, conversation, chat).text(chat.end_of(prompt))
     except (InvalidInput, LookupError, TypeError, AttributeError, RecursionError) as error:
-        # SDKs mark tools as strict by default, so a strict tool alone never gets a request refused.
+        # If only a tool's `strict` needed the grammar, sample without one: SDKs set `strict` by default.
         if rules.allows_free_text and rules.only is None:
             return None
         if isinstance(error, InvalidInput):
@@ -67,7 +67,7 @@ class _ReplyGrammar:
             return ""
         lark = self._lark
         line_breaks = f"{regex_terminal(_LINE_BREAKS)}?"
-        # Reasoning is barred unless tools or the request call for it, since it could use up `max_tokens`.
+        # Allow reasoning only with tools or `enable_thinking`, since it could use up `max_tokens`.
         if not (self._tools or self._conversation.template_options.get("enable_thinking")):
             return lark.literal(marks.ending) if marks.is_opened_by(prompt) else ""
         if marks.is_closed_by(prompt):
@@ -87,7 +87,7 @@ class _ReplyGrammar:
             return answers
         if not rules.allows_free_text:
             return [*answers, f"{lark.literal(calls.opening)} {self._calls(calls)}"]
-        # Content may lead up to a call, unless the template gives content an opening of its own.
+        # Allow free text before a tool call, unless the template starts ordinary text with a tag of its own.
         lead = lark.literal if layout.content_opening.strip() else lark.text_until
         return [
             f"{opening} {lark.text_without(calls.opening)} {ending}",

@@ -20,7 +20,7 @@ def hinted_turns(chat: Chat, samples: list[SampledTurn], hint: str) -> list[Turn
     A turn that continues an earlier turn's conversation gets the hint in the same message as that turn. The
     turns then share their prefixes for the teacher, as they do for the student.
     """
-    # For each message that has been given the hint, the conversation up to and including that message.
+    # The conversation prefixes whose last message got the teacher's hint, so later turns put it there too.
     beginnings: list[list[Message]] = []
     turns = []
     for sample in samples:
@@ -39,7 +39,7 @@ def hinted_turns(chat: Chat, samples: list[SampledTurn], hint: str) -> list[Turn
 
 
 def _place_in(conversation: Conversation, beginnings: list[list[Message]]) -> int | None:
-    """The index of the message that gets the hint. A newly chosen message is recorded in `beginnings`."""
+    """The index of the message to append the teacher's hint to. `beginnings` remembers earlier choices."""
     messages = conversation.messages
     for beginning in beginnings:
         if messages[: len(beginning)] == beginning:

@@ -15,8 +15,8 @@ from arbor.errors import InvalidInput
 _ANY = "(?s:.*)"
 # JSON gets fixed spacing, because a weak model can spend all its tokens on whitespace that is left free.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Splits a literal after `{` and after the first key, where llguidance splits the literals of a JSON answer.
-# It takes the longest literal and never backtracks, so a call that begins like an answer must split alike.
+# Splits a grammar's literal text after `{` and after the first key, as llguidance does for a JSON schema. It
+# takes the longest literal and never backtracks, so an unsplit tool call would shut out a JSON answer.
 _JSON_KEY = re.compile(r'(\{)("\w+")')
 
 
@@ -64,12 +64,12 @@ class Lark:
         return " ".join(parts) or '""'
 
     def with_any_id(self, text: str) -> str:
-        """Like `literal`, but where the text has the probe's call id, the model may write any id."""
+        """A Lark expression for exactly `text`, except that any tool call id may replace the dummy id."""
         any_id = regex_terminal(f"[a-zA-Z0-9]{{{len(CALL_ID)}}}")
         return f" {any_id} ".join(map(self.literal, text.split(CALL_ID)))
 
     def text_without(self, mark: str) -> str:
-        """An expression for any text that does not hold the first tag or word of `mark`."""
+        """A Lark expression for any text that lacks the first tag or word of the delimiter `mark`."""
         return self._terminal(self._text(mark, patterns=()))
 
     def text_until(self, closing: str, patterns: Iterable[str] = ()) -> str:
@@ -79,7 +79,7 @@ class Lark:
         closing.
         """
         first = next(iter(self._vocabulary.split_at_tags(closing)), "")
-        head = first if isinstance(first, str) else ""  # A terminal cannot hold a special token.
+        head = first if isinstance(first, str) else ""  # A Lark terminal can't hold a special token id.
         terminal = self._terminal(f"({self._text(closing, patterns)}) {_quoted(head)}")
         return f"{terminal} {self.literal(closing.removeprefix(head))}"
 
@@ -88,7 +88,7 @@ class Lark:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _COMPACT | {'lenient': lenient}})}")
 
     def _text(self, without: str, patterns: Iterable[str]) -> str:
-        # Replies are parsed as text, so a mark is barred even when it is spelled out in ordinary tokens.
+        # Bar the delimiter `without` even when spelled in ordinary tokens, since replies are parsed as text.
         markers = re.findall(r"<[^<>\n]*>|[^<\s]+|<", without)[:1]
         barred = [f"~({regex_terminal(_ANY)} {_quoted(marker)} {regex_terminal(_ANY)})" for marker in markers]
         return " & ".join([*map(regex_terminal, [_ANY, *patterns]), *barred])

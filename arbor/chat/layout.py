@@ -15,7 +15,7 @@ class ReasoningLayout:
 
     @property
     def opening_mark(self) -> str:
-        """The opening without the template's line breaks, which a model may not reproduce."""
+        """The tag that opens reasoning, such as <think>, without the line breaks that a model may omit."""
         return self.opening.strip()
 
     @property
@@ -26,9 +26,9 @@ class ReasoningLayout:
         return prompt.rstrip().endswith(self.opening_mark)
 
     def is_closed_by(self, prompt: str) -> bool:
-        """Whether the prompt has turned reasoning off by closing it.
+        """Whether the prompt has turned reasoning off by ending with the closing tag, such as </think>.
 
-        An ending of several tags never counts, since it begins a new message, as every prompt's end does.
+        False if reasoning ends with several tags: those begin a new message, so every prompt ends with them.
         """
         return bool(re.fullmatch(TAG, self.ending_mark)) and prompt.rstrip().endswith(self.ending_mark)
 
@@ -74,7 +74,7 @@ class ReplyLayout:
     content_opening: str = ""
     content_ending: str = ""
     reasoning: ReasoningLayout | None = None
-    # The layout of tool calls, or None if the template has no calls or probing cannot make sense of them.
+    # How the chat template writes tool calls, or None if it has none or their format was not recognised.
     calls: CallLayout | None = None
     # The token that ends a reply when another message follows it, if that token is not `end_token`.
     earlier_end_token: int | None = None

@@ -32,17 +32,17 @@ def loose_pattern(text: str) -> str:
 
 
 def _atom(text: str) -> str:
-    # Models often leave a call's id out, along with its tag.
+    # A tool call's id and the tag before it are matched as optional, since models often leave them out.
     if text.endswith(CALL_ID):
         return f"(?:{regex.escape(text.removesuffix(CALL_ID))}{_WORD})?"
     return _NAME if text == NAME else regex.escape(text)
 
 
 def opening_pattern(mark: str) -> str:
-    """A pattern for the mark before a text. It takes only the template's own line break from the text."""
+    """A regex for an opening delimiter. It consumes a line break after it only if `mark` ends with one."""
     return loose_pattern(mark) + (r"\n?" if mark.endswith("\n") else "")
 
 
 def closing_pattern(mark: str) -> str:
-    """A pattern for the mark after a text. It takes only the template's own line break from the text."""
+    """A regex for a closing delimiter. It consumes a line break before it only if `mark` starts with one."""
     return (r"\n?" if mark.startswith("\n") else "") + loose_pattern(mark)

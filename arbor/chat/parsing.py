@@ -13,9 +13,9 @@ from arbor.chat.conversation import ParsedToolCall, Tool
 from arbor.chat.layout import ReplyLayout
 from arbor.chat.marks import GAP, HARMONY_CONTENT, NEVER, closing_pattern, is_harmony, loose_pattern
 
-# Where in a reply the parser is. At "start" reasoning or content may open. At "opened" reasoning just has.
+# The reply parser's state. "start" is before reasoning or content, and "opened" is right after a <think> tag.
 Part = Literal["start", "opened", "reasoning", "content"]
-# The parts "start" and "opened" hold no text. Where no mark follows, they turn into the parts given here.
+# The state that the reply parser moves on to from "start" or "opened" when the next text is not a tag.
 _GIVES_WAY_TO: dict[Part, Part] = {"start": "content", "opened": "reasoning"}
 
 
@@ -28,14 +28,14 @@ class Reply:
     tool_calls: list[ParsedToolCall] = field(default_factory=list)
 
     def after(self, shown: "Reply") -> "Reply":
-        """The rest of this reply, once a stream has sent `shown`."""
+        """This reply without its beginning `shown`, which has already been streamed to the client."""
         return Reply(
             self.content[len(shown.content) :], self.reasoning[len(shown.reasoning) :], self.tool_calls
         )
 
 
 class PartEndings:
-    """For each part of a reply, a pattern for the marks that end it. A match's group names the next part."""
+    """For each state of the reply parser, a regex for what ends it. The matched group is the next state."""
 
     def __init__(self, layout: ReplyLayout) -> None:
         reasoning, calls = layout.reasoning, layout.calls
@@ -65,13 +65,13 @@ class PartEndings:
 
 class ReplyParser:
     def __init__(self, endings: PartEndings, part: Part, tools: list[Tool]) -> None:
-        """The reply begins in `part`. Without `tools`, text that looks like a call is read as content."""
+        """`part` is the parser's first state. Without `tools`, text like a tool call is read as content."""
         self._endings, self._part, self._tools = endings, part, tools
         self._patterns = endings.with_calls if tools else endings.without_calls
         self._held = ""
 
     def feed(self, text: str) -> Reply:
-        """Return the piece that later text cannot change. A tool call waits, as it may prove malformed."""
+        """Parse more text and return what is safe to stream. Tool calls wait, as they may prove malformed."""
         piece = Reply()
         self._held += text
         self._advance(piece, more_follows=True)
@@ -82,7 +82,7 @@ class ReplyParser:
         piece = Reply()
         self._held += text
         self._advance(piece, more_follows=False)
-        # A call within reasoning is only a thought, unless the model never closes its reasoning.
+        # A tool call inside reasoning is kept as reasoning text, unless the reasoning is never closed.
         reasoning_end = self._endings.without_calls["reasoning"]
         while self._part == "reasoning" and (end := reasoning_end.search(self._held)):
             piece.reasoning += self._held[: end.start()]
@@ -95,7 +95,7 @@ class ReplyParser:
         return piece
 
     def _advance(self, piece: Reply, more_follows: bool) -> None:
-        """Move held-back text into `piece`, up to a tool call or a mark that may be incomplete."""
+        """Move unparsed text into the output `piece`, up to a tool call or a tag that may be incomplete."""
         while self._held:
             pattern, held = self._patterns[self._part], self._held
             find = pattern.match if self._part in _GIVES_WAY_TO else pattern.search
@@ -108,7 +108,7 @@ class ReplyParser:
                 piece.reasoning += held[:certain]
             else:
                 piece.content += held[:certain]
-            # A mark at the very end of the text may be incomplete, so it waits for more text, as a call does.
+            # Keep a tool call for later, and also a delimiter that ends the text, as it may be incomplete.
             if not found or found.groupdict().get("calls") or (more_follows and found.end() == len(held)):
                 self._held = held[certain:]
                 return

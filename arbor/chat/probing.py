@@ -47,7 +47,7 @@ class Probe:
 
     def layout(self) -> ReplyLayout:
         layout = ReplyLayout(self._configured_ends[0])
-        # If the template refuses a probe or answers in an unknown shape, the layout found so far is used.
+        # If a test conversation fails to render or parse, keep what was learned of the reply format so far.
         with suppress(InvalidInput, ValueError):
             layout = self._content_layout()
             layout = replace(layout, calls=self._call_layout(layout))
@@ -64,13 +64,13 @@ class Probe:
         return self._reply(_ANSWER).partition(CONTENT)[2]
 
     def marks_of_a_prompt(self, bos: str) -> tuple[str, str]:
-        """Return the tag that begins a prompt after any BOS, and the tags that follow the user's question.
+        """Return the tag that begins a rendered prompt after any BOS, and the tags after a user's message.
 
-        Either is empty if the template has only ordinary text there.
+        Either is empty if the chat template has only ordinary text there.
         """
         before, _, after = self._template.render(Conversation([USER_QUESTION]), True).partition(QUESTION)
         opening = re.match(TAG, before.removeprefix(bos).lstrip())
-        # Only tags that also precede a finished reply are kept, since the rest vary with `enable_thinking`.
+        # Keep only the prompt's tags that also precede a past reply: the others vary with `enable_thinking`.
         with suppress(InvalidInput):
             after = common_part(after, self._render([_ANSWER, _NEXT_QUESTION]))
         return opening[0] if opening else "", after.strip() if re.search(TAG, after) else ""
@@ -79,7 +79,7 @@ class Probe:
         before, last = self._reply(_ANSWER).split(CONTENT)
         reasoning, opening = self._reasoning_layout(before)
         earlier = self._until_next(_ANSWER, _NEXT_QUESTION).partition(CONTENT)[2]
-        # A tag that also ends reasoning ends only a part of the reply, so it cannot be the end token.
+        # Tags that close reasoning occur in mid-reply, so they are ruled out as the reply's end token.
         inner = self._vocabulary.tags_in(reasoning.ending) if reasoning else []
         in_both, when_last, when_earlier = (
             [tag for tag in self._vocabulary.tags_in(text) if tag not in inner]
@@ -101,7 +101,7 @@ class Probe:
                 text = self._render([answer | {"reasoning_content": REASONING}])
                 before, after = text.split(REASONING)
                 opening = before.removeprefix(self._render([], add_generation_prompt=True))
-                if opening == before or not opening.strip():  # The prompt has opened the reasoning.
+                if opening == before or not opening.strip():  # The prompt itself ends with <think>.
                     opening = re.findall(rf"(?:{TAG})[^<\[]*$", before)[0]
                 if answer is _ANSWER:
                     ending = after.partition(CONTENT)[0]
@@ -146,7 +146,7 @@ class Probe:
             return known[0]
         if layout.end_token in self._vocabulary.tags_in(self.ending_of_content()):
             return tags[-1] if tags else layout.end_token
-        # The template ends a turn only when the next message begins, so the token is looked for there.
+        # This template writes a reply's end token only once another message follows, so render one more.
         following = self._until_next(_CALL, TOOL_RESULT).partition(NAME)[2].removeprefix(last)
         return next(iter(self._vocabulary.tags_in(following)), layout.end_token)
 

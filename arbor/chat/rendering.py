@@ -38,7 +38,7 @@ class Template:
 
     @cached_property
     def _abilities(self) -> tuple[list[Rewrite], list[Feature]]:
-        """The rewrites of conversations that the template needs, and the features that it still lacks."""
+        """The message conversions that the chat template needs, and the features it lacks even with them."""
         rewrites: list[Rewrite] = []
         lacking = []
         for feature in FEATURES:
@@ -51,7 +51,7 @@ class Template:
         return rewrites, lacking
 
     def _writes(self, feature: Feature, rewrites: list[Rewrite]) -> bool:
-        """Whether the template writes the feature's example in full, once the rewrites are applied."""
+        """Whether the template renders all of the feature's test conversation, converted by `rewrites`."""
         example = feature.example
         with suppress(InvalidInput):
             text = self._apply(example, rewrites, add_generation_prompt=False)

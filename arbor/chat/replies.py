@@ -42,7 +42,7 @@ class ReplyFormat:
         return found[1] if found else None
 
     def tokens_until_stop(self, tokens: list[int]) -> int:
-        """The number of tokens that it takes to complete the first stop string, which `tokens` must hold."""
+        """The length of the shortest prefix of `tokens` whose text has a stop string. One must exist."""
         if not self.stop_string_in(tokens[:-1]):
             return len(tokens)
         return bisect_left(

@@ -18,14 +18,14 @@ class StopStrings:
         """The index and the stop string at which a reply with this text stops, if it stops."""
         answer_start, found = self._start_of_answer(text), []
         for string in self.strings:
-            # A stop string that holds the closing mark of reasoning is meant to match before the answer.
+            # Stop strings are looked for only after reasoning, unless they contain its closing tag.
             ends_reasoning = self.reasoning and self.reasoning.ending_mark in string
             if (place := text.find(string, 0 if ends_reasoning else answer_start)) >= 0:
                 found.append((place, string))
         return min(found, default=None)
 
     def to_watch_after(self, text: str) -> tuple[str, ...]:
-        """The strings at which a worker that continues this text must pause, so that `first_in` can check."""
+        """The stop strings to send to a worker that continues `text`: in reasoning, just its closing tag."""
         if self.reasoning and self._has_reasoning(text) and self.reasoning.ending_mark not in text:
             return (self.reasoning.ending_mark,)
         return self.strings

@@ -32,7 +32,7 @@ def template_text(option: str, only_by_name: bool) -> str:
 
 
 def require_usable_template(chat: Chat) -> None:
-    """Refuse a template that ends a turn with a tag that is no token, as sampling would not stop there."""
+    """Refuse a template whose end-of-turn tag is not in the vocabulary, as sampling would not stop there."""
     chat.prompt_text(Conversation([USER_QUESTION]))
     ending = chat.probe.ending_of_content()
     if re.search(r"<\S+>", ending) and not chat.vocabulary.tags_in(ending):

@@ -33,7 +33,7 @@ class Vocabulary:
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """Tokenise `text` as it follows `before`. Alone, it would get a leading space from SentencePiece."""
-        # If a token would span both texts, NUL replaces `before`, because NUL merges with no character.
+        # If a token spans both texts, try again after a NUL character, which never merges with what follows.
         for context in (before[-_CONTEXT_CHARACTERS:], "\0"):
             known, tokens = self.encode(context), self.encode(context + text)
             if tokens[: len(known)] == known:

@@ -80,7 +80,7 @@ class _ReplyWriter:
         return None
 
     def _part_by_part(self) -> str:
-        """The reply's text, put together from the layout's marks, for when `_as_last_turn` fails."""
+        """The reply's text, joined from the template's known tags, for when rendering it whole fails."""
         layout, text = self._layout, ""
         if layout.reasoning and (self._is_opened or self._reasoning):
             opening = "" if self._is_opened else layout.reasoning.opening
@@ -99,7 +99,7 @@ class _ReplyWriter:
 
     def _reads_back(self, text: str) -> bool:
         """Whether parsing `text` gives the reply again, ignoring spacing and the calls' arguments."""
-        # The calls stand in for their tools, since a training file need not declare its tools.
+        # The parser looks for calls only if given tools. A training file may list none, so pass the calls.
         parser = ReplyParser(self._chat.part_endings, "opened" if self._is_opened else "start", self._calls)
         read = parser.finish(text, has_ended=True)
         if [call.name for call in read.tool_calls] != [call["function"]["name"] for call in self._calls]:

@@ -86,6 +86,6 @@ async def assembled(
         )
     finally:
         housekeeping.stop()
-        # Runs are closed before their workers, whose end they would otherwise take for a failure.
+        # Close the runs first, or they would take the shutdown of their workers for a crash.
         await runs.close()
         await asyncio.gather(policies.close(), trackers.close())

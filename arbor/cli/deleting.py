@@ -1,4 +1,4 @@
-"""`arbor delete`: through the server that holds the storage or, if none does, in the storage itself."""
+"""`arbor delete`: deletes runs or a checkpoint through the running server, or on disk if none runs."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -97,7 +97,7 @@ def _ids_of(wanted: list[str], runs: Sequence[RunState | RunRecord]) -> list[str
     chosen = set()
     for text in wanted:
         named = {run_id: run for run_id, run in zip(ids, runs, strict=True) if run.name == text}
-        # A run that ended before its first step has left its name free.
+        # Prefer live or trained runs: one that ended before any training step gave up its name for reuse.
         holders = [each for each, run in named.items() if run.step or run.ended_at is None]
         if not (found := [text] if text in ids else holders or list(named)):
             raise NotFound(f"there is no run {text!r}; give a whole id or name")

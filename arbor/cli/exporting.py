@@ -1,4 +1,4 @@
-"""`arbor export`."""
+"""`arbor export`: writes a run's checkpoint as an adapter or a whole model that other programs can load."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ _TRIES, _PAUSE_SECONDS = 20, 0.05
 
 def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
     if not ((folder := local_folder(source)) and (folder / MANIFEST_FILE).is_file()):
-        time.sleep(_PAUSE_SECONDS)  # The folder may be missing for a moment while it is saved again.
+        time.sleep(_PAUSE_SECONDS)  # A checkpoint's folder vanishes briefly while a run overwrites it.
         folder = local_folder(source)
     is_path = folder or source.startswith(("/", "~", "."))
     if name and (is_path or source.startswith(SCHEMES)):
@@ -49,7 +49,7 @@ def find_checkpoint(source: str, name: str | None, storage: Path) -> Path:
 
 
 def _result_of(run: RunRecord, stored: StoredRuns) -> str:
-    """The checkpoint of the best evaluated version, or the newest if the run went on without evaluations."""
+    """The name of the best-scoring checkpoint, or the newest if the run's final weights were not scored."""
     listed, best = run.listed_checkpoints, run.best_evaluation
     last_evaluated = max((each.policy_version for each in stored.evaluations(run)), default=0)
     went_on = "final" in listed and listed["final"].step > last_evaluated
@@ -119,7 +119,7 @@ def _write_whole_model(copy: Path, original: Path, destination: Path, dtype: DTy
 
 
 def _base_of_full_weights(weights: Weights, original: Path) -> Model | None:
-    """A full-weights checkpoint's base model, with the checkpoint's template. None if that model is gone."""
+    """The model that a checkpoint was trained from, with the checkpoint's chat template. None if missing."""
     manifest, chat = read_manifest(weights.model.folder.path), weights.model.chat
     with suppress(ArborError):
         if manifest:

@@ -95,7 +95,7 @@ def recent_gpus(description: str) -> Hardware:
 
 
 def with_sglang(config: ServerConfig) -> ServerConfig:
-    """The config as on a GPU machine that has SGLang, even if this machine has neither."""
+    """The config changed to assume that SGLang is installed, to forecast for another machine's GPUs."""
     command = config.inference.command
     if not (command and shutil.which(command[0])):
         command = None if config.inference.engine == "builtin" else python("sglang.launch_server")
@@ -117,7 +117,7 @@ def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: 
 def fitting_plan(
     config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions
 ) -> tuple[RunPlan, ConfigChanges]:
-    """The plan for the first division of the GPUs that fits. If none does, raises the first refusal."""
+    """The memory plan for the first split of the GPUs that fits the model. Raises the first error if none."""
     refusals = []
     for changes in _layouts(config, len(hardware.gpus)):
         try:
@@ -128,7 +128,7 @@ def fitting_plan(
 
 
 def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> RunPlan:
-    """The plan that a server with this config and hardware would make for a new run."""
+    """The memory plan, for workers and trainer, that a server on this hardware would make for a new run."""
     require_trainable(model.name, model.quantisation, options)
     layout = plan_layout(config, hardware)
     planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)

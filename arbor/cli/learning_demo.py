@@ -1,4 +1,4 @@
-"""`arbor demo`: a whole training run through `arbor.train`."""
+"""`arbor demo`: trains a small model on a toy task with `arbor.train`, to show that it learns."""
 
 import time
 from pathlib import Path

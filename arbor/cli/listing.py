@@ -1,4 +1,4 @@
-"""`arbor runs`."""
+"""`arbor runs`: prints a table of the stored runs, or the details of one run."""
 
 import json
 import time
@@ -35,7 +35,7 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
         states = list(map(stored.state, stored.records))
         with console.capture() as table:
             console.print(_table(states) if states else f"There are no runs in {storage}")
-        # Trailing spaces would wrap on a terminal.
+        # Strip the table's padding, since trailing spaces would wrap into blank lines on a terminal.
         print(*map(str.rstrip, table.get().splitlines()), sep="\n")
 
 
@@ -61,9 +61,8 @@ def _table(states: list[State]) -> Table:
         for name, value in own.items()
     ]
     last = dict(values)
-    differing = {
-        key for key, value in values if value != last[key] and key[1] != "suffix"
-    }  # The suffix is not listed, since it is in the run's id.
+    # The option `suffix` is not shown as a difference, since it is part of the run's id.
+    differing = {key for key, value in values if value != last[key] and key[1] != "suffix"}
     for state, own in zip(states, options, strict=True):
         metrics, best = state["metrics"], state["best_evaluation"]
         table.add_row(

@@ -9,7 +9,7 @@ class _OneLine(logging.Formatter):
     """Formats each log message as a single line. Only the traceback of a bug takes more lines."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # A message with several lines quotes a child process's log. Keep that log's last error, as the cause.
+        # Lines after the first quote a child process's log. Of those, only the last error will be kept.
         first, *rest = record.message.strip().splitlines() or [""]
         rest = [line.strip() for line in rest if re.search(r"(Error|Exception): \S", line)] or rest
         record.message = re.sub(r"[\x00-\x1f\x7f]", " ", " ".join([first, *rest[-1:]]))

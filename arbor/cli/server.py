@@ -41,7 +41,7 @@ def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hard
     listener = _listen(host, port, config)
     config.share_hub_cache()
     with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
-        import_transformers()  # Imported while the hardware is probed, so that no request waits for it.
+        import_transformers()  # This slow import is done now, so that no request waits for it.
         layout, sites = _take_devices(config, storage, hardware)
         take_over_libraries_logs()
         with exporting_spans():

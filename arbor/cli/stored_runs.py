@@ -1,4 +1,4 @@
-"""Reading the runs in a storage, beside its server or without one."""
+"""Reading runs straight from the storage folder's database, whether or not a server is running."""
 
 from dataclasses import asdict
 from pathlib import Path

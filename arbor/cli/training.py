@@ -67,7 +67,7 @@ def run_training(
 ) -> None:
     if url and (config or storage):
         raise InvalidInput("--storage and --arbor-config are for the command's own server, not for --url")
-    # Treat SIGTERM and SIGHUP as Ctrl-C, so that the run is released. Under nohup, SIGHUP stays ignored.
+    # Treat SIGTERM and SIGHUP as Ctrl-C, so that training cleans up. Under nohup, SIGHUP stays ignored.
     for name in ("SIGTERM", "SIGHUP"):
         if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

@@ -12,7 +12,7 @@ from arbor.config.server import GpuIds, ServerConfig
 
 
 class FsdpConfig(Section):
-    """accelerate's FSDP section. Settings for wrapping, loading and saving are ignored: Arbor fixes those."""
+    """accelerate's FSDP section. Wrapping, loading and saving settings are ignored: Arbor sets its own."""
 
     model_config = ConfigDict(extra="ignore")
 

@@ -9,7 +9,7 @@ WORKER_KEY_VARIABLE = "ARBOR_WORKER_KEY"
 DType = Literal["float32", "bfloat16", "float16"]
 BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
-# The built-in worker keeps one saved state of a model's recurrent layers for this many cached tokens.
+# Arbor's inference worker has room for one snapshot of recurrent layers' state per this many KV cache tokens.
 CACHE_TOKENS_PER_STATE = 256
 
 # The quantisation methods that transformers can undo as it loads a model, so that gradients pass through.

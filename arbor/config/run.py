@@ -19,7 +19,7 @@ PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-# Far beyond any real score, and low enough for sums of squares to stay finite.
+# The largest reward accepted: far beyond any real score, but low enough for sums of squares to stay finite.
 MAX_REWARD = 1e15
 MAX_NAMED_REWARDS = 64
 Reward = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
@@ -29,12 +29,12 @@ RewardName = Annotated[str, Field(min_length=1, max_length=100)]
 LossTypeName = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"]
 EstimatorName = Literal["group", "running"]
 
-# Where an option's value came from. The client's are those that it sent as defaults of its own.
+# Where a run option's value came from. "client" is a client's default, and "planner" is the memory planner.
 Source = Literal["request", "checkpoint", "server", "client", "default", "planner"]
 
 
 class LearningRates(NamedTuple):
-    """An objective's default rates. `runs/options.py` fits an adapter's to its scale and its model."""
+    """A training method's default learning rates. The adapter's is later scaled by alpha and model width."""
 
     full_weights: float
     adapter: float
@@ -219,7 +219,7 @@ class RunOptions(Settings):
         return min(context_length, self.max_context_length or context_length)
 
     def in_full(self) -> dict[str, Any]:
-        """With the adapter spelt out, in whichever way it was asked for."""
+        """The options as a dict, with both `lora` and `lora_config` filled in, whichever the user gave."""
         adapter = self.adapter
         return self.model_dump() | {"lora": bool(adapter), "lora_config": adapter and adapter.model_dump()}
 

@@ -39,12 +39,12 @@ def _distinct(ids: list[int]) -> list[int]:
 def absolute(path: Path) -> Path:
     try:
         return path.expanduser().resolve()
-    except RuntimeError as error:  # ~name, for a user who does not exist.
+    except RuntimeError as error:  # `expanduser` raises this for ~name if there is no such user.
         raise InvalidInput(f"{path}: {error}") from None
 
 
 def _check_keys(keys: Any) -> Any:
-    """No message names a user, since a slip such as `alice:KEY` makes the key part of the name."""
+    """Validate the users' API keys. Errors omit names, since a typo like `alice:KEY` puts a key in one."""
     if isinstance(keys, dict):
         if not all(isinstance(key, str) and re.fullmatch(r"[!-~]+", key) for key in keys.values()):
             raise ValueError('each entry must be `name: "key"`, with a key of printable ASCII without spaces')
@@ -58,7 +58,7 @@ def _check_keys(keys: Any) -> Any:
 GpuIds = Annotated[
     list[NonNegativeInt], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)
 ]
-# A command line, as a list or as one string. YAML makes numbers of some of its words.
+# A command line, as a list or one string. Arguments that YAML parsed as numbers are turned back into strings.
 Words = Annotated[
     list[Annotated[str, Field(coerce_numbers_to_str=True)]],
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
@@ -200,6 +200,6 @@ class ServerConfig(Settings):
     """Has no effect, and lets arbor-ai's config files load. See `timeouts.idle`."""
 
     def share_hub_cache(self) -> None:
-        """A cluster's machines must all read what is downloaded. The hub's client reads this on import."""
+        """On Ray, cache hub downloads in the shared storage. Call this before importing huggingface_hub."""
         if self.ray and "HF_HOME" not in os.environ:
             os.environ.setdefault("HF_HUB_CACHE", str(self.storage_path / "hub"))

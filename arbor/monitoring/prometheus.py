@@ -1,4 +1,4 @@
-"""A server's metrics, as one user may see them, in Prometheus's terms."""
+"""Collecting the server's Prometheus metrics, limited to the runs and processes that one user may see."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ class Collector:
     sampler: Sampler
     runs: list[RunRecord]
     processes: list[ProcessInfo]
-    # The state of each live run by its id. A stored record does not show states such as "parked".
+    # Each live run's current state by id. The database does not show, for example, that a run is suspended.
     live_states: Mapping[str, str]
 
     def collect(self) -> Iterator[Metric]:
@@ -42,7 +42,7 @@ class Collector:
             (run.id, outcome): count
             for run in live
             for outcome, count in asdict(run.group_counts).items()
-            if outcome != "accepted"  # The accepted groups are the sum of the other outcomes.
+            if outcome != "accepted"  # "accepted" is the total of the other counts, so it would count twice.
         }
         yield _gauge("run_groups", "Accepted groups", ["run", "outcome"], groups)
         last = {(run.id, name): value for run in live for name, value in run.metrics.items()}

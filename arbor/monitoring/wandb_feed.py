@@ -1,4 +1,4 @@
-"""Feeding runs' steps to W&B trackers, out of the database, so that a slow tracker holds nothing up."""
+"""Sending runs' metrics from the database to W&B upload processes, so that training never waits for them."""
 
 import asyncio
 import importlib.util
@@ -26,7 +26,7 @@ from arbor.sampling.models.model import Model
 from arbor.store.database import Database
 
 MAX_LOGGED_COMPLETIONS = 256
-# How long a tracker may go on uploading after its run has ended or parked, and when the server stops.
+# How long a W&B upload may go on after its run has ended or been suspended, and after the server stops.
 _FINISH_SECONDS, _CLOSE_SECONDS = 600, 5
 
 
@@ -43,12 +43,12 @@ class Trackers:
         self._database, self._groups, self._storage = database, database.groups, storage
         self._supervisor, self._timeouts = supervisor, timeouts
         self._tasks: dict[asyncio.Task[None], _Feed] = {}
-        # The runs whose trackers are still being fed.
+        # The ids of the runs whose metrics are still being sent to W&B.
         self._followed: set[str] = set()
         self._closing = False
 
     def follow(self, journal: Journal, lifecycle: Lifecycle, options: RunOptions, model: Model) -> None:
-        """Track a run that has just woken, until it parks or ends."""
+        """Start logging a new or resumed run to W&B, if it asks for that, until it is suspended or ends."""
         if "wandb" not in options.report_to or journal.record.id in self._followed:
             return
         if not importlib.util.find_spec("wandb"):
@@ -61,7 +61,7 @@ class Trackers:
         task.add_done_callback(self._tasks.pop)
 
     async def _track(self, feed: _Feed, earlier: list[asyncio.Task[None]]) -> None:
-        if earlier:  # Two trackers must not write one run.
+        if earlier:  # Let the run's previous upload process finish, so that two never write to one W&B run.
             await asyncio.wait(earlier)
         record, socket = feed.journal.record, FeedEnd()
         command = python("arbor.monitoring.wandb_tracker", socket.address)
@@ -99,7 +99,7 @@ class Trackers:
         } | record.wandb_arguments
 
     async def _feed(self, feed: _Feed, socket: FeedEnd, process: Process) -> None:
-        """Send the run's steps to its W&B tracker, until the run parks or ends and all are sent."""
+        """Send each training step's metrics to the W&B upload process, until the run is suspended or ends."""
         last = await process.starting(socket.request(), self._timeouts.start)
         while entry := await self._entry_after(last, feed):
             await socket.reply(entry)
@@ -123,7 +123,7 @@ class Trackers:
             return Entry(step, metrics, [])
         try:
             groups = await self._groups.of_step(journal.record.id, step)
-        except FileNotFoundError:  # The step's groups were pruned while they were read.
+        except FileNotFoundError:  # The rollouts were deleted to save space while being read.
             groups = {}
         return Entry(step, metrics, await asyncio.to_thread(_completions, step, groups, feed))
 
@@ -136,7 +136,7 @@ class Trackers:
 
 
 def _completions(step: int, groups: dict[int, Group], feed: _Feed) -> list[list[object]]:
-    """The rows of W&B's table of completions: one for each turn of the step's rollouts."""
+    """The rows of W&B's table of completions: one for each model call in a training step's rollouts."""
     decode = feed.model.chat.vocabulary.text
     rows: Iterator[list[object]] = (
         [

@@ -1,4 +1,4 @@
-"""A server's share of a Ray cluster: one placement group, with a bundle for each site.
+"""Reserving a server's devices on Ray: one placement group, with a bundle per worker or trainer machine.
 
 Ray chooses the machines, reports a lost machine, and moves its bundles elsewhere. Ray frees everything when
 the server ends, however that happens.
@@ -54,12 +54,12 @@ class RaySite(Site):
     def _replace(self, lost: Any) -> None:
         if self.actor is lost:
             log.warning("A machine was lost, and Ray is asked for %s on another", self._bundle)
-            # A machine that was only cut off must not keep its processes running beside their replacements.
+            # Kill the old actor: if its machine was only disconnected, its processes would keep running.
             ray.kill(lost)
             self.actor = self._new_actor()
 
     async def free_address(self) -> HostAndPort:
-        """A free address at this site. If its machine is lost, this waits until Ray has found another."""
+        """A free host and port on this bundle's machine. If that is lost, waits for Ray to find another."""
         # Try several times: until Ray notices that a machine is lost, it puts each new actor there again.
         for _ in range(_PLACEMENT_TRIES):
             actor = self.actor
@@ -145,7 +145,7 @@ def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
         for index in range(len(trainer))
     ]
     hardware = _combined_hardware(_inspect(sites, probe, config.timeouts.start))
-    # With these counts, `plan_layout` gives the workers the first GPUs, which matches the bundles' order.
+    # Fix the process counts, so that GPUs are assigned in the order reserved on Ray: workers first.
     sections = {
         "inference": config.inference.model_copy(update={"workers": len(workers)}),
         "training": config.training.model_copy(update={"processes": ranks}),

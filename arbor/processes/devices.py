@@ -73,7 +73,7 @@ class Layout:
         return Sites([*workers], [self._site(self.training_gpus, self.ranks)])
 
     def _site(self, gpus: list[int], siblings: int) -> Here:
-        """A local site that limits a process to these GPUs, and to its share of cores among `siblings`."""
+        """A launcher of local processes that get only these GPUs, and 1/`siblings` of the CPU cores."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
         threads = max(1, self.hardware.threads // siblings)
@@ -109,7 +109,7 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
 
 
 def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:
-    """Returns each worker's GPUs and the trainer's GPUs. A side without `gpu_ids` gets those left over."""
+    """Return each worker's GPUs and the trainer's. If either has no `gpu_ids` set, it gets the other GPUs."""
     width = config.inference.tensor_parallel
     workers, ranks = config.inference.workers, config.training.processes
     inference, training = config.inference.gpu_ids, config.training.gpu_ids

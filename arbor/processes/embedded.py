@@ -41,7 +41,7 @@ def init(
 ) -> ServerInfo:
     """Start a server, on a free port unless one is given. Calling it again returns the same server.
 
-    `auto_config` is arbor-ai's, and changes nothing: the server needs no config file.
+    `auto_config` is ignored. It is accepted for code that was written for the package arbor-ai.
     """
     global _running
     config_file = None if config_path is None else Path(config_path).expanduser().resolve()

@@ -38,7 +38,7 @@ def main(grace: float, command: list[str]) -> int:
         threading.Thread(target=end_after, args=(wait,), daemon=True).start()
     ending.wait()
 
-    # Listed now, since outside Linux a process is nobody's descendant once its parent has ended.
+    # List descendants before ending the child, since outside Linux its orphans could not be found later.
     descendants = psutil.Process().children(recursive=True)
     child.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):

@@ -14,7 +14,7 @@ import ray
 from arbor.processes.devices import Hardware, detect_hardware
 from arbor.processes.sites import LOOPBACK_INTERFACE, Here, HostAndPort, Launch, collectives_on, free_port
 
-# Without this setting, an exiting actor's guard processes are killed before they have ended their children.
+# Otherwise, when an actor exits, Ray kills our wrapper processes before they have ended their own children.
 ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
@@ -22,7 +22,7 @@ class NodeActor:
     """Starts processes on one Ray node. They inherit the GPUs and the threads that Ray gave this actor."""
 
     def __init__(self, ranks: int, has_peers: bool) -> None:
-        """`ranks` processes share the actor's threads. With `has_peers`, they talk to other machines."""
+        """`ranks` processes share the actor's CPU threads. `has_peers`: they talk to other machines."""
         self._host = ray.util.get_node_ip_address()
         threads = {"OMP_NUM_THREADS": str(max(1, int(os.getenv("OMP_NUM_THREADS", "1")) // ranks))}
         self._here = Here(threads | (self._network() if has_peers else collectives_on(LOOPBACK_INTERFACE)))

@@ -25,15 +25,15 @@ _ITS_LOG = "Its log"
 
 
 def without_log(error: ArborError) -> str:
-    """A process's error message without the part about its log, so that repeated failures read the same."""
+    """A process's error message without its log's path and excerpt, so that repeated failures are equal."""
     return str(error).partition(f". {_ITS_LOG}")[0]
 
 
 class Process:
-    """A child command and its descendants, which all end when their parent does. Output goes to `log`.
+    """A child process and its descendants, which all end when their parent does. Output goes to a log file.
 
-    Every exit, and even a failure to start, is reported through `ended`, and the folder `owns` is then
-    removed. The report quotes the log unless `is_shared()`, when it could show one user's data to another.
+    The future `ended` reports any exit or failure to start, and the temporary folder `owns` is then removed.
+    The report quotes the log, unless `is_shared()` says that it could show one user's data to another.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Process:
         return asyncio.wrap_future(self.ended)
 
     async def starting(self, ready: Awaitable[T], seconds: float) -> T:
-        """Await `ready` and log the start-up's progress. The process is stopped if that takes `seconds`."""
+        """Await `ready`, logging the process's start-up progress. Stop the process if over `seconds` pass."""
 
         async def report() -> None:
             for waited in itertools.count(_REPORT_SECONDS, _REPORT_SECONDS):

@@ -1,4 +1,4 @@
-"""Where a child runs: on this machine, or on one that Ray has chosen."""
+"""Starting a child process at a "site": this machine, or one that Ray has chosen."""
 
 import contextlib
 import errno
@@ -26,17 +26,17 @@ ALLOCATOR_SETTINGS = {
     # then grows by gigabytes.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
-# OpenMP's threads wait for work by spinning, by default for milliseconds. This bridges the gaps within a
-# forward pass, and then leaves the cores to the other process.
+# Idle OpenMP threads spin for milliseconds by default. This shorter spin still spans the gaps within a
+# forward pass, but soon frees the cores when a worker and the trainer share them.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 # By default MPS lets a process take 1.7 times the recommended memory, and the machine then swaps.
 _MPS_LIMITS = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "1.0", "PYTORCH_MPS_LOW_WATERMARK_RATIO": "0.8"}
 # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 
-# How a child ended if its machine has vanished. Connections to such a child may never close.
+# The exit reason of a child process whose machine has vanished. Connections to it may never close.
 LOST = "was lost with its machine"
-# How a child ended if the kernel killed it, as it does when memory runs out, leaving no log.
+# The exit reason of a child process that got SIGKILL, as when memory runs out. Its log will not say why.
 KILLED = "was killed (SIGKILL), perhaps for memory"
 
 HostAndPort = tuple[str, int]
@@ -89,16 +89,16 @@ class Launch:
 class Site(ABC):
     @abstractmethod
     async def free_address(self) -> HostAndPort:
-        """Where a child that starts here next can listen."""
+        """A host and an unused port on which the next child process started here can listen."""
 
     @abstractmethod
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
-        """Start a command, and return what stops it. `ended` is told, once and in words, how it ended."""
+        """Start a command and return a function to stop it. `ended` is called once, with the exit reason."""
 
 
 @dataclass(frozen=True)
 class Here(Site):
-    # Environment variables that limit children at this site to their share of the GPUs and cores.
+    # Environment variables that limit the child processes to their share of this machine's GPUs and cores.
     environment: Mapping[str, str] = field(default_factory=dict)
 
     async def free_address(self) -> HostAndPort:
@@ -128,7 +128,7 @@ def _wait_for(guard: subprocess.Popen[bytes]) -> str:
     code = guard.wait()
     assert guard.stdin
     guard.stdin.close()
-    # Kill the guard's process group too, in case the guard was killed or could not adopt orphans.
+    # Kill the wrapper process's whole group, in case the wrapper died or missed some of its descendants.
     with contextlib.suppress(OSError):
         os.killpg(guard.pid, signal.SIGKILL)
     number = -code if code < 0 else code - 128
@@ -143,7 +143,7 @@ HERE = Here()
 @dataclass(frozen=True)
 class Sites:
     workers: list[Site]
-    # Where the trainer's ranks run: one site for each of its machines.
+    # The machines that the trainer's ranks run on, each as an object that starts processes there.
     trainer: list[Site]
     # The server's address, if workers or ranks are on other machines.
     server: str | None = None

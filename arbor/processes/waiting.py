@@ -123,7 +123,7 @@ class Cleanups:
 
 
 class Gate:
-    """A fair readers-writer lock: many tasks may be in `passage()` at once, or one task in `closed()`."""
+    """A fair readers-writer lock: `passage()` takes it shared, and `closed()` takes it exclusively."""
 
     def __init__(self) -> None:
         self._inside = 0
@@ -132,7 +132,7 @@ class Gate:
 
     @asynccontextmanager
     async def passage(self) -> AsyncIterator[None]:
-        # asyncio's lock is first come, first served, so passing and closing cannot starve each other.
+        # Readers queue on the writers' lock, which is first come, first served, so neither side starves.
         async with self._closing:
             self._inside += 1
         try:

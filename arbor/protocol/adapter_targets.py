@@ -1,4 +1,4 @@
-"""Which linear layers an adapter's `target_modules` stands for, in the planner and in the trainer alike."""
+"""Resolving a LoRA adapter's `target_modules` to linear layers, for both memory planning and training."""
 
 import re
 from collections.abc import Collection, Iterable

@@ -20,10 +20,10 @@ class RepeatFilter(Generic[Key, Value]):
         return key in self._last_round or key in self._this_round
 
     def remember(self, key: Key, value: Value) -> Value:
-        """Returns the value that this key first came with, in this round or the last."""
+        """Return the value first stored for `key` in this batch or the last. If none, store `value`."""
         return self._last_round[key] if key in self._last_round else self._this_round.setdefault(key, value)
 
     def end_round(self) -> int:
-        """Returns how many new groups the round had."""
+        """Finish a batch of rollout groups from DSPy, and return how many of them were not repeats."""
         self._last_round, self._this_round = self._this_round, {}
         return len(self._last_round)

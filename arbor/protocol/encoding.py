@@ -1,4 +1,4 @@
-"""MessagePack for values that hold arrays and token chains, both on ZMQ and on disk."""
+"""MessagePack, on ZMQ and on disk, for values with arrays and prefix-sharing token lists (`TokenChain`)."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,12 +14,12 @@ T = TypeVar("T")
 _INTS, _FLOATS, _CHAIN = 1, 2, 3
 _ARRAY_TYPES = {_INTS: "<i4", _FLOATS: "<f4"}
 
-# One link of a token chain: the index of its parent in the list of links, and its chunk of tokens.
+# One node in a prefix tree of token sequences: its parent's index among the nodes, and its chunk of tokens.
 _Link = tuple[int | None, bytes]
 
 
 def pack(value: object) -> bytes:
-    """Encode a value together with its token chains, storing each link that they share only once."""
+    """Encode a value with the token sequences that it holds, writing their shared prefixes only once."""
     distinct = DistinctLinks()
     body = encode(value, distinct.add)
     places = {key: place for place, key in enumerate(distinct.links)}
@@ -38,7 +38,7 @@ def unpack(data: bytes | Raw, kind: type[T]) -> T:
 
 
 def encode(value: object, keep_chain: Callable[[TokenChain], None]) -> bytes:
-    """Encode a value with only the keys of its token chains. `keep_chain` must store the chains."""
+    """Encode a value with each token sequence replaced by its hash. `keep_chain` must store the sequences."""
 
     def extension(part: TokenChain | np.ndarray) -> msgpack.Ext:
         if isinstance(part, TokenChain):

@@ -20,7 +20,7 @@ class EpisodeName(str):
 
     @classmethod
     def for_training(cls, position: int, member: int) -> Self:
-        """A new name for the episode of one member of the group at this position in the order of tasks."""
+        """A unique name for the episode of rollout number `member` of the task at index `position`."""
         return cls(f"training-{position}-{member}~{uuid.uuid4().hex}")
 
     @classmethod
@@ -29,12 +29,12 @@ class EpisodeName(str):
 
     @property
     def label(self) -> str:
-        """The name without its random part, so that it can vary a seed in the same way in every run."""
+        """The episode's name, less its random suffix in training, so that seeds made from it repeat."""
         return self.partition("~")[0] if self.is_for_training else self
 
     @property
     def shared(self) -> str:
-        """A reusable name that samples like this one, for rollouts that are posted by sample ids."""
+        """The episode's name without its task index and random suffix, so that later groups reuse its URL."""
         return re.sub(r"^training-\d+", "training-0", self.partition("~")[0]) + "~shared"
 
     @property
@@ -49,5 +49,5 @@ class EpisodeName(str):
 
 
 def validation_checkpoint(version: int) -> str:
-    """The name of the checkpoint that answers a version's validation once training has gone on."""
+    """The name of the checkpoint that keeps a policy version for validation while training goes on."""
     return f"validating-{version}"

@@ -12,13 +12,13 @@ class Evaluation(Struct, frozen=True):
     policy_version: int
     created_at: float
     metrics: dict[str, float]
-    # How many tasks' answers are kept with the evaluation.
+    # The number of tasks for which the model's answer is stored with this evaluation.
     answers: int = 0
     # The client's name for its way of measuring. Scores of different series are never compared.
     series: str | None = None
 
     def is_joined_by(self, series: str | None) -> bool:
-        """Whether new metrics of `series` add to this evaluation, rather than replace it."""
+        """Whether metrics from the evaluation method `series` merge into this record, or else replace it."""
         return series in (None, self.series)
 
 
@@ -34,7 +34,7 @@ def best_version(scores: dict[int, float]) -> int:
 
 
 def best_of(evaluations: list[Evaluation]) -> BestEvaluation | None:
-    """The best evaluation within the series that was scored most recently."""
+    """The best-scoring evaluation among those made by the same method (`series`) as the latest one."""
     scored = [each for each in evaluations if each.metrics.keys() & set(_SCORES)]
     series = max(scored, key=lambda each: each.created_at).series if scored else None
     comparable = [each for each in scored if each.series == series]

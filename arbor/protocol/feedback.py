@@ -9,7 +9,7 @@ from arbor.errors import InvalidInput
 
 @dataclass(frozen=True)
 class Feedback:
-    """What is said of a rollout, where one number is not enough. docs/rewards.md describes the fields."""
+    """A client's verdict on a rollout, where one number is not enough. docs/rewards.md has the fields."""
 
     reward: float | Mapping[str, float | None] | None = None
     _: KW_ONLY
@@ -17,14 +17,14 @@ class Feedback:
     call_rewards: Sequence[float] | Mapping[str, float] | None = None
     # An advantage to train on as it is: one for all the rollout's calls, or one for each.
     advantage: float | Sequence[float] | None = None
-    # Text that only the teacher sees.
+    # Text that is added to the prompt for the teacher model in distillation. The student never sees it.
     hint: str | None = None
     metadata: Mapping[str, Any] | None = None
 
 
 def weighted_sum(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
     """A rollout's reward from its named rewards, or None if none counts. A weight defaults to 1."""
-    # A weight without a reward is usual, and so is the reverse. Both together suggest a misspelling.
+    # An unused weight or an unweighted reward is normal, but both at once suggest a misspelt name.
     if (missing := weights.keys() - rewards.keys()) and (unweighted := rewards.keys() - weights.keys()):
         raise InvalidInput(
             f"reward: it has {min(unweighted)!r} but not {min(missing)!r}, and reward_weights has the "
@@ -40,15 +40,15 @@ def weighted_sum(rewards: Mapping[str, float | None], weights: Mapping[str, floa
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
-    """What became of a posted group."""
+    """The server's answer to a group of rollouts that a client sent for training."""
 
     group_id: str
     outcome: Literal["queued", "skipped", "duplicate"]
     reason: str | None
-    # How many rollouts train on the very tokens that were sampled, and how many on posted text.
+    # How many rollouts train on the exact sampled tokens. `retokenized` counts those rebuilt from their text.
     exact: int = 0
     retokenized: int = 0
     # How many rollouts were left out for being older than the run's `max_sample_age`.
     stale: int = 0
-    # How many episodes were left out for having no calls.
+    # How many episodes were left out because they never called the model.
     empty: int = 0

@@ -1,7 +1,7 @@
 """What is in a checkpoint's folder, for the processes that write it and those that read it."""
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# Ranks write published full weights side by side, each into a folder with this name and its number.
+# Trainer ranks write full weights in parallel, each into a subfolder named by this prefix and its rank.
 PART_FOLDER = "part-"
 MANIFEST_FILE = "arbor.json"
 # The optimizer has its own folder, since SGLang reads any safetensors file beside the weights as weights.

@@ -19,9 +19,9 @@ class Turn(Struct, frozen=True):
     prompt_length: int
     # The sampling temperature, by which the trainer also divides the logits.
     temperature: float = 1.0
-    # Tokens to score in place of the completion's own: equally many for each position, in order.
+    # Token ids to get logprobs for instead of the completion's: equally many per token position, flattened.
     targets: Ints | None = None
-    # The grammar that restricted sampling, and so restricts the trainer's softmax. Turns share the chain.
+    # The text of the grammar that masked tokens in sampling, so that the trainer can mask the same tokens.
     grammar: TokenChain | None = None
 
     @classmethod
@@ -41,7 +41,7 @@ class Turn(Struct, frozen=True):
 
     @property
     def completion(self) -> Ints:
-        return self.tokens.array()[self.prompt_length :].copy()  # A view would keep the prompt in memory.
+        return self.tokens.array()[self.prompt_length :].copy()  # A slice would keep the prompt in memory.
 
     @property
     def completion_length(self) -> int:
@@ -57,22 +57,22 @@ class Turn(Struct, frozen=True):
 
 
 class TrainingSequence(Struct):
-    """A rollout or an example, as the loss sees it.
+    """One rollout or supervised example in a training batch, with its inputs to the loss.
 
-    Each array has a value for each scored token of all the turns, or a single value that stands for all.
+    Each array has a value for each token that gets a logprob, over all turns, or one value for them all.
     """
 
     turns: list[Turn]
     # Each token's advantage. None stands for 0.
     advantages: Floats | None = None
-    # Multiplies each token's loss. It includes the loss's divisor, so the trainer only ever sums.
+    # Multiplies each token's loss. Averaging over the batch is folded in, so the trainer only ever sums.
     weight: float = 1.0
-    # The logprobs from sampling. Where they are NaN or None, the loss makes no correction for the sampler.
+    # The inference engine's logprobs. Where NaN or None, the loss omits their importance-sampling correction.
     sampler_logprobs: Floats | None = None
     # The logprobs from before the step's first update. NaN or None stands for the current logprobs.
     old_logprobs: Floats | None = None
     reference_logprobs: Floats | None = None
-    # Each token's weight in the sequence's importance ratio. None stands for 1.
+    # Each token's weight in a sequence-level importance ratio, as in GSPO. None stands for 1.
     ratio_mask: Floats | None = None
     teacher_logprobs: Floats | None = None
 
@@ -91,7 +91,7 @@ class Loss(Struct):
     settings: LossSettings = field(default_factory=dict)
     # The weight of the KL divergence from the reference, which is added to any loss.
     kl_weight: float = 0.0
-    # A token's advantage gains this weight times the teacher's logprob less the policy's.
+    # For distillation: each token's advantage gains this weight * (teacher's logprob - policy's logprob).
     teacher_weight: float = 0.0
 
 
@@ -102,7 +102,7 @@ class Adam(Struct):
     weight_decay: float = 0.0
     # The norm to which the gradient is clipped. 0 turns clipping off.
     max_grad_norm: float = 0.0
-    # Multiplies the gradient before clipping, for a divisor that is known only after the step's last pass.
+    # Scales the gradient before clipping, to average by a count that is known only after all backward passes.
     gradient_scale: float = 1.0
 
 
@@ -120,7 +120,7 @@ class TeacherFolders(Struct):
     # The folder of the teacher's model, or None if the teacher uses the trainer's own base model.
     model: str | None
     adapter: str | None
-    # Whether to load the teacher only at first use, since one that only reads hints may never be needed.
+    # Whether to load the teacher model only at first use, for a run that may never need it.
     on_demand: bool = False
 
 
@@ -142,16 +142,15 @@ class Create(_Operation):
     gradient_checkpointing: bool = False
     teacher: TeacherFolders | None = None
     fp32_head: bool = False
-    # How many tokens' activations fit in memory. Beyond that, layers are checkpointed. 0 stands for
-    # `micro_batch_tokens`.
+    # How many tokens' activations fit in memory without gradient checkpointing. 0 means `micro_batch_tokens`.
     held_tokens: int = 0
-    # Whether shared prefixes are kept between micro-batches, rather than computed again in each.
+    # Whether a prompt prefix's activations are kept for later micro-batches, rather than recomputed in each.
     holds_prefixes: bool = True
     # The share of a token's activation memory that is freed by checkpointing all layers.
     saved_by_checkpointing: float = 0.75
     # Python's fixed time for one forward pass, as the number of tokens that the device computes meanwhile.
     overhead_tokens: int = 0
-    # Activation memory with fast paths, as a share of that without. `held_tokens` assumes they work.
+    # Activation memory with optimised kernels, as a share of that without. Shrinks the budget if they fail.
     memory_of_fast_paths: float = 1.0
 
 
@@ -160,7 +159,7 @@ class Forward(_Operation):
 
     scorer: Scorer = "policy"
     loss: Loss | None = None
-    # Whether to also sum where a mixture's routers send the tokens, for the load-balancing loss.
+    # Whether to also total the routing of tokens to experts in an MoE model, for its load-balancing loss.
     sums_routing: bool = False
 
 
@@ -168,12 +167,12 @@ class ForwardBackward(_Operation):
     """Compute the loss on the batch from the data socket, and add to the policy's accumulated gradient."""
 
     loss: Loss
-    # The load-balancing loss's derivative by each expert's router probability, at any token and layer.
+    # For each MoE expert, the load-balancing loss's derivative by its router probability, at any token.
     expert_costs: list[float] | None = None
 
 
 class Continue(_Operation):
-    """Resume the policy's paused pass over a batch, for one more slice of the trainer's time."""
+    """Resume work on a batch that the trainer paused so that other policies could have a turn."""
 
 
 class OptimizerStep(_Operation):
@@ -183,7 +182,7 @@ class OptimizerStep(_Operation):
 
 
 class Publish(_Operation):
-    """Write what a worker needs to sample from the policy."""
+    """Write the policy's current weights to a folder, for the inference workers to load."""
 
     folder: str
 
@@ -196,7 +195,7 @@ class Save(_Operation):
 
 
 class Load(_Operation):
-    """Read a checkpoint. If it has no optimizer, training begins anew from its weights."""
+    """Load a checkpoint. If it has no optimizer state, training starts afresh from its weights."""
 
     folder: str
 
@@ -212,7 +211,7 @@ class WriteProfile(_Operation):
 
 
 class Vacate(_Operation):
-    """Abandon the policy's unfinished pass, if any, and answer once its device memory is free."""
+    """Abandon any batch that the policy has paused, and answer once the device memory it used is free."""
 
 
 class Drop(_Operation):
@@ -247,11 +246,11 @@ class Result(Struct):
     logprobs: dict[int, Floats] = field(default_factory=dict)
     sums: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    # Whether the pass was paused to let other policies run. A later `Continue` then gets the result.
+    # Whether the batch was paused to let other policies run. The server sends `Continue` to get the rest.
     unfinished: bool = False
 
     def in_order(self) -> list[Floats]:
-        """Each sequence's logprobs in the batch's order. All ranks' results must have been joined."""
+        """Each sequence's logprobs in the batch's order. Call this only after merging all ranks' results."""
         return [self.logprobs[index] for index in range(len(self.logprobs))]
 
 

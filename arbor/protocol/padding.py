@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 Object = dict[str, Any]
-# These keywords of a JSON schema hold data and not schemas, so a null inside them is never padding.
+# JSON schema keywords whose values are literal data, so a null in them is real and was not added by Arrow.
 _SCHEMA_VALUES = ("default", "const", "enum", "examples")
 
 
 def remove_padding(rows: list[Any]) -> None:
-    """Remove padding nulls from the rows' messages and tools, in place. A null that may be meant stays."""
+    """Remove the nulls that Arrow added to the rows' messages and tools, in place. Doubtful nulls stay."""
     calls, tools = [], []
     for found in _messages_and_tools(rows):
         if "role" in found:
@@ -55,9 +55,9 @@ def _drop_nulls(value: Object) -> None:
 
 
 def _drop_nulls_of_schemas(schemas: list[Object]) -> None:
-    """Remove padding from schemas that stand at the same path in different tools.
+    """Remove the nulls that Arrow added to JSON schemas, which are all at the same path in different tools.
 
-    A default of null counts as padding only if another of the schemas has a real default.
+    `default: null` is removed only if another of the schemas has a real default, which would explain it.
     """
     has_defaults = any(schema.get("default") is not None for schema in schemas)
     within = defaultdict[str, list[Object]](list)

@@ -1,4 +1,4 @@
-"""The memory and time that a trainer's pass costs, shared so that the planner and the trainer agree."""
+"""The memory and time of the trainer's forward and backward passes, also used in memory planning."""
 
 import math
 
@@ -15,10 +15,10 @@ def logits_per_chunk(device: str, micro_batch_tokens: int) -> int:
 
 
 def pass_time(tokens: int, overhead_tokens: int) -> float:
-    """A pass's time, in units of one token's. Python's overhead mostly overlaps the device's work."""
+    """A forward pass's time, where one token takes 1. Python's overhead mostly overlaps the GPU's work."""
     return math.hypot(tokens, overhead_tokens)
 
 
 def recomputed_share(tokens: int, held_tokens: int, saved_by_checkpointing: float) -> float:
-    """The share of the layers to checkpoint, so that `tokens` fit in the memory of `held_tokens`."""
+    """The share of layers that need gradient checkpointing for `tokens` to fit where `held_tokens` would."""
     return min(1, (1 - held_tokens / tokens) / saved_by_checkpointing) if tokens > held_tokens else 0

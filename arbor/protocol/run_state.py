@@ -1,4 +1,4 @@
-"""A run as its users are told of it. docs/reference.md describes the fields."""
+"""The status of a run that the API reports to users. docs/reference.md describes the fields."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

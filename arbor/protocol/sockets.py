@@ -67,7 +67,7 @@ class ServerEnd:
         return socket
 
     def send(self, command: Command, packed_batch: bytes | None) -> None:
-        """Queue a command for every rank. Nothing is awaited, so a cancelled caller cannot send half."""
+        """Queue a command for every rank. It is not async, so cancellation cannot leave some ranks out."""
         for sockets, payload in ((self._commands, pack(command)), (self._data, packed_batch)):
             if payload is not None:
                 for socket in sockets:

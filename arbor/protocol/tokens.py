@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 Ints = np.ndarray[Any, np.dtype[np.int32]]
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 
-# These three constants are part of the stored format. Big-endian chunks sort as their tokens do.
+# Stored data depends on this chunk size, token type and key size. Big-endian bytes sort as the token ids do.
 CHUNK_TOKENS = 128
 TOKEN_TYPE = np.dtype(">i4")
 KEY_BYTES = 16
@@ -35,7 +35,7 @@ class TokenChain:
     __slots__ = ("__weakref__", "_length", "chunk", "key", "parent")
 
     def __init__(self, parent: "TokenChain | None", chunk: bytes, key: bytes) -> None:
-        """Do not call this directly: `of` and `link` reuse an equal chain that is already in memory."""
+        """Call `TokenChain.of` or `.link` instead: they reuse an equal sequence that is in memory."""
         self.parent, self.chunk, self.key = parent, chunk, key
         self._length: int = (len(parent) if parent else 0) + len(chunk) // TOKEN_TYPE.itemsize
 
@@ -49,7 +49,7 @@ class TokenChain:
 
     @staticmethod
     def of_text(text: str) -> "TokenChain":
-        """Store text as a chain, with four bytes for a token. The text is padded with spaces to fit."""
+        """Pack text as fake four-byte tokens, padded with spaces, so that texts can share prefixes too."""
         data = text.encode()
         return TokenChain.of(np.frombuffer(data + b" " * (-len(data) % TOKEN_TYPE.itemsize), TOKEN_TYPE))
 
@@ -58,7 +58,7 @@ class TokenChain:
 
     @staticmethod
     def link(parent: "TokenChain | None", chunk: bytes) -> "TokenChain":
-        # The key identifies the whole sequence, since the parent's key is hashed into it.
+        # Hash the chunk with its parent's key, so that the key identifies the whole sequence up to here.
         key = hashlib.blake2b(chunk, digest_size=KEY_BYTES, key=parent.key if parent else b"").digest()
         return _in_memory.get(key) or _in_memory.setdefault(key, TokenChain(parent, chunk, key))
 
@@ -67,7 +67,7 @@ class TokenChain:
         return _in_memory.get(key)
 
     def links(self) -> Iterator["TokenChain"]:
-        """This chain and its ancestors, from the last chunk back to the first."""
+        """Walk this sequence's linked list of token chunks, from the last chunk back to the first."""
         chain: TokenChain | None = self
         while chain is not None:
             yield chain
@@ -96,7 +96,7 @@ class DistinctLinks:
     """Collects the chunks of several token chains, counting those that they share only once."""
 
     def __init__(self, chains: Iterable[TokenChain] = ()) -> None:
-        # The distinct links by key, in an order in which each comes after its parent.
+        # Each distinct chunk of the token sequences by its hash, ordered so that a prefix comes first.
         self.links: dict[bytes, TokenChain] = {}
         self.tokens = 0
         for chain in chains:

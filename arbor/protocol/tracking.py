@@ -14,7 +14,7 @@ COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
 class Entry(Struct):
     step: int
     metrics: dict[str, float]
-    # The step's completions to log as a table. Each row has a value for each of `COLUMNS`.
+    # The rows of a training step's W&B table: step, group, prompt, completion, reward and advantage.
     completions: list[list[Any]]
 
 

@@ -38,7 +38,7 @@ def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
             if not _AFTER_VALUE.match(text, end):
                 raise json.JSONDecodeError("Extra data", text, end)
         except json.JSONDecodeError as error:
-            # A line that was cut off is to blame for an error in the next, but an array may be a whole file.
+            # Report the value's first line, which may be cut off, but the exact line for a (long) array.
             raise _syntax_error(name, error.lineno if found[0] == "[" else line, error) from None
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"{name}, line {line}: it cannot be read ({error})") from None

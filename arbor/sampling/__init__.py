@@ -1,1 +1,1 @@
-"""From a model's name and some messages to tokens: templates, workers and policy versions."""
+"""Generating completions: finding a model by name, running its inference workers, updating their weights."""

@@ -54,12 +54,12 @@ class Choice:
         self._streamed = 0
 
     async def draw(self, generate: Callable[[Generation], Awaitable[None]]) -> None:
-        """Sample the choice. A worker that pauses at a stop string within reasoning is told to continue."""
+        """Sample this completion, and resume it if the worker stopped at a stop string inside reasoning."""
         generation, stops = self.generation, self._format.stops
         if not (stops.strings and stops.reasoning):
             await generate(generation)
         while generation.finish_reason is None:
-            # A worker cannot resume a grammar midway, so under a grammar it gets no strings to pause at.
+            # Find the worker's stop strings. With a grammar it gets none, as it could not resume after one.
             text = await asyncio.to_thread(self._format.text, generation.tokens)
             watched = () if generation.decoding.grammar else stops.to_watch_after(text)
             seed = generation.decoding.sampling_seed
@@ -69,7 +69,7 @@ class Choice:
             await asyncio.to_thread(self._decide_finish)
 
     def _decide_finish(self) -> None:
-        """After a worker returns, cut the sample at a stop string that counts, or mark it to be continued."""
+        """Cut the sample at a stop string in its answer, or mark it unfinished if it stopped in reasoning."""
         generation, decoding = self.generation, self.generation.decoding
         has_ended = not decoding.ignore_eos and generation.tokens[-1] in decoding.stop_token_ids
         if self._format.stop_string_in(generation.tokens):
@@ -110,13 +110,13 @@ def plan_choices(
     capacity: int | None = None,
     listen: Listener | None = None,
 ) -> list[Choice]:
-    """Make `n` choices for each prompt. Each goes to the workers alone, to get its own seed and worker."""
+    """Prepare `n` completions per prompt, as separate requests, so that each gets its own seed and worker."""
     choices: list[Choice] = []
     seeds = random.Random(str(request.seed))
     for prompt, tokens in zip(request.prompts, prompts, strict=True):
         room = completion_room(len(tokens), model, options, capacity)
         decoding = _decoding(request, options, room, model.chat)
-        # A grammar ends with the turn, so a sample that must continue past its end token gets no grammar.
+        # With `ignore_eos` there is no grammar, since a grammar allows nothing after the end token.
         if isinstance(prompt, Conversation) and not decoding.ignore_eos:
             decoding = replace(decoding, grammar=reply_grammar(request.rules, prompt, tokens, model.chat))
         format = _format(request, prompt, tokens, decoding, model.chat)
@@ -148,7 +148,7 @@ def _format(
     rules = request.rules
     if not isinstance(prompt, Conversation):
         return ReplyFormat(chat, tokens, decoding.stop)
-    # If the template writes only one call, a reply with several could not be sent back in a later prompt.
+    # Allow parallel tool calls only if the template can render them when the reply is in a later prompt.
     several = rules.parallel_calls and chat.layout.calls and chat.layout.calls.between is not None
     max_tool_calls = None if several else 1
     return ReplyFormat(chat, tokens, decoding.stop, prompt, rules.callable_tools(prompt), max_tool_calls)

@@ -39,7 +39,7 @@ class EpisodeWatch:
             raise
 
     def close(self, name: str) -> EpisodeActivity:
-        """Refuse an episode's later calls. That is what stops an agent's thread that would call for ever."""
+        """Refuse an episode's later model calls, which stops an agent that would otherwise loop for ever."""
         (episode := self._find(name)).closed = True
         return episode
 

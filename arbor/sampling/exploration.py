@@ -1,4 +1,4 @@
-"""Keeping an agent's production settings from making a group's rollouts all alike."""
+"""Overriding an agent's near-greedy sampling settings, which would make all rollouts of a task alike."""
 
 import hashlib
 from collections.abc import Callable, Collection
@@ -18,9 +18,9 @@ _IS_TOO_NARROW: dict[str, Callable[[Any], bool]] = {
 
 
 def exploring(request: SampleRequest, set_by_run: Collection[str]) -> SampleRequest:
-    """Vary the seed of an episode's request, and drop the sampling settings that would stop exploration.
+    """Vary the seed of an agent's request by episode, and drop settings such as a temperature near 0.
 
-    The live run's own options replace the dropped settings. `set_by_run` names the options that its user set.
+    The run's options apply instead. Those that the run's user set, named in `set_by_run`, always do.
     """
     episode = request.episode
     if not episode or episode.validated_version is not None:

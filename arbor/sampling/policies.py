@@ -1,4 +1,4 @@
-"""Opening policies on pools of workers as devices allow, and caching recently used fixed weights."""
+"""Loading models' weights onto inference workers, and keeping recently used ones loaded for reuse."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from arbor.sampling.workers.pools import Pools
 MAX_FIXED_POLICIES = 6
 _SAMPLING = "sampling"
 
-# What identifies a policy with fixed weights: the id of the ended run that made them, or the weights.
+# The cache key of loaded weights that no run is training: the id of the run that made them, or the weights.
 Key = str | Weights
 
 
@@ -22,11 +22,11 @@ class Policies:
         self._pools, self._pool_to_sample = pools, pool_to_sample
         # The loaded policies whose weights no run is changing, least recently used first.
         self._fixed: OrderedDict[Key, Policy] = OrderedDict()
-        # A description of who holds each open policy, which any user may see in a DevicesBusy error.
+        # Who is using each loaded policy, in words, for the error that tells other users the GPUs are busy.
         self._holders: dict[Policy, str] = {}
 
     def make_room(self, spec: PoolSpec) -> bool:
-        """Unload idle fixed policies until a pool for `spec` exists or can start. Returns whether it can."""
+        """Unload idle cached models until workers for `spec` exist or can start. False if that fails."""
         while not self._pools.suiting(spec) and self._pools.crowded:
             if not (idle := self.idle()):
                 return False
@@ -46,7 +46,7 @@ class Policies:
             )
 
     def open(self, weights: Weights, spec: PoolSpec, holder: str, max_staleness: int | None = None) -> Policy:
-        """Open a policy on a suitable pool. The caller must later hand the policy to `keep` or `release`."""
+        """Start serving `weights` on suitable workers. The caller must later call `keep` or `release`."""
         self.require_room(spec)
         policy = Policy(self._pools.acquire(spec), weights, max_staleness)
         self._holders[policy] = holder
@@ -58,7 +58,7 @@ class Policies:
         self._pools.release(policy.pool)
 
     def fixed(self, key: Key, weights: Weights, spec: PoolSpec | None = None) -> Policy:
-        """The cached policy for these fixed weights, opened if need be. `spec` overrides the planned pool."""
+        """Serve weights that no run trains, reusing them if loaded. `spec` overrides the workers' setup."""
         if key in self._fixed and self._fixed[key].broken:
             self.unload([key])
         if key not in self._fixed:
@@ -75,7 +75,7 @@ class Policies:
         self._holders[policy] = _SAMPLING
 
     def idle(self, seconds: float = 0) -> list[Key]:
-        """The keys of the fixed policies that have been unused for `seconds`, least recently used first."""
+        """The keys of the cached models that have been unused for `seconds`, least recently used first."""
         return [key for key, policy in self._fixed.items() if policy.activity.idle(seconds)]
 
     def unload(self, keys: list[Key]) -> None:
@@ -83,7 +83,7 @@ class Policies:
             self.release(self._fixed.pop(key), ModelNotFound("the model was unloaded or deleted"))
 
     def unload_under(self, folder: Path) -> None:
-        """Unload the fixed weights whose model or adapter lies within this folder."""
+        """Unload from the workers any cached model or adapter whose files lie within this folder."""
         for weights in [key for key in self._fixed if isinstance(key, Weights)]:
             parts = filter(None, (weights.model.folder, weights.adapter))
             if any(part.path.is_relative_to(folder.resolve()) for part in parts):

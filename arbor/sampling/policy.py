@@ -29,7 +29,7 @@ class _LoadedWeights:
 
 
 class Policy:
-    """Weights that a pool serves: either fixed weights, or a run's, which `publish` keeps up to date."""
+    """A model as inference workers serve it: unchanging weights, or a run's, replaced as training goes on."""
 
     def __init__(self, pool: Pool, weights: Weights, max_staleness: int | None = None) -> None:
         """`max_staleness` is how many steps sampling may lag behind training. None means fixed weights."""
@@ -73,7 +73,7 @@ class Policy:
 
     @asynccontextmanager
     async def pinned(self, min_version: int = 0) -> AsyncIterator[tuple[int, str | None]]:
-        """Wait for a fresh enough version and keep it loaded. Yields the version and its adapter's name."""
+        """Wait for recent enough weights, and keep them loaded. Yields their version and adapter name."""
         with self.activity.using():
             await self.ready()
             if not self._is_fresh_enough(min_version):
@@ -104,7 +104,7 @@ class Policy:
         return fresh and self.version >= min_version
 
     def step_closed(self, step: int) -> None:
-        """Note the run's latest step whose data is complete. Staleness is measured from that step."""
+        """Note the last training step that has all its data. The weights' lag is measured from that step."""
         self._step = step
 
     async def publish(self, version: int, folder: Path | None, commit: Callable[[], None]) -> None:
@@ -145,12 +145,12 @@ class Policy:
                 await discard(loaded.folder)
 
     def freeze(self, why: str) -> None:
-        """Keep the current version for good. Requests for a later version are refused with `why`."""
+        """Stop expecting new weights. Requests for a later version are refused, with `why` as the reason."""
         self._max_staleness, self._why_frozen = None, why
         self._changes.notify()
 
     def close(self, cause: ArborError) -> None:
-        """Fail waiting requests with `cause`, and unload the adapter after its last sample. Files stay."""
+        """Fail waiting requests with `cause`, and unload the adapter once it is idle. Its files are kept."""
         self._closed = cause
         self.freeze(str(cause))
         self._cleanups.start(self._unload())

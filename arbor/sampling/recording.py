@@ -1,4 +1,4 @@
-"""Keeping what a live run has sampled, so that it can be posted, or given again to a repeated request."""
+"""Storing a live run's samples, to train on once a client rewards them, and to answer retried requests."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,14 +46,14 @@ class Recorder:
             self.table.add(samples, request.episode, asked_at)
 
     def original_of(self, retry: SampleRequest) -> str | None:
-        """The id of the newest equal request in the retry's episode."""
+        """The id of the request that `retry` repeats: the newest one with the same content in its episode."""
         with suppress(RunEnded):
             sample_id = retry.episode and self.table.newest_id_in(retry.episode, retry.stem)
             return sample_id.partition(":")[0] if sample_id else None
         return None
 
     def earlier_answer(self, request: SampleRequest) -> list[Recorded] | None:
-        """The stored samples that already answer a repeated request. None if its episode was posted since."""
+        """The stored samples of an earlier request with this id. None if missing or its episode ended."""
         with suppress(RunEnded):
             found = []
             for choice in range(request.choices):

@@ -1,4 +1,4 @@
-"""A request for completions, and its answer."""
+"""The types of a sampling request and its response, which all the HTTP APIs are translated to and from."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class SampleRequest:
     rules: ReplyRules = field(default_factory=ReplyRules)
     min_version: int = 0
     episode: EpisodeName | None = None
-    # Whether the request came to an episode's own URL, where an agent's settings may be overridden.
+    # Whether the request came to an episode's own URL, which lets the run override its sampling settings.
     at_address: bool = False
     user: str | None = None
     # Whether a repeat of the request has the same id, and so must get the same samples.
@@ -45,7 +45,7 @@ class SampleRequest:
 
     @property
     def stem(self) -> str:
-        """The beginning of the request's id, which an SDK's retry shares with the original request."""
+        """The request's id without its random end. It hashes the content, so an SDK's retry has the same."""
         return self.id[:-DIGEST_LENGTH]
 
     @property
@@ -63,7 +63,7 @@ class ChoiceDelta:
     index: int
     reply: Reply
     generation: Generation
-    # Which of the generation's tokens are new.
+    # The range of the completion's tokens that this streamed chunk adds.
     span: slice
     chat: Chat
     policy_version: int

@@ -22,7 +22,7 @@ from arbor.sampling.recording import Recorded, Recorder
 from arbor.sampling.requests import Response, SampleRequest
 from arbor.sampling.workers.fair_queue import Caller
 
-# A request for this many choices gets its own line in the fair queue, so that it holds no others up.
+# A request for this many completions is queued separately, so that its user's small requests are not held up.
 _CHOICES_FOR_OWN_LINE = 64
 
 
@@ -31,14 +31,14 @@ class ServedModel:
     """All that is needed to sample under a model's name."""
 
     model: Model
-    # Starts or wakes the policy, and holds it for the block.
+    # Returns a context manager that loads the model on workers if need be, and keeps it loaded meanwhile.
     policy: Callable[[], AbstractAsyncContextManager[Policy]]
     # A live run's sampling defaults and limits, and the recorder that stores its samples.
     options: RunOptions = field(default_factory=RunOptions)
     recorder: Recorder | None = None
     # The options that the run was given, as opposed to Arbor's defaults.
     set_by_run: frozenset[str] = frozenset()
-    # Finds the policy of a run's earlier version, for a validation that training has overtaken.
+    # Finds an earlier version of a run's weights, for validation requests that arrive after more training.
     earlier_policy: Callable[[Policy, int], Awaitable[Policy]] | None = None
 
 
@@ -56,7 +56,7 @@ class Sampler:
         return self._waiting.total()
 
     def require_room(self, choices: int, user: str | None) -> None:
-        if choices > self._max_waiting:  # This is no 429, which a client would retry for ever.
+        if choices > self._max_waiting:  # This can never fit, so don't answer 429: clients would retry.
             raise TooLarge(f"a request may have {self._max_waiting} choices (limits.waiting_requests)")
         if self._waiting[user] + choices > self._max_waiting:
             raise Overloaded(
@@ -65,7 +65,7 @@ class Sampler:
             )
 
     async def as_repeat(self, request: SampleRequest) -> SampleRequest:
-        """An SDK's retry takes the id of its original, so that it gets that reply and adds no sample."""
+        """Give an SDK's retry the id of its original request, so that it gets the same stored reply."""
         if not request.retries:
             return request
         original = next((each for each in self._answering if each.startswith(request.stem)), None)
@@ -114,8 +114,7 @@ class Sampler:
             annotate(model=request.model, policy_version=version)
             pool = policy.pool
             pool.assignment.users.add(request.user)
-            # An engine that ignores seeds refuses one, except in an episode, where the agent must not fail
-            # for it.
+            # Refuse a seed that the engine would ignore, except in an episode, where the agent would crash.
             if request.seed is not None and not request.episode:
                 pool.spec.engine.require_seeds()
             choices = await asyncio.to_thread(

@@ -44,7 +44,7 @@ class Catalog:
         found = self._checkpoint(address.run_id, address.name, user)
         if found and found[0].has_tinker_paths:
             return found
-        # A snapshot is a sampling client's weights. Loops ends its name with 32 random digits.
+        # Say that temporary sampler weights expire. Baseten's Loops SDK ends their names in 32 hex digits.
         if address.kind == "snapshots" or re.search("-[0-9a-f]{32}$", address.label):
             raise ModelNotFound(
                 "this sampler's weights are gone: they last while their run lives, for a day after their "
@@ -127,7 +127,7 @@ class Catalog:
             and self._checkpoint(run_id, folder.name, user)
         ):
             return
-        # Another user's checkpoint gets the answer that it would get if it did not exist.
+        # Refuse another user's checkpoint with the same error as a missing one, to hide that it exists.
         if self._allowed is not None and (run_id is not None or not self._is_allowed(name, folder)):
             raise Forbidden(f"the model {name!r} is not one of this server's: {', '.join(self._allowed)}")
         if run_id is not None or (folder is None and name.startswith(("/", "~", "."))):

@@ -44,7 +44,7 @@ _chat_with = lru_cache(_MAX_REMEMBERED)(Chat.with_template)
 
 @dataclass(frozen=True)
 class _TokenizerCopy:
-    """The cache key of a copied tokenizer. It ignores `folder`, so copies of one original share an entry."""
+    """The cache key of a run's copy of a tokenizer. Copies of one original are equal, so it loads once."""
 
     original: str | Path
     template: str | None
@@ -115,7 +115,7 @@ class ModelLoader:
         return replace(model, chat=chat, other_template=template)
 
     async def chat_in(self, folder: Path, revision: str | None, template: str | None) -> Chat:
-        """Read the `Chat` of a folder that has only a tokenizer. Copies of one revision share a `Chat`."""
+        """Load the tokenizer and chat template from a folder without weights, cached by model revision."""
         async with self._reading:
             return await asyncio.to_thread(_read_chat, _TokenizerCopy(revision or folder, template, folder))
 
@@ -126,7 +126,7 @@ class ModelLoader:
         folder = self._snapshots.get((name, revision))
         if not (folder and folder.is_current):
             folder = Folder.at(await self._download((name, revision)))
-            # A snapshot's folder is named by its commit, under which a run will ask for the model again.
+            # Also cache the download under its commit (the folder's name), as runs ask for that revision.
             self._snapshots[name, revision] = self._snapshots[name, folder.path.name] = folder
         return folder
 
@@ -190,7 +190,7 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
 
 
 def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
-    """The weights of an adapter on its base model. Refuses an adapter that would behave differently here."""
+    """Pair a base model with an adapter. Refuses one whose template needs tokens that the model lacks."""
     folder = saved.path
     adapter = check_adapter(folder, model.shapes)
     own_tokenizer = read_settings(folder / "tokenizer.json") if model.other_template else {}

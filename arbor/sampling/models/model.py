@@ -17,7 +17,7 @@ MODEL_FILE_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model", ".ti
 
 @dataclass(frozen=True)
 class Folder:
-    """A model's folder with a stamp of its files. After a file changes, the folder compares as another."""
+    """A model's folder with its files' sizes and times, so that it compares unequal once a file changes."""
 
     path: Path
     stamp: frozenset[tuple[int, ...]]
@@ -54,7 +54,7 @@ class Model:
     quantisation: str | None = field(default=None, compare=False)
     # The model's tokenizer and config files, kept for checkpoints in case its folder is removed.
     side_files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
-    # The text of a template that `chat` has in place of the folder's own.
+    # The Jinja text of a chat template that overrides the one in the model's folder, if any.
     other_template: str | None = field(default=None, compare=False)
 
     @property

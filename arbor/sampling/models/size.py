@@ -1,4 +1,4 @@
-"""What planning needs to know of a model, from its config and the shapes of its tensors."""
+"""A model's dimensions for estimating its memory, read from its config and the shapes of its tensors."""
 
 import math
 import re
@@ -40,7 +40,7 @@ class ModelSize:
     recurrent_state: int
     # The size of the activations that the largest layer keeps of one token for the backward pass.
     layer_activations: int
-    # `layer_activations` on a GPU, where compiled operations and a fused delta-rule kernel keep less.
+    # A layer's activations per token on a GPU, where compiled and fused kernels keep fewer for backward.
     fused_layer_activations: int
     # For each linear layer that can take an adapter, its input width plus its output width.
     linear_layers: dict[str, int]
@@ -93,7 +93,7 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     attention = (heads + key_heads) * head_size
     recurrent = max(inner, default=0)
     width, routed = _mlp_widths(config, text)
-    # The factors in `plain` and `fused` were fitted to measurements of the trainer's peak memory.
+    # Estimate a layer's activations per token, with factors fitted to the trainer's measured peak memory.
     plain = 8 * hidden + 5 * attention + 40 * recurrent + 4 * width + routed
     is_delta_rule = _setting(config, "linear_key_head_dim")
     fused = 5 * hidden + 7 * attention // 2 + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed

@@ -90,7 +90,7 @@ def _generation_config(settings: Json) -> bytes:
 
 
 def _config(original: bytes, saved: Json, has_all_parts: bool, was_tied: bool) -> bytes:
-    """The base model's config.json, corrected for the saved weights' dtype, quantisation, tying and parts."""
+    """The base model's config.json, edited to match the saved weights, e.g. in dtype or tied embeddings."""
     config = json.loads(original)
     if "text_config" in config and "text_config" not in saved and not has_all_parts:
         config = config["text_config"] | {name: saved[name] for name in ("architectures", "model_type")}

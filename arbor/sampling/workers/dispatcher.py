@@ -37,7 +37,7 @@ class Dispatcher:
         workers: list[Worker],
         endpoint: Callable[[], Awaitable[Service]],
     ) -> None:
-        """`workers` is the pool's live list, of up to `size`. `endpoint()` waits for somewhere to send to."""
+        """`workers` lists the running workers, at most `size`. `endpoint()` awaits a router or a worker."""
         self._engine, self._workers, self._endpoint = engine, workers, endpoint
         self._queue = FairQueue(_SAMPLES_PER_WORKER * size)
         self._quarantine = Quarantine()
@@ -80,7 +80,7 @@ class Dispatcher:
     async def send(
         self, endpoint: Service, generation: Generation, adapter: str | None, version: str, priority: int = 0
     ) -> None:
-        """Make one attempt to sample the tokens that the generation still lacks."""
+        """Send one request, without retries, for the rest of a completion that may be partly sampled."""
         # Always pick a seed, since SGLang's deterministic mode gives all unseeded requests the same seed.
         seed = generation.decoding.sampling_seed
         seed = random.getrandbits(31) if seed is None else seed
@@ -98,7 +98,7 @@ class Dispatcher:
             raise ProcessFailed("the worker's stream broke off")
 
     async def _death_among(self, workers: list[Worker]) -> ArborError | None:
-        """How one of these workers died, if any did. Health checks come first, as a death is noticed late."""
+        """The exit error of any of these workers that died. Checks health first, as exits are seen late."""
         if not self._health_checks or self._health_checks.done():
             self._health_checks = asyncio.create_task(
                 gather_or_cancel([each.answers_or_ends() for each in self._workers])

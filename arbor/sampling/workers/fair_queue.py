@@ -11,15 +11,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-# A caller may have this many samples under way even when every slot is taken.
+# A caller may have this many samples running even when the workers are full, so that none is shut out.
 _ALWAYS_ADMITTED = 8
-# Places in the queue wrap around at this number, since sglang-router reads a priority as 32 bits.
+# Queue positions, which are sent as priorities, wrap around here, since sglang-router reads only 32 bits.
 _PLACES = 2**31
 
 
 class Caller(NamedTuple):
     user: str | None
-    # One of the user's queues, such as a run's id. A user's queues take turns with each other.
+    # The name of one of the user's queues, such as a run's id. A user's queues share the workers fairly.
     line: str
 
 
@@ -34,7 +34,7 @@ class FairQueue:
 
     @asynccontextmanager
     async def turn(self, caller: Caller) -> AsyncIterator[int]:
-        """Wait for a slot and hold it for one sample. Yields the sample's priority; higher goes first."""
+        """Wait until the workers have room for the caller's sample. Yields its priority; higher is first."""
         admitted: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(caller, deque()).append(admitted)
         self._admit()
@@ -61,9 +61,9 @@ class FairQueue:
         return len(self._by_user.get(caller.user, ())), len(self._by_caller.get(caller, ()))
 
     def _enter(self, caller: Caller) -> int:
-        """Give a new sample its place: a caller's nth sample goes just before the busiest rival's nth.
+        """Give a new sample a queue position: a caller's nth goes just before the busiest caller's nth.
 
-        If A holds the places 2, 4 and 6, then B's samples get 1, 3 and 5, and any more go behind them all.
+        If A has the positions 2, 4 and 6, then B's samples get 1, 3 and 5, and any more go behind them all.
         """
         own, of_user = self._by_caller.setdefault(caller, []), self._by_user.setdefault(caller.user, [])
         busiest_user = max(self._by_user.values(), key=len)

@@ -62,7 +62,7 @@ class Generation:
 
     @property
     def resumable(self) -> bool:
-        """Whether a retry can continue the completion. It cannot restore a grammar's or penalty's state."""
+        """Whether a retry can keep the tokens so far. A grammar's or penalty's state would be lost."""
         decoding = self.decoding
         penalties = decoding.frequency_penalty, decoding.presence_penalty, decoding.repetition_penalty
         return not self.tokens or (decoding.grammar is None and penalties == (0, 0, 1))

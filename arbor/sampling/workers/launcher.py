@@ -1,4 +1,4 @@
-"""Starting workers and routers."""
+"""Starting the child processes for sampling: inference workers, and the router that spreads their load."""
 
 import asyncio
 import secrets
@@ -44,7 +44,7 @@ class Launcher:
         return Worker(process, f"http://{host}:{port}", self._http, self._key, self.timeouts)
 
     async def adapter_folder(self, name: str, folder: Path, spec: PoolSpec) -> Path:
-        """Checks an adapter, and gives the folder that workers load it from until `forget_adapter`."""
+        """Check an adapter, and return the folder for workers to load it from, perhaps a converted copy."""
         adapter = await asyncio.to_thread(check_adapter, folder, spec.model.shapes)
         copy = self._copies[name] = self._folders.scratch()
         return await asyncio.to_thread(spec.engine.readable_folder, adapter, spec.model.shapes, copy)
@@ -55,9 +55,9 @@ class Launcher:
 
     def router(self, assignment: Assignment, address: HostAndPort) -> Router:
         host, port = address
-        # The router's cache-aware policy would send all of a small load to one worker.
+        # Use round robin, since the router's cache-aware policy would send a light load all to one worker.
         flags = ["--host", host, "--port", str(port), "--policy", "round_robin", "--log-level", "warn"]
-        # The router's counters of requests cannot be turned off, and would listen on every interface.
+        # The router's Prometheus endpoint cannot be turned off, so keep it on loopback, not every interface.
         flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
         # The router's own retries and health checks are off, since the pool tracks its workers and retries.
         flags += ["--disable-retries", "--disable-circuit-breaker", "--disable-health-check"]

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Service)
 
 START_TRIES = 3
-# A worker or router that has run this long counts as having started well, even if it served nothing.
+# A worker or router that dies after running this long is not counted as a failed start, even if never used.
 _PROVEN_SECONDS = 600
 # The version name that a worker reports for the base weights that it started with.
 _BASE_VERSION = "default"
@@ -51,7 +51,7 @@ class Pool:
         self.spec = spec
         self.assignment = Assignment(spec.model.name)
         self.users = 0
-        # By run id, the bytes that a run's adapter and teacher take in the trainer, which may share our GPUs.
+        # By run id, the memory of its adapter and teacher in the trainer, which may share the workers' GPUs.
         self.adapter_bytes: dict[str, float] = {}
         # The most tokens that one sequence can have on every worker. It is 0 until a worker has started.
         self.capacity = 0
@@ -94,7 +94,7 @@ class Pool:
             while True:
                 await self.spec.model.require_unchanged()
                 address = await site.free_address()
-                async with self._lock:  # No worker starts while the trainer has borrowed its memory.
+                async with self._lock:  # Wait if the trainer is borrowing the workers' GPU memory.
                     service = launch(self.assignment, address)
                 try:
                     await service.wait_until_ready()
@@ -126,7 +126,7 @@ class Pool:
             if self._weights:
                 await worker.update_weights(self._weights, self._version)
             for name, folder in self._adapters.items():
-                if folder.is_dir():  # The adapter may be a checkpoint that its user has since deleted.
+                if folder.is_dir():  # Skip an adapter whose checkpoint its user has since deleted.
                     await worker.load_adapter(name, folder)
             if self._dispatcher.sent:  # A worker that replaces a dead worker must prove that it can sample.
                 await self._dispatcher.send(worker, Generation([0], Decoding(1, 1.0)), None, self._version)
@@ -211,10 +211,10 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def lending_memory(self, take_back: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-        """If the plan says so, pause sampling and free the workers' cache for the trainer during the block.
+        """If the memory plan calls for it, pause sampling and lend the KV cache's memory to the trainer.
 
         `take_back` must return only once the trainer has freed that memory, since SGLang exits if it cannot
-        allocate its cache again.
+        allocate its KV cache again.
         """
         if not self.spec.plan.releases_cache:
             yield
@@ -223,7 +223,7 @@ class Pool:
             await self._wait_for_workers(self._size)
             async with self.gate.closed(), self._lock:
                 if len(self.workers) < self._size:
-                    continue  # A worker that is still starting would allocate its cache during the step.
+                    continue  # A worker that is still starting would allocate its KV cache during training.
                 try:
                     await self._on_every_worker(Worker.release_cache)
                     yield
@@ -246,7 +246,7 @@ class Pool:
         await gather_or_cancel(map(attempt, self.workers))
 
     def fail(self, error: ArborError) -> None:
-        """Stop the pool with an error that only parks its runs, since they can go on with other workers."""
+        """Stop the workers. Their runs are suspended, not failed, since they can resume on new workers."""
         if not self.failure.done():
             self.failure.set_result(error if error.parks_run else WorkersFailed(str(error)))
             for task in self._tasks:

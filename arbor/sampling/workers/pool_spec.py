@@ -40,7 +40,7 @@ class PoolSpec:
         )
 
     def suits(self, need: "PoolSpec", adapter_bytes: float = 0) -> bool:
-        """Whether this pool can also serve `need`, when its earlier runs take `adapter_bytes` of memory."""
+        """Whether these workers can also serve `need`, with `adapter_bytes` of memory used by other runs."""
         return (
             self.shares_model_with(need)
             and self.plan.setup.serves.covers(need.workload)

@@ -14,10 +14,10 @@ CRASHES_OF_A_CULPRIT = len(_LIMIT_BY_CRASHES)
 
 
 class Quarantine:
-    """Retries samples that saw repeated crashes first and in ever smaller batches, apart from all others."""
+    """Finds the sample that crashes workers by retrying suspects in ever smaller batches, as others wait."""
 
     def __init__(self) -> None:
-        # The numbers of waiting and of running samples, keyed by how many such samples may run at once.
+        # Counts of waiting and of running samples, keyed by their concurrency limit, which crashes lower.
         self._waiting, self._inside = Counter[float](), Counter[float]()
         self._changes = Changes()
 

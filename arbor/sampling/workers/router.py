@@ -17,7 +17,7 @@ class Router(Service):
     urls: set[str] = field(default_factory=set)
 
     async def follow(self, wanted: Callable[[], set[str]]) -> None:
-        """Add and remove workers, and poll until the router, which applies changes later, has `wanted()`."""
+        """Make the router's workers match the URLs from `wanted()`, and poll until it has applied that."""
         added: set[str] = set()
         removed: set[str] = set()
 

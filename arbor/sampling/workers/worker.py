@@ -47,12 +47,12 @@ class Worker(Service):
         await self.request("POST", "release_memory_occupation", {"tags": ["kv_cache"]})
 
     async def resume_cache(self) -> None:
-        if self.released:  # SGLang crashes if it is asked to resume a cache that it has not released.
+        if self.released:  # SGLang crashes if asked to reallocate a KV cache that it has not freed.
             self.released = False
             await self.request("POST", "resume_memory_occupation", {"tags": ["kv_cache"]})
 
     async def _wait_until_idle(self) -> None:
-        """SGLang stays busy briefly after its last reply, and then fails a reload or dies of a release."""
+        """Wait for SGLang to go idle: just after a reply, reloading weights or freeing the KV cache fails."""
         await self.request("POST", "flush_cache?timeout=60")
 
     async def _load(self, route: str, **body: str) -> None:

@@ -20,7 +20,7 @@ from arbor.sampling.workers.engines.engine import (
 
 log = logging.getLogger(__name__)
 
-# Unless the config says otherwise, the cache gets at most this share of the memory, and so many tokens.
+# Default limits on the KV cache: its share of shared memory, its share of an unshared GPU, and its tokens.
 _CACHE_SHARE_OF_MEMORY, _CACHE_SHARE_OF_ITS_OWN_GPU, _MAX_CACHE_TOKENS = 0.125, 0.5, 2**18
 # The tokens in one prefill pass on a GPU. In smaller passes, the GPU would wait for Python.
 _LARGE_PREFILL = 8192
@@ -50,11 +50,11 @@ class Builtin(Engine):
         size, width, device = workload.size, BYTES[workload.dtype], self._layout.device
         # On a CPU the worker keeps a second copy of the weights, laid out for its kernels.
         weights = size.parameters * (2 if device == "cpu" else 1)
-        # Room for five copies of an adapter: old and new versions overlap, and decoding buffers hold more.
+        # Budget five copies of an adapter: old and new versions overlap, and decoding keeps its own copies.
         adapters = 5 * workload.adapter_rank * sum(size.linear_layers.values())
         fixed = (weights + adapters) * width + (2.5 if device == "cuda" else 0.5) * GIB
         token = size.keys_and_values * width + (_TABLE_BYTES_PER_TOKEN if device == "cuda" else 0)
-        # A recurrent state takes 4 bytes a number, and a fifth byte is for the copies that a pass makes.
+        # Add each token's share of recurrent state: 4 bytes per float32, plus 1 for copies in a forward pass.
         token += 5 * size.recurrent_state // CACHE_TOKENS_PER_STATE
         has_a_gpu_to_itself = device == "cuda" and not self._layout.shares_devices
         share = _CACHE_SHARE_OF_ITS_OWN_GPU if has_a_gpu_to_itself else _CACHE_SHARE_OF_MEMORY

@@ -1,4 +1,4 @@
-"""An inference engine's interface: it is given a workload, offers setups, and starts a planned worker."""
+"""The interface of an inference engine: it estimates its memory for a model, and gives a worker's command."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ class Workload:
     adapter_rank: int = 0
     # The names of the layers that adapters may change, such as `q_proj`.
     adapter_layers: frozenset[str] = frozenset()
-    # Whether logits should be computed in float32. Running workers that do not are still shared.
+    # Whether to compute logits in float32. It is only a preference: running workers without it are reused.
     fp32_head: bool = False
 
     def covers(self, other: "Workload") -> bool:
@@ -45,7 +45,7 @@ class Setup:
     # The memory apart from the KV cache: weights, adapters, the CUDA context and a forward pass.
     fixed_bytes: float
     token_bytes: float
-    # If the cache would hold fewer tokens than this, the planner prefers the engine's next, leaner setup.
+    # If fewer tokens than this fit in the KV cache, memory planning prefers a slower, smaller configuration.
     good_cache_tokens: int = MIN_CACHE_TOKENS
     most_cache_tokens: float = math.inf
     flags: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Setup:
 @dataclass(frozen=True)
 class WorkerPlan:
     setup: Setup
-    # The least tokens that the worker's cache holds. With a GPU to itself, an engine may fit more.
+    # The tokens that the worker's KV cache must hold. With a GPU to itself, an engine may fit more.
     cache_tokens: int
     leaves_room_for_a_trainer: bool = False
     releases_cache: bool = False
@@ -110,7 +110,7 @@ class Engine(ABC):
         return size.layer_names
 
     def warn_of_unused_settings(self) -> None:  # noqa: B027 (an engine may use them all)
-        """Log the inference settings that this engine ignores. Only the preferred engine is asked to."""
+        """Log the inference settings that this engine ignores. Called only on the first-choice engine."""
 
     @property
     def needs_router(self) -> bool:

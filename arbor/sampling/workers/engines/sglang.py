@@ -1,4 +1,4 @@
-"""SGLang, for NVIDIA GPUs."""
+"""Running SGLang as the inference worker on NVIDIA GPUs: its flags, its environment and its limits."""
 
 import importlib.util
 import itertools
@@ -35,7 +35,7 @@ _UNCHUNKED_PREFILL_TOKENS = 16384
 
 
 def _own_llguidance(scratch: Path) -> str:
-    """A folder that makes SGLang import Arbor's llguidance, since another release may allow other tokens."""
+    """A PYTHONPATH folder that gives SGLang our llguidance, so that it masks tokens as the trainer does."""
     folder = scratch.with_name("sglang-imports")
     folder.mkdir(exist_ok=True)
     package = Path(llguidance.__file__).parent
@@ -117,13 +117,13 @@ class SGLang(Engine):
         if workload.adapter_rank:
             rank, layers = max(workload.adapter_rank, limits.least_rank), self.adaptable_layers(workload.size)
             if workload.fp32_head:
-                # The head gets no adapter, since SGLang ignores the flag for an fp32 head if it has one.
+                # Allow no LoRA on the output head, since SGLang would then ignore `--enable-fp32-lm-head`.
                 layers -= {HEAD}
             workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
             flags += ["--enable-lora", "--max-lora-rank", str(rank)]
             flags += ["--max-loras-per-batch", str(limits.adapter_slots)]
             if not self._is_set("--lora-target-modules"):
-                # The layers are listed, since `all` would reserve memory for each expert of a mixture.
+                # List the layers by name, since `all` would reserve LoRA memory for each expert of an MoE.
                 flags += ["--lora-target-modules", *sorted(layers)]
         flags += ["--enable-fp32-lm-head"] if workload.fp32_head else []
         reserve = 0.0
@@ -131,7 +131,7 @@ class SGLang(Engine):
             reserve = sglang_memory.reserve_bytes(limits, workload.size, devices, memory)
             if fraction := self._number("--mem-fraction-static"):
                 reserve = (1 - fraction) * memory
-            # SGLang's share is set so that it leaves the planned reserve free, whenever the trainer starts.
+            # Cap SGLang's weights and KV cache so that `reserve` bytes of the GPU stay free for activations.
             flags += ["--mem-fraction-static", f"{math.ceil(1000 * (1 - reserve / memory)) / 1000:g}"]
             flags += ["--chunked-prefill-size", str(limits.prefill_tokens)]
             flags += ["--max-running-requests", str(limits.requests)]
@@ -166,7 +166,7 @@ class SGLang(Engine):
         fixed += ["--grammar-backend", "llguidance"]
         if limit := plan.cache_tokens if plan.leaves_room_for_a_trainer else self._config.max_total_tokens:
             fixed += ["--max-total-tokens", str(limit)]
-        # The last of a repeated flag wins, so the user's can override the defaults and not the fixed ones.
+        # A repeated flag's last value wins, so the user's flags come after the defaults to override them.
         words = [*self._arguments, *self._default_flags(plan), *self._config.args]
         return WorkerCommand(
             [self._program, *_without_config_file(words), *fixed], self._environment(scratch)
@@ -188,7 +188,7 @@ class SGLang(Engine):
         flags = [*plan.setup.flags, "--tp-size", str(devices), "--log-level", "warning"]
         flags += ["--incremental-streaming-output"]
         if not self._is_set("--schedule-policy"):
-            # Priorities let callers take fair turns. SGLang refuses them with most other scheduling policies.
+            # Arbor shares workers fairly by request priorities, which most other scheduling policies refuse.
             flags += ["--enable-priority-scheduling", "--disable-priority-preemption"]
             flags += ["--default-priority-value", "0"]
         if workload.size.has_yarn:
@@ -196,7 +196,7 @@ class SGLang(Engine):
         if self._layout.shares_devices:
             flags += ["--sleep-on-idle"]
         if plan.leaves_room_for_a_trainer and workload.size.recurrent_state:
-            # Uncapped, recurrent states would take half of the free memory, the trainer's share included.
+            # Cap SGLang's recurrent states, or they would take half the free memory, which the trainer needs.
             states = sglang_memory.recurrent_states(workload, plan.cache_tokens, devices)
             flags += ["--max-mamba-cache-size", str(states)]
         if plan.releases_cache and self._layout.device == "cuda":
@@ -221,13 +221,13 @@ class SGLang(Engine):
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             # SGLang's ranks meet through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}",
-            # Otherwise /health generates a token, which a worker that has released its cache cannot.
+            # Otherwise /health generates a token, which fails while the KV cache is freed for the trainer.
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
             # SGLang reserves cache for this much of a request's `max_tokens`. Its default of 4096 admits too
             # few requests, since most replies are far shorter.
             "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": os.getenv(
                 "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", "256"
             ),
-            # SGLang's keep-alive must outlast its clients', or it could close a connection as one is reused.
+            # Keep idle connections longer than clients do, or SGLang could close one just as it is reused.
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }

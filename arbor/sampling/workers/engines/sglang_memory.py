@@ -10,7 +10,7 @@ from arbor.sampling.workers.engines.engine import MIN_CACHE_TOKENS, Workload
 _MIB = 2**20
 # The memory of the CUDA context, plus what SGLang sets aside for processing images.
 _CONTEXT_BYTES = 0.625 * GIB
-# The fewest recurrent states to plan for. SGLang keeps up to five for each running request of a hybrid.
+# The fewest states of recurrent (Mamba-like) layers to budget for. SGLang keeps up to five per request.
 _LEAST_STATES = 10
 
 
@@ -20,7 +20,7 @@ class BatchLimits:
 
     prefill_tokens: int
     requests: int
-    # The adapters in one batch. The base model takes a slot, and a run takes two while versions overlap.
+    # SGLang's `--max-loras-per-batch`. The base model counts as one, and a run as two while it swaps weights.
     adapter_slots: int
     # The lowest LoRA rank to make room for. SGLang cannot raise it later, for a run with a larger adapter.
     least_rank: int
@@ -29,7 +29,7 @@ class BatchLimits:
     floor: bool = True
 
 
-# The limits to try, fastest first. The last entry reserves less memory than SGLang would ever choose itself.
+# Batch limits to try until the model fits, fastest first. The last leaves less memory free than SGLang would.
 LIMITS = [
     BatchLimits(8192, 512, 4, 64, good_cache_tokens=262144),
     BatchLimits(4096, 128, 4, 64, good_cache_tokens=65536),
@@ -51,14 +51,14 @@ def held_bytes(workload: Workload, slots: int, devices: int) -> float:
     size, width = workload.size, BYTES[workload.dtype]
     # Tensor parallelism divides the weights, but about 1% of them are copied whole to every device.
     weights = size.parameters * width * (1 if devices == 1 else 1 / devices + 0.01)
-    # SGLang sizes an adapter's slot for each targeted matrix in every layer, even layers that lack it.
+    # One adapter's size per unit of rank. SGLang reserves each target in every layer, even if it is absent.
     slot = sum(
         max(numbers for layer, numbers in size.linear_layers.items() if tail(layer) == name)
         * (1 if name == HEAD else size.layers)
         for name in workload.adapter_layers & size.layer_names
     )
     rotary_tables = 2 * 4 * size.context_length * size.head_size
-    states = (_LEAST_STATES + 1) * _state_bytes(size, devices)  # SGLang keeps an extra state for padding.
+    states = (_LEAST_STATES + 1) * _state_bytes(size, devices)  # SGLang keeps a spare recurrent state.
     return weights + slots * workload.adapter_rank * slot * width + rotary_tables + states + _CONTEXT_BYTES
 
 

@@ -38,7 +38,7 @@ class _ReplyOrEvent(msgspec.Struct):
 
 
 def request(generation: Generation, adapter: str | None, seed: int | None, priority: int) -> dict[str, Any]:
-    """The body of a /generate request for the tokens that the generation still lacks."""
+    """The body of a /generate request. Tokens sampled in earlier attempts are sent as part of the prompt."""
     left = generation.decoding.max_new_tokens - len(generation.tokens)
     params = vars(replace(generation.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
     params["ebnf"] = params.pop("grammar")
