@@ -23,7 +23,7 @@ class AccessMiddleware:
     """Puts the sender's name in the scope as `user`, which is None on a server without keys."""
 
     def __init__(self, app: ASGIApp, server: Services, host: str, keyless: str) -> None:
-        """Paths that begin with `keyless` hold a secret of their own, and get no `user`."""
+        """URL paths that start with `keyless` are download links with a secret, and need no API key."""
         self._app, self._server, self._config = app, server, server.config
         self._host, self._keyless = host.lower(), keyless
         # Keys are looked up by their digests, so that the time of a lookup tells nothing of a key.
@@ -39,7 +39,7 @@ class AccessMiddleware:
 
         async def receive_again() -> Message:
             if len(unread) > 1:
-                await asyncio.sleep(0)  # An upload is parsed piece by piece, and must let other requests run.
+                await asyncio.sleep(0)  # Let other requests run between the chunks of a large body.
             return unread.popleft() if unread else await receive()
 
         async def answer(message: Message) -> None:
@@ -94,7 +94,7 @@ class AccessMiddleware:
                 )
         if not self._users:
             return None
-        # Any one of the offered keys will do, since SDKs insist on sending a placeholder too.
+        # A request may carry several keys, since SDKs insist on sending a placeholder. One must be valid.
         for key in keys:
             if user := self._users.get(_digest(key)):
                 return user

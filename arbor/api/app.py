@@ -1,4 +1,4 @@
-"""The FastAPI application."""
+"""Building the FastAPI application from its routes and middleware, and the uvicorn server that runs it."""
 
 from importlib.metadata import version
 

@@ -17,7 +17,7 @@ _REQUEST = struct.Struct("=IHH8x BBxxI 2s2s16s16s4x8s")
 _ANSWER = struct.Struct("=4xH10x xB2x 48x 12x II")
 _ALL_STATES, _NO_COOKIE, _LISTENING = 0xFFFFFFFF, b"\xff" * 8, 10
 
-# The process that last turned out to hold a connection, which most likely holds the next one too.
+# The local process that owned the last client socket looked up. It is searched first for the next one.
 _likeliest_pid = os.getpid()
 
 

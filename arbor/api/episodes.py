@@ -1,4 +1,4 @@
-"""An episode's own address, under which the sampling routes need no header and ignore `model`."""
+"""A base URL for each episode (one rollout's model calls), under which requests need not name their run."""
 
 import asyncio
 import re
@@ -37,7 +37,7 @@ class Address:
 async def _address(request: Request, server: Server, user: User) -> Address | None:
     if "episode" not in request.path_params:
         return None
-    # An unknown run must not be taken for a model's name on the hub.
+    # Raise for an unknown run id here, or sampling would look it up as a model on the Hugging Face hub.
     run = server.runs.record(request.path_params["job_id"], user)
     return Address(run.id, _EpisodeName.parse({"episode": request.path_params["episode"]}).episode)
 

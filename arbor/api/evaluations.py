@@ -48,7 +48,7 @@ class NewEvaluation(Section):
 
 @router.post("")
 async def add_evaluation(job_id: str, body: NewEvaluation, server: Server, user: User) -> Response:
-    """Add metrics and answers to a version's evaluation, or replace one that is of another series."""
+    """Add to a policy version's evaluation, or replace it if its `series` (way of measuring) differs."""
     run, version = server.runs.record(job_id, user), body.policy_version
     if version > run.policy_version:
         raise InvalidInput(f"policy_version: run {run.id} has only reached {run.policy_version}")

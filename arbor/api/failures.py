@@ -1,4 +1,4 @@
-"""The API's errors: in OpenAI's shape, or on Anthropic's and Loops' routes in theirs."""
+"""Turning exceptions into error responses: in OpenAI's format, or Anthropic's or Loops' on their routes."""
 
 from typing import Any
 

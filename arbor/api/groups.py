@@ -47,7 +47,7 @@ async def get_group(
     run = server.runs.record(job_id, user)
     step, groups = server.database.groups.step_of(run.id, number), {}
     if step is not None:
-        with suppress(FileNotFoundError):  # The step's groups were pruned while they were read.
+        with suppress(FileNotFoundError):  # Old groups can be deleted while they are read; that gives a 404.
             groups = await server.database.groups.of_step(run.id, step)
     if step is None or number not in groups:
         raise NotFound(

@@ -1,4 +1,4 @@
-"""The seven GRPO routes."""
+"""The routes with which a client starts a GRPO run, posts scored groups to it, saves it and ends it."""
 
 import asyncio
 from dataclasses import asdict
@@ -45,7 +45,7 @@ class Initialize(BaseModel):
 
 class RunRequest(Section):
     job_id: Name | None = None
-    # The id of the client that holds the run. The request is refused if another has taken it over.
+    # The id under which the client sends heartbeats. It is refused if another client has taken the run over.
     holder: Name | None = None
 
     def record(self, server: Services, user: str | None) -> RunRecord:
@@ -60,7 +60,7 @@ class Step(RunRequest):
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     metrics: dict[str, Any] = Field(default_factory=dict)
     run_metadata: Metadata | None = None
-    # arbor-ai's clients send these two fields, which have no effect.
+    # arbor-ai's clients send `model` and `update_inference_model`. Both are accepted and ignored.
     model: str | None = None
     update_inference_model: bool | None = None
 
@@ -124,10 +124,10 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
     if body.batch_id is not None:
         of_content = await server.arbor_ai.retry_key(record, body.batch_id, rollouts)
         retry_keys.append(of_content or f"batch:{body.batch_id}")
-    # arbor-ai's clients never retry, so refusing one for a full queue would lose its round.
+    # arbor-ai's clients never retry a refused post, so theirs wait when the run's queue of groups is full.
     waits_for_room = record.client_kind in ARBOR_AI_CLIENTS
     posted = PostedGroup(rollouts, retry_keys, waits_for_room, *body.usable_metrics(), body.run_metadata)
-    # A retried post gets its receipt even after the run has ended.
+    # A retry of a group that is already stored gets the original answer, even after the run has ended.
     receipt = receipt_for_repeat(server.database.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
     return await _answer(record.id, server, user) | {"receipt": asdict(receipt)}

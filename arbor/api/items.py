@@ -1,4 +1,4 @@
-"""A rollout as it is posted: where its samples are, and what the client says of it."""
+"""The schema of one rollout in a posted group: which samples it consists of, and its rewards and metadata."""
 
 from typing import Annotated, Any, Self
 
@@ -14,7 +14,7 @@ MAX_HINT_CHARACTERS = 2**18
 
 
 def _by_form(forms: dict[type, Any]) -> BeforeValidator:
-    """Validates a value as the form for its type, since a union's error would list all its forms."""
+    """Validate a value by the schema for its type in `forms`. A union's error would list every schema."""
     readers = {kind: TypeAdapter(form) for kind, form in forms.items()}
     return BeforeValidator(
         lambda value: readers.get(type(value), readers[next(iter(forms))]).validate_python(value)

@@ -1,4 +1,4 @@
-"""GET /metrics and GET /v1/processes."""
+"""The routes for watching a server: Prometheus metrics at /metrics, and its subprocesses at /v1/processes."""
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest

@@ -1,4 +1,4 @@
-"""Reading a large JSON body beside the event loop. FastAPI would parse and check it on the loop."""
+"""Parsing and validating a large JSON body in a thread, since FastAPI would block the event loop with it."""
 
 import asyncio
 import json
@@ -47,7 +47,7 @@ class LargeBodyRoute(APIRoute):
 def _parse(content: bytes, model: type[BaseModel]) -> BaseModel | None:
     """Parse and validate a body. Returns None for invalid JSON, so that FastAPI reports that itself."""
     try:
-        # The hook does nothing but run Python code, which lets other threads run during a long parse.
+        # The no-op `object_hook` makes the C parser call Python code, so other threads can take the GIL.
         return model.model_validate(json.loads(content, object_hook=lambda fields: fields))
     except ValidationError as error:
         problems = error.errors(include_input=False)

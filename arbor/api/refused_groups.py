@@ -25,7 +25,7 @@ class StepRoute(LargeBodyRoute):
             try:
                 return await handle(request)
             except (ArborError, RequestValidationError):
-                # The body may have any shape, and the run may be gone.
+                # Best effort: the refused request's body may be malformed, and its run may be gone.
                 with suppress(ArborError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     await _end_episodes(request)
                 raise

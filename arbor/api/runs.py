@@ -20,7 +20,7 @@ Number = Annotated[int, Query(ge=0, lt=2**63)]
 
 
 def quick_json(value: object) -> Response:
-    """A JSON response made by msgspec, since FastAPI's encoder blocks for a second on a long one."""
+    """Encode a JSON response with msgspec, since FastAPI's encoder blocks for a second on a large value."""
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
@@ -54,7 +54,7 @@ async def delete_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
 
 @router.put("/runs/{job_id}/holder/{client}")
 async def beat(job_id: str, client: str, server: Server, user: User) -> dict[str, Any]:
-    """A heartbeat of the client that holds the run."""
+    """Note a heartbeat from the client that drives the run. If they stop, the run shows as interrupted."""
     server.runs.controlled(server.runs.record(job_id, user)).holder.beat(client)
     return {}
 
@@ -99,7 +99,7 @@ async def state_of(run: RunRecord, server: Services) -> RunState:
 
 
 def _of_live_run(run: RunRecord, server: Services) -> dict[str, Any]:
-    """The fields of a run's state that only its server knows."""
+    """The fields of a run's state that are not stored, such as why it waits. Empty for an ended run."""
     if not run.live:
         return {}
     live = server.runs.live(run)

@@ -41,7 +41,7 @@ class TracingMiddleware:
 
 
 def _route_of(scope: Scope) -> str:
-    """The path with its parameters by name, since their values can be secrets."""
+    """The URL path with placeholders such as `{job_id}` in place of their values, which can be secrets."""
     path: str = scope["path"]
     for name, value in scope["path_params"].items():
         path = re.sub(f"(?<=/){re.escape(str(value))}(?=/|$)", f"{{{name}}}", path)

@@ -28,7 +28,7 @@ class _ClientOperations:
     def __init__(
         self, base_url: str = DEFAULT_URL, api_key: str | None = None, *, retry_seconds: float = 300
     ) -> None:
-        """Once the server has answered, a request waits up to `retry_seconds` for it to come back."""
+        """If a server that has answered before goes down, requests are retried for up to `retry_seconds`."""
         self._connection = Connection(base_url, api_key, retry_seconds)
 
     @operation
@@ -83,7 +83,7 @@ class Client(_ClientOperations, Blocking):
         return Foreground().run(sample_all(list(prompts)))
 
     def start_run(self, model: str, **options: Any) -> Run:
-        """Start a GRPO run, and wait until it can sample. This script holds it while the `Run` exists."""
+        """Start a GRPO run, and wait until it can sample. The `Run` sends heartbeats while it exists."""
         holder = id_of_this_process()
         return Run(self, _warn_of(self._initialize(model, options, holder)), holder)
 
@@ -109,7 +109,7 @@ class Client(_ClientOperations, Blocking):
 
 
 class AsyncClient(_ClientOperations, Asynchronous):
-    """`Client` for asyncio."""
+    """A connection to an Arbor server, like `Client`, but with methods that are awaited."""
 
     @cached_property
     def _http(self) -> httpx.AsyncClient:

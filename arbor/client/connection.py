@@ -26,7 +26,7 @@ _tls_settings = cache(httpx.create_ssl_context)
 
 @dataclass(frozen=True)
 class ApiRequest(Generic[T]):
-    """A request to the server and the way to read its answer. Both clients can send one."""
+    """An HTTP request and a function that parses its answer. `Client` and `AsyncClient` can both send it."""
 
     method: str
     route: str
@@ -58,7 +58,7 @@ class ApiRequest(Generic[T]):
 
 
 class Connection:
-    """Where a server is, and how to be let in. A `Client` and an `AsyncClient` can share one."""
+    """A server's URL, credentials and retry policy. A `Client` and an `AsyncClient` can share one."""
 
     def __init__(self, base_url: str, api_key: str | None, retry_seconds: float) -> None:
         url = httpx.URL(base_url.rstrip("/").removesuffix("/v1") + "/v1/")

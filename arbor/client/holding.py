@@ -31,7 +31,7 @@ def what_stopped(error: BaseException | None) -> str | None:
 
 class Hold:
     def __init__(self, connection: Connection, job_id: str, holder: str, user: object) -> None:
-        """Sends heartbeats for a run until `release` is called, or the object `user` is garbage."""
+        """Send heartbeats for a run until `release` is called, or the object `user` is garbage-collected."""
         self._route = f"runs/{quote(job_id, safe='')}/holder/{holder}"
         self._released = threading.Event()
         self._cause: str | None = None
@@ -48,7 +48,7 @@ class Hold:
                 self._thread.join(_RELEASE_SECONDS)
 
     def _let_go(self) -> None:
-        """Release the run. At Python's exit, `sys.last_value` has any exception that ended the script."""
+        """Stop the heartbeats. At Python's exit, also report the exception, if any, that ended the script."""
         self.release(None if threading.main_thread().is_alive() else getattr(sys, "last_value", None))
 
     def _beat(self, connection: Connection) -> None:

@@ -80,7 +80,7 @@ class Judge:
             json.dumps([*opening[len(shared) :], *_as_messages(completion, "assistant")])
             for opening, completion in zip(openings, completions, strict=True)
         ]
-        # Equal attempts are judged once, so that chance cannot tell them apart.
+        # Identical rollouts share a number and are judged once, so the judge's noise cannot rank them apart.
         numbers = {attempt: str(number) for number, attempt in enumerate(dict.fromkeys(attempts), start=1)}
         verdicts = self._ask(shared, {number: json.loads(attempt) for attempt, number in numbers.items()})
         return [verdicts[numbers[attempt]] for attempt in attempts]
@@ -143,7 +143,7 @@ def _all_equal(messages: Sequence[Message]) -> bool:
 def _format(numbers: list[str]) -> dict[str, Any]:
     """The JSON schema for the judge's reply: every attempt, each with its reason before its score."""
     score = {"type": "integer", "enum": list(range(_HIGHEST_SCORE + 1))}
-    # Without the quote, a small model loses track of which attempt it is scoring.
+    # The judge first quotes each attempt, since a small model otherwise loses track of which one it scores.
     quote, reason = _text(_MAX_QUOTE_CHARACTERS), _text(_MAX_REASON_CHARACTERS)
     verdict = _object({"quote": quote, "reason": reason, "score": score})
     schema = _object(dict.fromkeys(numbers, verdict))

@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 
 class Blocking:
-    """Marks a class whose operations return the server's answer."""
+    """Marks a client class whose `@operation` methods block, and return the server's answer."""
 
 
 class Asynchronous:
-    """Marks a class whose operations are coroutines."""
+    """Marks a client class whose `@operation` methods must be awaited."""
 
 
 class operation(Generic[P, T]):

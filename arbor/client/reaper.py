@@ -20,7 +20,7 @@ def main(presses: int, *numbers: int) -> None:
             return
         if received[0] in numbers:
             presses -= 1
-            os.write(1, received)  # The parent's watchdog is told, and may still stop the code.
+            os.write(1, received)  # Tell the parent's watchdog thread, which may stop the code before a kill.
     deadline = time.monotonic() + _GRACE_SECONDS
     while select.select([0], [], [], max(0, deadline - time.monotonic()))[0]:
         if not os.read(0, 4096):

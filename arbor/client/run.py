@@ -25,7 +25,7 @@ def read_state(reply: Json) -> RunState:
 
 class _RunOperations:
     def __init__(self, client: Any, state: RunState, holder: str | None = None) -> None:
-        """`client` is a `Client` or an `AsyncClient`. With a `holder` id, this object holds the run."""
+        """`client` is a `Client` or an `AsyncClient`. With a `holder` id, heartbeats are sent under it."""
         self._client, self._send = client, client._send
         self.job_id = state.job_id
         self.model = state.current_model
@@ -47,7 +47,7 @@ class _RunOperations:
         *,
         metrics: PostedMetrics | None = None,
     ) -> ApiRequest[Receipt]:
-        """Post one group. A rollout whose reward is None is left out. A teacher needs no `rewards`."""
+        """Post one group. A rollout whose reward is None is left out. Distillation needs no `rewards`."""
         return self._step(rollouts, rewards, metrics)
 
     @operation
@@ -56,7 +56,7 @@ class _RunOperations:
 
     @operation
     def episode(self, /, name: str, **flags: bool) -> ApiRequest[list[Json]]:
-        """The episode's calls so far. `flags` are the HTTP route's, such as `as_messages`."""
+        """The episode's model calls so far. `flags` become query parameters, such as `as_messages=True`."""
         return ApiRequest(
             "GET", f"{self._episode_route(name)}?{urlencode(flags)}", lambda reply: reply["data"]
         )
@@ -107,7 +107,7 @@ class _RunOperations:
     def checkpoint(
         self, name: str, metadata: Mapping[str, Any] | None = None, *, copy_of: str | None = None
     ) -> ApiRequest[str]:
-        """Save the weights after the steps closed so far, or copy another checkpoint. Returns its folder."""
+        """Save the weights once all full steps are trained, or copy checkpoint `copy_of`. Returns a path."""
         body = self._body(checkpoint_name=name, metadata=dict(metadata or {}), copy_of=copy_of)
         return ApiRequest("POST", "fine_tuning/grpo/checkpoint", lambda reply: reply["path"], body)
 
@@ -137,7 +137,7 @@ class _RunOperations:
 
     @operation
     def _list(self, what: str) -> ApiRequest[list[Json]]:
-        """The run's `checkpoints` or `evaluations`, with all their fields."""
+        """Fetch the run's list of "checkpoints" or "evaluations", whichever `what` names, as raw JSON."""
         return ApiRequest("GET", f"{self._route}/{what}", lambda reply: reply["data"])
 
     def _step(
@@ -194,7 +194,7 @@ class Run(_RunOperations, Blocking):
 
 
 class AsyncRun(_RunOperations, Asynchronous):
-    """`Run` for asyncio."""
+    """A handle on a GRPO run, like `Run`, but with methods that are awaited."""
 
     async def sample_many(self, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
         return list(await self._client.sample_many(self.model, prompts, **params))

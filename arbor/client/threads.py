@@ -50,7 +50,7 @@ class Foreground:
         return await asyncio.wrap_future(future)
 
     def _next_job(self) -> Callable[[], object]:
-        """The main thread's next job. The wait is short, since not every signal would end it."""
+        """The main thread's next function to call. It waits briefly, since a long wait can miss Ctrl-C."""
         try:
             return self._jobs.get(timeout=_SIGNAL_SECONDS)
         except queue.Empty:

@@ -19,13 +19,13 @@ _POLL_SECONDS, _ANSWER_SECONDS = 0.1, 0.5
 class _UsersLoop:
     def __init__(self) -> None:
         self.loop = new_event_loop()
-        # A probe that the loop failed to answer in time. While it is unanswered, the loop is blocked.
+        # A test coroutine that the event loop did not finish in time. Until it does, the loop is blocked.
         self._overdue: Future[None] | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
         while True:
-            # A user's task raised this, and the loop must go on.
+            # A user's coroutine that raises one of these stops the event loop, so start the loop again.
             with suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 

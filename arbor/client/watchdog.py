@@ -94,7 +94,7 @@ class Watchdog:
         return reaper
 
     def _watch(self, from_reaper: int) -> None:
-        """Interrupt an overdue function, again and again, until the reaper process ends."""
+        """Keep signalling the main thread while its function is overdue, until the given pipe closes."""
         main, has_given_up = threading.main_thread().ident, False
         assert main
         while True:
@@ -127,5 +127,5 @@ def interrupt_sqlite() -> None:
 # The wakeup descriptors that the active watchdogs have replaced, to be restored when they end.
 _wakeups_before: list[int] = []
 if hasattr(os, "register_at_fork"):
-    # A forked child's signals must not be taken for its parent's.
+    # A forked child must not write its signals to the parent's wakeup pipe, where they count as Ctrl-C.
     os.register_at_fork(after_in_child=lambda: _wakeups_before and signal.set_wakeup_fd(-1))

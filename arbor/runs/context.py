@@ -22,7 +22,7 @@ class RunContext:
     limits: Limits
     # The least time between two saves of the state that a run recovers from after a crash.
     save_seconds: float
-    # Whether new full weights may go from the trainer to the workers through shared memory, not the disk.
+    # Whether new full weights may reach the inference workers through shared memory, instead of the disk.
     publishes_in_memory: bool
     database: Database
     folders: Folders

@@ -1,4 +1,4 @@
-"""What is asked of a new run. Each kind has a subclass that makes its record."""
+"""A request to create a run. Each kind (GRPO, Tinker, fine-tuning) subclasses it to build its record."""
 
 import re
 import time

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.05
 class Holder:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        # After a restart of the server, the first client to beat is the holder again.
+        # The client whose heartbeats count. After a server restart, it is the first client to send one.
         self._client: str | None = None
         self._beaten_at, self._beats = 0.0, 0
         self._claiming = asyncio.Lock()
@@ -25,7 +25,7 @@ class Holder:
             self._expect_a_beat()
 
     async def claim(self, client: str | None) -> None:
-        """Make `client` the holder, unless the present holder still sends heartbeats. None means nobody."""
+        """Give the run to `client` (None: to nobody). Raises if its present client still sends heartbeats."""
         async with self._claiming:
             beats = self._beats
             while (

@@ -1,4 +1,4 @@
-"""Periodic chores: parking idle runs, waking runs that wait for devices, and deleting old files."""
+"""Periodic chores: freeing idle runs' devices, starting runs that wait for devices, deleting old files."""
 
 import asyncio
 import logging

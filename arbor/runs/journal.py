@@ -53,7 +53,7 @@ class Journal:
         # Wakes waiting tasks whenever the run's record, its phase or its pending requests change.
         self.changes = Changes()
         self._database = database
-        # For tracing: each piece of untrained work, by its `work_accepted`, with the request that brought it.
+        # For tracing: (the run's `work_accepted` count, the trace of the request that raised it to that).
         self._causes = deque[tuple[int, Context | None]]([(record.work_accepted, None)])
 
     def next_cause(self) -> Context | None:
@@ -72,13 +72,13 @@ class Journal:
 
     def set_holding(self, is_held: bool, client_error: str | None) -> None:
         record = self.record
-        # Once a run is set to end, its client's heartbeats no longer change its state.
+        # Once the run is due to end (`record.ending`), a client that comes or goes no longer changes it.
         if (is_held, client_error) != (record.is_held, record.client_error) and not record.ending:
             with suppress(RunEnded, StorageFull):
                 self._commit(replace(record, is_held=is_held, client_error=client_error))
 
     def close_step(self) -> None:
-        """Close a step that is not yet full, in a kind of run that can have one."""
+        """Let a partly filled training step be trained. Only GRPO runs have those, and override this."""
 
     def add_step(self, step: PublishedStep) -> None:
         with self._committing(record := step.applied_to(self.record)):
@@ -104,7 +104,7 @@ class Journal:
     def add_evaluation(
         self, version: int, metrics: Metrics, series: str | None, answers: StoredAnswers | None = None
     ) -> Evaluation:
-        """Add metrics to a version's evaluation, or replace one of another series. The run may have ended."""
+        """Add to a policy version's evaluation, or replace it if its `series` (way of measuring) differs."""
         table, run_id = self._database.evaluations, self.record.id
         evaluations = {each.policy_version: each for each in table.of_run(run_id)}
         old = evaluations.get(version)

@@ -1,4 +1,4 @@
-"""A run while it is awake: it holds workers and a trainer, and does whatever its record and callers ask."""
+"""The training loop of a run that holds devices: it trains stored work, and saves or ends when asked."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Learner(ABC):
-    """The loop of one awake run. Each kind of run subclasses it to do its work, and to replay that work."""
+    """A run's training loop. Each kind of run subclasses it to train its work, and redo it after a crash."""
 
     def __init__(
         self, journal: Journal, requests: Requests, model: Model, options: RunOptions, context: RunContext
@@ -80,7 +80,7 @@ class Learner(ABC):
         """Repeat the work done since the last saved state, which the trainer has just loaded."""
 
     async def work(self, lifecycle: Lifecycle) -> None:
-        """Train and save until the run ends, or until it is about to park and has nothing left to do."""
+        """Train and save until the run ends, or until it is idle and ready to give up its devices."""
         await gather_or_cancel([self.policy.ready(), self._recovery.catch_up()])
         for warning in self.policy.pool.warnings:
             self._journal.warn(warning)
@@ -99,7 +99,7 @@ class Learner(ABC):
                 await self._journal.changes.next()
 
     def _due_save_or_ending(self, parking: bool) -> Task | None:
-        """The checkpoint, graceful end or save of the state that must come before any more training."""
+        """The save or ending, if any, due before more training. `parking` means devices will be freed."""
         record = self._journal.record
         if self._saver.periodic_is_due():
             return self._saver.save_periodic
@@ -151,7 +151,7 @@ class Learner(ABC):
         self._journal.changes.notify()
 
     async def _end_gracefully(self, ending: Ending) -> None:
-        """Save the last weights and end the run, after `terminate`, a Tinker session's end or a job's."""
+        """Save the last weights and end the run: on `terminate`, or when a Tinker session or job ends."""
         if ending.saves_final_checkpoint and (error := await self._saver.save_named("final", {})):
             raise error
         await self._publisher.write_last()

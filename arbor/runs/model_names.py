@@ -1,4 +1,4 @@
-"""What answers to the `model` of a request: a live run, or fixed weights."""
+"""Resolving the `model` of a sampling request to a live run, or to weights that no longer change."""
 
 from contextlib import nullcontext
 
@@ -20,7 +20,7 @@ class ModelNames:
         return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
 
     async def unload(self, name: str | None, user: str | None) -> int:
-        """Unload the fixed weights of this name, or all of them, unless in use. Returns how many."""
+        """Unload the named model, or with None all models, if idle and not in training. Returns how many."""
         keys = list(self._policies.idle())
         if name is not None:
             only, _ = await self._fixed(name, user)

@@ -50,10 +50,10 @@ def resolve(layers: Layers, rates: LearningRates | None = None, size: ModelSize 
     is_adapter = answers[decider] if decider else False
     values, sources = dict[str, Any](), dict[str, Source]()
     for source, layer in ordered.items():
-        # A source that was overruled on adapter versus full weights has no say in their learning rate either.
+        # If a stronger source chose otherwise on LoRA, this source's learning rate is for the wrong method.
         ignored = () if answers[source] in (None, is_adapter) else ("lora", "lora_config", "learning_rate")
         for name, value in layer.items():
-            # An option that a checkpoint left unset stays unset, unless the client's defaults need a value.
+            # A None that a checkpoint stored for an option stands, unless the client's defaults set it.
             is_open = name not in values or (values[name] is None and source == "client")
             if is_open and name not in ignored:
                 values[name], sources[name] = value, source
@@ -76,7 +76,7 @@ def _defaults_for_model(
     adapter: LoraOptions | None, rates: LearningRates, size: ModelSize
 ) -> dict[str, float]:
     if not adapter:
-        # The routers' loss is on only for full weights, since an adapter does not train experts' routers.
+        # The MoE load-balancing loss is on only for full weights, since an adapter leaves routers frozen.
         return {"learning_rate": rates.full_weights, "router_aux_loss_coef": size.router_aux_loss_coef}
     # An adapter's first updates grow with alpha times the learning rate, so the rate shrinks as alpha grows.
     alpha = adapter.lora_alpha * (math.sqrt(adapter.r) if adapter.use_rslora else 1)
@@ -99,7 +99,7 @@ def require_sound(resolved: Resolved, size: ModelSize, context_length: int, earl
         raise InvalidInput(
             "cispo reads epsilon_high as the cap on the ratio itself, so below 1 it would cap every token"
         )
-    # Only a requested length is refused, since the server's default is just an upper limit for all models.
+    # Too long a context is an error only if requested. The server's default is just a cap for all models.
     if sources.get("max_context_length") == "request" and (options.max_context_length or 0) > context_length:
         raise InvalidInput(
             f"max_context_length is {options.max_context_length}, but the model has a context of only "
@@ -140,7 +140,7 @@ def require_same(name: str | None, stored: RunOptions, asked_then: Values, now: 
     """Refuse a request to continue a named run with other options, since a run's options never change."""
     asked_now = {key for key, source in now.sources.items() if source == "request"}
     has, wanted = stored.in_full(), now.options.in_full()
-    # The original request counts too, since the stored options may be narrower (an adapter's layers can be).
+    # Also accept what was first requested, since the stored options can differ, as in an adapter's layers.
     was_asked = RunOptions.parse(stored.model_dump() | dict(asked_then)).in_full()
     for key in sorted(asked_now | (asked_then.keys() - _INCIDENTAL)):
         if wanted[key] not in (has[key], was_asked[key]):

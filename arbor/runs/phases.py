@@ -19,7 +19,7 @@ class Phase(Enum):
     # The run has workers and a trainer, and is restoring its latest weights in them.
     LOADING = auto()
     SERVING = auto()
-    # The run still serves but nobody uses it, so it trains its remaining steps and saves before it parks.
+    # The run is idle but can still be sampled. It trains what is left and saves, before freeing its devices.
     DRAINING = auto()
     # The run is giving its workers and its trainer back.
     RELEASING = auto()
@@ -46,9 +46,9 @@ class Event(Enum):
     NEEDED = auto()
     GOT_DEVICES = auto()
     CAUGHT_UP = auto()
-    # Nobody has used the run for a while, so it should park.
+    # Nobody has used the run for a while, so it should give up its devices.
     IDLE = auto()
-    # The run's training loop has returned, because the run is ready to park or has ended.
+    # The run's training loop has returned, because the run is ready to give up its devices or has ended.
     DONE = auto()
     RELEASED = auto()
     FAILED = auto()
@@ -77,7 +77,7 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
 class Lifecycle:
     def __init__(self, changes: Changes) -> None:
         self.phase = Phase.PARKED
-        # The run's latest failure. It is kept after a new wake, so that every caller who waited sees it.
+        # The run's latest failure. It outlasts the next try to start, so that every waiting caller sees it.
         self.last_error: ArborError | None = None
         self._changes = changes
 

@@ -33,7 +33,7 @@ class Publisher:
         self._step_began = time.monotonic()
 
     async def publish_current(self) -> None:
-        """Serve the run's current version, written anew since a power cut can damage its folder."""
+        """Have workers serve the run's current weights, written anew as a power cut can damage files."""
         record = self._journal.record
         if not (record.started or self._policy.pool.spec.exclusive):
             await self._try_adapter()
@@ -79,7 +79,7 @@ class Publisher:
         except InvalidInput as error:
             if self._journal.record.weights_version is None:
                 raise
-            # The workers have loaded this run's weights before, so they are at fault and not the run.
+            # The inference workers loaded this run's weights before, so a refusal now is their failure.
             raise WorkersFailed(str(error)) from None
         if folder:
             # Earlier versions can leave shared memory now, since the workers have switched to the new

@@ -55,7 +55,7 @@ class Recovery:
             how = without_log(error) if isinstance(error, ProcessFailed) else "the trainer failed"
             self._journal.warn(f"{how}; the run went back to its saved state, for a replay of the work since")
             if failures == TRIES - 1:
-                # Use less memory on the last try, since a trainer killed for lack of it cannot say so.
+                # Use less memory on the last try, in case the trainer was OOM-killed, which it cannot report.
                 self._trainer.use_less_memory()
             await self._trainer.replace_if_dead()
 

@@ -59,7 +59,7 @@ class Registry:
         return run
 
     async def start(self, new: NewRun) -> LiveRun:
-        """Start a run, and wait until it can sample and train. A fine-tuning job need only be on disk."""
+        """Start a run, and wait until it can sample and train. A fine-tuning job returns once stored."""
         run = self._repeat_of(new) or await (self._by_name(new) if new.name else self._create(new))
         if not new.record_type.queues_to_start:
             await run.started()
@@ -126,7 +126,7 @@ class Registry:
         await start.copy_for(record.id, self._folders, record.policy_version)
         self._policies.unload([record.id])
         await self.make_room(self._planner.pool_for(model, options, record.teacher), record.owner)
-        record = self.record(record.id, record.owner)  # Read again: an evaluation may have come meanwhile.
+        record = self.record(record.id, record.owner)  # Reread it: an evaluation may have been added.
         record = replace(
             record, state="running", ended_at=None, client_error=None, saved_step=record.policy_version
         )
@@ -175,7 +175,7 @@ class Registry:
         return self._add(record, start.model)
 
     async def make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
-        """Park the user's idle runs until `spec` fits, so an interrupted script cannot block its next try."""
+        """Free the devices of the user's idle runs, such as a killed script's, until `spec` has room."""
         for run in self.living(user):
             if run.is_idle(idle_seconds) and not self._policies.make_room(spec):
                 await run.park(idle_seconds)
@@ -212,7 +212,7 @@ class Registry:
         return CheckpointIndex(self.journal(record), self._database, self._folders, self._max_snapshots)
 
     def journal(self, record: RunRecord) -> Journal:
-        """The run's journal. An ended run gets a new one, which must be used before the next await."""
+        """The writer of the run's record. An ended run's is temporary, and stale after the next await."""
         return self._runs[record.id].journal if record.id in self._runs else Journal(record, self._database)
 
     async def delete(self, record: RunRecord) -> None:

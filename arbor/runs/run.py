@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class LiveRun(ABC):
-    """A run that has not ended. Each kind adds its way of accepting work, and a learner that does it."""
+    """A run that has not ended. Each kind of run adds its way to accept work, and its own training loop."""
 
     def __init__(self, journal: Journal, context: RunContext, model: Model | None) -> None:
         """Without `model`, the base model is looked up when it is first needed."""
@@ -86,7 +86,7 @@ class LiveRun(ABC):
 
     @property
     def state(self) -> PublicState:
-        # A run with work but no devices is queued, since housekeeping wakes it when devices come free.
+        # A run with work but no free devices shows as queued, since it starts by itself once some are free.
         if isinstance(self.blocked_by, DevicesBusy) and self.record.needs_trainer:
             return "queued"
         if self.blocked_by and not isinstance(self.blocked_by, DevicesBusy):
@@ -99,7 +99,7 @@ class LiveRun(ABC):
         try:
             return self._model or await self._find_model()
         except ArborError:
-            self._wake()  # Waking repeats the lookup, and so shows its failure in the run's state.
+            self._wake()  # Trying to start repeats the failed lookup, and puts its error in the run's state.
             raise
 
     async def _find_model(self) -> Model:
@@ -126,7 +126,7 @@ class LiveRun(ABC):
             raise copy_of(self._lifecycle.last_error or ended(self.record))
 
     async def hand_to(self, holder: str | None) -> None:
-        """Make this client the run's holder, unless another that is alive holds it."""
+        """Give the run to the client with the id `holder`. Raises if another still sends heartbeats."""
         await self.holder.claim(holder)
 
     async def flush(self) -> None:
@@ -148,8 +148,8 @@ class LiveRun(ABC):
             raise NotFound(f"the checkpoint {name} was saved, and has been deleted since")
 
     async def terminate(self, client_error: str | None = None) -> None:
-        """Train what was accepted, save `final`, and end. A failure leaves the run alive."""
-        # The request is not stored, since its client waits, and repeats it after a restart.
+        """Train the accepted work, save the checkpoint `final`, and end. On failure, the run lives on."""
+        # A termination is not stored on disk, since the client waits for it and asks again after a restart.
         async with self._terminating:
             if request := await self._request_termination(client_error):
                 try:
@@ -254,7 +254,7 @@ class LiveRun(ABC):
         """Take devices, work until there is a reason to stop, and give the devices back."""
         cause = None
         try:
-            # The model is looked up anew, since its files may have changed while the run was parked.
+            # Look the model up again, since its files may have changed while the run held no devices.
             finding = gather_or_cancel([self._find_model(), context.teachers.folders_of(self.record)])
             await race(finding, self._changes.until(self._is_over))
             if not self._is_over():
@@ -274,14 +274,14 @@ class LiveRun(ABC):
             await self._learner.release(was_serving, cause)
             self._learner = None
             self._lifecycle.on(Event.RELEASED)
-            self._changes.notify()  # `park` waits for the learner to go, even if the phase stays the same.
+            self._changes.notify()  # Wake callers of `park`, which wait for `_learner` to be None.
 
     def _handle_failure(self, cause: ArborError) -> None:
         """Leave the run blocked if waiting can help, and otherwise end it."""
         is_new = str(cause) != str(self._lifecycle.last_error)
         self._lifecycle.fail(cause)
         if self.record.started:
-            # A run with no learner failed only to get its model or devices, so it can wait and try again.
+            # With no `_learner` yet, the failure was in getting the model or devices, which can be retried.
             can_wait = not self._learner or cause.parks_run
         else:
             can_wait = self.record.queues_to_start and isinstance(cause, DevicesBusy | StorageFull)

@@ -42,7 +42,7 @@ class Teachers:
         return (await self._find(student, options, user)).teacher if options.has_teacher else None
 
     async def keep(self, run_id: str, student: Model, options: RunOptions, user: str | None) -> Teacher:
-        """Copy the teacher into the run's folder, and retry if it is a live run that steps meanwhile."""
+        """Copy the teacher into the run's folder. Retry if its weights change meanwhile, as a run's can."""
         for _ in range(_TRIES):
             found = await self._find(student, options, user)
             with suppress(FileNotFoundError):
@@ -52,7 +52,7 @@ class Teachers:
         raise InvalidInput(f"teacher: {options.teacher} kept changing while it was read; name a checkpoint")
 
     async def keep_checkpoint(self, run_id: str) -> None:
-        """Copy a resumed run's starting checkpoint, which acts as its teacher for rollouts with hints."""
+        """Copy the checkpoint that a run resumes, to serve as the teacher that scores its hinted prompts."""
         state = self.folders.state(run_id, 0)
         part = "adapter" if (state / ADAPTER_WEIGHTS).exists() else "model"
         await self._copy_into_run(run_id, {part: state})

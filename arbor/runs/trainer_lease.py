@@ -47,12 +47,12 @@ _Work = tuple[Operation, list[TrainingSequence] | None]
 def _pause_for(
     operation: Operation, batch: list[TrainingSequence] | None
 ) -> Generator[_Work, Result, Result]:
-    """Suspend an algorithm until `TrainerLease.compute` has had the trainer perform this operation."""
+    """Suspend the calling coroutine until `TrainerLease.compute` has had the trainer perform `operation`."""
     return (yield operation, batch)
 
 
 def _resume(algorithm: Coroutine[_Work, Any, Any], result: Result | None) -> _Work | StopIteration:
-    """Run an algorithm up to its next operation. StopIteration is returned, as no future can raise it."""
+    """Run a coroutine to its next trainer operation. StopIteration is returned: no future can raise it."""
     try:
         return algorithm.send(result)
     except StopIteration as end:
@@ -89,9 +89,9 @@ class TrainerLease:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> T:
-        """Run an algorithm's passes and optimizer steps, with the workers' cache memory lent if need be.
+        """Run a training coroutine on the trainer, which may borrow the inference workers' KV cache memory.
 
-        The algorithm runs in a thread, off the event loop, and pauses for each operation that it asks of the
+        `algorithm` runs in a thread, off the event loop, and pauses for each operation that it asks of the
         trainer. It must therefore await nothing but the methods of its `TrainablePolicy`.
         """
         if self.profiling:
@@ -106,7 +106,7 @@ class TrainerLease:
                 result = await self._perform(*work)
 
     async def _vacate(self) -> None:
-        """Make the trainer free the memory that the workers lent it, and kill the trainer if it cannot."""
+        """Make the trainer free the memory borrowed from the workers' KV cache, or kill it if it cannot."""
         try:
             await self._trainer.perform(Vacate(self._id))
         except ArborError as error:
@@ -135,7 +135,7 @@ class TrainerLease:
             try:
                 await self._spec.model.require_unchanged()
             except BaseModelChanged as error:
-                # The trainer may have read the old or the new model, and other runs must not train on it.
+                # Kill the trainer: it may have read either version of the model, and other runs share it.
                 await self._trainer.kill(str(error))
                 raise
 
@@ -154,7 +154,7 @@ class TrainerLease:
             batches.tokens,
             teacher=teacher,
             fp32_head=options.fp32_head,
-            # After `use_less_memory`, a checkpointing trainer recomputes shared prefixes to save memory.
+            # After `use_less_memory`, with gradient checkpointing, recompute shared prefixes; do not cache.
             holds_prefixes=batches is self.planned_batches or not batches.checkpointing,
         )
         return batches.applied_to(settings)

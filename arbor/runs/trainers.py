@@ -118,7 +118,7 @@ class Trainer:
         self._sockets.send(Command(next(self._ids), operation), None)
 
     async def perform(self, operation: Operation, batch: list[TrainingSequence] | None = None) -> Result:
-        """Have all ranks perform an operation, resume it each time they pause, and merge their results."""
+        """Have all ranks perform an operation, in time slices shared with other runs. Merges the results."""
         with span(f"trainer.{type(operation).__name__}", run=operation.policy):
             packed = None if batch is None else await asyncio.to_thread(pack, batch)
             results = await self._run_time_slice(operation, packed)

@@ -19,15 +19,15 @@ from arbor.protocol.adapter_files import (
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from arbor.store.weights import Shapes, shapes_in
 
-# PEFT settings that Arbor accepts with any value. A setting that no table in this module lists must be off.
+# Keys of adapter_config.json that may have any value. A key that this module lists nowhere must be off.
 _SAFE_AT_ANY_VALUE = {
     *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"),
-    # These settings choose which layers are adapted.
+    # PEFT settings that only choose which layers are adapted.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    # These settings are labels, or matter only while PEFT itself trains or loads the adapter.
+    # PEFT settings that are labels, or matter only while PEFT itself trains or loads the adapter.
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
     *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "use_qalora", "qalora_group_size"),
-    # These settings act only through `init_lora_weights`, which is checked separately.
+    # PEFT settings that act only through `init_lora_weights`, whose value is checked separately.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 _SAFE_VALUES: dict[str, tuple[object, ...]] = {

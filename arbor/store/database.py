@@ -103,7 +103,7 @@ class Database:
         self._hold_reserve()
 
     def save_run(self, run: RunRecord, frees_space: bool = False) -> None:
-        """Store a run's record. A change that `frees_space` on the disk may use up the reserve."""
+        """Store a run's record. With `frees_space`, a full disk is handled by deleting a reserve file."""
 
         def save() -> None:
             with self.saving(run):
@@ -132,8 +132,8 @@ class Database:
 
     def _hold_reserve(self) -> None:
         if not self._has_reserve:
-            with suppress(OSError):  # On a full disk, the next write tries again to fill the reserve.
-                # The reserve is random bytes, since a file system may compress zeros to nothing.
+            with suppress(OSError):  # On a full disk, the next write tries again to create the reserve file.
+                # The file that reserves disk space is random bytes, since a file system may compress zeros.
                 self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
                 self._has_reserve = True
 

@@ -1,4 +1,4 @@
-"""A fine-tuning job's tokenised copy of its examples, so that a replay works after its files are deleted."""
+"""A fine-tuning job's own tokenised copy of its examples, so crash recovery needs no uploaded file."""
 
 import asyncio
 from collections.abc import Iterable

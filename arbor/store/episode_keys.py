@@ -33,7 +33,7 @@ class EpisodeKeys:
         self._sql.execute("DELETE FROM episode_keys WHERE episode = ?", (episode,))
 
     def revoke_all_but_those_of(self, holder: str | None) -> None:
-        """For when a client takes a run over, since a script that was killed never closed its episodes."""
+        """Revoke other clients' episode keys when `holder` takes over, as a killed script leaves them."""
         self._sql.execute("DELETE FROM episode_keys WHERE holder IS NOT NULL AND holder IS NOT ?", (holder,))
 
 

@@ -10,7 +10,7 @@ import time
 
 # An episode that was never posted is forgotten this many samples after its last one has expired.
 _REMEMBERED_FOR_SAMPLES = 1_000_000
-# Unposted episodes are forgotten sooner if there is more than one for this many of `sample_bytes`.
+# The bytes budgeted for an episode's row. Episodes with expired samples must fit the limit `sample_bytes`.
 _SPACE_PER_ROW = 400
 
 # In this table, `first` and `last` are the row numbers of an episode's first and last samples.
@@ -36,7 +36,7 @@ class EpisodeTable:
         self._sql = sql
 
     def join(self, name: str, numbers: range, asked_at: float) -> bool:
-        """Add samples to an episode, or begin it afresh if it was posted. Returns whether they were added.
+        """Add samples to the named episode, or to a new one if it was posted. Returns whether it did.
 
         Samples that were requested before the post belong to neither episode, and are not added.
         """

@@ -36,7 +36,7 @@ class EvaluationTable:
         self._sql, self._payloads, self._answer_bytes = sql, payloads, answer_bytes_per_run
 
     def put(self, run_id: str, evaluation: Evaluation, answers: StoredAnswers | None) -> None:
-        """Store a version's evaluation, within `Database.saving`. Earlier answers stay if it counts any."""
+        """Store an evaluation, within `Database.saving`. Its old answers go if `evaluation.answers` is 0."""
         version = evaluation.policy_version
         self._sql.execute(
             "INSERT INTO evaluations (run_id, policy_version, created_at, metrics, series) "
@@ -59,7 +59,7 @@ class EvaluationTable:
         )
 
     def _prune(self, run_id: str, newest: int) -> None:
-        """Drop the oldest answers beyond the limit, but keep the first, which show the starting point."""
+        """Drop the oldest evaluations' answers beyond the size limit, but keep the first as a baseline."""
         query = "SELECT policy_version, size FROM evaluations WHERE run_id = ? AND answers ORDER BY 1"
         sizes = dict(self._sql.execute(query, (run_id,)).fetchall())
         total = sum(sizes.values())
@@ -75,7 +75,7 @@ class EvaluationTable:
         while payload := self._payload(run_id, version):
             with suppress(FileNotFoundError):
                 return await asyncio.to_thread(self._payloads.read, run_id, payload, Answers)
-            # Unless the file was replaced meanwhile, it is gone.
+            # The file was missing. Try again only if the row now names another, which replaced it.
             if payload == self._payload(run_id, version):
                 break
         return {}

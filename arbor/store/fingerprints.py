@@ -10,9 +10,9 @@ _OTHER_SETTINGS = ("adapter_config.json", "tokenizer_config.json", "vocab.*", "m
 
 
 def fingerprint(folder: Path, in_full: bool = True) -> str:
-    """Digests of a folder's weights and settings. Only `in_full` reads every byte of the weights.
+    """Digests of a folder's weights and settings, joined by "-". Only `in_full` reads all of the weights.
 
-    Each digest is stricter than those before it. As with a commit's hash, a prefix names the same weights.
+    `in_full` just appends a digest, so the short form is a prefix of the full one, like a short git hash.
     """
     weights = sorted(folder.glob("*.safetensors"))
     parts = [_of_spots(weights), _of_small_files(folder, _MEANING_OF_WEIGHTS)]

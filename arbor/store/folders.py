@@ -18,7 +18,7 @@ _MIN_FREE_BYTES = 2**20
 
 
 def relocated(model: str, root: Path) -> str:
-    """A base model's stored path, moved into the storage at `root` if it is one of a run's folders.
+    """A base model's stored path, rewritten to lie under `root` if it names a run's checkpoint or weights.
 
     Records and checkpoints hold the path that such a model had, and the storage may have moved since.
     """
@@ -69,8 +69,8 @@ class Folders:
         self._staging.mkdir(mode=0o700, exist_ok=True)
 
     def settle_deletions(self, runs: list[RunRecord]) -> None:
-        """After a crash in mid-deletion, restore hidden folders that have a record and delete the rest."""
-        # A folder that only lacks a record stays, or a lost database would take all weights with it.
+        """Settle folders that a crash left renamed to `.NAME.deleted`: restore those still in `runs`."""
+        # Only folders marked `.deleted` are removed. Otherwise a lost database would delete all weights.
         stored = {self.run(run.id) for run in runs}
         stored |= {self.checkpoint(run.id, name) for run in runs for name in run.checkpoints}
         for pattern in (".*.deleted", "*/checkpoints/.*.deleted"):
@@ -88,7 +88,7 @@ class Folders:
         return self._runs / run_id / "teacher"
 
     def run_holding(self, path: Path) -> str | None:
-        """The id of the run whose folder holds this resolved path: "" for staging, None outside."""
+        """The id of the run whose folder has this resolved path; "" in the scratch area, None elsewhere."""
         if path.is_relative_to(runs := self._runs.resolve()):
             return "".join(path.relative_to(runs).parts[:1])
         return "" if path.is_relative_to(self._staging.resolve()) else None
@@ -126,7 +126,7 @@ class Folders:
         return self._runs / run_id / "payloads"
 
     def leftovers(self, run: RunRecord) -> list[Path]:
-        """The versions, states and data that the record does not refer to."""
+        """The run's folders that can be deleted: weights, saved states and data that it no longer needs."""
         # A failed run's state stays, since it may be all that is left of its optimizer.
         wanted = {
             "versions": run.weights_version if run.keeps_weights else None,

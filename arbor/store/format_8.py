@@ -1,4 +1,4 @@
-"""The migration to database format 8, in which stored names equal the code's and no run lacks a later part.
+"""The migration to database format 8, which renames stored fields and adds files that older runs lack.
 
 Each change to a file leaves format 7 readable or can be repeated, so a crash only means migrating again.
 """
@@ -80,7 +80,7 @@ def migrate(sql: sqlite3.Connection, folders: Folders) -> None:
 
 
 def _free_shared_memory(folders: Folders) -> None:
-    """Delete the weights that a killed server left in memory under the old names, if all are on disk."""
+    """Delete the weights that an older server left in shared memory, unless a run's folder links to them."""
     if not any(file.is_symlink() for version in folders.all_versions() for file in version.glob("*")):
         digest = hashlib.blake2b(bytes(folders.root.resolve()), digest_size=8).hexdigest()
         for memory in SHARED_MEMORY.glob(f"arbor-{digest}-*"):
@@ -99,7 +99,7 @@ def _renamed(old: Fields) -> Fields:
 
 
 def _rewrite_tinker_rows(sql: sqlite3.Connection, table: str, folders: Folders) -> None:
-    """A payload gets a new file. The old file goes when the storage is tidied, since no row then names it."""
+    """Convert stored Tinker calls or results. Those in files get new ones; the old are tidied away later."""
     for row, run_id, payload in sql.execute(f"SELECT rowid, run_id, payload FROM {table}").fetchall():
         if payload:
             links, body = msgpack.decode((folders.payloads(run_id) / payload).read_bytes(), type=list[Raw])
@@ -112,7 +112,7 @@ def _rewrite_tinker_rows(sql: sqlite3.Connection, table: str, folders: Folders) 
 
 
 def _retagged(body: bytes | Raw) -> bytes:
-    """A Tinker call or result under its class's name. Up to format 3, its arrays were stored as lists."""
+    """Re-encode a Tinker call or result with its class's name as its tag, and old-style lists as arrays."""
     fields = msgpack.decode(body)
     fields["type"] = _TAGS[fields["type"]]
     for datum in fields.get("data", []):
@@ -127,7 +127,7 @@ def _retagged(body: bytes | Raw) -> bytes:
 
 
 def _drop_base_name_column(samples: Path) -> None:
-    """Calls to the base model's name leave their episodes, with whose other calls they never trained."""
+    """Drop the column `by_base_name`, taking the samples that it marks out of episodes that have others."""
     if not samples.exists():
         return
     with closing(sqlite3.connect(samples)) as sql:
@@ -154,7 +154,7 @@ def _add_options_to_manifests(record: Fields, folders: Folders) -> None:
 
 
 def _copy_tokenizer(record: Fields, folders: Folders) -> None:
-    """From one of the run's checkpoints, or else from its base model, if this machine still has that."""
+    """Give a run a copy of its tokenizer, from a checkpoint or from its base model if either is on disk."""
     if (target := folders.tokenizer(record["id"])).exists():
         return
     sources = [*folders.run(record["id"]).glob("checkpoints/*"), *_base_model_folders(record, folders)]

@@ -46,7 +46,7 @@ class GroupTable:
         )
 
     def _end_offset(self, run_id: str) -> int:
-        """The size of the run's groups so far. Rows store this, so a range's size is a difference."""
+        """The total bytes of the run's groups so far. Each row stores this running total as `byte_offset`."""
         row = self._sql.execute(
             "SELECT byte_offset + size FROM groups WHERE run_id = ? ORDER BY number DESC LIMIT 1", (run_id,)
         ).fetchone()
@@ -60,7 +60,7 @@ class GroupTable:
         return self._end_offset(run_id) - int(row[0]) if row else 0
 
     def prune(self, run: RunRecord) -> None:
-        """Drop the oldest groups beyond the limits, unless a replay would read them."""
+        """Drop the oldest groups beyond the storage limits, except those that crash recovery needs."""
         accepted, end = run.group_counts.accepted, self._end_offset(run.id)
 
         def is_surplus(row: tuple[int, int, int, str]) -> bool:

@@ -14,7 +14,7 @@ _READ_SECONDS = 60
 
 
 class Mailbox:
-    """Stores replies as files. Its methods block, and do not fsync, since a reply is fetched in moments."""
+    """Stores replies as files until they are fetched. That is soon, so its (blocking) methods skip fsync."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,7 +1,7 @@
-"""The bulk of a run's work, such as a group's tokens, in files that rows of the database name.
+"""Large values, such as a group's tokens, stored in files whose names the database's rows hold.
 
-Unlike a row, a file can be written and read beside the event loop, and deleting it gives the disk back.
-It is synced before its row is committed, and deleted after its row is.
+Unlike a row, a file can be written and read off the event loop, and deleting it frees disk space. It is
+synced before its row is committed, and deleted after its row is.
 """
 
 import asyncio

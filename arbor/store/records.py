@@ -24,12 +24,12 @@ class Checkpoint(Struct, frozen=True):
     metadata: dict[str, Any] = field(default_factory=dict)
     # Whether `save_steps` saved the checkpoint, which `save_total_limit` may then delete.
     periodic: bool = False
-    # Whether the checkpoint only backs a sampling client. It then expires, and is not listed.
+    # Whether the checkpoint was saved only for an SDK's sampling client. It then expires, and is not listed.
     snapshot: bool = False
     # Whether every user may read the checkpoint.
     public: bool = False
     expires_at: float | None = None
-    # A Tinker run's count of optimizer steps. Its `step` differs, since that also counts loads.
+    # A Tinker run's count of optimizer steps. It differs from `step`, which also counts checkpoint loads.
     optimizer_steps: int | None = None
 
     @property
@@ -108,7 +108,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     client_kind: ClientKind
     # The client's own notes, which are kept with the run.
     metadata: dict[str, Any] = field(default_factory=dict)
-    # The metadata that came with the last group that was trained, which a checkpoint hands on.
+    # The client's `metadata` as of the last trained group. A run resumed from a checkpoint inherits it.
     trained_metadata: dict[str, Any] = field(default_factory=dict)
     # The client's name for the run, by which a later script resumes it. Unique among its owner's runs.
     name: str | None = None
@@ -120,7 +120,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The options that the request gave, and where each value in `options` came from, unless it is a default.
     asked: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
-    # The values that the planner gave to options when the run last woke.
+    # The values that the memory planner chose for options when the run last acquired its devices.
     planned: dict[str, Any] = field(default_factory=dict)
     # The text of a template that takes the place of the base model's own.
     chat_template: str | None = None
@@ -132,7 +132,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The base model's commit or fingerprint, and the trainer's ranks. A replay needs both unchanged.
     revision: str | None = None
     ranks: int = 1
-    # The steps trained before the checkpoint that the run resumed. They count in its rate's schedule.
+    # The steps trained before the checkpoint that this run resumed. The learning rate schedule counts them.
     earlier_steps: int = 0
     state: State = "starting"
     # Whether the state has ever been `running`.
@@ -145,7 +145,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     client_error: str | None = None
     warnings: list[str] = field(default_factory=list)
 
-    # The number of the last closed step, and that of the last step that is trained and served.
+    # `step` is the last training step that has all its data; `policy_version`, the last trained and served.
     step: int = 0
     policy_version: int = 0
     # The last version that changed the weights, and so has a folder. None until the weights first change.
@@ -230,12 +230,12 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def unsaved_steps(self) -> range:
-        """The steps that a replay must train again."""
+        """The steps trained since the last saved state, which crash recovery must train again."""
         return range((self.saved_step or 0) + 1, self.policy_version + 1)
 
     @property
     def reads_hints_with_its_checkpoint(self) -> bool:
-        """Whether hints are read by the checkpoint that the run resumed, not by its reference model."""
+        """Whether the teacher for hinted prompts is the resumed checkpoint, not the reference model."""
         return False
 
     @property
@@ -264,7 +264,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def groups_in_open_step(self) -> int:
-        """How many groups count towards the size of the step that has not yet closed."""
+        """How many groups have been collected so far for the next training step."""
         return 0
 
     @property

@@ -52,7 +52,7 @@ CREATE INDEX IF NOT EXISTS samples_by_episode ON samples (episode) WHERE episode
 COMMIT;
 """
 
-# For each sampled token, the likeliest alternatives, each as its logprob, its id and None.
+# For each sampled token, its likeliest alternatives as (logprob, token id, None), in SGLang's layout.
 TopLogprobs = list[list[tuple[float, int, str | None]]]
 
 
@@ -165,7 +165,7 @@ class SampleTable:
             return use(EpisodeKeys(sql))
 
     def is_in_open(self, episode: str, stored: StoredSample) -> bool:
-        """Whether a sample that was drawn under this name belongs to the episode that is under way."""
+        """Whether the sample is of the unposted episode named `episode`, not an earlier one of that name."""
         with self._transaction() as sql:
             first = EpisodeTable(sql).first_sample(episode, only_if_open=True)
             return first is not None and stored.number >= first

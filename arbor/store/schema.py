@@ -11,7 +11,7 @@ from arbor.store.folders import Folders
 
 log = logging.getLogger(__name__)
 
-# Released entries never change; a new format appends one: SQL, or a function that runs in a transaction.
+# Each entry, SQL or a function, upgrades the database by one format. Append only; never edit a released one.
 MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
     """
     CREATE TABLE runs (

@@ -37,7 +37,7 @@ class MemoryFolder:
 
     @classmethod
     def create(cls, folders: Folders, size: int) -> Self | None:
-        """None unless `size` bytes fit into memory with as much again to spare."""
+        """Make a folder in shared memory for `size` bytes of weights. None if memory is too tight."""
         with suppress(OSError):
             if min(shutil.disk_usage(SHARED_MEMORY).free, psutil.virtual_memory().available // 2) >= 2 * size:
                 folder = cls(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=SHARED_MEMORY)))

@@ -139,7 +139,7 @@ def _linked(link: Path) -> Path:
 
 
 def _link(link: Path, database: Path) -> None:
-    """Link a storage to a database elsewhere. Refuses a database that belongs to other runs than its own."""
+    """Symlink the storage's database file to `database`, unless that would pair it with another storage's."""
     mounts = [
         mount for mount in psutil.disk_partitions(all=True) if database.is_relative_to(mount.mountpoint)
     ]

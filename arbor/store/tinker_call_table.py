@@ -1,7 +1,7 @@
-"""The calls of Tinker runs, and their results.
+"""The database tables of Tinker runs' training calls (such as `forward_backward`) and their results.
 
-Writes happen within `Database.saving`, for the record that counts the call or the result. A call or a
-result that holds data for each token is given as a payload.
+Writes happen within `Database.saving`, along with the run's record. A call or a result that holds data for
+each token is stored in a file, which a `Payload` names.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ class TinkerCallTable:
         )
 
     async def after(self, run_id: str, number: int) -> tuple[int, TinkerCall] | None:
-        """The next call and its number. Of the finished calls, only those that a replay needs are left."""
+        """The first stored call after `number`, and its number. Finished calls stay only for recovery."""
         row = self._sql.execute(
             "SELECT number, body, payload FROM tinker_calls WHERE run_id = ? AND number > ? "
             "ORDER BY number LIMIT 1",
@@ -49,7 +49,7 @@ class TinkerCallTable:
         self._delete("tinker_calls", "run_id = ? AND step = ?", run_id, step)
 
     def prune(self, run: RunRecord) -> None:
-        """Drop the calls that no replay will read."""
+        """Drop the calls that crash recovery cannot need: those up to the saved step, or all at the end."""
         if run.live:
             self._delete("tinker_calls", "run_id = ? AND step <= ?", run.id, run.saved_step)
         else:

@@ -23,13 +23,13 @@ class Datum(Struct, frozen=True):
     columns: int | None
     # Each target's advantage or, for cross entropy and DPO, its weight.
     advantages: Floats
-    # The reference's logprobs for DPO, and otherwise the sampler's. NaN means the trainer's own.
+    # The reference model's logprobs for DPO, or else those at sampling. NaN means: use the trainer's own.
     logprobs: Floats | None = None
     ratio_mask: Floats | None = None
 
 
 class ForwardBackwardCall(Struct, tag=True, frozen=True):
-    """Compute a loss and, if `backward`, add its gradient to the step's."""
+    """A call to compute a loss and, if `backward`, accumulate its gradient for the next optimizer step."""
 
     data: list[Datum]
     loss: TinkerLoss
@@ -39,7 +39,7 @@ class ForwardBackwardCall(Struct, tag=True, frozen=True):
     beta: float = 0.0
     # The loss's settings that only DPO and DPPO have.
     other_settings: dict[str, float] = field(default_factory=dict)
-    # Whether the optimizer step divides the gradient by the step's `units`, as in Loops.
+    # Whether the optimizer step divides the summed gradient by its tokens or DPO pairs, as Loops expects.
     averaged: bool = False
 
     @property

@@ -1,10 +1,10 @@
-"""Token chains in SQLite. Each link is stored once, and stays for as long as something uses it."""
+"""Token sequences in SQLite, as reference-counted lists of chunks, so a shared prefix is stored once."""
 
 import sqlite3
 
 from arbor.protocol.tokens import TokenChain
 
-# `users` is a reference count: the links that continue a link, and the samples that end in it.
+# A link is a chunk of tokens. `users` counts the links that continue it, and the samples that end with it.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS links (
     key BLOB PRIMARY KEY,
@@ -27,7 +27,7 @@ class TokenTable:
             self._sql.execute("INSERT INTO links VALUES (?, ?, 1, ?)", (link.key, parent, link.chunk))
 
     def release(self, key: bytes | None) -> None:
-        """Drop one reference to a chain, and delete the links that nothing uses any more."""
+        """Drop one reference to a token sequence, and delete its chunks that nothing uses any more."""
         while key and (
             unused := self._sql.execute(
                 "DELETE FROM links WHERE key = ? AND users = 1 RETURNING parent", (key,)
@@ -37,7 +37,7 @@ class TokenTable:
         self._sql.execute("UPDATE links SET users = users - 1 WHERE key = ?", (key,))
 
     def find(self, key: bytes) -> TokenChain:
-        """The token chain of this key. Only links that are not in memory already are read from the table."""
+        """The token sequence with this key. Only the chunks not yet in memory are read from SQLite."""
         chunks, chain = [], None
         while key and not (chain := TokenChain.in_memory(key)):
             key, chunk = self._sql.execute("SELECT parent, chunk FROM links WHERE key = ?", (key,)).fetchone()

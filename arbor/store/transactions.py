@@ -9,7 +9,7 @@ from arbor.errors import StorageFull
 
 @contextmanager
 def transaction(sql: sqlite3.Connection, sync: bool) -> Iterator[None]:
-    """Any transaction survives the server's death; a synced one survives the machine's."""
+    """An SQLite transaction. It survives a crash of the server, and with `sync` also a power cut."""
     try:
         sql.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
         with sql:

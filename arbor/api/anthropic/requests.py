@@ -1,4 +1,4 @@
-"""The body of a request to /v1/messages."""
+"""Validating a request to Anthropic's /v1/messages, and translating it into a chat completion request."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal

@@ -29,9 +29,9 @@ class ArborAiClients:
         raise InvalidInput("job_id: Field required; it is in the answer to initialize")
 
     def run_sampled_as(self, model: str, user: str | None) -> str | None:
-        """DSPy 2.6 learns its run's name only by posting a group, and samples `arbor:BASE_MODEL` until then.
+        """The id of the new DSPy 2.6 run, if any, that should answer requests for `arbor:BASE_MODEL`.
 
-        A run of full weights may hold all devices, so the base model could not answer those requests.
+        DSPy uses that name until its first post, and a full-weights run may leave no GPU for the base model.
         """
         for run in reversed(self._runs.living(user)):
             record = run.record
@@ -42,7 +42,7 @@ class ArborAiClients:
 
     def note_poll(self, record: RunRecord) -> None:
         if record.client_kind == "arbor-ai" and not record.live:
-            raise ended(record)  # arbor-ai's client never reads `state`, and would poll for ever.
+            raise ended(record)  # arbor-ai's client ignores `state`, so only an error stops its polls.
         if rounds := self._rounds_of(record):
             rounds.polled()
 
@@ -54,7 +54,7 @@ class ArborAiClients:
         return rounds.retry_key(batch_id, digest.hexdigest())
 
     def state_fields(self, record: RunRecord) -> dict[str, Any]:
-        """The fields that arbor-ai's server answered with, beside those of a run's state."""
+        """The extra response fields, such as `status`, that clients written for arbor-ai's server expect."""
         fields: dict[str, Any] = {} if record.client_kind == "arbor" else {"status": "success"}
         if record.client_kind == "arbor-ai":
             rounds = self._rounds_of(record)
@@ -71,7 +71,7 @@ class ArborAiClients:
 
 
 def with_checkpoint_objects(state: dict[str, Any], record: RunRecord) -> dict[str, Any]:
-    """After a save, arbor-ai's client writes into the checkpoint's entry, which must then be an object."""
+    """For arbor-ai's client, turn each checkpoint's path in `state` into an object, which it writes into."""
     if record.client_kind != "arbor-ai":
         return state
     entries = {

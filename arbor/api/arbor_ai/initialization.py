@@ -11,7 +11,7 @@ from arbor.store.records import ClientKind
 
 ARBOR_AI_CLIENTS = ("dspy-2.6", "arbor-ai")
 
-# arbor-ai's options that Arbor has no use for, each with the values that ask for nothing, and the reason.
+# Options of arbor-ai that Arbor ignores: name -> (the values that need no warning, why it is ignored).
 _UNUSED: dict[str, tuple[list[Any], str]] = {
     "gpu_config": ([], "the server's config assigns devices"),
     "num_training_gpus": ([], "the server's config assigns devices"),
@@ -21,7 +21,7 @@ _UNUSED: dict[str, tuple[list[Any], str]] = {
     "gradient_checkpointing_kwargs": ([{}], "checkpointing is always non-reentrant"),
     "async_generation_timeout": ([], "the server does not wait for groups"),
 }
-# DSPy 2.6 sends these options whatever its user asked for, which tells it from other clients.
+# DSPy 2.6 always sends these options, so a request that has them all is taken to come from DSPy 2.6.
 _SENT_BY_DSPY = {"num_generations", "gradient_checkpointing_kwargs", "log_completions", "update_interval"}
 
 
@@ -49,7 +49,7 @@ def read_initialization(body: Mapping[str, Any], has_holder: bool) -> Initializa
     if client_kind in ARBOR_AI_CLIENTS:
         # DSPy's optimizers sample and post in turns, and expect each round to come from the newest weights.
         options.setdefault("max_staleness", 0)
-        # These clients send `bf16: false` by default, so it is no choice of their user's.
+        # DSPy and arbor-ai send `bf16: false` by default, so it is dropped as something the user never chose.
         if options.get("bf16") is False:
             del options["bf16"]
     return Initialization(client_kind, options, warnings)

@@ -1,4 +1,4 @@
-"""OpenAI's files and fine-tuning jobs."""
+"""The routes that imitate OpenAI's APIs for uploading training files and running fine-tuning jobs on them."""
 
 from fastapi import APIRouter
 

@@ -25,7 +25,7 @@ async def list_events(
     run = job_record(server.catalog, job_id, user)
     named_step = re.search(r"-step-(\d{1,9})$", after or "")
     newest = min(int(named_step[1]), run.policy_version) if named_step else run.policy_version
-    # The "waiting" event vanishes when the wait ends, so a page that follows it cannot look it up.
+    # The cursor `after` may name a "waiting" event, which vanishes when the wait ends, so do not look it up.
     if after and after.endswith("-waiting"):
         return page((each for each in _newest_first(run, newest, server) if each["id"] != after), None, limit)
     return page(_newest_first(run, newest, server), after, limit)

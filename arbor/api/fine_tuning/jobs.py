@@ -1,4 +1,4 @@
-"""/v1/fine_tuning/jobs."""
+"""The routes under /v1/fine_tuning/jobs, which create, list and cancel jobs as OpenAI's API does."""
 
 from collections.abc import Iterable
 
@@ -40,7 +40,7 @@ async def create_job(
         training=await lines(body.training_file),
         validation=await lines(body.validation_file),
     )
-    # A download can outlast the SDK's patience, and each of its retries would become a job.
+    # Give up if the client disconnects during a slow model download, or each SDK retry would start a job.
     run = await while_connected(connection, server.runs.start(new))
     return await get_job(run.id, server, user)
 

@@ -125,9 +125,9 @@ def read_lines(name: str, content: bytes, method: Method | None = None) -> Itera
 
 
 def _without_padding(name: str, text: str) -> Iterable[tuple[str, dict[str, Any]]]:
-    """The file's examples without the nulls that Arrow adds. A file with no null is read lazily.
+    """The file's examples, without the nulls that an Arrow export writes for the keys that an example lacks.
 
-    Telling padding from a null that is meant takes all the examples in memory at once.
+    Telling those from intended nulls needs all examples in memory, so only a file with no null is lazy.
     """
     if "null" not in text:
         return _objects(name, text)

@@ -39,7 +39,7 @@ class PlainText(BaseModel):
 
 
 def methods_of(line: Json) -> list[Method]:
-    """The training methods for which a line is an example. Some data sets serve both methods."""
+    """The training methods ("supervised", "dpo" or both) that a training file's line has the keys for."""
     keys = without_nulls(line).keys()
     has_reply = keys & {"completion", "output", "text"}
     if not keys & {"chosen", "rejected", "preferred_output", "non_preferred_output"}:
@@ -80,7 +80,7 @@ def _demonstration(line: Json) -> Json | PlainText:
         completion = _joined(prompt, _messages(line["completion"], "assistant"))[len(prompt) :]
         untrained = [each | {"weight": 0} if _role(each) == "assistant" else each for each in prompt]
         return _chat_example(line, untrained + completion)
-    # A "text" is a whole example only if it contains the line's prompt. Otherwise it is only the reply.
+    # A line's "text" is a whole example only if it contains the line's prompt. If not, it is just a reply.
     if "text" in line and str(line.get("prompt", line.get("instruction", ""))) in str(line["text"]):
         return PlainText(prompt="", completions=[line["text"]])
     raise ValueError(f"it must have {_EXPECTED['supervised']}; its keys are {', '.join(line)[:200]}")
@@ -140,7 +140,7 @@ def _alpaca_prompt(line: Json) -> list[Any]:
     history = line.get("history", [])
     if not all(isinstance(part, str) for part in parts):
         raise ValueError('"instruction" and "input" must be text')
-    # Alpaca's own "text" repeats the whole example. Any other "text" may be an input that would be lost.
+    # In Alpaca data, "text" repeats the example. A "text" without the instruction may be input we would drop.
     if "input" not in line and parts[0] not in str(line.get("text", parts[0])):
         raise ValueError('if its "text" belongs to the prompt, rename that to "input"')
     if not (isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history)):

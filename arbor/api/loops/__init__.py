@@ -1,4 +1,4 @@
-"""The API of Baseten's Loops SDK. It makes the same runs and calls as the Tinker API."""
+"""The routes that Baseten's Loops training SDK calls. They drive the same kind of run as Tinker's routes."""
 
 from fastapi import FastAPI
 

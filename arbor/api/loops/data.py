@@ -80,7 +80,7 @@ def _datum(loss: LoopsLoss, checks: DataChecks, message: LoopsDatum) -> Datum:
     columns, scored = columns_of(loss, tokens, inputs), targets != NO_TARGET
     checks.require_ids(f"target_tokens, but for {NO_TARGET},", np.where(scored, targets, 0))
 
-    # Cross entropy and DPO have no advantages, so each scored token starts with a weight of 1.
+    # Start at 1 for each token with a target, then multiply by any weights or advantages that were sent.
     advantages = scored.astype(float)
     for name in _FACTORS:
         if name in inputs:
@@ -106,7 +106,7 @@ def _array(name: str, tensor: TensorData, checks: DataChecks) -> Array:
 
 
 def _require_nothing_at_the_end(factors: list[Array]) -> None:
-    """Refuses weights that are shifted by one token, which would otherwise train without an error."""
+    """Refuse a loss weight on the last token, which predicts nothing: the weights must be off by one."""
     lasts = [np.nan_to_num(values.flat[-1]) for values in factors if values.size > 1]
     if lasts and all(lasts):
         raise InvalidInput(

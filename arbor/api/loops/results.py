@@ -1,4 +1,4 @@
-"""The results of operations, in the forms that the SDK reads."""
+"""Encoding the results of training calls (forward/backward, optimizer step, save, load) for the Loops SDK."""
 
 import math
 from typing import Any
@@ -35,7 +35,7 @@ def outcome_of(result: TinkerResult, run_id: str) -> bytes:
             count = {"num_loss_tokens": metrics["normaliser"]} if "normaliser" in metrics else {}
             return done({"metrics": metrics | count | {"step": steps}})
         case SaveResult(name, checkpoint):
-            # At version 0 the SDK samples the base model, which would be wrong after `load_state`.
+            # The SDK takes version 0 for the base model, so weights from `load_state` must report 1 or more.
             version = checkpoint.optimizer_steps or min(checkpoint.step, 1)
             return done({"path": str(TinkerPath.of(run_id, name, LOOPS)), "version": version})
         case LoadResult():

@@ -1,4 +1,4 @@
-"""The sampling client's routes. Each request names its weights, so there are no samplers to keep."""
+"""The routes of the Loops SDK's sampling client. Each request names its model, so no client state is kept."""
 
 import asyncio
 import uuid
@@ -25,7 +25,7 @@ router = APIRouter(route_class=LargeBodyRoute)
 
 Json = dict[str, Any]
 
-# The SDK's pool looks through all its idle connections for each request, which takes seconds with hundreds.
+# Close each connection, since the SDK scans all its idle ones for each request, and hundreds take seconds.
 _CLOSE = {"Connection": "close"}
 
 
@@ -63,7 +63,7 @@ async def create_sampler(body: SamplerBody, request: Request, server: Server, us
 
 @router.post("/samplers/sample", status_code=202)
 async def sample(body: LoopsSampleBody, request: Request, server: Server, user: User) -> Response:
-    """Answers only once the sample is drawn: across a restart the SDK retries a request, but not a poll."""
+    """Sample before answering: the SDK retries this request after a server restart, but not its polls."""
     if body.structured_outputs or body.model_input_chunks or body.include_routed_experts:
         raise InvalidInput("structured_outputs, images and include_routed_experts are not supported")
     if (name := body.lora or body.model).startswith(SCHEMES):
@@ -98,13 +98,13 @@ async def fetch(ticket: str, server: Server, user: User) -> Response:
 
 @router.post("/samplers/operations/{ticket}/cancel")
 async def cancel(ticket: str) -> Json:
-    """There is nothing to cancel, since a sample gets its ticket only when it is finished."""
+    """Do nothing: the client learns a sample's id (`ticket`) only after sampling has finished."""
     return {}
 
 
 def _choice(choice: ChoiceDelta) -> Json:
     generation = choice.generation
-    # The SDK strips the prompt from a reply that begins with it, so such a reply gets a copy to strip.
+    # The SDK strips the prompt from a reply that starts with it, so give such a reply an extra copy in front.
     echo = generation.prompt if generation.tokens[: len(generation.prompt)] == generation.prompt else []
     return {
         "token_ids": echo + generation.tokens,

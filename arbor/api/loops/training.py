@@ -1,4 +1,4 @@
-"""The training client's routes. Each starts a run, stores a call for one, or waits for a call's result."""
+"""The routes of the Loops SDK's training client: start a run, queue a training call, or poll its result."""
 
 import asyncio
 import re
@@ -30,7 +30,7 @@ from arbor.store.tinker_paths import LOOPS, TinkerPath
 router = APIRouter(route_class=LargeBodyRoute)
 
 TRAINER = "/trainers/{run_id}"
-# The id of the operation that waits for a run's start. Other operations' ids are numbers of calls.
+# The id that the Loops SDK polls to wait for a run's start. Its other ids are training calls' numbers.
 _START = "start"
 
 Json = dict[str, Any]
@@ -42,7 +42,7 @@ class NewTrainer(Body):
     seed: Number | None = None
     max_seq_len: int | None = None
     name: Name | None = None
-    # A checkpoint that the SDK will load next.
+    # The checkpoint that the new run starts from, which the SDK names here before it asks to load it.
     path: Name | None = None
     base_checkpoint: Name | None = None
 
@@ -58,7 +58,7 @@ class LoopsOptimStepBody(Body):
 class SaveBody(Body):
     name: Name
     ttl_seconds: Seconds | None = None
-    # Set by `save_weights_and_get_sampling_client`, which makes up a new name for every save.
+    # True for the SDK's `save_weights_and_get_sampling_client`. Such a save is temporary, and expires.
     bump_version: bool = False
 
 
@@ -121,7 +121,7 @@ async def create_trainer(
 
 @router.get(f"{TRAINER}/health")
 async def health(run_id: str) -> Json:
-    """Always healthy: an idle run parks by itself, so the SDK's pings need not be tracked."""
+    """Always healthy. The SDK's pings need no tracking, since an idle run frees its devices by itself."""
     return {}
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's three ways to ask for text, and its list of models."""
+"""The routes that imitate OpenAI's Chat Completions, Completions, Responses and model list."""
 
 from fastapi import APIRouter
 

@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions."""
+"""OpenAI's POST /v1/chat/completions: validating the request, and formatting the reply or its stream."""
 
 import asyncio
 import json
@@ -100,7 +100,7 @@ class ChatWriter(ChoicesWriter):
         self._body = body
 
     def opening(self) -> list[Json]:
-        """The SDK's stream helper needs choices to open in order, and counts their first logprobs twice."""
+        """Each choice's empty first chunk. OpenAI's SDK needs these in order, and doubles their logprobs."""
         delta = {"role": "assistant", "content": ""}
         return [{"index": index, "delta": delta, "finish_reason": None} for index in range(self._body.n)]
 

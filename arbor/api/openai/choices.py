@@ -50,7 +50,7 @@ class ChoicesWriter(Writer):
         return self._head | {"object": kind, "policy_version": delta.policy_version, "choices": choices}
 
     def _prompt_ids(self, delta: ChoiceDelta) -> Json:
-        """The field with the prompt's token ids, if asked for. As in vLLM, a stream has it only at first."""
+        """`prompt_token_ids`, if the request asked for ids. As in vLLM, a stream has it only once."""
         wanted = self._return_token_ids and delta.span.start == 0
         return {"prompt_token_ids": delta.generation.prompt} if wanted else {}
 

@@ -54,7 +54,7 @@ async def deliver(
         content = await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(response)))
         return HttpResponse(content, media_type="application/json")
 
-    # The queue is unbounded, so that a slow reader cannot hold up sampling and with it a change of weights.
+    # The queue is unbounded, so a slow client cannot stall sampling, which a weight update would wait for.
     deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
     sampling = asyncio.create_task(sampler.sample(request, deltas.put_nowait))
     sampling.add_done_callback(lambda _: deltas.put_nowait(None))

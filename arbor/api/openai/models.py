@@ -1,4 +1,4 @@
-"""GET /v1/models."""
+"""OpenAI's GET /v1/models, which lists the runs and base models that a user can sample from."""
 
 from typing import Any
 

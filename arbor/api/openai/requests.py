@@ -1,4 +1,4 @@
-"""What the sampling routes have in common."""
+"""The request fields and headers that the sampling routes share, and their conversion for the sampler."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _FREE_TEXT = ReplyRules()
 
-# Template options that transformers would take as its own arguments. One would replace the template.
+# Keys refused in `chat_template_kwargs`, since `apply_chat_template` would take them as its own arguments.
 _NOT_FOR_TEMPLATES = {"chat_template", "return_dict", "return_tensors", "continue_final_message"}
 
 
@@ -57,7 +57,7 @@ def _only(*allowed: object) -> BeforeValidator:
 
 
 Off = Annotated[Any, _only(False, "", {}, [])]
-# For a field that cannot change the result: a label, or a wish about a hosted service's cache or speed.
+# The type of a request field that is accepted but has no effect, such as a label or a caching hint.
 Ignored = Annotated[Any, Field(exclude=True)]
 Stops = Annotated[
     list[Name], Field(max_length=32), BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
@@ -114,7 +114,7 @@ class SamplingBody(Section):
     stream_options: StreamOptions = StreamOptions()
     logit_bias: Off = False
     session_id: Text | None = None
-    # The following fields only label a request, or concern a hosted service, and have no effect.
+    # `user` and the fields after it are labels, or hints for a hosted service. They are accepted and ignored.
     user: Text | None = None
     metadata: JsonObject | None = None
     prompt_cache_key: Text | None = None
@@ -198,7 +198,7 @@ class SamplingBody(Section):
             sort_keys=True,
         )
         digest = hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
-        # Without an idempotency key, half of the id is random, so that an equal request is a new call.
+        # With no idempotency key, half the response's id is random, so equal requests get distinct ids.
         return digest[:DIGEST_LENGTH] + secrets.token_hex(DIGEST_LENGTH // 2) if counts_retries else digest
 
 

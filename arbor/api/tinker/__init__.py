@@ -1,4 +1,4 @@
-"""The Tinker API. Its training clients are runs, and its sampling clients name fixed weights."""
+"""The routes that the Tinker SDK calls. A training client becomes a run; a sampling client names weights."""
 
 from collections import deque
 from collections.abc import AsyncIterator

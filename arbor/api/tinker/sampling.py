@@ -1,4 +1,4 @@
-"""The sampling client's routes."""
+"""The routes with which the Tinker SDK creates a sampling client and draws samples from it."""
 
 import asyncio
 import math
@@ -76,7 +76,7 @@ async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, 
 
 
 def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
-    """The name of a sampler's model. Raises if that checkpoint has been overwritten since."""
+    """The model that a sampling client names. Raises if it is a checkpoint that was overwritten since."""
     if sampler.saved_at is not None:
         checkpoint = use_checkpoint(TinkerPath.parse(sampler.model), server, user)
         if checkpoint.created_at != sampler.saved_at:
@@ -108,7 +108,7 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         return await asyncio.to_thread(_encode, await server.sampler.sample(request), body)
 
     def start() -> Awaitable[SdkResult]:
-        # A full queue is refused now, since a 429 makes the SDK back off.
+        # Refuse now if the sampling queue is full, since an HTTP 429 makes the SDK back off and retry.
         server.sampler.require_room(body.num_samples, user)
         return sample()
 

@@ -41,7 +41,7 @@ def _session_id(nonce: str, user: str | None) -> str:
 
 
 def model_id(session: str, number: int | str, user: str | None) -> str:
-    """A run's id, as the SDK derives it too. A session is bound to its user, so nobody can take another's."""
+    """The run id `SESSION:train:NUMBER`, which Tinker's SDK also computes. Refuses another user's session."""
     nonce = session[_NONCE]
     if not (nonce.isascii() and nonce.isalnum()) or session != _session_id(nonce, user):
         raise NotFound(f"there is no session {session!r}")
@@ -51,9 +51,9 @@ def model_id(session: str, number: int | str, user: str | None) -> str:
 @router.post("/client/config")
 async def client_config(server: Server) -> dict[str, Any]:
     return {
-        # With serial uploads, calls arrive in order, so a gap in their numbers means a refused call.
+        # Have the SDK upload training calls one by one, so a gap in their numbers means that one was refused.
         "parallel_fwdbwd_chunks": False,
-        # Large chunks keep a call in one request, so that it is accepted or refused as a whole.
+        # Keep the SDK from splitting a training call over requests, so it is accepted or refused whole.
         "fwdbwd_max_chunk_len": 2**20,
         "fwdbwd_max_chunk_bytes_count": min(server.config.limits.body_bytes // 2, 2**25),
     }
@@ -68,7 +68,7 @@ async def acknowledge() -> dict[str, Any]:
 async def heartbeat(
     request: Request, server: Server, user: User, body: Heartbeat | None = None
 ) -> dict[str, Any]:
-    """Note that the session's client is alive. That does not keep an idle run from parking."""
+    """Note that the session's client is alive. An idle run still gives up its devices in spite of this."""
     # The SDK's `close` can wait for ever on its heartbeats, unless one is answered with a 410.
     if body and body.session_id in request.app.state.finished_sessions:
         raise ResultGone("the session has finished")

@@ -1,4 +1,4 @@
-"""The training client's routes. Each starts a run, or stores a call for one."""
+"""The routes of the Tinker SDK's training client: start a run, or queue a training call such as a save."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""The protobuf messages, as far as Arbor reads and writes them. Arrays are raw little-endian bytes."""
+"""The parts of the Tinker SDK's protobuf messages that Arbor uses. Arrays are raw little-endian bytes."""
 
 from proto import BOOL, BYTES, DOUBLE, INT32, INT64, STRING, UINT32, Field, MapField, Message, RepeatedField
 

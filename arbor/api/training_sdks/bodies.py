@@ -1,4 +1,4 @@
-"""What the two SDKs' JSON requests have in common."""
+"""The parts of JSON request bodies that the Tinker and Loops SDKs share, such as Adam's settings."""
 
 import secrets
 from datetime import UTC, datetime

@@ -15,7 +15,7 @@ from arbor.store.tinker_calls import Datum
 T = TypeVar("T")
 Array = NDArray[Any]
 
-# The most targets in one request. The body's size is no bound, since a sparse tensor expands.
+# The most target tokens in one request. The limit on body size is not enough, since sparse tensors expand.
 MAX_TARGETS = 2**23
 
 
@@ -68,7 +68,7 @@ def require_names(
 
 
 def columns_of(loss: str, tokens: Array, inputs: Mapping[str, Array]) -> int | None:
-    """The targets for each token, or None if there is one. Refuses inputs whose shapes disagree."""
+    """How many targets each token has if `target_tokens` is 2-D, or else None. Refuses mismatched shapes."""
     targets = inputs["target_tokens"]
     columns = targets.shape[1] if targets.ndim == 2 and loss == "cross_entropy" else None
     shape = (len(tokens), columns) if columns else (len(tokens),)

@@ -1,4 +1,4 @@
-"""Slow routes give an id to poll. A training call's result comes from the store, any other from memory."""
+"""Results that the Tinker and Loops SDKs poll for. Training calls' results are on disk, others in memory."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # How long a poll is held open. Tinker's SDK gives up after 45 s, and that of Loops after 35 s.
 POLL_SECONDS = 30
 _PAUSED_POLL_SECONDS = 5
-# How long a result waits for its first poll, and then for a repeat of it.
+# How long a finished request's result is kept in memory: if never polled for, and once it has been read.
 _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
 
@@ -83,7 +83,7 @@ Pending = Annotated[Futures, Depends(_futures)]
 async def result_of_call(
     server: Services, model_id: str, number: int, user: str | None, queue: dict[str, str]
 ) -> TinkerResult | None:
-    """Wait for a training call's result. If the run is held up, the reason is written into `queue`."""
+    """Wait for a training call's result. If the run cannot proceed, put the reason in the dict `queue`."""
     while awaits_result(server.runs, model_id, number, user):
         if not (record := server.runs.record(model_id, user)).live:
             return _failure(ended(record))
@@ -92,7 +92,7 @@ async def result_of_call(
         except ServerStopping:
             raise
         except ArborError as cause:
-            # The call is on disk and will be carried out, so it must not be reported as failed.
+            # A live run will still carry out the stored call later, so report a pause and not a failure.
             if server.runs.record(model_id, user).live:
                 queue.update(queue_state="paused_capacity", queue_state_reason=str(cause))
                 await asyncio.sleep(_PAUSED_POLL_SECONDS)

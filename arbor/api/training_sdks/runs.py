@@ -27,7 +27,7 @@ def start_run(
     new = NewTinkerRun(
         model=model,
         layers={"request": options, "server": shared},
-        # Only Tinker's SDK sends heartbeats, under its session's id.
+        # The run expects heartbeats from its Tinker session, whose id starts the run's. Loops sends none.
         holder=run_id.partition(":")[0] if client_kind == "tinker" else None,
         client_kind=client_kind,
         user=user,
@@ -48,7 +48,7 @@ async def require_base_model(name: str, server: Services, user: str | None) -> N
 
 
 def driven_run(server: Services, run_id: str, user: str | None, client_kind: ClientKind) -> TinkerRun:
-    """Find a live run, refusing one that the other SDK started: the two number their calls differently."""
+    """Find a live run. Tinker cannot use a run of Loops, or the reverse: they number calls differently."""
     if (run := live_tinker_run(server.runs, run_id, user)).record.client_kind != client_kind:
         raise InvalidInput(f"run {run_id} takes calls only from the {run.record.client_kind} SDK")
     return run
@@ -61,7 +61,7 @@ def name_to_save(address: TinkerPath, server: Services) -> str:
 
 
 def use_checkpoint(address: TinkerPath, server: Services, user: str | None) -> Checkpoint:
-    """Find a checkpoint to sample. A snapshot that is in use does not expire."""
+    """Find a checkpoint to sample from. If it is a sampling client's temporary one, postpone its expiry."""
     run, checkpoint = server.catalog.checkpoint(address, user)
     if checkpoint.snapshot:
         server.runs.checkpoints(run).renew_snapshot(address.name)

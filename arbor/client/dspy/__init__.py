@@ -1,4 +1,4 @@
-"""Arbor as DSPy's backend."""
+"""The DSPy integration: a provider and a GRPO optimizer that train a DSPy program's LM on an Arbor server."""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""The supervised job behind `BootstrapFinetune`."""
+"""Running a supervised fine-tuning job on an Arbor server for DSPy's `BootstrapFinetune` optimizer."""
 
 import json
 import time

@@ -19,10 +19,10 @@ _FAILED_ROUNDS_TO_STOP = 3
 
 
 class ArborGRPO(Teleprompter):  # type: ignore[misc]
-    """Each round rolls the program out on a few examples, and makes one step.
+    """A DSPy optimizer that trains a program's LM with GRPO, on a few examples' rollouts in each step.
 
-    A rollout's calls are trained together, however many it makes, so the two `variably_invoked_`
-    arguments have nothing to decide. Nor has `exclude_demos`: prompts are trained as they were sent.
+    `exclude_demos` and the two `variably_invoked_*` arguments have no effect: all of a rollout's LM calls are
+    trained together, however many there are, and with their prompts as they were sent.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class ArborGRPO(Teleprompter):  # type: ignore[misc]
             ):
                 best = Foreground().run_users_code(self._train(job, rollouts, trainset, valset or []))
         except BaseException:
-            # The LM is restored, so that the script can be mended and run again.
+            # If training fails, point the LM back at its original model, so that `compile` can be retried.
             lm.model, lm.kwargs = before
             raise
         finally:

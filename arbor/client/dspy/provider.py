@@ -24,7 +24,7 @@ _STEP_SIZE_OPTIONS = {
     "gradient_accumulation_steps",
     "generation_batch_size",
 }
-# A step size so large that only `update_model` closes a step.
+# `groups_per_step` is out of reach, so a training step takes all the groups posted before `update_model`.
 _WHOLE_ROUNDS = {"groups_per_step": 2**30}
 _IDS_PER_ROUND = 2047
 _PREFIX = "openai/arbor:"
@@ -61,13 +61,13 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
         self._warnings = set(self.run.status().warnings)
 
     def get_status(self) -> dict[str, Any]:
-        """DSPy's GRPO sends one group per id offered, and fills the ids that are left with repeats."""
+        """Offer DSPy's GRPO many batch ids. It sends one group per id, and repeats groups to fill them."""
         return {"pending_batch_ids": list(range(self._next_id, self._next_id + _IDS_PER_ROUND))}
 
     def step(self, train_data: list[dict[str, Any]], train_data_format: object = None) -> None:
         self._next_id += _IDS_PER_ROUND
         for group in (entry["group"] for entry in train_data):
-            # DSPy repeats a group as the same list object, whose `id` stays unique while the filter holds it.
+            # Skip DSPy's repeats, which are the same list object. `_repeats` keeps it alive, so `id` is safe.
             if id(group) not in self._repeats:
                 body = {"job_id": self.run.job_id, "batch": self._repeats.remember(id(group), group)}
                 self.run._client._request("POST", "fine_tuning/grpo/step", body)
@@ -96,7 +96,7 @@ class ArborReinforceJob(ReinforceJob):  # type: ignore[misc]
 
 
 class ArborProvider(Provider):  # type: ignore[misc]
-    """Give it to `dspy.LM(f"openai/arbor:{model}", provider=ArborProvider(), api_base=...)`."""
+    """Trains on Arbor. Use as `dspy.LM(f"openai/arbor:{model}", provider=ArborProvider(), api_base=...)`."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -44,9 +44,8 @@ class _Recorder(BaseCallback):  # type: ignore[misc]
         if (lm := self._under_way.pop(call_id, None)) is None:
             return
         self._last_call_at = time.monotonic()
-        if isinstance(
-            outputs, list
-        ):  # lm("...") returns bare texts, and leaves its responses in the history.
+        # Calling a DSPy LM directly returns bare texts, so the responses' ids must come from its history.
+        if isinstance(outputs, list):
             calls = reversed(lm.history.copy())
             outputs = next((call["response"] for call in calls if call["outputs"] is outputs), None)
         if outputs is not None:
@@ -73,7 +72,7 @@ def calling_episodes(lm: dspy.LM, job_id: str) -> Iterator[None]:
             raise EpisodeClosed("the rollout has timed out")
         key = "api_base" if instance.kwargs.get("api_base") else "base_url"
         server = instance.kwargs[key].rstrip("/").removesuffix("/v1")
-        # DSPy keeps an HTTP client for each address, so episodes' names are reused from group to group.
+        # DSPy keeps an HTTP client for every URL, so the URL has an episode name that later groups reuse.
         return {key: f"{server}/runs/{job_id}/episodes/{recorder.episode.shared}/v1"} | options
 
     class InEpisodes(plain):  # type: ignore[misc, valid-type]
@@ -137,7 +136,7 @@ class ProgramRollouts:
         except ContextWindowExceededError as error:
             return Failed("overflowed" if recorder.ids else "raised", error, recorder.ids)
         except Exception as error:
-            # What the server could not answer is not the policy's fault, and is not trained on.
+            # An LMError is the server's fault and not the policy's, so None keeps it out of training.
             return Failed("raised", error, None if isinstance(error, LMError) else recorder.ids)
         try:
             reward = float(self.metric(example, prediction, trace))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Score = float | dict[str, float] | None
 
 VALIDATION_TASKS = 64
-# For each prefix of an environment's name, the library's import name, which its module here shares.
+# The LIBRARY in `LIBRARY:TASK` -> its import name, which is also the name of its module in this package.
 _MODULES = {"reasoning-gym": "reasoning_gym", "textarena": "textarena", "verifiers": "verifiers"}
 _MOST_CHOICES_SHOWN = 120
 

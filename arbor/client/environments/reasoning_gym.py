@@ -67,7 +67,7 @@ class _Split:
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._lock = dataset, threading.Lock()
         self._entries = {index: dataset[index] for index in range(min(2 * VALIDATION_TASKS, len(dataset)))}
-        # Easy settings repeat questions, so held-out questions are chosen by their text and not their index.
+        # An easy dataset repeats questions, so deduplicate by text, or held-out ones would also be trained.
         distinct = list({entry["question"]: index for index, entry in self._entries.items()}.values())
         half = len(distinct) // 2
         self.held_out, self._substitutes = distinct[:half], distinct[half:]
@@ -75,7 +75,7 @@ class _Split:
         self._held_out_questions = {self._entries[index]["question"] for index in self.held_out}
 
     def entry(self, index: int) -> Any:
-        # A few generators draw from a global generator, so a group must share an entry that is made once.
+        # Make each entry once: some datasets use the global `random`, and would give each rollout another.
         with self._lock:
             if index not in self._entries:
                 self._entries[index] = self._dataset[index]
@@ -101,9 +101,8 @@ def _would_run_as_code(answer: str, task: str | None) -> bool:
         try:
             ast.literal_eval(answer.strip())
         except Exception as error:
-            return not isinstance(
-                error, SyntaxError
-            )  # `eval` cannot run what does not parse, such as a grid.
+            # An answer that is not valid Python, such as a grid of numbers, is harmless to `eval`.
+            return not isinstance(error, SyntaxError)
     return False
 
 

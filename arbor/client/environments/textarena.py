@@ -69,7 +69,7 @@ def _check(name: str, settings: dict[str, Any]) -> None:
 
 
 class _Game:
-    """A game that depends only on its seed and its moves, however many others are under way."""
+    """A TextArena game with its own random state, so that concurrent games cannot affect each other."""
 
     def __init__(self, name: str, settings: dict[str, Any], seed: int) -> None:
         self._random_state = random.Random(seed).getstate()
@@ -107,7 +107,7 @@ class _Game:
         if not rewards:
             return 0.0
         if isinstance(rewards[0], str):
-            # At an invalid move, some games swap the reward and the reason.
+            # After an invalid move, some games put the reason in `rewards` and the reward in "reason".
             return float(details[0]["reason"].rpartition(" ")[2])
         return float(rewards[0])
 

@@ -1,4 +1,4 @@
-"""verifiers: installed environments, run on this machine and never in the cloud that is their default."""
+"""Training on environments of the `verifiers` library. They run locally, never in its default cloud."""
 
 import collections
 import json
@@ -42,7 +42,7 @@ def load(name: str, settings: dict[str, Any]) -> Environment:
         raise InvalidInput(f"verifiers cannot load {name}: {error}") from error
 
     async def rollout(task: Any, episode: "Episode") -> dict[str, float] | float:
-        # Each rollout loads its own environment, which would otherwise keep a client for every episode.
+        # Load the environment anew, since one that rollouts shared would pile up an HTTP client for each.
         own = loaders.load_environment(config)
         async with own.serving():
             return _score(await own.run_slot(own.slots(task)[0], _model_context(episode)))
@@ -81,11 +81,11 @@ def _local_config(name: str, settings: dict[str, Any]) -> Any:
     if not runtime_is_local(roles[role].runtime):
         agent["runtime"] = {"type": "subprocess"} | agent.get("runtime", {})
     if roles[role].harness is None:
-        # The library's fallback gives the model a shell. The harness named "null" only chats and calls tools.
+        # verifiers' default agent harness gives the model a shell, so use "null", which only calls tools.
         fallback = name if loaders.default_harness_id(name) == name else "null"
         agent["harness"] = {"id": fallback} | agent.get("harness", {})
     if agent.get("harness", {}).get("id", "") is None:
-        agent["harness"]["id"] = "null"  # The setting `null` was parsed as JSON, but names a harness.
+        agent["harness"]["id"] = "null"  # A harness is named "null", which JSON parsing turned into None.
     return loaders.resolve_env_config(raw)
 
 
@@ -134,7 +134,7 @@ def _refuse_what_cannot_run(environment: Any, task: Any, settings: dict[str, Any
 def _model_context(episode: "Episode") -> Any:
     client = EvalClientConfig(
         base_url=episode.base_url,
-        # verifiers reads a key from this variable, and overwrites one of the two headers below with it.
+        # verifiers overwrites `Authorization` or `X-API-Key` with this unset variable, so we send both.
         api_key_var="ARBOR_UNSET_KEY",
         headers={"Authorization": f"Bearer {episode.api_key}", "X-API-Key": episode.api_key},
     )
@@ -142,7 +142,7 @@ def _model_context(episode: "Episode") -> Any:
 
 
 def _score(outcome: Any) -> dict[str, float] | float:
-    """Each weighted reward by its name, as a mean over the agent's runs. Usually there is one."""
+    """A rollout's weighted rewards by name, averaged over its traces (agent runs; usually there is one)."""
     if not outcome.ok:
         errors = [*outcome.errors, *(error for trace in outcome.traces for error in trace.errors)]
         raise ArborError(f"verifiers failed: {'; '.join(f'{each.type}: {each.message}' for each in errors)}")

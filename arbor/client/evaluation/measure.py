@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-# The three things that a measure has a digest of, in order.
+# What is hashed, in this order, into the fingerprint that says how validation scores were measured.
 _PARTS = ("tasks", "settings", "code")
 
 
@@ -35,6 +35,6 @@ def _ordered(value: Any) -> Any:
 
 
 def _words_of(value: object) -> list[str]:
-    """The words in an object's `repr`, or in its attributes. They are sorted, since a set has no order."""
+    """The words in an object's `repr` or attributes, for hashing. Sorted, since a set's order varies."""
     has_text = type(value).__repr__ is not object.__repr__
     return sorted(re.findall(r"\w+", text_of(value if has_text else getattr(value, "__dict__", value))))

@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
-# A library's code is known by its name, so that an upgrade changes nothing.
+# Code under these folders is fingerprinted by name only, so a library upgrade is not a change of reward.
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[2]),
@@ -48,7 +48,7 @@ def _scripts_of(command: str) -> Iterator[bytes]:
 
 class _Reader:
     def __init__(self) -> None:
-        # The facts found so far, each with the name of the variable or attribute that held it.
+        # The constants and code found so far, as (the variable or attribute that held it, its text).
         self.facts: list[tuple[str, str]] = []
         # The names that the scoring code assigns to, which therefore are no constants.
         self.assigned: set[str] = set()
@@ -56,7 +56,7 @@ class _Reader:
         self._seen: dict[tuple[int, frozenset[str]], object] = {}
 
     def read(self, name: str, value: Any, attributes: Collection[str] = ()) -> None:
-        """Collect the facts of a value. Of its attributes, only those named in `attributes` are followed."""
+        """Record the constants and code reachable from `value`, following only the attributes named."""
         if isinstance(value, str | bytes | int | float | re.Pattern | None):
             self.facts.append((name, "" if _is_passing(value) else repr(value)))
         elif isinstance(value, tuple | frozenset):
@@ -100,7 +100,7 @@ class _Reader:
     def _read_function(self, function: FunctionType) -> None:
         code, variables = function.__code__, dict[str, Any]()
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable has no value yet.
+            with suppress(ValueError):  # A closure cell that is not yet assigned raises ValueError.
                 variables[name] = cell.cell_contents
         if code.co_filename.startswith(_LIBRARIES):
             self.read("", (function.__module__, function.__qualname__, *variables.values()))
@@ -124,7 +124,7 @@ def _instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _frozen(value: Any) -> Any:
-    """Only tuples and frozensets count as constants, since other containers are mostly logs and caches."""
+    """Turn dicts, lists and sets into tuples and frozensets, the only containers that count as constants."""
     if isinstance(value, dict | list):
         return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
     if isinstance(value, tuple):

@@ -16,7 +16,7 @@ from arbor.errors import ProcessFailed
 from arbor.protocol.feedback import Feedback
 
 _TAIL_BYTES = 4000
-# The guard ends the agent and its children when the guard's input closes, as it does if this process dies.
+# A wrapper process that kills the agent and its children when its stdin closes, as it does if we die.
 _GUARD = [sys.executable, "-P", "-m", "arbor.processes.guard", "0"]
 
 
@@ -62,7 +62,7 @@ async def _end(guard: asyncio.subprocess.Process) -> None:
     assert guard.stdin
     guard.stdin.close()
     await guard.wait()
-    # The agent may have killed its guard, and on macOS a guard cannot adopt orphans.
+    # Kill what is left: the agent may have killed its wrapper `guard`, which on macOS also misses orphans.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(guard.pid, signal.SIGKILL)
 

@@ -36,7 +36,7 @@ def turn_off_agents_sdk_tracing() -> None:
 
 
 class Episode:
-    """One rollout's way to the model. Every call to `base_url` is a part of the rollout."""
+    """The URL and API key with which a rollout calls the model. Calls to `base_url` join that rollout."""
 
     def __init__(self, run: Run, name: EpisodeName, api_key: str) -> None:
         self._run = run
@@ -134,7 +134,7 @@ class EpisodeRollouts:
             return Failed("raised", error)
 
     async def _close(self, name: str) -> ClosedEpisode:
-        """Revokes the episode's key. The server also says why its calls ended, whatever program made them."""
+        """Revoke the episode's key. Returns its sample ids, idle time, and whether its context overflowed."""
         try:
             return await self.run.close_episode(name)
         except ArborError:

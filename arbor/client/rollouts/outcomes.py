@@ -1,4 +1,4 @@
-"""What comes of an attempt at a task."""
+"""The result of rolling a task out: `Scored` with its feedback, or `Failed` with its cause."""
 
 from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping
@@ -11,7 +11,7 @@ from arbor.errors import InvalidInput, JudgeFailed
 from arbor.protocol.episodes import EpisodeName
 from arbor.protocol.feedback import Feedback
 
-# An agent that has not called the model for longer than this is waiting for something else.
+# If an agent times out this long after its last model call, the timeout is not blamed on the model.
 _LONGEST_PAUSE_SECONDS = 120
 
 Cause = Literal[
@@ -30,7 +30,7 @@ class Scored:
 class Failed:
     why: Cause
     error: Exception
-    # The rollout's calls, if the model caused the failure and is trained on it. None leaves it out.
+    # The samples to train on if the model caused the failure. With None, the rollout is not trained on.
     rollout: RolloutName | None = None
     # The reward for this failure in training, if it differs from the run's `failure_score`.
     score: float | None = None
@@ -54,7 +54,7 @@ Attempt = Coroutine[Any, Any, list[Outcome]]
 
 
 class Rollouts(Protocol):
-    """One way to roll tasks out. An exception that an attempt lets through ends the training."""
+    """A way to make rollouts, such as running an agent. Any exception that it lets through ends training."""
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
         """The attempts that roll a task out once for each of the episodes' names."""

@@ -55,7 +55,7 @@ class PromptRollouts:
     sampling: dict[str, Any]
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
-        # Only validation needs an episode, to pin its version. In training each choice is posted by its id.
+        # Validation samples in an episode, whose name fixes the policy version. Training needs no episode.
         validating = episodes[0] if episodes[0].validated_version is not None else None
         return [self._attempt(task, len(episodes), validating)]
 

@@ -1,4 +1,4 @@
-"""Running attempts: so many at once, and keeping count of those that fail."""
+"""Running rollouts with a limit on how many run at once, and counting those that fail."""
 
 import asyncio
 import logging
@@ -25,8 +25,7 @@ class RolloutRunner:
     def __init__(self, rollouts: Rollouts, scoring: GroupScorer, concurrency: int) -> None:
         self.scoring, self._rollouts = scoring, rollouts
         self._room = asyncio.Semaphore(concurrency)
-        # Validation's tasks queue here before they compete for room, so training never waits behind all of
-        # them.
+        # Limits the validation tasks that wait for the main semaphore, so training never queues behind all.
         self._room_to_validate = asyncio.Semaphore(concurrency)
         self._durations = deque[float](maxlen=_DURATIONS_KEPT)
         self._reported: set[tuple[str, type, bool]] = set()
@@ -73,7 +72,7 @@ class RolloutRunner:
                 outcomes = await attempt
             finally:
                 starts.remove(began)
-        # Failures say little of how long a rollout takes.
+        # Failed rollouts are not timed, since they would skew the estimate of how long a rollout takes.
         if not all(isinstance(outcome, Failed) for outcome in outcomes):
             self._durations.append(time.monotonic() - began)
         return outcomes

@@ -1,4 +1,4 @@
-"""From what users' functions return to the feedback that is posted."""
+"""Converting what users' rollout and reward functions return into the `Feedback` that the server is sent."""
 
 import json
 import math
@@ -31,7 +31,7 @@ def feedback_of(score: Any) -> Feedback:
     if isinstance(score, Mapping) and "advantage" in score:
         raise ValueError(_ADVANTAGE_AS_A_NAME)
     fields = item_fields(feedback)
-    json.dumps(fields, allow_nan=False)  # What JSON cannot hold fails here, and not with the whole group.
+    json.dumps(fields, allow_nan=False)  # Fail this rollout now, or encoding would fail its whole group.
     return Feedback(**fields)
 
 
@@ -98,7 +98,7 @@ class GroupScorer:
     fixed_failure_score: float | None = None
     # The lowest score in training so far, or 0 if that is lower.
     lowest: float = 0
-    # Whether any rollout has rewarded a call. From then on, returning nothing means a reward of 0.
+    # Whether any rollout has given per-call rewards. From then on, one that returns None scores 0.
     _rewards_calls: bool = field(default=False, init=False)
 
     async def finish(self, task: Any, outcomes: list[Outcome], is_validation: bool) -> list[Outcome]:

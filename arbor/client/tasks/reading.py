@@ -147,7 +147,7 @@ def _header_is_missing(rows: list[tuple[int, list[str]]]) -> bool:
         return True
     if len(body) < 2 or any(name.strip() for name in names[1:]):
         return False
-    # Above a single column, a title shows only by a blank line below it, or by a real header in the next row.
+    # In a one-column file, the first row is a title if a blank line or a delimited header row follows it.
     set_apart = body[0][0] > first + 1 and body[1][0] == body[0][0] + 1
     return set_apart or bool(re.fullmatch(r"[\w ]+([\t;|][\w ]+)+", body[0][1][0]))
 

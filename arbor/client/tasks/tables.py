@@ -83,7 +83,7 @@ def _without_numpy(value: Any) -> Any:
 def _rows(
     source: str, columns: dict[str, list[Any]], way_out: str, unpadded: Collection[str] = ()
 ) -> list[TableRow]:
-    """Turn columns into rows. `way_out` is code that an error suggests, and `unpadded` names JSON columns."""
+    """Turn columns into rows. Ambiguous nulls outside `unpadded` columns raise, suggesting `way_out`."""
     columns = {name: cells for name, cells in columns.items() if not _ROW_NUMBERS.fullmatch(str(name))}
     for name, cells in columns.items():
         remove_padding(cells)
@@ -97,7 +97,7 @@ def _rows(
 
 
 def _doubtful_nulls(values: list[Any], path: str) -> Iterator[str]:
-    """Yield the path of each nested key that is null in only some rows, where the null may be padding."""
+    """Yield the path of each nested key that is null in only some rows, which may just have lacked it."""
     if items := [item for value in values if isinstance(value, list) for item in value]:
         yield from _doubtful_nulls(items, path)
     objects = [value for value in values if isinstance(value, dict)]

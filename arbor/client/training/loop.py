@@ -1,4 +1,4 @@
-"""The loop: keep groups under way, post each as it finishes, and validate between steps."""
+"""The client's training loop: roll out groups concurrently, post each when done, validate between steps."""
 
 import asyncio
 import logging
@@ -36,7 +36,7 @@ class LoopPlan:
     seed: int | None
     # A digest of the reward's code and settings. If it changes, the stored lowest score is forgotten.
     scale: str = ""
-    # Whether another group is begun in the place of a slow one, which then joins a later step.
+    # Whether a slow group gets a stand-in so that training need not wait. The slow one joins a later step.
     replaces_slow_groups: bool = True
 
 
@@ -67,7 +67,7 @@ class Loop:
         runner.scoring.lowest = progress.get("lowest", 0) if progress.get("scale") == plan.scale else 0
         self._groups_per_step: int = state.options["groups_per_step"]
         self._groups: list[_Group] = []
-        # One failure for each of the latest groups in a row whose rollouts all failed.
+        # One error for each consecutive group in which every rollout failed. Too many of them stop training.
         self._failures: list[Failed] = []
         self._warned, self._left_out_posted = set(state.warnings), 0
         self._bar = tqdm(total=plan.steps, initial=state.policy_version, desc="Training", unit="step")
@@ -98,14 +98,14 @@ class Loop:
             self._bar.close()
 
     def _begin_groups(self) -> None:
-        """Start as many groups as can be trained within `max_staleness` versions of their sampling."""
+        """Start rolling out as many groups as can be trained before they are `max_staleness` versions old."""
         state, plan = self._state, self._plan
         steps_ahead = (state.max_staleness or 0) + 1
         last_step = min(state.policy_version + steps_ahead, plan.steps)
         wanted = (last_step - state.step) * self._groups_per_step - state.open_groups
         slow_before = self._runner.slow_if_begun_before() if plan.replaces_slow_groups else 0
         timely = [group for group in self._groups if all(start > slow_before for start in group.starts)]
-        # Training stops only after more failed groups than run at once, since a server's restart fails those.
+        # A server restart fails every group in flight, so give up only when more than that fail in a row.
         if len(self._failures) >= max(
             _FEWEST_FAILED_GROUPS_TO_STOP, (steps_ahead + 1) * self._groups_per_step
         ):
@@ -147,7 +147,7 @@ class Loop:
         metrics = mean_metrics(each.metrics for each in good) | {"left_out": left_out - self._left_out_posted}
         if self._validator and (score := self._validator.scores.get(self._state.step)) is not None:
             metrics["validation_score"] = score
-        # The loop's place in the data is stored with the group, whose position also marks a retry.
+        # Send our place in the task order with the group, so that a resumed script goes on from there.
         progress = self._order.progress() | {"group_size": self._group_size}
         progress |= {"lowest": self._runner.scoring.lowest, "scale": self._plan.scale}
         bookkeeping = {"batch_id": position, "run_metadata": {_PROGRESS: progress}}

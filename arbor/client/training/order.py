@@ -6,14 +6,14 @@ from collections import Counter
 from functools import lru_cache
 from typing import Any
 
-# A task that keeps being solved comes up in every second pass, then every fourth, then every eighth.
+# A task solved n times in a row comes up only in every 2**n-th epoch. This is the cap on n.
 _LONGEST_STREAK = 3
-# The most unfinished positions that fit into a run's metadata. Others are skipped after a crash.
+# How many unfinished groups the run's metadata records, to redo after a crash. Any others are skipped.
 _UNFINISHED_KEPT = 1000
 
 
 class TaskOrder:
-    """Endless shuffled passes over the tasks. A *position* is a place in those, and yields one group."""
+    """Endless shuffled epochs of the tasks. A *position* is an index into them, and yields one group."""
 
     def __init__(self, tasks: int, seed: int, progress: dict[str, Any]) -> None:
         """`progress` is an earlier result of `progress()`, or empty for a new run."""

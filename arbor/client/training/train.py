@@ -1,4 +1,4 @@
-"""`arbor.train`."""
+"""`arbor.train`: checks its arguments, starts or resumes a run, and drives the training loop to its end."""
 
 import asyncio
 import inspect
@@ -43,7 +43,7 @@ log = logging.getLogger("arbor")
 Tasks = Iterable[Any] | str | os.PathLike[str]
 
 _GROUPS_PER_STEP, _MOST_GROUPS_PER_STEP = 4, 2**16
-# For each group that a step needs, this many groups with equal rewards may be replaced by new ones.
+# Groups with all-equal rewards teach nothing. A step may replace this many for each group that it needs.
 _REPLACEMENTS = 2
 _FILES_PER_ROLLOUT = 16
 
@@ -139,7 +139,7 @@ def train(
         weights if validation_weights is None else _weights(validation_weights, list(functions))
     )
     options = _options(run_options, groups_per_step) | {"name": name}
-    # An environment's code is left out of the digest, since its name already decides its scores.
+    # Fingerprint the scoring code, to notice edits on resuming. For an `env`, its name is enough.
     code = facts_of([None if env else rollout, *functions.values()])
     settings = {"env": env, "sampling": sampling, "failure_score": failure_score}
     plan = LoopPlan(
@@ -188,7 +188,7 @@ def train(
 
     async def in_a_run(client: Client) -> TrainingResult:
         async with client._for_asyncio() as server:
-            # Each call holds the run under its own id, so a second thread that uses the name is refused too.
+            # A fresh holder id for each call, so the server refuses even a second thread that uses this run.
             run = await server._start_run(os.fspath(model), options, holder=uuid.uuid4().hex)
             async with _leaving(run):
                 return await train_in(run, client)

@@ -24,7 +24,7 @@ from arbor.protocol.gathering import cancel_all
 log = logging.getLogger("arbor")
 
 BEST = "best"
-# Training waits this long for a validation. A slower one goes on beside it, from a checkpoint.
+# Training pauses this long for a validation. A slower one continues from a checkpoint while training runs.
 _PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.05
 
@@ -54,14 +54,14 @@ class Validator:
         self.best: str | None = None
         self._best_version: int | None = None
         self._metrics: dict[int, dict[str, float]] = {}
-        # What a failed task scores. All versions share it, or early versions' failures would look better.
+        # The score for a failed task. All policy versions share it, so that their means stay comparable.
         self._failure_score = math.inf
         self._series = uuid.uuid4().hex[:12]
         self._under_way: dict[int, asyncio.Task[None]] = {}
         self._begun: set[int] = set()
         # The versions that were saved as checkpoints, so that training can go on while they are validated.
         self._set_aside: set[int] = set()
-        # Held while a checkpoint is saved, since `_set_aside` and the best version must not change meanwhile.
+        # Held while a checkpoint is saved, so the record of saved and best versions cannot change meanwhile.
         self._saving = asyncio.Lock()
 
     async def take_up(self) -> None:
@@ -131,7 +131,7 @@ class Validator:
         return self._under_way[version]
 
     def _may_go_on_beside(self, began: float) -> bool:
-        """Whether training may go on during a slow validation. Full weights wait for all but stragglers."""
+        """Whether training may resume during a slow validation. Without LoRA, only if few tasks are left."""
         is_slow = time.monotonic() - began > _PATIENCE_SECONDS
         return is_slow and (
             self._trains_adapter or self._runner.only_stragglers_validate(len(self._plan.tasks))
@@ -183,7 +183,7 @@ class Validator:
         )
 
     def _with_failures_alike(self, metrics: dict[str, float], given: float) -> dict[str, float]:
-        """Restate metrics in which failed tasks scored `given`, as if they had the current failure score."""
+        """Recompute a mean score in which failed tasks counted as `given`, with the current failure score."""
         if not metrics["failed"]:
             return metrics
         drop = (given - self._failure_score) * metrics["failed"] / len(self._plan.tasks)

@@ -1,4 +1,4 @@
-"""A run's checkpoints once they are written, while the run lives and after."""
+"""Looking up, expiring and deleting the checkpoints that a run has saved, also after the run has ended."""
 
 import asyncio
 import shutil
@@ -58,9 +58,9 @@ class CheckpointIndex:
         self._journal.set_checkpoints(self._saved | {name: replace(self._saved[name], expires_at=expires_at)})
 
     def renew_snapshot(self, name: str) -> None:
-        """Push a used snapshot's expiry back. `trim` also deletes the snapshots that expire first.
+        """Postpone the expiry of a sampling client's temporary checkpoint, because it was just used.
 
-        A write for every sample would be slow, so it is done once an hour and after each new checkpoint.
+        This writes only once an hour, and after each new checkpoint, since `trim` evicts in order of expiry.
         """
         now, newest = time.time(), max(saved.created_at for saved in self._saved.values())
         if (self._saved[name].expires_at or 0) < max(newest, now - _RENEW_SECONDS) + SNAPSHOT_SECONDS:

@@ -28,7 +28,7 @@ _WORK_PER_SAVE = 25
 
 
 class CheckpointSaver:
-    """Writes one awake run's checkpoints, and the state that it recovers from.
+    """Writes a run's checkpoints, and the weights and optimizer state that it recovers from after a crash.
 
     `save` raises on any failure. The other methods raise only if the trainer has died, so that recovery
     retries them. They return or warn of any other failure, and the run lives on.
@@ -47,11 +47,11 @@ class CheckpointSaver:
         self._journal, self._index, self._trainer, self._folders = journal, index, trainer, folders
         self._model, self._options, self._save_seconds = model, options, save_seconds
         self._next_state_at = time.monotonic() + save_seconds
-        # The steps of the last tries to save the state and a periodic checkpoint, so that none is repeated.
+        # The training steps at which each kind of save was last tried, so that it is not tried twice.
         self._state_step = self._periodic_step = 0
 
     async def save(self, name: str, checkpoint: Checkpoint, optimizer: bool) -> None:
-        """Save the current weights under `name`. The current step replaces the step in `checkpoint`."""
+        """Save the current weights under `name`, and record `checkpoint` with the current training step."""
         self._index.require_unused(name)
         write_exact = partial(self._trainer.write_checkpoint, optimizer=optimizer)
         folder = self._index.folder(name)
@@ -86,7 +86,7 @@ class CheckpointSaver:
         self._periodic_step = step
 
     def state_is_due(self, last_step_at: float, parking: bool) -> bool:
-        """Whether to save the recovery state: before parking, or just after a step, when trainers idle."""
+        """Whether to save for crash recovery: before giving up devices (`parking`), or soon after a step."""
         record = self._journal.record
         unsaved = record.policy_version > max(self._state_step, record.saved_step or 0)
         return unsaved and (parking or last_step_at >= self._next_state_at)

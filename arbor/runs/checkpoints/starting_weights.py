@@ -57,7 +57,7 @@ class StartingWeights:
 async def find_starting_weights(
     name: str, layers: Layers, rates: LearningRates, user: str | None, catalog: Catalog, folders: Folders
 ) -> StartingWeights:
-    """Find a new run's model and resolve its options. A checkpoint fills those that the request omits."""
+    """Find a new run's model and resolve its options. A resumed checkpoint supplies any not requested."""
     # A mistake in the options is refused before a model is downloaded.
     wanted, asked = resolve(layers).options, resolve({"request": _about_the_adapter(layers)}).options
     weights = await _find(name, user, catalog, folders)
@@ -69,8 +69,8 @@ async def find_starting_weights(
     if weights.adapter:
         adapter = _options_of(await asyncio.to_thread(check_adapter, weights.adapter.path, model.shapes))
         _require_no_other(asked, adapter)
-        # The options saved with the checkpoint are preferred to its adapter's config, which lists each layer
-        # and would look like a change.
+        # Prefer the LoRA options saved with the checkpoint. The adapter's own config spells out every layer,
+        # and so would seem to differ from the request.
         as_asked = saved.get("lora_config") or (LoraOptions().model_dump() if saved.get("lora") else {})
         saved |= {
             "lora": True,
@@ -153,7 +153,7 @@ def _parent(folder: Folder, manifest: Manifest | None, folders: Folders) -> Pare
 
 
 def _options_of(saved: SavedAdapter) -> LoraOptions:
-    """A saved adapter's settings as run options, for display and planning. The trainer reads the files."""
+    """A saved adapter's settings as run options, for display and memory planning but not for the trainer."""
     (rank, alpha), targets = rank_and_alpha(saved.config), saved.config.get("target_modules")
     return LoraOptions.parse(
         {"r": rank, "lora_alpha": alpha, "use_rslora": saved.config.get("use_rslora")}

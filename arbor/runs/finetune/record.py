@@ -1,4 +1,4 @@
-"""A fine-tuning job's part of the record. It is fixed when the job is created."""
+"""The fields that a fine-tuning job adds to a run's stored record. They are fixed when the job is created."""
 
 from typing import Any, ClassVar, Literal
 
@@ -54,7 +54,7 @@ class Job(Struct, frozen=True):
 
 
 class JobRecord(RunRecord, frozen=True, kw_only=True):
-    """A fine-tuning job's record. All its steps are known at the start, and only the last is published."""
+    """What is stored of a fine-tuning job. Its steps are known up front; only final weights are served."""
 
     queues_to_start: ClassVar[bool] = True
     # A later run does not resume a job's optimizer, whose state came from another loss.

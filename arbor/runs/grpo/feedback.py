@@ -1,4 +1,4 @@
-"""What a client says of a rollout, checked against the turns that the rollout turns out to have."""
+"""Checking a posted rollout's rewards and hint against the model calls (turns) that it consists of."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -57,7 +57,7 @@ class FeedbackReader:
         return total, {name: value for name, value in posted.items() if value is not None}
 
     def _hint(self, text: str, samples: list[SampledTurn]) -> Hint | None:
-        """The rollout's turns with the hint in their prompts, or None if too long for the teacher."""
+        """The rollout with the hint `text` in its prompts, for a teacher to score. None if too long."""
         turns = hinted_turns(self.model.chat, samples, text)
         longest = max(len(turn.tokens) for turn in turns)
         return Hint(text, turns) if longest <= (self.teacher or self.model).context_length else None
@@ -83,7 +83,7 @@ def _one_for_each(name: str, numbers: Sequence[float] | None, turns: int) -> lis
 
 
 def _require_known_to(teacher: Teacher, samples: list[SampledTurn]) -> None:
-    """Refuses a token id that the teacher lacks: models with one tokenizer can differ in spare embeddings."""
+    """Refuse token ids beyond the teacher's embedding table, whose size the tokenizer does not fix."""
     if (highest := max(sample.turn.tokens.array().max() for sample in samples)) >= teacher.embeddings:
         raise InvalidInput(f"teacher: the item has the token id {highest}, which the teacher does not have")
 

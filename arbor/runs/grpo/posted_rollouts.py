@@ -63,7 +63,7 @@ class GroupResolver:
         self._run_id, self._model, self._options, self._table = run_id, reader.model, reader.options, table
         self._reader, self._posted, self._is_for_training = reader, posted, is_for_training
         self.warnings: set[str] = set()
-        # The samples behind the group's prompts. For retokenised text, any sample of the same prompt counts.
+        # The stored samples that match the group. For a rollout posted as new text, any with its prompt.
         self.sampled: list[SampledTurn] = []
         self._distinct, self._trained_tokens = DistinctLinks(), 0
         # For each rollout so far, its samples' row numbers, to notice a rollout that is posted twice.
@@ -134,7 +134,7 @@ class GroupResolver:
         return stored
 
     def _by_text(self, prompt: bytes, reply: Reply) -> list[StoredSample]:
-        """Find a posted text's sample. Equal texts may differ in tokens, so each takes another."""
+        """Find the stored sample with this text. Each repeat of a text gets another, as tokens may differ."""
         key = prompt + reply_key(reply.content, reply.tool_calls)
         reasoning, decode = reply.reasoning.strip(), self._model.chat.vocabulary.text
         equal = self._table.by_content(key)
@@ -143,7 +143,7 @@ class GroupResolver:
         candidates = [each for each in equal if not each.posted] or equal
         text_key = key + reasoning.encode()
         self._equal_texts[text_key] += 1
-        # When equal samples run out, the last is used again, since DSPy fills a group up with copies.
+        # The nth repeat of a text gets its nth sample, or else the last, as DSPy pads groups with copies.
         return candidates[: self._equal_texts[text_key]][-1:]
 
     def _tokenize(self, text: ByText) -> SampledTurn:

@@ -1,4 +1,4 @@
-"""A GRPO run's part of the record, and the changes to it."""
+"""The fields that a GRPO run adds to a run's stored record, and the methods that update them."""
 
 import logging
 
@@ -22,10 +22,10 @@ class GrpoRecord(RunRecord, frozen=True, kw_only=True):
     accepted: int = 0
     trained: int = 0
     skipped: int = 0
-    # How many groups and rollouts are in the step that has not yet closed.
+    # How many groups, and rollouts, have been collected so far for the next training step.
     open_groups: int = 0
     open_rollouts: int = 0
-    # Skipped groups that do not count towards the open step's size; at most `max_replaced_groups`.
+    # Skipped groups that do not count towards filling the next training step; at most `max_replaced_groups`.
     open_replaced: int = 0
     estimator_state: EstimatorState = field(default_factory=dict)
     # Signs of trouble in the latest steps. Unlike warnings, they are removed when the trouble ends.

@@ -93,7 +93,7 @@ class GrpoRun(LiveRun):
 
     @cached_property
     def _set_options(self) -> frozenset[str]:
-        """The options that someone chose. A checkpoint saves all options, so its defaults do not count."""
+        """The names of options set on purpose. Default values inherited from a checkpoint do not count."""
         values, defaults = self.options.model_dump(), RunOptions().model_dump()
         sources = self.record.sources.items()
         return frozenset(
@@ -173,8 +173,7 @@ class GrpoRun(LiveRun):
         """Store a group. Once this returns, it is on disk with its step number."""
         with self._activity.using():
             if posted.waits_for_room:
-                # Wait for room only while there are closed steps to train, since nothing else shortens the
-                # queue.
+                # Wait for room in the queue only while a full step awaits training; nothing else frees any.
                 await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
             resolver = self._resolver(model := await self.model(), posted.rollouts, is_for_training=True)
             if any(each.feedback.hint for each in posted.rollouts):
@@ -210,8 +209,8 @@ class GrpoRun(LiveRun):
             self._estimator.state_after, group.estimator_state, rewarded(group.rollouts)
         )
         async with self._payloads.writing(self.id, group) as payload:
-            # Episodes end before the group is committed. After a crash between the two, an ended episode can
-            # be posted again, while an open one would take in later calls.
+            # End the episodes before committing the group. After a crash in between, the group can be posted
+            # again; in the other order, later model calls would join episodes that are already posted.
             await asyncio.to_thread(resolver.end_episodes)
             self._journal.add_group(group, payload, posted.retry_keys, self.options, state)
         receipt = _receipt(f"{self.id}:{self._journal.record.accepted}", group, size)

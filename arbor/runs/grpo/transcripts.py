@@ -20,7 +20,7 @@ from arbor.protocol.tokens import common_prefix
 @dataclass(frozen=True)
 class RolloutWithAdvantages:
     rollout: Rollout
-    # Each turn's advantage, without any teacher's part, which only the trainer knows.
+    # Each turn's advantage from rewards. It omits any distillation term, which only the trainer computes.
     advantages: TurnValues
 
     @property
@@ -48,9 +48,9 @@ def with_advantages(step: dict[int, Group], options: RunOptions) -> dict[int, li
 
 @dataclass(frozen=True)
 class Form:
-    # Whether a prompt's text begins where it departs from the turn before.
+    # Whether each turn's prompt is shown without the prefix that it shares with the previous turn.
     new_only: bool
-    # Whether each turn also has its new messages, and its reply in parts.
+    # Whether each turn is also shown as chat messages: those new in its prompt, and its parsed reply.
     as_messages: bool
 
 

@@ -154,7 +154,7 @@ class TinkerLearner(Learner):
             )
             _, saved = self._catalog.checkpoint(TinkerPath.parse(call.source), record.owner)
         except ModelNotFound as error:
-            # Fail only this call. A changed base model of the checkpoint would otherwise park the run.
+            # Fail only this call: a ModelNotFound would be taken for the run's own, and suspend the run.
             raise InvalidInput(str(error)) from None
         except OtherAdapter:
             raise mismatch from None

@@ -1,4 +1,4 @@
-"""Translating a Tinker `forward` or `forward_backward` call into a pass of the trainer, and back."""
+"""Converting a Tinker `forward` or `forward_backward` call into a trainer's batch, and its result back."""
 
 import math
 
@@ -13,7 +13,7 @@ from arbor.store.tinker_calls import NO_TARGET, Datum, ForwardBackwardCall, Forw
 async def run_pass(
     policy: TrainablePolicy, call: ForwardBackwardCall
 ) -> tuple[ForwardBackwardResult, dict[str, float]]:
-    """Run the call's pass. Returns the result for the client, and the trainer's sums for the metrics."""
+    """Run the call's forward pass, and backward if asked. Returns the client's result and summed metrics."""
     compute = policy.forward_backward if call.backward else policy.forward
     sequences = list(map(_sequence, call.data))
     batch = list(map(_preference_pair, sequences[::2], sequences[1::2])) if call.loss == "dpo" else sequences

@@ -1,4 +1,4 @@
-"""A Tinker run's part of the record, and the changes to it."""
+"""The fields that a Tinker run adds to a run's stored record, and the methods that update them."""
 
 import time
 from collections.abc import AsyncIterator
@@ -71,7 +71,7 @@ class TinkerRecord(RunRecord, frozen=True, kw_only=True):
 
     @property
     def keeps_weights(self) -> bool:
-        # An untrained run keeps no weights, since the SDK starts such a run for each download.
+        # A run that ended untrained keeps no weights: Tinker's SDK starts one for every checkpoint download.
         return self.live or self.step > 0
 
     def awaits_result(self, number: int) -> bool:
@@ -108,7 +108,7 @@ class TinkerJournal(Journal):
         return self._calls.bytes_after(self.record.id, self.record.policy_version)
 
     async def add_result(self, number: int, result: TinkerResult, added_gradient: bool = False) -> None:
-        """Store the result of a call within a step. The call is kept for a replay if it added a gradient."""
+        """Store a mid-step call's result. The call is kept for crash recovery if it added a gradient."""
         async with self._storable(result) as stored:
             with self._committing(record := replace(self.record, last_result=number)):
                 self._calls.add_result(record.id, number, stored)
@@ -127,7 +127,7 @@ class TinkerJournal(Journal):
     def add_step_result(
         self, number: int, result: TinkerResult, step: PublishedStep, state_is_saved: bool = False
     ) -> None:
-        """Store the result of a call that closes a step. A step that changed no weights is not replayed."""
+        """Store the result of a call that ends a step. Recovery skips the step if it changed no weights."""
         saved_step = step.number if state_is_saved else self.record.saved_step
         record = replace(step.applied_to(self.record), last_result=number, saved_step=saved_step)
         if isinstance(result, OptimStepResult | LoadResult):

@@ -1,4 +1,4 @@
-"""A Tinker run: it stores its client's calls, which its learner carries out in order."""
+"""A run that the Tinker or Loops SDK drives: it stores each training call, to be carried out in order."""
 
 from arbor.errors import Overloaded, TooLarge
 from arbor.processes.waiting import uninterrupted
@@ -37,7 +37,7 @@ class TinkerRun(LiveRun):
         `label` identifies a retry. It is Tinker's own number for the call, or Loops' idempotency key.
         """
         if self._number_for(label) > self._journal.record.last_call:
-            # A parked run that cannot have devices says so now, while the call can still be refused.
+            # Get devices before storing the call, so that it can still be refused if none are free.
             await self._wake_until(lambda: self.phase.holds_devices)
         async with self._accepting:
             if (number := self._number_for(label)) > self._journal.record.last_call:
