@@ -72,6 +72,7 @@ def delete(
             client = opened.enter_context(Client(url))
             ids, runs = _ids_of(wanted, client.list_runs()), _OnServer(client)
         else:
+            # The names are checked first, since opening a storage upgrades it, which a typo must not do.
             ids = _ids_of(wanted, StoredRuns(config.storage_path).records)
             storage = Storage(config.storage_path, config.limits, decode_record, config.database_path)
             runs = _InStorage(opened.enter_context(closing(storage)), config.limits.snapshots)

@@ -10,20 +10,22 @@ from arbor.errors import InvalidInput, NotFound
 from arbor.protocol.evaluations import Evaluation
 from arbor.runs.description import described
 from arbor.runs.kinds import decode_record
-from arbor.store.database import read_evaluations, read_records
+from arbor.store.database import records_in
+from arbor.store.evaluation_table import evaluations_in
 from arbor.store.folders import Folders, size_on_disk
+from arbor.store.overview import copy_of_runs
 from arbor.store.records import RunRecord
-from arbor.store.storage import DATABASE_FILE, is_in_use, upgrade
+from arbor.store.storage import DATABASE_FILE, is_in_use
 
 
 class StoredRuns:
     def __init__(self, storage: Path) -> None:
-        self._file, self.folders = storage / DATABASE_FILE, Folders(storage)
-        if not self._file.exists():
+        self.folders = Folders(storage)
+        if not (file := storage / DATABASE_FILE).exists():
             raise NotFound(f"no server has used the storage {storage}; name another with --storage")
-        upgrade(storage, decode_record)
+        self._copy = copy_of_runs(file)
         self._has_server = is_in_use(storage)
-        self.records = list(map(decode_record, read_records(self._file)))
+        self.records = list(map(decode_record, records_in(self._copy)))
 
     def find(self, text: str) -> RunRecord:
         exact = [run for run in self.records if run.id == text or run.holds_name(text)]
@@ -46,4 +48,4 @@ class StoredRuns:
         return self.state(run) | {"evaluations": msgspec.to_builtins(self.evaluations(run))}
 
     def evaluations(self, run: RunRecord) -> list[Evaluation]:
-        return read_evaluations(self._file, run.id)
+        return evaluations_in(self._copy, run.id)

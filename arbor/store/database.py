@@ -9,54 +9,27 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import json
 from msgspec.structs import replace
 
 from arbor.config.server import Limits
-from arbor.errors import InvalidInput, StorageFull
-from arbor.protocol.evaluations import Evaluation
-from arbor.store.evaluation_table import EvaluationTable, evaluations_in
+from arbor.errors import StorageFull
+from arbor.store.evaluation_table import EvaluationTable
 from arbor.store.folders import Folders, relocated
 from arbor.store.group_table import GroupTable
 from arbor.store.payloads import Payloads
 from arbor.store.records import DecodeRecord, RunRecord, StepRecord
-from arbor.store.schema import MIGRATIONS, RUN_TABLES, check_format, migrate
+from arbor.store.schema import RUN_TABLES, migrate
 from arbor.store.tinker_call_table import TinkerCallTable
 from arbor.store.transactions import transaction
 
 _RESERVE_BYTES = 2**19
 
 
-def is_outdated(file: Path) -> bool:
-    with _reading(file) as connection:
-        return check_format(connection) < len(MIGRATIONS)
-
-
-def read_records(file: Path) -> list[bytes]:
-    """Every run's record, newest first."""
-    with _reading(file) as connection:
-        return _records(connection)
-
-
-def read_evaluations(file: Path, run_id: str) -> list[Evaluation]:
-    with _reading(file) as connection:
-        return evaluations_in(connection, run_id)
-
-
-@contextmanager
-def _reading(file: Path) -> Iterator[sqlite3.Connection]:
-    """A read-only connection, which works while a server uses the database."""
-    try:
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as connection:
-            yield connection
-    except sqlite3.Error as error:
-        raise InvalidInput(f"{file.parent} is not a storage that can be read: {error}") from None
-
-
-def _records(connection: sqlite3.Connection) -> list[bytes]:
+def records_in(connection: sqlite3.Connection) -> list[bytes]:
     return [record for (record,) in connection.execute("SELECT record FROM runs ORDER BY position DESC")]
 
 
@@ -143,7 +116,7 @@ class Database:
 
     def runs(self) -> Iterator[RunRecord]:
         """Every run's record, newest first."""
-        return map(self._decode, _records(self._sql))
+        return map(self._decode, records_in(self._sql))
 
     def run_built_on(self, folder: Path) -> RunRecord | None:
         """A run whose base model is within this folder, and that so needs it to stay as it is."""

@@ -13,9 +13,10 @@ import psutil
 from arbor.config.server import Limits
 from arbor.errors import InvalidInput
 from arbor.store import shared_memory
-from arbor.store.database import Database, is_outdated, read_records
+from arbor.store.database import Database, records_in
 from arbor.store.files import Files
 from arbor.store.folders import Folders
+from arbor.store.overview import copy_of_runs
 from arbor.store.records import DecodeRecord
 
 DATABASE_FILE = "arbor.db"
@@ -71,12 +72,6 @@ class Storage:
         """Tell commands on this machine where the storage's server listens."""
         with suppress(OSError):
             (self.folders.root / _URL_FILE).write_text(f"{socket.gethostname()} {url}")
-
-
-def upgrade(root: Path, decode_record: DecodeRecord) -> None:
-    """Migrate a storage of an earlier format, as its next server would."""
-    if is_outdated(root / DATABASE_FILE):
-        Storage(root, Limits(), decode_record).close()
 
 
 def is_in_use(root: Path) -> bool:
@@ -155,7 +150,7 @@ def _link(link: Path, database: Path) -> None:
     has_runs = any(link.parent.glob("runs/*"))
     if has_runs and not database.exists():
         raise InvalidInput(f"the storage has runs, but their database is not at database_path, {database}")
-    if not has_runs and database.exists() and database.stat().st_size and read_records(database):
+    if not has_runs and database.exists() and records_in(copy_of_runs(database)):
         raise InvalidInput(f"database_path, {database}, has the runs of another storage than {link.parent}")
     database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     database.touch(mode=0o600)

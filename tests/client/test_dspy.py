@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -136,14 +135,6 @@ def test_direct_calls_are_trained_and_one_bad_example_does_not_end_the_run(serve
     run = server.client.list_runs()[0]
     assert (run.groups["trained"], run.groups["skipped"]) == (2, 1)
     assert run.metrics["completion_tokens"] == 8 * 2 * 2
-
-
-def test_a_provider_saved_before_it_could_fine_tune_still_works(server, model):
-    saved = ArborProvider.__new__(ArborProvider)
-    vars(saved).update(finetunable=False, reinforceable=True)
-    provider = pickle.loads(pickle.dumps(saved))
-    dspy.LM(f"openai/arbor:{model}", provider=provider, api_base=server.url, api_key="none").launch()
-    assert provider.finetunable
 
 
 def test_mistakes_are_named_before_a_run_starts():

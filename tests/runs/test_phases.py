@@ -218,7 +218,7 @@ def test_a_full_disk_at_the_last_moment_of_terminate_fails_only_its_caller(watch
 
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "end", full)
-        assert "the disk is full" in refusal(watched.server.grpo("terminate"), 507)
+        assert "the disk is full" in refusal(watched.server.grpo("terminate", job_id=watched.run.job_id), 507)
     assert watched.history == AWAKEN
     assert watched.run.terminate().state == "succeeded"
 

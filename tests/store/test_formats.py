@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sqlite3
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -94,11 +95,15 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.name)
-def test_a_command_upgrades_a_stored_copy_even_after_a_crash_in_the_last_migration(
-    archive, tmp_path, monkeypatch
-):
+def test_a_stored_copy_is_listed_unchanged_and_upgraded_even_after_a_crash(archive, tmp_path, monkeypatch):
     with tarfile.open(archive) as files:
         files.extractall(tmp_path, filter="data")
+    root = tmp_path / "storage"
+    files_before = set(root.glob("runs/**/*"))
+    listed = StoredRuns(root).records
+    assert set(root.glob("runs/**/*")) == files_before
+    with closing(sqlite3.connect(root / "arbor.db")) as sql:
+        assert archive.name.startswith(f"database-{schema.check_format(sql)}-")
     *earlier, last = schema.MIGRATIONS
 
     def crashing(sql, folders):
@@ -109,14 +114,16 @@ def test_a_command_upgrades_a_stored_copy_even_after_a_crash_in_the_last_migrati
         with monkeypatch.context() as patch:
             patch.setattr(schema, "MIGRATIONS", [*earlier, crashing])
             with pytest.raises(SystemError):
-                StoredRuns(tmp_path / "storage")
-    stored = StoredRuns(tmp_path / "storage")
+                Storage(root, Limits(), decode_record)
+    Storage(root, Limits(), decode_record).close()
+    stored = StoredRuns(root)
+    assert stored.records == listed
     for state in json.loads((tmp_path / "expected.json").read_text())["states"]:
         run = stored.find(state["job_id"])
         assert (run.step, list(run.checkpoints)) == (state["step"], list(state["checkpoints"]))
         assert any(stored.folders.tokenizer(run.id).glob("tokenizer*"))
         assert read_manifest(stored.folders.checkpoint(run.id, "named")).options["learning_rate"] == 1e-2
-    with closing(Storage(tmp_path / "storage", Limits(), decode_record)) as storage:
+    with closing(Storage(root, Limits(), decode_record)) as storage:
         for run in stored.records:
             if run.kind == "tinker" and run.has_backlog:
                 assert asyncio.run(storage.database.tinker_calls.after(run.id, 0))

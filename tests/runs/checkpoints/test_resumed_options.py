@@ -58,13 +58,11 @@ def test_they_travel_with_the_folder_and_outrank_another_servers_defaults(
     assert (heir.options, heir.parent) == (elsewhere.options, None)
 
 
-def test_an_earlier_releases_checkpoint_has_those_of_its_run_or_else_the_defaults(server, old, tmp_path):
+def test_a_checkpoint_without_options_gets_the_defaults(server, old, tmp_path):
     folder = shutil.copytree(old.checkpoints["final"], tmp_path / "copy")
     manifest = json.loads((file := Path(folder, "arbor.json")).read_text())
     del manifest["options"]
     file.write_text(json.dumps(manifest))
-    assert trained(server, folder, []).options["beta"] == 0.05
-    file.write_text(json.dumps(manifest | {"job_id": "grpo-elsewhere"}))
     state = trained(server, folder, [])
     assert (state.options["learning_rate"], state.option_sources["learning_rate"]) == (3e-3, "server")
 

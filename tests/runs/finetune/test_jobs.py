@@ -137,7 +137,7 @@ def test_a_job_can_only_be_watched_or_cancelled(server, llama, taught):
         assert "fine-tuning job" in refusal(
             server.grpo("step", job_id=job.id, batch=[text_item("a", 1)]), 400
         )
-        assert ok(server.grpo("status"))["kind"] == "grpo"
+        assert job.id not in server.grpo("status").text
     for _ in range(2):
         assert server.openai.fine_tuning.jobs.cancel(job.id).status == "cancelled"
     assert "has not succeeded" in refusal(server.chat(job.id), 404)

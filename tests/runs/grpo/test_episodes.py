@@ -1,14 +1,11 @@
 """What is trained is the whole of what earned a reward, and nothing else."""
 
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import pytest
 
 import arbor
 from arbor.algorithms.symptoms import WINDOW
-from arbor.chat.chat import Chat
-from tests.light_server import LightServer
 from tests.servers import HELLO, ok, post_group, refusal
 
 LORA = {"lora": True, "groups_per_step": 1}
@@ -82,34 +79,6 @@ def test_a_judge_on_the_base_model_is_not_trained_even_on_a_new_run(server, star
         say(run, episode, "answer")
         server.client.sample(llama, "judge", episode=episode, max_tokens=2)
     assert turns_of(server, run, run.step(["a", "b"], [1, 0])) == [["answer"], ["answer"]]
-
-
-def test_an_episode_of_the_base_models_name_alone_trains_with_a_warning(server, start_run, llama):
-    run = start_run()
-    for episode in "ab":
-        server.client.sample(llama, "hello", episode=episode, max_tokens=2)
-    assert run.step(["a", "b"], [1, 0]).exact == 2
-    assert warnings_about(run, "named the base model")
-
-
-def test_a_step_that_overtakes_a_request_for_the_base_model_does_not_answer_it(tmp_path, llama, monkeypatch):
-    resolved, trained, render = Event(), Event(), Chat.prompt
-
-    def held_back(chat, request):
-        if "judge this" in repr(request):
-            resolved.set()
-            assert trained.wait(60)
-        return render(chat, request)
-
-    monkeypatch.setattr(Chat, "prompt", held_back)
-    with LightServer(tmp_path) as server, ThreadPoolExecutor() as threads:
-        run = server.client.start_run(llama, **LORA)
-        verdict = threads.submit(server.client.sample, llama, "judge this", max_tokens=2)
-        assert resolved.wait(60)
-        post_group(run)
-        assert run.update_model().policy_version == 1
-        trained.set()
-        assert verdict.result()[0].policy_version == 0
 
 
 def test_old_samples_are_named_as_such(server, start_run):

@@ -182,8 +182,9 @@ def test_terminate_trains_the_rest_saves_and_keeps_serving(server, start_run):
     assert "terminated" in refusal(server.grpo("step", job_id=run.job_id, batch=PAIR), 409)
 
 
-def test_without_a_job_id_the_newest_run_is_meant(server, start_run):
-    older, newer = start_run(), start_run()
+def test_without_a_job_id_the_newest_run_is_meant(server, llama):
+    started = [ok(server.grpo("initialize", model=llama, lora=True)) for _ in range(2)]
+    older, newer = (server.client.get_run(state["job_id"]) for state in started)
     assert ok(server.grpo("step", batch=PAIR))["job_id"] == newer.job_id
     no_body = server.http.post("fine_tuning/grpo/cancel", headers={"Content-Type": "application/json"})
     assert ok(no_body)["state"] == "cancelled"
@@ -192,6 +193,7 @@ def test_without_a_job_id_the_newest_run_is_meant(server, start_run):
         (newer.job_id, "cancelled"),
         (older.job_id, "running"),
     ]
+    older.cancel()
 
 
 def test_leaving_a_with_block_saves_the_run_even_after_an_error(start_run):

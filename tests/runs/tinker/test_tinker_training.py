@@ -229,7 +229,7 @@ def test_what_cannot_be_created_is_named(service, llama):
 
 
 def test_the_run_is_one_of_the_servers_and_ends_with_its_session(server, service, start_run, llama):
-    grpo, client = start_run(), create(service, llama)
+    client = create(service, llama)
     assert client.get_tokenizer().eos_token == "<|im_end|>"
     losses = [output.metrics["loss:sum"] for output in train(client, 0, 0, 0)[::2]]
     assert losses == sorted(losses, reverse=True)
@@ -239,7 +239,7 @@ def test_the_run_is_one_of_the_servers_and_ends_with_its_session(server, service
         step["metrics"]["loss"] for step in ok(server.http.get(f"runs/{state.job_id}/steps"))["data"]
     ] == losses
     assert "Tinker" in refusal(server.grpo("step", job_id=state.job_id, batch=[text_item("a", 1)]), 400)
-    assert ok(server.grpo("status"))["job_id"] == grpo.job_id
+    assert state.job_id not in server.grpo("status").text
 
     service.close("success").result()
     assert server.client.get_run(state.job_id).status().state == "succeeded"
