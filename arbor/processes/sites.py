@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from arbor.processes.guard import STOP
+
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
@@ -121,14 +123,14 @@ class Here(Site):
             ended(f"cannot be started: {error}")
             return lambda: None
         threading.Thread(target=lambda: ended(_wait_for(guard)), daemon=True).start()
-        return guard.terminate
+        return lambda: guard.send_signal(STOP)
 
 
 def _wait_for(guard: subprocess.Popen[bytes]) -> str:
     code = guard.wait()
     assert guard.stdin
     guard.stdin.close()
-    # Kill the wrapper process's whole group, in case the wrapper died or missed some of its descendants.
+    # Kill the guard process's whole group, in case the guard died or missed some of its descendants.
     with contextlib.suppress(OSError):
         os.killpg(guard.pid, signal.SIGKILL)
     number = -code if code < 0 else code - 128

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -13,9 +12,12 @@ from typing import IO, Any
 
 from arbor.client.rollouts.episodes import Episode, RolloutFunction
 from arbor.errors import ProcessFailed
+from arbor.processes.guard import STOP
 from arbor.protocol.feedback import Feedback
 
-_TAIL_BYTES = 4000
+_ERROR_BYTES, _SCORE_BYTES = 4000, 2**20
+# A key this long does not occur inside other text by chance.
+_DISTINCTIVE_KEY_LENGTH = 8
 # A wrapper process that kills the agent and its children when its stdin closes, as it does if we die.
 _GUARD = [sys.executable, "-P", "-m", "arbor.processes.guard", "0"]
 
@@ -43,8 +45,8 @@ def command_rollout(command: str) -> RolloutFunction:
             finally:
                 await _end(guard)
             if status:
-                raise ProcessFailed(f"`{command}` ended with status {status}:\n{_tail(err)}")
-            return _score(command, _tail(out).rpartition("\n")[2].strip())
+                raise ProcessFailed(f"`{command}` ended with status {status}:\n{_tail(err, _ERROR_BYTES)}")
+            return _score(command, _tail(out, _SCORE_BYTES).rpartition("\n")[2].strip())
 
     return rollout
 
@@ -52,16 +54,22 @@ def command_rollout(command: str) -> RolloutFunction:
 def _environment_for(episode: Episode) -> dict[str, str]:
     """The script's environment with the episode's settings, less any variable that has the user's key."""
     own_key = episode._run._client._connection.key
-    holds_key = re.compile(rf"(^|^tml-|[:/ ]){re.escape(own_key)}($|@|:)").search
-    return {
-        name: value for name, value in os.environ.items() if not (own_key and holds_key(value))
-    } | episode.env
+
+    def holds_key(value: str) -> bool:
+        if len(own_key) >= _DISTINCTIVE_KEY_LENGTH:
+            return own_key in value
+        is_the_key = value.strip().removeprefix("tml-") == own_key or f":{own_key}@" in value
+        return is_the_key and own_key not in ("", "none")
+
+    return {name: value for name, value in os.environ.items() if not holds_key(value)} | episode.env
 
 
 async def _end(guard: asyncio.subprocess.Process) -> None:
     assert guard.stdin
-    guard.stdin.close()
+    with suppress(ProcessLookupError):
+        guard.send_signal(STOP)
     await guard.wait()
+    guard.stdin.close()
     # Kill what is left: the agent may have killed its wrapper `guard`, which on macOS also misses orphans.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(guard.pid, signal.SIGKILL)
@@ -85,6 +93,6 @@ def _score(command: str, line: str) -> Any:
     return Feedback(**score) if is_feedback else score
 
 
-def _tail(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+def _tail(file: IO[bytes], size: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
     return file.read().decode(errors="replace").strip()
