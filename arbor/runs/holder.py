@@ -1,6 +1,7 @@
 """A run's holder: the one client whose heartbeats it expects. If they stop, the run is interrupted."""
 
 import asyncio
+import math
 import time
 
 from arbor.errors import InUse
@@ -18,10 +19,11 @@ class Holder:
         self._journal = journal
         # The client whose heartbeats count. After a server restart, it is the first client to send one.
         self._client: str | None = None
-        self._beaten_at, self._beats = 0.0, 0
+        self._beaten_at, self._beats = -math.inf, 0
         self._claiming = asyncio.Lock()
         self._silence: asyncio.TimerHandle | None = None
         if journal.record.is_held and not journal.record.client_error:
+            self._beaten_at = time.monotonic()
             self._expect_a_beat()
 
     async def claim(self, client: str | None) -> None:
@@ -45,6 +47,10 @@ class Holder:
         if client and self._client not in (None, client):
             raise self._in_use()
 
+    def is_alive(self, client: str) -> bool:
+        """Whether the client still holds the run, and has sent a heartbeat lately."""
+        return self._client in (None, client) and time.monotonic() < self._beaten_at + SILENCE_SECONDS
+
     def beat(self, client: str) -> None:
         self.require(client)
         self._client, self._beaten_at, self._beats = client, time.monotonic(), self._beats + 1
@@ -59,7 +65,7 @@ class Holder:
     def release(self, client: str | None, error: str | None) -> None:
         """The holder lets the run go. `error` is what stopped its script, if anything did."""
         if self._client in (None, client):
-            self._client = None
+            self._client, self._beaten_at = None, -math.inf
             self.close()
             self._journal.set_holding(error is not None, error)
 

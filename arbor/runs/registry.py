@@ -63,7 +63,7 @@ class Registry:
         run = self._repeat_of(new) or await (self._by_name(new) if new.name else self._create(new))
         if not new.record_type.queues_to_start:
             await run.started()
-            await run.hand_to(new.holder)
+            await run.holder.claim(new.holder)
         return run
 
     def _repeat_of(self, new: NewRun) -> LiveRun | None:

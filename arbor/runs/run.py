@@ -125,10 +125,6 @@ class LiveRun(ABC):
         if not self.record.started:
             raise copy_of(self._lifecycle.last_error or ended(self.record))
 
-    async def hand_to(self, holder: str | None) -> None:
-        """Give the run to the client with the id `holder`. Raises if another still sends heartbeats."""
-        await self.holder.claim(holder)
-
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""
         async with self._accepting:

@@ -25,16 +25,13 @@ class EpisodeKeys:
         self._sql.execute("INSERT INTO episode_keys VALUES (?, ?, ?)", (episode, _digest(key), holder))
         return key
 
-    def is_valid(self, episode: str, key: str) -> bool:
-        query = "SELECT 1 FROM episode_keys WHERE episode = ? AND digest = ?"
-        return bool(self._sql.execute(query, (episode, _digest(key))).fetchall())
+    def holders(self, episode: str, key: str) -> list[str | None]:
+        """A list with the holder to which the key was issued, or an empty list if the key is not valid."""
+        query = "SELECT holder FROM episode_keys WHERE episode = ? AND digest = ?"
+        return [holder for (holder,) in self._sql.execute(query, (episode, _digest(key)))]
 
     def revoke(self, episode: str) -> None:
         self._sql.execute("DELETE FROM episode_keys WHERE episode = ?", (episode,))
-
-    def revoke_all_but_those_of(self, holder: str | None) -> None:
-        """Revoke other clients' episode keys when `holder` takes over, as a killed script leaves them."""
-        self._sql.execute("DELETE FROM episode_keys WHERE holder IS NOT NULL AND holder IS NOT ?", (holder,))
 
 
 def _digest(key: str) -> bytes:

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import httpx
@@ -184,6 +186,16 @@ def test_a_storage_that_others_could_read_is_made_private(tmp_path):
     assert still_open == {"storage", "notes.txt"}
 
 
+@needs_another_account
+def test_a_storage_with_another_accounts_folders_is_refused_at_the_start(public_folder):
+    Storage(public_folder, Limits(), decode_record).close()
+    for path in [public_folder, *public_folder.iterdir()]:
+        os.chown(path, 0 if path.name == "runs" else NOBODY, -1)
+    with ProcessPoolExecutor(1, get_context("fork"), os.setuid, (NOBODY,)) as nobody:
+        refused = nobody.submit(Storage, public_folder, Limits(), decode_record).exception()
+    assert f"cannot write to {public_folder / 'runs'}" in str(refused)
+
+
 @pytest.fixture(params=[None, USERS_KEY], ids=["keyless", "keyed"])
 def own_server(request, server_type, tmp_path):
     config = {"api_keys": {"alice": request.param}} if request.param else {}
@@ -243,8 +255,14 @@ def test_an_episodes_key_outlasts_a_restart_but_not_its_post_or_its_script(own_s
     assert not any(keys["abandoned"].encode() in file.read_bytes() for file in server.storage.rglob("*.db*"))
     run._hold.release(KeyboardInterrupt())
     eventually(lambda: statuses() == [401, 401, 401])
+    # Another process, which holds no run, can still open an episode and post it. That revives no key.
+    other = server.client.get_run(run.job_id)
+    keys["new"] = other.open_episode("new")
+    assert statuses() == [401, 401, 401, 200]
+    other.step(["new"], [1])
+    assert statuses() == [401] * 4
     ok(server.grpo("initialize", model=llama, holder="another script", **options))
-    assert statuses() == [401, 401, 401]
+    assert statuses() == [401] * 4
 
 
 @needs_another_account

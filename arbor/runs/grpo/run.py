@@ -120,9 +120,9 @@ class GrpoRun(LiveRun):
         return await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.issue(name, holder))
 
     async def is_episodes_key(self, name: str, key: str) -> bool:
-        if self.record.client_error:  # The script that ran the episode has died.
-            return False
-        return await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.is_valid(name, key))
+        """Whether the key is valid for the episode, and the script that asked for it is still alive."""
+        holders = await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.holders(name, key))
+        return any(holder is None or self.holder.is_alive(holder) for holder in holders)
 
     async def close_episode(self, name: str) -> ClosedEpisode:
         """Refuse the episode's later calls, and say how its last call went."""
@@ -135,13 +135,6 @@ class GrpoRun(LiveRun):
             overflowed=activity.overflowed,
             idle_seconds=idle_seconds,
         )
-
-    async def hand_to(self, holder: str | None) -> None:
-        await super().hand_to(holder)
-        with suppress(RunEnded, StorageFull):
-            await asyncio.to_thread(
-                self._samples.with_keys, lambda keys: keys.revoke_all_but_those_of(holder)
-            )
 
     async def end_episodes(self, names: list[str]) -> None:
         """End episodes, so that the next sample under each name begins a new episode."""
