@@ -129,10 +129,7 @@ class _RunOperations:
     @operation
     def delete_checkpoint(self, name: str) -> ApiRequest[int]:
         """Delete one of the run's checkpoints. Returns the bytes freed."""
-        # A URL drops a name of only dots, which would leave the address of the whole run.
-        if not name.strip("."):
-            raise InvalidInput(f"{name!r} is not a checkpoint's name")
-        route = f"{self._route}/checkpoints/{quote(name, safe='')}"
+        route = f"{self._route}/checkpoints/{_path_segment(name)}"
         return ApiRequest("DELETE", route, lambda reply: reply["freed_bytes"])
 
     @operation
@@ -161,7 +158,14 @@ class _RunOperations:
         return {"job_id": self.job_id, "holder": self._holder, **fields}
 
     def _episode_route(self, name: str) -> str:
-        return f"{self._route}/episodes/{quote(bodies.episode_name(name), safe='')}"
+        return f"{self._route}/episodes/{_path_segment(bodies.episode_name(name))}"
+
+
+def _path_segment(name: str) -> str:
+    # A URL drops a name of only dots, which would leave the address of the whole run.
+    if name in ("", ".", ".."):
+        raise InvalidInput(f"{name!r} cannot be the name of a checkpoint or an episode")
+    return quote(name, safe="")
 
 
 def _was_given_up(state: RunState) -> bool:

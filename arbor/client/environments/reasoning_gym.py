@@ -30,11 +30,10 @@ SCORED_WITH_SYMPY = {
     "simple_integration",
     "intermediate_integration",
 }
-# The formulas that are safe to parse: numbers, operators, one-letter variables and these functions.
-_FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|cbrt|[Aa]bs|pi|Rational"
-_FORMULA = re.compile(
-    rf"(?:\d*\.?\d+(?:e[-+]?\d+)?|[-+*/^(),!\s]|(?:{_FUNCTIONS}|[A-Za-z]\d*)\b)++", re.ASCII
-)
+# The formulas that are safe to parse: numbers, operators, one-letter variables and these names.
+_NAMES = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|cbrt|[Aa]bs|pi|const(?:ant)?"
+_NUMBER = r"(?:\d+\.\d+|\d+\.(?!\s*[A-Za-z])|\.?\d+)(?:e[-+]?\d+)?"
+_FORMULA = re.compile(rf"(?:{_NUMBER}|[-+*/^()!\s]|(?:{_NAMES}|[A-Za-z]_?\d*)\b)++", re.ASCII)
 # A scorer gets this text in place of an answer that is code, and scores it as an unparsable answer.
 _NO_ANSWER = "?"
 
