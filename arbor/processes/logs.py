@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 
 _STANDARD_ERROR = 2
+# Arbor's logs are named DATE-TIME-PROCESS-ID.log. Any other file in their folder is the user's.
+_LOG_NAMES = "????????-??????-*-??????.log"
 
 
 def trim_logs(folder: Path, limit: int, in_use: set[Path]) -> None:
     """Shrink the logs to `limit` bytes: cut the start off running processes' logs, and delete old logs."""
-    logs = {file: file.stat() for file in folder.glob("*.log")}
+    logs = {file: file.stat() for file in folder.glob(_LOG_NAMES)}
     # The server's own stderr counts as a log in use, since `arbor.init` points it at a file in this folder.
     own = os.fstat(_STANDARD_ERROR)
     live = {file for file, status in logs.items() if file in in_use or os.path.samestat(status, own)}

@@ -8,7 +8,7 @@ import json
 import shutil
 import sqlite3
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,8 @@ def _renamed(old: Fields) -> Fields:
 def _rewrite_tinker_rows(sql: sqlite3.Connection, table: str, folders: Folders) -> None:
     """Convert stored Tinker calls or results. Those in files get new ones; the old are tidied away later."""
     for row, run_id, payload in sql.execute(f"SELECT rowid, run_id, payload FROM {table}").fetchall():
+        if payload and not (folders.payloads(run_id) / payload).exists():
+            continue  # A lost file must cost only its own run, and not keep the whole storage from opening.
         if payload:
             links, body = msgpack.decode((folders.payloads(run_id) / payload).read_bytes(), type=list[Raw])
             file = folders.payloads(run_id) / uuid.uuid4().hex
@@ -145,12 +147,12 @@ def _drop_base_name_column(samples: Path) -> None:
 def _add_options_to_manifests(record: Fields, folders: Folders) -> None:
     options = {name: value for name, value in record["options"].items() if name not in _NOT_RESUMED}
     for file in folders.run(record["id"]).glob(f"checkpoints/*/{MANIFEST_FILE}"):
-        manifest = json.loads(file.read_bytes())
-        if not manifest.get("options"):
-            folders.write_synced(
-                new := folders.scratch(), json.dumps(manifest | {"options": options}).encode()
-            )
-            new.replace(file)
+        with suppress(ValueError):  # A damaged manifest is reported when its checkpoint is used.
+            manifest = json.loads(file.read_bytes())
+            if not manifest.get("options"):
+                new = folders.scratch()
+                folders.write_synced(new, json.dumps(manifest | {"options": options}).encode())
+                new.replace(file)
 
 
 def _copy_tokenizer(record: Fields, folders: Folders) -> None:

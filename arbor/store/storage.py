@@ -1,6 +1,7 @@
 """A storage folder, held by one server at a time."""
 
 import fcntl
+import os
 import socket
 import sqlite3
 import time
@@ -38,6 +39,7 @@ class Storage:
         try:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _require_no_files_at_risk(root)
                 _make_private(root / _LOCK_FILE)
                 opened.enter_context(_locked(root / _LOCK_FILE))
                 _make_private(root / _URL_FILE)
@@ -91,11 +93,20 @@ def server_url(root: Path) -> str | None:
     return None
 
 
+def _require_no_files_at_risk(root: Path) -> None:
+    """Refuses a folder that is no storage yet, if a server would delete files that are already in it."""
+    taken = [root / name for name in ("staging", "mailbox") if any(root.glob(f"{name}/*"))]
+    if taken and not os.path.lexists(root / DATABASE_FILE):
+        raise InvalidInput(f"a server would empty {taken[0]}; move that folder, or choose another storage")
+
+
 def _shut_others_out(root: Path) -> None:
     """Make each part of the storage private. The root stays as it is: it may be a team's folder."""
     for name in _FOLDERS:
         (root / name).mkdir(mode=0o700, exist_ok=True)
         _make_private(root / name)
+        if not os.access(root / name, os.W_OK | os.X_OK):
+            raise PermissionError(f"this account cannot write to {root / name}")
     # SQLite gives a new write-ahead log the mode of its database.
     database = (root / DATABASE_FILE).resolve()
     for file in [database, *filter(Path.exists, (Path(f"{database}-wal"), Path(f"{database}-shm")))]:

@@ -58,21 +58,27 @@ def test_files_keep_to_their_bytes(server):
     upload(server, demonstrations(10))
 
 
+def log_in(folder, name):
+    return folder / f"20260101-120000-{name}-abcdef.log"
+
+
 def test_the_server_trims_its_logs(server):
-    (old := server.storage / "logs" / "old.log").parent.mkdir(exist_ok=True)
-    old.write_bytes(bytes(10**6))
+    users, old = server.storage / "logs" / "my-own.log", log_in(server.storage / "logs", "old")
+    for file in (users, old):
+        file.write_bytes(bytes(10**6))
     eventually(lambda: not old.exists())
+    assert users.stat().st_size == 10**6
 
 
 def test_the_oldest_logs_go_first_and_a_log_in_use_keeps_its_end(tmp_path):
     for age, name in enumerate(["older", "newer"]):
-        (tmp_path / f"{name}.log").write_bytes(bytes(400))
-        os.utime(tmp_path / f"{name}.log", (age, age))
-    with (live := tmp_path / "live.log").open("ab", buffering=0) as output:
+        log_in(tmp_path, name).write_bytes(bytes(400))
+        os.utime(log_in(tmp_path, name), (age, age))
+    with (live := log_in(tmp_path, "live")).open("ab", buffering=0) as output:
         output.write(b"a" * 5000 + b"b" * 500)
         trim_logs(tmp_path, 1000, in_use={live})
         output.write(b"c")
-    assert sorted(file.stem for file in tmp_path.iterdir()) == ["live", "newer"]
+    assert sorted(tmp_path.iterdir()) == [live, log_in(tmp_path, "newer")]
     assert live.read_bytes() == b"b" * 500 + b"c"
 
 

@@ -127,3 +127,15 @@ def test_a_stored_copy_is_listed_unchanged_and_upgraded_even_after_a_crash(archi
         for run in stored.records:
             if run.kind == "tinker" and run.has_backlog:
                 assert asyncio.run(storage.database.tinker_calls.after(run.id, 0))
+
+
+def test_damaged_files_of_one_run_do_not_keep_a_storage_from_being_upgraded(tmp_path):
+    with tarfile.open(next(each for each in ARCHIVES if each.name.startswith("database-7-"))) as files:
+        files.extractall(tmp_path, filter="data")
+    root = tmp_path / "storage"
+    listed = StoredRuns(root).records
+    next(root.glob("runs/*/checkpoints/named/arbor.json")).write_text("{")
+    with closing(sqlite3.connect(root / "arbor.db")) as sql, sql:
+        assert sql.execute("UPDATE instructions SET payload = 'lost'").rowcount
+    Storage(root, Limits(), decode_record).close()
+    assert StoredRuns(root).records == listed

@@ -27,6 +27,15 @@ def test_storage_is_refused_while_in_use_and_when_it_is_from_a_newer_arbor(tmp_p
         Storage(tmp_path, Limits(), decode_record)
 
 
+@pytest.mark.parametrize("name", ["staging", "mailbox"])
+def test_a_folder_is_refused_as_a_new_storage_if_its_files_would_be_deleted(tmp_path, name):
+    (file := tmp_path / name / "thesis.tex").parent.mkdir()
+    file.touch()
+    with pytest.raises(InvalidInput, match=f"would empty .*{name}"):
+        Storage(tmp_path, Limits(), decode_record)
+    assert set(tmp_path.rglob("*")) == {file, file.parent}
+
+
 @pytest.mark.parametrize("limit", [{"stored_groups": 2}, {"group_bytes": 2 * len(pack(Group([])))}])
 def test_old_groups_go_unless_a_replay_needs_them_and_their_retry_keys_stay(tmp_path, limit):
     storage = Storage(tmp_path, Limits(**limit), decode_record)
