@@ -51,7 +51,7 @@ class FastPaths:
         return (fast if name in self.proven else plain)(*args, **kwargs)
 
     def prove(self, name: str, trial: Callable[[], None]) -> None:
-        """Turn on the optimisation `name` and run `trial`. If that raises, it is turned off for good."""
+        """Turn on the optimisation `name` and run `trial`. It is turned off again if that raises."""
         if name not in self.faults:
             self.proven.add(name)
             try:

@@ -113,7 +113,7 @@ class TrainerLease:
             await self._trainer.kill(str(error))
 
     async def reset(self, saved_state: Path | None, like: Path | None) -> None:
-        """Create the trainer's policy afresh and load `saved_state`. An adapter in `like` sets its shape."""
+        """Create the trainer's policy afresh, from the adapter in `like` if any, and load `saved_state`."""
         self.profiling = False  # The replay that follows a reset does not belong in a step's profile.
         await self._trainer.ready()
         await self._perform(Drop(self._id))

@@ -132,7 +132,8 @@ def _without_padding(name: str, text: str) -> Iterable[tuple[str, dict[str, Any]
     if "null" not in text:
         return _objects(name, text)
     objects = list(_objects(name, text))
-    with suppress(RecursionError):  # A line that nests too deeply is refused later, by its number.
+    # Removing padding overflows on a line that nests too deeply. That line is refused later, by its number.
+    with suppress(RecursionError):
         remove_padding([fields for _, fields in objects])
     return objects
 

@@ -58,7 +58,7 @@ class _Reader:
     def read(self, name: str, value: Any, attributes: Collection[str] = ()) -> None:
         """Record the constants and code reachable from `value`, following only the attributes named."""
         if isinstance(value, str | bytes | int | float | re.Pattern | None):
-            self.facts.append((name, "" if _is_passing(value) else repr(value)))
+            self.facts.append((name, "" if _is_transient(value) else repr(value)))
         elif isinstance(value, tuple | frozenset):
             for each in value if isinstance(value, tuple) else sorted(value, key=repr):
                 self.read(name, each, attributes)
@@ -132,7 +132,7 @@ def _frozen(value: Any) -> Any:
     return frozenset(value) if isinstance(value, set) else value
 
 
-def _is_passing(value: object) -> bool:
+def _is_transient(value: object) -> bool:
     """Whether a value changes from run to run. A float with very many digits is taken for a timestamp."""
     if isinstance(value, float):
         return value > 1000 and float(f"{value:.{_TYPED_DIGITS}g}") != value

@@ -169,7 +169,7 @@ class Loop:
         return not isinstance(outcome.rollout, str) or bool(await self._run.episode(outcome.rollout))
 
     async def _validate_if_due(self) -> None:
-        """Begin a validation if one is due. No group is posted meanwhile, so the version stays fixed."""
+        """Begin a validation if one is due. Posting waits until it ends or its version is checkpointed."""
         step, last = self._state.step, self._plan.steps
         if self._validator and self._validator.is_due(step, last):
             await self._wait_for_trainer()
