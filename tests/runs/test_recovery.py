@@ -272,7 +272,7 @@ def test_an_idle_run_frees_its_devices_and_wakes_when_called(server_type, tmp_pa
         with frozen(*server.children("arbor.trainer")), ThreadPoolExecutor() as threads:
             assert run.step(samples, [0, 1]).exact == 2
             waiting = threads.submit(server.grpo, "checkpoint", job_id=run.job_id, checkpoint_name="late")
-            ok(server.grpo("status"))
+            ok(server.grpo("status", job_id=run.job_id))
             assert server.kill(signal.SIGINT) == []
             assert "stopping" in refusal(waiting.result(), 503)
 
@@ -300,7 +300,7 @@ def test_a_full_disk_is_a_clear_error_that_damages_nothing(tmp_path, llama, unbr
         with frozen(*server.children("arbor.trainer")):
             assert ok(post_fixed(server, run, 1))["receipt"]["outcome"] == "queued"
             fill()
-        assert "is full" in refusal(server.grpo("update_model"), 507)
+        assert "is full" in refusal(server.grpo("update_model", job_id=run.job_id), 507)
         state = eventually(lambda: (state := run.status()).state == "blocked" and state)
         assert (state.state, state.policy_version, "is full" in state.error) == ("blocked", 1, True)
 

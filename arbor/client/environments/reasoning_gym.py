@@ -33,7 +33,9 @@ SCORED_WITH_SYMPY = {
 # The formulas that are safe to parse: numbers, operators, one-letter variables and these names.
 _NAMES = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|cbrt|[Aa]bs|pi|const(?:ant)?"
 _NUMBER = r"(?:\d+\.\d+|\d+\.(?!\s*[A-Za-z])|\.?\d+)(?:e[-+]?\d+)?"
-_FORMULA = re.compile(rf"(?:{_NUMBER}|[-+*/^()!\s]|(?:{_NAMES}|[A-Za-z]_?\d*)\b)++", re.ASCII)
+# Some of the library's own answers hold an `Integral(f, x)`, which is the only use for a comma.
+_INTEGRAL = r"Integral\(|,\s*[A-Za-z]\)"
+_FORMULA = re.compile(rf"(?:{_NUMBER}|{_INTEGRAL}|[-+*/^()!\s]|(?:{_NAMES}|[A-Za-z]_?\d*)\b)++", re.ASCII)
 # A scorer gets this text in place of an answer that is code, and scores it as an unparsable answer.
 _NO_ANSWER = "?"
 
