@@ -9,7 +9,8 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 
 from arbor.api.groups import TranscriptForm
-from arbor.api.messages import EpisodeText
+from arbor.api.messages import EpisodeText, Name
+from arbor.api.parsing import LargeBodyRoute
 from arbor.api.runs import quick_json
 from arbor.api.services import Server, Services, User
 from arbor.config.section import Section
@@ -21,7 +22,7 @@ from arbor.runs.grpo.transcripts import described_turns
 ADDRESS = "/runs/{job_id}/episodes/{episode:path}/v1"
 _PATH_AT_ADDRESS = re.compile("/runs/(?P<run_id>[^/]+)/episodes/(?P<name>.+)/v1/")
 
-router = APIRouter()
+router = APIRouter(route_class=LargeBodyRoute)
 
 
 class _EpisodeName(Section):
@@ -57,17 +58,22 @@ async def owner_of_episode(path: str, key: str, server: Services) -> str | None:
     raise Unauthenticated("this key is for another episode, or its episode has ended")
 
 
-@router.post("/runs/{job_id}/episodes/{name:path}/open")
-async def open_episode(
-    job_id: str, name: EpisodeText, server: Server, user: User, holder: str | None = None
-) -> Response:
+class Episodes(Section):
+    names: list[EpisodeText]
+    # The id under which the client sends heartbeats. The keys that it is given expire if those stop.
+    holder: Name | None = None
+
+
+@router.post("/runs/{job_id}/episodes/open")
+async def open_episodes(job_id: str, body: Episodes, server: Server, user: User) -> Response:
     run = live_grpo_run(server.runs, server.runs.record(job_id, user))
-    return quick_json({"api_key": await run.open_episode(name, holder)})
+    return quick_json({"data": await run.open_episodes(body.names, body.holder)})
 
 
-@router.post("/runs/{job_id}/episodes/{name:path}/close")
-async def close_episode(job_id: str, name: str, server: Server, user: User) -> Response:
-    return quick_json(await live_grpo_run(server.runs, server.runs.record(job_id, user)).close_episode(name))
+@router.post("/runs/{job_id}/episodes/close")
+async def close_episodes(job_id: str, body: Episodes, server: Server, user: User) -> Response:
+    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
+    return quick_json({"data": await run.close_episodes(body.names)})
 
 
 @router.get("/runs/{job_id}/episodes/{name:path}")

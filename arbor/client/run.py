@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -17,6 +17,8 @@ from arbor.errors import ArborError, InvalidInput, NotFound
 from arbor.protocol.episodes import ClosedEpisode
 from arbor.protocol.feedback import Receipt
 from arbor.protocol.run_state import RunState
+
+T = TypeVar("T")
 
 
 def read_state(reply: Json) -> RunState:
@@ -57,21 +59,18 @@ class _RunOperations:
     @operation
     def episode(self, /, name: str, **flags: bool) -> ApiRequest[list[Json]]:
         """The episode's model calls so far. `flags` become query parameters, such as `as_messages=True`."""
-        return ApiRequest(
-            "GET", f"{self._episode_route(name)}?{urlencode(flags)}", lambda reply: reply["data"]
-        )
+        route = f"{self._route}/episodes/{_path_segment(bodies.episode_name(name))}?{urlencode(flags)}"
+        return ApiRequest("GET", route, lambda reply: reply["data"])
 
     @operation
-    def open_episode(self, name: str) -> ApiRequest[str]:
-        """Returns an API key that can only sample at the episode's address, until it is closed or posted."""
-        query = urlencode({"holder": self._holder} if self._holder else {})
-        return ApiRequest("POST", f"{self._episode_route(name)}/open?{query}", lambda reply: reply["api_key"])
+    def open_episodes(self, names: Sequence[str]) -> ApiRequest[list[str]]:
+        """For each episode, an API key that can only sample at its address, until it is closed or posted."""
+        return self._on_episodes("open", names, list[str])
 
     @operation
-    def close_episode(self, name: str) -> ApiRequest[ClosedEpisode]:
-        """Refuse the episode's later calls. It can still be posted."""
-        route = f"{self._episode_route(name)}/close"
-        return ApiRequest("POST", route, lambda reply: msgspec.convert(reply, ClosedEpisode))
+    def close_episodes(self, names: Sequence[str]) -> ApiRequest[list[ClosedEpisode]]:
+        """Refuse the episodes' later calls. They can still be posted."""
+        return self._on_episodes("close", names, list[ClosedEpisode])
 
     @operation
     def add_evaluation(
@@ -157,8 +156,12 @@ class _RunOperations:
     def _body(self, **fields: Any) -> Json:
         return {"job_id": self.job_id, "holder": self._holder, **fields}
 
-    def _episode_route(self, name: str) -> str:
-        return f"{self._route}/episodes/{_path_segment(bodies.episode_name(name))}"
+    def _on_episodes(self, action: str, names: Sequence[str], answer: type[T]) -> ApiRequest[T]:
+        if isinstance(names, str):
+            raise InvalidInput(f"give a list of episodes' names, such as [{names!r}]")
+        body = {"names": list(map(bodies.episode_name, names)), "holder": self._holder}
+        route = f"{self._route}/episodes/{action}"
+        return ApiRequest("POST", route, lambda reply: msgspec.convert(reply["data"], answer), body)
 
 
 def _path_segment(name: str) -> str:

@@ -160,6 +160,13 @@ class SampleTable:
                 EpisodeTable(sql).mark_posted(name, newest)
                 EpisodeKeys(sql).revoke(name)
 
+    def close_episodes(self, names: list[str]) -> list[list[str]]:
+        """Revoke the episodes' keys. Returns the sample ids of each, or none if its first have expired."""
+        with self._transaction() as sql:
+            for name in names:
+                EpisodeKeys(sql).revoke(name)
+            return [_ids_in(sql, name) for name in names]
+
     def with_keys(self, use: Callable[[EpisodeKeys], T]) -> T:
         with self._transaction() as sql:
             return use(EpisodeKeys(sql))
@@ -217,6 +224,13 @@ def _where(sql: sqlite3.Connection, clause: str, *values: str | bytes | int) -> 
         StoredSample(number, sample_id, bool(posted), decode(body, SampledTurn, TokenTable(sql).find))
         for number, sample_id, posted, body in rows.fetchall()
     ]
+
+
+def _ids_in(sql: sqlite3.Connection, episode: str) -> list[str]:
+    if (first := EpisodeTable(sql).first_sample(episode)) is None or first < _oldest(sql):
+        return []
+    query = "SELECT id FROM samples WHERE episode = ? AND number >= ? ORDER BY number"
+    return [sample_id for (sample_id,) in sql.execute(query, (episode_key(episode), first))]
 
 
 def _oldest(sql: sqlite3.Connection) -> int:

@@ -224,7 +224,7 @@ def test_an_episodes_key_samples_in_its_episode_while_that_lasts_and_does_nothin
 
     def try_every_other_route(episode):
         routes = routes_of(server, server.client.get_run(episode.model))
-        routes += [("POST", f"/v1/runs/{episode.model}/episodes/{episode.name}/open")]
+        routes += [("GET", f"/v1/runs/{episode.model}/episodes/{episode.name}")]
         for header in ("X-API-Key", "Authorization"):
             value = f"Bearer {episode.api_key}" if header == "Authorization" else episode.api_key
             with httpx.Client(base_url=server.url.removesuffix("/v1/"), headers={header: value}) as agent:
@@ -240,7 +240,8 @@ def test_an_episodes_key_samples_in_its_episode_while_that_lasts_and_does_nothin
 def test_an_episodes_key_outlasts_a_restart_but_not_its_post_or_its_script(own_server, llama):
     server, options = own_server, {"lora": True, "name": "mine"}
     run = server.client.start_run(llama, **options)
-    keys = {name: run.open_episode(name) for name in ("posted", "closed", "abandoned")}
+    names = ["posted", "closed", "abandoned"]
+    keys = dict(zip(names, run.open_episodes(names), strict=True))
 
     def statuses():
         address = server.url.replace("v1/", f"runs/{run.job_id}/episodes")
@@ -248,7 +249,7 @@ def test_an_episodes_key_outlasts_a_restart_but_not_its_post_or_its_script(own_s
 
     assert statuses() == [200, 200, 200]
     run.step(["posted"], [1])
-    run.close_episode("closed")
+    assert [len(each.sample_ids) for each in run.close_episodes(["closed", "unused"])] == [1, 0]
     server.kill()
     server.start()
     assert statuses() == [401, 401, 200]
@@ -257,7 +258,7 @@ def test_an_episodes_key_outlasts_a_restart_but_not_its_post_or_its_script(own_s
     eventually(lambda: statuses() == [401, 401, 401])
     # Another process, which holds no run, can still open an episode and post it. That revives no key.
     other = server.client.get_run(run.job_id)
-    keys["new"] = other.open_episode("new")
+    (keys["new"],) = other.open_episodes(["new"])
     assert statuses() == [401, 401, 401, 200]
     other.step(["new"], [1])
     assert statuses() == [401] * 4
@@ -270,7 +271,7 @@ def test_an_agent_that_runs_as_another_account_samples_with_its_episodes_key(ser
     run = start_run()
     path, body = f"/runs/{run.job_id}/episodes/e/v1/chat/completions", {"model": "any", "messages": HELLO}
     request = request_of(
-        "POST", path, f"X-API-Key: {run.open_episode('e')}", body=json.dumps(body | {"max_tokens": 1})
+        "POST", path, f"X-API-Key: {run.open_episodes(['e'])[0]}", body=json.dumps(body | {"max_tokens": 1})
     )
     assert answer_to_nobody(server.port, request).split()[1] == "200"
 

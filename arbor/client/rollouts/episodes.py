@@ -6,11 +6,12 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from arbor.client.bodies import Prompt
+from arbor.client.rollouts.batching import Batcher
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored, timed_out
 from arbor.client.rollouts.scores import feedback_of, require_number
@@ -88,25 +89,34 @@ class Episode:
 RolloutFunction = Callable[[Any, Episode], Any]
 
 
-@dataclass(frozen=True)
 class EpisodeRollouts:
-    function: RolloutFunction
-    # A blocking handle on the run, for users' functions. The training loop uses the asyncio one.
-    blocking_run: Run
-    run: AsyncRun
-    caller: BoundedCaller
-    timeout: float | None
+    def __init__(
+        self,
+        function: RolloutFunction,
+        blocking_run: Run,
+        run: AsyncRun,
+        caller: BoundedCaller,
+        timeout: float | None,
+    ) -> None:
+        """`blocking_run` is a handle on the same run as `run`, for users' functions."""
+        self._function, self._blocking_run, self._caller, self._timeout = (
+            function,
+            blocking_run,
+            caller,
+            timeout,
+        )
+        self._opening, self._closing = Batcher(run.open_episodes), Batcher(run.close_episodes)
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
         return [self._attempt(task, name) for name in episodes]
 
     async def _attempt(self, task: Any, name: EpisodeName) -> list[Outcome]:
         try:
-            episode = Episode(self.blocking_run, name, await self.run.open_episode(name))
+            episode = Episode(self._blocking_run, name, await self._opening.submit(name))
         except ArborError as error:
             return [Failed("raised", error)]
         try:
-            async with asyncio.timeout(self.timeout):
+            async with asyncio.timeout(self._timeout):
                 outcome = await self._roll_out(task, episode)
         except TimeoutError:
             outcome = None
@@ -116,13 +126,13 @@ class EpisodeRollouts:
         if closed.overflowed and closed.sample_ids:
             overflow = ContextOverflow("the rollout's conversation outgrew the model's context")
             return [Failed("overflowed", overflow, closed.sample_ids)]
-        return [outcome or timed_out(self.timeout, closed.sample_ids, closed.idle_seconds)]
+        return [outcome or timed_out(self._timeout, closed.sample_ids, closed.idle_seconds)]
 
     async def _roll_out(self, task: Any, episode: Episode) -> Outcome:
-        self.caller.serve_this_rollout()
+        self._caller.serve_this_rollout()
         try:
-            call = partial(self.function, own_copy(task), episode)
-            score = call() if inspect.iscoroutinefunction(self.function) else await asyncio.to_thread(call)
+            call = partial(self._function, own_copy(task), episode)
+            score = call() if inspect.iscoroutinefunction(self._function) else await asyncio.to_thread(call)
             score = await on_users_loop(score) if inspect.isawaitable(score) else score
             return Scored(episode.name, episode._with_call_rewards(feedback_of(score)))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -136,7 +146,7 @@ class EpisodeRollouts:
     async def _close(self, name: str) -> ClosedEpisode:
         """Revoke the episode's key. Returns its sample ids, idle time, and whether its context overflowed."""
         try:
-            return await self.run.close_episode(name)
+            return await self._closing.submit(name)
         except ArborError:
             return ClosedEpisode(sample_ids=[], overflowed=False, idle_seconds=0)
 

@@ -114,27 +114,27 @@ class GrpoRun(LiveRun):
         """The episode's latest sample in a list, which is empty if there is none. It blocks."""
         return self._samples.by_episode(name, 1, newest_first=True)
 
-    async def open_episode(self, name: str, holder: str | None) -> str:
-        """Returns an API key that can only sample in this episode, and only until it is closed or posted."""
+    async def open_episodes(self, names: list[str], holder: str | None) -> list[str]:
+        """For each episode, an API key that can only sample in it, and only until it is closed or posted."""
         self.holder.require(holder)
-        return await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.issue(name, holder))
+        return await asyncio.to_thread(
+            self._samples.with_keys, lambda keys: [keys.issue(name, holder) for name in names]
+        )
 
     async def is_episodes_key(self, name: str, key: str) -> bool:
         """Whether the key is valid for the episode, and the script that asked for it is still alive."""
         holders = await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.holders(name, key))
         return any(holder is None or self.holder.is_alive(holder) for holder in holders)
 
-    async def close_episode(self, name: str) -> ClosedEpisode:
-        """Refuse the episode's later calls, and say how its last call went."""
-        activity = self.episodes.close(name)
-        idle_seconds = activity.calls.idle_seconds
-        await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.revoke(name))
-        samples = await asyncio.to_thread(self.episode, name)
-        return ClosedEpisode(
-            sample_ids=[each.id for each in samples],
-            overflowed=activity.overflowed,
-            idle_seconds=idle_seconds,
-        )
+    async def close_episodes(self, names: list[str]) -> list[ClosedEpisode]:
+        """Refuse the episodes' later calls, and say how the last call of each went."""
+        activities = list(map(self.episodes.close, names))
+        idle_seconds = [each.calls.idle_seconds for each in activities]
+        sample_ids = await asyncio.to_thread(self._samples.close_episodes, names)
+        return [
+            ClosedEpisode(sample_ids=ids, overflowed=activity.overflowed, idle_seconds=idle)
+            for ids, activity, idle in zip(sample_ids, activities, idle_seconds, strict=True)
+        ]
 
     async def end_episodes(self, names: list[str]) -> None:
         """End episodes, so that the next sample under each name begins a new episode."""
