@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import hashlib
 import ipaddress
 import re
 from collections import deque
@@ -16,7 +15,7 @@ from arbor.api.episodes import owner_of_episode
 from arbor.api.failures import report
 from arbor.api.services import Services
 from arbor.errors import ArborError, Forbidden, ServerStopping, TooLarge, Unauthenticated
-from arbor.store.episode_keys import EPISODE_KEY_PREFIX
+from arbor.store.episode_keys import EPISODE_KEY_PREFIX, key_digest
 
 
 class AccessMiddleware:
@@ -27,7 +26,9 @@ class AccessMiddleware:
         self._app, self._server, self._config = app, server, server.config
         self._host, self._keyless = host.lower(), keyless
         # Keys are looked up by their digests, so that the time of a lookup tells nothing of a key.
-        self._users = {_digest(key.get_secret_value()): user for user, key in self._config.api_keys.items()}
+        self._users = {
+            key_digest(key.get_secret_value()): user for user, key in self._config.api_keys.items()
+        }
         self._is_for_one_account = not (self._users or self._config.allow_unauthenticated)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -96,7 +97,7 @@ class AccessMiddleware:
             return None
         # A request may carry several keys, since SDKs insist on sending a placeholder. One must be valid.
         for key in keys:
-            if user := self._users.get(_digest(key)):
+            if user := self._users.get(key_digest(key)):
                 return user
         raise Unauthenticated(
             "this server needs a valid API key: as a Bearer token, in X-API-Key, or in the base URL "
@@ -127,7 +128,3 @@ def _offered_keys(headers: Headers) -> list[str]:
         with contextlib.suppress(ValueError):
             keys += base64.b64decode(token).decode().split(":", 1)
     return keys
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()

@@ -22,17 +22,17 @@ class EpisodeKeys:
 
     def issue(self, episode: str, holder: str | None) -> str:
         key = EPISODE_KEY_PREFIX + secrets.token_hex(16)
-        self._sql.execute("INSERT INTO episode_keys VALUES (?, ?, ?)", (episode, _digest(key), holder))
+        self._sql.execute("INSERT INTO episode_keys VALUES (?, ?, ?)", (episode, key_digest(key), holder))
         return key
 
     def holders(self, episode: str, key: str) -> list[str | None]:
         """A list with the holder to which the key was issued, or an empty list if the key is not valid."""
         query = "SELECT holder FROM episode_keys WHERE episode = ? AND digest = ?"
-        return [holder for (holder,) in self._sql.execute(query, (episode, _digest(key)))]
+        return [holder for (holder,) in self._sql.execute(query, (episode, key_digest(key)))]
 
     def revoke(self, episode: str) -> None:
         self._sql.execute("DELETE FROM episode_keys WHERE episode = ?", (episode,))
 
 
-def _digest(key: str) -> bytes:
+def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
