@@ -99,12 +99,8 @@ class EpisodeRollouts:
         timeout: float | None,
     ) -> None:
         """`blocking_run` is a handle on the same run as `run`, for users' functions."""
-        self._function, self._blocking_run, self._caller, self._timeout = (
-            function,
-            blocking_run,
-            caller,
-            timeout,
-        )
+        self._function, self._blocking_run = function, blocking_run
+        self._caller, self._timeout = caller, timeout
         self._opening, self._closing = Batcher(run.open_episodes), Batcher(run.close_episodes)
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
