@@ -23,7 +23,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
 	touch $@
 
-.venv-clients/libraries: scripts/install-clients.sh scripts/install-environments.sh
+.venv-clients/libraries: scripts/install-clients.sh scripts/install-environments.sh scripts/light-environments.sh
 	PYTHON=$(PYTHON) PYTHON_3_12=$(PYTHON_3_12) scripts/install-clients.sh .venv-clients
 	PYTHON=$(PYTHON) scripts/install-environments.sh .venv-clients
 	touch $@

@@ -3,17 +3,7 @@
 set -euo pipefail
 
 target=${1:?usage: install-clients.sh DIR}
-"${PYTHON:-python3}" -m venv "$target"
-# pip takes minutes to fill this many.
-"$target/bin/pip" install --quiet uv
-
-environment() {
-    name=$1
-    shift
-    "${PYTHON:-python3}" -m venv --without-pip "$target/$name"
-    install "$@"
-}
-install() { "$target/bin/uv" pip install --quiet --python "$target/$name/bin/python" "$@"; }
+source "$(dirname "$0")/light-environments.sh"
 
 environment dspy-2.6.27 dspy==2.6.27 litellm==1.114.2
 environment arbor-ai-on-dspy-3.4.1 dspy==3.4.1 litellm==1.114.2

@@ -5,21 +5,12 @@ set -euo pipefail
 mkdir -p "${1:?usage: install-environments.sh DIR}"
 target=$(cd "$1" && pwd)
 fixtures=$(dirname "$0")/../tests/client/environment_fixtures
-if [ ! -x "$target/bin/uv" ]; then
-    "${PYTHON:-python3}" -m venv "$target"
-    "$target/bin/pip" install --quiet uv
-fi
+source "$(dirname "$0")/light-environments.sh"
 
-environment() {
-    name=$1
-    shift
-    "${PYTHON:-python3}" -m venv --without-pip "$target/$name"
-    "$target/bin/uv" pip install --quiet --python "$target/$name/bin/python" httpx msgspec psutil tqdm typer "$@"
-}
-
-environment reasoning-gym reasoning-gym==0.1.25
-environment textarena textarena==0.7.4
-environment verifiers verifiers==0.4.0 uv --editable "$fixtures/pick_a_city"
+for_arbor=(httpx msgspec psutil tqdm typer)
+environment reasoning-gym "${for_arbor[@]}" reasoning-gym==0.1.25
+environment textarena "${for_arbor[@]}" textarena==0.7.4
+environment verifiers "${for_arbor[@]}" verifiers==0.4.0 uv --editable "$fixtures/pick_a_city"
 
 # The harness is a script that installs its own packages on first use. The tests' home folder gets them now.
 home=$target/verifiers/home
