@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from arbor.client.threads import new_event_loop
 from arbor.client.watchdog import interrupt_sqlite
@@ -58,19 +58,25 @@ def _working_loop() -> _UsersLoop:
 async def on_users_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:
     """Await a user's coroutine on the users' loop. The timeout counts from when it begins to run."""
     while True:
-        users, turn = _working_loop(), Future[None]()
-        result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_in_turn(awaitable, turn), users.loop))
+        users, outcome = _working_loop(), Future[T]()
+        task = asyncio.run_coroutine_threadsafe(_settle(outcome, awaitable), users.loop)
+        result = asyncio.wrap_future(outcome)
         try:
-            while not turn.running() and users is _working_loop():
+            while not (outcome.running() or outcome.done()) and users is _working_loop():
                 await asyncio.wait([result], timeout=min(_POLL_SECONDS, timeout or _POLL_SECONDS))
-            if not turn.cancel():
-                value: T = await asyncio.wait_for(result, timeout)
-                return value
+            if not outcome.cancel():
+                return await asyncio.wait_for(result, timeout)
         except (TimeoutError, asyncio.CancelledError):
             result.cancel()
+            task.cancel()
             await users.wait_for_clean_up()
             raise
 
 
-async def _in_turn(awaitable: Awaitable[Any], turn: Future[None]) -> Any:
-    return await awaitable if turn.set_running_or_notify_cancel() else None
+async def _settle(outcome: Future[T], awaitable: Awaitable[T]) -> None:
+    """Hand the result over at once. A task's callback would wait for the next coroutine, which may block."""
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(await awaitable)
+        except BaseException as error:
+            outcome.set_exception(error)

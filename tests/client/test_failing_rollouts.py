@@ -1,5 +1,6 @@
 """What the model causes counts against it, and nothing that users' code does can hang a run."""
 
+import asyncio
 import contextlib
 import itertools
 import signal
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 import arbor
+from arbor.client.users_loop import on_users_loop
 from tests import tiny
 from tests.servers import HELLO, eventually, groups_of, is_gone
 
@@ -131,6 +133,23 @@ def test_an_async_reward_function_that_blocks_loses_only_its_own_task(train, han
     rows = [{"prompt": "hi", "hangs": number == 0} for number in range(4)]
     result = train(rows, reward=reward, validation=rows, steps=0, reward_timeout=0.5)
     assert (result.scores, result.failed) == ({0: 0.75}, {"timed_out": 1})
+
+
+def test_a_coroutine_that_has_returned_is_not_lost_to_the_next_one_which_blocks():
+    async def blocks(seconds):
+        time.sleep(seconds)
+        return seconds
+
+    async def three():
+        # While the first one blocks, the other two arrive, so the loop runs them back to back.
+        first = asyncio.create_task(on_users_loop(blocks(0.3)))
+        await asyncio.sleep(0.1)
+        quick, slow = (on_users_loop(blocks(seconds), timeout=2) for seconds in (0, 4))
+        return await asyncio.gather(first, quick, slow, return_exceptions=True)
+
+    results = asyncio.run(three())
+    assert results[:2] == [0.3, 0]
+    assert isinstance(results[2], TimeoutError)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
