@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 
 from arbor.config.run import ALL_OPTIONS, RunOptions, Source
+from arbor.protocol.changes import Change, Verdict
 from arbor.protocol.evaluations import BestEvaluation
 from arbor.protocol.run_state import PublicState
 
@@ -120,6 +121,10 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The options that the request gave, and where each value in `options` came from, unless it is a default.
     asked: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
+    # The settings of the client's own loop, such as its group size. They are only shown and compared.
+    loop_options: dict[str, Any] = field(default_factory=dict)
+    # How `options` and the weights were changed along the way, oldest first.
+    changes: list[Change] = field(default_factory=list)
     # The values that the memory planner chose for options when the run last acquired its devices.
     planned: dict[str, Any] = field(default_factory=dict)
     # The text of a template that takes the place of the base model's own.
@@ -152,8 +157,14 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     weights_version: int | None = None
     # The step whose weights and optimizer are on disk. Recovery replays the steps after it.
     saved_step: int | None = None
+    # The last step that the client has found healthy, to which the run can be rolled back. None: it cannot.
+    good_step: int | None = None
+    # While `saved_step` is beyond `good_step`, the earlier saved state that a rollback would replay from.
+    # 0 may also stand for the untrained policy, which needs no folder.
+    fallback_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     best_evaluation: BestEvaluation | None = None
+    verdict: Verdict | None = None
 
     # The run's checkpoints by name, oldest first.
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
@@ -187,6 +198,14 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     def options_in_effect(self) -> dict[str, Any]:
         values = RunOptions.parse(self.options).in_full() | self.planned
         return {name: value for name, value in values.items() if name in self.option_names}
+
+    def options_at(self, step: int) -> RunOptions:
+        """The options under which a step is trained, or was."""
+        values = dict(self.options)
+        for change in reversed(self.changes):
+            if change.step >= step:
+                values |= {name: old for name, (old, _) in change.options.items() if name in ALL_OPTIONS}
+        return RunOptions.parse(values)
 
     @property
     def option_sources(self) -> dict[str, Source]:
@@ -232,6 +251,11 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     def unsaved_steps(self) -> range:
         """The steps trained since the last saved state, which crash recovery must train again."""
         return range((self.saved_step or 0) + 1, self.policy_version + 1)
+
+    @property
+    def oldest_saved_step(self) -> int:
+        """The step after which the run's groups are needed for a replay."""
+        return (self.saved_step if self.fallback_step is None else self.fallback_step) or 0
 
     @property
     def reads_hints_with_its_checkpoint(self) -> bool:
