@@ -1,12 +1,18 @@
-// Cancelling runs, and deleting runs and checkpoints. None can be undone, so each asks first.
+// Ending runs, and deleting runs and checkpoints. None can be undone, so each asks first.
 
 import { button, notice, render } from "./elements.js";
 import { bytes, counted, sum } from "./format.js";
-import { post, remove, routeOf } from "./server.js";
+import { isLive, nameOf } from "./labels.js";
+import { post, read, remove, routeOf } from "./server.js";
 
 const MOST_RUNS_NAMED = 12;
 
 const refusals = document.getElementById("refusals");
+
+function showRefusals(reasons) {
+  const dismiss = button("Dismiss", () => render(null, refusals));
+  render(reasons.length > 0 && notice("bad", `Not done: ${reasons.join("; ")}. `, dismiss), refusals);
+}
 
 /**
  * Asks the question, sends the requests in order, and returns whether all succeeded. If the server refuses
@@ -16,28 +22,58 @@ async function confirmAndSend(question, ...requests) {
   if (!confirm(question)) return false;
   const errors = [];
   for (const request of requests) await request().catch((error) => errors.push(error.message));
-  const dismiss = button("Dismiss", () => render(null, refusals));
-  render(errors.length > 0 && notice("bad", `Not done: ${errors.join("; ")}. `, dismiss), refusals);
+  showRefusals(errors);
   dispatchEvent(new Event("runschange"));
   return !errors.length;
 }
 
-export const cancelRun = ({ job_id }) =>
-  confirmAndSend(`End ${job_id} now, without a last checkpoint? It cannot be undone.`, () =>
-    post("fine_tuning/grpo/cancel", { job_id }),
+export const finishRun = (run) =>
+  confirmAndSend(
+    `Finish ${nameOf(run)}?\n\n` +
+      "It trains the groups that it has accepted, and keeps all its steps in the checkpoint final. " +
+      (run.name ? "A script can resume it by its name." : "A new run can start from there.") +
+      "\n\nRollouts under way are lost, and a script that still trains it gets an error.",
+    () => post("fine_tuning/grpo/terminate", { job_id: run.job_id }),
   );
 
-/** `runs` must be newest first, since the server refuses to delete a run that a later one is built on. */
-export function deleteRuns(runs) {
-  const ids = runs
-    .slice(0, MOST_RUNS_NAMED)
-    .map(({ name, job_id }) => (name ? `${name} (${job_id})` : job_id));
-  const list = [...ids, ...(runs.length > ids.length ? [`and ${runs.length - ids.length} more`] : [])];
-  const size = bytes(sum(runs.map((run) => run.disk_bytes)));
+export const cancelRun = (run) =>
+  confirmAndSend(
+    `Cancel ${nameOf(run)}? It cannot be undone.\n\n` +
+      "It ends at once, and keeps its metrics and the checkpoints that it has.\n\n" +
+      "It saves no last checkpoint, so no run can go on from the steps since then." +
+      (run.name && run.step ? " Its name cannot be used again until you delete the run." : ""),
+    () => post("fine_tuning/grpo/cancel", { job_id: run.job_id }),
+  );
+
+/** Why the server would refuse to delete a run while the `others` exist, if it would. */
+function whyProtected(run, others) {
+  if (isLive(run)) return `${nameOf(run)} has not ended`;
+  const dependant = others.find((other) => Object.values(run.checkpoints).includes(other.base_model));
+  return dependant && `${nameOf(run)} holds the base model of ${nameOf(dependant)}`;
+}
+
+function listed(lines) {
+  const rest = lines.length - MOST_RUNS_NAMED;
+  return [...lines.slice(0, MOST_RUNS_NAMED), ...(rest > 0 ? [`and ${rest} more`] : [])].join("\n");
+}
+
+/** Deletes those of the `chosen` runs that are not protected, and returns whether that succeeded. */
+export async function deleteRuns(chosen, all) {
+  const [deletable, staying, reasons] = [[], [], []];
+  // `all` is newest first, so a run's fate is known before that of the run that it is built on.
+  for (const run of all) {
+    const reason = chosen.includes(run) && whyProtected(run, staying);
+    if (reason) reasons.push(reason);
+    (chosen.includes(run) && !reason ? deletable : staying).push(run);
+  }
+  if (!deletable.length) return showRefusals(reasons);
+  const names = deletable.map(({ name, job_id }) => (name ? `${name} (${job_id})` : job_id));
+  const size = bytes(sum(deletable.map((run) => run.disk_bytes)));
   return confirmAndSend(
-    `Delete ${counted(runs.length, "run")}, with all checkpoints, groups and metrics (${size})? ` +
-      `It cannot be undone.\n\n${list.join("\n")}`,
-    ...runs.map((run) => () => remove(routeOf(run.job_id))),
+    `Delete ${counted(deletable.length, "run")}, with all checkpoints, groups and metrics (${size})? ` +
+      `It cannot be undone.\n\n${listed(names)}` +
+      (reasons.length ? `\n\nThese stay:\n${listed(reasons)}` : ""),
+    ...deletable.map((run) => () => remove(routeOf(run.job_id))),
   );
 }
 

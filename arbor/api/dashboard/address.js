@@ -1,4 +1,5 @@
 // The page's address holds all that is being looked at, as in #/runs/ID?step=3&group=9, so it can be shared.
+// Its parameter `at` is the id of the element that a link points at, such as a turn.
 
 import { redraw } from "./elements.js";
 
@@ -11,27 +12,34 @@ export const parameter = (name) => currentAddress().query.get(name);
 
 export const pathOf = (id) => `/runs/${encodeURIComponent(id)}`;
 
-/**
- * Writes parameters into the address, without updating the page or adding to the browser's history.
- * An array becomes a repeated parameter, and null removes one.
- */
-export function writeAddress(parameters) {
+/** The current address with these parameters changed. An array repeats a parameter, and null removes one. */
+export function addressWith(parameters) {
   const { path, query } = currentAddress();
   for (const [name, value] of Object.entries(parameters)) {
     query.delete(name);
     for (const each of [value ?? []].flat()) query.append(name, each);
   }
-  history.replaceState({ isWrittenByPage: true }, "", `#${path}${query.size ? "?" : ""}${query}`);
+  return `#${path}${query.size ? "?" : ""}${query}`;
 }
 
-/** Writes parameters into the address, and updates the page to match. */
+/** Writes parameters into the address, without updating the page or adding to the browser's history. */
+export const writeAddress = (parameters) =>
+  history.replaceState({ isWrittenByPage: true }, "", addressWith(parameters));
+
+/** Writes parameters into the address, and updates the page to match. Unlike a link, it does not scroll. */
 export function navigate(parameters) {
   writeAddress(parameters);
-  dispatchEvent(new Event("hashchange"));
+  dispatchEvent(new PopStateEvent("popstate", { state: history.state }));
 }
 
-/** Whether this parameter came with a link that the user followed, and was not written by the page itself. */
-export const isLinkTo = (name) => parameter(name) !== null && !history.state?.isWrittenByPage;
+/** Marks the element that `at` names. This bypasses Preact, which would render thousands of turns again. */
+export function showTarget(scrolls) {
+  const target = document.getElementById(parameter("at"));
+  document.querySelector("[data-target]")?.removeAttribute("data-target");
+  target?.setAttribute("data-target", "");
+  // A turn scrolls within its rollout's card. The card then scrolls, so that its heading is in view too.
+  if (scrolls) for (const each of [target, target?.closest("article")]) each?.scrollIntoView();
+}
 
 /**
  * The value of an input that is saved in the address. The page follows each edit at once, but the address

@@ -1,14 +1,14 @@
-// The columns of the table of runs, and its filter. Each run must carry `flatOptions`, from `optionsOf`.
+// The columns of the table of runs, and its filter. Each run must carry the fields that `Comparison` adds.
 
 import { pathOf } from "./address.js";
-import { h, quiet } from "./elements.js";
+import { clipped, h } from "./elements.js";
 import { bytes, distinctFormat, moment, number } from "./format.js";
-import { badgesOf, differingOptions, kindOf, nameOf, optionText } from "./labels.js";
+import { aboutBest, badgesOf, differingOptions, kindOf, nameOf, optionText } from "./labels.js";
 
 const MOST_DIGITS = 6;
 
 /** `value(run)` is what the column sorts by, and `cell(run)` is what it shows. */
-const column = (key, title, value, cell = value) => ({ key, title, value, cell });
+const column = (key, title, value, cell = (run) => clipped(value(run))) => ({ key, title, value, cell });
 
 /** The columns for these runs. To keep the table narrow, those that tell no runs apart are left out. */
 export function columnsFor(runs) {
@@ -21,14 +21,17 @@ export function columnsFor(runs) {
       column(key, title, value, (run) => value(run) != null && [format(value(run)), note(run)])
     );
   };
-  const bestAt = ({ best_evaluation: { metric, policy_version } }) =>
-    quiet(` ${metric === "score" ? "" : `${metric} `}at step ${number(policy_version)}`);
   return [
     column("run", "Run", nameOf, (run) =>
-      h("a", { href: `#${pathOf(run.job_id)}`, title: run.job_id }, nameOf(run)),
+      clipped(nameOf(run), h("a", { href: `#${pathOf(run.job_id)}` }, nameOf(run))),
     ),
     column("state", "State", (run) => run.state, badgesOf),
-    measured("best", "Best validation", (run) => run.best_evaluation?.value, bestAt),
+    measured(
+      "best",
+      "Best validation",
+      (run) => run.best_evaluation?.value,
+      (run) => aboutBest(run, run.best),
+    ),
     column(
       "step",
       "Step",
@@ -61,10 +64,7 @@ export function columnsFor(runs) {
 
 function optionColumn(name) {
   const value = (run) => run.flatOptions.get(name);
-  const cell = (run) => {
-    const text = run.flatOptions.has(name) ? optionText(value(run)) : null;
-    return h("td", { class: "option", title: text }, text);
-  };
+  const cell = (run) => run.flatOptions.has(name) && clipped(optionText(value(run)));
   return column(`options.${name}`, name, value, cell);
 }
 

@@ -7,21 +7,44 @@ import { Curves } from "./curves.js";
 import { button, controls, facts, h, quiet, redraw, section, table } from "./elements.js";
 import { bytes, counted, sum } from "./format.js";
 import { History } from "./history.js";
-import { differingOptions, optionLabels, nameOf, optionsOf } from "./labels.js";
+import { bestAmong, differingOptions, optionLabels, nameOf, optionsOf } from "./labels.js";
+import { ignoreNotFound, oneAtATime, read, routeOf } from "./server.js";
 
 // style.css has a colour for this many runs, from .run0 on.
 const MOST_OVERLAID = 8;
 const ROWS_AT_ONCE = 100;
 const COLLATOR = new Intl.Collator("en", { numeric: true });
 
+const bestKey = (run) => JSON.stringify([run.job_id, run.best_evaluation]);
+
 export class Comparison {
   filter = new Draft("filter");
   curves = new Curves();
   histories = new Map();
   rowLimit = ROWS_AT_ONCE;
+  // The best evaluation of each run by `bestKey`. A run's state does not say how many tasks failed in it.
+  bests = new Map();
 
   async update(runs) {
-    this.runs = runs.map((run) => ({ ...run, flatOptions: optionsOf(run) }));
+    this.runs = runs.map((run) => ({
+      ...run,
+      flatOptions: optionsOf(run),
+      best: this.bests.get(bestKey(run)),
+    }));
+    await Promise.all([this.updateCurves(), this.updateBests()]);
+  }
+
+  updateBests = oneAtATime(async () => {
+    for (const run of this.runs) {
+      if (!run.best_evaluation || this.bests.has(bestKey(run))) continue;
+      const found = await read(`${routeOf(run.job_id)}/evaluations`).catch(ignoreNotFound);
+      run.best = bestAmong(found?.data ?? [], run);
+      this.bests.set(bestKey(run), run.best);
+    }
+    redraw();
+  });
+
+  async updateCurves() {
     const overlaid = this.chosenRuns().slice(0, MOST_OVERLAID);
     const historyOf = ({ job_id }) => [job_id, this.histories.get(job_id) ?? new History(job_id)];
     const histories = (this.histories = new Map(overlaid.map(historyOf)));
@@ -54,7 +77,7 @@ export class Comparison {
     };
     return [
       h("h1", {}, "Runs"),
-      controls(filterInput, summary(matching, chosen, this.runs.length)),
+      controls(filterInput, summary(matching, chosen, this.runs)),
       h("div", { class: "runs" }, runTable(matching, chosen, this.rowLimit)),
       matching.length > this.rowLimit &&
         controls(quiet(`The first ${this.rowLimit} are shown`), button("Show all", showAll)),
@@ -63,13 +86,13 @@ export class Comparison {
   }
 }
 
-function summary(matching, chosen, total) {
-  const count = (matching.length < total ? `${matching.length} of ` : "") + counted(total, "run");
+function summary(matching, chosen, all) {
+  const count = (matching.length < all.length ? `${matching.length} of ` : "") + counted(all.length, "run");
   const size = bytes(sum(matching.map((run) => run.disk_bytes)));
   // Chosen runs that the filter hides are spared, so that nothing is deleted unseen.
-  const deletable = matching.filter((run) => chosen.includes(run));
-  const remove = button(`Delete ${deletable.length} chosen`, () => deleteRuns(deletable));
-  return h("span", { class: "summary" }, facts(count, size), deletable.length > 0 && remove);
+  const inView = matching.filter((run) => chosen.includes(run));
+  const remove = button("Delete chosen", () => deleteRuns(inView, all));
+  return h("span", { class: "summary" }, facts(count, size), inView.length > 0 && remove);
 }
 
 function runTable(runs, chosen, rowLimit) {

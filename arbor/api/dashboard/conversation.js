@@ -1,5 +1,6 @@
 // Rollouts side by side, each as a conversation.
 
+import { addressWith } from "./address.js";
 import { facts, h, notice, quiet } from "./elements.js";
 import { counted, number, signed, sum } from "./format.js";
 
@@ -18,10 +19,11 @@ const ROLES = {
 const NO_TOKENIZER = "The text cannot be shown, since the model's tokenizer is no longer on the server.";
 
 /**
- * Each card is `{ key, tone, header, calls, remarks, notes }`. The messages that all rollouts begin with are
- * shown once, above the cards.
+ * Each card is `{ id, title, tone, header, calls, remarks, notes }`. The messages that all rollouts begin with
+ * are shown once, above the cards. `parameters` are those with which a link opens these rollouts again.
  */
-export function rollouts(cards) {
+export function rollouts(cards, parameters) {
+  const link = (at, text) => h("a", { href: addressWith({ ...parameters, at }) }, text);
   const openings = cards.map(({ calls }) => calls[0].messages);
   const isCommon = (message, place) =>
     openings.every((other) => JSON.stringify(other[place]) === JSON.stringify(message));
@@ -34,12 +36,12 @@ export function rollouts(cards) {
     h(
       "div",
       { class: isLong ? "items long" : "items" },
-      cards.map((each) => card(each, common.length)),
+      cards.map((each) => card(each, common.length, link)),
     ),
   ];
 }
 
-function card({ key, tone, header, calls, remarks = [], notes = [] }, commonCount) {
+function card({ id, title, tone, header, calls, remarks = [], notes = [] }, commonCount, link) {
   const about = facts(
     calls.length > 1 && counted(calls.length, "turn"),
     counted(sum(calls.map((call) => call.completion_tokens)), "token"),
@@ -48,12 +50,21 @@ function card({ key, tone, header, calls, remarks = [], notes = [] }, commonCoun
     notes,
   );
   const hasOwnCredit = calls.some((call) => call.reward != null || call.advantage !== calls[0].advantage);
-  const turns = calls.map(
-    (call, index) => call.reply && turn(call, index, index ? 0 : commonCount, calls.length, hasOwnCredit),
-  );
+  const turns = calls.map((call, index) => {
+    if (!call.reply) return null;
+    const turnId = `${id}-turn-${index + 1}`;
+    const heading = h("h4", {}, link(turnId, `Turn ${index + 1}`), aboutTurn(call, index, hasOwnCredit));
+    return h(
+      "div",
+      { class: "turn", id: turnId },
+      calls.length > 1 && heading,
+      turnBody(call, index ? 0 : commonCount),
+    );
+  });
   return h(
     "article",
-    { class: tone, key },
+    { class: tone, id, key: id },
+    h("h3", {}, link(id, title)),
     h("header", {}, header),
     h("div", { class: "turns", tabindex: calls.length > 1 && 0 }, turns),
     remarks.map(([name, remark]) => h("div", { class: "remark" }, label(name), textBlock("", remark))),
@@ -61,7 +72,7 @@ function card({ key, tone, header, calls, remarks = [], notes = [] }, commonCoun
   );
 }
 
-function turn(call, index, commonCount, count, hasOwnCredit) {
+function aboutTurn(call, index, hasOwnCredit) {
   const credit = hasOwnCredit && [
     call.reward !== null && `reward ${number(call.reward)}`,
     `advantage ${signed(call.advantage)}`,
@@ -69,15 +80,11 @@ function turn(call, index, commonCount, count, hasOwnCredit) {
   const departs = index > 0 && call.continues !== index - 1;
   const place =
     call.continues === null ? "begins another conversation" : `goes on from turn ${call.continues + 1}`;
-  return h(
-    "div",
-    { class: "turn" },
-    count > 1 &&
-      h(
-        "h3",
-        {},
-        facts(`Turn ${index + 1}`, credit, departs && place, call.finish_reason === "length" && "truncated"),
-      ),
+  return facts(credit, departs && place, call.finish_reason === "length" && "truncated");
+}
+
+function turnBody(call, commonCount) {
+  return [
     call.messages.slice(commonCount).map(message),
     h("div", { class: "reply" }, messageBody(call.reply)),
     h(
@@ -87,7 +94,7 @@ function turn(call, index, commonCount, count, hasOwnCredit) {
       textBlock("prompt", call.prompt),
       textBlock("completion", call.completion),
     ),
-  );
+  ];
 }
 
 const message = ({ role, ...body }) =>

@@ -8,13 +8,18 @@ export { Component, createRef, Fragment, h, render } from "./vendor/preact/preac
 /** Has main.js render the open view again. Views call this after their state has changed. */
 export const redraw = () => dispatchEvent(new Event("redraw"));
 
-export const section = (title, ...children) => h("section", {}, h("h2", {}, title), children);
+/** The section's id lets a link point at it, as in `at=groups`. */
+export const section = (title, ...children) =>
+  h("section", { id: title.toLowerCase() }, h("h2", {}, title), children);
 
 export const controls = (...children) => h("div", { class: "controls" }, children);
 
 export const quiet = (...text) => h("span", { class: "quiet" }, text);
 
-export const badge = (state) => h("span", { class: `badge ${state}` }, state);
+export const badge = (tone, text = tone) => h("span", { class: `badge ${tone}` }, text);
+
+/** Cuts a user's text short, so that it cannot push a table's other columns away. Hovering shows all. */
+export const clipped = (text, content = text) => h("span", { class: "clipped", title: text }, content);
 
 export const notice = (tone, ...text) => h("p", { class: `notice ${tone}` }, text);
 

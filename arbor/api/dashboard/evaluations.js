@@ -1,15 +1,15 @@
 // A run's evaluations, and one task's answers at two versions.
 
-import { isLinkTo, navigate, parameter } from "./address.js";
+import { navigate, parameter } from "./address.js";
 import { AS_CONVERSATION, labelledValue, rollouts } from "./conversation.js";
 import { badge, controls, h, quiet, redraw, section, table } from "./elements.js";
 import { distinctFormat, number } from "./format.js";
+import { bestAmong, failedBadge } from "./labels.js";
 import { oneAtATime, read, routeOf } from "./server.js";
 
 const MOST_COLUMNS = 64;
 
 export class Evaluations {
-  isLinked = isLinkTo("task");
   // The two versions and the task on show. They are kept so that a new evaluation does not replace them.
   shown = {};
 
@@ -17,23 +17,20 @@ export class Evaluations {
     this.route = `${routeOf(id)}/evaluations`;
   }
 
-  scrollIfLinked() {
-    if (this.isLinked) document.querySelector(".evaluations + .controls")?.scrollIntoView();
-    this.isLinked = false;
-  }
-
   update = oneAtATime(async (run, evaluations) => {
-    this.scoreTable = evaluations.length > 0 && h(ScoreTable, { evaluations, best: run.best_evaluation });
+    this.scoreTable = evaluations.length > 0 && h(ScoreTable, { evaluations, run });
     redraw();
     const kept = evaluations.filter((each) => each.answers);
-    const key = JSON.stringify([kept, ["before", "after", "task"].map(parameter)]);
+    const best = bestAmong(kept, run)?.policy_version.toString();
+    const key = JSON.stringify([kept, best, ["before", "after", "task"].map(parameter)]);
     if (!kept.length || key === this.loadedKey) return;
 
     const versions = kept.map((each) => String(each.policy_version));
     const choice = (name, otherwise) => parameter(name) ?? this.shown[name] ?? otherwise;
     const before = choice("before", versions[0]);
+    const others = versions.filter((version) => version !== before);
     // With only one version so far, `after` stays unset, so that the next evaluation can fill it.
-    const after = choice("after", versions.length > 1 ? versions.at(-1) : undefined);
+    const after = choice("after", others.includes(best) ? best : others.at(-1));
     const pair = [before, after].filter(Boolean);
     const rewards = await Promise.all(pair.map((version) => this.rewardsAt(version)));
     const tasks = [...new Set(rewards.flatMap((each) => [...each.keys()]))];
@@ -47,12 +44,13 @@ export class Evaluations {
     this.shown = { before, after, task };
     const withRewards = (each) =>
       `${rewards.map((of) => (of.has(each) ? number(of.get(each)) : "none")).join(" → ")} · ${each}`;
+    const asStep = (version) => `step ${version}${version === best ? " (best)" : ""}`;
     this.selects = [
       this.select("Task", "task", tasks, withRewards),
-      this.select("Before", "before", versions, (version) => `step ${version}`),
-      after && this.select("After", "after", versions, (version) => `step ${version}`),
+      this.select("Before", "before", versions, asStep),
+      after && this.select("After", "after", versions, asStep),
     ];
-    this.answers = h(Answers, { key: JSON.stringify(this.shown), versions: pair, answers });
+    this.answers = h(Answers, { key: JSON.stringify(this.shown), shown: this.shown, answers });
     redraw();
   });
 
@@ -69,14 +67,16 @@ export class Evaluations {
 
   select(label, name, values, text) {
     const options = values.map((value) => h("option", { value, key: value }, text(value)));
-    const onChange = ({ target }) => navigate({ ...this.shown, [name]: target.value });
+    const onChange = ({ target }) => navigate({ ...this.shown, [name]: target.value, at: "evaluations" });
     return h("label", {}, label, h("select", { value: this.shown[name], onChange }, options));
   }
 }
 
-function ScoreTable({ evaluations, best }) {
+function ScoreTable({ evaluations, run }) {
+  const [best, ranked] = [bestAmong(evaluations, run), run.best_evaluation?.metric];
   const names = [...new Set(evaluations.flatMap((each) => Object.keys(each.metrics)))]
-    .sort((one, other) => (other === best?.metric) - (one === best?.metric))
+    .filter((name) => name !== "failed")
+    .sort((one, other) => (other === ranked) - (one === ranked))
     .slice(0, MOST_COLUMNS);
   const valueOf = (metrics, name) => (Object.hasOwn(metrics, name) ? [metrics[name]] : []);
   const formats = names.map((name) =>
@@ -85,9 +85,16 @@ function ScoreTable({ evaluations, best }) {
       6,
     ),
   );
-  const row = ({ policy_version: version, metrics }) => [
-    [`${number(version)} `, version === best?.policy_version && badge("best")],
-    ...names.map((name, place) => valueOf(metrics, name).map(formats[place])),
+  const row = (each) => [
+    [
+      `${number(each.policy_version)} `,
+      each === best && badge("best"),
+      best && each.series !== best.series && quiet("scored in another way"),
+    ],
+    ...names.map((name, place) => [
+      valueOf(each.metrics, name).map(formats[place]),
+      place === 0 && failedBadge(each),
+    ]),
   ];
   return table(
     ["Step", ...names],
@@ -95,20 +102,19 @@ function ScoreTable({ evaluations, best }) {
   );
 }
 
-function Answers({ versions, answers }) {
+function Answers({ shown, answers }) {
+  const versions = [shown.before, shown.after].filter(Boolean);
   const format = distinctFormat(answers.filter(Boolean).map((answer) => answer.reward));
-  const cards = answers.flatMap(({ reward, calls }, key) => {
-    const header = calls && [
-      labelledValue("Step", versions[key]),
-      labelledValue("Reward", format(reward), "reward"),
-    ];
-    return calls ? [{ key, header, calls }] : [];
+  const cards = answers.flatMap(({ reward, calls }, side) => {
+    if (!calls) return [];
+    const header = labelledValue("Reward", format(reward), "reward");
+    return { id: ["before", "after"][side], title: `Step ${versions[side]}`, header, calls };
   });
   const lacking = versions.filter((_, side) => !answers[side]);
   return h(
     "div",
     { class: "answers" },
     lacking.map((version) => h("p", {}, quiet(`No answer to this task is kept from step ${version}.`))),
-    rollouts(cards),
+    rollouts(cards, shown),
   );
 }

@@ -1,52 +1,48 @@
 // Browsing a run's groups: a step, one of its groups, and that group's rollouts.
 
-import { isLinkTo, navigate, parameter, writeAddress } from "./address.js";
+import { addressWith, navigate, parameter, writeAddress } from "./address.js";
 import { AS_CONVERSATION, labelledValue, rollouts } from "./conversation.js";
 import { button, controls, h, notice, quiet, redraw, section } from "./elements.js";
 import { distinctFormat, mean, number, signed } from "./format.js";
-import { oneAtATime, read, routeOf } from "./server.js";
+import { ignoreNotFound, oneAtATime, read, routeOf } from "./server.js";
 
 const ITEMS_PER_PAGE = 32;
 
 /** A whole number from the address, or 0 if the address has none by this name. */
 const numberInAddress = (name) => Math.max(0, Number.parseInt(parameter(name)) || 0);
 
-function ignoreNotFound(error) {
-  if (error.cause !== 404) throw error;
-}
+/** The address's parameters that show a group, or a step's first group if `group` is null. */
+const groupParameters = (step, group = null, offset = 0) => ({
+  step,
+  group,
+  offset: offset || null,
+  follow: null,
+  at: "groups",
+});
+
+const isFollowing = () => parameter("follow") !== null;
 
 /** The shown group goes into the address, so new steps do not replace it until "Follow the newest" is on. */
 export class Groups {
-  follows = false;
-  isLinked = isLinkTo("step") || isLinkTo("group");
   typedStep = "";
 
   constructor(id) {
     this.route = `${routeOf(id)}/groups`;
   }
 
-  pickStep = (wanted) => {
-    this.follows = false;
-    const step = Math.min(Math.max(1, Math.round(wanted) || 1), this.run.step + 1);
-    this.typedStep = step;
-    navigate({ step, group: null, offset: null });
-  };
-
-  setFollowing(follows) {
-    this.follows = follows;
-    navigate({});
+  pickStep(wanted) {
+    this.typedStep = Math.min(Math.max(1, Math.round(wanted) || 1), this.run.step + 1);
+    navigate(groupParameters(this.typedStep));
   }
 
-  scrollIfLinked() {
-    if (this.isLinked) document.getElementById("step")?.closest("section").scrollIntoView();
-    this.isLinked = false;
-  }
+  /** Acts as a link, which scrolls to the groups and lets the browser's Back button return. */
+  goToStep = (step) => location.assign(addressWith(groupParameters(Math.max(1, step))));
 
   update = oneAtATime(async (run) => {
     this.run = run;
     const newest = Math.max(1, run.step);
-    if (this.follows && numberInAddress("step") !== newest)
-      writeAddress({ step: newest, group: null, offset: null });
+    if (isFollowing() && numberInAddress("step") !== newest)
+      writeAddress({ ...groupParameters(newest), follow: 1 });
     const [askedStep, askedGroup, offset] = ["step", "group", "offset"].map(numberInAddress);
     // Groups are read again only when this key changes. Only a step that is still open can gain groups.
     const keyOf = (step, number) =>
@@ -96,11 +92,13 @@ export class Groups {
         button("‹", () => this.pickStep(this.step - 1), { "aria-label": "Earlier step" }),
         stepInput,
         button("›", () => this.pickStep(this.step + 1), { "aria-label": "Later step" }),
-        button("Follow the newest", () => this.setFollowing(!this.follows), { "aria-pressed": this.follows }),
+        button("Follow the newest", () => navigate({ follow: isFollowing() ? null : 1 }), {
+          "aria-pressed": isFollowing(),
+        }),
       ),
       h("div", { class: "groups" }, this.tabList),
       // A click in a group stops following, so that the next step does not replace what the user is reading.
-      h("div", { onPointerDown: () => this.follows && this.setFollowing(false) }, this.detail),
+      h("div", { onPointerDown: () => isFollowing() && navigate({ follow: null }) }, this.detail),
     );
   }
 
@@ -118,10 +116,7 @@ export class Groups {
       6,
     );
     return groups.map((group) => {
-      const choose = () => {
-        this.follows = false;
-        navigate({ step: group.step, group: group.number, offset: null });
-      };
+      const choose = () => navigate(groupParameters(group.step, group.number));
       const meanReward = rewardsOf(group).length ? `mean ${format(mean(rewardsOf(group)))}` : "no reward";
       const summary = quiet(group.skipped ? "skipped" : meanReward);
       const attributes = { "aria-pressed": group.number === shown?.number, key: group.number };
@@ -135,14 +130,15 @@ function GroupDetail({ group, offset }) {
   const format = distinctFormat(
     [...rewards, ...items.map((item) => item.shaped_reward)].filter(Number.isFinite),
   );
+  const cards = items.map((item, index) => card(item, offset + index + 1, format));
   return [
     skipped && notice("warned", `Skipped: ${skipped}.`),
-    rollouts(items.map((item, key) => card(item, key, format))),
+    rollouts(cards, groupParameters(group.step, group.number, offset)),
     rewards.length > ITEMS_PER_PAGE && pager(offset, items.length, rewards.length),
   ];
 }
 
-function card(item, key, format) {
+function card(item, place, format) {
   const { reward, shaped_reward, advantage, masked, taught, calls } = item;
   const isTaughtOnly = taught && reward === null && !advantage;
   const header = [
@@ -152,7 +148,15 @@ function card(item, key, format) {
   ];
   const tone = advantage > 0 ? "better" : advantage < 0 && "worse";
   const notes = [masked && "masked", taught && "taught by the teacher"];
-  return { key, tone, header, calls, notes, remarks: remarks(item) };
+  return {
+    id: `rollout-${place}`,
+    title: `Rollout ${place}`,
+    tone,
+    header,
+    calls,
+    notes,
+    remarks: remarks(item),
+  };
 }
 
 /** A rollout's named rewards, hint and metadata, as `[name, text]` pairs. */
@@ -169,7 +173,7 @@ function remarks({ reward, named_rewards, hint, metadata }) {
 
 function pager(offset, shown, total) {
   const pageButton = (text, to) =>
-    button(text, () => navigate({ offset: to || null }), { disabled: to < 0 || to >= total });
+    button(text, () => navigate({ offset: to || null, at: "groups" }), { disabled: to < 0 || to >= total });
   const range = quiet(`${offset + 1} to ${offset + shown} of ${total}`);
   return controls(
     pageButton("Previous", offset - ITEMS_PER_PAGE),

@@ -1,6 +1,6 @@
 // How a run is named and summed up, wherever it appears.
 
-import { badge, h } from "./elements.js";
+import { badge, h, quiet } from "./elements.js";
 import { number } from "./format.js";
 
 const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
@@ -31,6 +31,20 @@ export const badgesOf = (run) => [
   badge(run.state),
   run.warnings.length > 0 && h("span", { class: "badge warned", title: "It has warnings" }, "!"),
 ];
+
+/** The evaluation that the server ranks best. The page never ranks, so it agrees with the checkpoint `best`. */
+export const bestAmong = (evaluations, run) =>
+  evaluations.find((each) => each.policy_version === run.best_evaluation?.policy_version);
+
+/** Goes beside an evaluation's score, which says little about the model if many tasks raised an error. */
+export const failedBadge = (evaluation) =>
+  evaluation?.metrics.failed > 0 && [" ", badge("warned", `${number(evaluation.metrics.failed)} failed`)];
+
+/** What follows the value of a run's best evaluation, as in "0.9 accuracy at step 20, 3 failed". */
+export function aboutBest({ best_evaluation: { metric, policy_version } }, evaluation) {
+  const step = `${metric === "score" ? "" : `${metric} `}at step ${number(policy_version)}`;
+  return [quiet(` ${step}`), failedBadge(evaluation)];
+}
 
 /** A run's options as a flat Map, in which each adapter setting and reward weight is an entry of its own. */
 export function optionsOf(run) {

@@ -4,7 +4,7 @@
 // describes the page from those fields. Preact then changes only what differs, so an update leaves the
 // focus, selected text, scroll positions and opened details alone.
 
-import { currentAddress, pathOf } from "./address.js";
+import { currentAddress, pathOf, showTarget } from "./address.js";
 import { Comparison } from "./comparison.js";
 import { h, notice, quiet, render } from "./elements.js";
 import { nameOf } from "./labels.js";
@@ -22,6 +22,8 @@ const [runList, viewArea, trouble] = ["runs", "view", "trouble"].map((id) => doc
 const problems = { list: null, view: null };
 let runs = null;
 let opened = {};
+// Whether the address came from a link, so that the next update must scroll to what it points at.
+let isLinkFollowed = true;
 
 function reportProblem(source, message) {
   problems[source] = message;
@@ -60,14 +62,19 @@ async function updatePage() {
     document.title = run ? `${nameOf(run)} · Arbor` : "Arbor";
   }
   const { view } = opened;
-  const updated = Promise.resolve(view.update(run ?? runs));
+  const scrolls = isLinkFollowed;
+  isLinkFollowed = false;
+  const updated = Promise.resolve(view.update(runs, run));
   // Rendering before the view's requests return shows what needs only the list of runs, such as a heading.
   renderView();
   const problem = await updated.then(
     () => null,
     (error) => error.message,
   );
-  if (view === opened.view) reportProblem("view", problem);
+  if (view !== opened.view) return;
+  reportProblem("view", problem);
+  // Scrolling waits until now, when all sections above the target have their heights.
+  showTarget(scrolls);
 }
 
 async function refreshRuns() {
@@ -85,7 +92,11 @@ async function refreshRuns() {
 
 let refreshNow = () => {};
 addEventListener("redraw", renderView);
-addEventListener("hashchange", updatePage);
+// Unlike "hashchange", this event also comes for a link to the address that the page already has.
+addEventListener("popstate", ({ state }) => {
+  isLinkFollowed = !state?.isWrittenByPage;
+  updatePage();
+});
 addEventListener("runschange", () => refreshNow());
 document.addEventListener("visibilitychange", () => refreshNow());
 while (true) {

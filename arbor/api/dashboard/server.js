@@ -1,15 +1,15 @@
 // Calls the server's routes. No code here handles the API key: the browser asks for it once, and then
 // sends it with each request.
 
-const TIMEOUT_MILLISECONDS = 60_000;
+// Only reads time out. Finishing a run can take minutes, and hanging up would abandon it.
+const READ_TIMEOUT_MILLISECONDS = 60_000;
 
 export const NO_ANSWER = "The server does not answer. This page goes on when it is back.";
 
 async function call(route, request) {
   // A relative URL would inherit any user:key@ in the page's own URL, and fetch refuses such a URL.
   const url = new URL(`v1/${route}`, location.origin + location.pathname);
-  const signal = AbortSignal.timeout(TIMEOUT_MILLISECONDS);
-  const response = await fetch(url, { ...request, signal }).catch(() => {
+  const response = await fetch(url, request).catch(() => {
     throw new Error(NO_ANSWER);
   });
   const body = await response.json().catch(() => null);
@@ -18,7 +18,12 @@ async function call(route, request) {
   throw new Error(body?.error?.message ?? fromProxy, { cause: response.status });
 }
 
-export const read = (route, query = {}) => call(`${route}?${new URLSearchParams(query)}`);
+export const read = (route, query = {}) =>
+  call(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(READ_TIMEOUT_MILLISECONDS) });
+
+export function ignoreNotFound(error) {
+  if (error.cause !== 404) throw error;
+}
 
 export const remove = (route) => call(route, { method: "DELETE" });
 

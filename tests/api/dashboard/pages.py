@@ -13,6 +13,14 @@ def option(page, name):
     return page.locator(".options div", has=page.get_by_text(name, exact=True)).locator("dd")
 
 
+def accept_dialog(page, button):
+    """Clicks a button, accepts the question that it asks, and returns that question."""
+    questions = []
+    page.once("dialog", lambda dialog: (questions.append(dialog.message), dialog.accept()))
+    page.get_by_role("button", name=button).click()
+    return questions[0]
+
+
 def post_rewards(server, run, rewards, texts=None, **body):
     batch = map(text_item, texts or [f"fox {number}" for number in range(len(rewards))], rewards)
     ok(server.grpo("step", job_id=run.job_id, batch=list(batch), **body))

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import seeding
-from tests.api.dashboard.pages import chart, option, post_rewards, wait_for_two_refreshes
+from tests.api.dashboard.pages import accept_dialog, chart, option, post_rewards, wait_for_two_refreshes
 
 pytestmark = pytest.mark.browser
 
@@ -45,8 +45,8 @@ def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variant
     page = visit(server, "#/runs")
     differing = ["learning_rate", "beta", "loss_type", "lora_config.r"]
     expect(page.locator(".runs th[data-column^='options.']")).to_have_text(differing)
-    expect(page.locator(".runs tbody tr").nth(1).locator(".option")).to_have_text(
-        ["2e-4", "0.05", "dapo", "16"]
+    expect(page.locator(".runs tbody tr").nth(1).locator(".clipped")).to_have_text(
+        ["careful", "2e-4", "0.05", "dapo", "16"]
     )
     expect(page.locator("#runs a").nth(1)).to_contain_text("beta 0.05")
     page.get_by_role("button", name="Best validation").click()
@@ -82,6 +82,12 @@ def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variant
     expect(shared.get_by_label("Smoothing")).to_have_value("0.9")
 
 
+def test_a_score_and_its_failed_tasks_stay_in_view_beside_a_long_name(visit, server, start_run):
+    start_run(name="long" * 30).add_evaluation(0, {"score": 0.25, "failed": 3})
+    page = visit(server, "#/runs", width=1000)
+    expect(page.get_by_role("cell", name="0.25 at step 0 3 failed")).to_be_in_viewport(ratio=1)
+
+
 def test_a_resumed_run_shows_the_old_options_and_where_it_came_from(visit, server, variants):
     old = variants["careful"]
     page = visit(server, server.client.start_run(old.job_id))
@@ -101,26 +107,36 @@ def test_runs_and_checkpoints_are_deleted_once_that_is_confirmed(visit, server, 
     page = visit(server, variants["plain"])
     # Playwright dismisses a dialog that has no handler, so this first click must delete nothing.
     page.get_by_role("button", name="Delete run").click()
-    page.on("dialog", lambda question: question.accept())
-    page.get_by_role("button", name="Delete checkpoint final").click()
+    accept_dialog(page, "Delete checkpoint final")
     expect(page.get_by_text("There are none.")).to_be_visible()
     assert variants["plain"].status().checkpoints == {}
-    page.get_by_role("button", name="Delete run").click()
+    accept_dialog(page, "Delete run")
     expect(run_links(page)).to_have_count(4)
 
-    for run in (full, variants["small"], variants["careful"]):
-        page.get_by_label(f"Choose {run.job_id}").check()
+    page.get_by_label("Choose all").check()
     page.get_by_label("Filter").fill("beta=0")
-    page.get_by_role("button", name="Delete 2 chosen").click()
+    question = accept_dialog(page, "Delete chosen")
+    assert question.startswith("Delete 1 run,")
+    assert question.endswith(
+        f"{built_on_it.job_id} has not ended\n{full.job_id} holds the base model of {built_on_it.job_id}"
+    )
     page.get_by_label("Filter").fill("")
     expect(run_links(page)).to_have_text([built_on_it.job_id, full.job_id, "careful"])
+    run_links(page).nth(1).click()
+    accept_dialog(page, "Delete checkpoint final")
     wait_for_two_refreshes(page)
-    expect(page.locator("#refusals")).to_contain_text(f"run {built_on_it.job_id} has run {full.job_id}")
-    run_links(page).first.click()
-    page.get_by_role("button", name="Cancel run").click()
+    expect(page.locator("#refusals")).to_contain_text(f"run {built_on_it.job_id} has the checkpoint final")
     page.get_by_role("button", name="Delete run").click()
-    expect(run_links(page)).to_have_count(2)
-    assert len(list(server.storage.glob("runs/*"))) == 2
+    expect(page.locator("#refusals")).to_contain_text("holds the base model")
+    page.locator("#runs a").first.click()
+    assert "saves no last checkpoint" in accept_dialog(page, "Cancel run")
+    expect(page.locator("h1 .badge")).to_have_text("cancelled")
+    page.get_by_role("link", name="Compare runs").click()
+    for run in (full, built_on_it):
+        page.get_by_label(f"Choose {run.job_id}").check()
+    assert accept_dialog(page, "Delete chosen").startswith("Delete 2 runs,")
+    expect(run_links(page)).to_have_text(["careful"])
+    assert len(list(server.storage.glob("runs/*"))) == 1
 
 
 def test_of_many_runs_all_are_sorted_and_can_be_shown(visit, server, start_run):

@@ -99,7 +99,8 @@ def test_a_group_that_is_being_read_stays_while_the_run_trains_and_its_address_l
 
     shared = visit(server, "#" + page.url.partition("#")[2])
     expect(shared.locator(".reply").first).to_have_text("read me")
-    expect(shared.locator(".reply").first).to_be_in_viewport()
+    wait_for_two_refreshes(shared)
+    expect(shared.locator("h1 .badge")).to_be_in_viewport()
     expect(visit(server, f"#/runs/{run.job_id}?group=2").get_by_label("Step", exact=True)).to_have_value("2")
 
     page.get_by_role("button", name="Follow the newest").click()
@@ -107,6 +108,29 @@ def test_a_group_that_is_being_read_stays_while_the_run_trains_and_its_address_l
     expect(page.locator("article")).to_have_count(5)
     chart(page, "Reward").locator("svg").click(position={"x": 50, "y": 50})
     expect(page.locator(".reply").first).to_have_text("read me")
+    expect(page.locator(".reply").first).to_be_in_viewport()
+    page.go_back()
+    expect(page.locator("article")).to_have_count(5)
+
+
+def test_a_turns_link_opens_the_page_at_that_turn(visit, server, start_run):
+    run = start_run()
+    for _ in range(24):
+        run.sample("hello", episode="long", max_tokens=2)
+    run.step([*run.sample("hello", n=34, max_tokens=2), "long"], range(35))
+    post_rewards(server, run, [0, 1])
+    page = visit(server, f"#/runs/{run.job_id}?step=1")
+    page.get_by_role("button", name="Next").click()
+    link = page.locator("article", has_text="Rollout 35").get_by_role("link", name="Turn 19")
+    shared = visit(server, link.get_attribute("href"))
+    link.click()
+    for each in (page, shared):
+        expect(each.locator(".turn[data-target] h4 a")).to_have_text("Turn 19")
+        expect(each.locator("[data-target]")).to_be_in_viewport(ratio=0.9)
+        expect(each.get_by_role("link", name="Rollout 35")).to_be_in_viewport()
+    shared.evaluate("scrollTo(0, 0)")
+    wait_for_two_refreshes(shared)
+    expect(shared.locator("h1")).to_be_in_viewport()
 
 
 def test_focus_and_selection_outlast_a_new_run_and_a_new_group(visit, server, start_run):
@@ -180,20 +204,28 @@ def test_a_tasks_answers_at_two_versions_stand_side_by_side(visit, server, start
     run = start_run()
     for version in range(3):
         answers = [{"task": task} | text_item(f"{task} {version}", version) for task in ("fox", "dog")]
-        body = {"policy_version": version, "metrics": {"score": version % 2}, "answers": answers}
+        metrics = {"score": version % 2, "failed": 3 * (version == 1)}
+        body = {"policy_version": version, "metrics": metrics, "answers": answers}
         ok(server.http.post(f"runs/{run.job_id}/evaluations", json=body))
         post_rewards(server, run, [0, 1])
     page = visit(server, run)
-    expect(page.locator(".evaluations tbody tr")).to_have_text(["0 0", "1 best1", "2 0"])
-    expect(page.locator(".answers .reply")).to_have_text(["fox 0", "fox 2"])
+    expect(page.locator(".evaluations tbody tr")).to_have_text(["0 0", "1 best1 3 failed", "2 0"])
+    expect(page.locator(".heading")).to_contain_text("Best validation 1 at step 1 3 failed")
+    expect(page.locator(".answers .reply")).to_have_text(["fox 0", "fox 1"])
     page.get_by_label("Task").select_option("dog")
-    expect(page.locator(".answers .reply")).to_have_text(["dog 0", "dog 2"])
-    page.get_by_label("After").select_option("1")
-    expect(page.locator(".answers .reward")).to_have_text(["0", "1"])
+    expect(page.locator(".answers .reply")).to_have_text(["dog 0", "dog 1"])
+    page.get_by_label("After").select_option("2")
+    expect(page.locator(".answers .reward")).to_have_text(["0", "2"])
     before, after = (card.bounding_box() for card in page.locator(".answers article").all())
     assert (before["y"], before["x"] < after["x"]) == (after["y"], True)
-    shared = visit(server, "#" + page.url.partition("#")[2])
-    expect(shared.locator(".answers .reply")).to_have_text(["dog 0", "dog 1"])
+    shared = visit(server, page.get_by_role("link", name="Step 2", exact=True).get_attribute("href"))
+    expect(shared.locator("[data-target] .reply")).to_have_text("dog 2")
+    expect(shared.locator("[data-target]")).to_be_in_viewport()
+
+    run.add_evaluation(3, {"score": 0.1}, series="stricter")
+    expect(page.locator(".evaluations td:first-child")).to_have_text(
+        [*(f"{version} scored in another way" for version in range(3)), "3 best"]
+    )
 
 
 def test_a_tinker_checkpoints_path_is_one_that_the_sdk_takes(visit, server, llama):
@@ -295,8 +327,8 @@ def test_each_kind_of_feedback_is_shown_with_its_rollout(visit, server, llama):
     run.update_model()
     page = visit(server, run)
     expect(page.locator(".remark pre")).to_have_text([f"right 1 · {MARKUP} 2", MARKUP, "[1]"])
-    expect(page.locator("article").first.locator("h3")).to_contain_text(
-        ["Turn 1 · reward 2 · advantage +1", "Turn 2 · reward 0 · advantage -0.5"]
+    expect(page.locator("article").first.locator("h4 span")).to_contain_text(
+        ["reward 2 · advantage +1", "reward 0 · advantage -0.5"]
     )
     expect(option(page, "reward_weights.right")).to_have_text("1")
     for title in ("client/reward/right", "KL from the teacher"):

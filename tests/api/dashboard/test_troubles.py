@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import arbor
-from tests.api.dashboard.pages import KEYS, chart, post_rewards
+from tests.api.dashboard.pages import KEYS, accept_dialog, chart, post_rewards
 from tests.jobs import demonstrations, submit
 from tests.servers import (
     SGLANG_VERSIONS,
@@ -38,6 +38,18 @@ def test_a_script_that_raised_is_told_apart_from_one_that_finished(visit, server
     )
 
 
+def test_a_crashed_run_is_finished_with_its_steps_and_its_name(visit, server, llama):
+    run = server.client.get_run(ok(server.grpo("initialize", model=llama, name="crashed", **LORA))["job_id"])
+    post_rewards(server, run, [0, 1])
+    ok(server.http.delete(f"runs/{run.job_id}/holder/script", params={"client_error": "KeyError"}))
+    page = visit(server, run)
+    expect(page.locator("h1 .badge")).to_have_text("interrupted")
+    assert "resume it by its name" in accept_dialog(page, "Finish run")
+    expect(page.locator("h1 .badge")).to_have_text("succeeded")
+    expect(page.get_by_role("cell", name="final", exact=True)).to_be_visible()
+    assert server.client.start_run(llama, name="crashed", **LORA).terminate().policy_version == 1
+
+
 def test_a_job_that_waits_for_devices_is_queued(visit, server_type, tmp_path, llama):
     with server_type(tmp_path, {"limits": {"models": 1}}) as server:
         holder = server.client.start_run(llama)
@@ -45,6 +57,7 @@ def test_a_job_that_waits_for_devices_is_queued(visit, server_type, tmp_path, ll
         expect(page.locator("h1 .badge")).to_have_text("queued")
         expect(page.locator(".heading .notice")).to_contain_text(f"held by run {holder.job_id}")
         assert page.locator(".notice.bad").count() == 0
+        expect(page.locator(".actions button")).to_have_text(["Cancel run"])
         assert "try again" not in page.locator("main").inner_text()
         holder.cancel()
         expect(page.locator("h1 .badge")).to_have_text("succeeded")
