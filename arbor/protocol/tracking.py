@@ -6,16 +6,33 @@ from typing import Any
 
 import zmq
 import zmq.asyncio
-from msgspec import Struct, msgpack
+from msgspec import Struct, json
 
 COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
+# The x-axis of every curve. W&B's own step cannot go back, as it would have to for a late evaluation.
+AXIS = "policy_version"
+
+
+class Progress(Struct, frozen=True):
+    """How much of a run W&B has. It is stored by field name in W&B's summary, for the run's next tracker."""
+
+    step: int = 0
+    # The `created_at` of the newest evaluation. Replacing an evaluation, or adding to it, renews that time.
+    evaluated_at: float = 0
+    # The number of the run's `changes`.
+    changes: int = 0
 
 
 class Entry(Struct):
-    step: int
-    metrics: dict[str, float]
-    # The rows of a training step's W&B table: step, group, prompt, completion, reward and advantage.
-    completions: list[list[Any]]
+    # How much of the run W&B has once this entry is logged.
+    progress: Progress
+    # The whole of the run's current config, and of what Arbor puts in the summary.
+    config: dict[str, Any] = {}
+    summary: dict[str, Any] = {}
+    # New points of the curves, each with its place on `AXIS`.
+    points: list[dict[str, Any]] = []
+    # The rows of the W&B table of the training step `progress.step`, in the order of `COLUMNS`.
+    completions: list[list[Any]] = []
 
 
 class FeedEnd:
@@ -25,13 +42,13 @@ class FeedEnd:
         self._socket = zmq.asyncio.Context().socket(zmq.REP)
         self._socket.bind(self.address)
 
-    async def request(self) -> int:
-        """Wait for the tracker to ask for more, and return the last step that it has logged."""
-        return msgpack.decode(await self._socket.recv(), type=int)
+    async def request(self) -> Progress:
+        """Wait for the tracker to ask for more, and return how much it has logged."""
+        return json.decode(await self._socket.recv(), type=Progress)
 
     async def reply(self, entry: Entry | None) -> None:
         """Send the tracker the next entry to log, or None to make it finish."""
-        await self._socket.send(msgpack.encode(entry))
+        await self._socket.send(json.encode(entry))
 
     def close(self) -> None:
         self._socket.context.destroy(linger=0)
@@ -43,7 +60,7 @@ class TrackerEnd:
         self._socket = zmq.Context().socket(zmq.REQ)
         self._socket.connect(address)
 
-    def entry_after(self, step: int) -> Entry | None:
-        self._socket.send(msgpack.encode(step))
-        entry: Entry | None = msgpack.decode(self._socket.recv(), type=Entry | None)
+    def entry_after(self, progress: Progress) -> Entry | None:
+        self._socket.send(json.encode(progress))
+        entry: Entry | None = json.decode(self._socket.recv(), type=Entry | None)
         return entry

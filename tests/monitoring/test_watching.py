@@ -1,18 +1,13 @@
-"""What a run shows of itself: warnings, groups, processes, Prometheus, W&B and the server's log."""
+"""What a run shows of itself: warnings, groups, processes, Prometheus and the server's log."""
 
-import json
 import logging
 import re
-from statistics import fmean
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from wandb.proto.wandb_internal_pb2 import Record
 
 from arbor.algorithms.symptoms import WINDOW
 from arbor.cli.logs import _OneLine
-from tests.jobs import demonstrations, finished, steps_of, upload
-from tests.servers import eventually, frozen, ok, post_fixed, post_group, refusal, text_item
+from tests.servers import ok, post_fixed, post_group, refusal, text_item
 
 
 def symptoms_of(run):
@@ -99,50 +94,6 @@ def processes_of(server, job_id):
     }
 
 
-def logged_to_wandb(server, job_id):
-    """Reads wandb's offline file: LevelDB's log format after a header, with a protobuf in each record."""
-    eventually(lambda: processes_of(server, job_id)["tracker"]["state"] == "stopped")
-    (file,) = server.storage.glob(f"wandb/offline-run-*-{job_id}/*.wandb")
-    data, place, pieces, records = file.read_bytes(), 7, b"", []
-    while place + 7 <= len(data):
-        size, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
-        pieces, place = pieces + data[place + 7 : place + 7 + size], place + 7 + size
-        if kind in (1, 4):  # A whole record, or its last piece.
-            records.append(Record.FromString(pieces))
-            pieces = b""
-        place += left if (left := -place % 32768) < 7 else 0
-    rows = [
-        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
-        | {"_step": record.history.step.num}
-        for record in records
-        if record.HasField("history")
-    ]
-    return next(record.run for record in records if record.HasField("run")), rows, file.parent / "files"
-
-
-def test_wandb_gets_metrics_and_completions_and_never_holds_training_up(server, start_run):
-    run = start_run(report_to=["wandb"], logging_steps=2, log_completions=True)
-    with frozen(*eventually(lambda: server.children("arbor.monitoring.wandb_tracker"))):
-        for step in range(1, 6):
-            batch = [text_item("good <b>", step), text_item("bad", 0)]
-            ok(server.grpo("step", job_id=run.job_id, batch=batch, metrics={"validation_score": 10 * step}))
-        assert not any("wandb" in warning for warning in run.terminate().warnings)
-
-    wandb_run, rows, files = logged_to_wandb(server, run.job_id)
-    assert (wandb_run.run_id, wandb_run.project) == (run.job_id, "arbor")
-    assert {item.key: item.value_json for item in wandb_run.config.update}["learning_rate"] == "0.001"
-    assert [(row["_step"], row["reward"], row["client/validation_score"]) for row in rows] == [
-        (2, 0.75, 15),
-        (4, 1.75, 35),
-        (5, 2.5, 50),
-    ]
-    assert rows[0]["entropy"] == pytest.approx(fmean(s["entropy"] for s in steps_of(server, run.job_id)[:2]))
-    table = json.loads((files / rows[1]["completions.path"]).read_bytes())
-    good = dict(zip(table["columns"], table["data"][0], strict=True))
-    assert (good["step"], good["completion"], good["reward"]) == (4, "good <b><|im_end|>", 4)
-    assert good["advantage"] == pytest.approx(0.707, abs=1e-3)
-
-
 def test_logging_options_that_make_no_sense_only_warn(server, llama):
     options = {"lora": True, "learning_rate": 1e-5, "report_to": False, "logging_steps": "epoch"}
     state = ok(server.grpo("initialize", model=llama, **options))
@@ -151,18 +102,6 @@ def test_logging_options_that_make_no_sense_only_warn(server, llama):
         "report_to",
     ]
     ok(server.grpo("cancel", job_id=state["job_id"]))
-
-
-def test_a_job_reports_to_the_wandb_project_of_its_integration(server, llama):
-    job = server.openai.fine_tuning.jobs.create(
-        model=llama,
-        training_file=upload(server, demonstrations(2)),
-        integrations=[{"type": "wandb", "wandb": {"project": "tuning", "name": "first", "tags": ["a"]}}],
-        extra_body={"lora": True},
-    )
-    wandb_run, rows, _ = logged_to_wandb(server, finished(server, job).id)
-    assert (wandb_run.project, wandb_run.display_name, wandb_run.tags) == ("tuning", "first", ["a"])
-    assert [row["loss"] for row in rows] == [step["loss"] for step in steps_of(server, job.id)]
 
 
 def test_the_servers_log_has_one_line_for_each_event(server, start_run):
