@@ -11,6 +11,8 @@ from arbor.errors import ArborError, needing_the_server
 if TYPE_CHECKING:
     from arbor.client.client import AsyncClient as AsyncClient, Client as Client
     from arbor.client.dspy import ArborGRPO as ArborGRPO, ArborProvider as ArborProvider
+    from arbor.client.evaluation.evaluate import evaluate as evaluate
+    from arbor.client.evaluation.report import Report as Report
     from arbor.client.judge import Judge as Judge
     from arbor.client.rollouts.episodes import Episode as Episode
     from arbor.client.run import AsyncRun as AsyncRun, Run as Run
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "client.client": ["AsyncClient", "Client"],
     "client.dspy": ["ArborGRPO", "ArborProvider"],
+    "client.evaluation.evaluate": ["evaluate"],
+    "client.evaluation.report": ["Report"],
     "client.judge": ["Judge"],
     "client.rollouts.episodes": ["Episode"],
     "client.run": ["AsyncRun", "Run"],

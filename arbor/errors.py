@@ -124,6 +124,10 @@ class StorageFull(ArborError):
     parks_run = True
 
 
+class NothingToLearn(ArborError):
+    code = "nothing_to_learn"
+
+
 class JudgeFailed(ArborError):
     code = "judge_failed"
 

@@ -92,3 +92,5 @@ class Group(Struct, frozen=True):
     estimator_state: EstimatorState = field(default_factory=dict)
     # The run's metadata once the group was accepted, such as a client's place in its data.
     run_metadata: dict[str, Any] = field(default_factory=dict)
+    # A label for the group's task, which is the same whenever the task comes up.
+    task: str | None = None

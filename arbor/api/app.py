@@ -15,11 +15,13 @@ from arbor.api import (
     fine_tuning,
     groups,
     grpo,
+    judging,
     loops,
     monitoring,
     openai,
     rows,
     runs,
+    sessions,
     tinker,
 )
 from arbor.api.access import AccessMiddleware
@@ -48,7 +50,8 @@ def create_app(services: Services, host: str) -> FastAPI:
     # The interactive docs are off because they load scripts from the internet.
     app = FastAPI(title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None)
     app.state.services = services
-    for module in (openai, anthropic, rows, grpo, launch, fine_tuning, runs, groups, episodes, evaluations):
+    of_runs = runs, groups, episodes, evaluations, judging, sessions
+    for module in (openai, anthropic, rows, grpo, launch, fine_tuning, *of_runs):
         app.include_router(module.router, prefix="/v1")
     for module in (openai, anthropic):
         app.include_router(module.router, prefix=episodes.ADDRESS, include_in_schema=False)

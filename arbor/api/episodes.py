@@ -14,9 +14,9 @@ from arbor.api.parsing import LargeBodyRoute
 from arbor.api.runs import quick_json
 from arbor.api.services import Server, Services, User
 from arbor.config.section import Section
-from arbor.errors import Forbidden, RunEnded, Unauthenticated
+from arbor.errors import Forbidden, InvalidInput, NotFound, RunEnded, Unauthenticated
+from arbor.runs.episodes import Episodes
 from arbor.runs.grpo.lookup import live_grpo_run
-from arbor.runs.grpo.run import GrpoRun
 from arbor.runs.grpo.transcripts import described_turns
 
 ADDRESS = "/runs/{job_id}/episodes/{episode:path}/v1"
@@ -39,7 +39,8 @@ async def _address(request: Request, server: Server, user: User) -> Address | No
     if "episode" not in request.path_params:
         return None
     # Raise for an unknown run id here, or sampling would look it up as a model on the Hugging Face hub.
-    run = server.runs.record(request.path_params["job_id"], user)
+    job_id = request.path_params["job_id"]
+    run = server.sessions.find(job_id, user) or server.runs.record(job_id, user)
     return Address(run.id, _EpisodeName.parse({"episode": request.path_params["episode"]}).episode)
 
 
@@ -51,40 +52,47 @@ async def owner_of_episode(path: str, key: str, server: Services) -> str | None:
     """The user for whom a request with an episode's key samples. The key works at no other address."""
     if not (address := _PATH_AT_ADDRESS.match(path)):
         raise Forbidden("an episode's key can only sample, at its episode's base_url")
-    run = server.runs.find(address["run_id"], None)
-    with suppress(RunEnded):
-        if isinstance(run, GrpoRun) and run.record.live and await run.is_episodes_key(address["name"], key):
-            return run.record.owner
+    with suppress(RunEnded, NotFound, InvalidInput):
+        episodes = _episodes_of(address["run_id"], server, None)
+        if await episodes.has_key(address["name"], key):
+            return episodes.owner
     raise Unauthenticated("this key is for another episode, or its episode has ended")
 
 
-class Episodes(Section):
+def _episodes_of(job_id: str, server: Services, user: str | None, holder: str | None = None) -> Episodes:
+    if session := server.sessions.find(job_id, user):
+        return session.episodes
+    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
+    run.holder.require(holder)
+    return run.episodes
+
+
+class Names(Section):
     names: list[EpisodeText]
     # The id under which the client sends heartbeats. The keys that it is given expire if those stop.
     holder: Name | None = None
 
 
 @router.post("/runs/{job_id}/episodes/open")
-async def open_episodes(job_id: str, body: Episodes, server: Server, user: User) -> Response:
-    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
-    return quick_json({"data": await run.open_episodes(body.names, body.holder)})
+async def open_episodes(job_id: str, body: Names, server: Server, user: User) -> Response:
+    episodes = _episodes_of(job_id, server, user, body.holder)
+    return quick_json({"data": await episodes.open(body.names, body.holder)})
 
 
 @router.post("/runs/{job_id}/episodes/close")
-async def close_episodes(job_id: str, body: Episodes, server: Server, user: User) -> Response:
-    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
-    return quick_json({"data": await run.close_episodes(body.names)})
+async def close_episodes(job_id: str, body: Names, server: Server, user: User) -> Response:
+    return quick_json({"data": await _episodes_of(job_id, server, user).close(body.names)})
 
 
 @router.get("/runs/{job_id}/episodes/{name:path}")
 async def get_episode(
     job_id: str, name: str, server: Server, user: User, form: TranscriptForm, last: bool = False
 ) -> Response:
-    run = live_grpo_run(server.runs, server.runs.record(job_id, user))
-    chat = (await run.model()).chat
+    episodes = _episodes_of(job_id, server, user)
+    chat = (await episodes.model()).chat
 
     def read() -> Response:
-        stored = run.last_of_episode(name) if last else run.episode(name)
+        stored = episodes.turns(name, only_last=last)
         turns = described_turns([each.sample for each in stored], chat, form)
         return quick_json(
             {"data": [{"id": each.id} | turn for each, turn in zip(stored, turns, strict=True)]}

@@ -31,10 +31,16 @@ class Answer(RolloutSource):
     reward: Reward
 
 
+class PostedTaskScores(Section):
+    scores: list[list[Reward | None]]
+    rewards: dict[MetricName, list[Reward | None]]
+
+
 class NewEvaluation(Section):
     policy_version: NonNegativeInt
     series: MetricName | None = None
     metrics: dict[MetricName, float] = Field(default_factory=dict)
+    task_scores: PostedTaskScores | None = None
     answers: Annotated[list[Answer], Field(max_length=MAX_ANSWERS)] = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -49,21 +55,29 @@ class NewEvaluation(Section):
 @router.post("")
 async def add_evaluation(job_id: str, body: NewEvaluation, server: Server, user: User) -> Response:
     """Add to a policy version's evaluation, or replace it if its `series` (way of measuring) differs."""
+    posted = body.task_scores
+    scores = (await asyncio.to_thread(posted.model_dump_json)).encode() if posted else None
     run, version = server.runs.record(job_id, user), body.policy_version
     if version > run.policy_version:
         raise InvalidInput(f"policy_version: run {run.id} has only reached {run.policy_version}")
     if not body.answers:
-        return quick_json(server.runs.journal(run).add_evaluation(version, body.metrics, body.series))
+        return quick_json(server.runs.journal(run).add_evaluation(version, body.metrics, body.series, scores))
     answers = {
         answer.task: PostedRollout(answer.source(), Feedback(answer.reward)) for answer in body.answers
     }
     live = live_grpo_run(server.runs, run)
-    return quick_json(await live.add_evaluation(version, body.metrics, body.series, answers))
+    return quick_json(await live.add_evaluation(version, body.metrics, body.series, scores, answers))
 
 
 @router.get("")
 async def list_evaluations(job_id: str, server: Server, user: User) -> Response:
     return quick_json({"data": server.database.evaluations.of_run(server.runs.record(job_id, user).id)})
+
+
+@router.get("/{version}/task_scores")
+async def get_task_scores(job_id: str, version: Version, server: Server, user: User) -> Response:
+    stored = server.database.evaluations.task_scores(server.runs.record(job_id, user).id, version)
+    return Response(stored or b"null", media_type="application/json")
 
 
 @router.get("/{version}/answers")

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query, Response
+from msgspec.structs import asdict
 
 from arbor.api.runs import Number, quick_json
 from arbor.api.services import Server, User
-from arbor.config.run import RunOptions
 from arbor.errors import NotFound
 from arbor.runs.grpo.transcripts import Form, transcript, with_advantages
 from arbor.store.group_table import GroupSummary
@@ -54,7 +54,7 @@ async def get_group(
             f"run {run.id} has no group {number}, or keeps it no longer "
             "(limits.stored_groups, limits.group_bytes)"
         )
-    options, chat = RunOptions.parse(run.options), await server.catalog.chat_of(run)
+    options, chat = run.options_at(step), await server.catalog.chat_of(run)
 
     def read() -> Response:
         wanted = with_advantages(groups, options).get(number, [])[offset : offset + limit]
@@ -65,4 +65,4 @@ async def get_group(
 
 
 def _described(number: int, step: int, summary: GroupSummary) -> dict[str, object]:
-    return {"number": number, "step": step, "skipped": summary.skipped, "rewards": summary.rewards}
+    return {"number": number, "step": step, **asdict(summary)}

@@ -12,16 +12,19 @@ from arbor.api.arbor_ai.clients import with_checkpoint_objects
 from arbor.api.arbor_ai.initialization import ARBOR_AI_CLIENTS, read_initialization
 from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.items import Item
-from arbor.api.messages import Metadata, Name
+from arbor.api.judging import LoopOptions
+from arbor.api.messages import Metadata, Name, Text
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.refused_groups import StepRoute
 from arbor.api.runs import state_of
 from arbor.api.services import RetryKey, Server, Services, User
-from arbor.config.run import MAX_REWARD
+from arbor.config.run import MAX_REWARD, NonNegativeInt
 from arbor.config.section import Section, without_nulls
+from arbor.protocol.episodes import trial_checkpoint
 from arbor.runs.grpo.lookup import live_grpo_run
 from arbor.runs.grpo.run import NewGrpoRun, PostedGroup, receipt_for_repeat
 from arbor.runs.options import as_given
+from arbor.runs.requests import RebuildRequest
 from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/fine_tuning/grpo", route_class=LargeBodyRoute)
@@ -41,6 +44,7 @@ class Initialize(BaseModel):
     holder: Name | None = None
     # Options that count only where neither the request, a resumed checkpoint nor the server sets them.
     defaults: dict[str, Any] | None = None
+    loop_options: LoopOptions | None = None
 
 
 class RunRequest(Section):
@@ -60,6 +64,9 @@ class Step(RunRequest):
     batch_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name | None = None
     metrics: dict[str, Any] = Field(default_factory=dict)
     run_metadata: Metadata | None = None
+    task: Annotated[Name, Field(max_length=200)] | None = None
+    # The last step that the client has found healthy. Groups that carry one let the run be rolled back.
+    good_step: NonNegativeInt | None = None
     # arbor-ai's clients send `model` and `update_inference_model`. Both are accepted and ignored.
     model: str | None = None
     update_inference_model: bool | None = None
@@ -89,6 +96,17 @@ class SaveCheckpoint(RunRequest):
     metadata: Metadata = Field(default_factory=dict)
 
 
+class Rebuild(RunRequest):
+    # The rate from here on. Without one, the run keeps its rate.
+    learning_rate: Annotated[float, Field(ge=0)] | None = None
+    reason: Annotated[Text, Field(max_length=1000)] = ""
+
+
+class TryRate(Rebuild):
+    # The episodes whose names begin with `trial-NUMBER~` sample the result.
+    number: Annotated[int, Field(ge=1, le=99)]
+
+
 class EndRun(RunRequest):
     client_error: Name | None = None
 
@@ -113,6 +131,7 @@ async def initialize(body: Initialize, server: Server, user: User, key: RetryKey
         user=user,
         retry_key=key,
         name=body.name,
+        loop_options=body.loop_options or {},
     )
     return await _answer((await server.runs.start(new)).id, server, user)
 
@@ -126,7 +145,15 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
         retry_keys.append(of_content or f"batch:{body.batch_id}")
     # arbor-ai's clients never retry a refused post, so theirs wait when the run's queue of groups is full.
     waits_for_room = record.client_kind in ARBOR_AI_CLIENTS
-    posted = PostedGroup(rollouts, retry_keys, waits_for_room, *body.usable_metrics(), body.run_metadata)
+    posted = PostedGroup(
+        rollouts,
+        retry_keys,
+        waits_for_room,
+        *body.usable_metrics(),
+        body.run_metadata,
+        body.task,
+        body.good_step,
+    )
     # A retry of a group that is already stored gets the original answer, even after the run has ended.
     receipt = receipt_for_repeat(server.database.groups, record.id, posted)
     receipt = receipt or await live_grpo_run(server.runs, server.runs.record(record.id, user)).accept(posted)
@@ -160,6 +187,33 @@ async def checkpoint(body: SaveCheckpoint, server: Server, user: User) -> Json:
         await run.checkpoint(body.checkpoint_name, body.metadata)
     record, path = run.record, server.folders.checkpoint(run.id, body.checkpoint_name)
     return with_checkpoint_objects(await _answer(run.id, server, user), record) | {"path": str(path)}
+
+
+@router.post("/roll_back")
+async def roll_back(body: Rebuild, server: Server, user: User) -> Json:
+    """Undo the steps after the good step."""
+    return await _rebuild(body, server, user, retrains=False)
+
+
+@router.post("/try_rate")
+async def try_rate(body: TryRate, server: Server, user: User) -> Json:
+    """Train the steps after the good step again at another rate, as an adapter beside the run's own."""
+    return await _rebuild(body, server, user, retrains=True, snapshot=trial_checkpoint(body.number))
+
+
+@router.post("/adopt_rate")
+async def adopt_rate(body: Rebuild, server: Server, user: User) -> Json:
+    """Go on as if the steps after the good step had been trained at this rate."""
+    return await _rebuild(body, server, user, retrains=True)
+
+
+async def _rebuild(
+    body: Rebuild, server: Services, user: str | None, retrains: bool, snapshot: str | None = None
+) -> Json:
+    run = live_grpo_run(server.runs, body.record(server, user))
+    rate = run.record.options["learning_rate"] if body.learning_rate is None else body.learning_rate
+    await run.rebuild(RebuildRequest(rate=rate, retrains=retrains, snapshot=snapshot, reason=body.reason))
+    return await _answer(run.id, server, user)
 
 
 @router.post("/terminate")

@@ -8,7 +8,8 @@ from arbor.api.messages import AssistantReply, EpisodeText, Messages, Metadata, 
 from arbor.config.run import MAX_NAMED_REWARDS, Reward, RewardName
 from arbor.config.section import Section
 from arbor.protocol.feedback import Feedback
-from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, ByEpisode, ByIds, ByText, PostedRollout
+from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
+from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
 
 MAX_HINT_CHARACTERS = 2**18
 

@@ -38,4 +38,4 @@ async def _end_episodes(request: Request) -> None:
     body, user = await asyncio.to_thread(json.loads, await request.body()), request.scope["user"]
     if names := [item["episode"] for item in body["batch"] if isinstance(item.get("episode"), str)]:
         record = server.arbor_ai.run_for(str(body.get("job_id") or ""), user)
-        await live_grpo_run(server.runs, record).end_episodes(names)
+        await live_grpo_run(server.runs, record).episodes.end(names)

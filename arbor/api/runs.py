@@ -1,6 +1,7 @@
 """Reading and deleting runs."""
 
 import asyncio
+import time
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -55,7 +56,10 @@ async def delete_run(job_id: str, server: Server, user: User) -> dict[str, Any]:
 @router.put("/runs/{job_id}/holder/{client}")
 async def beat(job_id: str, client: str, server: Server, user: User) -> dict[str, Any]:
     """Note a heartbeat from the client that drives the run. If they stop, the run shows as interrupted."""
-    server.runs.controlled(server.runs.record(job_id, user)).holder.beat(client)
+    if session := server.sessions.find(job_id, user):
+        session.beaten_at = time.monotonic()
+    else:
+        server.runs.controlled(server.runs.record(job_id, user)).holder.beat(client)
     return {}
 
 
@@ -63,7 +67,10 @@ async def beat(job_id: str, client: str, server: Server, user: User) -> dict[str
 async def release(
     job_id: str, client: str, server: Server, user: User, client_error: Name | None = None
 ) -> dict[str, Any]:
-    server.runs.controlled(server.runs.record(job_id, user)).holder.release(client, client_error)
+    if session := server.sessions.find(job_id, user):
+        await server.sessions.close(session)
+    else:
+        server.runs.controlled(server.runs.record(job_id, user)).holder.release(client, client_error)
     return {}
 
 

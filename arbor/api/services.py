@@ -11,6 +11,7 @@ from arbor.config.server import ServerConfig
 from arbor.monitoring.processes import ProcessList
 from arbor.runs.model_names import ModelNames
 from arbor.runs.registry import Registry
+from arbor.runs.sessions import Sessions
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.sampler import Sampler
 from arbor.store.database import Database
@@ -31,6 +32,7 @@ class Services:
     catalog: Catalog
     sampler: Sampler
     runs: Registry
+    sessions: Sessions
     model_names: ModelNames
     processes: ProcessList
     arbor_ai: ArborAiClients

@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from zlib import crc32
 
 from arbor.algorithms.rollouts import Exchange
 from arbor.chat.conversation import Conversation, Message, make_message
+from arbor.protocol.solving import one_line
 from arbor.protocol.tokens import TokenChain
 
 # The role under which a plain-text prompt is stored, since such a prompt has no messages.
@@ -34,6 +36,15 @@ def conversation_of(exchange: Exchange | None) -> Conversation | None:
 
 def lines_of(exchange: Exchange) -> list[str]:
     return exchange.messages.text().split("\n")
+
+
+def label_of(exchange: Exchange | None) -> str | None:
+    """A name for a turn's task: the start of its last message, and a digest of its whole prompt."""
+    if not exchange:
+        return None
+    prompt = lines_of(exchange)[:-1]
+    text = json.loads(prompt[-1]).get("content", "")
+    return f"{one_line(str(text))} #{crc32(''.join(prompt).encode()):08x}"
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,43 +81,84 @@ def serve(
         run_server(settings, host, port, hardware)
 
 
+DataFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Tasks: JSONL, JSON, CSV or Parquet.")]
+Rewards = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE.py:NAME", help="A reward function as TRL takes it, or a judge."),
+]
+Rollout = Annotated[
+    str | None, typer.Option(metavar="FILE.py:NAME", help="A function of a task and an episode.")
+]
+Agent = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Reads a task as JSON, and prints a score last.")
+]
+Environment = Annotated[str | None, typer.Option(metavar="NAME", help="Such as reasoning-gym:chain_sum.")]
+OtherArguments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option", "-o", metavar="KEY=VALUE", help="Any other argument that Python takes, or an option."
+    ),
+]
+ServerUrl = Annotated[str | None, typer.Option(help="A server to use, instead of starting one.")]
+
+
 @app.command()
 def train(
     model: Annotated[str, typer.Option(help="A hub name, or a model's or a checkpoint's folder.")],
-    data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Tasks: JSONL, JSON, CSV or Parquet.")
-    ] = None,
-    reward: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FILE.py:NAME", help="A reward function as TRL takes it, or a judge."),
-    ] = None,
-    rollout: Annotated[
-        str | None, typer.Option(metavar="FILE.py:NAME", help="A function of a task and an episode.")
-    ] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Reads a task as JSON, and prints a score last.")
-    ] = None,
-    env: Annotated[str | None, typer.Option(metavar="NAME", help="Such as reasoning-gym:chain_sum.")] = None,
+    data: DataFile = None,
+    reward: Rewards = None,
+    rollout: Rollout = None,
+    agent: Agent = None,
+    env: Environment = None,
     validation: Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out tasks.")] = None,
     steps: Annotated[int, typer.Option(help="Train until the run has so many.")] = 100,
     name: Annotated[str | None, typer.Option(help="The same name goes on in the same run.")] = None,
-    option: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--option", "-o", metavar="KEY=VALUE", help="Any other argument of arbor.train, or a run option."
-        ),
-    ] = None,
-    url: Annotated[str | None, typer.Option(help="A server to use, instead of starting one.")] = None,
+    option: OtherArguments = None,
+    url: ServerUrl = None,
     config: ConfigFile = None,
     storage: StorageFolder = None,
 ) -> None:
     """Train a model on a dataset, an agent or an environment."""
-    from arbor.cli import training
+    from arbor.cli import flags
+    from arbor.client.training.train import train
 
-    arguments = training.read_options(option or [])
-    arguments |= training.read_scoring(reward, rollout, agent, env, data)
-    arguments |= {"validation": validation, "steps": steps, "name": name}
-    training.run_training(model, arguments, url, config, storage)
+    own = {"validation": validation, "steps": steps, "name": name} | flags.read_server(url, config, storage)
+    own |= flags.read_scoring(reward, rollout, agent, env, data)
+    result = train(model, **flags.with_options(own, option or []))
+    typer.echo(f"Run: {result.job_id}\nModel: {result.model}")
+
+
+@app.command("eval")
+def evaluate(
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL...", help="Hub names, folders or runs' ids. The first is the baseline."
+        ),
+    ],
+    data: DataFile = None,
+    reward: Rewards = None,
+    rollout: Rollout = None,
+    agent: Agent = None,
+    env: Environment = None,
+    samples: Annotated[int, typer.Option(metavar="K", help="Rollouts of each task.")] = 1,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Break the scores down by this.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")] = False,
+    option: OtherArguments = None,
+    url: ServerUrl = None,
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """Score models on a dataset, an agent or an environment, and say whether they beat the first."""
+    from arbor.cli import flags
+    from arbor.client.evaluation.evaluate import evaluate
+
+    # Whatever the server or the user's code prints must not end up in the report.
+    with redirect_stdout(sys.stderr):
+        own = {"samples": samples, "by": by} | flags.read_server(url, config, storage)
+        own |= flags.read_scoring(reward, rollout, agent, env, data)
+        report = evaluate(models, **flags.with_options(own, option or []))
+    typer.echo(report.to_json() if as_json else report)
 
 
 @app.command()

@@ -18,6 +18,7 @@ from arbor.runs.housekeeping import Housekeeping
 from arbor.runs.model_names import ModelNames
 from arbor.runs.planning.planner import Planner
 from arbor.runs.registry import Registry
+from arbor.runs.sessions import Sessions
 from arbor.runs.teachers import Teachers
 from arbor.runs.trainers import Trainers
 from arbor.sampling.models.catalog import Catalog
@@ -32,6 +33,8 @@ from arbor.store.storage import Storage
 
 # The size of the server's thread pool. It is large, so that short work never queues behind long work.
 _THREADS = 32
+# A session is closed this long after its last heartbeat. Scoring can keep a live client silent for minutes.
+_ABANDONED_SESSION_SECONDS = 3600
 
 
 @asynccontextmanager
@@ -46,29 +49,31 @@ async def assembled(
     planner = Planner(layout, engines, config.inference.release_cache)
     policies = Policies(Pools(launcher, limits.models), planner.pool_to_sample)
     trackers = Trackers(database, folders.root, supervisor, config.timeouts)
-    runs = Registry(
-        RunContext(
-            limits=limits,
-            save_seconds=config.training.save_seconds,
-            publishes_in_memory=config.inference.publish_in_memory and not config.ray,
-            database=database,
-            folders=folders,
-            catalog=catalog,
-            planner=planner,
-            policies=policies,
-            trainers=Trainers(config, layout, folders, supervisor),
-            teachers=Teachers(catalog, folders),
-            on_wake=trackers.follow,
-        )
+    context = RunContext(
+        limits=limits,
+        save_seconds=config.training.save_seconds,
+        publishes_in_memory=config.inference.publish_in_memory and not config.ray,
+        database=database,
+        folders=folders,
+        catalog=catalog,
+        planner=planner,
+        policies=policies,
+        trainers=Trainers(config, layout, folders, supervisor),
+        teachers=Teachers(catalog, folders),
+        on_wake=trackers.follow,
     )
+    runs = Registry(context)
+    sessions = Sessions(runs, context)
     mailbox = Mailbox(folders.root / "mailbox")
 
     async def trim_files() -> None:
         await supervisor.trim_logs(limits.log_bytes)
         await asyncio.to_thread(mailbox.expire)
+        await sessions.close_silent(_ABANDONED_SESSION_SECONDS)
 
     housekeeping = Housekeeping(runs, catalog, policies, planner, config.timeouts.idle, trim_files)
-    model_names = ModelNames(runs, catalog, policies)
+    model_names = ModelNames(runs, sessions, catalog, policies)
+    follows_seeds = not any(engine.why_seeds_are_ignored for engine in engines)
     try:
         yield Services(
             config=config,
@@ -78,8 +83,9 @@ async def assembled(
             mailbox=mailbox,
             disk_usage=DiskUsage(folders),
             catalog=catalog,
-            sampler=Sampler(model_names.resolve, limits.waiting_requests),
+            sampler=Sampler(model_names.resolve, limits.waiting_requests, follows_seeds),
             runs=runs,
+            sessions=sessions,
             model_names=model_names,
             arbor_ai=ArborAiClients(runs, database),
             processes=ProcessList(supervisor, catalog),

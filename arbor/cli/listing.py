@@ -53,7 +53,7 @@ def _table(states: list[State]) -> Table:
         box=None,
         pad_edge=False,
     )
-    options = [_flat(state["options"]) for state in states]
+    options = [_flat(state["options"] | state["loop_options"]) for state in states]
     # Each kind of run has its own defaults, so options are compared only among runs of one kind.
     values = [
         ((state["kind"], name), value)
@@ -106,6 +106,9 @@ def _facts(run: RunRecord, state: State) -> dict[str, list[Any]]:
         "Disk": [decimal(state["disk_bytes"])],
         "Error": (state["error"] or "").splitlines(),
         "Warnings": state["warnings"],
+        "Verdict": run.verdict.text.splitlines() if run.verdict else [],
+        "Changes": [f"step {each.step}: {each.text}" for each in run.changes],
+        "Loop": [f"{name} {_text(value)}" for name, value in run.loop_options.items() if value],
         "Options": [_option(name, value, state) for name, value in _flat(state["options"]).items()],
         "Last step": [f"{name} {value:.6g}" for name, value in sorted(run.metrics.items())],
         "Evaluations": [

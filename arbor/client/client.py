@@ -54,6 +54,11 @@ class _ClientOperations:
         return ApiRequest("POST", "fine_tuning/grpo/initialize", read_state, body)
 
     @operation
+    def _open_session(self, model: str, options: dict[str, Any], only_check: bool = False) -> ApiRequest[str]:
+        body = {**options, "model": bodies.located(model)}
+        return ApiRequest("POST", f"sessions?only_check={only_check}", lambda reply: reply["id"], body)
+
+    @operation
     def _request(self, /, method: str, route: str, body: object = None, **headers: str) -> ApiRequest[Any]:
         return ApiRequest(method, route, lambda reply: reply, body, headers)
 
@@ -85,10 +90,10 @@ class Client(_ClientOperations, Blocking):
     def start_run(self, model: str, **options: Any) -> Run:
         """Start a GRPO run, and wait until it can sample. The `Run` sends heartbeats while it exists."""
         holder = id_of_this_process()
-        return Run(self, _warn_of(self._initialize(model, options, holder)), holder)
+        return Run(self, _warn_of(self._initialize(model, options, holder)).job_id, holder)
 
     def get_run(self, job_id: str) -> Run:
-        return Run(self, self._state_of(job_id))
+        return Run(self, self._state_of(job_id).job_id)
 
     def close(self) -> None:
         self._http.close()
@@ -128,10 +133,10 @@ class AsyncClient(_ClientOperations, Asynchronous):
         return await self._start_run(model, options, id_of_this_process())
 
     async def _start_run(self, model: str, options: dict[str, Any], holder: str) -> AsyncRun:
-        return AsyncRun(self, _warn_of(await self._initialize(model, options, holder)), holder)
+        return AsyncRun(self, _warn_of(await self._initialize(model, options, holder)).job_id, holder)
 
     async def get_run(self, job_id: str) -> AsyncRun:
-        return AsyncRun(self, await self._state_of(job_id))
+        return AsyncRun(self, (await self._state_of(job_id)).job_id)
 
     async def close(self) -> None:
         await self._http.aclose()

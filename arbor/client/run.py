@@ -15,6 +15,7 @@ from arbor.client.operations import Asynchronous, Blocking, operation
 from arbor.client.samples import Sample
 from arbor.errors import ArborError, InvalidInput, NotFound
 from arbor.protocol.episodes import ClosedEpisode
+from arbor.protocol.evaluations import TaskScores
 from arbor.protocol.feedback import Receipt
 from arbor.protocol.run_state import RunState
 
@@ -26,11 +27,10 @@ def read_state(reply: Json) -> RunState:
 
 
 class _RunOperations:
-    def __init__(self, client: Any, state: RunState, holder: str | None = None) -> None:
+    def __init__(self, client: Any, job_id: str, holder: str | None = None) -> None:
         """`client` is a `Client` or an `AsyncClient`. With a `holder` id, heartbeats are sent under it."""
         self._client, self._send = client, client._send
-        self.job_id = state.job_id
-        self.model = state.current_model
+        self.job_id = self.model = job_id
         self._holder = holder
         self._hold = Hold(client._connection, self.job_id, holder, user=self) if holder else None
         self._route = f"runs/{quote(self.job_id, safe='')}"
@@ -48,9 +48,10 @@ class _RunOperations:
         rewards: Sequence[Score] | None = None,
         *,
         metrics: PostedMetrics | None = None,
+        task: str | None = None,
     ) -> ApiRequest[Receipt]:
         """Post one group. A rollout whose reward is None is left out. Distillation needs no `rewards`."""
-        return self._step(rollouts, rewards, metrics)
+        return self._step(rollouts, rewards, metrics, task=task)
 
     @operation
     def status(self) -> ApiRequest[RunState]:
@@ -80,6 +81,7 @@ class _RunOperations:
         answers: PostedAnswers | None = None,
         *,
         series: str | None = None,
+        _task_scores: TaskScores | None = None,
     ) -> ApiRequest[None]:
         """`answers` maps a name for each task to a rollout and its reward, by which versions are compared."""
         items = [
@@ -87,7 +89,8 @@ class _RunOperations:
             for task, (rollout, reward) in (answers or {}).items()
         ]
         body = {"policy_version": policy_version, "metrics": bodies.numbers(metrics), "answers": items}
-        return ApiRequest("POST", f"{self._route}/evaluations", lambda _: None, body | {"series": series})
+        body |= {"series": series, "task_scores": msgspec.to_builtins(_task_scores)}
+        return ApiRequest("POST", f"{self._route}/evaluations", lambda _: None, body)
 
     @operation
     def evaluations(self) -> ApiRequest[dict[int, dict[str, float]]]:
@@ -133,8 +136,24 @@ class _RunOperations:
 
     @operation
     def _list(self, what: str) -> ApiRequest[list[Json]]:
-        """Fetch the run's list of "checkpoints" or "evaluations", whichever `what` names, as raw JSON."""
+        """Fetch one of the run's lists, such as "checkpoints" or "evaluations", as raw JSON."""
         return ApiRequest("GET", f"{self._route}/{what}", lambda reply: reply["data"])
+
+    @operation
+    def _post(self, /, what: str, **body: Any) -> ApiRequest[Json]:
+        """Post to one of the run's own routes, such as "warnings" or "verdict"."""
+        return ApiRequest("POST", f"{self._route}/{what}", dict, body)
+
+    @operation
+    def _task_scores(self, version: int) -> ApiRequest[TaskScores | None]:
+        route = f"{self._route}/evaluations/{version}/task_scores"
+        return ApiRequest("GET", route, lambda reply: reply and msgspec.convert(reply, TaskScores))
+
+    @operation
+    def _rebuild(self, /, action: str, rate: float, **more: Any) -> ApiRequest[RunState]:
+        """`action` is "roll_back", "try_rate" or "adopt_rate"."""
+        body = self._body(learning_rate=rate, **more)
+        return ApiRequest("POST", f"fine_tuning/grpo/{action}", read_state, body)
 
     def _step(
         self,

@@ -14,3 +14,9 @@ CACHE_TOKENS_PER_STATE = 256
 
 # The quantisation methods that transformers can undo as it loads a model, so that gradients pass through.
 DEQUANTISED_FOR_TRAINING = ("fp8", "mxfp4")
+
+# The run options that decide how a model is sampled, which an evaluation takes too.
+SAMPLING_OPTIONS = frozenset(
+    {"temperature", "top_p", "top_k", "repetition_penalty", "chat_template"}
+    | {"max_context_length", "max_prompt_length", "max_completion_length"}
+)

@@ -30,7 +30,8 @@ LossTypeName = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"]
 EstimatorName = Literal["group", "running"]
 
 # Where a run option's value came from. "client" is a client's default, and "planner" is the memory planner.
-Source = Literal["request", "checkpoint", "server", "client", "default", "planner"]
+# A learning rate may also come from a "rollback" after a collapse, or from a "trial" of rates.
+Source = Literal["request", "checkpoint", "server", "client", "default", "planner", "rollback", "trial"]
 
 
 class LearningRates(NamedTuple):

@@ -27,12 +27,16 @@ class RunState:
     current_model: str
     options: dict[str, Any]
     option_sources: dict[str, str]
+    loop_options: dict[str, Any]
+    default_learning_rate: float | None
+    changes: list[dict[str, Any]]
     max_staleness: int | None
     earlier_steps: int
     step: int
     policy_version: int
     metrics: dict[str, float]
     best_evaluation: dict[str, Any] | None
+    verdict: dict[str, Any] | None
     groups: dict[str, int]
     open_groups: int
     metadata: dict[str, Any]

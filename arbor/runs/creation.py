@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from arbor.config.run import GRPO_RATES, LearningRates
 from arbor.runs.checkpoints.starting_weights import StartingWeights
-from arbor.runs.options import Layers, Resolved, require_sound, without_effect
+from arbor.runs.options import Layers, Resolved, default_rate, require_sound, without_effect
 from arbor.store.folders import Folders
 from arbor.store.records import ClientKind, RunRecord
 
@@ -36,6 +36,7 @@ class NewRun(ABC):
     holder: str | None = None
     warnings: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    loop_options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def rates(self) -> LearningRates:
@@ -59,6 +60,8 @@ class NewRun(ABC):
             "options": start.options.model_dump(),
             "asked": dict(self.layers["request"]),
             "sources": start.sources,
+            "loop_options": self.loop_options,
+            "default_learning_rate": default_rate(start.options.adapter, self.rates, start.model.size),
             "created_at": time.time(),
             "client_kind": self.client_kind,
             "metadata": self.metadata or start.metadata,

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 from opentelemetry.context import Context
@@ -14,6 +14,7 @@ from opentelemetry.context import Context
 from arbor.algorithms.metrics import MAX_METRICS, Metrics
 from arbor.errors import InvalidInput, RunEnded, StorageFull
 from arbor.processes.waiting import Changes
+from arbor.protocol.changes import Change, Differences, Verdict, in_words
 from arbor.protocol.evaluations import Evaluation, best_of
 from arbor.protocol.tracing import current_parent
 from arbor.store.database import Database
@@ -53,6 +54,8 @@ class Journal:
         # Wakes waiting tasks whenever the run's record, its phase or its pending requests change.
         self.changes = Changes()
         self._database = database
+        # Whether the run has been closed. Another journal may then have a newer record.
+        self.is_closed = False
         # For tracing: (the run's `work_accepted` count, the trace of the request that raised it to that).
         self._causes = deque[tuple[int, Context | None]]([(record.work_accepted, None)])
 
@@ -84,13 +87,30 @@ class Journal:
         with self._committing(record := step.applied_to(self.record)):
             self._database.add_step(record)
 
-    def latest_metrics(self, steps: int) -> list[Metrics]:
-        """The metrics of the latest `steps` steps, oldest first."""
-        found = self._database.steps(self.record.id, self.record.policy_version - steps, steps)
-        return [step.metrics for step in found]
+    def metrics_after(self, step: int, count: int) -> list[Metrics]:
+        """The metrics of up to `count` steps that follow `step`."""
+        return [each.metrics for each in self._database.steps(self.record.id, step, count)]
 
     def mark_state_saved(self, step: int) -> None:
-        self._commit(replace(self.record, saved_step=step))
+        record = self.record
+        is_good = record.good_step is None or step <= record.good_step
+        self._commit(
+            replace(record, saved_step=step, fallback_step=None if is_good else record.oldest_saved_step)
+        )
+
+    def steer(self, fields: dict[str, Any], changed: Differences) -> None:
+        """Give the record's fields the values that a client now asks for, from the next step on."""
+        record = replace(self.record, **fields)
+        if changed:
+            change = Change(record.step, time.time(), "request", f"changed {in_words(changed)}", changed)
+            record = replace(record, changes=[*record.changes, change])
+            log.info("Run %s, after step %d: %s", record.id, record.step, change.text)
+        self._commit(record)
+
+    def set_verdict(self, verdict: Verdict) -> None:
+        """This works after the run has ended too."""
+        self._database.save_run(record := replace(self.record, verdict=verdict))
+        self._announce(record)
 
     def add_checkpoint(self, name: str, checkpoint: Checkpoint) -> None:
         """Record a checkpoint as the run's newest, even if it replaces one of the same name."""
@@ -102,22 +122,31 @@ class Journal:
         self._commit_and_free_space(replace(self.record, checkpoints=checkpoints))
 
     def add_evaluation(
-        self, version: int, metrics: Metrics, series: str | None, answers: StoredAnswers | None = None
+        self,
+        version: int,
+        metrics: Metrics,
+        series: str | None,
+        task_scores: bytes | None = None,
+        answers: StoredAnswers | None = None,
     ) -> Evaluation:
         """Add to a policy version's evaluation, or replace it if its `series` (way of measuring) differs."""
         table, run_id = self._database.evaluations, self.record.id
         evaluations = {each.policy_version: each for each in table.of_run(run_id)}
         old = evaluations.get(version)
-        if not (old and old.is_joined_by(series)):
+        is_new = not (old and old.is_joined_by(series))
+        if is_new or not old:
             old = Evaluation(version, 0, {}, series=series)
         if len(metrics := old.metrics | metrics) > MAX_METRICS:
             raise InvalidInput(f"metrics: an evaluation may have {MAX_METRICS}")
         evaluations[version] = evaluation = Evaluation(
             version, time.time(), metrics, answers.count if answers else old.answers, old.series
         )
-        record = replace(self.record, best_evaluation=best_of(list(evaluations.values())))
+        kept = [(each.step, each.metadata.get("series", "")) for each in self.record.checkpoints.values()]
+        record = replace(self.record, best_evaluation=best_of(list(evaluations.values()), kept))
         with self._database.saving(record):
             table.put(run_id, evaluation, answers)
+            if task_scores or is_new:
+                table.set_task_scores(run_id, version, task_scores)
         self._announce(record)
         return evaluation
 
@@ -137,6 +166,8 @@ class Journal:
     def _require_live(self) -> None:
         if not self.record.live:
             raise ended(self.record)
+        if self.is_closed:
+            raise RunEnded(f"run {self.record.id} has stopped")
 
     def _commit_and_free_space(self, record: RunRecord) -> None:
         """Store a change after which files will be deleted. It succeeds even on a full disk."""

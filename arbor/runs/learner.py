@@ -15,7 +15,7 @@ from arbor.runs.journal import Journal, ended
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.publisher import Publisher
 from arbor.runs.recovery import Recovery, Task
-from arbor.runs.requests import CheckpointRequest, Requests, TerminationRequest
+from arbor.runs.requests import CheckpointRequest, RebuildRequest, Requests, TerminationRequest
 from arbor.runs.trainer_lease import TrainerLease
 from arbor.sampling.models.model import Model, Weights
 from arbor.store.records import Ending
@@ -79,6 +79,10 @@ class Learner(ABC):
     async def _replay(self) -> None:
         """Repeat the work done since the last saved state, which the trainer has just loaded."""
 
+    async def _rebuild(self, request: RebuildRequest) -> None:
+        """Serve a request that only a GRPO run gets."""
+        raise NotImplementedError
+
     async def work(self, lifecycle: Lifecycle) -> None:
         """Train and save until the run ends, or until it is idle and ready to give up its devices."""
         await gather_or_cancel([self.policy.ready(), self._recovery.catch_up()])
@@ -92,6 +96,8 @@ class Learner(ABC):
                 await self._recovery.retry(task)
             elif self._journal.record.has_backlog:
                 await self._advance_with_trace_and_profile()
+            elif (request := self._requests.rebuild) and not request.done:
+                await self._recovery.retry(partial(self._rebuild, request), resets_trainer=True)
             elif parking:
                 lifecycle.on(Event.DONE)
                 return

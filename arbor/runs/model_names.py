@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 from arbor.runs.registry import Registry
+from arbor.runs.sessions import Sessions
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Weights
 from arbor.sampling.policies import Key, Policies
@@ -10,12 +11,14 @@ from arbor.sampling.sampler import ServedModel
 
 
 class ModelNames:
-    def __init__(self, runs: Registry, catalog: Catalog, policies: Policies) -> None:
-        self._runs, self._catalog, self._policies = runs, catalog, policies
+    def __init__(self, runs: Registry, sessions: Sessions, catalog: Catalog, policies: Policies) -> None:
+        self._runs, self._sessions, self._catalog, self._policies = runs, sessions, catalog, policies
 
     async def resolve(self, name: str, user: str | None) -> ServedModel:
         if (run := self._runs.find(name, user)) and (served := await run.served_model()):
             return served
+        if session := self._sessions.find(name, user):
+            return session.served
         key, weights = await self._fixed(name, user)
         return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
 

@@ -20,11 +20,6 @@ _PRECEDENCE: tuple[Source, ...] = ("request", "checkpoint", "server", "client", 
 # The exponent is from "LoRA Without Regret" (Schulman et al., 2025), which fitted it to Llama models.
 _ALPHA, _WIDTH, _WIDTH_EXPONENT = 32, 2000, 0.781
 _BATCH_OPTIONS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
-# Options that affect neither training nor sampling. A request that continues a named run may omit them.
-_INCIDENTAL = {
-    *("suffix", "resume", "save_steps", "save_total_limit", "micro_batch_tokens", "gradient_checkpointing"),
-    *("report_to", "logging_steps", "log_completions", "profile_steps"),
-}
 
 
 @dataclass(frozen=True)
@@ -75,13 +70,18 @@ def _asks_for_adapter(layer: Values) -> bool | None:
 def _defaults_for_model(
     adapter: LoraOptions | None, rates: LearningRates, size: ModelSize
 ) -> dict[str, float]:
+    # The MoE load-balancing loss is on only for full weights, since an adapter leaves routers frozen.
+    balancing = {} if adapter else {"router_aux_loss_coef": size.router_aux_loss_coef}
+    return {"learning_rate": default_rate(adapter, rates, size)} | balancing
+
+
+def default_rate(adapter: LoraOptions | None, rates: LearningRates, size: ModelSize) -> float:
     if not adapter:
-        # The MoE load-balancing loss is on only for full weights, since an adapter leaves routers frozen.
-        return {"learning_rate": rates.full_weights, "router_aux_loss_coef": size.router_aux_loss_coef}
+        return rates.full_weights
     # An adapter's first updates grow with alpha times the learning rate, so the rate shrinks as alpha grows.
     alpha = adapter.lora_alpha * (math.sqrt(adapter.r) if adapter.use_rslora else 1)
     rate = rates.adapter * _ALPHA / alpha * (_WIDTH / size.hidden) ** _WIDTH_EXPONENT
-    return {"learning_rate": float(f"{rate:.2g}")}
+    return float(f"{rate:.2g}")
 
 
 def require_sound(resolved: Resolved, size: ModelSize, context_length: int, earlier_steps: int) -> None:
@@ -134,18 +134,3 @@ def without_effect(resolved: Resolved) -> list[str]:
         if options.log_completions:
             found.append("log_completions has no effect without report_to: wandb")
     return found
-
-
-def require_same(name: str | None, stored: RunOptions, asked_then: Values, now: Resolved) -> None:
-    """Refuse a request to continue a named run with other options, since a run's options never change."""
-    asked_now = {key for key, source in now.sources.items() if source == "request"}
-    has, wanted = stored.in_full(), now.options.in_full()
-    # Also accept what was first requested, since the stored options can differ, as in an adapter's layers.
-    was_asked = RunOptions.parse(stored.model_dump() | dict(asked_then)).in_full()
-    for key in sorted(asked_now | (asked_then.keys() - _INCIDENTAL)):
-        if wanted[key] not in (has[key], was_asked[key]):
-            difference = f"not {wanted[key]!r}" if key in asked_now else "which this call leaves out"
-            raise InvalidInput(
-                f"the run named {name!r} has {key} {was_asked[key]!r}, {difference}; "
-                "choose another name, or ask for the same"
-            )

@@ -34,12 +34,18 @@ class Recovery:
         await self._trainer.replace_if_dead()
         await self.retry(self._replay_if_needed)
 
-    async def retry(self, task: Task) -> None:
-        """Do a task. If the trainer fails, restore the run on a working trainer and repeat the task."""
+    async def retry(self, task: Task, resets_trainer: bool = False) -> None:
+        """Do a task. If the trainer fails, restore the run on a working trainer and repeat the task.
+
+        A task that `resets_trainer` loads weights of its own, so the run is restored after it, not before.
+        """
         failures = 0
         while True:
             try:
-                await self._replay_if_needed()
+                if resets_trainer:
+                    self._caught_up = False
+                else:
+                    await self._replay_if_needed()
                 return await task()
             except (ArborError, OSError) as raised:
                 error = as_arbor_error(raised)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from arbor.config.run import RunOptions
 from arbor.errors import InUse, InvalidInput, NotFound
+from arbor.processes.waiting import uninterrupted
 from arbor.runs.checkpoints.index import CheckpointIndex
 from arbor.runs.checkpoints.starting_weights import (
     StartingWeights,
@@ -22,8 +23,8 @@ from arbor.runs.creation import NewRun
 from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal, ended
 from arbor.runs.kinds import KINDS
-from arbor.runs.options import require_same, resolve
 from arbor.runs.run import LiveRun
+from arbor.runs.steering import Steering, steering_for
 from arbor.sampling.models.model import Folder, Model
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
@@ -55,7 +56,8 @@ class Registry:
 
     def _add(self, record: RunRecord, model: Model | None = None) -> LiveRun:
         run = self._runs[record.id] = KINDS[record.kind].run(record, self._context, model)
-        run.released.add_done_callback(lambda _: self._runs.pop(run.id))
+        # A run that was closed while live stays listed, until it is taken up anew or the server has stopped.
+        run.released.add_done_callback(lambda _: run.record.live or self._runs.pop(run.id))
         return run
 
     async def start(self, new: NewRun) -> LiveRun:
@@ -77,24 +79,44 @@ class Registry:
                 return await self._create(new)
             if not record.live:
                 self._require_can_go_on(record)
-            await self._require_same(new, record)
+            await require_same_weights(record, new.model, new.user, self._catalog, self._folders)
+            model = await self._catalog.base_of(record)
+            steering = steering_for(new, record, model)
+            teacher = record.teacher
+            if "teacher" in steering.changed or steering.options.has_teacher != bool(teacher):
+                teacher = await self._teachers.describe(model, steering.options, new.user)
+            if steering.changed:  # Options that do not fit are refused while the run is as it was.
+                self._planner.pool_for(model, steering.options, teacher)
             record = self.record(record.id, new.user)
-            if record.live:
-                return self._runs[record.id]
-            if ending := self._runs.get(record.id):
+            if not record.live and (ending := self._runs.get(record.id)):
                 await asyncio.shield(ending.released)
-            return await self._reopen(self.record(record.id, new.user))
+            run = (
+                self._runs[record.id] if record.live else await self._reopen(self.record(record.id, new.user))
+            )
+            await run.holder.claim(new.holder)
+            return await uninterrupted(self._steer(run, steering_for(new, run.record, model), model))
 
-    async def _require_same(self, new: NewRun, record: RunRecord) -> None:
-        """Refuses to go on under a run's name with another model or other options."""
-        await require_same_weights(record, new.model, new.user, self._catalog, self._folders)
-        stored = RunOptions.parse(record.options)
-        inherited = {
-            name: record.options[name] for name, source in record.sources.items() if source == "checkpoint"
-        }
-        size = (await self._catalog.base_of(record)).size
-        now = resolve({**new.layers, "checkpoint": inherited}, new.rates, size)
-        require_same(record.name, stored, record.asked, now)
+    async def _steer(self, run: LiveRun, steering: Steering, model: Model) -> LiveRun:
+        """Store what has changed. Other run options need another plan, so the run is then taken up anew."""
+        fields, options = dict(steering.fields), steering.options
+        if steering.needs_saved_state:
+            await run.save_state()
+            fields |= {"good_step": None, "fallback_step": None}
+        if "teacher" in steering.changed or options.has_teacher != bool(run.record.teacher):
+            # The run has no teacher while the files are replaced, in case the server dies meanwhile.
+            asked = {name: value for name, value in run.record.asked.items() if name != "teacher"}
+            had_teacher, without = run.record.teacher, run.record.options | {"teacher": None}
+            run.journal.steer({"teacher": None, "options": without, "asked": asked}, {})
+            await discard(*[self._folders.teacher(run.id)] if had_teacher else [])
+            if options.has_teacher:
+                fields["teacher"] = await self._teachers.keep(run.id, model, options, run.record.owner)
+        run.journal.steer(fields | {"verdict": None}, steering.changed | steering.changed_in_loop)
+        if not steering.changed:
+            return run
+        await run.close()
+        run = self._add(run.record, model)
+        await self.make_room(self._planner.pool_for(model, options, run.record.teacher), run.record.owner)
+        return run
 
     def _name_lock(self, user: str | None, name: str | None) -> asyncio.Lock:
         return self._naming.setdefault((user, name), asyncio.Lock())
@@ -127,9 +149,8 @@ class Registry:
         self._policies.unload([record.id])
         await self.make_room(self._planner.pool_for(model, options, record.teacher), record.owner)
         record = self.record(record.id, record.owner)  # Reread it: an evaluation may have been added.
-        record = replace(
-            record, state="running", ended_at=None, client_error=None, saved_step=record.policy_version
-        )
+        record = replace(record, state="running", ended_at=None, client_error=None)
+        record = replace(record, saved_step=record.policy_version, good_step=None, fallback_step=None)
         self._database.save_run(record)
         log.info("Run %s goes on from step %d", record.id, record.policy_version)
         return self._add(record, model)

@@ -1,4 +1,4 @@
-"""The checkpoints and termination that a run's callers wait for. After a crash, the callers ask again."""
+"""The checkpoints, rollbacks and ending that callers wait for. After a crash, the callers ask again."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +27,21 @@ class TerminationRequest(Request):
     client_error: str | None
 
 
+@dataclass(eq=False, kw_only=True)
+class RebuildRequest(Request):
+    """Replay a run up to its good step, and go on from there at `rate`."""
+
+    rate: float
+    # Whether the steps after the good one are trained again, at `rate`. Otherwise they are undone.
+    retrains: bool
+    # With a name, the run stays as it is, and the rebuilt weights are only saved for sampling.
+    snapshot: str | None = None
+    # The client's reason, which begins the change's text.
+    reason: str = ""
+
+
 @dataclass
 class Requests:
+    rebuild: RebuildRequest | None = None
     checkpoints: list[CheckpointRequest] = field(default_factory=list)
     termination: TerminationRequest | None = None

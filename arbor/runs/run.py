@@ -12,6 +12,7 @@ from arbor.config.run import RunOptions
 from arbor.errors import (
     ArborError,
     DevicesBusy,
+    InUse,
     NotFound,
     RunEnded,
     ServerStopping,
@@ -197,10 +198,20 @@ class LiveRun(ABC):
         in_use = Phase.WAKING, Phase.LOADING, Phase.SERVING
         await self._changes.until(lambda: not self._learner or self.phase in in_use)
 
+    async def save_state(self) -> None:
+        """Train what is left and park, so that no step so far will ever be replayed."""
+        if self.record.has_backlog or self.record.unsaved_steps:
+            await self._wake_until(lambda: self.phase.serves and not self.record.has_backlog)
+            await self.park(0)
+        if self.record.has_backlog or self.record.unsaved_steps:
+            raise InUse(f"run {self.id} could not save its state, since it is in use or the disk is full")
+
     async def close(self) -> None:
-        """Free the devices at once. The run stays live on disk, for the next server."""
+        """Free the devices at once. The run stays live on disk, to be taken up again."""
         self._lifecycle.on(Event.SERVER_STOPS)
         await self.released
+        async with self._accepting:  # Work that is being stored must be in the record that is taken up.
+            self._journal.is_closed = True
 
     def _require_not_ending(self) -> None:
         if self.record.ending or self._requests.termination:

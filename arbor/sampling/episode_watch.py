@@ -1,5 +1,6 @@
 """What a run's latest episodes are doing, from which a client tells whether the model caused a failure."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,11 @@ class EpisodeActivity:
     # Whether the episode's last call was refused for not fitting the context.
     overflowed: bool = False
     closed: bool = False
+    _prompts: dict[bytes, Iterator[int]] = field(default_factory=dict)
+
+    def count(self, prompt_key: bytes) -> int:
+        """Note a call with this prompt, and return how many came before it. Any thread may call this."""
+        return next(self._prompts.setdefault(prompt_key, itertools.count()))
 
 
 class EpisodeWatch:
@@ -27,13 +33,13 @@ class EpisodeWatch:
         self._episodes: OrderedDict[str, EpisodeActivity] = OrderedDict()
 
     @contextmanager
-    def calling(self, name: str) -> Iterator[None]:
+    def calling(self, name: str) -> Iterator[EpisodeActivity]:
         if (episode := self._find(name)).closed:
             raise EpisodeClosed(f"the episode {name!r} was closed, and takes no more calls")
         episode.overflowed = False
         try:
             with episode.calls.using():
-                yield
+                yield episode
         except ContextOverflow:
             episode.overflowed = True
             raise
@@ -41,6 +47,7 @@ class EpisodeWatch:
     def close(self, name: str) -> EpisodeActivity:
         """Refuse an episode's later model calls, which stops an agent that would otherwise loop for ever."""
         (episode := self._find(name)).closed = True
+        episode._prompts.clear()
         return episode
 
     def _find(self, name: str) -> EpisodeActivity:

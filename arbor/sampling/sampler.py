@@ -15,7 +15,8 @@ from arbor.processes.waiting import uninterrupted
 from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.tracing import annotate, span
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices
-from arbor.sampling.exploration import exploring
+from arbor.sampling.episode_watch import EpisodeActivity
+from arbor.sampling.exploration import in_its_episode
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.recording import Recorded, Recorder
@@ -38,14 +39,16 @@ class ServedModel:
     recorder: Recorder | None = None
     # The options that the run was given, as opposed to Arbor's defaults.
     set_by_run: frozenset[str] = frozenset()
-    # Finds an earlier version of a run's weights, for validation requests that arrive after more training.
-    earlier_policy: Callable[[Policy, int], Awaitable[Policy]] | None = None
+    # Serves one of the run's checkpoints beside its policy, for episodes that measure other weights.
+    saved_policy: Callable[[Policy, str], Awaitable[Policy]] | None = None
 
 
 class Sampler:
-    def __init__(self, find: Callable[[str, str | None], Awaitable[ServedModel]], max_waiting: int) -> None:
+    def __init__(
+        self, find: Callable[[str, str | None], Awaitable[ServedModel]], max_waiting: int, follows_seeds: bool
+    ) -> None:
         """`find` looks up a model for a user. Each user may have `max_waiting` choices waiting."""
-        self._find = find
+        self._find, self._follows_seeds = find, follows_seeds
         self._waiting, self._max_waiting = Counter[str | None](), max_waiting
         self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)
         # A lock for each request id, so that a retry waits for the original request to finish.
@@ -82,8 +85,8 @@ class Sampler:
                 with span("sample", choices=request.choices):
                     asked_at = time.time()
                     served = await self._find(request.model, request.user)
-                    with _watching_episode(served, request):
-                        response = await self._answer(served, request, listen, asked_at)
+                    with _watching_episode(served, request) as activity:
+                        response = await self._answer(served, request, listen, asked_at, activity)
         finally:
             self._waiting[request.user] -= request.choices
         self.totals.update(
@@ -94,7 +97,12 @@ class Sampler:
         return response
 
     async def _answer(
-        self, served: ServedModel, request: SampleRequest, listen: Listener | None, asked_at: float
+        self,
+        served: ServedModel,
+        request: SampleRequest,
+        listen: Listener | None,
+        asked_at: float,
+        activity: EpisodeActivity | None,
     ) -> Response:
         recorder = served.recorder
 
@@ -102,10 +110,14 @@ class Sampler:
             prompts = list(map(served.model.chat.prompt, request.prompts))
             # A prompt that is too long is refused here, before a worker is started or waited for.
             completion_room(max(map(len, prompts)), served.model, served.options)
-            if not recorder:
-                return request, prompts, None
-            earlier = recorder.earlier_answer(request) if request.repeatable else None
-            return exploring(request, served.set_by_run), prompts, earlier
+            earlier = recorder.earlier_answer(request) if recorder and request.repeatable else None
+            if activity and not earlier:
+                return (
+                    in_its_episode(request, activity, served.set_by_run, self._follows_seeds),
+                    prompts,
+                    None,
+                )
+            return request, prompts, earlier
 
         request, prompts, earlier = await asyncio.to_thread(prepare)
         if earlier:
@@ -135,7 +147,9 @@ class Sampler:
         return await uninterrupted(asyncio.to_thread(finish))
 
 
-def _watching_episode(served: ServedModel, request: SampleRequest) -> AbstractContextManager[None]:
+def _watching_episode(
+    served: ServedModel, request: SampleRequest
+) -> AbstractContextManager[EpisodeActivity | None]:
     if served.recorder and request.episode:
         return served.recorder.episodes.calling(request.episode)
     return nullcontext()
@@ -146,15 +160,15 @@ async def _pinned(
     served: ServedModel, request: SampleRequest
 ) -> AsyncIterator[tuple[Policy, int, str | None]]:
     """The policy that answers the request, with its version and its adapter's name."""
-    validated = request.episode.validated_version if request.episode else None
     async with served.policy() as policy:
         async with policy.pinned(request.min_version) as (version, adapter):
-            if validated is None or validated >= version or not served.earlier_policy:
+            checkpoint = request.episode.checkpoint_at(version) if request.episode else None
+            if not (checkpoint and served.saved_policy):
                 yield policy, version, adapter
                 return
-        earlier = await served.earlier_policy(policy, validated)
-        async with earlier.pinned() as (version, adapter):
-            yield earlier, version, adapter
+        saved = await served.saved_policy(policy, checkpoint)
+        async with saved.pinned() as (version, adapter):
+            yield saved, version, adapter
 
 
 def _repeat(

@@ -23,6 +23,7 @@ from arbor.store.group_table import GroupTable
 from arbor.store.payloads import Payloads
 from arbor.store.records import DecodeRecord, RunRecord, StepRecord
 from arbor.store.schema import RUN_TABLES, migrate
+from arbor.store.task_table import TaskTable
 from arbor.store.tinker_call_table import TinkerCallTable
 from arbor.store.transactions import transaction
 
@@ -41,6 +42,7 @@ class Database:
         migrate(self._sql, folders)
         self.payloads = Payloads(folders)
         self.groups = GroupTable(self._sql, self.payloads, limits)
+        self.tasks = TaskTable(self._sql)
         self.evaluations = EvaluationTable(self._sql, self.payloads, limits.group_bytes)
         self.tinker_calls = TinkerCallTable(self._sql, self.payloads, limits.group_bytes)
         # Space that is held back, so that a deletion can be recorded on a full disk.

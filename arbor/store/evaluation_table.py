@@ -50,6 +50,16 @@ class EvaluationTable:
             self._set_answers(run_id, version, answers.payload.name, answers.payload.size, answers.count)
             self._prune(run_id, version)
 
+    def set_task_scores(self, run_id: str, version: int, scores: bytes | None) -> None:
+        """Store an evaluation's `TaskScores`, as JSON, within `Database.saving`."""
+        query = "UPDATE evaluations SET task_scores = ? WHERE run_id = ? AND policy_version = ?"
+        self._sql.execute(query, (scores, run_id, version))
+
+    def task_scores(self, run_id: str, version: int) -> bytes | None:
+        query = "SELECT task_scores FROM evaluations WHERE run_id = ? AND policy_version = ?"
+        row = self._sql.execute(query, (run_id, version)).fetchone()
+        return row[0] if row else None
+
     def _set_answers(self, run_id: str, version: int, payload: str | None, size: int, count: int) -> None:
         self._payloads.drop(run_id, [self._payload(run_id, version)])
         self._sql.execute(

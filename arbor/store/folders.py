@@ -113,6 +113,17 @@ class Folders:
     def saved_state(self, run: RunRecord) -> Path | None:
         return None if run.saved_step is None else self.state(run.id, run.saved_step)
 
+    def oldest_state(self, run: RunRecord) -> Path | None:
+        """The saved state that a rollback replays from, or None for the untrained policy."""
+        folder = self.state(run.id, run.oldest_saved_step)
+        return folder if run.oldest_saved_step or folder.exists() else None
+
+    def unused_states(self, run: RunRecord) -> list[Path]:
+        # A failed run's state stays, since it may be all that is left of its optimizer.
+        after_failure = [run.saved_step] if run.error and run.started else []
+        wanted = list(map(str, [run.saved_step, run.fallback_step] if run.live else after_failure))
+        return [path for path in (self._runs / run.id / "state").glob("*") if path.name not in wanted]
+
     def profile(self, run_id: str, step: int) -> Path:
         return self._runs / run_id / "profiles" / f"step-{step}"
 
@@ -127,19 +138,16 @@ class Folders:
 
     def leftovers(self, run: RunRecord) -> list[Path]:
         """The run's folders that can be deleted: weights, saved states and data that it no longer needs."""
-        # A failed run's state stays, since it may be all that is left of its optimizer.
-        wanted = {
-            "versions": run.weights_version if run.keeps_weights else None,
-            "state": run.saved_step if run.live or (run.error and run.started) else None,
-        } | ({} if run.live else {"data": None})
-        folders = (self._runs / run.id / kind for kind in wanted)
-        unused = [] if run.started or run.live else [self.tokenizer(run.id)]
+        served = str(run.weights_version) if run.keeps_weights else None
+        unused = [path for path in self.run(run.id).glob("versions/*") if path.name != served]
+        if not run.live:
+            unused += self.run(run.id).glob("data/*")
+        if not (run.started or run.live):
+            unused.append(self.tokenizer(run.id))
         can_go_on = run.live or (run.name and run.state == "succeeded")
         if (run.teacher or run.earlier_steps) and not can_go_on:
             unused.append(self.teacher(run.id))
-        return unused + [
-            path for folder in folders for path in folder.glob("*") if path.name != str(wanted[folder.name])
-        ]
+        return unused + self.unused_states(run)
 
     def require_room(self, size: int = 0) -> None:
         require_disk_space(self.root, size)

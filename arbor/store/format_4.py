@@ -81,7 +81,7 @@ def _move_samples(sql: sqlite3.Connection, folders: Folders, run_id: str, posted
     shutil.rmtree(folders.samples(run_id).parent, ignore_errors=True)
     query = "SELECT id, episode, content_key, sample FROM samples WHERE run_id = ? ORDER BY number"
     episodes = set()
-    with closing(SampleTable(run_id, folders, _NO_LIMITS)) as table:
+    with closing(SampleTable(run_id, folders.samples(run_id), folders, _NO_LIMITS)) as table:
         for sample_id, episode, key, body in sql.execute(query, (run_id,)):
             table.add([NewSample(sample_id, key, _sample(msgpack.decode(body)))], episode, asked_at=1)
             episodes.add(episode)

@@ -22,10 +22,11 @@ class GroupSummary(Struct, frozen=True):
 
     skipped: str | None
     rewards: list[float | None]
+    task: str | None = None
 
     @classmethod
     def of(cls, group: Group) -> Self:
-        return cls(group.skipped, [rollout.total_reward for rollout in group.rollouts])
+        return cls(group.skipped, [rollout.total_reward for rollout in group.rollouts], group.task)
 
 
 class GroupTable:
@@ -66,7 +67,7 @@ class GroupTable:
         def is_surplus(row: tuple[int, int, int, str]) -> bool:
             number, step, offset, _ = row
             too_many = number <= accepted - self._limits.stored_groups
-            replayed = run.live and step > (run.saved_step or 0)
+            replayed = run.live and step > run.oldest_saved_step
             return not replayed and (too_many or end - offset > self._limits.group_bytes)
 
         oldest_first = self._sql.execute(

@@ -123,6 +123,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     sources: dict[str, Source] = field(default_factory=dict)
     # The settings of the client's own loop, such as its group size. They are only shown and compared.
     loop_options: dict[str, Any] = field(default_factory=dict)
+    # The rate that Arbor would choose for this model and adapter. None if the run was stored without it.
+    default_learning_rate: float | None = None
     # How `options` and the weights were changed along the way, oldest first.
     changes: list[Change] = field(default_factory=list)
     # The values that the memory planner chose for options when the run last acquired its devices.
@@ -285,6 +287,11 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     @property
     def group_counts(self) -> GroupCounts:
         return GroupCounts()
+
+    @property
+    def pass_score(self) -> float:
+        """The reward with which a rollout solves its task."""
+        return 1
 
     @property
     def groups_in_open_step(self) -> int:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec import msgpack
@@ -75,9 +76,9 @@ class StoredSample:
 
 
 class SampleTable:
-    def __init__(self, run_id: str, folders: Folders, limits: Limits) -> None:
+    def __init__(self, run_id: str, file: Path, folders: Folders, limits: Limits) -> None:
         self._run_id, self._folders, self._limits = run_id, folders, limits
-        self._file = folders.samples(run_id)
+        self._file = file
         self._connection: sqlite3.Connection | None = None
         self._lock, self._closed = threading.Lock(), False
 

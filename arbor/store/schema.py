@@ -88,11 +88,29 @@ MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
     """,
     format_7.migrate,
     format_8.migrate,
+    """
+    ALTER TABLE evaluations ADD COLUMN task_scores BLOB;
+    CREATE TABLE tasks (
+        run_id TEXT NOT NULL,
+        task TEXT NOT NULL,
+        rollouts INTEGER NOT NULL,
+        total REAL NOT NULL,
+        lowest REAL NOT NULL,
+        highest REAL NOT NULL,
+        last_group INTEGER NOT NULL,
+        last_step INTEGER NOT NULL,
+        last_highest REAL NOT NULL,
+        is_flat INTEGER NOT NULL,
+        reply INTEGER,
+        PRIMARY KEY (run_id, task)
+    ) WITHOUT ROWID;
+    CREATE INDEX tasks_by_age ON tasks (run_id, last_group);
+    """,
 ]
 
 
 # The tables, other than `runs`, whose rows belong to a run by their `run_id`.
-RUN_TABLES = ("steps", "groups", "retry_keys", "tinker_calls", "tinker_results", "evaluations")
+RUN_TABLES = ("steps", "groups", "retry_keys", "tinker_calls", "tinker_results", "evaluations", "tasks")
 
 
 def check_format(connection: sqlite3.Connection) -> int:

@@ -9,7 +9,7 @@ HELPERS = "BONUS = 1\ndef grade(text): return len(text) + BONUS\ndef unused(): r
 SCRIPT = """
 import argparse, re, tempfile, time
 import helpers
-from arbor.client.evaluation.measure import measure_of
+from arbor.client.evaluation.identity import measure_of
 from arbor.client.evaluation.scoring_code import facts_of
 
 args = argparse.Namespace(scale=0.5, steps=10)

@@ -14,7 +14,7 @@ from arbor.store.sample_table import NewSample, SampleTable
 
 
 def table_in(folder, run="run", **limits):
-    return closing(SampleTable(run, Folders(folder), Limits(**limits)))
+    return closing(SampleTable(run, Folders(folder).samples(run), Folders(folder), Limits(**limits)))
 
 
 def add(table, name, episode=None, prompt=(1, 2), asked_at=None):

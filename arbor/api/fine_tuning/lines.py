@@ -16,9 +16,9 @@ from arbor.chat.conversation import Conversation
 from arbor.errors import InvalidInput, describe_problems
 from arbor.protocol.padding import remove_padding
 from arbor.protocol.user_files import decode_text, json_values
+from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
 from arbor.runs.finetune.creation import Line, Turns
 from arbor.runs.finetune.record import Method
-from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT
 
 
 class _TrainingMessage(ChatMessage):

@@ -30,6 +30,10 @@ class Environment:
     validation: Sequence[Any] | None
     rollout: Callable[[Any, "Episode"], Score | Awaitable[Score]]
 
+    @property
+    def tasks_to_evaluate(self) -> Sequence[Any]:
+        return self.validation or self.tasks[:VALIDATION_TASKS]
+
 
 def load_environment(name: str) -> Environment:
     """`name` is `LIBRARY:TASK`, and may end with settings as a query string."""

@@ -55,9 +55,8 @@ class PromptRollouts:
     sampling: dict[str, Any]
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
-        # Validation samples in an episode, whose name fixes the policy version. Training needs no episode.
-        validating = episodes[0] if episodes[0].validated_version is not None else None
-        return [self._attempt(task, len(episodes), validating)]
+        # A measurement samples in an episode, whose name fixes the weights and the seed. Training needs none.
+        return [self._attempt(task, len(episodes), episodes[0].for_all_samples if episodes[0].draw else None)]
 
     async def _attempt(self, row: Mapping[str, Any], count: int, episode: str | None) -> list[Outcome]:
         try:

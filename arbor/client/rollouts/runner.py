@@ -5,10 +5,12 @@ import logging
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
-from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Rollouts
+from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Rollouts, scored
 from arbor.client.rollouts.scores import GroupScorer
 from arbor.protocol.episodes import EpisodeName
 from arbor.protocol.gathering import gather_or_cancel
@@ -34,36 +36,43 @@ class RolloutRunner:
         # Validation's unfinished tasks, the time when one last finished, and the longest that one took.
         self._validating, self._validated_at, self._longest_validation = 0, 0.0, 0.0
 
-    async def roll_out(self, task: Any, position: int, count: int, starts: list[float]) -> list[Outcome]:
-        """Roll a task out `count` times for training. `starts` holds the start times of running attempts."""
-        episodes = [EpisodeName.for_training(position, member) for member in range(count)]
-        attempts = self._rollouts.attempts(task, episodes)
-        try:
-            parts = await gather_or_cancel(self._run(attempt, starts) for attempt in attempts)
-        finally:
-            for attempt in attempts:
-                attempt.close()  # Otherwise Python warns of a coroutine that never ran.
-        outcomes = [outcome for part in parts for outcome in part]
+    async def roll_out(self, task: Any, episodes: list[EpisodeName], starts: list[float]) -> list[Outcome]:
+        """Roll a task out as for training. `starts` holds the start times of running attempts."""
+        outcomes = await self._attempt(task, episodes, partial(self._run, starts=starts))
         outcomes = await self.scoring.finish(task, outcomes, is_validation=False)
         for failure in (each for each in outcomes if isinstance(each, Failed)):
             self.count(failure, is_scored=bool(failure.rollout))
-        return self.scoring.with_failures_scored(outcomes)
+        return outcomes
 
-    async def validate(self, task: Any, version: int) -> Outcome:
+    async def measure(self, task: Any, episodes: list[EpisodeName]) -> list[Outcome]:
+        """Roll a held-out task out."""
         self._validating, self._validated_at = self._validating + 1, time.monotonic()
         try:
-            async with self._room_to_validate, self._room:
-                began = time.monotonic()
-                (attempt,) = self._rollouts.attempts(task, [EpisodeName.for_validation(version)])
-                outcomes = await attempt
-            (outcome,) = await self.scoring.finish(task, outcomes, is_validation=True)
+            async with self._room_to_validate:
+                outcomes = await self._attempt(task, episodes, self._run_held_out)
+            outcomes = await self.scoring.finish(task, outcomes, is_validation=True)
         finally:
             self._validating, self._validated_at = self._validating - 1, time.monotonic()
-        if isinstance(outcome, Failed):
-            self.count(outcome, is_scored=True)
-        else:
-            self._longest_validation = max(self._longest_validation, self._validated_at - began)
-        return outcome
+        for failure in (each for each in outcomes if isinstance(each, Failed)):
+            self.count(failure, is_scored=True)
+        return outcomes
+
+    async def _attempt(
+        self, task: Any, episodes: list[EpisodeName], run: Callable[[Attempt], Attempt]
+    ) -> list[Outcome]:
+        attempts = self._rollouts.attempts(task, episodes)
+        try:
+            return [outcome for part in await gather_or_cancel(map(run, attempts)) for outcome in part]
+        finally:
+            for attempt in attempts:
+                attempt.close()  # Otherwise Python warns of a coroutine that never ran.
+
+    async def _run_held_out(self, attempt: Attempt) -> list[Outcome]:
+        async with self._room:
+            began, outcomes = time.monotonic(), await attempt
+        if scored(outcomes):
+            self._longest_validation = max(self._longest_validation, time.monotonic() - began)
+        return outcomes
 
     async def _run(self, attempt: Attempt, starts: list[float]) -> list[Outcome]:
         async with self._room:
@@ -73,7 +82,7 @@ class RolloutRunner:
             finally:
                 starts.remove(began)
         # Failed rollouts are not timed, since they would skew the estimate of how long a rollout takes.
-        if not all(isinstance(outcome, Failed) for outcome in outcomes):
+        if scored(outcomes):
             self._durations.append(time.monotonic() - began)
         return outcomes
 

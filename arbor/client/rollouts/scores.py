@@ -2,16 +2,19 @@
 
 import json
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arbor.client.bodies import item_fields
 from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, scored
 from arbor.errors import InvalidInput
+from arbor.protocol import solving
 from arbor.protocol.feedback import Feedback, weighted_sum
 
 RewardWeights = Mapping[str, float]
+# How the metrics of named rewards begin.
+REWARD_METRIC = "reward/"
 HintSource = str | Callable[[Any], str | None]
 
 # Named scores are shown in a rollout's metadata, which the server refuses if it is large.
@@ -76,6 +79,15 @@ def total(feedback: Feedback) -> float | None:
     return (feedback.reward or 0) + sum(of_calls.values() if isinstance(of_calls, Mapping) else of_calls)
 
 
+def rewards_of(outcomes: Iterable[Outcome]) -> list[float]:
+    return [reward for each in scored(outcomes) if (reward := total(each.feedback)) is not None]
+
+
+def failure_score_among(scores: Iterable[float], given: float | None) -> float:
+    """The score for a failed rollout: the `given` one, or else 0 or the lowest, so failing never pays."""
+    return min([0, *scores]) if given is None else given
+
+
 def _by_name(feedback: Feedback) -> Mapping[str, float | None]:
     """The feedback's rewards by name. A single number gets the empty name."""
     return feedback.reward if isinstance(feedback.reward, Mapping) else {"": feedback.reward}
@@ -96,6 +108,9 @@ class GroupScorer:
     rescore: Callable[[Any, list[Scored]], Awaitable[list[Outcome]]] | None = None
     # The user's `failure_score`. With None, a failure gets the lowest score so far.
     fixed_failure_score: float | None = None
+    # The user's `pass_score`. With None, it follows from `ranges`, which has the rewards seen in training.
+    fixed_pass_score: float | None = None
+    ranges: solving.Ranges = field(default_factory=dict)
     # The lowest score in training so far, or 0 if that is lower.
     lowest: float = 0
     # Whether any rollout has given per-call rewards. From then on, one that returns None scores 0.
@@ -117,14 +132,26 @@ class GroupScorer:
         except Exception as error:
             return [Failed.in_scoring(error)] * len(outcomes)
 
-    def failure_score(self, scores: list[float]) -> float:
-        """The score for a failed rollout: by default 0 or the lowest of `scores`, so failing never pays."""
-        return min([0, *scores]) if self.fixed_failure_score is None else self.fixed_failure_score
+    @property
+    def teaches(self) -> bool:
+        return bool(self.has_teacher or self.hint_for)
+
+    @property
+    def pass_score(self) -> float:
+        given = self.fixed_pass_score
+        return solving.pass_score(self.ranges, self.weights) if given is None else given
 
     def with_failures_scored(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Give the failure score to the rollouts whose failure the model caused, so that they are trained."""
-        self.lowest = min([self.lowest, *(total(each.feedback) or 0 for each in scored(outcomes))])
-        score = self.failure_score([self.lowest])
+        self.lowest = min([self.lowest, *(rewards := rewards_of(outcomes))])
+        named = [each for outcome in scored(outcomes) for each in outcome.metrics.items()]
+        seen = [
+            (name.removeprefix(REWARD_METRIC), value)
+            for name, value in named
+            if name.startswith(REWARD_METRIC)
+        ]
+        self.ranges = solving.widened(self.ranges, [*seen, *((solving.TOTAL, reward) for reward in rewards)])
+        score = failure_score_among([self.lowest], self.fixed_failure_score)
         return [
             Scored(
                 each.rollout,
@@ -154,7 +181,7 @@ class GroupScorer:
         teaches = self.has_teacher or feedback.hint or feedback.advantage is not None
         if total(feedback) is None and (is_validation or not teaches):
             return Failed("unscored", ValueError(f"the score is {given.reward!r}{self._why_none(named)}"))
-        charted = {f"reward/{name}": value for name, value in named.items() if name}
+        charted = {REWARD_METRIC + name: value for name, value in named.items() if name}
         return Scored(outcome.rollout, feedback, outcome.metrics | charted)
 
     def _why_none(self, named: Mapping[str, float]) -> str:

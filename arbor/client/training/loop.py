@@ -10,18 +10,22 @@ from tqdm.auto import tqdm
 
 from arbor.client.rollouts.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.rollouts.runner import RolloutRunner
-from arbor.client.rollouts.scores import total
+from arbor.client.rollouts.scores import rewards_of
 from arbor.client.run import AsyncRun
+from arbor.client.tasks.labels import label_of
+from arbor.client.training.notices import Losses
 from arbor.client.training.order import TaskOrder
+from arbor.client.training.pilot import Pilot
 from arbor.client.training.validation import Validator
 from arbor.errors import ArborError, InvalidInput
+from arbor.protocol.episodes import EpisodeName
 from arbor.protocol.feedback import Receipt
 from arbor.protocol.gathering import cancel_all
 from arbor.protocol.run_state import RunState
 
 log = logging.getLogger("arbor")
 
-GROUP_SIZE = 8
+_GROUP_SIZE = 8
 _POLL_SECONDS = 0.05
 _FEWEST_FAILED_GROUPS_TO_STOP = 8
 # The key of the loop's progress in the run's metadata.
@@ -43,6 +47,8 @@ class LoopPlan:
 @dataclass(frozen=True, eq=False)
 class _Group:
     position: int
+    # The policy version that was served when the group began.
+    version: int
     outcomes: asyncio.Task[list[Outcome]]
     starts: list[float]
 
@@ -56,14 +62,16 @@ class Loop:
         runner: RolloutRunner,
         plan: LoopPlan,
         validator: Validator | None,
+        pilot: Pilot | None = None,
     ) -> None:
         self._run, self._state, self._tasks = run, state, tasks
+        self._pilot, self._losses = pilot, Losses()
         self._runner, self._plan, self._validator = runner, plan, validator
         progress = state.metadata.get(_PROGRESS, {})
         self._order = TaskOrder(
             len(tasks), progress.get("seed", 0) if plan.seed is None else plan.seed, progress
         )
-        self._group_size: int = plan.group_size or progress.get("group_size", GROUP_SIZE)
+        self._group_size: int = plan.group_size or progress.get("group_size", _GROUP_SIZE)
         runner.scoring.lowest = progress.get("lowest", 0) if progress.get("scale") == plan.scale else 0
         self._groups_per_step: int = state.options["groups_per_step"]
         self._groups: list[_Group] = []
@@ -75,12 +83,17 @@ class Loop:
     async def train(self) -> None:
         """Train until the last step is served and validated."""
         try:
+            if self._state.loop_options.get("group_size") != self._group_size:
+                await self._run._post("loop_options", group_size=self._group_size)
             await self._validate_if_due()
             while self._state.step < self._plan.steps:
                 self._begin_groups()
                 if group := await self._finished_group():
+                    step = self._state.step
                     await self._post(group)
                     await self._validate_if_due()
+                    if step < self._state.step < self._plan.steps:
+                        await self._steer()
                 elif self._state.policy_version < self._state.step:
                     await self._refresh()
                 if self._validator:
@@ -115,8 +128,9 @@ class Loop:
         for _ in range(wanted - len(timely)):
             position, starts = self._order.take(), list[float]()
             task = self._tasks[self._order.task_at(position)]
-            outcomes = asyncio.create_task(self._runner.roll_out(task, position, self._group_size, starts))
-            self._groups.append(_Group(position, outcomes, starts))
+            episodes = [EpisodeName.for_training(position, member) for member in range(self._group_size)]
+            outcomes = asyncio.create_task(self._runner.roll_out(task, episodes, starts))
+            self._groups.append(_Group(position, state.policy_version, outcomes, starts))
 
     async def _finished_group(self) -> _Group | None:
         waiting = [
@@ -128,11 +142,16 @@ class Loop:
 
     async def _post(self, group: _Group) -> None:
         self._groups.remove(group)
-        outcomes = group.outcomes.result()
+        index = self._order.task_at(group.position)
+        task = label_of(index, self._tasks[index])
+        if warning := self._losses.note(task, group.outcomes.result()):
+            await self._run._post("warnings", text=warning)
+        outcomes = self._runner.scoring.with_failures_scored(group.outcomes.result())
         good = scored(outcomes)
-        totals = (total(each.feedback) for each in good)
-        self._order.finish(group.position, [each for each in totals if each is not None])
-        not_taken = await self._send(group.position, good) if good else []
+        self._order.finish(group.position, rewards_of(good))
+        if self._pilot:
+            self._pilot.note(group.version, index, rewards_of(good))
+        not_taken = await self._send(group.position, task, good) if good else []
         for failure in not_taken:
             self._runner.count(failure)
         if len(not_taken) < len(good):
@@ -141,7 +160,7 @@ class Loop:
             self._failures.append(next(each for each in [*outcomes, *not_taken] if isinstance(each, Failed)))
         await self._refresh()
 
-    async def _send(self, position: int, good: list[Scored]) -> list[Failed]:
+    async def _send(self, position: int, task: str, good: list[Scored]) -> list[Failed]:
         """Post a group. Returns a failure for each of its rollouts that the server did not take."""
         left_out = self._runner.left_out.total()
         metrics = mean_metrics(each.metrics for each in good) | {"left_out": left_out - self._left_out_posted}
@@ -150,7 +169,9 @@ class Loop:
         # Send our place in the task order with the group, so that a resumed script goes on from there.
         progress = self._order.progress() | {"group_size": self._group_size}
         progress |= {"lowest": self._runner.scoring.lowest, "scale": self._plan.scale}
-        bookkeeping = {"batch_id": position, "run_metadata": {_PROGRESS: progress}}
+        metadata = {_PROGRESS: progress} | (self._pilot.progress() if self._pilot else {})
+        bookkeeping = {"batch_id": position, "task": task, "run_metadata": metadata}
+        bookkeeping["good_step"] = self._pilot and self._pilot.good_step
         rollouts, feedback = [each.rollout for each in good], [each.feedback for each in good]
         try:
             receipt: Receipt = await self._run._send(
@@ -163,10 +184,23 @@ class Loop:
                 return [NO_CALL] * len(good)
             raise
         self._left_out_posted = left_out
+        if self._pilot and receipt.outcome == "skipped":
+            self._pilot.why_skipped = receipt.reason
         return [NO_CALL] * receipt.empty
 
     async def _has_calls(self, outcome: Scored) -> bool:
         return not isinstance(outcome.rollout, str) or bool(await self._run.episode(outcome.rollout))
+
+    async def _steer(self) -> None:
+        """Let the pilot act. If it replaces the weights, the groups under way come from the wrong ones."""
+        if self._pilot and await self._pilot.after_step(
+            self._state, self._group_size, self._wait_for_trainer
+        ):
+            await cancel_all(group.outcomes for group in self._groups)
+            self._order.put_back([group.position for group in self._groups])
+            self._groups.clear()
+            await self._refresh()
+            await self._validate_if_due()
 
     async def _validate_if_due(self) -> None:
         """Begin a validation if one is due. Posting waits until it ends or its version is checkpointed."""

@@ -49,6 +49,10 @@ class TaskOrder:
         self._solved_in_a_row[task] = min(self._solved_in_a_row[task] + 1, _LONGEST_STREAK) if solved else 0
         self._due_in_pass[task] = position // self._tasks + 2 ** self._solved_in_a_row[task] if solved else 0
 
+    def put_back(self, positions: list[int]) -> None:
+        """Have unfinished groups rolled out again, before any others."""
+        self._interrupted = sorted([*self._interrupted, *positions], reverse=True)
+
     def progress(self) -> dict[str, Any]:
         unfinished = sorted(self._unfinished)[-_UNFINISHED_KEPT:]
         return {"tasks": self._tasks, "seed": self._seed, "next": self._next, "unfinished": unfinished}

@@ -7,18 +7,21 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from arbor.client.bodies import PostedAnswers
-from arbor.client.evaluation.held_out import Measurement, evaluate
-from arbor.client.evaluation.measure import what_differs
+from arbor.client.evaluation.identity import what_differs
+from arbor.client.evaluation.measurement import Measurement, earned, failures_in, measure, task_means
 from arbor.client.rollouts.runner import RolloutRunner
+from arbor.client.rollouts.scores import failure_score_among
 from arbor.client.run import AsyncRun
+from arbor.client.tasks.labels import label_of
 from arbor.errors import ArborError, StorageFull
 from arbor.protocol.episodes import validation_checkpoint
-from arbor.protocol.evaluations import best_version
+from arbor.protocol.evaluations import TaskScores, best_version
 from arbor.protocol.gathering import cancel_all
 
 log = logging.getLogger("arbor")
@@ -27,6 +30,8 @@ BEST = "best"
 # Training pauses this long for a validation. A slower one continues from a checkpoint while training runs.
 _PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.05
+# The dashboard gets the answers to this many tasks of each validation.
+_KEPT_ANSWERS = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Validator:
         self.scores: dict[int, float] = {}
         # The name of the checkpoint with the best validation score.
         self.best: str | None = None
-        self._best_version: int | None = None
+        self.best_version: int | None = None
         self._metrics: dict[int, dict[str, float]] = {}
         # The score for a failed task. All policy versions share it, so that their means stay comparable.
         self._failure_score = math.inf
@@ -85,7 +90,7 @@ class Validator:
             cause = what_differs(self._plan.measure, metadata.get("measure"))
             log.warning("Arbor: %s, so its scores begin afresh. The old best is kept as %s", cause, earlier)
             return
-        self._series, self.best, self._best_version = metadata["series"], BEST, version
+        self._series, self.best, self.best_version = metadata["series"], BEST, version
         self._metrics = {
             each["policy_version"]: each["metrics"]
             for each in await self._run._list("evaluations")
@@ -149,10 +154,11 @@ class Validator:
     async def _validate(self, version: int) -> None:
         plan = self._plan
         if plan.training_tasks:
-            score = (await evaluate(self._runner, plan.training_tasks, version)).metrics["score"]
+            tasks = (await measure(self._runner, plan.training_tasks, version)).tasks
+            score = fmean(task_means(tasks, self._failure_score_of(tasks)))
             await self._run.add_evaluation(version, {"training_score": score}, series=self._series)
             tqdm.write(f"Step {version}: training score {score:.3f}")
-        evaluation = await evaluate(self._runner, plan.tasks, version) if plan.tasks else None
+        evaluation = await measure(self._runner, plan.tasks, version) if plan.tasks else None
         async with self._saving:
             aside = validation_checkpoint(version) if version in self._set_aside else None
             if evaluation:
@@ -160,13 +166,19 @@ class Validator:
             if aside:
                 await self._run.delete_checkpoint(aside)
 
+    def _failure_score_of(self, tasks: TaskScores) -> float:
+        return failure_score_among(earned(tasks), self._runner.scoring.fixed_failure_score)
+
     async def _keep(self, version: int, evaluation: Measurement, aside: str | None) -> None:
-        self._failure_score = min(self._failure_score, evaluation.failure_score)
+        self._failure_score = min(self._failure_score, self._failure_score_of(evaluation.tasks))
         for earlier, metrics in list(self._metrics.items()):
             if metrics.get("failure_score", -math.inf) > self._failure_score:
                 await self._store(earlier, self._with_failures_alike(metrics, metrics["failure_score"]))
-        metrics = self._with_failures_alike(evaluation.metrics, evaluation.failure_score)
-        score, failed, best = metrics["score"], metrics["failed"], self._best_version
+        means, failed = task_means(evaluation.tasks, self._failure_score), failures_in(evaluation.tasks)
+        score, best = fmean(means), self.best_version
+        metrics = evaluation.metrics | {"score": score, "failed": failed}
+        if failed:
+            metrics["failure_score"] = self._failure_score
         is_best = best is None or best_version({best: self.scores[best], version: score}) == version
         # The checkpoint is saved first, with the metrics, so the evaluation can be stored after a crash.
         if is_best and (name := self._plan.name_for_best(version)):
@@ -175,8 +187,13 @@ class Validator:
                 name, found | {"measure": self._plan.measure, "series": self._series}, copy_of=aside
             )
             self.best = name
-        self._best_version = version if is_best else best
-        await self._store(version, metrics, evaluation.answers)
+        self.best_version = version if is_best else best
+        answers = {
+            label_of(index, self._plan.tasks[index]): (rollout, means[index])
+            for index, rollout in enumerate(evaluation.rollouts[:_KEPT_ANSWERS])
+            if rollout
+        }
+        await self._store(version, metrics, answers, evaluation.tasks)
         failures = f", with {failed} of {len(self._plan.tasks)} tasks failed" if failed else ""
         tqdm.write(
             f"Step {version}: validation score {score:.3f}{failures}{', the best so far' if is_best else ''}"
@@ -184,13 +201,15 @@ class Validator:
 
     def _with_failures_alike(self, metrics: dict[str, float], given: float) -> dict[str, float]:
         """Recompute a mean score in which failed tasks counted as `given`, with the current failure score."""
-        if not metrics["failed"]:
-            return metrics
         drop = (given - self._failure_score) * metrics["failed"] / len(self._plan.tasks)
         return metrics | {"score": metrics["score"] - drop, "failure_score": self._failure_score}
 
     async def _store(
-        self, version: int, metrics: dict[str, float], answers: PostedAnswers | None = None
+        self,
+        version: int,
+        metrics: dict[str, float],
+        answers: PostedAnswers | None = None,
+        tasks: TaskScores | None = None,
     ) -> None:
-        await self._run.add_evaluation(version, metrics, answers, series=self._series)
+        await self._run.add_evaluation(version, metrics, answers, series=self._series, _task_scores=tasks)
         self._metrics[version], self.scores[version] = metrics, metrics["score"]

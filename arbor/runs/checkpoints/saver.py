@@ -89,7 +89,9 @@ class CheckpointSaver:
         """Whether to save for crash recovery: before giving up devices (`parking`), or soon after a step."""
         record = self._journal.record
         unsaved = record.policy_version > max(self._state_step, record.saved_step or 0)
-        return unsaved and (parking or last_step_at >= self._next_state_at)
+        # The saved state is replaced only once it is known to be good, so that it can become the fallback.
+        is_due = last_step_at >= self._next_state_at and record.fallback_step is None
+        return unsaved and (parking or is_due)
 
     async def save_state(self) -> None:
         started = time.monotonic()
@@ -100,13 +102,16 @@ class CheckpointSaver:
         self._next_state_at = now + max(self._save_seconds, _WORK_PER_SAVE * (now - started))
 
     async def _replace_state(self) -> None:
-        record = self._journal.record
-        await self._write(
-            self._folders.state(record.id, record.policy_version), self._trainer.write_checkpoint
-        )
-        self._journal.mark_state_saved(record.policy_version)
-        if record.saved_step is not None:
-            await discard(self._folders.state(record.id, record.saved_step))
+        await self.write_state(step := self._journal.record.policy_version)
+        self._journal.mark_state_saved(step)
+        await self.discard_unused_states()
+
+    async def write_state(self, step: int) -> None:
+        await self.discard_unused_states()
+        await self._write(self._folders.state(self._journal.record.id, step), self._trainer.write_checkpoint)
+
+    async def discard_unused_states(self) -> None:
+        await discard(*self._folders.unused_states(self._journal.record))
 
     async def _write(self, folder: Path, fill: Callable[[Path], Awaitable[None]]) -> None:
         async with self._folders.writing(folder, sync=True) as staging:

@@ -58,7 +58,9 @@ class JobLearner(Learner):
 
     def _has_diverged(self) -> bool:
         """After a step without a finite gradient, whether the steps just before it had none either."""
-        earlier = self._journal.latest_metrics(_SKIPS_IN_A_ROW - 1)
+        earlier = self._journal.metrics_after(
+            self._journal.record.policy_version - _SKIPS_IN_A_ROW + 1, _SKIPS_IN_A_ROW - 1
+        )
         return sum("grad_norm" not in metrics for metrics in earlier) == _SKIPS_IN_A_ROW - 1
 
     async def _with_reference_logprobs(self, policy: TrainablePolicy) -> Dataset:

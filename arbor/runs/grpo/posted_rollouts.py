@@ -12,13 +12,13 @@ from arbor.errors import InvalidInput, NotFound
 from arbor.protocol.feedback import Feedback
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import DistinctLinks
+from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
 from arbor.runs.grpo import mistakes
 from arbor.runs.grpo.feedback import FeedbackReader, whole_id
 from arbor.sampling.choices import completion_room
 from arbor.sampling.workers.generation import Decoding
 from arbor.store.sample_table import SampleTable, StoredSample
 
-MAX_TURNS_PER_ROLLOUT = 1024
 # The limit both on a group's distinct tokens, and on its tokens that carry loss.
 MAX_TOKENS_PER_GROUP = 50_000_000
 

@@ -9,32 +9,32 @@ from typing import Any
 from arbor.algorithms.advantages import estimator_for, rewarded
 from arbor.algorithms.metrics import Metrics
 from arbor.algorithms.rollouts import Group, Rollout
+from arbor.chat.dialogue import label_of
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput, NotFound, Overloaded, RunEnded, StorageFull
 from arbor.processes.waiting import uninterrupted
-from arbor.protocol.episodes import ClosedEpisode, validation_checkpoint
 from arbor.protocol.evaluations import Evaluation
 from arbor.protocol.feedback import Receipt
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
+from arbor.runs.episodes import Episodes
 from arbor.runs.grpo.feedback import FeedbackReader
 from arbor.runs.grpo.learner import GrpoLearner
 from arbor.runs.grpo.mistakes import PromptTally
-from arbor.runs.grpo.posted_rollouts import MAX_TURNS_PER_ROLLOUT, GroupResolver, PostedRollout
+from arbor.runs.grpo.posted_rollouts import GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.journal import ended
+from arbor.runs.requests import RebuildRequest
 from arbor.runs.run import LiveRun
-from arbor.sampling.episode_watch import EpisodeWatch
 from arbor.sampling.models.loading import copy_tokenizer
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
-from arbor.sampling.recording import Recorder
 from arbor.sampling.sampler import ServedModel
 from arbor.store.evaluation_table import MAX_ANSWERS, StoredAnswers
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
-from arbor.store.sample_table import SampleTable, StoredSample
+from arbor.store.sample_table import SampleTable
 
 
 class NewGrpoRun(NewRun):
@@ -58,6 +58,9 @@ class PostedGroup:
     warnings: list[str]
     # Replaces the run's metadata, in the transaction that stores the group.
     run_metadata: dict[str, Any] | None = None
+    # The label of the group's task. Without one, the first prompt names the task.
+    task: str | None = None
+    good_step: int | None = None
 
 
 def receipt_for_repeat(groups: GroupTable, run_id: str, posted: PostedGroup) -> Receipt | None:
@@ -75,8 +78,10 @@ class GrpoRun(LiveRun):
         super().__init__(GrpoJournal(record, database), context, model)
         self._groups, self._payloads, self._limits = database.groups, database.payloads, context.limits
         self._evaluations, self._planner = database.evaluations, context.planner
-        self._samples = SampleTable(self.id, context.folders, context.limits)
-        self.episodes = EpisodeWatch()
+        self._samples = SampleTable(
+            self.id, context.folders.samples(self.id), context.folders, context.limits
+        )
+        self.episodes = Episodes(record.owner, self._samples, self.model, self.holder.is_alive)
         self._estimator, self._tally = estimator_for(self.options), PromptTally()
 
     def _close_files(self) -> None:
@@ -86,9 +91,9 @@ class GrpoRun(LiveRun):
         return GrpoLearner(self._journal, self._requests, model, self.options, context)
 
     async def served_model(self) -> ServedModel:
-        recorder = Recorder(self._samples, self.episodes)
+        recorder = self.episodes.recorder
         return ServedModel(
-            await self.model(), self._policy, self.options, recorder, self._set_options, self._earlier_policy
+            await self.model(), self._policy, self.options, recorder, self._set_options, self._saved_policy
         )
 
     @cached_property
@@ -100,48 +105,19 @@ class GrpoRun(LiveRun):
             name for name, source in sources if source != "checkpoint" or values[name] != defaults[name]
         )
 
-    async def _earlier_policy(self, current: Policy, version: int) -> Policy:
-        if (name := validation_checkpoint(version)) not in self.record.checkpoints:
-            raise InvalidInput(f"the run has moved on from version {version}, and has no checkpoint {name}")
+    async def _saved_policy(self, current: Policy, name: str) -> Policy:
+        if name not in self.record.checkpoints:
+            raise InvalidInput(f"the run has moved on from these weights, and has no checkpoint {name}")
         weights = await self._catalog.find(str(self._checkpoints.folder(name)), self.record.owner)
         return self._policies.fixed(weights, weights, current.pool.spec if weights.adapter else None)
 
-    def episode(self, name: str) -> list[StoredSample]:
-        """The episode's samples so far. It blocks."""
-        return self._samples.by_episode(name, MAX_TURNS_PER_ROLLOUT)
-
-    def last_of_episode(self, name: str) -> list[StoredSample]:
-        """The episode's latest sample in a list, which is empty if there is none. It blocks."""
-        return self._samples.by_episode(name, 1, newest_first=True)
-
-    async def open_episodes(self, names: list[str], holder: str | None) -> list[str]:
-        """For each episode, an API key that can only sample in it, and only until it is closed or posted."""
-        self.holder.require(holder)
-        return await asyncio.to_thread(
-            self._samples.with_keys, lambda keys: [keys.issue(name, holder) for name in names]
-        )
-
-    async def is_episodes_key(self, name: str, key: str) -> bool:
-        """Whether the key is valid for the episode, and the script that asked for it is still alive."""
-        holders = await asyncio.to_thread(self._samples.with_keys, lambda keys: keys.holders(name, key))
-        return any(holder is None or self.holder.is_alive(holder) for holder in holders)
-
-    async def close_episodes(self, names: list[str]) -> list[ClosedEpisode]:
-        """Refuse the episodes' later calls, and say how the last call of each went."""
-        activities = list(map(self.episodes.close, names))
-        idle_seconds = [each.calls.idle_seconds for each in activities]
-        sample_ids = await asyncio.to_thread(self._samples.close_episodes, names)
-        return [
-            ClosedEpisode(sample_ids=ids, overflowed=activity.overflowed, idle_seconds=idle)
-            for ids, activity, idle in zip(sample_ids, activities, idle_seconds, strict=True)
-        ]
-
-    async def end_episodes(self, names: list[str]) -> None:
-        """End episodes, so that the next sample under each name begins a new episode."""
-        await asyncio.to_thread(lambda: self._samples.end_episodes(names, self._samples.newest()))
-
     async def add_evaluation(
-        self, version: int, metrics: Metrics, series: str | None, posted: dict[str, PostedRollout]
+        self,
+        version: int,
+        metrics: Metrics,
+        series: str | None,
+        task_scores: bytes | None,
+        posted: dict[str, PostedRollout],
     ) -> Evaluation:
         """Store an evaluation with its answers. An answer whose samples are gone is left out."""
         model = await self.model()
@@ -160,7 +136,31 @@ class GrpoRun(LiveRun):
                 if not self.record.live:  # The run may have ended, or been deleted, during the write.
                     raise ended(self.record)
                 stored = StoredAnswers(payload, len(answers))
-                return self._journal.add_evaluation(version, metrics, series, stored)
+                return self._journal.add_evaluation(version, metrics, series, task_scores, stored)
+
+    async def rebuild(self, request: RebuildRequest) -> None:
+        """Roll the run back, or try or adopt another rate. Groups that arrive meanwhile wait."""
+        await uninterrupted(self._rebuild(request))
+
+    async def _rebuild(self, request: RebuildRequest) -> None:
+        async with self._accepting:
+            self._require_not_ending()
+            record = self.record
+            if record.good_step is None:
+                raise InvalidInput("the run has no step to go back to; post its groups with a good_step")
+            if request.snapshot and not self.options.adapter:
+                raise InvalidInput("only a run that trains an adapter can try other rates")
+            if not request.snapshot:
+                last = record.changes[-1] if record.changes else None
+                if last and last.step == record.step and last.cause != "request":
+                    return None  # This repeats a request whose answer was lost.
+                if request.retrains and request.rate == record.options["learning_rate"]:
+                    return self._journal.keep_rate(request)
+            self._requests.rebuild = request
+            try:
+                await self._wait_for(request)
+            finally:
+                self._requests.rebuild = None
 
     async def accept(self, posted: PostedGroup) -> Receipt:
         """Store a group. Once this returns, it is on disk with its step number."""
@@ -205,7 +205,7 @@ class GrpoRun(LiveRun):
             # End the episodes before committing the group. After a crash in between, the group can be posted
             # again; in the other order, later model calls would join episodes that are already posted.
             await asyncio.to_thread(resolver.end_episodes)
-            self._journal.add_group(group, payload, posted.retry_keys, self.options, state)
+            self._journal.add_group(group, payload, posted.retry_keys, self.options, state, posted.good_step)
         receipt = _receipt(f"{self.id}:{self._journal.record.accepted}", group, size)
         self._wake()
         self.holder.note_work()
@@ -229,9 +229,8 @@ class GrpoRun(LiveRun):
         skipped = self._estimator.why_no_signal(fresh) if fresh else "no rollout is left"
         record = self._journal.record
         metadata = record.metadata if posted.run_metadata is None else posted.run_metadata
-        return Group(
-            fresh, skipped, posted.metrics, len(rollouts) - len(fresh), record.estimator_state, metadata
-        )
+        task, stale = posted.task or label_of(rollouts[0].samples[0].exchange), len(rollouts) - len(fresh)
+        return Group(fresh, skipped, posted.metrics, stale, record.estimator_state, metadata, task)
 
     def _why_queue_is_full(self) -> str | None:
         record, limits = self._journal.record, self._limits

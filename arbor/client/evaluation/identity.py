@@ -12,8 +12,12 @@ _PARTS = ("tasks", "settings", "code")
 
 def measure_of(tasks: Sequence[Any], settings: object, facts_of_code: list[str]) -> str:
     """A fingerprint of how scores are measured: digests of the tasks, the settings and the scoring code."""
-    texts = (json.dumps(_ordered(part), default=_words_of) for part in (list(tasks), settings, facts_of_code))
-    return "-".join(hashlib.blake2b(text.encode(), digest_size=6).hexdigest() for text in texts)
+    return "-".join(map(digest_of, (list(tasks), settings, facts_of_code)))
+
+
+def digest_of(value: object) -> str:
+    text = json.dumps(_ordered(value), default=_words_of)
+    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 
 def what_differs(measure: str, earlier: str | None) -> str:

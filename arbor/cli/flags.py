@@ -1,4 +1,4 @@
-"""`arbor train`: turning the command's flags into a call of `arbor.train`."""
+"""Turning the flags of `arbor train` and `arbor eval` into the arguments of their Python functions."""
 
 import importlib.util
 import json
@@ -11,33 +11,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import typer
-
 from arbor.client.client import Client
-from arbor.client.training.train import train
 from arbor.errors import InvalidInput
 
-_KEYS_WITH_FLAGS = {
-    "model",
-    "tasks",
-    "rollout",
-    "reward",
-    "env",
-    "validation",
-    "steps",
-    "name",
-    "client",
-    "storage_path",
-    "config_path",
-}
 
-
-def read_options(pairs: list[str]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
+def with_options(from_flags: dict[str, Any], pairs: list[str]) -> dict[str, Any]:
+    """All arguments: those that have flags of their own, and those given with `--option`."""
+    options = dict(from_flags)
     for pair in pairs:
         key, equals, value = pair.partition("=")
         key = key.strip().replace("-", "_")
-        if not equals or key in _KEYS_WITH_FLAGS:
+        if not equals or key in (*from_flags, "model", "models"):
             raise InvalidInput(
                 f"--option takes KEY=VALUE, for a key that has no flag of its own, not {pair!r}"
             )
@@ -62,19 +46,14 @@ def read_scoring(
     }
 
 
-def run_training(
-    model: str, arguments: dict[str, Any], url: str | None, config: Path | None, storage: Path | None
-) -> None:
+def read_server(url: str | None, config: Path | None, storage: Path | None) -> dict[str, Any]:
     if url and (config or storage):
         raise InvalidInput("--storage and --arbor-config are for the command's own server, not for --url")
-    # Treat SIGTERM and SIGHUP as Ctrl-C, so that training cleans up. Under nohup, SIGHUP stays ignored.
+    # Treat SIGTERM and SIGHUP as Ctrl-C, so that the command cleans up. Under nohup, SIGHUP stays ignored.
     for name in ("SIGTERM", "SIGHUP"):
         if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    result = train(
-        model, client=Client(url) if url else None, storage_path=storage, config_path=config, **arguments
-    )
-    typer.echo(f"Run: {result.job_id}\nModel: {result.model}")
+    return {"client": Client(url) if url else None, "storage_path": storage, "config_path": config}
 
 
 def _load_function(address: str) -> Callable[..., Any]:

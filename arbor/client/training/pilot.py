@@ -1,0 +1,163 @@
+"""What `arbor.train` does between steps: it rolls a collapse back, tries rates, and stops an idle run."""
+
+import math
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from arbor.client.rollouts.runner import RolloutRunner
+from arbor.client.rollouts.scores import rewards_of
+from arbor.client.run import AsyncRun
+from arbor.client.training.health import Health, Scale, Tried, rate_after_collapse
+from arbor.errors import NothingToLearn
+from arbor.protocol.episodes import EpisodeName, trial_checkpoint
+from arbor.protocol.gathering import gather_or_cancel
+from arbor.protocol.run_state import RunState
+from arbor.protocol.solving import NO_SIGNAL_CAUSES
+
+# A run stops if it has trained nothing on this many groups, or on twice its tasks but at least the second.
+_MOST_IDLE_GROUPS, _FEWEST_IDLE_GROUPS = 64, 32
+# A trial trains this many steps at each rate, and its rates lie this factor apart.
+_TRIAL_STEPS, _RATE_FACTOR = 3, 3
+# A trial scores three rates, each on this share of the groups that the run has left, within these bounds.
+_TRIAL_SHARE, _FEWEST_TRIAL_TASKS, _MOST_TRIAL_TASKS = 0.13, 2, 32
+# A trial leaves the default rate only for one that wins by this many standard errors.
+_CLEAR_WIN = 1.5
+
+
+class Pilot:
+    def __init__(
+        self,
+        run: AsyncRun,
+        state: RunState,
+        runner: RolloutRunner,
+        tasks: Sequence[Any],
+        steps: int,
+        scale: str,
+    ) -> None:
+        """`scale` is a digest of the reward. Rewards from an earlier call count only if it is the same."""
+        self._run, self._runner, self._tasks, self._steps = run, runner, tasks, steps
+        self._identity = f"{run.job_id} {scale} {len(tasks)}"
+        progress = state.metadata.get("health", {})
+        if progress.get("identity") != self._identity:
+            progress = {"good_step": state.policy_version, "reference": []}
+        rebuilt = [each["step"] for each in state.changes if each["restored_step"] is not None]
+        self._health = Health(max([progress["good_step"], *rebuilt]), progress["reference"])
+        self._accepted_before = state.groups["accepted"]
+        # The server's reason for skipping the latest group that it skipped.
+        self.why_skipped: str | None = None
+
+    @property
+    def good_step(self) -> int:
+        return self._health.good_step
+
+    def progress(self) -> dict[str, Any]:
+        """What a later call needs, for the run's metadata."""
+        health = {
+            "identity": self._identity,
+            "good_step": self.good_step,
+            "reference": self._health.reference,
+        }
+        return {"health": health}
+
+    def note(self, version: int, task: int, rewards: list[float]) -> None:
+        if rewards:
+            self._health.note(Tried.of(version, task, rewards))
+
+    async def after_step(
+        self, state: RunState, group_size: int, catch_up: Callable[[], Awaitable[None]]
+    ) -> bool:
+        """Look at the run once a step has all its groups. Returns whether its weights were replaced.
+
+        `catch_up` waits until the run's steps are trained.
+        """
+        self._raise_if_idle(state)
+        rate, default = state.options["learning_rate"], state.default_learning_rate
+        assert default
+        # With a teacher, or with no group to compare within, equal rewards do not stop the learning.
+        can_stick = (
+            group_size > 1 and state.options["baseline"] == "group" and not self._runner.scoring.teaches
+        )
+        scale = Scale(
+            self._runner.scoring.lowest, self._runner.scoring.pass_score, can_stick * rate / default
+        )
+        awaits_trial = _awaits_trial(state)
+        if self._health.is_suspect(scale, may_advance=not awaits_trial):
+            tasks = [self._tasks[each.task] for each in self._health.reference]
+            if cause := self._health.diagnose(await self._rewards_on(tasks, 0, group_size), scale):
+                reason = f"the policy collapsed by step {state.step}: {cause}"
+                return await self._rebuild("roll_back", rate_after_collapse(rate, default), reason)
+        if awaits_trial and state.groups["accepted"] > state.groups["skipped"]:
+            planned = self._steps - self.good_step
+            if state.step - self.good_step >= min(_TRIAL_STEPS, planned // 3):
+                await catch_up()
+                return await self._try_rates(rate, planned * state.options["groups_per_step"], group_size)
+        return False
+
+    def _raise_if_idle(self, state: RunState) -> None:
+        groups = state.groups["accepted"] - self._accepted_before
+        patience = min(_MOST_IDLE_GROUPS, max(_FEWEST_IDLE_GROUPS, 2 * len(self._tasks)))
+        if state.groups["accepted"] == state.groups["skipped"] and groups >= patience:
+            causes = [each for each in state.warnings if each.startswith(NO_SIGNAL_CAUSES)]
+            raise NothingToLearn(
+                f"training stops at step {state.step}, since none of {groups} groups had a signal to learn "
+                f"from: {causes[0] if causes else self.why_skipped}"
+            )
+
+    async def _try_rates(self, rate: float, planned_groups: int, group_size: int) -> bool:
+        """Climb from the run's rate while that clearly pays, or else look one rung down."""
+        count = min(_MOST_TRIAL_TASKS, max(_FEWEST_TRIAL_TASKS, int(_TRIAL_SHARE * planned_groups)))
+        indices = random.Random(0).sample(range(len(self._tasks)), min(count, len(self._tasks)))
+        tasks = [self._tasks[indices[place % len(indices)]] for place in range(count)]
+        rewards = {rate: await self._rewards_on(tasks, 0, group_size)}
+        best, factor = rate, float(_RATE_FACTOR)
+        for number in (1, 2):
+            other = float(f"{best * factor:.2g}")
+            await self._run._rebuild("try_rate", other, number=number)
+            rewards[other] = await self._rewards_on(tasks, number, group_size)
+            await self._run.delete_checkpoint(trial_checkpoint(number))
+            if _clearly_wins(self._merits(rewards[other]), self._merits(rewards[best])):
+                best = other
+            else:
+                factor = 1 / _RATE_FACTOR
+        scores = ", ".join(
+            f"{fmean(self._merits(rewards[each])):.3g} at {each:g}" for each in sorted(rewards)
+        )
+        return await self._rebuild("adopt_rate", best, f"a trial of rates scored {scores}")
+
+    def _merits(self, rewards: list[list[float]]) -> list[float]:
+        """Each task's mean reward. A stuck task gets the lowest, as a high rate grabs partial credit."""
+        scoring = self._runner.scoring
+        tried = [Tried.of(0, 0, each or [scoring.lowest]) for each in rewards]
+        return [scoring.lowest if each.is_stuck(scoring.pass_score) else each.mean for each in tried]
+
+    async def _rewards_on(self, tasks: list[Any], trial: int, group_size: int) -> list[list[float]]:
+        """Each task's rewards as training would see them, from a trial's weights or, for 0, the run's."""
+        weights, samples = trial_checkpoint(trial), max(2, group_size)
+        groups = await gather_or_cancel(
+            self._runner.roll_out(task, EpisodeName.for_measuring(weights, number, samples), [])
+            for number, task in enumerate(tasks)
+        )
+        return [rewards_of(self._runner.scoring.with_failures_scored(group)) for group in groups]
+
+    async def _rebuild(self, action: str, rate: float, reason: str) -> bool:
+        state = await self._run._rebuild(action, rate, reason=reason)
+        change = state.changes[-1]
+        tqdm.write(f"Step {change['step']}: {change['text']}")
+        if is_rebuilt := change["restored_step"] is not None:
+            self._health = Health(change["step"], self._health.reference)
+        return bool(is_rebuilt)
+
+
+def _awaits_trial(state: RunState) -> bool:
+    """Whether the rate is to be found by a trial, and neither a trial nor a rollback has set it since."""
+    is_set = state.option_sources["learning_rate"] in ("trial", "rollback")
+    return bool(state.loop_options.get("tries_rates")) and not is_set
+
+
+def _clearly_wins(merits: list[float], others: list[float]) -> bool:
+    gains = [mine - other for mine, other in zip(merits, others, strict=True)]
+    return fmean(gains) > _CLEAR_WIN * stdev(gains) / math.sqrt(len(gains))

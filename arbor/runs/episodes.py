@@ -1,0 +1,55 @@
+"""The episodes of a run or of an evaluation: their keys, their activity, and what they have sampled."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from arbor.protocol.episodes import ClosedEpisode
+from arbor.sampling.episode_watch import EpisodeWatch
+from arbor.sampling.models.model import Model
+from arbor.sampling.recording import Recorder
+from arbor.store.sample_table import SampleTable, StoredSample
+
+MAX_TURNS_PER_ROLLOUT = 1024
+
+
+@dataclass(frozen=True)
+class Episodes:
+    owner: str | None
+    samples: SampleTable
+    model: Callable[[], Awaitable[Model]]
+    # Whether the client with this id still sends heartbeats. The keys that it asked for work only then.
+    is_alive: Callable[[str], bool]
+    _watch: EpisodeWatch = field(default_factory=EpisodeWatch)
+
+    @property
+    def recorder(self) -> Recorder:
+        return Recorder(self.samples, self._watch)
+
+    def turns(self, name: str, only_last: bool = False) -> list[StoredSample]:
+        """The episode's samples so far. It blocks."""
+        return self.samples.by_episode(name, 1 if only_last else MAX_TURNS_PER_ROLLOUT, only_last)
+
+    async def open(self, names: list[str], holder: str | None) -> list[str]:
+        """For each episode, an API key that can only sample in it, and only until it is closed or posted."""
+        return await asyncio.to_thread(
+            self.samples.with_keys, lambda keys: [keys.issue(name, holder) for name in names]
+        )
+
+    async def has_key(self, name: str, key: str) -> bool:
+        holders = await asyncio.to_thread(self.samples.with_keys, lambda keys: keys.holders(name, key))
+        return any(holder is None or self.is_alive(holder) for holder in holders)
+
+    async def close(self, names: list[str]) -> list[ClosedEpisode]:
+        """Refuse the episodes' later calls, and say how the last call of each went."""
+        activities = list(map(self._watch.close, names))
+        idle_seconds = [each.calls.idle_seconds for each in activities]
+        sample_ids = await asyncio.to_thread(self.samples.close_episodes, names)
+        return [
+            ClosedEpisode(sample_ids=ids, overflowed=activity.overflowed, idle_seconds=idle)
+            for ids, activity, idle in zip(sample_ids, activities, idle_seconds, strict=True)
+        ]
+
+    async def end(self, names: list[str]) -> None:
+        """End episodes, so that the next sample under each name begins a new episode."""
+        await asyncio.to_thread(lambda: self.samples.end_episodes(names, self.samples.newest()))
