@@ -10,6 +10,9 @@ export function currentAddress() {
 
 export const parameter = (name) => currentAddress().query.get(name);
 
+/** A whole number from the address, or 0 if the address has none by this name. */
+export const numberInAddress = (name) => Math.max(0, Number.parseInt(parameter(name)) || 0);
+
 export const pathOf = (id) => `/runs/${encodeURIComponent(id)}`;
 
 /** The current address with these parameters changed. An array repeats a parameter, and null removes one. */

@@ -1,11 +1,13 @@
 // A line chart of one metric, with a line for each run. What it draws is bounded by its width, however many
 // steps there are.
 
+import { changeMark } from "./changes.js";
 import { Component, createRef, Fragment, h } from "./elements.js";
 import { distinctFormat } from "./format.js";
 
 const HEIGHT = 132;
 const MARGIN = { left: 52, right: 10, top: 8, bottom: 20 };
+const STRIP_HEIGHT = 7;
 const PIXELS_PER_POINT = 2;
 const PIXELS_PER_CHARACTER = 6.5;
 const READING_DIGITS = 7;
@@ -95,7 +97,7 @@ function curve(points, { x, y }, { smoothing, joinsGaps }) {
 
 /** All of a chart that does not depend on the pointer, so that moving the pointer recomputes none of it. */
 function layOut(props, width) {
-  const { lines, lastStep, smoothing, joinsGaps } = props;
+  const { lines, changes, lastStep, smoothing, joinsGaps } = props;
   const right = width - MARGIN.right;
   const size = joinsGaps ? 1 : Math.ceil(lastStep / ((right - MARGIN.left) / PIXELS_PER_POINT));
   const runs = lines.map((line) => (line ? thin(line, size, smoothing) : []));
@@ -113,7 +115,12 @@ function layOut(props, width) {
   const x = (step) => left + ((right - left) * step) / lastStep;
   const y = (value) => bottom - ((bottom - MARGIN.top) * (value - low)) / (high - low);
   const curves = runs.map((points, run) => h("g", { class: `run${run}` }, curve(points, { x, y }, props)));
-  const picture = h(Fragment, {}, axes({ x, y, left, right, levels, label }, lastStep), curves);
+  // Marks of full height would hide the curves of several runs, so each run then gets a strip at the top.
+  const marks = changes.map((ofRun, run) => {
+    const [top, end] = changes.length > 1 ? [run * STRIP_HEIGHT, (run + 1) * STRIP_HEIGHT] : [0, bottom];
+    return h("g", { class: changes.length > 1 ? `strip run${run}` : "marks" }, ofRun.map((each) => changeMark(each, x, top, end)));
+  });
+  const picture = h(Fragment, {}, axes({ x, y, left, right, levels, label }, lastStep), curves, marks);
   return { runs, x, y, picture, format };
 }
 
@@ -129,7 +136,8 @@ function readOut(marked, pointedStep, format) {
 
 /**
  * `lines` has `{ steps, values }` for each run, or undefined for a run without this metric. Those arrays
- * grow in place, so a change of `revision` is what tells the chart to lay itself out again.
+ * grow in place, so a change of `revision` is what tells the chart to lay itself out again. `changes` has each
+ * run's list of changes.
  */
 export class Chart extends Component {
   state = { width: 0, pointedStep: null };

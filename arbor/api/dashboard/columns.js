@@ -1,7 +1,7 @@
 // The columns of the table of runs, and its filter. Each run must carry the fields that `Comparison` adds.
 
 import { pathOf } from "./address.js";
-import { clipped, h } from "./elements.js";
+import { badge, clipped, h } from "./elements.js";
 import { bytes, distinctFormat, moment, number } from "./format.js";
 import { aboutBest, badgesOf, differingOptions, kindOf, nameOf, optionText } from "./labels.js";
 
@@ -10,8 +10,10 @@ const MOST_DIGITS = 6;
 /** `value(run)` is what the column sorts by, and `cell(run)` is what it shows. */
 const column = (key, title, value, cell = (run) => clipped(value(run))) => ({ key, title, value, cell });
 
+const verdictOf = (run) => run.verdict?.verdict;
+
 /** The columns for these runs. To keep the table narrow, those that tell no runs apart are left out. */
-export function columnsFor(runs) {
+export function columnsFor(runs, digests) {
   const ifDiffering = (each) => new Set(runs.map(each.value)).size > 1 && each;
   const measured = (key, title, value, note = () => null) => {
     const values = runs.map(value).filter((each) => each != null);
@@ -30,15 +32,15 @@ export function columnsFor(runs) {
       "best",
       "Best validation",
       (run) => run.best_evaluation?.value,
-      (run) => aboutBest(run, run.best),
-    ),
+      (run) => [aboutBest(run, run.best), digests.measure.badgeOf(run)]),
+    runs.some(verdictOf) && column("verdict", "Verdict", verdictOf, (run) => verdictOf(run) && h("span", { title: run.verdict.text }, badge(verdictOf(run)))),
     column(
       "step",
       "Step",
       (run) => run.policy_version,
       (run) => number(run.policy_version),
     ),
-    measured("reward", "Reward", (run) => run.metrics.reward),
+    measured("reward", "Reward", (run) => run.metrics.reward, digests.reward_code.badgeOf),
     ...differingOptions(runs.map((run) => run.flatOptions)).map(optionColumn),
     measured("loss", "Loss", (run) => run.metrics.loss),
     measured("validation_loss", "Validation loss", (run) => run.metrics.validation_loss),

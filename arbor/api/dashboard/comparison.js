@@ -2,8 +2,10 @@
 
 import { deleteRuns } from "./actions.js";
 import { currentAddress, Draft, navigate, parameter, pathOf } from "./address.js";
+import { changeList } from "./changes.js";
 import { columnsFor, matches } from "./columns.js";
 import { Curves } from "./curves.js";
+import { digestLabels } from "./digests.js";
 import { button, controls, facts, h, quiet, redraw, section, table } from "./elements.js";
 import { bytes, counted, sum } from "./format.js";
 import { History } from "./history.js";
@@ -51,7 +53,7 @@ export class Comparison {
     await Promise.all(overlaid.map((run) => histories.get(run.job_id).update(run)));
     // A later update may have begun meanwhile, with other runs chosen.
     if (histories !== this.histories) return;
-    this.legend = legend(overlaid, this.chosenRuns().length);
+    this.legend = legend(overlaid, this.chosenRuns().length, this.runs);
     this.curves.histories = [...histories.values()];
     redraw();
   }
@@ -65,6 +67,7 @@ export class Comparison {
   render() {
     const chosen = this.chosenRuns();
     const matching = this.runs.filter(matches(this.filter.value));
+    const digests = digestLabels(matching, this.runs);
     const filterInput = h("input", {
       type: "search",
       "aria-label": "Filter",
@@ -78,7 +81,8 @@ export class Comparison {
     return [
       h("h1", {}, "Runs"),
       controls(filterInput, summary(matching, chosen, this.runs)),
-      h("div", { class: "runs" }, runTable(matching, chosen, this.rowLimit)),
+      Object.values(digests).map((each) => each.warning),
+      h("div", { class: "runs" }, runTable(matching, chosen, this.rowLimit, digests)),
       matching.length > this.rowLimit &&
         controls(quiet(`The first ${this.rowLimit} are shown`), button("Show all", showAll)),
       section("Curves", h("div", { class: "legend" }, this.legend), this.curves.render()),
@@ -95,8 +99,8 @@ function summary(matching, chosen, all) {
   return h("span", { class: "summary" }, facts(count, size), inView.length > 0 && remove);
 }
 
-function runTable(runs, chosen, rowLimit) {
-  const columns = columnsFor(runs);
+function runTable(runs, chosen, rowLimit, digests) {
+  const columns = columnsFor(runs, digests);
   const sort = parameter("sort") ?? "-created";
   const sortColumn = columns.find((column) => column.key === sort.replace(/^-/, ""));
   const sorted = sortedBy(runs, sortColumn, sort.startsWith("-"));
@@ -136,21 +140,25 @@ function sortedBy(runs, column, descending) {
   ];
 }
 
-function legend(runs, chosenCount) {
+function legend(runs, chosenCount, all) {
   if (!runs.length) return quiet("Choose runs in the table to see their curves together.");
   const names = differingOptions(runs.map((run) => run.flatOptions));
+  const digests = Object.values(digestLabels(runs, all));
   const entry = (run, place) => {
     const link = h("a", { href: `#${pathOf(run.job_id)}` }, nameOf(run));
     return h(
-      "p",
+      "div",
       { key: run.job_id },
       h("i", { class: `run${place}` }),
       link,
+      digests.map((each) => each.badgeOf(run)),
       " ",
       facts(optionLabels(run.flatOptions, names, 40)),
+      changeList(run.changes),
     );
   };
   return [
+    digests.map((each) => each.warning),
     runs.map(entry),
     chosenCount > runs.length &&
       quiet(`Only the first ${runs.length} of ${chosenCount} chosen runs are drawn.`),

@@ -88,6 +88,7 @@ export class Curves {
       key: name,
       title: TITLES.get(name) ?? name,
       lines: this.histories.map((each) => each.series.get(name)),
+      changes: this.histories.map((each) => each.changes.filter(({ step }) => step <= each.lastStep)),
       lastStep: Math.max(1, ...this.histories.map((each) => each.lastStep)),
       smoothing,
       joinsGaps: isOccasional(name),

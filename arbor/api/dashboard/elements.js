@@ -28,6 +28,16 @@ export const facts = (...texts) => quiet(texts.flat().filter(Boolean).join(" · 
 
 export const button = (text, onClick, attributes = {}) => h("button", { onClick, ...attributes }, text);
 
+/** Buttons that call `goTo` with the offset of the previous or next page, unless all fits on one page. */
+export function pager(offset, size, total, goTo) {
+  if (!offset && total <= size) return null;
+  return controls(
+    button("Previous", () => goTo(Math.max(0, offset - size)), { disabled: !offset }),
+    quiet(`${offset + 1} to ${Math.min(offset + size, total)} of ${total}`),
+    button("Next", () => goTo(offset + size), { disabled: offset + size >= total }),
+  );
+}
+
 /** Each row is `[key, cells]`. A heading or cell that needs attributes is passed as a whole `th` or `td`. */
 export function table(headings, rows) {
   const cells = (tag, contents) => contents.map((each) => (each?.type === tag ? each : h(tag, {}, each)));

@@ -1,18 +1,15 @@
 // Browsing a run's groups: a step, one of its groups, and that group's rollouts.
 
-import { addressWith, navigate, parameter, writeAddress } from "./address.js";
+import { addressWith, navigate, numberInAddress, parameter, writeAddress } from "./address.js";
 import { AS_CONVERSATION, labelledValue, rollouts } from "./conversation.js";
-import { button, controls, h, notice, quiet, redraw, section } from "./elements.js";
+import { button, controls, h, notice, pager, quiet, redraw, section } from "./elements.js";
 import { distinctFormat, mean, number, signed } from "./format.js";
 import { ignoreNotFound, oneAtATime, read, routeOf } from "./server.js";
 
 const ITEMS_PER_PAGE = 32;
 
-/** A whole number from the address, or 0 if the address has none by this name. */
-const numberInAddress = (name) => Math.max(0, Number.parseInt(parameter(name)) || 0);
-
 /** The address's parameters that show a group, or a step's first group if `group` is null. */
-const groupParameters = (step, group = null, offset = 0) => ({
+export const groupParameters = (step, group = null, offset = 0) => ({
   step,
   group,
   offset: offset || null,
@@ -103,6 +100,8 @@ export class Groups {
   }
 
   whyEmpty(step) {
+    const restoring = this.run.changes.find((each) => each.step === step && each.restored_step !== null);
+    if (restoring) return `This step trained no groups. ${restoring.text}`;
     return step > this.run.step
       ? "No group has been posted for this step."
       : "This step's groups are no longer kept.";
@@ -119,22 +118,23 @@ export class Groups {
       const choose = () => navigate(groupParameters(group.step, group.number));
       const meanReward = rewardsOf(group).length ? `mean ${format(mean(rewardsOf(group)))}` : "no reward";
       const summary = quiet(group.skipped ? "skipped" : meanReward);
-      const attributes = { "aria-pressed": group.number === shown?.number, key: group.number };
-      return button([`Group ${group.number} `, summary], choose, attributes);
+      const attributes = { "aria-pressed": group.number === shown?.number, key: group.number, title: group.task };
+      return button([`Group ${group.number} `, summary, group.task && h("small", {}, group.task)], choose, attributes);
     });
   }
 }
 
 function GroupDetail({ group, offset }) {
-  const { items, rewards, skipped } = group;
+  const { items, rewards, skipped, task } = group;
   const format = distinctFormat(
     [...rewards, ...items.map((item) => item.shaped_reward)].filter(Number.isFinite),
   );
   const cards = items.map((item, index) => card(item, offset + index + 1, format));
   return [
+    task && h("p", { class: "task" }, quiet("Task "), h("b", { dir: "auto" }, task)),
     skipped && notice("warned", `Skipped: ${skipped}.`),
     rollouts(cards, groupParameters(group.step, group.number, offset)),
-    rewards.length > ITEMS_PER_PAGE && pager(offset, items.length, rewards.length),
+    pager(offset, ITEMS_PER_PAGE, rewards.length, (to) => navigate(groupParameters(group.step, group.number, to))),
   ];
 }
 
@@ -169,15 +169,4 @@ function remarks({ reward, named_rewards, hint, metadata }) {
     hint && ["Hint", hint],
     ...Object.entries(metadata).map(([name, value]) => [name, asText(value)]),
   ].filter(Boolean);
-}
-
-function pager(offset, shown, total) {
-  const pageButton = (text, to) =>
-    button(text, () => navigate({ offset: to || null, at: "groups" }), { disabled: to < 0 || to >= total });
-  const range = quiet(`${offset + 1} to ${offset + shown} of ${total}`);
-  return controls(
-    pageButton("Previous", offset - ITEMS_PER_PAGE),
-    range,
-    pageButton("Next", offset + ITEMS_PER_PAGE),
-  );
 }

@@ -25,11 +25,15 @@ export function heading(run, allRuns, evaluations) {
         aboutBest(run, bestAmong(evaluations, run)),
       ),
     run.end_reason && !run.error && ending(run),
+    run.verdict && verdict(run.verdict),
     run.waiting_for && notice("calm", `It goes on by itself when devices are free: ${run.waiting_for}.`),
     run.error && !run.waiting_for && h("pre", { class: "notice bad" }, run.error),
     run.warnings.map((warning) => notice("warned", h("b", {}, "Warning: "), warning)),
   );
 }
+
+const verdict = ({ verdict, text }) =>
+  notice(`verdict ${verdict ?? "calm"}`, h("b", {}, verdict ? `Verdict: ${verdict}\n` : ""), text);
 
 function actions(run, allRuns) {
   if (!isLive(run))

@@ -11,14 +11,19 @@ export class History {
   lastStep = 0;
   latestMetrics = [];
   evaluations = [];
-  // Counts the changes to `series`, so that charts are drawn again only when there is something new.
+  changes = [];
+  // Rises whenever `series` or `changes` grow, so that charts are drawn again only when there is something new.
   revision = 0;
 
   constructor(id) {
     this.route = routeOf(id);
   }
 
-  update = oneAtATime((run) => Promise.all([this.readSteps(run.policy_version), this.readEvaluations()]));
+  update = oneAtATime(async (run) => {
+    await Promise.all([this.readSteps(run.policy_version), this.readEvaluations()]);
+    if (run.changes.length !== this.changes.length) this.revision++;
+    this.changes = run.changes;
+  });
 
   async readSteps(last) {
     while (this.lastStep < last) {

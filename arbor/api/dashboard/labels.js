@@ -1,10 +1,11 @@
 // How a run is named and summed up, wherever it appears.
 
+import { DIGESTS } from "./digests.js";
 import { badge, h, quiet } from "./elements.js";
 import { number } from "./format.js";
 
 const KINDS = { grpo: "GRPO", supervised: "SFT", dpo: "DPO", tinker: "Tinker" };
-const NESTED_OPTIONS = ["lora_config", "reward_weights"];
+const NESTED_OPTIONS = ["lora_config", "reward_weights", "validation_weights", "generation_kwargs"];
 // The options that users vary most. They come first, since the sidebar has room for only a few.
 const MAIN_OPTIONS = ["learning_rate", "beta", "loss_type", "lora_config.r"];
 
@@ -46,18 +47,24 @@ export function aboutBest({ best_evaluation: { metric, policy_version } }, evalu
   return [quiet(` ${step}`), failedBadge(evaluation)];
 }
 
-/** A run's options as a flat Map, in which each adapter setting and reward weight is an entry of its own. */
+/** The option that an entry such as `reward_weights.length` is a part of. */
+export const familyOf = (name) => name.split(".")[0];
+
+/** A run's and its loop's options as a flat Map, in which each part of a nested option is its own entry. */
 export function optionsOf(run) {
-  const entries = Object.entries(run.options).flatMap(([name, value]) => {
+  const entries = Object.entries({ ...run.options, ...run.loop_options }).flatMap(([name, value]) => {
     if (!NESTED_OPTIONS.includes(name)) return [[name, value]];
     const label = (key) => (name === "lora_config" && key !== "r" ? key : `${name}.${key}`);
-    return Object.entries(value ?? {}).map(([key, setting]) => [label(key), setting]);
+    const parts = Object.entries(value ?? {}).map(([key, setting]) => [label(key), setting]);
+    return parts.length ? parts : [[name, null]];
   });
   return new Map(entries.filter(([name, value]) => value !== null || !PLANNED_OPTIONS.includes(name)));
 }
 
 export function optionText(value) {
   if (value === null || value.length === 0) return "none";
+  if (Array.isArray(value)) return value.map(optionText).join();
+  if (typeof value === "object") return JSON.stringify(value);
   const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 1e-3;
   return isTiny ? value.toExponential() : String(value);
 }
@@ -70,11 +77,13 @@ export const optionLabels = (options, names, length) =>
 
 /** The names of the options in which runs differ. `options` has one result of `optionsOf` for each run. */
 export function differingOptions(options) {
-  const [first, names] = [new Map(), new Set()];
-  for (const [name, value] of options.flatMap((each) => [...each])) {
-    if (!first.has(name)) first.set(name, String(value));
-    else if (first.get(name) !== String(value)) names.add(name);
-  }
-  names.delete("suffix"); // A run's id already shows its suffix.
-  return [...new Set([...MAIN_OPTIONS, ...first.keys()])].filter((name) => names.has(name));
+  const families = options.map((each) => new Set([...each.keys()].map(familyOf)));
+  // A run differs by lacking one reward's weight, but not by lacking an option that its kind does not have.
+  const differs = (name) => {
+    const having = options.filter((_, run) => families[run].has(familyOf(name)));
+    return new Set(having.map((each) => optionText(each.get(name) ?? null))).size > 1;
+  };
+  const names = new Set([...MAIN_OPTIONS, ...options.flatMap((each) => [...each.keys()])]);
+  // A run's id already shows its suffix, and a digest means nothing to a reader.
+  return [...names].filter((name) => name !== "suffix" && !(name in DIGESTS) && differs(name));
 }

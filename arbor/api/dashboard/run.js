@@ -1,6 +1,7 @@
 // The page of one run.
 
 import { deleteCheckpoint } from "./actions.js";
+import { changeList } from "./changes.js";
 import { Curves } from "./curves.js";
 import { button, h, quiet, redraw, section, table } from "./elements.js";
 import { Evaluations } from "./evaluations.js";
@@ -8,9 +9,10 @@ import { bytes, moment, number } from "./format.js";
 import { Groups } from "./groups.js";
 import { heading } from "./heading.js";
 import { History } from "./history.js";
-import { optionsOf, optionText } from "./labels.js";
+import { familyOf, optionsOf, optionText } from "./labels.js";
 import { Processes } from "./processes.js";
 import { oneAtATime, read, routeOf } from "./server.js";
+import { Tasks } from "./tasks.js";
 import { timeSplit } from "./time.js";
 
 export class RunView {
@@ -18,6 +20,7 @@ export class RunView {
     this.id = run.job_id;
     this.history = new History(this.id);
     this.groups = run.kind === "grpo" ? new Groups(this.id) : null;
+    this.tasks = run.kind === "grpo" ? new Tasks(this.id) : null;
     this.curves = new Curves(this.groups?.goToStep);
     this.evaluations = new Evaluations(this.id);
     this.processes = new Processes({ job_id: this.id });
@@ -27,7 +30,7 @@ export class RunView {
     this.allRuns = allRuns;
     this.run = run;
     const parts = [this.updateHistory(run), this.updateCheckpoints(), this.processes.update()];
-    await Promise.all([...parts, this.groups?.update(run)]);
+    await Promise.all([...parts, this.tasks?.update(run), this.groups?.update(run)]);
   }
 
   async updateHistory(run) {
@@ -45,11 +48,13 @@ export class RunView {
 
   render() {
     const { run } = this;
-    const options = [...optionsOf(run)].map((each) => option(each, run.option_sources));
+    const options = [...optionsOf(run)].map((each) => option(each, run));
     return [
       heading(run, this.allRuns, this.history.evaluations),
       this.curves.render(),
+      changeList(run.changes),
       timeSplit(this.history.latestMetrics, run.kind),
+      this.tasks?.render(),
       this.groups?.render(),
       this.evaluations.render(),
       section("Options", h("dl", { class: "options" }, options)),
@@ -59,10 +64,10 @@ export class RunView {
   }
 }
 
-function option([name, value], sources) {
+function option([name, value], { option_sources: sources, loop_options }) {
   const text = optionText(value);
   // An adapter setting such as `lora_alpha` has no entry in `sources`, and shares that of `lora_config`.
-  const source = sources[name.split(".")[0]] ?? sources.lora_config ?? "default";
+  const source = familyOf(name) in loop_options ? "loop" : sources[familyOf(name)] ?? sources.lora_config ?? "default";
   const origin = source !== "default" && h("small", {}, `from the ${source}`);
   const shown = h("dd", { class: text === "none" && "quiet" }, text);
   return h("div", {}, h("dt", {}, h("span", {}, name), origin), shown);

@@ -3,6 +3,7 @@
 from tests.servers import ok, text_item
 
 KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
+MARKUP = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script><b>bold</b> &amp;'
 
 
 def chart(page, title):

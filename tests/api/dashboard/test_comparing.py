@@ -67,7 +67,7 @@ def test_runs_are_told_apart_sorted_filtered_and_overlaid(visit, server, variant
     reward = chart(page, "Reward")
     expect(reward.locator("polyline")).to_have_count(3)
     expect(chart(page, "Validation score").locator("output span")).to_have_text(["0.5", "0.7", "0.9"])
-    expect(page.locator(".legend p").last).to_contain_text("beta 0.05")
+    expect(page.locator(".legend > div").last).to_contain_text("beta 0.05")
     page.get_by_label("Smoothing").fill("0.5")
     # The first run's mean rewards are 0.5, 3 and 0.5, which a smoothing of 0.5 weighs by 1/4, 1/2 and 1.
     expect(reward.locator("output span").first).to_have_text(f"{(0.125 + 1.5 + 0.5) / 1.75:.3}")

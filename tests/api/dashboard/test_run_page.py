@@ -8,13 +8,11 @@ from playwright.sync_api import expect
 
 from arbor import Feedback
 from tests import seeding
-from tests.api.dashboard.pages import KEYS, chart, option, post_rewards, wait_for_two_refreshes
+from tests.api.dashboard.pages import KEYS, MARKUP, chart, option, post_rewards, wait_for_two_refreshes
 from tests.servers import ok, post_group, text_item
 from tests.tinkering import connect, create, sample
 
 pytestmark = pytest.mark.browser
-
-MARKUP = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script><b>bold</b> &amp;'
 
 
 @pytest.fixture(scope="module")
