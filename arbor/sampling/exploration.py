@@ -27,13 +27,13 @@ def in_its_episode(
     """
     episode = request.episode
     assert episode
-    if episode.draw:
+    is_measured = episode.draw or episode.validated_version is not None
+    if episode.draw and (request.seed is None or episode.is_one_of_several):
         # A prompt that the agent repeats gets a new seed, or asking again would never give another reply.
         repeats = activity.count(prompt_key(request.prompts[0]))
         request = _seeded(request, f"{episode.draw} {repeats}")
-    elif request.seed is not None and episode.validated_version is None:
+    elif request.seed is not None and not is_measured:
         request = _seeded(request, episode.label)
-    is_measured = episode.draw or episode.validated_version is not None
     if episode.is_one_of_several or (request.at_address and not is_measured):
         return _exploring(request, set_by_run)
     # Without seeds only a greedy reply repeats, so it stands in for a lone sample at no named temperature.

@@ -30,13 +30,13 @@ def _with_partial_credit(row: Row, reply: str) -> float:
 
 def _row(question: str, answer: str, decoy: str) -> Row:
     system = {"role": "system", "content": "Answer with one word."}
-    return {"messages": [system, {"role": "user", "content": question}], "answer": answer, "decoy": decoy}
+    return {"prompt": [system, {"role": "user", "content": question}], "answer": answer, "decoy": decoy}
 
 
 def trips() -> Task:
     """The demo's task."""
     training, held_out = (
-        [{"messages": trip.messages, "answer": trip.destination, "decoy": trip.start} for trip in some]
+        [{"prompt": trip.messages, "answer": trip.destination, "decoy": trip.start} for trip in some]
         for some in (training_trips(200), held_out_trips(HELD_OUT))
     )
     return Task(training, held_out, _with_partial_credit)

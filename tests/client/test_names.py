@@ -49,12 +49,14 @@ def test_a_checkpoint_that_was_saved_again_is_another_start(train, start_run):
         train([0], noise, model=run.checkpoint("latest"), steps=2)
 
 
-def test_options_that_a_later_call_leaves_out_do_not_stay_in_force(train, llama):
+def test_options_that_a_later_call_leaves_out_do_not_stay_in_force(server, train, llama):
     first = train([0], noise, beta=0.1, teacher=llama, micro_batch_tokens=512)
-    for options, left_out in [({"beta": 0.1}, "teacher"), ({"teacher": llama}, "beta")]:
-        with pytest.raises(arbor.ArborError, match=f"has {left_out} .*, which this call leaves out"):
-            train([0], noise, steps=2, **options)
-    assert train([0], noise, steps=2, beta=0.1, teacher=llama).job_id == first.job_id
+    for steps, options in enumerate([{"beta": 0.1}, {"teacher": llama}], 2):
+        assert train([0], noise, steps=steps, **options).job_id == first.job_id
+        state = server.client.get_run(first.job_id).status()
+        assert bool(state.options["beta"]) == ("beta" in options)
+        assert bool(state.options["teacher"]) == ("teacher" in options) == ("teacher_kl" in state.metrics)
+    assert [change["step"] for change in state.changes] == [1, 2]
 
 
 def reward_of(constant):

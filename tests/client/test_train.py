@@ -102,7 +102,8 @@ def test_failing_at_validation_does_not_make_a_version_the_best(server, train):
     assert server.client.sample(result.model, "hi", max_tokens=1)[0].policy_version == 1
     # Scores on other tasks say nothing of these.
     result = train([0], rollout, validation=[3], steps=2, name="survivor")
-    assert result.scores == {1: 0, 2: 0}
+    assert (result.scores, result.verdict) == ({1: 0, 2: 0}, "unclear")
+    assert "step 0 could not be validated: IndexError" in result.summary
     assert server.client.sample(result.model, "hi", max_tokens=1)[0].policy_version == 2
     assert train([0], rollout, validation=[3], steps=3, name="survivor").scores == {1: 0, 2: 0, 3: 0}
 
@@ -267,13 +268,14 @@ def test_an_order_goes_on_with_what_was_under_way():
     assert sorted(tasks + [again.task_at(again.take()) for _ in range(8)]) == list(range(10))
 
 
-def test_tasks_that_are_always_solved_come_up_less_often():
-    order, seen = TaskOrder(3, seed=0, progress={}), Counter()
+def test_tasks_that_are_always_solved_or_always_fail_come_up_less_often():
+    order, seen = TaskOrder(4, seed=0, progress={}), Counter()
     for _ in range(200):
         task = order.task_at(position := order.take())
-        order.finish(position, [[1, 1], [0, 1], [0, 0]][task])
+        order.finish(position, [[1, 1], [0, 1], [0, 0], []][task])
         seen[task] += 1
     assert 0 < seen[0] < seen[1] / 5
+    assert 0 < seen[3] < seen[1] / 5
     assert seen[1] == pytest.approx(seen[2], abs=1)
 
 

@@ -40,7 +40,11 @@ class Closing:
         measured = []
         for version, weights in ((0, model), (best, state.checkpoints[BEST])):
             stored = await self.run._task_scores(version) if version in validator.scores else None
-            measured.append((weights, stored or await self._measure_now(weights, tasks, state)))
+            try:
+                measured.append((weights, stored or await self._measure_now(weights, tasks, state)))
+            except Exception as error:  # The trained model must reach the user, whatever a rollout raises.
+                cause = f"step {version} could not be validated: {solving.one_line(repr(error))}"
+                return Verdict("unclear", f"It is unclear whether the model is better, since {cause}")
         versions = max(1, len(validator.scores.keys() - {0}))
         reporter = Reporter(
             labels=[label_of(index, task) for index, task in enumerate(tasks)],

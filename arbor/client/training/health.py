@@ -19,6 +19,8 @@ _LEAST_LAG, _MOST_LAG = 3, 12
 _FIRST_PAUSE, _LONGEST_PAUSE = 2, 8
 # At up to this multiple of the default rate, a stuck policy is on a plateau that it may yet leave.
 _HIGH_RATE = 2
+# Getting stuck must beat chance by odds of (this / the multiple of the default rate) ** 2, and at least 2.
+_RUINOUS_RATE = 40
 # How many standard errors a fall must span. It is large because a long run is judged at every step.
 _SURE = 3.5
 
@@ -88,8 +90,7 @@ class Health:
         if pairs and _has_fallen(pairs, scale.lowest):
             before, after = (fmean(pair[side].mean for pair in pairs) for side in (0, 1))
             return f"the reward fell from {before:.3g} to {after:.3g} on the same tasks"
-        were_alive = [new for old, new in pairs if not old.is_stuck(scale.pass_score)]
-        if len(were_alive) > 1 and _is_sticking(were_alive, scale) and _signal_in(were_alive) <= 1 / 2:
+        if _has_got_stuck(pairs, scale):
             return "the model stopped exploring before it had solved the tasks"
         self._peak = fmean(each.mean for each in latest)
         self._quiet_until, self._pause = (
@@ -129,6 +130,30 @@ def _is_sticking(groups: Sequence[Tried], scale: Scale) -> bool:
         scale.relative_rate > _HIGH_RATE
         and fmean(each.is_stuck(scale.pass_score) for each in groups) >= 1 / 3
     )
+
+
+def _has_got_stuck(pairs: Sequence[tuple[Tried, Tried]], scale: Scale) -> bool:
+    """Whether most tasks that gave a signal no longer do, beyond what shuffling their rollouts would give."""
+    were_alive = [new for old, new in pairs if not old.is_stuck(scale.pass_score)]
+    if len(were_alive) < 2 or not _is_sticking(were_alive, scale) or _signal_in(were_alive) > 1 / 2:
+        return False
+    # Each task stakes half of the odds on being stuck now, at a fair price. Chance seldom multiplies them.
+    odds = 1.0
+    for old, new in pairs:
+        if new.variance:
+            odds /= 2
+        elif new.is_stuck(scale.pass_score) and not old.is_stuck(scale.pass_score):
+            odds *= (1 + 1 / _chance_of_all_alike(old, new)) / 2
+    return odds >= max(2, (_RUINOUS_RATE / scale.relative_rate) ** 2)
+
+
+def _chance_of_all_alike(old: Tried, new: Tried) -> float:
+    """The chance that a shuffle puts all the rollouts that differ from the new ones among the old."""
+    gap = (old.mean - new.mean) ** 2
+    # The fewest old rollouts that must differ from the new score, to give their mean and variance.
+    differing = round(old.rollouts * gap / (gap + old.variance)) if gap else 0
+    rollouts = old.rollouts + new.rollouts
+    return math.comb(rollouts - differing, new.rollouts) / math.comb(rollouts, new.rollouts)
 
 
 def _has_fallen(pairs: Sequence[tuple[Tried, Tried]], lowest: float) -> bool:

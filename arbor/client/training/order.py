@@ -6,7 +6,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import Any
 
-# A task solved n times in a row comes up only in every 2**n-th epoch. This is the cap on n.
+# A task that was solved, or failed, n times in a row comes up in every 2**n-th epoch. This is the cap on n.
 _LONGEST_STREAK = 3
 # How many unfinished groups the run's metadata records, to redo after a crash. Any others are skipped.
 _UNFINISHED_KEPT = 1000
@@ -23,7 +23,7 @@ class TaskOrder:
         if progress.get("tasks", tasks) != tasks:  # With another number of tasks, a new pass begins.
             self._next, self._unfinished = math.ceil(self._next / tasks) * tasks, set()
         self._interrupted = sorted(self._unfinished, reverse=True)
-        self._solved_in_a_row, self._due_in_pass = Counter[int](), Counter[int]()
+        self._streak, self._due_in_pass = Counter[int](), Counter[int]()
         self._lowest, self._highest = float("inf"), float("-inf")
 
     def take(self) -> int:
@@ -40,14 +40,15 @@ class TaskOrder:
         return _shuffled(self._tasks, self._seed, which_pass)[place]
 
     def finish(self, position: int, rewards: list[float]) -> None:
-        """Note a group's rewards. A task whose rollouts all got the top reward comes up less often."""
+        """Note a group's rewards. A task whose rollouts all got the top reward comes up less often.
+
+        So does one whose rollouts all failed, or a few broken tasks would crowd out the solved ones.
+        """
         self._unfinished.discard(position)
-        if not rewards:
-            return
-        self._lowest, self._highest = min(self._lowest, *rewards), max(self._highest, *rewards)
-        task, solved = self.task_at(position), self._lowest < self._highest == min(rewards)
-        self._solved_in_a_row[task] = min(self._solved_in_a_row[task] + 1, _LONGEST_STREAK) if solved else 0
-        self._due_in_pass[task] = position // self._tasks + 2 ** self._solved_in_a_row[task] if solved else 0
+        self._lowest, self._highest = min([self._lowest, *rewards]), max([self._highest, *rewards])
+        task, rests = self.task_at(position), not rewards or self._lowest < self._highest == min(rewards)
+        self._streak[task] = min(self._streak[task] + 1, _LONGEST_STREAK) if rests else 0
+        self._due_in_pass[task] = position // self._tasks + 2 ** self._streak[task] if rests else 0
 
     def put_back(self, positions: list[int]) -> None:
         """Have unfinished groups rolled out again, before any others."""

@@ -92,7 +92,9 @@ class Pilot:
                 return await self._rebuild("roll_back", rate_after_collapse(rate, default), reason)
         if awaits_trial and state.groups["accepted"] > state.groups["skipped"]:
             planned = self._steps - self.good_step
-            if state.step - self.good_step >= min(_TRIAL_STEPS, planned // 3):
+            # During a warmup every rate is small, so the highest would win whatever it does later.
+            warmup = max(0, state.options["warmup_steps"] - state.earlier_steps - self.good_step)
+            if state.step - self.good_step >= warmup + min(_TRIAL_STEPS, planned // 3):
                 await catch_up()
                 return await self._try_rates(rate, planned * state.options["groups_per_step"], group_size)
         return False
@@ -118,7 +120,6 @@ class Pilot:
             other = float(f"{best * factor:.2g}")
             await self._run._rebuild("try_rate", other, number=number)
             rewards[other] = await self._rewards_on(tasks, number, group_size)
-            await self._run.delete_checkpoint(trial_checkpoint(number))
             if _clearly_wins(self._merits(rewards[other]), self._merits(rewards[best])):
                 best = other
             else:

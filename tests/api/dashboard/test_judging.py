@@ -66,7 +66,9 @@ def test_tasks_that_were_never_solved_lead_to_their_last_groups(visit, server, s
     run.update_model()
     page = visit(server, run)
     tasks = page.locator("#tasks")
-    expect(tasks.get_by_role("button")).to_have_text(["Never solved 1", "Sometimes solved 2", "Always solved 1"])
+    expect(tasks.get_by_role("button")).to_have_text(
+        ["Never solved 1", "Sometimes solved 2", "Always solved 1"]
+    )
     expect(tasks.locator("td")).to_have_text([MARKUP, "2", "0.25", "0.5", "1"])
     page.get_by_role("button", name="Follow the newest").click()
     tasks.get_by_role("link").click()

@@ -1,0 +1,105 @@
+"""Trains each task at fixed rates, at `auto` and at 1e-2, and prints a table of how the runs ended."""
+
+import argparse
+import json
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import arbor
+from scripts.steering.tasks import TASKS, Row, Task, is_exact
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RATES = ["default", "auto", "1e-2", "4e-4", "4e-5"]
+
+
+def outcome_of(client: arbor.Client, task: Task, rate: str, seed: int, steps: int) -> dict[str, Any]:
+    rollouts = 0
+
+    def replies_to(completions: list[Any], answer: list[str], decoy: list[str]) -> list[tuple[Row, str]]:
+        rows = [{"answer": right, "decoy": wrong} for right, wrong in zip(answer, decoy, strict=True)]
+        return [(row, completion[-1]["content"]) for row, completion in zip(rows, completions, strict=True)]
+
+    def credit(completions: list[Any], answer: list[str], decoy: list[str], **_: Any) -> list[float]:
+        nonlocal rollouts
+        rollouts += len(completions)
+        return [task.reward(*each) for each in replies_to(completions, answer, decoy)]
+
+    def exact(completions: list[Any], answer: list[str], decoy: list[str], **_: Any) -> list[float]:
+        return [float(is_exact(*each)) for each in replies_to(completions, answer, decoy)]
+
+    result = arbor.train(
+        MODEL,
+        task.training,
+        reward=[credit, exact],
+        reward_weights=[1, 0],
+        validation=task.held_out,
+        validation_weights=[0, 1],
+        validate_every=steps,
+        steps=steps,
+        seed=seed,
+        learning_rate={"default": None, "auto": "auto"}[rate] if rate.isalpha() else float(rate),
+        max_completion_length=6,
+        client=client,
+    )
+    state = client.get_run(result.job_id).status()
+    return {
+        "score": result.scores[max(result.scores)],
+        "rollouts": rollouts - len(result.scores) * len(task.held_out),
+        "last_rate": state.options["learning_rate"],
+        "rollbacks": [each["step"] for each in state.changes if each["cause"] == "collapse"],
+    }
+
+
+def print_table(outcomes: list[dict[str, Any]]) -> None:
+    by_setting = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
+    for each in outcomes:
+        by_setting[each["task"], each["rate"]].append(each)
+    print(
+        "| Task | Rate | Held-out score, by seed | Mean | Rollouts | Rollbacks |\n|---|---|---|---|---|---|"
+    )
+    for (task, rate), runs in sorted(by_setting.items()):
+        scores = ", ".join(f"{each['score']:.2f}" for each in runs)
+        mean, rollouts = (fmean(each[name] for each in runs) for name in ("score", "rollouts"))
+        rollbacks = sum(len(each["rollbacks"]) for each in runs)
+        print(f"| {task} | {rate} | {scores} | {mean:.2f} | {rollouts:.0f} | {rollbacks} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
+    parser.add_argument("--rates", nargs="+", default=RATES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument(
+        "--out", type=Path, default="steering.jsonl", help="runs in this file are not repeated"
+    )
+    arguments = parser.parse_args()
+    arguments.out.touch()
+    outcomes = [json.loads(line) for line in arguments.out.read_text().splitlines()]
+    settings = [
+        {"task": task, "rate": rate, "seed": seed, "steps": arguments.steps}
+        for seed in arguments.seeds
+        for rate in arguments.rates
+        for task in arguments.tasks
+    ]
+    with tempfile.TemporaryDirectory() as storage:
+        client = arbor.Client(arbor.init(storage_path=storage)["base_url"])
+        try:
+            for each in settings:
+                if not any(each.items() <= done.items() for done in outcomes):
+                    task = TASKS[each["task"]]()
+                    outcomes.append(
+                        each | outcome_of(client, task, each["rate"], each["seed"], each["steps"])
+                    )
+                    with arguments.out.open("a") as file:
+                        print(json.dumps(outcomes[-1]), file=file)
+        finally:
+            arbor.shutdown()
+    print_table(outcomes)
+
+
+if __name__ == "__main__":
+    main()
