@@ -74,6 +74,12 @@ def test_the_page_on_rewards_trains_with_each_signal(server, llama, tmp_path, mo
     assert "client/reward/judge" in server.client.get_run(names["result"].job_id).status().metrics
 
 
+def test_the_page_on_evaluating_compares_two_models(server, llama, monkeypatch, capsys):
+    monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
+    exec(re.sub(r"HuggingFaceTB/[\w-]+", llama, blocks_of("docs/evaluating.md")[0]), {})
+    assert "model 2 against model 1: unclear" in capsys.readouterr().out
+
+
 def test_the_page_on_your_own_loop_trains_samples_and_episodes(server, llama, monkeypatch):
     monkeypatch.setattr("arbor.init", lambda: {"base_url": server.url})
     loop, episodes, *_ = blocks_of("docs/own-loop.md")

@@ -158,7 +158,6 @@ function legend(runs, chosenCount, all) {
     );
   };
   return [
-    digests.map((each) => each.warning),
     runs.map(entry),
     chosenCount > runs.length &&
       quiet(`Only the first ${runs.length} of ${chosenCount} chosen runs are drawn.`),

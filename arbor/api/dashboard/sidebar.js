@@ -26,7 +26,7 @@ function entry(run, differences, isSelected) {
   return h(
     "a",
     { href: `#${pathOf(run.job_id)}`, "aria-current": isSelected ? "page" : null, key: run.job_id },
-    h("b", {}, nameOf(run)),
+    h("b", { class: "clipped", title: nameOf(run) }, nameOf(run)),
     h("span", {}, badgesOf(run)),
     facts(kindOf(run), progressOf(run), metric && `${metric} ${number(run.metrics[metric])}`),
     options.length > 0 && facts(options),

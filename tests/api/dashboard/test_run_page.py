@@ -124,6 +124,7 @@ def test_a_turns_link_opens_the_page_at_that_turn(visit, server, start_run):
     link.click()
     for each in (page, shared):
         expect(each.locator(".turn[data-target] h4 a")).to_have_text("Turn 19")
+        wait_for_two_refreshes(each)
         expect(each.locator("[data-target]")).to_be_in_viewport(ratio=0.9)
         expect(each.get_by_role("link", name="Rollout 35")).to_be_in_viewport()
     shared.evaluate("scrollTo(0, 0)")

@@ -106,7 +106,7 @@ def test_a_named_run_goes_on_under_other_options_but_not_with_another_adapter(se
     assert max(len(each.logprobs) for each in run.sample("hello", n=8)) == 5
     post(server, run, 2)
     assert run.status().metrics["learning_rate"] == pytest.approx(0.75e-2)
-    with pytest.raises(ArborError, match="has lora_config .*choose another name"):
+    with pytest.raises(ArborError, match=r"has lora_config .*choose another name"):
         start(lora_config={"r": 2})
     assert len(run.status().changes) == 1
 
