@@ -58,12 +58,14 @@ def symptoms(evidence: Evidence, earlier: list[str]) -> list[str]:
     """Warnings that a run is not learning. One that lasts keeps its `earlier` text, so it is shown once."""
     found = [_lack_of_signal(evidence), _same_reply(evidence)]
     if len(evidence.steps) >= WINDOW:
-        found += [*_of_metrics(means(evidence.steps), evidence.options), _stalled_reward(evidence)]
+        found += [*_of_metrics(evidence), _stalled_reward(evidence)]
     by_headline = {text.partition(":")[0]: text for text in earlier}
     return [by_headline.get(text.partition(":")[0], text) for text in found if text]
 
 
-def _of_metrics(mean: Metrics, options: RunOptions) -> list[str]:
+def _of_metrics(evidence: Evidence) -> list[str]:
+    mean, options = means(evidence.steps), evidence.options
+    is_solved = bool(evidence.tasks) and all(each.highest >= evidence.pass_score for each in evidence.tasks)
     staleness = 1 if options.max_staleness is None else options.max_staleness
     # No warning about old samples if the user limits their age, or trains on single replies rewarded late.
     expects_old_samples = options.max_sample_age is not None or options.baseline == "running"
@@ -72,7 +74,7 @@ def _of_metrics(mean: Metrics, options: RunOptions) -> list[str]:
         _TRUNCATED: mean.get("truncated_fraction", 0) > 0.5,
         _OLD: not expects_old_samples and mean.get("sample_age", 0) > staleness + _USUAL_DELAY,
         _DISAGREEMENT: mean.get("logprob_gap", 0) > 0.1,
-        _COLLAPSE: mean.get("entropy", math.inf) < 0.05,
+        _COLLAPSE: mean.get("entropy", math.inf) < 0.05 and not is_solved,
     }
     return [symptom for symptom, present in found.items() if present]
 
@@ -95,8 +97,8 @@ def _lack_of_signal(evidence: Evidence) -> str | None:
     hard = [each.task for each in flat if each.highest < evidence.pass_score]
     if len(easy) > 3 * len(hard):
         return (
-            f"the tasks are too easy: every rollout solves {some_of(easy)}, so there is nothing to learn "
-            "from them. Add harder tasks, or stop here"
+            f"the tasks are too easy: every rollout scores {evidence.pass_score:g} or more on "
+            f"{some_of(easy)}, so there is nothing to learn from them. Add harder ones, or stop here"
         )
     if len(hard) > 3 * len(easy):
         return (

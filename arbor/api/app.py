@@ -15,7 +15,6 @@ from arbor.api import (
     fine_tuning,
     groups,
     grpo,
-    judging,
     loops,
     monitoring,
     openai,
@@ -23,6 +22,7 @@ from arbor.api import (
     runs,
     sessions,
     tinker,
+    verdicts,
 )
 from arbor.api.access import AccessMiddleware
 from arbor.api.arbor_ai import launch
@@ -50,7 +50,7 @@ def create_app(services: Services, host: str) -> FastAPI:
     # The interactive docs are off because they load scripts from the internet.
     app = FastAPI(title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None)
     app.state.services = services
-    of_runs = runs, groups, episodes, evaluations, judging, sessions
+    of_runs = runs, groups, episodes, evaluations, verdicts, sessions
     for module in (openai, anthropic, rows, grpo, launch, fine_tuning, *of_runs):
         app.include_router(module.router, prefix="/v1")
     for module in (openai, anthropic):

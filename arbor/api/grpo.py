@@ -12,12 +12,12 @@ from arbor.api.arbor_ai.clients import with_checkpoint_objects
 from arbor.api.arbor_ai.initialization import ARBOR_AI_CLIENTS, read_initialization
 from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.items import Item
-from arbor.api.judging import LoopOptions
 from arbor.api.messages import Metadata, Name, Text
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.refused_groups import StepRoute
 from arbor.api.runs import state_of
 from arbor.api.services import RetryKey, Server, Services, User
+from arbor.api.verdicts import LoopOptions
 from arbor.config.run import MAX_REWARD, NonNegativeInt
 from arbor.config.section import Section, without_nulls
 from arbor.protocol.episodes import trial_checkpoint

@@ -4,6 +4,7 @@ import json
 import time
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -39,6 +40,15 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
         print(*map(str.rstrip, table.get().splitlines()), sep="\n")
 
 
+def _loop_options(state: State) -> dict[str, Any]:
+    """The client's settings. The digests of how it scores are cut short, as they only tell runs apart."""
+    options: dict[str, Any] = dict(state["loop_options"])
+    for name, label in (("measure", "validation_setup"), ("reward_code", "reward_code")):
+        if digest := options.pop(name, None):
+            options[label] = f"#{crc32(str(digest).encode()) % 2**16:04x}"
+    return options
+
+
 def _table(states: list[State]) -> Table:
     numbers = (Column(name, justify="right") for name in ("Step", "Reward", "Loss", "Best", "Disk"))
     table = Table(
@@ -53,7 +63,7 @@ def _table(states: list[State]) -> Table:
         box=None,
         pad_edge=False,
     )
-    options = [_flat(state["options"] | state["loop_options"]) for state in states]
+    options = [_flat(state["options"] | _loop_options(state)) for state in states]
     # Each kind of run has its own defaults, so options are compared only among runs of one kind.
     values = [
         ((state["kind"], name), value)
@@ -108,7 +118,7 @@ def _facts(run: RunRecord, state: State) -> dict[str, list[Any]]:
         "Warnings": state["warnings"],
         "Verdict": run.verdict.text.splitlines() if run.verdict else [],
         "Changes": [f"step {each.step}: {each.text}" for each in run.changes],
-        "Loop": [f"{name} {_text(value)}" for name, value in run.loop_options.items() if value],
+        "Loop": [f"{name} {_text(value)}" for name, value in _loop_options(state).items() if value],
         "Options": [_option(name, value, state) for name, value in _flat(state["options"]).items()],
         "Last step": [f"{name} {value:.6g}" for name, value in sorted(run.metrics.items())],
         "Evaluations": [

@@ -28,11 +28,15 @@ def widened(ranges: Ranges, values: Iterable[tuple[str, float]]) -> Ranges:
 
 
 def goals(ranges: Ranges, weights: Mapping[str, float]) -> dict[str, float]:
-    """The named rewards that a model should earn, with the highest value seen. A penalty is none of them."""
+    """The named rewards that a model should earn, with the highest value seen. A penalty is none of them.
+
+    One with a weight of 0 is only watched. If it looks like a share, it is often what the user cares about.
+    """
     return {
         name: highest
         for name, (lowest, highest) in ranges.items()
-        if name != TOTAL and weights.get(name, 1) > 0 and not (lowest < 0 >= highest or _PENALTY.search(name))
+        if name != TOTAL and not (lowest < 0 >= highest or _PENALTY.search(name))
+        if weights.get(name, 1) > 0 or (weights[name] == 0 and 0 <= lowest <= highest <= 1)
     }
 
 
@@ -46,15 +50,23 @@ def stalled(moved: Mapping[str, tuple[float, float]], goals: Mapping[str, float]
 
 
 def pass_score(ranges: Ranges, weights: Mapping[str, float]) -> float:
-    """The score that solves a task.
+    """The score that solves a task. Full marks are at least 1, or 0 if the scores only ever punish.
 
-    Full marks are the highest score seen, plus 1 for each reward that was never earned, and at least 1.
     Otherwise a model that only ever collects partial credit would seem to solve every task.
     """
-    wanted = goals(ranges, weights)
-    unearned = sum(weights.get(name, 1) for name, highest in wanted.items() if not highest)
-    least = max((weights.get(name, 1) for name in wanted), default=1)
-    return _SHARE_TO_PASS * max(ranges.get(TOTAL, (0, 0))[1] + unearned, least)
+    lowest, highest = ranges.get(TOTAL, (0, 0))
+    one_reward = max((weights.get(name, 1) for name in goals(ranges, weights)), default=0) or 1
+    return max(attainable_score(ranges, weights), 0 if lowest < 0 >= highest else _SHARE_TO_PASS * one_reward)
+
+
+def attainable_score(ranges: Ranges, weights: Mapping[str, float]) -> float:
+    """Nearly the highest score seen, plus 1 for each named reward that was never earned.
+
+    Unlike `pass_score`, it assumes nothing of the scale, so it is safe to act on.
+    """
+    unearned = sum(weights.get(name, 1) for name, highest in goals(ranges, weights).items() if not highest)
+    full_marks = ranges.get(TOTAL, (0, 0))[1] + unearned
+    return min(_SHARE_TO_PASS * full_marks, full_marks / _SHARE_TO_PASS)
 
 
 def one_line(text: str, characters: int = _LABEL_CHARACTERS) -> str:

@@ -46,9 +46,13 @@ class Sessions:
         self._open: dict[str, Session] = {}
 
     async def weights_of(self, name: str, user: str | None) -> Weights:
+        """A run, by its id or its name, stands for its result: its checkpoint `best`, or its last weights."""
         catalog = self._context.catalog
-        run = catalog.run(name, user)
-        return await (catalog.last_weights(run) if run else catalog.find(name, user))
+        if not (run := catalog.run(name, user) or catalog.named_run(name, user)):
+            return await catalog.find(name, user)
+        if "best" in run.checkpoints:
+            return await catalog.find(str(self._context.folders.checkpoint(run.id, "best")), user)
+        return await catalog.last_weights(run)
 
     async def open(self, weights: Weights, options: RunOptions, user: str | None) -> Session:
         """Load a model, so that any failure to do so is raised here and not scored against the model."""

@@ -9,32 +9,35 @@ from statistics import fmean
 from typing import Any
 
 import arbor
-from scripts.steering.tasks import TASKS, Row, Task, is_exact
+from scripts.steering.tasks import TASKS, Row, Task, names_it
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATES = ["default", "auto", "1e-2", "4e-4", "4e-5"]
 
 
+def _replies(completions: list[Any], answers: list[str], decoys: list[str]) -> list[tuple[Row, str]]:
+    return [
+        ({"answer": answer, "decoy": decoy}, completion[-1]["content"])
+        for completion, answer, decoy in zip(completions, answers, decoys, strict=True)
+    ]
+
+
 def outcome_of(client: arbor.Client, task: Task, rate: str, seed: int, steps: int) -> dict[str, Any]:
     rollouts = 0
 
-    def replies_to(completions: list[Any], answer: list[str], decoy: list[str]) -> list[tuple[Row, str]]:
-        rows = [{"answer": right, "decoy": wrong} for right, wrong in zip(answer, decoy, strict=True)]
-        return [(row, completion[-1]["content"]) for row, completion in zip(rows, completions, strict=True)]
-
-    def credit(completions: list[Any], answer: list[str], decoy: list[str], **_: Any) -> list[float]:
+    def named(completions: list[Any], answer: list[str], decoy: list[str], **_: Any) -> list[float]:
         nonlocal rollouts
         rollouts += len(completions)
-        return [task.reward(*each) for each in replies_to(completions, answer, decoy)]
+        return [names_it(*each) for each in _replies(completions, answer, decoy)]
 
-    def exact(completions: list[Any], answer: list[str], decoy: list[str], **_: Any) -> list[float]:
-        return [float(is_exact(*each)) for each in replies_to(completions, answer, decoy)]
+    def solved(completions: list[Any], answer: list[str], decoy: list[str], **_: Any) -> list[float]:
+        return [task.solves(*each) for each in _replies(completions, answer, decoy)]
 
     result = arbor.train(
         MODEL,
         task.training,
-        reward=[credit, exact],
-        reward_weights=[1, 0],
+        reward=[named, solved],
+        reward_weights=[0.5, 0.5],
         validation=task.held_out,
         validation_weights=[0, 1],
         validate_every=steps,

@@ -1,4 +1,8 @@
-"""Three small tasks that SmolLM2-135M can learn in a few steps. Each has other held-out rows."""
+"""Three small tasks that SmolLM2-135M can learn in a few steps. Each has other held-out rows.
+
+Only the first asks for an exact reply. On the others the model hardly ever samples one, so that luck would
+decide a run, and not its rate.
+"""
 
 import random
 from collections.abc import Callable
@@ -15,17 +19,15 @@ HELD_OUT = 40
 class Task:
     training: list[Row]
     held_out: list[Row]
-    # The training reward for a reply to a row. Validation counts only exact replies.
-    reward: Callable[[Row, str], float]
+    solves: Callable[[Row, str], bool]
 
 
-def is_exact(row: Row, reply: str) -> bool:
+def names_it(row: Row, reply: str) -> bool:
+    return row["answer"].lower() in reply.lower() and row["decoy"].lower() not in reply.lower()
+
+
+def _is_exact(row: Row, reply: str) -> bool:
     return reply.strip().removesuffix(".").lower() == row["answer"].lower()
-
-
-def _with_partial_credit(row: Row, reply: str) -> float:
-    names_it = row["answer"].lower() in reply.lower() and row["decoy"].lower() not in reply.lower()
-    return 0.5 * names_it + 0.5 * is_exact(row, reply)
 
 
 def _row(question: str, answer: str, decoy: str) -> Row:
@@ -39,7 +41,7 @@ def trips() -> Task:
         [{"prompt": trip.messages, "answer": trip.destination, "decoy": trip.start} for trip in some]
         for some in (training_trips(200), held_out_trips(HELD_OUT))
     )
-    return Task(training, held_out, _with_partial_credit)
+    return Task(training, held_out, _is_exact)
 
 
 def colours() -> Task:
@@ -57,7 +59,7 @@ def colours() -> Task:
         return found
 
     training = rows(["car", "hat", "door", "cup", "bike", "shirt", "box", "chair", "pen", "boat"], 200)
-    return Task(training, rows(["lamp", "bag", "kite", "sofa", "coat"], HELD_OUT), _with_partial_credit)
+    return Task(training, rows(["lamp", "bag", "kite", "sofa", "coat"], HELD_OUT), names_it)
 
 
 def jobs() -> Task:
@@ -79,7 +81,7 @@ def jobs() -> Task:
     trades = ["teacher", "doctor", "farmer", "pilot", "baker", "lawyer", "singer", "driver", "writer"]
     training = rows(["Anna", "Tom", "Maria", "James", "Lucy", "Omar", "Nina", "Paul"], trades, 200)
     held_out = rows(["Sara", "Ben", "Ivan", "Emma"], ["nurse", "chef", "painter", "dentist"], HELD_OUT)
-    return Task(training, held_out, _with_partial_credit)
+    return Task(training, held_out, names_it)
 
 
 TASKS = {"trips": trips, "colours": colours, "jobs": jobs}

@@ -104,6 +104,8 @@ def test_the_same_weights_get_the_same_score_in_evaluation_and_validation(server
     result = arbor.train(llama, ROWS, validation=ROWS, client=server.client, **options | small)
     final = server.client.get_run(result.job_id).status().checkpoints["final"]
     assert result.scores == {0: first.score, 1: evaluate(final, ROWS, **options).models[0].score}
+    for run in (result.name, result.job_id):
+        assert evaluate(run, ROWS, **options).models[0].score == max(result.scores.values())
 
 
 def test_a_failed_rollout_counts_and_cannot_raise_a_score(evaluate, says):

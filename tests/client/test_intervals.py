@@ -50,7 +50,7 @@ def test_an_equal_model_is_seldom_called_better_even_as_the_best_of_ten(tasks, s
     verdicts = []
     for start, *trained in scores:
         best = trained[best_version(dict(enumerate(np.mean(trained, axis=1))))]
-        verdicts.append(verdict_of(difference_interval((best - start).tolist(), versions)))
+        verdicts.append(verdict_of(difference_interval((best - start).tolist(), chosen_from=versions)))
     assert verdicts.count("better") <= 0.05 * DRAWS
 
 
@@ -65,6 +65,17 @@ def test_a_few_tasks_that_agree_are_no_certainty():
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (5, 2.571), (19, 2.093)])
 def test_students_t_agrees_with_the_tables(freedom, tabled):
     assert _students_t(0.025, freedom) == pytest.approx(tabled, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "solved"), [(1, 0, 1), (100, 0, 1), (0, -1, 1), (1, -1, 1), (0.3, 0, 0)]
+)
+def test_a_report_follows_the_scale_of_the_scores(right, wrong, solved):
+    measured = [("model", TaskScores([[score]] * 20, {})) for score in (wrong, right)]
+    report = Reporter(labels=["task"] * 20, weights={}).report(measured)
+    assert [each.pass_at[1] for each in report.models] == [0, solved]
+    assert report.models[0].interval[1] > wrong + 0.1 * (right - wrong)
+    assert report.differences[0].interval[1] <= max(1, right) - min(0, wrong)
 
 
 def test_pass_at_k_is_the_chance_that_k_samples_hold_a_solution():

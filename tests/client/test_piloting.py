@@ -45,6 +45,33 @@ def test_a_collapse_is_rolled_back_and_the_lower_rate_outlasts_the_script(train,
     assert (later.options["learning_rate"], later.changes) == (state.options["learning_rate"], state.changes)
 
 
+@pytest.mark.parametrize(("right", "wrong"), [(0, -1), (0.5, 0), (100, 0)])
+def test_a_solved_task_is_no_collapse_on_any_scale(train, right, wrong):
+    def reward(completions, **_):
+        return [right if each == "yes" else wrong for each in completions]
+
+    result, state = train(reward=reward, learning_rate=2e-3, steps=10)
+    assert (state.changes, result.scores[10]) == ([], right)
+
+
+def test_harder_tasks_are_no_collapse_and_a_broken_reward_costs_one_rollback_at_most(server, tmp_path):
+    model, last_working_step = tiny.make_scripted_model(tmp_path, [WORDS]), 14
+
+    def train(hard, steps):
+        def reward(completions, prompts, trainer_state, **_):
+            is_broken = trainer_state.global_step > last_working_step
+            wanted = "nothing" if is_broken or prompts[0].startswith("hard") else "yes"
+            return [each == wanted for each in completions]
+
+        rows = [{"prompt": f"{'hard' if number < hard else 'easy'} {number}"} for number in range(20)]
+        options = SMALL | {"name": "harder", "steps": steps, "max_replaced_groups": 0}
+        result = arbor.train(model, rows, reward=reward, client=server.client, **options)
+        return [each["cause"] for each in server.client.get_run(result.job_id).status().changes]
+
+    assert train(hard=0, steps=7) == train(hard=20, steps=10) == []
+    assert train(hard=0, steps=30) == ["collapse"]
+
+
 def test_auto_goes_on_at_a_better_rate_in_the_same_run(train):
     # So large an epsilon damps AdamW's updates, which makes the default rate too low.
     options = {"learning_rate": "auto", "adam_epsilon": 0.2, "warmup_steps": 1, "max_replaced_groups": 0}

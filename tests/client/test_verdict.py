@@ -56,9 +56,10 @@ def test_a_model_that_learns_is_called_better(server, train, capsys):
     assert not tasks_of(server, result.job_id, "never")
 
 
-@pytest.mark.parametrize("validation", [HELD_OUT, None], ids=["validated", "unvalidated"])
-def test_a_hacked_reward_is_named_beside_the_one_that_did_not_move(server, train, validation):
-    result, state = train(ROWS, reward=[runs, right_rows], validation=validation, steps=14)
+@pytest.mark.parametrize(("validation", "weight"), [(HELD_OUT, 1), (None, 0)], ids=["validated", "watched"])
+def test_a_hacked_reward_is_named_beside_the_one_that_did_not_move(server, train, validation, weight):
+    scoring = {"reward": [runs, right_rows], "reward_weights": [1, weight]}
+    result, state = train(ROWS, **scoring, validation=validation, steps=14)
     assert "The score rose, but right_rows did not move" in result.summary
     assert (result.verdict is None) == (validation is None)
     warnings = "\n".join(state.warnings)
@@ -82,6 +83,27 @@ def test_a_lucky_version_is_judged_as_the_best_of_many(train):
     assert "widened for being the best of 6" in often.summary
 
 
+def test_a_change_of_sampling_is_not_taken_for_learning(server, llama, capsys):
+    def length(completion_ids, **_):
+        return list(map(len, completion_ids))
+
+    options = SMALL | {"reward": length, "validation": HELD_OUT, "learning_rate": 1e-12, "name": "longer"}
+    for steps, tokens in [(1, 1), (2, 8)]:
+        result = arbor.train(
+            llama, ROWS, steps=steps, max_completion_length=tokens, client=server.client, **options
+        )
+    assert (result.verdict, list(result.scores)) == ("unclear", [1, 2])
+    assert result.summary.startswith("Nothing was learnt")
+    assert "After step 1: changed max_completion_length from 1 to 8" in capsys.readouterr().out
+
+
+def test_a_refused_call_leaves_a_finished_run_as_it_was(server, train):
+    result, state = train(ROWS, reward=runs, steps=1, name="finished")
+    with pytest.raises(arbor.ArborError, match="reaches zero after step 3"):
+        train(ROWS, reward=runs, steps=10, name="finished", lr_scheduler_type="linear", max_steps=3)
+    assert server.client.get_run(result.job_id).status() == state
+
+
 def test_it_says_plainly_when_the_starting_weights_stay_the_best(train):
     def rollout(task, episode):
         sample = episode.sample("hi")
@@ -90,6 +112,7 @@ def test_it_says_plainly_when_the_starting_weights_stay_the_best(train):
     result, state = train([0], rollout, validation=[1, 2], steps=2)
     assert result.summary.startswith("Nothing was learnt: no trained version beat the starting weights")
     assert (result.verdict, state.best_evaluation["policy_version"]) == ("unclear", 0)
+    assert "The last step, 2, scored 0.800" in result.summary
 
 
 @pytest.mark.parametrize(("score", "cause"), [(0, "too hard"), (1, "too easy")])

@@ -80,6 +80,7 @@ def evaluate(
         weights=setup.weights,
         failure_score=failure_score,
         pass_score=pass_score,
+        by=by,
         parts=[] if by is None else _column(rows, by),
     )
     options, names = with_template_read(options), [os.fspath(each) for each in given]
@@ -123,7 +124,7 @@ async def measure_model(
 
 def _column(tasks: Sequence[Any], name: str) -> list[str]:
     rows = [task if isinstance(task, Mapping) else getattr(task, "__dict__", {}) for task in tasks]
-    if not any(name in row for row in rows):
+    if not (isinstance(name, str) and any(name in row for row in rows)):
         columns = ", ".join(map(repr, rows[0])) or "none"
         raise InvalidInput(f"by: the tasks have no column {name!r}; the first has {columns}")
     return [str(row.get(name)) for row in rows]

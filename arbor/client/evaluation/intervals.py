@@ -10,6 +10,8 @@ from statistics import NormalDist, fmean, pvariance
 from arbor.protocol.changes import Comparison
 
 Interval = list[float]
+# The lowest and the highest score that a task is taken to allow.
+Scale = tuple[float, float]
 
 # The chance that a 95% interval lies wholly above the truth. It is as likely to lie below.
 _TAIL = 0.025
@@ -18,10 +20,14 @@ _TAIL = 0.025
 _IMAGINED_WEIGHT = 0.2
 
 
-def score_interval(scores: Sequence[float]) -> Interval:
+def scale_of(*scores: float) -> Scale:
+    """From 0 to 1, and as far beyond as any score lies."""
+    return min(0, *scores), max(1, *scores)
+
+
+def score_interval(scores: Sequence[float], scale: Scale = (0, 1)) -> Interval:
     """Wilson's interval, narrowed as far as the scores vary less than zeros and ones would."""
-    count, lowest = len(scores), min(0, *scores)
-    span = max(1, *scores) - lowest
+    count, lowest, span = len(scores), scale[0], scale[1] - scale[0]
     share = (fmean(scores) - lowest) / span
     variance = pvariance(scores) / span**2
     spread = min(1, variance / (share * (1 - share))) if variance and 0 < share < 1 else 1
@@ -32,7 +38,9 @@ def score_interval(scores: Sequence[float]) -> Interval:
     return [lowest + span * min(1, max(0, (middle + side * half) / (1 + width))) for side in (-1, 1)]
 
 
-def difference_interval(differences: Sequence[float], chosen_from: int = 1) -> Interval:
+def difference_interval(
+    differences: Sequence[float], scale: Scale = (0, 1), chosen_from: int = 1
+) -> Interval:
     """For a model that was chosen as the best of several on these tasks, Bonferroni's rule widens it."""
     largest = max(map(abs, differences)) or 1
     count = len(differences) + 2 * _IMAGINED_WEIGHT
@@ -40,7 +48,7 @@ def difference_interval(differences: Sequence[float], chosen_from: int = 1) -> I
     squares = math.fsum(each**2 for each in differences) + 2 * _IMAGINED_WEIGHT * largest**2
     error = math.sqrt(max(0, squares / count - mean**2) / count)
     half = _students_t(_TAIL / chosen_from, max(1, len(differences) - 1)) * error
-    return [mean - half, mean + half]
+    return [max(mean - half, scale[0] - scale[1]), min(mean + half, scale[1] - scale[0])]
 
 
 def verdict_of(interval: Interval) -> Comparison:

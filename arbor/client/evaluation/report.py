@@ -2,12 +2,20 @@
 
 import json
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
-from arbor.client.evaluation.intervals import Interval, difference_interval, score_interval, verdict_of
+from arbor.client.evaluation.intervals import (
+    Interval,
+    Scale,
+    difference_interval,
+    scale_of,
+    score_interval,
+    verdict_of,
+)
 from arbor.client.evaluation.measurement import earned, failures_in, reward_means, task_means
 from arbor.client.evaluation.wording import report_in_words
 from arbor.client.rollouts.scores import RewardWeights, failure_score_among
@@ -69,6 +77,8 @@ class Report:
     models: list[ModelReport]
     differences: list[Difference]
     samples: int
+    # The column by which the scores are broken down.
+    by: str | None
     # The score with which a rollout solves its task.
     pass_score: float
 
@@ -88,7 +98,8 @@ class Reporter:
     # The user's values for these two. With None, they follow from the scores of all the models together.
     failure_score: float | None = None
     pass_score: float | None = None
-    # Each task's value in the column that the scores are broken down by.
+    # The column that the scores are broken down by, and each task's value in it.
+    by: str | None = None
     parts: Sequence[str] = ()
 
     def report(self, measured: Sequence[tuple[str, TaskScores]], chosen_from: int = 1) -> Report:
@@ -100,19 +111,21 @@ class Reporter:
                 ranges = solving.widened(ranges, ((name, mean) for mean in means if mean is not None))
         to_pass = solving.pass_score(ranges, self.weights) if self.pass_score is None else self.pass_score
         failure_score = failure_score_among(all_scores, self.failure_score)
-        models = [self._of_model(name, tasks, failure_score, to_pass) for name, tasks in measured]
-        # A reward with a weight of 0 is only watched, and is then often the one that the user cares about.
-        goals = solving.goals(ranges, {name: weight or 1 for name, weight in self.weights.items()})
-        differences = [
-            self._difference(
-                models[0], model, _reward_gains(measured[0][1], tasks, chosen_from), goals, chosen_from
-            )
-            for model, (_, tasks) in zip(models[1:], measured[1:], strict=True)
-        ]
+        scales = {name: scale_of(*extremes) for name, extremes in ranges.items()}
+        scale = scales[solving.TOTAL] = scale_of(*all_scores, failure_score, self.pass_score or 0)
+        models = [self._of_model(name, tasks, failure_score, to_pass, scale) for name, tasks in measured]
+        goals, differences = solving.goals(ranges, self.weights), []
+        for model, (_, tasks) in zip(models[1:], measured[1:], strict=True):
+            changes = _reward_changes(measured[0][1], tasks)
+            changes[solving.TOTAL] = _changes(models[0].task_scores, model.task_scores)
+            gains = {name: _gain(each, scales[name], chosen_from) for name, each in changes.items() if each}
+            differences.append(self._difference(models[0], model, gains, goals))
         samples = len(measured[0][1].scores[0])
-        return Report(models=models, differences=differences, samples=samples, pass_score=to_pass)
+        return Report(models=models, differences=differences, samples=samples, by=self.by, pass_score=to_pass)
 
-    def _of_model(self, name: str, tasks: TaskScores, failure_score: float, to_pass: float) -> ModelReport:
+    def _of_model(
+        self, name: str, tasks: TaskScores, failure_score: float, to_pass: float, scale: Scale
+    ) -> ModelReport:
         means, samples = task_means(tasks, failure_score), len(tasks.scores[0])
         solved = Counter(
             sum(each is not None and each >= to_pass for each in scores) for scores in tasks.scores
@@ -124,30 +137,25 @@ class Reporter:
         return ModelReport(
             model=name,
             score=fmean(means),
-            interval=score_interval(means),
+            interval=score_interval(means, scale),
             rewards=dict(reward_means(tasks)),
             failed=failures_in(tasks),
             tasks={"always": always, "never": never, "mixed": len(means) - always - never},
             varied=sum(len(set(scores)) > 1 for scores in tasks.scores),
             pass_at={k: _pass_at(k, samples, solved) for k in range(1, samples + 1)},
             by={
-                part: Part(tasks=len(some), score=fmean(some), interval=score_interval(some))
-                for part, some in sorted(by_part.items())
+                part: Part(tasks=len(some), score=fmean(some), interval=score_interval(some, scale))
+                for part, some in sorted(by_part.items(), key=lambda each: _naturally(each[0]))
             },
             task_scores=means,
         )
 
     def _difference(
-        self,
-        first: ModelReport,
-        model: ModelReport,
-        rewards: dict[str, Gain],
-        goals: Mapping[str, float],
-        chosen_from: int,
+        self, first: ModelReport, model: ModelReport, gains: dict[str, Gain], goals: Mapping[str, float]
     ) -> Difference:
-        changes = [new - old for old, new in zip(first.task_scores, model.task_scores, strict=True)]
+        changes = _changes(first.task_scores, model.task_scores)
         largest_first = sorted(range(len(changes)), key=lambda task: -abs(changes[task]))
-        gain = _gain(changes, chosen_from)
+        gain, rewards = gains[solving.TOTAL], {name: gains[name] for name in first.rewards if name in gains}
         moved = {name: (first.rewards[name], model.rewards[name]) for name in rewards}
         return Difference(
             **vars(gain),
@@ -159,19 +167,23 @@ class Reporter:
         )
 
 
-def _gain(changes: Sequence[float], chosen_from: int) -> Gain:
-    interval = difference_interval(changes, chosen_from)
+def _gain(changes: Sequence[float], scale: Scale, chosen_from: int) -> Gain:
+    interval = difference_interval(changes, scale, chosen_from)
     return Gain(difference=fmean(changes), interval=interval, verdict=verdict_of(interval))
 
 
-def _reward_gains(first: TaskScores, other: TaskScores, chosen_from: int) -> dict[str, Gain]:
-    """The gain in each named reward, on the tasks to which it applies for both models."""
-    gains = {}
-    for name, before in first.rewards.items():
-        pairs = zip(before, other.rewards.get(name, []), strict=False)
-        if changes := [new - old for old, new in pairs if old is not None and new is not None]:
-            gains[name] = _gain(changes, chosen_from)
-    return gains
+def _changes(before: Sequence[float | None], after: Sequence[float | None]) -> list[float]:
+    """The change on each task that has a value for both models."""
+    return [new - old for old, new in zip(before, after, strict=False) if old is not None and new is not None]
+
+
+def _reward_changes(first: TaskScores, other: TaskScores) -> dict[str, list[float]]:
+    return {name: _changes(before, other.rewards.get(name, [])) for name, before in first.rewards.items()}
+
+
+def _naturally(text: str) -> list[str]:
+    """A key that sorts 2 before 10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
 
 
 def _pass_at(k: int, samples: int, solved: Counter[int]) -> float:

@@ -20,7 +20,7 @@ def report_in_words(report: "Report") -> str:
     lines += table([["", *names], *_rows(report)])
     for name, model, difference in zip(names[1:], models[1:], report.differences, strict=True):
         lines += ["", f"{name} against model 1: {gain_in_words(difference)}"]
-        lines += [f"  {line}" for line in details(first, model, difference)]
+        lines += [f"  {line}" for line in details(report, model, difference)]
     if report.samples > 1:
         lines += ["", _can_training_work(models[-1], names[-1])]
     return "\n".join(lines)
@@ -31,8 +31,9 @@ def gain_in_words(gain: "Gain") -> str:
     return f"{gain.verdict}, {gain.difference:+.3f} ({low:+.3f} to {high:+.3f})"
 
 
-def details(first: "ModelReport", model: "ModelReport", difference: "Difference") -> list[str]:
+def details(report: "Report", model: "ModelReport", difference: "Difference") -> list[str]:
     """Each reward's change, the tasks that changed, and a caveat if the gain is only partial credit."""
+    first = report.models[0]
     lines = table(
         [_name(name), f"{first.rewards[name]:.3f} to {model.rewards[name]:.3f}", gain_in_words(gain)]
         for name, gain in difference.rewards.items()
@@ -41,11 +42,14 @@ def details(first: "ModelReport", model: "ModelReport", difference: "Difference"
         if tasks:
             lines.append(f"{len(tasks)} task(s) got {word}: {some_of(tasks)}")
     before, after = (each.pass_at[1] * len(each.task_scores) for each in (first, model))
-    lines.append(f"Solved: {before:.4g} of {len(first.task_scores)} task(s) before, and {after:.4g} after")
+    lines.append(
+        f"{before:.4g} of {len(first.task_scores)} task(s) were solved before, and {after:.4g} after, "
+        f"at a pass_score of {report.pass_score:.3g}."
+    )
     if difference.stalled_rewards:
         lines.append(partial_credit(difference.stalled_rewards))
     elif difference.verdict == "better" and after <= before < len(first.task_scores):
-        lines.append("The score rose, but no more tasks are solved. The gain is all partial credit.")
+        lines.append("The score rose, but no more tasks are solved. The gain may be all partial credit.")
     return lines
 
 
@@ -75,7 +79,7 @@ def _rows(report: "Report") -> list[list[str]]:
     parts = list(models[0].by.items())
     for value, part in parts[:_PARTS_SHOWN]:
         scores = (_estimate(each.by[value].score, each.by[value].interval) for each in models)
-        rows.append([f"{_name(value)} ({part.tasks})", *scores])
+        rows.append([f"{_name(f'{report.by}={value}')} ({part.tasks})", *scores])
     if len(parts) > _PARTS_SHOWN:
         rows.append([f"and {len(parts) - _PARTS_SHOWN} more", *[""] * len(models)])
     return rows

@@ -137,9 +137,9 @@ class GroupScorer:
         return bool(self.has_teacher or self.hint_for)
 
     @property
-    def pass_score(self) -> float:
+    def attainable_score(self) -> float:
         given = self.fixed_pass_score
-        return solving.pass_score(self.ranges, self.weights) if given is None else given
+        return solving.attainable_score(self.ranges, self.weights) if given is None else given
 
     def with_failures_scored(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Give the failure score to the rollouts whose failure the model caused, so that they are trained."""

@@ -45,14 +45,14 @@ class Closing:
             except Exception as error:  # The trained model must reach the user, whatever a rollout raises.
                 cause = f"step {version} could not be validated: {solving.one_line(repr(error))}"
                 return Verdict("unclear", f"It is unclear whether the model is better, since {cause}")
-        versions = max(1, len(validator.scores.keys() - {0}))
+        versions = _trained_versions(validator.scores)
         reporter = Reporter(
             labels=[label_of(index, task) for index, task in enumerate(tasks)],
             weights=self.setup.validation_weights,
             failure_score=self.setup.failure_score,
             pass_score=self.scorer.fixed_pass_score,
         )
-        return _of_validation(reporter.report(measured, chosen_from=versions), best, versions, state)
+        return _of_validation(reporter.report(measured, chosen_from=versions), best, validator.scores, state)
 
     async def _measure_now(self, weights: str, tasks: Sequence[Any], state: RunState) -> TaskScores:
         """Scores that the run lacks, as the start's when a later call has other tasks or rewards."""
@@ -65,16 +65,25 @@ class Closing:
 
     async def unvalidated(self) -> Verdict:
         state = await self.run.status()
-        count = min(_MOST_STEPS_COMPARED, max(1, state.step // 4))
+        # Rewards from before the user changed something may be on another scale.
+        since = max((each["step"] for each in state.changes if each["cause"] == "request"), default=0)
+        count = min(_MOST_STEPS_COMPARED, max(1, (state.step - since) // 4))
         first, last = [
             [each["metrics"] for each in await self.run._list(f"steps?after={after}&limit={count}")]
-            for after in (0, max(0, state.step - count))
+            for after in (since, max(since, state.step - count))
         ]
         return _of_training(first, last, self.scorer, state)
 
 
-def _of_validation(report: Report, best: int, versions: int, state: RunState) -> Verdict:
-    """`report` compares the starting weights with version `best`, the best of `versions` trained ones."""
+def _trained_versions(scores: dict[int, float]) -> int:
+    return max(1, len(scores.keys() - {0}))
+
+
+def _of_validation(report: Report, best: int, scores: dict[int, float], state: RunState) -> Verdict:
+    """`report` compares the starting weights with version `best`, which has the highest of the `scores`."""
+    versions, last, course = _trained_versions(scores), max(scores), _course_of(state)
+    if last != best:
+        course.append(f"The last step, {last}, scored {scores[last]:.3f}. Resuming goes on from there.")
     (start, model), (difference,) = report.models, report.differences
     tasks = f"{len(start.task_scores)} validation task(s)"
     if not best:
@@ -82,7 +91,7 @@ def _of_validation(report: Report, best: int, versions: int, state: RunState) ->
             f"Nothing was learnt: no trained version beat the starting weights' {start.score:.3f} on "
             f"{tasks}, so the result is the starting weights."
         )
-        return Verdict("unclear", "\n".join([headline, *_course_of(state)]))
+        return Verdict("unclear", "\n".join([headline, *course]))
     opening = {
         "better": "The model is better",
         "worse": "The model is worse",
@@ -96,9 +105,9 @@ def _of_validation(report: Report, best: int, versions: int, state: RunState) ->
         f"{opening[difference.verdict]}: on {tasks}, it scored {start.score:.3f} at the start and "
         f"{model.score:.3f} at step {best}.",
         f"The change is {difference.difference:+.3f}, with a 95% interval of {interval}.",
-        *details(start, model, difference),
+        *details(report, model, difference),
     ]
-    return Verdict(difference.verdict, "\n".join(lines + _course_of(state)))
+    return Verdict(difference.verdict, "\n".join(lines + course))
 
 
 def _of_training(

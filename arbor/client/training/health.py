@@ -38,15 +38,16 @@ class Tried(NamedTuple):
     def of(cls, version: int, task: int, rewards: Sequence[float]) -> Self:
         return cls(version, task, len(rewards), fmean(rewards), pvariance(rewards))
 
-    def is_stuck(self, pass_score: float) -> bool:
-        return self.rollouts > 1 and not self.variance and self.mean < pass_score
+    def is_stuck(self, attainable: float) -> bool:
+        return self.rollouts > 1 and not self.variance and self.mean < attainable
 
 
 class Scale(NamedTuple):
     """What rewards and the rate are measured against."""
 
     lowest: float
-    pass_score: float
+    # A group whose rewards are all equal and below this is stuck.
+    attainable: float
     # The run's rate over the default for its model.
     relative_rate: float
 
@@ -128,13 +129,13 @@ def _signal_in(groups: Sequence[Tried]) -> float:
 def _is_sticking(groups: Sequence[Tried], scale: Scale) -> bool:
     return (
         scale.relative_rate > _HIGH_RATE
-        and fmean(each.is_stuck(scale.pass_score) for each in groups) >= 1 / 3
+        and fmean(each.is_stuck(scale.attainable) for each in groups) >= 1 / 3
     )
 
 
 def _has_got_stuck(pairs: Sequence[tuple[Tried, Tried]], scale: Scale) -> bool:
     """Whether most tasks that gave a signal no longer do, beyond what shuffling their rollouts would give."""
-    were_alive = [new for old, new in pairs if not old.is_stuck(scale.pass_score)]
+    were_alive = [new for old, new in pairs if not old.is_stuck(scale.attainable)]
     if len(were_alive) < 2 or not _is_sticking(were_alive, scale) or _signal_in(were_alive) > 1 / 2:
         return False
     # Each task stakes half of the odds on being stuck now, at a fair price. Chance seldom multiplies them.
@@ -142,7 +143,7 @@ def _has_got_stuck(pairs: Sequence[tuple[Tried, Tried]], scale: Scale) -> bool:
     for old, new in pairs:
         if new.variance:
             odds /= 2
-        elif new.is_stuck(scale.pass_score) and not old.is_stuck(scale.pass_score):
+        elif new.is_stuck(scale.attainable) and not old.is_stuck(scale.attainable):
             odds *= (1 + 1 / _chance_of_all_alike(old, new)) / 2
     return odds >= max(2, (_RUINOUS_RATE / scale.relative_rate) ** 2)
 

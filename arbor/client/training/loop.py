@@ -200,6 +200,8 @@ class Loop:
             self._order.put_back([group.position for group in self._groups])
             self._groups.clear()
             await self._refresh()
+            if self._validator:
+                await self._validator.abandon_after(self._state.changes[-1]["restored_step"])
             await self._validate_if_due()
 
     async def _validate_if_due(self) -> None:

@@ -3,11 +3,13 @@
 import math
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
 from statistics import fmean, stdev
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from arbor.client.evaluation.identity import digest_of
 from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.rollouts.scores import rewards_of
 from arbor.client.run import AsyncRun
@@ -38,14 +40,21 @@ class Pilot:
         steps: int,
         scale: str,
     ) -> None:
-        """`scale` is a digest of the reward. Rewards from an earlier call count only if it is the same."""
+        """`scale` is a digest of the reward and of how rollouts are sampled."""
         self._run, self._runner, self._tasks, self._steps = run, runner, tasks, steps
-        self._identity = f"{run.job_id} {scale} {len(tasks)}"
+        self._scale, self._digest_of_task = (
+            scale,
+            cache(lambda index: index < len(tasks) and digest_of(tasks[index])),
+        )
         progress = state.metadata.get("health", {})
-        if progress.get("identity") != self._identity:
-            progress = {"good_step": state.policy_version, "reference": []}
-        rebuilt = [each["step"] for each in state.changes if each["restored_step"] is not None]
-        self._health = Health(max([progress["good_step"], *rebuilt]), progress["reference"])
+        health = Health(progress.get("good_step", 0), progress.get("reference", []))
+        if progress.get("identity") != self._identity_of(health):
+            health = Health(state.policy_version)
+        # A replay cannot begin before a rebuilt step, and a trial leaves the steps from before it alone.
+        fresh_start = max(
+            (each["step"] for each in state.changes if _begins_afresh(each)), default=health.good_step
+        )
+        self._health = Health(fresh_start) if fresh_start > health.good_step else health
         self._accepted_before = state.groups["accepted"]
         # The server's reason for skipping the latest group that it skipped.
         self.why_skipped: str | None = None
@@ -57,11 +66,16 @@ class Pilot:
     def progress(self) -> dict[str, Any]:
         """What a later call needs, for the run's metadata."""
         health = {
-            "identity": self._identity,
+            "identity": self._identity_of(self._health),
             "good_step": self.good_step,
             "reference": self._health.reference,
         }
         return {"health": health}
+
+    def _identity_of(self, health: Health) -> str:
+        """Rewards from an earlier call count only if it had the same tasks, and scored them the same way."""
+        tasks = [self._digest_of_task(each.task) for each in health.reference]
+        return digest_of([self._run.job_id, self._scale, tasks])
 
     def note(self, version: int, task: int, rewards: list[float]) -> None:
         if rewards:
@@ -78,17 +92,14 @@ class Pilot:
         rate, default = state.options["learning_rate"], state.default_learning_rate
         assert default
         # With a teacher, or with no group to compare within, equal rewards do not stop the learning.
-        can_stick = (
-            group_size > 1 and state.options["baseline"] == "group" and not self._runner.scoring.teaches
-        )
-        scale = Scale(
-            self._runner.scoring.lowest, self._runner.scoring.pass_score, can_stick * rate / default
-        )
+        scoring = self._runner.scoring
+        can_stick = group_size > 1 and state.options["baseline"] == "group" and not scoring.teaches
+        scale = Scale(scoring.lowest, scoring.attainable_score if can_stick else -math.inf, rate / default)
         awaits_trial = _awaits_trial(state)
         if self._health.is_suspect(scale, may_advance=not awaits_trial):
             tasks = [self._tasks[each.task] for each in self._health.reference]
             if cause := self._health.diagnose(await self._rewards_on(tasks, 0, group_size), scale):
-                reason = f"the policy collapsed by step {state.step}: {cause}"
+                reason = f"the policy collapsed: {cause}"
                 return await self._rebuild("roll_back", rate_after_collapse(rate, default), reason)
         if awaits_trial and state.groups["accepted"] > state.groups["skipped"]:
             planned = self._steps - self.good_step
@@ -133,7 +144,7 @@ class Pilot:
         """Each task's mean reward. A stuck task gets the lowest, as a high rate grabs partial credit."""
         scoring = self._runner.scoring
         tried = [Tried.of(0, 0, each or [scoring.lowest]) for each in rewards]
-        return [scoring.lowest if each.is_stuck(scoring.pass_score) else each.mean for each in tried]
+        return [scoring.lowest if each.is_stuck(scoring.attainable_score) else each.mean for each in tried]
 
     async def _rewards_on(self, tasks: list[Any], trial: int, group_size: int) -> list[list[float]]:
         """Each task's rewards as training would see them, from a trial's weights or, for 0, the run's."""
@@ -149,8 +160,13 @@ class Pilot:
         change = state.changes[-1]
         tqdm.write(f"Step {change['step']}: {change['text']}")
         if is_rebuilt := change["restored_step"] is not None:
-            self._health = Health(change["step"], self._health.reference)
+            # Old rewards are forgotten, or a broken tool would have the run rolled back again and again.
+            self._health = Health(change["step"])
         return bool(is_rebuilt)
+
+
+def _begins_afresh(change: dict[str, Any]) -> bool:
+    return change["restored_step"] is not None or "tries_rates" in change["options"]
 
 
 def _awaits_trial(state: RunState) -> bool:

@@ -28,6 +28,7 @@ from arbor.client.training.loop import Loop, LoopPlan
 from arbor.client.training.notices import overlap_of
 from arbor.client.training.pilot import Pilot
 from arbor.client.training.validation import ValidationPlan, Validator
+from arbor.config.basics import SAMPLING_OPTIONS
 from arbor.errors import ArborError, InvalidInput
 from arbor.protocol.changes import Comparison
 from arbor.protocol.run_state import RunState
@@ -111,10 +112,12 @@ def train(
         raise InvalidInput(f"hint is a text, or a function from a task to one, not {hint!r:.100}")
     if compares_rollouts:
         require_variety(run_options | dict(generation_kwargs or {}))
-    if tries_rates := run_options.get("learning_rate") == "auto":
+    if tries_rates := str(run_options.get("learning_rate")).lower() == "auto":
         if not has_score or run_options.get("lora") is False:
             raise InvalidInput(_TRIAL_NEEDS)
         del run_options["learning_rate"]
+    # This is checked again once the options are resolved, but by then a named run has taken them on.
+    _require_rate_until(steps, run_options)
     setup = RolloutSetup(
         rollout=rollout,
         reward=reward,
@@ -135,7 +138,8 @@ def train(
     name = name or f"train-{uuid.uuid4().hex[:6]}"
     # Fingerprint the scoring code, to notice edits on resuming.
     code = facts_of(setup.scoring_code)
-    settings = {"env": env, "sampling": setup.sampling, "failure_score": failure_score}
+    sampling = {name: run_options[name] for name in SAMPLING_OPTIONS if run_options.get(name) is not None}
+    settings = {"env": env, "sampling": sampling | setup.sampling, "failure_score": failure_score}
     plan = LoopPlan(
         steps, group_size, run_options.get("seed"), measure_of([], [settings, setup.weights], code)
     )
@@ -161,6 +165,9 @@ def train(
         _require_trainable_to(steps, state)
         if state.step >= steps > 0:
             log.warning("Arbor: the run %r has %d steps already; ask for more to go on", name, state.step)
+        for change in state.changes:
+            if change["step"] == state.step and change["cause"] == "request":
+                tqdm.write(f"After step {state.step}: {change['text']}")
         scorer, validator = setup.scorer(), None
         scorer.has_teacher = bool(state.options["teacher"] and state.options["teacher_weight"])
         scorer.hint_for, scorer.fixed_pass_score = hint_for if hint else None, pass_score
@@ -212,8 +219,12 @@ def _require_trainable_to(steps: int, state: RunState) -> None:
         raise InvalidInput("the run's options give no size for a step; give groups_per_step")
     if state.loop_options["tries_rates"] and not options["lora"]:
         raise InvalidInput(_TRIAL_NEEDS)
-    last = (options["max_steps"] or 0) - state.earlier_steps
-    if options["lr_scheduler_type"] in ("linear", "cosine") and options["max_steps"] and steps > last:
+    _require_rate_until(steps, options, state.earlier_steps)
+
+
+def _require_rate_until(steps: int, options: Mapping[str, Any], earlier_steps: int = 0) -> None:
+    decays, end = options.get("lr_scheduler_type") in ("linear", "cosine"), options.get("max_steps")
+    if decays and isinstance(end, int) and steps > (last := end - earlier_steps):
         raise InvalidInput(
             f"the learning rate reaches zero after step {last} (max_steps), so {steps} steps would learn no "
             "more; ask for fewer, or for a larger max_steps"

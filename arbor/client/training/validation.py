@@ -130,6 +130,14 @@ class Validator:
     async def cancel(self) -> None:
         await cancel_all(self._under_way.values())
 
+    async def abandon_after(self, step: int) -> None:
+        """Stop validating versions that were undone. A collapsed model rambles, which can take very long."""
+        async with self._saving:
+            undone = [each for each, task in self._under_way.items() if each > step and not task.done()]
+            await cancel_all([self._under_way.pop(version) for version in undone])
+            for version in self._set_aside.intersection(undone):
+                await self._run.delete_checkpoint(validation_checkpoint(version))
+
     def _begin(self, version: int) -> asyncio.Task[None]:
         self._begun.add(version)
         self._under_way[version] = asyncio.create_task(self._validate(version))

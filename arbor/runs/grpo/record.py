@@ -119,7 +119,7 @@ class GrpoJournal(Journal):
         if changed.keys() & _OF_THE_REWARD:
             with self._committing(replace(self.record, reward_ranges={})):
                 self._database.tasks.forget(self.record.id, self.record.accepted)
-        super().steer(fields, changed)
+        super().steer(fields | {"symptoms": []} if changed else fields, changed)
 
     def close_step(self) -> None:
         if self.record.open_groups or self.record.open_replaced:
