@@ -25,7 +25,16 @@ from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
 from arbor.processes.sites import ALLOCATOR_SETTINGS
 from arbor.store.shared_memory import SHARED_MEMORY
-from scripts.bench import adapter_cost, agent_shape, machine, publishing, scheduling, server_cost, workloads
+from scripts.bench import (
+    adapter_cost,
+    agent_shape,
+    evaluation,
+    machine,
+    publishing,
+    scheduling,
+    server_cost,
+    workloads,
+)
 from scripts.bench.arbor_side import ArborSide
 from scripts.bench.figures import report_split, spread
 from scripts.bench.gpu import GpuBench
@@ -35,7 +44,7 @@ from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMO
 from tests import tiny
 
 PARTS = ["dspy", "long", "hybrid", "agent", "demo", "adapter", "publishing", "memory"]
-PARTS += ["scheduler", "server", "episodes", "scaling", "sharing", "dashboard"]
+PARTS += ["scheduler", "server", "episodes", "scaling", "sharing", "evaluation", "dashboard"]
 GPU_PARTS = ["decoding", "training", "steps"]
 
 
@@ -206,6 +215,12 @@ class Bench:
                 peaks.append(machine.peak_gib(arbor.processes()))
         one, four = peaks
         print(f"  Resident memory, summed peaks: {one:.2f} and {four:.2f} GiB, or {four / one:.2f} times")
+
+    def evaluation(self) -> None:
+        """`arbor.evaluate` on 300 and on 3,000 tasks, with a tiny model"""
+        for name, times in evaluation.seconds_for_few_and_many(self.scratch, self.rounds).items():
+            few, many = zip(*times, strict=True)
+            print(f"  {name}: {spread(few)} and {spread(many)} s, or {spread(b / a for a, b in times)} times")
 
     def dashboard(self) -> None:
         """the time to open its views in Chromium, with 500 runs in the storage"""

@@ -47,9 +47,11 @@ def outcome_of(client: arbor.Client, task: Task, rate: str, seed: int, steps: in
         max_completion_length=6,
         client=client,
     )
-    state = client.get_run(result.job_id).status()
+    state, path = client.get_run(result.job_id).status(), f"runs/{result.job_id}/steps"
+    metrics = [step["metrics"] for step in client._request("GET", path)["data"]]
     return {
         "score": result.scores[max(result.scores)],
+        "reward": fmean(each["reward"] for each in metrics if "reward" in each),
         "rollouts": rollouts - len(result.scores) * len(task.held_out),
         "last_rate": state.options["learning_rate"],
         "rollbacks": [each["step"] for each in state.changes if each["cause"] == "collapse"],
@@ -60,14 +62,13 @@ def print_table(outcomes: list[dict[str, Any]]) -> None:
     by_setting = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
     for each in outcomes:
         by_setting[each["task"], each["rate"]].append(each)
-    print(
-        "| Task | Rate | Held-out score, by seed | Mean | Rollouts | Rollbacks |\n|---|---|---|---|---|---|"
-    )
+    print("| Task | Rate | Held-out score, by seed | Mean training reward | Rollouts | Rollbacks |")
+    print("|---|---|---|---|---|---|")
     for (task, rate), runs in sorted(by_setting.items()):
-        scores = ", ".join(f"{each['score']:.2f}" for each in runs)
-        mean, rollouts = (fmean(each[name] for each in runs) for name in ("score", "rollouts"))
+        scores = ", ".join(f"{each['score']:.2f}" for each in sorted(runs, key=lambda each: each["seed"]))
+        reward, rollouts = (fmean(each[name] for each in runs) for name in ("reward", "rollouts"))
         rollbacks = sum(len(each["rollbacks"]) for each in runs)
-        print(f"| {task} | {rate} | {scores} | {mean:.2f} | {rollouts:.0f} | {rollbacks} |")
+        print(f"| {task} | {rate} | {scores} | {reward:.2f} | {rollouts:.0f} | {rollbacks} |")
 
 
 def main() -> None:
