@@ -73,7 +73,7 @@ def _names_to_change(record: RunRecord, now: Resolved) -> list[str]:
     given = {
         name
         for name, source in now.sources.items()
-        if source == "request" or source == record.sources.get(name) == "client"
+        if source == "request" or (source == record.sources.get(name, source) == "client" and name != "lora")
     }
     has, wanted = RunOptions.parse(record.options).in_full(), now.options.in_full()
     was_asked = RunOptions.parse(record.options | record.asked).in_full()

@@ -147,8 +147,8 @@ def test_a_terminated_run_goes_on_under_its_name_as_if_it_had_never_stopped(ligh
                 ok(post_fixed(server, run, number))
     assert (ids, run.status().step, run.status().name) == ({run.job_id}, 4, f"twice {lora}")
     assert same_weights(*(each.status().checkpoints["final"] for each in (run, unbroken)))
-    with pytest.raises(ArborError, match=r"has beta 0\.1, not 0\.2"):
-        server.client.start_run(llama, name=f"twice {lora}", **options | {"beta": 0.2})
+    with pytest.raises(ArborError, match=f"has lora {lora}, not {not lora}"):
+        server.client.start_run(llama, name=f"twice {lora}", **options | {"lora": not lora})
 
 
 @pytest.mark.parametrize("checkpoint", ["best", "final"])

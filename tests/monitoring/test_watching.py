@@ -20,12 +20,12 @@ def test_warnings_come_with_a_silent_failure_and_go_with_it(server, start_run):
         assert not symptoms_of(run)
         run.step(run.sample("hello", n=2, max_tokens=2, ignore_eos=True), [1, 1])
     assert re.fullmatch(
-        r"most groups carry no signal[^|]*\| most completions are truncated[^|]*", symptoms_of(run)
+        r"the tasks are too easy[^|]*\| most completions are truncated[^|]*", symptoms_of(run)
     )
     for number in range(WINDOW // 2):
         ok(post_fixed(server, run, number))
     assert not symptoms_of(run)
-    assert server.guard.log.read_text().count(f"{run.job_id}: most groups carry no signal") == 1
+    assert server.guard.log.read_text().count(f"{run.job_id}: the tasks are too easy") == 1
 
 
 def test_stale_samples_and_a_model_that_no_longer_explores_are_pointed_out(start_run):
@@ -45,7 +45,9 @@ def test_groups_are_read_back_as_text_with_their_advantages(server, start_run):
     ok(server.grpo("step", job_id=run.job_id, batch=[text_item("a", 1), text_item("b", 1)]))
     ok(server.grpo("step", job_id=run.job_id, batch=[text_item(text, len(text)) for text in ("é", "two")]))
     run.terminate()
-    assert ok(server.http.get(route, params={"step": 1}))["data"] == [
+    groups = ok(server.http.get(route, params={"step": 1}))["data"]
+    assert [each.pop("task").partition(" #")[0] for each in groups] == ["hello", "hello"]
+    assert groups == [
         {"number": 1, "step": 1, "skipped": "all rewards are equal", "rewards": [1, 1]},
         {"number": 2, "step": 1, "skipped": None, "rewards": [1, 3]},
     ]

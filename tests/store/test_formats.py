@@ -107,7 +107,10 @@ def test_a_stored_copy_is_listed_unchanged_and_upgraded_even_after_a_crash(archi
     *earlier, last = schema.MIGRATIONS
 
     def crashing(sql, folders):
-        last(sql, folders)
+        if isinstance(last, str):
+            sql.executescript(f"BEGIN; {last}")
+        else:
+            last(sql, folders)
         raise SystemError("killed")
 
     if archive.name != ARCHIVE.name:

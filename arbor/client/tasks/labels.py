@@ -13,6 +13,6 @@ def label_of(index: int, task: Any) -> str:
     text = task.get("prompt", task.get("messages", task)) if isinstance(task, Mapping) else task
     if isinstance(text, list) and text and isinstance(text[-1], Mapping):
         text = text[-1].get("content", text)
-    if not isinstance(text, str):
+    if isinstance(text, dict | list):
         text = json.dumps(text, skipkeys=True, ensure_ascii=False, default=text_of)
-    return f"{index + 1}. {one_line(text)}"
+    return f"{index + 1}. {one_line(text if isinstance(text, str) else text_of(text))}"

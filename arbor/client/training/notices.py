@@ -37,7 +37,8 @@ class Losses:
 
     def note(self, task: str, outcomes: Sequence[Outcome]) -> str | None:
         """Returns a warning, once, when too many are lost."""
-        causes = [each.why for each in outcomes if isinstance(each, Failed)]
+        # A reply that does not parse is an ordinary mistake, which training mends.
+        causes = [each.why for each in outcomes if isinstance(each, Failed) and each.why != "unparsed"]
         self._rollouts += len(outcomes)
         self._by_task.update([task] * len(causes))
         self._by_cause.update(causes)

@@ -80,7 +80,9 @@ def test_the_loops_own_defaults_give_way_too(server, old):
     assert (options["learning_rate"], options["beta"]) == (2e-4, 0.05)
 
 
-def test_a_named_run_goes_on_with_what_it_took_but_not_with_other_defaults(server, old, llama):
+def test_a_named_run_goes_on_with_what_it_took_from_a_checkpoint_but_not_from_an_earlier_call(
+    server, old, llama
+):
     def train(model, name, **options):
         arguments = {"reward": len, "steps": 0, "client": server.client, "name": name}
         return arbor.train(model, [{"prompt": "hello"}], **arguments | options).job_id
@@ -90,5 +92,6 @@ def test_a_named_run_goes_on_with_what_it_took_but_not_with_other_defaults(serve
     )
     assert train(old.job_id, "heir") == first.job_id
     trained(server, llama, [0], name="own", lora=True, learning_rate=1e-3)
-    with pytest.raises(arbor.ArborError, match=r"has learning_rate 0\.001, which this call leaves out"):
-        train(llama, "own")
+    options = server.client.get_run(train(llama, "own")).status().options
+    assert (options["learning_rate"], options["groups_per_step"]) == (3e-3, 4)
+    assert server.client.get_run(first.job_id).status().changes == []
