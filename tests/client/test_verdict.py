@@ -61,6 +61,7 @@ def test_a_hacked_reward_is_named_beside_the_one_that_did_not_move(server, train
     scoring = {"reward": [runs, right_rows], "reward_weights": [1, weight]}
     result, state = train(ROWS, **scoring, validation=validation, steps=14)
     assert "The score rose, but right_rows did not move" in result.summary
+    assert not result.summary.startswith("The model is better")
     assert (result.verdict is None) == (validation is None)
     warnings = "\n".join(state.warnings)
     assert "the model collects runs, and makes no progress on right_rows" in warnings

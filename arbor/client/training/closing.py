@@ -93,7 +93,7 @@ def _of_validation(report: Report, best: int, scores: dict[int, float], state: R
         )
         return Verdict("unclear", "\n".join([headline, *course]))
     opening = {
-        "better": "The model is better",
+        "better": "Only the score is better" if difference.stalled_rewards else "The model is better",
         "worse": "The model is worse",
         "unclear": "It is unclear whether the model is better"
         if difference.difference > 0

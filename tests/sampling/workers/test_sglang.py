@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 
+import arbor
 from arbor.cli.exporting import export_checkpoint
 from tests import tiny
 from tests.api.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
@@ -304,6 +305,18 @@ def test_a_seed_that_sglang_would_ignore_is_refused_unless_an_agent_sends_it(sgl
     run, _ = start(lora=True)
     assert "--enable-deterministic-inference" in refusal(sglang.chat(run.model, seed=1), 400)
     ok(sglang.chat(run.model, {"X-Arbor-Episode": "agent"}, seed=1))
+
+
+@on_one_release
+def test_an_evaluation_repeats_although_sglang_ignores_seeds(sglang, llama):
+    def checksum(completion_ids, **_):
+        return list(map(sum, completion_ids))
+
+    rows = [{"prompt": f"question {number}"} for number in range(6)]
+    options = {"reward": checksum, "max_completion_length": 4, "client": sglang.client}
+    first, second = arbor.evaluate([llama, llama], rows, **options).models
+    assert first.task_scores == second.task_scores
+    assert arbor.evaluate(llama, rows, samples=2, **options).models[0].varied
 
 
 @on_one_release
