@@ -3,7 +3,7 @@
 import asyncio
 import warnings
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -11,7 +11,7 @@ import httpx
 
 from arbor.client import bodies
 from arbor.client.bodies import Prompt
-from arbor.client.connection import CONCURRENT_REQUESTS, ApiRequest, Connection
+from arbor.client.connection import ApiRequest, Connection, HttpClients
 from arbor.client.holding import id_of_this_process
 from arbor.client.operations import Asynchronous, Blocking, operation
 from arbor.client.run import AsyncRun, Run, read_state
@@ -22,6 +22,8 @@ from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.run_state import RunState
 
 T = TypeVar("T")
+
+_CONCURRENT_SAMPLES = 128
 
 
 class _ClientOperations:
@@ -76,7 +78,7 @@ class Client(_ClientOperations, Blocking):
         self, base_url: str = DEFAULT_URL, api_key: str | None = None, *, retry_seconds: float = 300
     ) -> None:
         super().__init__(base_url, api_key, retry_seconds=retry_seconds)
-        self._http = httpx.Client(**self._connection.http_settings())
+        self._http = HttpClients(partial(httpx.Client, **self._connection.http_settings()))
 
     def sample_many(self, model: str, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
         """`sample` for each prompt, all at once, so that the server can batch them."""
@@ -96,7 +98,8 @@ class Client(_ClientOperations, Blocking):
         return Run(self, self._state_of(job_id).job_id)
 
     def close(self) -> None:
-        self._http.close()
+        for http in self._http.all:
+            http.close()
 
     def __enter__(self) -> Self:
         return self
@@ -110,18 +113,19 @@ class Client(_ClientOperations, Blocking):
         return client
 
     def _send(self, request: ApiRequest[T]) -> T:
-        return self._connection.send(self._http, request)
+        with self._http.borrowed() as http:
+            return self._connection.send(http, request)
 
 
 class AsyncClient(_ClientOperations, Asynchronous):
     """A connection to an Arbor server, like `Client`, but with methods that are awaited."""
 
     @cached_property
-    def _http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(**self._connection.http_settings())
+    def _http(self) -> HttpClients[httpx.AsyncClient]:
+        return HttpClients(partial(httpx.AsyncClient, **self._connection.http_settings()))
 
     async def sample_many(self, model: str, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
-        room = asyncio.Semaphore(CONCURRENT_REQUESTS)
+        room = asyncio.Semaphore(_CONCURRENT_SAMPLES)
 
         async def sample(prompt: Prompt) -> list[Sample]:
             async with room:
@@ -139,7 +143,8 @@ class AsyncClient(_ClientOperations, Asynchronous):
         return AsyncRun(self, (await self._state_of(job_id)).job_id)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        for http in self._http.all:
+            await http.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -148,4 +153,5 @@ class AsyncClient(_ClientOperations, Asynchronous):
         await self.close()
 
     async def _send(self, request: ApiRequest[T]) -> T:
-        return await self._connection.send_async(self._http, request)
+        with self._http.borrowed() as http:
+            return await self._connection.send_async(http, request)

@@ -5,7 +5,8 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -16,7 +17,6 @@ from arbor.errors import ArborError
 
 T = TypeVar("T")
 
-CONCURRENT_REQUESTS = 128
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 # The statuses that a restarting server gives, or a proxy in front of it.
 _RESTARTING = (502, 503)
@@ -57,6 +57,28 @@ class ApiRequest(Generic[T]):
         raise refusal
 
 
+class HttpClients(Generic[T]):
+    """Lends each request an httpx client of its own, and keeps it for the next.
+
+    One client's pool scans all its connections for each request, at a cost that grows with their square.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._idle = make, list[T]()
+        self.all: list[T] = []
+
+    @contextmanager
+    def borrowed(self) -> Iterator[T]:
+        try:
+            http = self._idle.pop()
+        except IndexError:
+            self.all.append(http := self._make())
+        try:
+            yield http
+        finally:
+            self._idle.append(http)
+
+
 class Connection:
     """A server's URL, credentials and retry policy. A `Client` and an `AsyncClient` can share one."""
 
@@ -82,7 +104,6 @@ class Connection:
             "verify": _tls_settings(),
             # Requests have no read timeout, since the server puts a deadline on all that it waits for.
             "timeout": httpx.Timeout(None, connect=30),
-            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=CONCURRENT_REQUESTS),
         }
 
     def send(self, http: httpx.Client, request: ApiRequest[T]) -> T:
