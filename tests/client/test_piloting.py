@@ -39,7 +39,7 @@ def test_a_collapse_is_rolled_back_and_the_lower_rate_outlasts_the_script(train,
     collapses = [each for each in state.changes if each["cause"] == "collapse"]
     assert collapses[0]["restored_step"] == 0
     assert f"At step {collapses[0]['step']}, the policy collapsed" in result.summary
-    assert collapses[0]["text"] in capsys.readouterr().out
+    assert collapses[0]["text"] in capsys.readouterr().err
     assert result.scores[14] >= 0.8
     _, later = train(learning_rate=30, steps=15)
     assert (later.options["learning_rate"], later.changes) == (state.options["learning_rate"], state.changes)

@@ -49,7 +49,7 @@ def test_a_model_that_learns_is_called_better(server, train, capsys):
     )
     assert result.verdict == state.verdict["verdict"] == "better"
     assert result.summary == state.verdict["text"]
-    assert result.summary in capsys.readouterr().out
+    assert result.summary in capsys.readouterr().err
     assert result.summary.startswith("The model is better: on 30 validation task(s)")
     assert "partial credit" not in result.summary
     assert not state.changes
@@ -95,7 +95,7 @@ def test_a_change_of_sampling_is_not_taken_for_learning(server, llama, capsys):
         )
     assert (result.verdict, list(result.scores)) == ("unclear", [1, 2])
     assert result.summary.startswith("Nothing was learnt")
-    assert "After step 1: changed max_completion_length from 1 to 8" in capsys.readouterr().out
+    assert "After step 1: changed max_completion_length from 1 to 8" in capsys.readouterr().err
 
 
 def test_a_refused_call_leaves_a_finished_run_as_it_was(server, train):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from statistics import fmean, stdev
@@ -158,7 +159,7 @@ class Pilot:
     async def _rebuild(self, action: str, rate: float, reason: str) -> bool:
         state = await self._run._rebuild(action, rate, reason=reason)
         change = state.changes[-1]
-        tqdm.write(f"Step {change['step']}: {change['text']}")
+        tqdm.write(f"Step {change['step']}: {change['text']}", sys.stderr)
         if is_rebuilt := change["restored_step"] is not None:
             # Old rewards are forgotten, or a broken tool would have the run rolled back again and again.
             self._health = Health(change["step"])

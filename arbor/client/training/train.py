@@ -167,7 +167,7 @@ def train(
             log.warning("Arbor: the run %r has %d steps already; ask for more to go on", name, state.step)
         for change in state.changes:
             if change["step"] == state.step and change["cause"] == "request":
-                tqdm.write(f"After step {state.step}: {change['text']}")
+                tqdm.write(f"After step {state.step}: {change['text']}", sys.stderr)
         scorer, validator = setup.scorer(), None
         scorer.has_teacher = bool(state.options["teacher"] and state.options["teacher_weight"])
         scorer.hint_for, scorer.fixed_pass_score = hint_for if hint else None, pass_score
@@ -186,7 +186,7 @@ def train(
         )
         await run._post("verdict", verdict=verdict.verdict, text=verdict.text[:_VERDICT_CHARACTERS])
         folders = (await run.terminate()).checkpoints
-        tqdm.write(verdict.text)
+        tqdm.write(verdict.text, sys.stderr)
         return TrainingResult(
             job_id=run.job_id,
             name=name,
