@@ -65,7 +65,8 @@ def symptoms(evidence: Evidence, earlier: list[str]) -> list[str]:
 
 def _of_metrics(evidence: Evidence) -> list[str]:
     mean, options = means(evidence.steps), evidence.options
-    is_solved = bool(evidence.tasks) and all(each.highest >= evidence.pass_score for each in evidence.tasks)
+    mastered = sum(each.is_flat and each.highest >= evidence.pass_score for each in evidence.tasks)
+    is_solved = mastered > 0.8 * len(evidence.tasks)
     staleness = 1 if options.max_staleness is None else options.max_staleness
     # No warning about old samples if the user limits their age, or trains on single replies rewarded late.
     expects_old_samples = options.max_sample_age is not None or options.baseline == "running"
