@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from arbor.algorithms.metrics import Metrics, means
 from arbor.algorithms.standings import Standing
 from arbor.config.run import RunOptions
-from arbor.protocol.solving import some_of, stalled
+from arbor.protocol.solving import rewards_moved, some_of, stalled
 
 # Symptoms are judged on this many of the latest steps, and of the latest tasks.
 WINDOW, LATEST_TASKS = 8, 32
@@ -125,9 +125,8 @@ def _same_reply(evidence: Evidence) -> str | None:
 
 
 def _stalled_reward(evidence: Evidence) -> str | None:
-    first, last = means(evidence.first_steps), means(evidence.steps[WINDOW // 2 :])
-    metrics = {name: f"client/reward/{name}" for name in evidence.goals}
-    moved = {name: (first[key], last[key]) for name, key in metrics.items() if key in first and key in last}
+    of_all = rewards_moved(means(evidence.first_steps), means(evidence.steps[WINDOW // 2 :]))
+    moved = {name: of_all[name] for name in evidence.goals if name in of_all}
     saturated = [name for name, (_, now) in moved.items() if now >= 0.9 * (evidence.goals[name] or 1)]
     flat = stalled(moved, evidence.goals)
     if not (saturated and flat):

@@ -132,9 +132,7 @@ def train(
 def evaluate(
     models: Annotated[
         list[str],
-        typer.Argument(
-            metavar="MODEL...", help="Hub names, folders or runs' ids. The first is the baseline."
-        ),
+        typer.Argument(metavar="MODEL...", help="Hub names, folders or runs. The first is the baseline."),
     ],
     data: DataFile = None,
     reward: Rewards = None,

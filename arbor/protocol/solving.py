@@ -9,14 +9,24 @@ Solved = Literal["always", "never", "mixed"]
 # The lowest and the highest value seen of each named reward. `TOTAL` stands for their weighted sum.
 Ranges = dict[str, tuple[float, float]]
 TOTAL = ""
+# How the metrics of named rewards begin.
+REWARD_METRIC = "reward/"
 
-# How the warnings begin that say why a run's groups have no signal.
-NO_SIGNAL_CAUSES = ("the tasks are too", "most rollouts are older")
 _LABEL_CHARACTERS = 160
 # A rollout solves its task with this share of full marks, so that it can miss a small bonus.
 _SHARE_TO_PASS = 0.9
 _PENALTY = re.compile("penal|punish", re.IGNORECASE)
 _NAMED_TASKS, _NAMED_CHARACTERS = 3, 60
+
+
+def named_rewards(metrics: Mapping[str, float], prefix: str = REWARD_METRIC) -> dict[str, float]:
+    return {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
+
+
+def rewards_moved(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, tuple[float, float]]:
+    """Each named reward's earlier and later mean, from the metrics of steps."""
+    old, new = (named_rewards(metrics, f"client/{REWARD_METRIC}") for metrics in (before, after))
+    return {name: (old[name], new[name]) for name in old if name in new}
 
 
 def widened(ranges: Ranges, values: Iterable[tuple[str, float]]) -> Ranges:

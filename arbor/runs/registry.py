@@ -83,7 +83,7 @@ class Registry:
             model = await self._catalog.base_of(record)
             steering = steering_for(new, record, model)
             teacher = record.teacher
-            if "teacher" in steering.changed or steering.options.has_teacher != bool(teacher):
+            if steering.replaces_teacher_of(record):
                 teacher = await self._teachers.describe(model, steering.options, new.user)
             if steering.changed:  # Options that do not fit are refused while the run is as it was.
                 self._planner.pool_for(model, steering.options, teacher)
@@ -102,7 +102,7 @@ class Registry:
         if steering.needs_saved_state:
             await run.save_state()
             fields |= {"good_step": None, "fallback_step": None}
-        if "teacher" in steering.changed or options.has_teacher != bool(run.record.teacher):
+        if steering.replaces_teacher_of(run.record):
             # The run has no teacher while the files are replaced, in case the server dies meanwhile.
             asked = {name: value for name, value in run.record.asked.items() if name != "teacher"}
             had_teacher, without = run.record.teacher, run.record.options | {"teacher": None}

@@ -36,6 +36,9 @@ class Steering:
     def needs_saved_state(self) -> bool:
         return bool(self.changed.keys() & _OF_THE_TRAINER)
 
+    def replaces_teacher_of(self, record: RunRecord) -> bool:
+        return "teacher" in self.changed or self.options.has_teacher != bool(record.teacher)
+
 
 def steering_for(new: NewRun, record: RunRecord, model: Model) -> Steering:
     """Raises if the run cannot go on as the request asks."""

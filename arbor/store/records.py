@@ -121,7 +121,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The options that the request gave, and where each value in `options` came from, unless it is a default.
     asked: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
-    # The settings of the client's own loop, such as its group size. They are only shown and compared.
+    # The settings of the client's own loop, such as its group size and its rewards' weights.
     loop_options: dict[str, Any] = field(default_factory=dict)
     # The rate that Arbor would choose for this model and adapter. None if the run was stored without it.
     default_learning_rate: float | None = None

@@ -8,10 +8,11 @@ from typing import Any
 from arbor.client.bodies import RolloutName
 from arbor.client.rollouts.outcomes import Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.rollouts.runner import RolloutRunner
-from arbor.client.rollouts.scores import REWARD_METRIC, total
+from arbor.client.rollouts.scores import total
 from arbor.protocol.episodes import EpisodeName, validation_of
 from arbor.protocol.evaluations import TaskScores
 from arbor.protocol.gathering import gather_or_cancel
+from arbor.protocol.solving import REWARD_METRIC
 
 # The failures that a model can cause by itself. If every rollout fails otherwise, the setup is broken.
 _OF_THE_MODEL = ("timed_out", "overflowed", "unparsed")

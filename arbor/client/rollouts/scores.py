@@ -13,8 +13,6 @@ from arbor.protocol import solving
 from arbor.protocol.feedback import Feedback, weighted_sum
 
 RewardWeights = Mapping[str, float]
-# How the metrics of named rewards begin.
-REWARD_METRIC = "reward/"
 HintSource = str | Callable[[Any], str | None]
 
 # Named scores are shown in a rollout's metadata, which the server refuses if it is large.
@@ -144,12 +142,7 @@ class GroupScorer:
     def with_failures_scored(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Give the failure score to the rollouts whose failure the model caused, so that they are trained."""
         self.lowest = min([self.lowest, *(rewards := rewards_of(outcomes))])
-        named = [each for outcome in scored(outcomes) for each in outcome.metrics.items()]
-        seen = [
-            (name.removeprefix(REWARD_METRIC), value)
-            for name, value in named
-            if name.startswith(REWARD_METRIC)
-        ]
+        seen = [each for good in scored(outcomes) for each in solving.named_rewards(good.metrics).items()]
         self.ranges = solving.widened(self.ranges, [*seen, *((solving.TOTAL, reward) for reward in rewards)])
         score = failure_score_among([self.lowest], self.fixed_failure_score)
         return [
@@ -181,7 +174,7 @@ class GroupScorer:
         teaches = self.has_teacher or feedback.hint or feedback.advantage is not None
         if total(feedback) is None and (is_validation or not teaches):
             return Failed("unscored", ValueError(f"the score is {given.reward!r}{self._why_none(named)}"))
-        charted = {REWARD_METRIC + name: value for name, value in named.items() if name}
+        charted = {solving.REWARD_METRIC + name: value for name, value in named.items() if name}
         return Scored(outcome.rollout, feedback, outcome.metrics | charted)
 
     def _why_none(self, named: Mapping[str, float]) -> str:

@@ -13,6 +13,7 @@ from arbor.client.rollouts.scores import GroupScorer
 from arbor.client.rollouts.setup import RolloutSetup
 from arbor.client.run import AsyncRun
 from arbor.client.tasks.labels import label_of
+from arbor.client.training.notices import trained_nothing, why_no_signal
 from arbor.client.training.validation import BEST, Validator
 from arbor.config.basics import SAMPLING_OPTIONS
 from arbor.protocol import solving
@@ -22,7 +23,6 @@ from arbor.protocol.run_state import RunState
 
 Metrics = dict[str, float]
 
-_NAMED_REWARD = "client/reward/"
 _MOST_STEPS_COMPARED = 10
 
 
@@ -115,11 +115,7 @@ def _of_training(
 ) -> Verdict:
     """Without validation, all that can be told is how the rewards of the first and the last steps differ."""
     before, after = mean_metrics(first), mean_metrics(last)
-    moved = {
-        name.removeprefix(_NAMED_REWARD): (before[name], after[name])
-        for name in before
-        if name in after and name.startswith(_NAMED_REWARD)
-    }
+    moved = solving.rewards_moved(before, after)
     lines = ["Without validation tasks, Arbor cannot tell whether the model is better."]
     if first != last and "reward" in before and "reward" in after:
         lines.append(f"The training reward went from {before['reward']:.3f} to {after['reward']:.3f}.")
@@ -130,20 +126,15 @@ def _of_training(
         if after["reward"] > before["reward"] and (stalled := solving.stalled(moved, goals)):
             lines.append(partial_credit(stalled))
     course = _course_of(state)
-    return Verdict(None, "\n".join(course if _trained_nothing(state) else lines + course))
-
-
-def _trained_nothing(state: RunState) -> bool:
-    return 0 < state.groups["accepted"] == state.groups["skipped"]
+    return Verdict(None, "\n".join(course if trained_nothing(state) else lines + course))
 
 
 def _course_of(state: RunState) -> list[str]:
     lines = [
         f"At step {each['step']}, {each['text']}." for each in state.changes if each["cause"] == "collapse"
     ]
-    if _trained_nothing(state):
-        causes = [each for each in state.warnings if each.startswith(solving.NO_SIGNAL_CAUSES)]
-        why = f": {causes[0]}" if causes else ""
+    if trained_nothing(state):
+        why = f": {cause}" if (cause := why_no_signal(state)) else ""
         lines.append(
             f"Nothing was trained, since none of {state.groups['accepted']} group(s) had a signal{why}."
         )

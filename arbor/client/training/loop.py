@@ -148,9 +148,9 @@ class Loop:
             await self._run._post("warnings", text=warning)
         outcomes = self._runner.scoring.with_failures_scored(group.outcomes.result())
         good = scored(outcomes)
-        self._order.finish(group.position, rewards_of(good))
+        self._order.finish(group.position, rewards := rewards_of(good))
         if self._pilot:
-            self._pilot.note(group.version, index, rewards_of(good))
+            self._pilot.note(group.version, index, rewards)
         not_taken = await self._send(group.position, task, good) if good else []
         for failure in not_taken:
             self._runner.count(failure)

@@ -7,10 +7,21 @@ from typing import Any
 from arbor.client.evaluation.identity import digest_of
 from arbor.client.rollouts.outcomes import Failed, Outcome
 from arbor.client.tasks.labels import label_of
+from arbor.protocol.run_state import RunState
 from arbor.protocol.solving import some_of
 
 # Losses are reported once they are this share of at least this many rollouts.
 _LOST_SHARE, _FEWEST_ROLLOUTS = 0.25, 32
+# How the server's warnings begin that say why a run's groups have no signal.
+_NO_SIGNAL_CAUSES = ("the tasks are too", "most rollouts are older")
+
+
+def trained_nothing(state: RunState) -> bool:
+    return 0 < state.groups["accepted"] == state.groups["skipped"]
+
+
+def why_no_signal(state: RunState) -> str | None:
+    return next((each for each in state.warnings if each.startswith(_NO_SIGNAL_CAUSES)), None)
 
 
 def overlap_of(training: Sequence[Any], held_out: Sequence[Any]) -> str | None:

@@ -15,11 +15,11 @@ from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.rollouts.scores import rewards_of
 from arbor.client.run import AsyncRun
 from arbor.client.training.health import Health, Scale, Tried, rate_after_collapse
+from arbor.client.training.notices import trained_nothing, why_no_signal
 from arbor.errors import NothingToLearn
 from arbor.protocol.episodes import EpisodeName, trial_checkpoint
 from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.run_state import RunState
-from arbor.protocol.solving import NO_SIGNAL_CAUSES
 
 # A run stops if it has trained nothing on this many groups, or on twice its tasks but at least the second.
 _MOST_IDLE_GROUPS, _FEWEST_IDLE_GROUPS = 64, 32
@@ -43,10 +43,8 @@ class Pilot:
     ) -> None:
         """`scale` is a digest of the reward and of how rollouts are sampled."""
         self._run, self._runner, self._tasks, self._steps = run, runner, tasks, steps
-        self._scale, self._digest_of_task = (
-            scale,
-            cache(lambda index: index < len(tasks) and digest_of(tasks[index])),
-        )
+        self._scale = scale
+        self._digest_of_task = cache(lambda index: index < len(tasks) and digest_of(tasks[index]))
         progress = state.metadata.get("health", {})
         health = Health(progress.get("good_step", 0), progress.get("reference", []))
         if progress.get("identity") != self._identity_of(health):
@@ -114,11 +112,10 @@ class Pilot:
     def _raise_if_idle(self, state: RunState) -> None:
         groups = state.groups["accepted"] - self._accepted_before
         patience = min(_MOST_IDLE_GROUPS, max(_FEWEST_IDLE_GROUPS, 2 * len(self._tasks)))
-        if state.groups["accepted"] == state.groups["skipped"] and groups >= patience:
-            causes = [each for each in state.warnings if each.startswith(NO_SIGNAL_CAUSES)]
+        if trained_nothing(state) and groups >= patience:
             raise NothingToLearn(
                 f"training stops at step {state.step}, since none of {groups} groups had a signal to learn "
-                f"from: {causes[0] if causes else self.why_skipped}"
+                f"from: {why_no_signal(state) or self.why_skipped}"
             )
 
     async def _try_rates(self, rate: float, planned_groups: int, group_size: int) -> bool:

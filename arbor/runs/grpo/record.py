@@ -200,9 +200,7 @@ def _ranges_after(ranges: solving.Ranges, group: Group) -> solving.Ranges:
     values = [(solving.TOTAL, reward) for reward in total_rewards(group.rollouts)]
     values += [each for rollout in group.rollouts for each in rollout.named_rewards.items()]
     # `arbor.train` adds named rewards up itself, and posts their means as metrics.
-    values += [
-        (name.partition("/")[2], mean) for name, mean in group.metrics.items() if name.startswith("reward/")
-    ]
+    values += solving.named_rewards(group.metrics).items()
     return dict(list(solving.widened(ranges, values).items())[:MAX_METRICS])
 
 
