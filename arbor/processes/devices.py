@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,12 +53,23 @@ class Layout:
     ranks: int
     # Whether the trainer's ranks shard the model among them with FSDP, instead of each holding a copy.
     sharded: bool = False
+    # Whether all processes run on the server's own machine, as they do without Ray.
+    is_local: bool = True
 
     @property
     def shares_devices(self) -> bool:
         return self.device != "cuda" or any(
             gpu in self.training_gpus for gpus in self.workers for gpu in gpus
         )
+
+    @property
+    def lenders(self) -> list[int]:
+        """For each rank, the worker whose memory it can map. Empty unless every rank has such a worker."""
+        if self.sharded or not self.is_local or sys.platform != "linux":
+            return []
+        devices = [[gpu] for gpu in self.training_gpus] or [[]] * self.ranks
+        are_beside_workers = all(gpus in self.workers for gpus in devices)
+        return [self.workers.index(gpus) for gpus in devices] if are_beside_workers else []
 
     def device_memory(self, gpus: list[int]) -> int:
         """The bytes of the smallest of these GPUs. Without GPUs, the main memory that the device may use."""
@@ -105,7 +117,8 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
         raise InvalidInput("training.processes must be 1 on MPS")
     if config.training.fsdp and ranks == 1:
         log.warning("training.fsdp has no effect with one trainer rank")
-    return Layout(hardware, device, dtype, workers, training, ranks, config.training.fsdp and ranks > 1)
+    sharded = config.training.fsdp and ranks > 1
+    return Layout(hardware, device, dtype, workers, training, ranks, sharded, is_local=not config.ray)
 
 
 def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:
