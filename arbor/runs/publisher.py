@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from arbor.algorithms.metrics import Metrics, headline
-from arbor.errors import InvalidInput, WorkersFailed
+from arbor.errors import ArborError, InvalidInput, ProcessFailed, StorageFull, WorkersFailed, as_arbor_error
+from arbor.processes.process import without_log
 from arbor.protocol.tracing import span
 from arbor.runs.journal import Journal, PublishedStep
 from arbor.runs.trainer_lease import TrainerLease
@@ -88,17 +89,31 @@ class Publisher:
             await self._free(older)
 
     async def _write(self, version: int, may_be_in_memory: bool = True) -> Path:
-        folder, memory = self._folders.version(self._journal.record.id, version), None
-        if may_be_in_memory and self._memory_bytes:
-            memory = MemoryFolder.create(self._folders, self._memory_bytes)
+        folder = self._folders.version(self._journal.record.id, version)
         async with self._folders.writing(folder, sync=False) as staging:
-            if memory:
-                self._in_memory.add(memory)
-                await self._trainer.write_for_sampling(memory.weights)
+            if may_be_in_memory and (memory := await self._write_in_memory()):
                 memory.link_from(staging)
             else:
                 await self._trainer.write_for_sampling(staging)
         return folder
+
+    async def _write_in_memory(self) -> MemoryFolder | None:
+        """None if the weights must go to the disk. Other programs can fill shared memory at any moment."""
+        memory = MemoryFolder.create(self._folders, self._memory_bytes) if self._memory_bytes else None
+        if memory:
+            self._in_memory.add(memory)
+            try:
+                await self._trainer.write_for_sampling(memory.weights)
+            except (ArborError, OSError) as error:
+                # A fault that is not the memory's comes again when the trainer writes to the disk.
+                log.warning("Run %s could not publish in memory: %s", self._journal.record.id, error)
+                await self._free([memory])
+                if isinstance(error, ProcessFailed) and isinstance(as_arbor_error(error), StorageFull):
+                    # Sharded ranks exit on any error, and their log would pass for that of a full disk.
+                    self._memory_bytes = 0
+                    raise ProcessFailed(f"{without_log(error)}, as shared memory was full") from None
+                return None
+        return memory
 
     async def write_last(self) -> None:
         """Before a graceful end, have the trainer write the last version to disk, not to shared memory."""

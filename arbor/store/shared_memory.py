@@ -8,7 +8,7 @@ import logging
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
@@ -38,11 +38,13 @@ class MemoryFolder:
     @classmethod
     def create(cls, folders: Folders, size: int) -> Self | None:
         """Make a folder in shared memory for `size` bytes of weights. None if memory is too tight."""
-        with suppress(OSError):
+        with suppress(OSError), ExitStack() as undo:
             if min(shutil.disk_usage(SHARED_MEMORY).free, psutil.virtual_memory().available // 2) >= 2 * size:
                 folder = cls(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=SHARED_MEMORY)))
+                undo.callback(folder.delete)
                 (folder._root / _STORAGE_LINK).symlink_to(folders.root.resolve())
                 folder.weights.mkdir()
+                undo.pop_all()
                 return folder
         return None
 

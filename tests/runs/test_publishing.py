@@ -1,5 +1,7 @@
 """Full weights reach the workers through memory, and are on the disk once their run stops publishing."""
 
+import errno
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import pytest
 from arbor.store import shared_memory
 from arbor.store.folders import Folders
 from arbor.store.shared_memory import MemoryFolder
+from arbor.trainer.operations import Rank
+from arbor.trainer.policies import FullPolicy
 from tests import tiny
 from tests.light_server import LightServer
 from tests.servers import eventually, greedy_reply, ok, post_fixed, weights_in
@@ -56,6 +60,39 @@ def test_a_version_that_goes_to_the_disk_frees_the_memory_and_a_cancelled_run_ke
         eventually(lambda: not in_memory(server.storage))
         assert greedy_reply(server, run.model)[1] == pytest.approx(served, abs=1e-4)
         assert weights_in(server.storage / "runs" / run.job_id / "versions" / "3")
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("ranks_exit", [False, True], ids=["whole", "as if sharded"])
+def test_a_version_goes_to_the_disk_if_the_memory_fills_while_it_is_written(
+    tmp_path, llama, monkeypatch, ranks_exit
+):
+    write = FullPolicy.write_weights
+
+    def write_until_full(policy, folder, exact):
+        write(policy, folder, exact)
+        if folder.parent.name.startswith("arbor-weights-"):
+            no_space()
+
+    monkeypatch.setattr(FullPolicy, "write_weights", write_until_full)
+    monkeypatch.setattr(Rank, "is_collective", lambda *_: ranks_exit)
+    with LightServer(tmp_path) as server:
+        run = server.client.start_run(llama, lora=False, groups_per_step=1)
+        ok(post_fixed(server, run, 1))
+        assert run.update_model().policy_version == 1
+        assert weights_in(server.storage / "runs" / run.job_id / "versions" / "1")
+        assert not in_memory(server.storage)
+        assert len(server._site.children) == 2 + ranks_exit
+
+
+def test_a_folder_that_the_memory_has_no_room_to_finish_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_memory, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(Path, "symlink_to", no_space)
+    assert MemoryFolder.create(Folders(tmp_path), 1) is None
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("since", ["nothing", "reboot", "move"])
