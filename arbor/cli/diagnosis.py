@@ -29,8 +29,10 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     yield f"  {os.cpu_count()} cores, {hardware.memory / GIB:.0f} GiB of memory"
     for index, gpu in enumerate(hardware.gpus):
         yield f"  GPU {index}: {gpu.name}, {gpu.memory / GIB:.0f} GiB"
-    if not hardware.gpus:
-        yield "  Apple GPU (MPS)" if hardware.device == "mps" else "  No GPU that torch can use"
+    if hardware.device == "mps":
+        yield "  Apple GPU (MPS)"
+    elif not hardware.gpus:
+        yield f"  No GPU that torch can use: {hardware.why_no_gpus}"
     system = {"NVIDIA driver": _driver(), "glibc": platform.libc_ver()[1], "nvcc": _nvcc()}
     if sys.platform == "linux":
         yield from (f"  {name} {version or 'is not installed'}" for name, version in system.items())
@@ -40,6 +42,8 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     if config.ray:
         yield from _cluster(config)
         return
+    yield "\nTo install"
+    yield from (f"  {line}" for line in list(_things_to_install(config, hardware, system)) or ["Nothing"])
     layout = plan_layout(config, hardware)
     engine = engines_for(config.inference, layout)[0]
     yield "\nThe server would use"
@@ -51,8 +55,6 @@ def diagnose(config: ServerConfig) -> Iterator[str]:
     sharding = ", FSDP2" if layout.sharded else ""
     yield f"  Trainer: {layout.ranks} rank(s), {_device_names(layout.training_gpus, layout)}{sharding}"
     yield f"  Storage: {config.storage_path}"
-    yield "\nTo install"
-    yield from (f"  {line}" for line in list(_things_to_install(config, hardware, system)) or ["Nothing"])
 
 
 def _cluster(config: ServerConfig) -> Iterator[str]:
@@ -100,8 +102,8 @@ def _device_names(gpus: list[int], layout: Layout) -> str:
 
 
 def _things_to_install(config: ServerConfig, hardware: Hardware, system: dict[str, str]) -> Iterator[str]:
-    if shutil.which("nvidia-smi") and not hardware.gpus:
-        yield "nvidia-smi is here but torch sees no GPU: install a CUDA build of torch, and check the driver"
+    if hardware.has_unusable_gpus or (shutil.which("nvidia-smi") and not hardware.gpus):
+        yield "torch sees no GPU: install a CUDA build of torch, and a driver that is new enough for it"
     elif not hardware.gpus and (config.inference.gpu_ids or config.training.gpu_ids):
         yield "The config names GPUs, but there is no NVIDIA driver here"
     # Advise on SGLang for GPUs with bf16, and also if there is a driver but no GPU: it may be too old.

@@ -181,8 +181,8 @@ class ServerConfig(Settings):
     """The folder for runs, checkpoints and logs."""
     database_path: UserPath | None = None
     """A local file for the database, if the storage is on a network file system."""
-    device: Literal["auto", "cpu"] = "auto"
-    """`auto` takes CUDA, else MPS, else the CPU."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` takes CUDA, else MPS, else the CPU. `cuda` demands GPUs, and on Ray waits for them."""
     dtype: Literal["auto", DType] = "auto"
     """`auto` takes bf16 where the hardware has it, else fp16 on an NVIDIA GPU, else fp32."""
     allow_unauthenticated: bool = False

@@ -35,8 +35,10 @@ _PLACEMENT_TRIES = 5
 
 
 class RaySite(Site):
-    def __init__(self, group: PlacementGroup, index: int, ranks: int = 1, has_peers: bool = False) -> None:
-        self._bundle, self._arguments = group.bundle_specs[index], (ranks, has_peers)
+    def __init__(
+        self, group: PlacementGroup, index: int, is_worker: bool, ranks: int = 1, has_peers: bool = False
+    ) -> None:
+        self._bundle, self._arguments = group.bundle_specs[index], (ranks, has_peers, is_worker)
         self._strategy = PlacementGroupSchedulingStrategy(group, index)
         self.actor = self._new_actor()
 
@@ -109,7 +111,7 @@ def connect(config: ServerConfig) -> tuple[list[Bundle], list[Bundle]]:
         ray.init(config.ray.address, log_to_driver=False, configure_logging=False)
     except (OSError, OverflowError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"ray.address: cannot join the cluster at {config.ray.address}: {error}") from None
-    on_gpus = config.device != "cpu" and "GPU" in ray.cluster_resources()
+    on_gpus = config.device == "cuda" or _finds_gpus(config)
 
     def bundle(devices: int, extra: Bundle) -> Bundle:
         return {"CPU": devices} | extra | ({"GPU": devices} if on_gpus else {})
@@ -118,6 +120,10 @@ def connect(config: ServerConfig) -> tuple[list[Bundle], list[Bundle]]:
     worker = bundle(inference.tensor_parallel, config.ray.worker_resources)
     machine = bundle((training.processes or 1) // training.machines, config.ray.trainer_resources)
     return [worker] * (inference.workers or 1), [machine] * training.machines
+
+
+def _finds_gpus(config: ServerConfig) -> bool:
+    return config.device == "auto" and "GPU" in ray.cluster_resources()
 
 
 def free_resources() -> Bundle:
@@ -138,10 +144,21 @@ def reserve(config: ServerConfig, probe: Path) -> tuple[Layout, Sites]:
         if time.monotonic() >= deadline:
             raise DeadlineExceeded(f"{wanted} (timeouts.start)")
         log.info("Waiting, because %s", wanted)
+    if _finds_gpus(config) and "GPU" not in workers[0]:
+        raise InvalidInput(
+            "the cluster got its first GPUs after the server had asked for none: set `device: cuda` to "
+            "demand GPUs, or `device: cpu` to go on without"
+        )
     ranks = config.training.processes or 1
-    sites = [RaySite(group, index) for index in range(len(workers))]
+    sites = [RaySite(group, index, is_worker=True) for index in range(len(workers))]
     sites += [
-        RaySite(group, len(workers) + index, ranks // len(trainer), has_peers=len(trainer) > 1)
+        RaySite(
+            group,
+            len(workers) + index,
+            is_worker=False,
+            ranks=ranks // len(trainer),
+            has_peers=len(trainer) > 1,
+        )
         for index in range(len(trainer))
     ]
     hardware = _combined_hardware(_inspect(sites, probe, config.timeouts.start))
@@ -183,4 +200,5 @@ def _combined_hardware(machines: list[Hardware]) -> Hardware:
         device_has_bf16=all(machine.device_has_bf16 for machine in machines),
         cpu_has_bf16=all(machine.cpu_has_bf16 for machine in machines),
         memory=min(machine.memory for machine in machines),
+        lacks_shared_memory=any(machine.lacks_shared_memory for machine in machines),
     )

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,11 +13,13 @@ import msgspec
 from arbor.config.basics import DType
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput, ProcessFailed
-from arbor.processes.sites import LOOPBACK_INTERFACE, Here, Sites, collectives_on, run_module
+from arbor.processes.sites import LOOPBACK_INTERFACE, Here, Sites, collectives_on, computing_site, run_module
 
 log = logging.getLogger(__name__)
 
 Device = Literal["cpu", "cuda", "mps"]
+
+CUDA_GPUS, HIP_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 class Gpu(msgspec.Struct):
@@ -33,10 +36,15 @@ class Hardware(msgspec.Struct):
     memory: int
     # On a Mac, the bytes of main memory that Apple recommends the GPU use at most.
     mps_memory: int = 0
+    why_no_gpus: str = ""
+    # Whether the system shows GPUs that the user has not hidden, and torch can use none.
+    has_unusable_gpus: bool = False
+    # Whether /dev/shm is too small for NCCL to join this machine's GPUs.
+    lacks_shared_memory: bool = False
 
 
-def detect_hardware() -> Hardware:
-    probe = run_module("arbor.modeling.hardware", seconds=600)
+def detect_hardware(visible_gpus: Mapping[str, str] | None = None) -> Hardware:
+    probe = run_module("arbor.modeling.hardware", seconds=600, variables=visible_gpus)
     if probe.returncode:
         raise ProcessFailed(f"torch does not work here:\n{probe.stderr}")
     return msgspec.json.decode(probe.stdout.splitlines()[-1], type=Hardware)
@@ -81,16 +89,29 @@ class Layout:
         return self.device_memory([gpu for gpus in self.workers for gpu in gpus])
 
     def local_sites(self) -> Sites:
-        workers = [self._site(gpus, len(self.workers)) for gpus in self.workers]
-        return Sites([*workers], [self._site(self.training_gpus, self.ranks)])
+        workers = [self._site(gpus, len(self.workers), is_worker=True) for gpus in self.workers]
+        return Sites([*workers], [self._site(self.training_gpus, self.ranks, is_worker=False)])
 
-    def _site(self, gpus: list[int], siblings: int) -> Here:
+    def _site(self, gpus: list[int], siblings: int, is_worker: bool) -> Here:
         """A launcher of local processes that get only these GPUs, and 1/`siblings` of the CPU cores."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
-        threads = max(1, self.hardware.threads // siblings)
-        share = {"CUDA_VISIBLE_DEVICES": ",".join(names), "OMP_NUM_THREADS": str(threads)}
-        return Here(share | collectives_on(LOOPBACK_INTERFACE))
+        # ROCm prefers HIP's variable to CUDA's, and both count among the GPUs of ROCR_VISIBLE_DEVICES.
+        cuda = os.getenv(CUDA_GPUS)
+        share = {CUDA_GPUS: _names(gpus, cuda), HIP_GPUS: _names(gpus, os.getenv(HIP_GPUS) or cuda)}
+        share["OMP_NUM_THREADS"] = str(max(1, self.hardware.threads // siblings))
+        return computing_site(share | collectives_on(LOOPBACK_INTERFACE), is_worker)
+
+
+def _names(gpus: list[int], visible: str | None) -> str:
+    """These GPUs as a `*_VISIBLE_DEVICES` variable lists them, counted among the server's `visible` ones."""
+    if not visible:
+        return ",".join(map(str, gpus))
+    # The variable of another vendor than the GPUs' may list too few, and has no effect.
+    names = dict(enumerate(visible.split(",")))
+    return ",".join(names[gpu].strip() for gpu in gpus if gpu in names)
+
+
+def no_usable_gpu(hardware: Hardware) -> str:
+    return f"torch cannot use a GPU ({hardware.why_no_gpus}); to go on without one, set `device: cpu`"
 
 
 def require_ray() -> None:
@@ -99,6 +120,9 @@ def require_ray() -> None:
 
 
 def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
+    wants_gpus = config.device == "cuda" or (config.device == "auto" and hardware.has_unusable_gpus)
+    if wants_gpus and not hardware.gpus:
+        raise InvalidInput(no_usable_gpu(hardware))
     device = "cpu" if config.device == "cpu" else hardware.device
     has_bf16 = hardware.cpu_has_bf16 if device == "cpu" else hardware.device_has_bf16
     fastest: DType = "bfloat16" if has_bf16 else "float16" if device == "cuda" else "float32"
@@ -115,6 +139,12 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
     ranks = len(training) or config.training.processes or 1
     if device == "mps" and ranks > 1:
         raise InvalidInput("training.processes must be 1 on MPS")
+    uses_nccl = len(training) > config.training.machines or len(workers[0]) > 1
+    if uses_nccl and hardware.lacks_shared_memory:
+        raise InvalidInput(
+            "/dev/shm is too small for NCCL to join several GPUs: give the container --shm-size=1g or "
+            "--ipc=host, or else set NCCL_SHM_DISABLE=1, which can be slower"
+        )
     if config.training.fsdp and ranks == 1:
         log.warning("training.fsdp has no effect with one trainer rank")
     sharded = config.training.fsdp and ranks > 1

@@ -11,21 +11,32 @@ from pathlib import Path
 import psutil
 import ray
 
-from arbor.processes.devices import Hardware, detect_hardware
-from arbor.processes.sites import LOOPBACK_INTERFACE, Here, HostAndPort, Launch, collectives_on, free_port
+from arbor.processes.devices import CUDA_GPUS, HIP_GPUS, Hardware, detect_hardware, no_usable_gpu
+from arbor.processes.sites import (
+    LOOPBACK_INTERFACE,
+    HostAndPort,
+    Launch,
+    collectives_on,
+    computing_site,
+    free_port,
+)
 
 # Otherwise, when an actor exits, Ray kills our wrapper processes before they have ended their own children.
 ACTOR_SETTINGS = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
 class NodeActor:
-    """Starts processes on one Ray node. They inherit the GPUs and the threads that Ray gave this actor."""
+    """Starts processes on one Ray node. They get the GPUs and the threads that Ray gave this actor."""
 
-    def __init__(self, ranks: int, has_peers: bool) -> None:
+    def __init__(self, ranks: int, has_peers: bool, is_worker: bool) -> None:
         """`ranks` processes share the actor's CPU threads. `has_peers`: they talk to other machines."""
         self._host = ray.util.get_node_ip_address()
         threads = {"OMP_NUM_THREADS": str(max(1, int(os.getenv("OMP_NUM_THREADS", "1")) // ranks))}
-        self._here = Here(threads | (self._network() if has_peers else collectives_on(LOOPBACK_INTERFACE)))
+        # Ray leaves all of a node's GPUs visible to an actor that has none, or if it is told not to set any.
+        self._gpus = sorted(map(str, ray.get_gpu_ids()))
+        self._visible = dict.fromkeys([CUDA_GPUS, HIP_GPUS], ",".join(self._gpus))
+        network = self._network() if has_peers else collectives_on(LOOPBACK_INTERFACE)
+        self._here = computing_site(threads | self._visible | network, is_worker)
         # The function that stops each running child, keyed by the child's log file.
         self._stops: dict[Path, Callable[[], None]] = {}
         # The log files of children whose stop Ray delivered before their start. These never start.
@@ -53,7 +64,11 @@ class NodeActor:
         except OSError as error:
             needed = "storage_path must be a folder that every machine shares and can lock files in"
             return f"{needed}, but on {self._host}: {error}"
-        return await asyncio.to_thread(detect_hardware)
+        hardware = await asyncio.to_thread(detect_hardware, self._visible)
+        if len(hardware.gpus) < len(self._gpus):
+            cause = f"torch sees only {len(hardware.gpus)}" if hardware.gpus else no_usable_gpu(hardware)
+            return f"Ray gave the GPUs {','.join(self._gpus)} of {self._host}, but there {cause}"
+        return hardware
 
     async def run(self, launch: Launch) -> str:
         if launch.log in self._stopped_early:

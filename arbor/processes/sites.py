@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import secrets
 import signal
 import socket
@@ -35,6 +36,12 @@ _SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 _MPS_LIMITS = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "1.0", "PYTORCH_MPS_LOW_WATERMARK_RATIO": "0.8"}
 # PYTHONSAFEPATH keeps a user's own arbor.py or random.py from shadowing the real ones.
 _PYTHON_SETTINGS = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+# The variables by which torchrun, MPI, Slurm and accelerate give a process its place in their own job.
+_OF_ANOTHER_JOB = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|MPI_LOCAL\w+"
+    r"|(TORCHELASTIC|PET|PMIX?|OMPI|MV2|ACCELERATE|FSDP|PARALLELISM_CONFIG)_\w+"
+)
+_TORCH_ALLOCATOR = re.compile(r"PYTORCH_(\w+_)?ALLOC_CONF")
 
 # The exit reason of a child process whose machine has vanished. Connections to it may never close.
 LOST = "was lost with its machine"
@@ -49,10 +56,10 @@ def python(module: str, *arguments: str) -> list[str]:
 
 
 def run_module(
-    module: str, *arguments: str, seconds: float | None = None
+    module: str, *arguments: str, seconds: float | None = None, variables: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Run a short piece of work that needs torch, in a process of its own."""
-    command, environment = python(module, *arguments), os.environ | _PYTHON_SETTINGS
+    command, environment = python(module, *arguments), {**os.environ, **_PYTHON_SETTINGS, **(variables or {})}
     return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
 
 
@@ -101,13 +108,15 @@ class Site(ABC):
 @dataclass(frozen=True)
 class Here(Site):
     # Environment variables that limit the child processes to their share of this machine's GPUs and cores.
-    environment: Mapping[str, str] = field(default_factory=dict)
+    # A variable whose value is None is not inherited.
+    environment: Mapping[str, str | None] = field(default_factory=dict)
 
     async def free_address(self) -> HostAndPort:
         return LOOPBACK, free_port()
 
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
         settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | _MPS_LIMITS | os.environ | _PYTHON_SETTINGS
+        variables = {**settings, **self.environment, **launch.environment}
         try:
             launch.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with launch.log.open("ab") as output:
@@ -116,7 +125,7 @@ class Here(Site):
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=subprocess.STDOUT,
-                    env={**settings, **self.environment, **launch.environment},
+                    env={name: value for name, value in variables.items() if value is not None},
                     start_new_session=True,
                 )
         except OSError as error:
@@ -124,6 +133,18 @@ class Here(Site):
             return lambda: None
         threading.Thread(target=lambda: ended(_wait_for(guard)), daemon=True).start()
         return lambda: guard.send_signal(STOP)
+
+
+def computing_site(share: Mapping[str, str], is_worker: bool) -> Here:
+    """The site of a worker or a trainer: its `share` of this machine, and no variable that would break it."""
+    # A rank that inherited another job's variables would wait for that job's peers.
+    changes: dict[str, str | None] = dict.fromkeys(filter(_OF_ANOTHER_JOB.fullmatch, os.environ))
+    if is_worker:
+        # SGLang's memory saver refuses expandable segments, and in containers CUDA IPC fails with them.
+        for name in filter(_TORCH_ALLOCATOR.fullmatch, os.environ):
+            kept = [each for each in os.environ[name].split(",") if "expandable_segments" not in each]
+            changes[name] = ",".join(kept) or None
+    return Here({**changes, **share})
 
 
 def _wait_for(guard: subprocess.Popen[bytes]) -> str:

@@ -5,6 +5,7 @@ import os
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 from accelerate import PartialState
 from torch.distributed.elastic.multiprocessing.errors import record
 
@@ -19,17 +20,33 @@ from arbor.trainer.policies import Base
 TIME_SLICE_SECONDS = 1
 
 
+def _require(device: str) -> None:
+    """Stop unless torch computes on `device`, since accelerate would take the CPU in its place."""
+    try:
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RuntimeError(f"this rank cannot compute on {device}: {cause}") from None
+
+
 def _join_ranks(arguments: argparse.Namespace) -> PartialState:
     """Join the process group. Each machine numbers its ranks from 0, so its offset is added here."""
     local = int(os.getenv("LOCAL_RANK", "0"))
     rank, ranks = arguments.first_rank + local, arguments.ranks
+    _require(f"cuda:{local}" if arguments.device == "cuda" else arguments.device)
     if ranks > 1:
         # accelerate needs MASTER_ADDR to be set, though the ranks meet through a file.
         os.environ.update(
             RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(local), MASTER_ADDR="127.0.0.1"
         )
     group = {"init_method": arguments.rendezvous, "timeout": timedelta(seconds=arguments.timeout)}
-    return PartialState(cpu=arguments.device == "cpu", rank=rank, world_size=ranks, **group)
+    state = PartialState(cpu=arguments.device == "cpu", rank=rank, world_size=ranks, **group)
+    if state.device.type != arguments.device:
+        raise RuntimeError(f"this rank cannot compute on {arguments.device}: accelerate took {state.device}")
+    if ranks > 1:
+        # NCCL connects the ranks at their first collective, so a fault would otherwise wait for a step.
+        torch.distributed.all_reduce(torch.ones(1, device=state.device))
+    return state
 
 
 @record  # `record` saves a rank's exception, so that `launcher.py` can print it at the end of the log.

@@ -1,5 +1,6 @@
 """A Ray cluster of two nodes, in a network namespace that has only loopback."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -17,7 +18,9 @@ import ray
 import yaml
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from arbor.processes.cluster import RaySite
 from arbor.processes.process import Process
+from arbor.processes.sites import Launch
 from tests.cli.test_cli import arbor_command
 from tests.light_server import LightServer
 from tests.servers import (
@@ -165,6 +168,21 @@ def test_a_node_that_falls_silent_holds_up_no_sample_and_its_worker_ends(head, l
         survivors = head.running("arbor.worker")
         assert server.kill(signal.SIGTERM) == []
         assert all(map(is_gone, survivors))
+
+
+@pytest.mark.long
+def test_children_see_only_the_gpus_that_ray_assigned(head, tmp_path):
+    async def visible(site, name):
+        await site.actor.run.remote(Launch(["printenv", "CUDA_VISIBLE_DEVICES"], tmp_path / name, {}, 1, ""))
+        return (tmp_path / name).read_text().strip()
+
+    unmasked = ["env", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES=1", "CUDA_VISIBLE_DEVICES=4,6"]
+    with Node(OTHER, tmp_path, "--address", ADDRESS, "--num-gpus", "2", wrapper=unmasked, apart=1):
+        (group := placement_group([{"apart": 1}, {"GPU": 1}, {"GPU": 1}])).wait(30)
+        sites = [RaySite(group, index, is_worker=True) for index in range(3)]
+        none, *others = (asyncio.run(visible(site, str(index))) for index, site in enumerate(sites))
+        remove_placement_group(group)
+    assert (none, sorted(others)) == ("", ["4", "6"])
 
 
 def serve(folder, config):
