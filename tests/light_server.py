@@ -23,7 +23,7 @@ from arbor.api.app import http_server
 from arbor.cli.assembly import assembled
 from arbor.config.basics import WORKER_KEY_VARIABLE
 from arbor.config.loading import load_config
-from arbor.modeling import model as modeling
+from arbor.modeling import model as modeling, reading
 from arbor.processes.devices import plan_layout
 from arbor.processes.sites import KILLED, LOOPBACK, Here, Sites
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, RankEnd
@@ -52,7 +52,7 @@ def _one_at_a_time(load):
     return locked
 
 
-modeling._read = _one_at_a_time(modeling._read)
+reading.read_module = _one_at_a_time(reading.read_module)
 for name in ("from_pretrained", "_from_config"):
     method = getattr(transformers.PreTrainedModel, name).__func__
     setattr(transformers.PreTrainedModel, name, classmethod(_one_at_a_time(method)))
@@ -123,7 +123,9 @@ class Child:
 
     def _sample(self, folder, dtype):
         with _loading:
-            model = modeling.LanguageModel(folder, dtype, CPU)
+            model = modeling.LanguageModel(
+                folder, dtype, CPU, self.flags.get("--quantization"), lends="--lend-weights" in self.flags
+            )
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         model.fp32_head = "--enable-fp32-lm-head" in self.flags
         scheduler = Scheduler(model, tokenizer, int(self.flags["--max-total-tokens"]))

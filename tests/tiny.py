@@ -187,9 +187,11 @@ def load(folder):
 def make_adapter(folder, base, seed=0, layers="all-linear"):
     """Save a LoRA adapter that clearly changes the model, and return it as PEFT computes it."""
     torch.manual_seed(seed)
-    config = LoraConfig(
-        r=4, lora_alpha=2, target_modules=layers, init_lora_weights=False, task_type="CAUSAL_LM"
-    )
+    targets = {"target_modules": layers}
+    if isinstance(layers, list) and "experts" in layers:
+        targets["target_modules"] = [name for name in layers if name != "experts"]
+        targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, task_type="CAUSAL_LM", **targets)
     model = get_peft_model(load(base), config).eval()
     model.save_pretrained(folder, save_embedding_layers=False)
     return model

@@ -172,19 +172,31 @@ def doctor(
         ),
     ] = None,
     lora: Annotated[bool, typer.Option("--lora", help="An adapter, instead of the full weights.")] = False,
+    quantization: Annotated[
+        str | None, typer.Option(metavar="nf4", help="An adapter on a base model in 4 bits.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(metavar="TOKENS", min=1, help="With rollouts of this length.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Give the answer for --model as JSON.")] = False,
     config: ConfigFile = None,
 ) -> None:
     """Say what this machine has and what to install, or whether a model would fit."""
     settings = _load_config(config)
+    options = {
+        "lora": lora or bool(quantization),
+        "quantization": quantization,
+        "max_context_length": context,
+    }
+    asked = {name: value for name, value in options.items() if value}
     if model is not None:
         from arbor.cli.forecast import forecast_for
 
         settings.share_hub_cache()
-        answer = forecast_for(settings, model, gpus, lora)
+        answer = forecast_for(settings, model, gpus, asked)
         lines: Iterable[str] = [json.dumps(vars(answer), indent=2)] if as_json else answer.lines()
-    elif gpus is not None or lora or as_json:
-        raise InvalidInput("--gpus, --lora and --json need --model")
+    elif gpus is not None or asked or as_json:
+        raise InvalidInput("--gpus, --lora, --quantization, --context and --json need --model")
     else:
         from arbor.cli.diagnosis import diagnose
 

@@ -112,7 +112,9 @@ def _write_whole_model(copy: Path, original: Path, destination: Path, dtype: DTy
         weights.adapter.path if weights.adapter else "",
         base.folder.path if base else "",
     )
-    done = run_module("arbor.modeling.merging", dtype, *map(str, paths), str(destination))
+    done = run_module(
+        "arbor.modeling.merging", dtype, weights.model.quantization or "", *map(str, paths), str(destination)
+    )
     if done.returncode:
         raise ProcessFailed(f"the model could not be written: {done.stderr.strip()[-1000:]}")
     make_standalone(destination, base or weights.model, has_all_parts=base is not None)

@@ -66,16 +66,18 @@ class Forecast:
         yield f"\nDisk space\n  {(self.disk_bytes or 0) / GIB:.1f} GiB, besides the model and checkpoints"
 
 
-def forecast_for(config: ServerConfig, model: str, gpus: str | None, lora: bool) -> Forecast:
+def forecast_for(config: ServerConfig, model: str, gpus: str | None, asked: dict[str, Any]) -> Forecast:
+    """`asked` has run options. Its `max_context_length` is a length of rollouts that must fit."""
     defaults = config.training.defaults.model_dump(exclude_unset=True)
-    options = resolve({"request": {"lora": True} if lora else {}, "server": defaults}).options
+    options = resolve({"request": asked, "server": defaults}).options
+    context = asked.get("max_context_length", 0)
     if gpus is not None:
         hardware = recent_gpus(gpus)
-        return forecast(with_sglang(config), outline_of(model), hardware, options)
+        return forecast(with_sglang(config), outline_of(model), hardware, options, context)
     if config.ray:
         raise InvalidInput("for a Ray cluster, describe its GPUs with --gpus")
     outline = outline_of(model)
-    result = forecast(config, outline, detect_hardware(), options)
+    result = forecast(config, outline, detect_hardware(), options, context)
     try:
         require_disk_space(config.storage_path, result.disk_bytes or 0)
     except StorageFull as error:
@@ -102,40 +104,54 @@ def with_sglang(config: ServerConfig) -> ServerConfig:
     return _with_changes(config, {"inference": {"command": command}}).model_copy(update={"device": "auto"})
 
 
-def forecast(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> Forecast:
+def forecast(
+    config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions, context: int = 0
+) -> Forecast:
     what = f"{'An adapter on' if options.adapter else 'The full weights of'} {model.name}"
     # A mistake in the config is raised here, not reported as a model that does not fit.
     engines_for(config.inference, plan_layout(config, hardware))
+    what += f", with rollouts of {context:,} tokens," if context else ""
+    notes = []
+    if context > (own := model.size.context_length) > 0:
+        notes.append(f"its config.json must first allow more than {own:,} tokens, as with YaRN")
+        model = replace(model, size=replace(model.size, context_length=context))
     try:
-        plan, changes = fitting_plan(config, model, hardware, options)
+        plan, changes = fitting_plan(config, model, hardware, options, context)
     except InvalidInput as error:
         return Forecast(False, f"{what} would not train, because {error}")
     how = ", once the config file divides the GPUs as shown" if changes else ""
-    return _forecast_of(plan, model, changes, "; ".join([f"{what} would train{how}", *plan.warnings]))
+    return _forecast_of(plan, model, changes, "; ".join([f"{what} would train{how}", *notes, *plan.warnings]))
 
 
 def fitting_plan(
-    config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions
+    config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions, context: int = 0
 ) -> tuple[RunPlan, ConfigChanges]:
     """The memory plan for the first split of the GPUs that fits the model. Raises the first error if none."""
     refusals = []
     for changes in _layouts(config, len(hardware.gpus)):
         try:
-            return plan_for(_with_changes(config, changes), model, hardware, options), changes
+            return plan_for(_with_changes(config, changes), model, hardware, options, context), changes
         except InvalidInput as error:
             refusals.append(error)
     raise refusals[0]
 
 
-def plan_for(config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions) -> RunPlan:
+def plan_for(
+    config: ServerConfig, model: Outline, hardware: Hardware, options: RunOptions, context: int = 0
+) -> RunPlan:
     """The memory plan, for workers and trainer, that a server on this hardware would make for a new run."""
-    require_trainable(model.name, model.quantisation, options)
+    require_trainable(model.name, model.quant_method, options)
     layout = plan_layout(config, hardware)
     planner = Planner(layout, engines_for(config.inference, layout), config.inference.release_cache)
     options, warnings = planner.with_served_targets(model.size, options)
     if options.adapter and (unknown := unknown_targets(model.size, options.adapter)):
         raise InvalidInput(f"target_modules: {unknown[0]} is not one of the linear layers")
     plan = planner.plan(model.size, options)
+    if plan.workload.context < context:
+        raise InvalidInput(
+            f"the memory has no room for them, but for a cache of {plan.workers.cache_tokens:,} tokens."
+            + planner.advice_to_quantise(model.size, options, context=context)
+        )
     return replace(plan, warnings=warnings + plan.warnings)
 
 
@@ -161,7 +177,8 @@ def _with_changes(config: ServerConfig, changes: ConfigChanges) -> ServerConfig:
 
 def _forecast_of(plan: RunPlan, model: Outline, changes: ConfigChanges, reason: str) -> Forecast:
     workers, batches = plan.workers, plan.micro_batches_beside(plan.workers)
-    options = plan.trainer.options.model_dump(include={"lora", "lora_config", "bf16"}, exclude_none=True)
+    shown = {"lora", "lora_config", "quantization", "bf16", "max_context_length"}
+    options = plan.trainer.options.model_dump(include=shown, exclude_none=True)
     options["micro_batch_tokens"] = batches.tokens
     options["gradient_checkpointing"] = batches.checkpoints_some_layers
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,11 +12,15 @@ GIB = 2**30
 # Arbor's inference worker has room for one snapshot of recurrent layers' state per this many KV cache tokens.
 CACHE_TOKENS_PER_STATE = 256
 
+Quantization = Literal["nf4"]
+# In nf4 this many weights share a scale in float32.
+NF4_BLOCK = 64
 # The quantisation methods that transformers can undo as it loads a model, so that gradients pass through.
 DEQUANTISED_FOR_TRAINING = ("fp8", "mxfp4")
+TRAINABLE_QUANT_METHODS = ("nf4", *DEQUANTISED_FOR_TRAINING)
 
 # The run options that decide how a model is sampled, which an evaluation takes too.
 SAMPLING_OPTIONS = frozenset(
-    {"temperature", "top_p", "top_k", "repetition_penalty", "chat_template"}
+    {"temperature", "top_p", "top_k", "repetition_penalty", "chat_template", "quantization"}
     | {"max_context_length", "max_prompt_length", "max_completion_length"}
 )

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from arbor.config.basics import Quantization
 from arbor.config.section import Settings
 
 PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
@@ -54,7 +55,7 @@ class LoraOptions(Settings):
     use_rslora: bool = False
     """Scales by `lora_alpha` over the rank's square root instead."""
     target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = "all-linear"
-    """A list of linear layers' names, `all-attention` or `all-mlp`. The default omits `lm_head`."""
+    """Linear layers' names, `experts`, `all-attention` or `all-mlp`. The default omits `lm_head`."""
 
 
 class RunOptions(Settings):
@@ -62,6 +63,8 @@ class RunOptions(Settings):
     """Trains an adapter. Without this or `lora_config`, the full weights train."""
     lora_config: LoraOptions | None = None
     """The shape of the adapter to train."""
+    quantization: Quantization | None = None
+    """`nf4` holds the base model's linear layers in 4 bits, to sample and to train an adapter."""
     bf16: bool | None = None
     """Computes in bf16 or fp32, in place of the server's `dtype`. Trained weights are kept in fp32."""
     fp32_head: bool = False

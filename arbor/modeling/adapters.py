@@ -1,21 +1,24 @@
 """LoRA adapters, applied unmerged on top of a model's linear layers, and their files in PEFT's format."""
 
 import json
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from arbor.errors import InvalidInput
+from arbor.modeling.nf4 import Nf4Linear
 from arbor.protocol.adapter_files import (
     NOT_FOR_TEXT,
     bare_name,
+    is_stack,
     layer_of,
     matrix_names,
     rank_and_alpha,
@@ -24,14 +27,17 @@ from arbor.protocol.adapter_files import (
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 Product = Callable[[Tensor], Tensor]
+Shape = tuple[int, ...]
+M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(eq=False)
 class Adapter:
     """A LoRA adapter. One without matrices stands for the base model."""
 
-    # For each adapted layer, the matrices `down`, [rank, inputs], and `up`, [outputs, rank].
-    matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # For each adapted layer, the matrices `down`, [rank, inputs], and `up`, [outputs, rank]. Those of a stack
+    # of experts have a first axis more.
+    matrices: dict["Adaptable", tuple[Tensor, Tensor]] = field(default_factory=dict)
     scale: float = 1.0
     # Set when this is several adapters concatenated along the rank: [tokens, rank], true in the columns of
     # the adapters that a token does not use.
@@ -41,27 +47,69 @@ class Adapter:
 
     @property
     def rank(self) -> int:
-        return next((len(down) for down, _ in self.matrices.values()), 0)
+        return next((down.shape[-2] for down, _ in self.matrices.values()), 0)
 
 
-class AdaptedLayer(nn.Module):
-    """Mixed into a linear layer's class to add an adapter's product, so that weights keep their names."""
+class Adaptable(nn.Module):
+    """A layer that adds an adapter's product to its own."""
 
     adapter: Adapter
     down: Tensor | None = None
     up: Tensor
-    # If set, replaces the base layer's matmul with one whose weights were rearranged for the CPU's kernels.
-    packed: Product | None = None
 
-    @staticmethod
-    def convert(layer: nn.Module) -> "AdaptedLayer":
-        layer.__class__ = _adapted_class(cast(type, type(layer)))
-        return cast(AdaptedLayer, layer)
+    @property
+    @abstractmethod
+    def shape(self) -> Shape:
+        """[outputs, inputs], after the number of experts for a stack."""
+
+    @property
+    @abstractmethod
+    def like(self) -> Tensor:
+        """A tensor with the device and the dtype that the layer computes in."""
+
+    @abstractmethod
+    def merge(self, change: Tensor) -> None:
+        """Add a tensor of the layer's `shape` to its weights."""
+
+    def matrix_shapes(self, rank: int) -> tuple[Shape, Shape]:
+        *experts, outputs, inputs = self.shape
+        return (*experts, rank, inputs), (*experts, outputs, rank)
 
     def use(self, adapter: Adapter) -> None:
         down, up = adapter.matrices.get(self, (None, None))
         # `nn.Module.__setattr__` is bypassed, since it would register trained matrices in the model.
         vars(self).update(adapter=adapter, down=down, up=up)
+
+
+def mix_in(kind: type[M], module: nn.Module) -> M:
+    """Put `kind` before a module's own class, so that its weights keep their names."""
+    module.__class__ = _mixed_class(cast(type, kind), cast(type, type(module)))
+    return cast(M, module)
+
+
+@cache
+def _mixed_class(kind: type, base: type) -> type:
+    return type(f"Adapted{base.__name__}", (kind, base), {})
+
+
+class AdaptedLayer(Adaptable):
+    """Mixed into the class of a linear layer: torch's, GPT-2's transposed one, or one in 4 bits."""
+
+    # If set, replaces the base layer's matmul with one whose weights were rearranged for the CPU's kernels.
+    packed: Product | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return (self.out_features, self.in_features) if isinstance(self, nn.Linear) else self.like.shape[::-1]
+
+    @property
+    def like(self) -> Tensor:
+        weight = self.get_parameter("weight")
+        return weight.new_empty(0, dtype=self.dtype) if isinstance(self, Nf4Linear) else weight
+
+    def merge(self, change: Tensor) -> None:
+        # The weight is replaced, not changed in place, since a head may be tied to the embeddings.
+        self.weight = nn.Parameter(self.like + (change if isinstance(self, nn.Linear) else change.T))
 
     def forward(self, input: Tensor) -> Tensor:
         product = self.packed or super().forward
@@ -89,20 +137,36 @@ class AdaptedLayer(nn.Module):
         return projected if foreign is None else projected.masked_fill_(foreign, 0)
 
 
-@cache
-def _adapted_class(base: type) -> type:
-    return type(f"Adapted{base.__name__}", (AdaptedLayer, base), {})
+def load_matrices(file: Path, rank: int) -> dict[str, Tensor]:
+    """An adapter's tensors, memory-mapped. PEFT joins all experts' matrices into one, which is undone."""
+    tensors = load_file(file)
+    for name, is_down in _of_stacks(tensors):
+        joined = tensors[name]
+        tensors[name] = (
+            joined.unflatten(0, (-1, rank)) if is_down else joined.unflatten(1, (rank, -1)).permute(2, 0, 1)
+        ).contiguous()
+    return tensors
 
 
-def matrix_shapes(layer: nn.Module, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    weight = layer.get_parameter("weight")
-    outputs, inputs = weight.shape if isinstance(layer, nn.Linear) else weight.T.shape
-    return (rank, inputs), (outputs, rank)
+def save_matrices(matrices: Mapping[str, Tensor], file: Path) -> None:
+    tensors = {name: each.detach() for name, each in matrices.items()}
+    for name, is_down in _of_stacks(tensors):
+        stack = tensors[name]
+        tensors[name] = (
+            (stack.flatten(0, 1) if is_down else stack.permute(1, 2, 0).flatten(1)).contiguous().cpu()
+        )
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def _of_stacks(names: Iterable[str]) -> list[tuple[str, bool]]:
+    """The names of the experts' matrices, each with whether it is a `down` matrix."""
+    layers = {name: layer_of(name) or "" for name in names}
+    return [(name, name == matrix_names(layer)[0]) for name, layer in layers.items() if is_stack(layer)]
 
 
 def matrices_by_layer(
-    weights: Mapping[str, Tensor], layers: Mapping[str, nn.Module], rank: int
-) -> dict[nn.Module, tuple[Tensor, Tensor]]:
+    weights: Mapping[str, Tensor], layers: Mapping[str, Adaptable], rank: int
+) -> dict[Adaptable, tuple[Tensor, Tensor]]:
     """Pair an adapter's tensors with the model's layers, leaving out those for images and sound."""
     by_bare_name = {bare_name(name): layer for name, layer in layers.items()}
     matrices = {}
@@ -113,16 +177,16 @@ def matrices_by_layer(
         if (layer := by_bare_name.get(bare_name(name))) is None:
             raise InvalidInput(f"the adapter's {tensor_name} belongs to no linear layer of this model")
         down, up = (weights.get(key) for key in matrix_names(name))
-        if down is None or up is None or (down.shape, up.shape) != matrix_shapes(layer, rank):
+        if down is None or up is None or (down.shape, up.shape) != layer.matrix_shapes(rank):
             raise InvalidInput(f"the adapter of {name} does not fit that layer")
         matrices[layer] = down, up
     return matrices
 
 
-def read_adapter(folder: Path, layers: Mapping[str, nn.Module]) -> Adapter:
+def read_adapter(folder: Path, layers: Mapping[str, Adaptable]) -> Adapter:
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    matrices = matrices_by_layer(load_file(folder / ADAPTER_WEIGHTS), layers, rank_and_alpha(config)[0])
+    rank, _ = rank_and_alpha(config)
+    matrices = matrices_by_layer(load_matrices(folder / ADAPTER_WEIGHTS, rank), layers, rank)
     for layer, (down, up) in matrices.items():
-        weight = layer.get_parameter("weight")
-        matrices[layer] = down.to(weight, copy=True), up.to(weight, copy=True)
+        matrices[layer] = down.to(layer.like, copy=True), up.to(layer.like, copy=True)
     return Adapter(matrices, scale_of(config))

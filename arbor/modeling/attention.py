@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arbor.modeling.blocks import Branch, Costs, Indices, cut_into_blocks
+from arbor.modeling.blocks import MAX_BLOCK_QUERIES, Branch, Costs, Indices, cut_into_blocks
 from arbor.modeling.tensors import send
 
 Plan = TypeVar("Plan")
@@ -108,7 +108,10 @@ class TreeAttention(Attention[list[_Tile]]):
 
     def plan(self, window: int | None, like: Tensor) -> list[_Tile]:
         tiles, row = [], 0
-        for block in cut_into_blocks(self.branches, Costs(key=16, block=8192)):
+        # A block's scores grow with its keys, so a pass that continues a far longer text has smaller blocks.
+        own_share = len(self.positions) / (1 + self.positions.max())
+        queries = int(MAX_BLOCK_QUERIES * np.clip(4 * own_share, 0.25, 1))
+        for block in cut_into_blocks(self.branches, Costs(key=16, block=8192), queries):
             slots, visible = block.visibility(window)
             rows = slice(row, row + block.queries)
             row = rows.stop

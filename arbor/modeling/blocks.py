@@ -28,9 +28,9 @@ class Branch:
     def positions(self) -> Indices:
         return np.arange(len(self.path) - self.fresh, len(self.path))
 
-    def parts(self) -> Iterator["Branch"]:
-        for start in range(len(self.path) - self.fresh, len(self.path), MAX_BLOCK_QUERIES):
-            path = self.path[: start + MAX_BLOCK_QUERIES]
+    def parts(self, size: int = MAX_BLOCK_QUERIES) -> Iterator["Branch"]:
+        for start in range(len(self.path) - self.fresh, len(self.path), size):
+            path = self.path[: start + size]
             yield Branch(path, len(path) - start)
 
 
@@ -57,13 +57,13 @@ class Block:
         # The length of the prefix that all queries of this block share, whose keys need no mask.
         self._trunk = self.keys - first.fresh
 
-    def absorb(self, branch: Branch, costs: Costs) -> bool:
+    def absorb(self, branch: Branch, costs: Costs, most_queries: int) -> bool:
         """Add a run of tokens to this block if that is cheaper than a new block. Returns whether it did."""
         previous, previous_columns = self._branches[-1]
         shared = common_prefix(previous.path, branch.path)
         queries, keys = self.queries + branch.fresh, self.keys + len(branch.path) - shared
         apart = costs.of(self.queries, self.keys) + costs.of(branch.fresh, len(branch.path))
-        if queries > MAX_BLOCK_QUERIES or costs.of(queries, keys) > apart:
+        if queries > most_queries or costs.of(queries, keys) > apart:
             return False
         self._slots.append(branch.path[shared:])
         self._branches.append(
@@ -90,11 +90,13 @@ class Block:
         return np.concatenate([slots[: 0 if window else start], slots[start:][read]]), visible[:, read]
 
 
-def cut_into_blocks(branches: list[Branch], costs: Costs) -> list[Block]:
+def cut_into_blocks(
+    branches: list[Branch], costs: Costs, most_queries: int = MAX_BLOCK_QUERIES
+) -> list[Block]:
     """Group runs of tokens into one matmul each. Runs with a common prefix should be listed together."""
     blocks: list[Block] = []
     for branch in branches:
-        for part in branch.parts():
-            if not (blocks and blocks[-1].absorb(part, costs)):
+        for part in branch.parts(most_queries):
+            if not (blocks and blocks[-1].absorb(part, costs, most_queries)):
                 blocks.append(Block(part))
     return blocks

@@ -1,6 +1,6 @@
-"""Merges a LoRA adapter into a model. Its arguments are `DTYPE MODEL ADAPTER BASE DESTINATION`.
+"""Merges a LoRA adapter into a model. Its arguments are `DTYPE QUANTIZATION MODEL ADAPTER BASE DESTINATION`.
 
-BASE is the model that training began from. BASE and ADAPTER may be empty strings.
+BASE is the model that training began from. QUANTIZATION, BASE and ADAPTER may be empty strings.
 """
 
 import json
@@ -14,7 +14,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from arbor.modeling.adapters import Adapter, read_adapter
-from arbor.modeling.model import DTYPES, LanguageModel
+from arbor.modeling.model import DTYPES
+from arbor.modeling.network import Network
+from arbor.modeling.nf4 import dequantise
+from arbor.modeling.reading import CPU, read_module
 from arbor.protocol.adapter_files import bare_name
 
 _METADATA = {"format": "pt"}
@@ -31,15 +34,16 @@ def _forget_wrapper(module: nn.Module) -> None:
         ]
 
 
-def main(dtype: str, folder: str, adapter_folder: str, base: str, destination: str) -> None:
-    model = LanguageModel(Path(folder), torch.float32, torch.device("cpu"))
+def main(
+    dtype: str, quantization: str, folder: str, adapter_folder: str, base: str, destination: str
+) -> None:
+    # An adapter is merged into the weights that it was trained on, which in 4 bits are the rounded ones.
+    module = read_module(Path(folder), torch.float32, "nf4" if quantization else None).requires_grad_(False)
+    dequantise(module)
+    model = Network(module, torch.float32, CPU)
     adapter = read_adapter(Path(adapter_folder), model.linear_layers) if adapter_folder else Adapter()
     for layer, (down, up) in adapter.matrices.items():
-        change = adapter.scale * up @ down
-        # The weight is replaced, not changed in place, since a head may be tied to the embeddings.
-        layer.weight = nn.Parameter(
-            layer.get_parameter("weight") + (change if isinstance(layer, nn.Linear) else change.T)
-        )
+        layer.merge(adapter.scale * up @ down)
         if layer is model.head:
             model.module.config.tie_word_embeddings = model.config.tie_word_embeddings = False
     if not base and model.module.config is model.config:

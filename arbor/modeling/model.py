@@ -6,39 +6,54 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from arbor.config.basics import DEQUANTISED_FOR_TRAINING
+from arbor.config.basics import Quantization
 from arbor.errors import InvalidInput
-from arbor.modeling import tensors
+from arbor.modeling import reading, tensors
 from arbor.modeling.attention import TreeAttention
 from arbor.modeling.blocks import Branch
 from arbor.modeling.network import Network, TokenIds
 from arbor.modeling.proof import switch_to_trees
+from arbor.modeling.shared_weights import SharedWeights, borrow
 from arbor.modeling.tree_pass import RowAttention, TreePass
+from arbor.protocol.loans import Loan
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 T = TypeVar("T")
 
-transformers.logging.disable_progress_bar()
-
 
 class LanguageModel(Network):
     """A model loaded from a folder. `takes_trees` says if it can compute a prefix tree of sequences."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype | None, device: torch.device) -> None:
-        """If `dtype` is None, the parameters keep their files' dtype and stay memory-mapped."""
+    def __init__(
+        self,
+        folder: Path,
+        dtype: torch.dtype | None,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        *,
+        lends: bool = False,
+        loan: Loan | None = None,
+    ) -> None:
+        """If `dtype` is None, the parameters keep their files' dtype and stay memory-mapped.
+
+        A model that `lends` its weights gives out loans, with which other processes make theirs.
+        """
         # cuDNN's attention is turned off, since its setup for each new shape takes longer than a pass.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        module = _read(folder, dtype).to(device).requires_grad_(False)
-        if device.type == "cpu":
-            # Memory-mapped tensors are copied, since they would change if someone overwrote their file.
-            for tensor in [*module.buffers(), *(module.parameters() if dtype else [])]:
-                if not tensor.untyped_storage().resizable():  # Only memory-mapped storage cannot be resized.
-                    tensor.data = tensor.data.clone()
+        self.shared_weights: SharedWeights | None = None
+        if loan:
+            module = reading.skeleton_of(folder, dtype)
+            borrow(module, loan, module.dtype, device)
+        else:
+            module = reading.read_module(folder, dtype, quantization, device).requires_grad_(False)
+            if lends:
+                self.shared_weights = SharedWeights(module, device)
+            else:
+                _move(module, device, copies_parameters=bool(dtype))
         super().__init__(module, dtype or module.dtype, device)
         self.layers = [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
         # Makes the attention for a pass without a KV cache. On CUDA the trainer sets a faster one.
@@ -63,7 +78,7 @@ class LanguageModel(Network):
 
     def read_weights(self, folder: Path) -> dict[str, Tensor]:
         """Read weights to pass to `assign`. Tensors stored in the model's dtype stay memory-mapped."""
-        weights: dict[str, Tensor] = _read(folder, self.dtype).state_dict()
+        weights: dict[str, Tensor] = reading.read_module(folder, self.dtype).state_dict()
         if not tensors.same_shapes(weights, self.module.state_dict()):
             raise InvalidInput(f"{folder} holds a model of another shape")
         return weights
@@ -72,42 +87,10 @@ class LanguageModel(Network):
         self.module.load_state_dict(weights)
 
 
-def _read(folder: Path, dtype: torch.dtype | None) -> Any:
-    loader: Any = transformers.AutoModelForCausalLM
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    quantised = getattr(config, "quantization_config", None) or {}
-    if quantised.get("quant_method") in DEQUANTISED_FOR_TRAINING:
-        quantised["dequantize"] = True
-    # In older releases of transformers, only eager attention applies a cap on the attention scores.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    module, report = loader.from_pretrained(
-        folder,
-        config=config,
-        dtype=dtype or "auto",
-        attn_implementation="eager" if capped else None,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
-    # transformers fills missing and mismatched tensors with random numbers, so both are refused.
-    if missing := sorted(report["missing_keys"]):
-        raise InvalidInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
-    if mismatched := sorted(report["mismatched_keys"]):
-        name, found, expected = mismatched[0]
-        raise InvalidInput(
-            f"{folder}: its config.json does not describe its weights. "
-            f"{name} has the shape {tuple(found)}, where the config makes it {tuple(expected)}"
-        )
-    if quantised.get("dequantize"):
-        # If `_weight_conversions` were kept, older transformers would quantise the weights again on saving.
-        vars(module).pop("_weight_conversions", None)
-        # Older transformers dequantises MXFP4 weights to bf16 even when fp32 was asked for.
-        for parameter in module.parameters() if dtype == torch.float32 else ():
-            parameter.data = parameter.data.float()
-    # Generation settings are dropped, since transformers refuses to save some that it loads, such as a
-    # temperature without do_sample. The server gives a checkpoint the base model's settings.
-    module.generation_config = transformers.GenerationConfig(
-        eos_token_id=module.generation_config.eos_token_id
-    )
-    return module
+def _move(module: Any, device: torch.device, copies_parameters: bool) -> None:
+    module.to(device)
+    if device.type == "cpu":
+        # Memory-mapped tensors are copied, since they would change if someone overwrote their file.
+        for tensor in [*module.buffers(), *(module.parameters() if copies_parameters else [])]:
+            if not tensor.untyped_storage().resizable():  # Only memory-mapped storage cannot be resized.
+                tensor.data = tensor.data.clone()

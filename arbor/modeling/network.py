@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from arbor.modeling.adapters import AdaptedLayer, Adapter
+from arbor.modeling.adapters import Adaptable, AdaptedLayer, Adapter, mix_in
+from arbor.modeling.experts import AdaptedExperts, is_experts
 from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.tensors import send
 from arbor.modeling.tree_pass import TreePass
+from arbor.protocol.adapter_files import stack_names
 
 TokenIds = Sequence[int] | NDArray[Any] | Tensor
 
@@ -45,12 +47,15 @@ class Network:
         self._decoder = next(m for m in module.children() if isinstance(m, transformers.PreTrainedModel))
         # GPT-2's check for unmasked padding waits for the device, and Arbor never passes such padding.
         vars(self._decoder)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        self.linear_layers = {
-            name: AdaptedLayer.convert(layer)
-            for name, layer in module.named_modules()
+        self.linear_layers: dict[str, Adaptable] = {}
+        for name, part in module.named_modules():
             # Some routers of experts subclass Linear but return a tuple, so no adapter can add to them.
-            if isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
-        }
+            if isinstance(part, nn.Linear | Conv1D) and "Router" not in type(part).__name__:
+                self.linear_layers[name] = mix_in(AdaptedLayer, part)
+            elif is_experts(part):
+                self.linear_layers.update(
+                    zip(stack_names(name), AdaptedExperts.convert(part).stacks, strict=True)
+                )
         self.head = module.get_output_embeddings()
         self._adapter = Adapter()
         # Whether logits keep the precision that 16 bits would round away.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from arbor.modeling.compiling import run_compiled
+from arbor.modeling.experts import is_experts
 from arbor.modeling.fast_paths import FastPaths
 from arbor.modeling.mixers import without_wrappers
 from arbor.modeling.tree_pass import current_pass
@@ -30,7 +31,7 @@ def compile_small_operations(module: nn.Module, paths: FastPaths) -> None:
         elif _is_gated_mlp(part):
             gate = partial(run_compiled, paths, _GATES, _gate, part.act_fn)
             vars(part)["forward"] = partial(_gated_mlp, part, gate)
-        elif hasattr(kind, "_apply_gate"):  # Only transformers' stacks of experts have this method.
+        elif is_experts(part):
             vars(part)["_apply_gate"] = partial(run_compiled, paths, _GATES, kind._apply_gate, part)
     _wrap_rotary_embedding(type(module).__module__)
 

@@ -11,6 +11,10 @@ _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # Matches the names of a model's parts that text never passes through, such as a vision tower.
 NOT_FOR_TEXT = re.compile(r"mtp|visual|vision|audio|multi_modal")
 _PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8}
+# The name of a mixture's routed experts, both as a module in transformers and in `target_modules`.
+EXPERTS = "experts"
+# PEFT wraps the experts once for each of their two projections, and so names the first by this suffix.
+_INNER = ".base_layer"
 
 
 def bare_name(name: str) -> str:
@@ -20,7 +24,20 @@ def bare_name(name: str) -> str:
 
 def names_layer(target: str, layer: str) -> bool:
     """Whether an entry of PEFT's `target_modules` matches a layer's full name."""
-    return f".{layer}".endswith(f".{target}")
+    return f".{module_of(layer)}".endswith(f".{target}")
+
+
+def stack_names(experts: str) -> tuple[str, str]:
+    """The names of the experts' two projections. Each is a *stack*: one linear layer for every expert."""
+    return experts + _INNER, experts
+
+
+def module_of(layer: str) -> str:
+    return layer.removesuffix(_INNER)
+
+
+def is_stack(layer: str) -> bool:
+    return names_layer(EXPERTS, layer)
 
 
 def matrix_names(layer: str) -> tuple[str, str]:

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Collection, Iterable
 
-# Entries of `target_modules` that stand for many layers at once. Neither includes the output head.
+from arbor.protocol.adapter_files import is_stack, module_of
+
+# Entries of `target_modules` that stand for many layers at once. Neither has the head or any experts: a new
+# run's options name the experts apart, if the engine serves them and the memory holds them.
 GROUPS = ("all-attention", "all-mlp")
 _IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|\.fc\d")
 
 
 def tail(layer: str, parts: int = 1) -> str:
-    return ".".join(layer.split(".")[-parts:])
+    return ".".join(module_of(layer).split(".")[-parts:])
 
 
 def adaptable(layers: Iterable[str], tensor_names: Collection[str]) -> list[str]:
@@ -24,4 +27,5 @@ def adaptable(layers: Iterable[str], tensor_names: Collection[str]) -> list[str]
 
 def in_groups(layers: Iterable[str], targets: Collection[str]) -> set[str]:
     attention, mlp = GROUPS
+    layers = [layer for layer in layers if not is_stack(layer)]
     return {layer for layer in layers if (mlp if _IN_MLP.search(layer) else attention) in targets}

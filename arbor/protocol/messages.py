@@ -5,6 +5,8 @@ from typing import Literal, Self
 
 from msgspec import Struct, field
 
+from arbor.config.basics import Quantization
+from arbor.protocol.loans import Loan
 from arbor.protocol.tokens import Floats, Ints, TokenChain
 
 
@@ -109,7 +111,7 @@ class Adam(Struct):
 class Lora(Struct):
     rank: int
     alpha: float
-    # The layers to adapt: names, `all-attention` or `all-mlp`. None means all linear layers but the head.
+    # The layers to adapt: names, `all-attention` or `all-mlp`. None means those two together.
     targets: list[str] | None = None
     rank_stabilised: bool = False
     # The folder of a saved adapter to take the layers and settings from, in place of the other fields.
@@ -122,6 +124,7 @@ class TeacherFolders(Struct):
     adapter: str | None
     # Whether to load the teacher model only at first use, for a run that may never need it.
     on_demand: bool = False
+    quantization: Quantization | None = None
 
 
 # Whose logprobs are wanted. The reference is the weights that training began from, which also stand in for
@@ -131,6 +134,14 @@ Scorer = Literal["policy", "reference", "teacher"]
 
 class _Operation(Struct, tag=True):
     policy: str
+
+
+class UseBase(_Operation):
+    """Say how the ranks get the frozen base model. It comes once, before the first policy is made."""
+
+    quantization: Quantization | None
+    # For each rank, the weights of the worker on its device. Without these, a rank reads its own.
+    loans: list[Loan]
 
 
 class Create(_Operation):
@@ -152,6 +163,10 @@ class Create(_Operation):
     overhead_tokens: int = 0
     # Activation memory with optimised kernels, as a share of that without. Shrinks the budget if they fail.
     memory_of_fast_paths: float = 1.0
+    # A micro-batch with more tokens is cut into parts. 0 means a multiple of `micro_batch_tokens`.
+    longest_pass: int = 0
+    # How many tokens of such parts keep their keys and values on the device, rather than in main memory.
+    tokens_on_device: int | None = None
 
 
 class Forward(_Operation):
@@ -219,7 +234,8 @@ class Drop(_Operation):
 
 
 Operation = (
-    Create
+    UseBase
+    | Create
     | Forward
     | ForwardBackward
     | Continue

@@ -6,6 +6,13 @@ import math
 _LEAST_LOGITS = 2**24
 _MOST_LOGITS = 2**28
 _LOGITS_PER_TOKEN = 2**15
+# A sequence is cut into parts of a micro-batch's size, but of no fewer tokens than this.
+LEAST_PART_TOKENS = 32
+
+
+def longest_pass(micro_batch_tokens: int) -> int:
+    """The most tokens to compute at once. Up to here checkpointing is faster than cutting them into parts."""
+    return 8 * max(micro_batch_tokens, LEAST_PART_TOKENS)
 
 
 def logits_per_chunk(device: str, micro_batch_tokens: int) -> int:

@@ -39,7 +39,7 @@ class Recovery:
 
         A task that `resets_trainer` loads weights of its own, so the run is restored after it, not before.
         """
-        failures = 0
+        failures = 0.0
         while True:
             try:
                 if resets_trainer:
@@ -50,9 +50,7 @@ class Recovery:
             except (ArborError, OSError) as raised:
                 error = as_arbor_error(raised)
                 self._caught_up = False
-                # A shared trainer that died of another run's work does not count against this task's tries.
-                if not self._trainer.died_of_another_run:
-                    failures += 1
+                failures += self._trainer.blame
                 if error.status != 500 or error.parks_run or failures >= self._tries():
                     raise error from None
             log.warning(
@@ -60,7 +58,7 @@ class Recovery:
             )
             how = without_log(error) if isinstance(error, ProcessFailed) else "the trainer failed"
             self._journal.warn(f"{how}; the run went back to its saved state, for a replay of the work since")
-            if failures == TRIES - 1:
+            if failures >= TRIES - 1:
                 # Use less memory on the last try, in case the trainer was OOM-killed, which it cannot report.
                 self._trainer.use_less_memory()
             await self._trainer.replace_if_dead()

@@ -168,10 +168,10 @@ class Registry:
         start = await find_starting_weights(
             new.model, new.layers, new.rates, new.user, self._catalog, self._folders
         )
-        if not start.checkpoint:
-            options, warnings = self._planner.with_served_targets(start.model.size, start.options)
-            start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
         teacher = await self._teachers.describe(start.model, start.options, new.user)
+        if not start.checkpoint:
+            options, warnings = self._planner.with_served_targets(start.model.size, start.options, teacher)
+            start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
         spec = self._planner.pool_for(start.model, start.options, teacher)
         if not new.record_type.queues_to_start:
             await self.make_room(spec, new.user)

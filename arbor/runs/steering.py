@@ -12,7 +12,7 @@ from arbor.sampling.models.model import Model
 from arbor.store.records import RunRecord
 
 # The options that belong to the model or to its adapter's shape.
-_FIXED = {"lora", "lora_config", "chat_template"}
+_FIXED = {"lora", "lora_config", "quantization", "chat_template"}
 # Options that affect neither training nor sampling. They keep their values if a request leaves them out.
 _INCIDENTAL = {
     *("suffix", "resume", "save_steps", "save_total_limit", "micro_batch_tokens", "gradient_checkpointing"),

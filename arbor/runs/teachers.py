@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from arbor.config.basics import DEQUANTISED_FOR_TRAINING
+from arbor.config.basics import TRAINABLE_QUANT_METHODS, Quantization
 from arbor.config.run import RunOptions
 from arbor.errors import ArborError, InvalidInput, TeacherGone
 from arbor.protocol.filenames import ADAPTER_WEIGHTS
@@ -72,7 +72,7 @@ class Teachers:
             except ArborError as error:
                 raise TeacherGone(f"{gone}: {error}") from None
             parts["model"] = weights.model.folder.path
-        return _teacher_folders(parts)
+        return _teacher_folders(parts, quantization=teacher.quantization)
 
     async def _find(self, student: Model, options: RunOptions, user: str | None) -> _FoundTeacher:
         name = str(options.teacher)
@@ -97,6 +97,7 @@ class Teachers:
             copies=list(to_copy),
             model=model.name if is_pinned else None,
             revision=model.revision if is_pinned else None,
+            quantization=model.quantization,
         )
         return _FoundTeacher(teacher, to_copy)
 
@@ -113,9 +114,11 @@ class Teachers:
             shutil.copyfile(file, destination / file.name)
 
 
-def _teacher_folders(parts: dict[str, Path], on_demand: bool = False) -> TeacherFolders:
+def _teacher_folders(
+    parts: dict[str, Path], on_demand: bool = False, quantization: Quantization | None = None
+) -> TeacherFolders:
     paths = {part: str(folder) for part, folder in parts.items()}
-    return TeacherFolders(paths.get("model"), paths.get("adapter"), on_demand)
+    return TeacherFolders(paths.get("model"), paths.get("adapter"), on_demand, quantization)
 
 
 def _adapter_parameters(weights: Weights) -> int:
@@ -133,9 +136,9 @@ def _require_suitable(teacher: Model, student: Model, options: RunOptions) -> No
             f"{teacher.name} has another tokenizer than {student.name}, so it cannot score that model's "
             f"tokens: {len(differing):,} differ, such as {min(differing, key=ours.__getitem__)!r}"
         )
-    if teacher.quantisation and teacher.quantisation not in DEQUANTISED_FOR_TRAINING:
+    if teacher.quant_method not in (None, *TRAINABLE_QUANT_METHODS):
         raise InvalidInput(
-            f"{teacher.name} is quantised with {teacher.quantisation}, which the trainer cannot load; "
+            f"{teacher.name} is quantised with {teacher.quant_method}, which the trainer cannot load; "
             "use the model that it was made from"
         )
     if teacher.context_length < options.context_within(student.context_length):

@@ -116,6 +116,7 @@ class TrainerLease:
         """Create the trainer's policy afresh, from the adapter in `like` if any, and load `saved_state`."""
         self.profiling = False  # The replay that follows a reset does not belong in a step's profile.
         await self._trainer.ready()
+        await self._trainer.get_base_model(self._pool, self._id)
         await self._perform(Drop(self._id))
         async with self._reading_base_model():
             await self._perform(self._creation(like, await self._find_teacher()))
@@ -170,8 +171,13 @@ class TrainerLease:
         await self._perform(WriteProfile(self._id, str(folder)))
 
     @property
-    def died_of_another_run(self) -> bool:
-        return self._trainer.died_working_for not in (None, self._id)
+    def blame(self) -> float:
+        """How much the last failure counts against this run's tries."""
+        if self._trainer.died_with_a_worker:
+            # Finding a sample that kills workers costs several of them, but the run's own need for memory can
+            # be what kills one too.
+            return 1 / 4
+        return float(self._trainer.died_working_for in (None, self._id))
 
     def use_less_memory(self) -> None:
         """Quarter the planned micro-batch size, from the next `reset` on."""

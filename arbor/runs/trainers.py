@@ -16,9 +16,19 @@ from arbor.processes.supervisor import Assignment, Supervisor
 from arbor.processes.waiting import Changes, Failure, raise_on_failure, wait_unless_failed
 from arbor.protocol.encoding import pack
 from arbor.protocol.gathering import gather_or_cancel
-from arbor.protocol.messages import READY, Command, Continue, Operation, Result, Status, TrainingSequence
+from arbor.protocol.messages import (
+    READY,
+    Command,
+    Continue,
+    Operation,
+    Result,
+    Status,
+    TrainingSequence,
+    UseBase,
+)
 from arbor.protocol.sockets import ENDPOINTS_VARIABLE, ServerEnd
 from arbor.protocol.tracing import add_past_span, span
+from arbor.sampling.workers.pool import Pool
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import Folders
 
@@ -71,6 +81,8 @@ class Trainer:
         # command's own work, and a trainer's death can be blamed on the run whose command was running.
         self._busy = asyncio.Lock()
         self.died_working_for: str | None = None
+        self.died_with_a_worker = False
+        self._has_base, self._getting_base = False, asyncio.Lock()
         self._listener = asyncio.create_task(self._listen())
 
         log.info("Starting a trainer for %s", spec.model.name)
@@ -112,6 +124,18 @@ class Trainer:
             )
         except ProcessFailed:
             await raise_on_failure(self.failure)
+
+    async def get_base_model(self, pool: Pool, run_id: str) -> None:
+        """Have the ranks use the pool's copy of the frozen weights, if it lends them and they have none."""
+        async with self._getting_base:
+            if not self._has_base:
+                loans = await pool.lend_weights(self)
+                await self.perform(UseBase(run_id, self.spec.model.quantization, loans))
+                self._has_base = True
+
+    async def lose_weights(self) -> None:
+        self.died_with_a_worker = not self.failure.done()
+        await self.kill("the worker whose weights it shared has ended" if self.users else None)
 
     def send(self, operation: Operation) -> None:
         """Send an operation to the ranks without waiting for their answers."""
@@ -162,7 +186,7 @@ class Trainer:
             if self.failure.done():
                 self.died_working_for = command.operation.policy
 
-    async def kill(self, why: str) -> None:
+    async def kill(self, why: str | None) -> None:
         """Stop the trainer with a reason. The runs that use it recover as they would from a crash."""
         await gather_or_cancel(process.stop(why) for process in self._processes)
 

@@ -11,11 +11,15 @@ from arbor.errors import InvalidInput
 from arbor.protocol.adapter_files import (
     NOT_FOR_TEXT,
     bare_name,
+    is_stack,
     layer_of,
     matrix_names,
+    module_of,
     names_layer,
     rank_and_alpha,
+    stack_names,
 )
+from arbor.protocol.adapter_targets import tail
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from arbor.store.weights import Shapes, shapes_in
 
@@ -23,7 +27,7 @@ from arbor.store.weights import Shapes, shapes_in
 _SAFE_AT_ANY_VALUE = {
     *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"),
     # PEFT settings that only choose which layers are adapted.
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # PEFT settings that are labels, or matter only while PEFT itself trains or loads the adapter.
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
     *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "use_qalora", "qalora_group_size"),
@@ -54,7 +58,7 @@ class SavedAdapter:
 
     @property
     def target_modules(self) -> list[str]:
-        return sorted({layer.rpartition(".")[2] for layer in self.layers})
+        return sorted(set(map(tail, self.layers)))
 
 
 def check_adapter(folder: Path, base: Shapes) -> SavedAdapter:
@@ -73,7 +77,7 @@ def check_adapter(folder: Path, base: Shapes) -> SavedAdapter:
         raise InvalidInput(f"{folder}: its target_modules has no layer that text passes through")
     adapter = SavedAdapter(folder, config, layers, shapes)
     for layer in layers:
-        _check_layer(adapter, layer, base)
+        (_check_stack if is_stack(layer) else _check_layer)(adapter, layer, base)
     return adapter
 
 
@@ -102,6 +106,26 @@ def _check_layer(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
         raise InvalidInput(f"{adapter.folder}: {layer} does not fit a layer of the model at rank {rank}")
     if setting := _setting_that_excludes(layer, adapter.config):
         raise InvalidInput(f"{adapter.folder} has matrices for {layer}, which its {setting} leaves out")
+
+
+def _check_stack(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
+    """Check what the files can tell. They name and split experts in many ways, so workers check the sizes."""
+    down, up = (adapter.shapes.get(name, ()) for name in matrix_names(layer))
+    if len(down) != 2 or up[1:] != down[:1] or down[0] % adapter.rank:
+        raise InvalidInput(
+            f"{adapter.folder}: {layer} does not fit the model's experts at rank {adapter.rank}"
+        )
+    # PEFT names a projection's matrices by how many are adapted, so they are known only if both are.
+    experts, targets = module_of(layer), adapter.config.get("target_parameters") or []
+    first, second = (
+        any(_matches(targets, f"{experts}.{name}") for name in names)
+        for names in (["gate_up_proj", "up_proj"], ["down_proj"])
+    )
+    if not (first and second and set(stack_names(experts)) <= set(adapter.layers)):
+        raise InvalidInput(
+            f"{adapter.folder}: its target_parameters must have both projections of {experts}; "
+            "merge it with PEFT first"
+        )
 
 
 def _setting_that_excludes(layer: str, config: dict[str, Any]) -> str | None:

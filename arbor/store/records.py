@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
+from arbor.config.basics import Quantization
 from arbor.config.run import ALL_OPTIONS, RunOptions, Source
 from arbor.protocol.changes import Change, Verdict
 from arbor.protocol.evaluations import BestEvaluation
@@ -67,6 +68,7 @@ class Teacher(Struct, frozen=True):
     # The name of the teacher's model, unless that is the run's own base model or is copied.
     model: str | None = None
     revision: str | None = None
+    quantization: Quantization | None = None
 
 
 class GroupCounts(Struct, frozen=True):

@@ -20,8 +20,17 @@ _NOT_TRAINED = re.compile(rf"inv_freq|attn\.(masked_)?bias|{NOT_FOR_TEXT.pattern
 
 
 def read_shapes(folder: Path) -> Shapes:
-    files = sorted(folder.glob("*.safetensors"))
-    return {bare_name(name): shape for file in files for name, shape in shapes_in(file).items()}
+    """The shapes of a model's tensors, as they are once unpacked if bitsandbytes has packed them."""
+    shapes, unpacked = Shapes(), Shapes()
+    for file in sorted(folder.glob("*.safetensors")):
+        for name, shape in shapes_in(file).items():
+            weight, is_state, _ = name.partition(".quant_state.")
+            if is_state:
+                with safe_open(file, "numpy") as tensors:
+                    unpacked[weight] = tuple(json.loads(tensors.get_tensor(name).tobytes())["shape"])
+            elif ".weight." not in name:
+                shapes[name] = shape
+    return {bare_name(name): shape for name, shape in (shapes | unpacked).items()}
 
 
 def shapes_in(file: Path) -> Shapes:

@@ -22,16 +22,15 @@ def with_less_memory(
     settings: Create, pack: Callable[[Create], Packing], error: Exception
 ) -> tuple[Create, str]:
     """Settings that give the same gradient in less memory, and a warning that tells the user of them."""
-    budget, failed = settings.micro_batch_tokens, pack(settings)
-    while budget and pack(replace(settings, micro_batch_tokens=budget)).micro_batches == failed.micro_batches:
-        budget //= 2
-    if settings.gradient_checkpointing and any(span.first < span.last for span in failed.pieces):
+    failed = pack(settings)
+    smaller = _with_smaller_passes(settings, lambda each: _passes(pack(each)) != _passes(failed))
+    if settings.tokens_on_device != 0 and any(span.is_part for span in failed.pieces):
+        settings = replace(settings, tokens_on_device=0)
+    elif settings.gradient_checkpointing and any(s.is_prefix and not s.is_part for s in failed.pieces):
         # With checkpointing on, keys and values kept for later micro-batches dominate, so they are not kept.
         settings = replace(settings, holds_prefixes=False)
-    elif budget:
-        settings = replace(
-            settings, micro_batch_tokens=budget, held_tokens=min(budget, settings.held_tokens // 2)
-        )
+    elif smaller:
+        settings = smaller
     elif not settings.gradient_checkpointing:
         settings = replace(settings, gradient_checkpointing=True)
     else:
@@ -43,4 +42,23 @@ def with_less_memory(
         warning += " and gradient checkpointing"
     if not settings.holds_prefixes:
         warning += ", computing shared prefixes again in each micro-batch"
+    if settings.tokens_on_device == 0:
+        warning += ", keeping long rollouts' keys and values in main memory"
     return settings, warning
+
+
+def _with_smaller_passes(settings: Create, differs: Callable[[Create], bool]) -> Create | None:
+    """Halve the micro-batches until that changes the passes. None if nothing does."""
+    budget, held = settings.micro_batch_tokens, settings.held_tokens // 2
+    while budget := budget // 2:
+        longest = settings.longest_pass * budget // settings.micro_batch_tokens
+        smaller = replace(
+            settings, micro_batch_tokens=budget, held_tokens=min(budget, held), longest_pass=longest
+        )
+        if differs(smaller):
+            return smaller
+    return None
+
+
+def _passes(packing: Packing) -> tuple[object, ...]:
+    return packing.micro_batches, {span for span in packing.pieces if span.is_part}

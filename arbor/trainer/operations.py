@@ -20,6 +20,7 @@ from arbor.protocol.messages import (
     Save,
     StartProfile,
     TrainingSequence,
+    UseBase,
     Vacate,
     WriteProfile,
 )
@@ -54,6 +55,9 @@ class Rank:
     def _perform(self, operation: Operation, batch: list[TrainingSequence]) -> Result:
         name = operation.policy
         match operation:
+            case UseBase():
+                self._base.quantization = operation.quantization
+                self._base.loan = operation.loans[self.number] if operation.loans else None
             case Create(lora=None):
                 self.policies[name] = FullPolicy(self._base, operation)
             case Create(lora=lora) if lora:

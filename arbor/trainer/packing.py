@@ -1,5 +1,6 @@
 """Dividing a batch among ranks and micro-batches, so that a rank computes each of its tokens only once."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,13 +19,29 @@ _TOKENS_FOR_STATES = 16
 
 
 class Span(NamedTuple):
-    """The range of micro-batches, first to last, that use some tokens of a shared prefix."""
+    """The range of micro-batches, first to last, that use the tokens of one forward pass."""
 
     first: int
     last: int
+    # If the tokens are too many for one pass, their parts are numbered up to -1, or a micro-batch's up to 0.
+    part: int = 0
+
+    @property
+    def is_prefix(self) -> bool:
+        return self.first < self.last or self.is_part
+
+    @property
+    def is_part(self) -> bool:
+        """Whether the pass keeps no activations, and is therefore repeated before its backward pass."""
+        return self.part < 0
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """A key that sorts each pass after those that it continues."""
+        return self.first, -self.last, self.part
 
     def covers(self, other: "Span") -> bool:
-        return self.first <= other.first and other.last <= self.last
+        return self.order <= other.order and other.last <= self.last
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,21 @@ class Packing:
     pieces: dict[Span, Indices]
     # For each micro-batch, the number of tokens whose activations are held while it is computed.
     loads: list[int]
+
+    def load(self, span: Span) -> int:
+        return max(self.loads[span.first : span.last + 1])
+
+    def cut(self, longest: int, size: int) -> "Packing":
+        """Cut the passes of micro-batches with more than `longest` tokens into parts of at most `size`."""
+        pieces = {}
+        for span, slots in self.pieces.items():
+            if self.load(span) <= longest:
+                pieces[span] = slots
+                continue
+            parts = np.array_split(slots, math.ceil(len(slots) / size) or 1)
+            numbered = enumerate(parts, -len(parts) + (0 if span.is_prefix else 1))
+            pieces |= {span._replace(part=number): part for number, part in numbered}
+        return replace(self, pieces=pieces)
 
 
 class Packer:

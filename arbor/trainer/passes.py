@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import TypeVar
 
 import numpy as np
@@ -17,17 +17,17 @@ from arbor.algorithms.losses import compute_loss
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
 from arbor.protocol.messages import Create, Forward, ForwardBackward, Result, Scorer, TrainingSequence, Turn
-from arbor.protocol.pass_costs import logits_per_chunk, recomputed_share
+from arbor.protocol.pass_costs import LEAST_PART_TOKENS, logits_per_chunk, longest_pass, recomputed_share
 from arbor.trainer.checkpointing import recompute_layers
 from arbor.trainer.float16 import scaled_backward
 from arbor.trainer.loss_inputs import tokens_of
 from arbor.trainer.memory import is_out_of_memory, with_less_memory
 from arbor.trainer.packing import Packer, Packing, Span
-from arbor.trainer.pieces import FILLER, HIDDEN, ROUTING, Piece, Prefix, leaves_of
+from arbor.trainer.pieces import FILLER, ROUTING, Piece, Prefix, leaves_of
 from arbor.trainer.policies import TrainedPolicy
 from arbor.trainer.rehearsal import rehearse
 from arbor.trainer.routing import named_sums, routing_gradient, routing_of
-from arbor.trainer.scoring import score
+from arbor.trainer.scoring import DUMMY_TARGET, NO_TARGETS, Scoring, Targets
 from arbor.trainer.sharding import from_all_ranks
 from arbor.trainer.tree import NO_SLOTS, input_tokens
 
@@ -56,6 +56,9 @@ class Pass:
         )
         self._packer = Packer(batch, model.takes_trees, model.recurrent, with_last=self._sums_routing)
         self._ranks = ranks
+        self._scoring = Scoring(policy.grammars)
+        self._first_numbers = [0, *accumulate(sequence.length for sequence in batch)]
+        self._targets: dict[int, Targets] = {}
         self._prefixes: dict[Span, Prefix] = {}
         self._computed_tokens = 0
 
@@ -104,9 +107,11 @@ class Pass:
 
     def _pack(self, settings: Create) -> Packing:
         packing = self._packer.pack(settings.micro_batch_tokens, self._rank, self._ranks)
-        if not settings.holds_prefixes:
-            return self._packer.without_prefixes(packing)
-        return self._packer.with_or_without_prefixes(packing, settings.overhead_tokens)
+        if settings.holds_prefixes:
+            packing = self._packer.with_or_without_prefixes(packing, settings.overhead_tokens)
+        else:
+            packing = self._packer.without_prefixes(packing)
+        return packing.cut(_longest_pass(settings), max(settings.micro_batch_tokens, LEAST_PART_TOKENS))
 
     def _attempt(self, packing: Packing) -> Steps:
         logprobs: dict[int, Tensor] = {}
@@ -115,10 +120,7 @@ class Pass:
         if self._policy.base.sharded:
             packing = _padded_to_match_ranks(packing)
         self._packing = packing
-        # Shared prefixes are sorted so that each comes after the prefixes that it continues.
-        shared = sorted(
-            (each for each in packing.pieces if each.first < each.last), key=lambda s: (s.first, -s.last)
-        )
+        shared = sorted((span for span in packing.pieces if span.is_prefix), key=lambda span: span.order)
         for number, indices in enumerate(packing.micro_batches):
             if number:
                 yield
@@ -142,39 +144,64 @@ class Pass:
     def _piece(self, span: Span) -> Piece:
         tree, pieces = self._packer.tree, self._packing.pieces
         slots, forks = pieces.get(span, NO_SLOTS), None
-        if span.first < span.last:
+        if span.is_prefix:
             later = (
                 tree.parents[each] for other, each in pieces.items() if other != span and span.covers(other)
             )
             forks = np.intersect1d(slots, np.concatenate([NO_SLOTS, *later])).tolist()
-        prefixes = [each for other, each in self._prefixes.items() if other.covers(span)]
-        users = chain(*self._packing.micro_batches[span.first : span.last + 1])
+        prefixes = [
+            each for other, each in self._prefixes.items() if other.covers(span) and len(each.piece.slots)
+        ]
+        users = list(chain(*self._packing.micro_batches[span.first : span.last + 1]))
         repeats = self._packer.repeats(users)[slots] if self._sums_routing and len(slots) else None
-        return Piece(tree, slots, prefixes, forks, repeats)
+        targets = self._targets_of(users)
+        targets = targets[np.isin(targets["place"], slots)]
+        targets["place"] = slots.searchsorted(targets["place"])
+        score = partial(self._scoring.score, logits=self._logits_per_chunk(), keeps_logits=not span.is_prefix)
+        self._computed_tokens += len(slots)
+        return Piece(tree, slots, targets if len(targets) else DUMMY_TARGET, score, prefixes, forks, repeats)
+
+    def _targets_of(self, indices: list[int]) -> Targets:
+        """The scored tokens of these sequences, with their places in the prefix tree."""
+        for index in indices:
+            if index not in self._targets:
+                turns, places = self._batch[index].turns, np.concatenate(self._packer.predicting[index])
+                self._targets[index] = self._scoring.targets(turns, places, self._first_numbers[index])
+        return np.concatenate([NO_TARGETS, *map(self._targets.__getitem__, indices)])
 
     def _hold_prefix(self, span: Span) -> None:
-        piece = self._piece(span)
-        self._prefixes[span] = prefix = Prefix(piece, self._run(span, piece.forward))
+        piece, most = self._piece(span), self._policy.settings.tokens_on_device
+        held = sum(len(each.piece.slots) for each in self._prefixes.values()) + len(piece.slots)
+        # The latest parts go to the host's memory, since the fewest passes read those.
+        device = self._policy.base.device if most is None or held <= most else torch.device("cpu")
+        outputs = self._run(span, piece.forward, with_gradients=not span.is_part)
+        self._prefixes[span] = prefix = Prefix(piece, outputs, self._backward, device)
         if (routing := prefix.leaves.get(ROUTING)) is not None:
             self._routings.append(routing.detach())
             if self._expert_costs:
                 routing.grad = routing_gradient(routing, self._expert_costs)
-        self._computed_tokens += len(piece.slots)
 
     def _release_prefix(self, span: Span) -> None:
         prefix = self._prefixes.pop(span)
         if gradients := prefix.gradients():
             outputs = prefix.outputs or self._run(span, prefix.piece.forward)
-            self._go_backward([outputs[name] for name in gradients], [*gradients.values()], prefix.piece)
+            names = [name for name in gradients if outputs[name].requires_grad]
+            on_device = [gradients[name].to(self._policy.base.device) for name in names]
+            self._go_backward([outputs[name] for name in names], on_device, prefix.piece.prefixes)
             prefix.outputs = None
 
     def _micro_batch(self, number: int) -> tuple[Tensor, dict[str, Tensor | int]]:
         span, indices = Span(number, number), self._packing.micro_batches[number]
-        piece = self._piece(span)
         sequences = [self._batch[index] for index in indices]
-        scores, routings = self._run(span, partial(self._score, indices, piece))
+        if self._model().takes_trees:
+            piece = self._piece(span)
+            outputs = self._run(span, piece.forward)
+            logprobs, entropies = piece.scores(outputs, self._targets_of(indices)["number"])
+            routings, prefixes = [outputs[ROUTING]] if ROUTING in outputs else [], piece.prefixes
+        else:
+            (scores, routings), prefixes = self._run(span, partial(self._rows, sequences)), []
+            logprobs, entropies = (each[: sum(sequence.length for sequence in sequences)] for each in scores)
         self._routings += [each.detach() for each in routings]
-        logprobs, entropies = (each[: sum(sequence.length for sequence in sequences)] for each in scores)
         if self._backward and not sequences:
             logprobs.sum().backward()
         if not (self._operation.loss and sequences):
@@ -183,33 +210,24 @@ class Pass:
         if self._backward:
             of_routings = [routing_gradient(each, self._expert_costs or []) for each in routings]
             self._go_backward(
-                [logprobs, *routings], [*torch.autograd.grad(loss, logprobs), *of_routings], piece
+                [logprobs, *routings], [*torch.autograd.grad(loss, logprobs), *of_routings], prefixes
             )
         sums |= {"loss": loss.detach(), "entropy": entropies.sum()}
         return logprobs.detach(), {**sums, "tokens": len(logprobs)}
 
-    def _score(
-        self, indices: list[int], piece: Piece, model: LanguageModel
+    def _rows(
+        self, sequences: list[TrainingSequence], model: LanguageModel
     ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
-        """Returns a micro-batch's logprobs and entropies, and its sums of expert routing if wanted."""
-        turns = [turn for index in indices for turn in self._batch[index].turns]
-        if model.takes_trees:
-            self._computed_tokens += len(piece.slots)
-            predicting = [slots for index in indices for slots in self._packer.predicting[index]]
-            outputs = piece.forward(model)
-            states, places = piece.hidden_states(outputs[HIDDEN], np.concatenate([NO_SLOTS, *predicting]))
-            routings = [outputs[ROUTING]] if ROUTING in outputs else []
-            if not turns:
-                turns, places = [_FILLER_TURN], np.arange(1)
-        else:
-            self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
-            # FSDP ranks must make equally many forward passes, so dummy turns are added.
-            if self._policy.base.sharded:
-                turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
-            routings = []
-            states = torch.cat([self._row_states(model, turn, routings) for turn in turns])
-            places = np.arange(len(states))
-        return score(model, states, places, turns, self._policy.grammars, self._logits_per_chunk()), routings
+        """Logprobs, entropies and any sums of expert routing, from a model that takes no prefix trees."""
+        turns = [turn for sequence in sequences for turn in sequence.turns]
+        self._computed_tokens += sum(len(turn.tokens) - 1 for turn in turns)
+        # FSDP ranks must make equally many forward passes, so dummy turns are added.
+        if self._policy.base.sharded:
+            turns += [_FILLER_TURN] * (max(from_all_ranks(len(turns))) - len(turns))
+        routings: list[Tensor] = []
+        states = torch.cat([self._row_states(model, turn, routings) for turn in turns])
+        targets = self._scoring.targets(turns, np.arange(len(states)))
+        return self._scoring.score(model, states, targets, self._logits_per_chunk()), routings
 
     def _row_states(self, model: LanguageModel, turn: Turn, routings: list[Tensor]) -> Tensor:
         """The hidden states that predict a turn's completion. Appends its routing sums, if wanted."""
@@ -226,34 +244,38 @@ class Pass:
         model.fp32_head = self._policy.settings.fp32_head
         return model
 
-    def _run(self, span: Span, compute: Callable[[LanguageModel], T]) -> T:
+    def _run(self, span: Span, compute: Callable[[LanguageModel], T], with_gradients: bool = True) -> T:
         model = self._model()
-        recompute_layers(model, self._recomputed_share(span))
-        with torch.set_grad_enabled(self._backward), self._policy.base.autocast():
+        with_gradients &= self._backward
+        recompute_layers(model, self._recomputed_share(span) if with_gradients else 0)
+        with torch.set_grad_enabled(with_gradients), self._policy.base.autocast():
             return model.run(lambda: compute(model))
 
     def _recomputed_share(self, span: Span) -> float:
         """The share of layers to checkpoint, so that the micro-batches in `span` fit in memory."""
         settings, base = self._policy.settings, self._policy.base
-        if not self._backward:
-            return 0
+        load = self._packing.load(span)
+        # A layer that is not checkpointed keeps its own copy of all earlier parts' keys and values.
+        if load > _longest_pass(settings):
+            return 1
         # Shared prefixes are checkpointed if each one's graph would hold autocast's copy of all the weights.
         copies_weights = not (settings.lora or base.sharded or base.dtype == torch.float32)
-        if settings.gradient_checkpointing or (copies_weights and span.first < span.last):
+        if settings.gradient_checkpointing or (copies_weights and span.is_prefix):
             return 1
         held, model = settings.held_tokens or settings.micro_batch_tokens, self._model()
         if not model.has_fast_paths or model.fast_paths.faults:
             held = int(held * settings.memory_of_fast_paths)
-        load = max(self._packing.loads[span.first : span.last + 1])
         return recomputed_share(load, held, settings.saved_by_checkpointing)
 
-    def _go_backward(self, outputs: list[Tensor], gradients: list[Tensor], piece: Piece) -> None:
+    def _go_backward(self, outputs: list[Tensor], gradients: list[Tensor], prefixes: list[Prefix]) -> None:
         if self._policy.base.dtype == torch.float16:
-            scaled_backward(
-                outputs, gradients, [*self._policy.parameters.values(), *leaves_of(piece.prefixes)]
-            )
+            scaled_backward(outputs, gradients, [*self._policy.parameters.values(), *leaves_of(prefixes)])
         else:
             torch.autograd.backward(outputs, gradients)
+
+
+def _longest_pass(settings: Create) -> int:
+    return settings.longest_pass or longest_pass(settings.micro_batch_tokens)
 
 
 def _padded_to_match_ranks(own: Packing) -> Packing:

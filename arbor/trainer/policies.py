@@ -12,17 +12,20 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from arbor.config.basics import Quantization
 from arbor.errors import InvalidInput
-from arbor.modeling.adapters import Adapter, matrices_by_layer, matrix_shapes, read_adapter
+from arbor.modeling.adapters import Adapter, load_matrices, matrices_by_layer, read_adapter, save_matrices
+from arbor.modeling.experts import Stack
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.small_operations import compile_small_operations
 from arbor.modeling.tensors import same_shapes
 from arbor.protocol.adapter_files import (
     bare_name,
+    is_stack,
     layer_of,
     matrix_names,
     names_layer,
@@ -36,6 +39,7 @@ from arbor.protocol.filenames import (
     PART_FOLDER,
     REFERENCE_FILE,
 )
+from arbor.protocol.loans import Loan
 from arbor.protocol.messages import Create, Lora, Scorer, TeacherFolders
 from arbor.trainer.flex import FlexIfProven
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
@@ -53,6 +57,9 @@ class Base:
     device: torch.device
     # Whether the ranks divide the model's weights among them.
     sharded: bool = False
+    quantization: Quantization | None = None
+    # The weights of a worker on this device, which serve as the frozen model.
+    loan: Loan | None = None
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -63,7 +70,8 @@ class Base:
         if self.sharded:
             model: LanguageModel = ShardedModel(self.folder, dtype, self.device, self.dtype, trained)
         else:
-            model = LanguageModel(self.folder, dtype, self.device)
+            loan = None if trained else self.loan
+            model = LanguageModel(self.folder, dtype, self.device, self.quantization, loan=loan)
             model.module.requires_grad_(trained)
         if model.has_fast_paths:
             compile_small_operations(model.module, model.fast_paths)
@@ -88,7 +96,9 @@ class LoadedTeacher:
     """Fixed weights that score a policy's tokens. A teacher without its own model shares the base model."""
 
     def __init__(self, base: Base, folders: TeacherFolders) -> None:
-        self._model = (replace(base, folder=Path(folders.model)) if folders.model else base).frozen
+        if folders.model:
+            base = replace(base, folder=Path(folders.model), quantization=folders.quantization, loan=None)
+        self._model = base.frozen
         layers = self._model.linear_layers
         self._adapter = read_adapter(Path(folders.adapter), layers) if folders.adapter else Adapter()
 
@@ -188,6 +198,7 @@ class LoraPolicy(TrainedPolicy):
             _saved_adapter(base, Path(lora.like)) if lora.like else _new_adapter(base, lora, settings.seed)
         )
         self._config["base_model_name_or_path"] = base.name
+        self._rank, _ = rank_and_alpha(self._config)
         parameters = {
             name: nn.Parameter(tensor.to(base.device, torch.float32, copy=True))
             for name, tensor in tensors.items()
@@ -198,8 +209,7 @@ class LoraPolicy(TrainedPolicy):
         super().__init__(base, settings, parameters)
 
     def _adapter_of(self, tensors: Mapping[str, Tensor], model: LanguageModel) -> Adapter:
-        rank, _ = rank_and_alpha(self._config)
-        return Adapter(matrices_by_layer(tensors, model.linear_layers, rank), scale_of(self._config))
+        return Adapter(matrices_by_layer(tensors, model.linear_layers, self._rank), scale_of(self._config))
 
     def current(self) -> LanguageModel:
         self.base.frozen.adapter = self._adapter
@@ -215,14 +225,13 @@ class LoraPolicy(TrainedPolicy):
         if not is_first_rank():
             return
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2))
-        weights: dict[str, Tensor] = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        save_matrices(self.parameters, folder / ADAPTER_WEIGHTS)
         if exact:
             self._tokenizer.save_pretrained(folder)
 
     @torch.no_grad()
     def read_weights(self, folder: Path) -> None:
-        weights = load_file(folder / ADAPTER_WEIGHTS)
+        weights = load_matrices(folder / ADAPTER_WEIGHTS, self._rank)
         if not same_shapes(weights, self.parameters):
             raise InvalidInput(f"{folder} holds an adapter of another rank or on other layers")
         for name, parameter in self.parameters.items():
@@ -231,24 +240,25 @@ class LoraPolicy(TrainedPolicy):
     def write_training(self, folder: Path) -> None:
         super().write_training(folder)
         if self._reference and is_first_rank():
-            save_file(self._reference, folder / REFERENCE_FILE)
+            save_matrices(self._reference, folder / REFERENCE_FILE)
 
     def read_training(self, folder: Path) -> None:
         """Restore the optimizer and KL reference. With no saved optimizer, the adapter is the reference."""
         super().read_training(folder)
         file = folder / (REFERENCE_FILE if (folder / OPTIMIZER_FILE).exists() else ADAPTER_WEIGHTS)
-        mapped = load_file(file) if file.exists() else {}
+        mapped = load_matrices(file, self._rank) if file.exists() else {}
         # The memory-mapped tensors are copied, since their folder may be deleted.
         self._reference = {name: tensor.to(torch.float32, copy=True) for name, tensor in mapped.items()}
 
 
 def _saved_adapter(base: Base, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Read a saved adapter's config and tensors. Names are kept, so later checkpoints have the same ones."""
-    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    tensors = load_matrices(folder / ADAPTER_WEIGHTS, rank_and_alpha(config)[0])
     # Tensors are sorted as in a new adapter, since their order decides how the gradient's norm is rounded.
     places = {bare_name(name): place for place, name in enumerate(base.frozen.linear_layers)}
     names = sorted(tensors, key=lambda name: (places.get(bare_name(layer_of(name) or ""), -1), name))
-    return json.loads((folder / ADAPTER_CONFIG).read_bytes()), {name: tensors[name] for name in names}
+    return config, {name: tensors[name] for name in names}
 
 
 def _new_adapter(base: Base, lora: Lora, seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -259,15 +269,21 @@ def _new_adapter(base: Base, lora: Lora, seed: int) -> tuple[dict[str, Any], dic
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         "use_rslora": lora.rank_stabilised,
-        "target_modules": targets,
-        "fan_in_fan_out": not all(isinstance(layer, nn.Linear) for layer in layers.values()),
+        "target_modules": [target for target in targets if not is_stack(target)],
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
     }
+    chosen = {
+        name: layer for name, layer in layers.items() if any(names_layer(each, name) for each in targets)
+    }
+    if stacks := {layer.name for layer in chosen.values() if isinstance(layer, Stack)}:
+        config["target_parameters"] = [
+            f"{each}.{name}" for each in filter(is_stack, targets) for name in sorted(stacks)
+        ]
     tensors: dict[str, Tensor] = {}
     generator = torch.Generator().manual_seed(seed)
-    for name, layer in layers.items():
-        if any(names_layer(target, name) for target in targets):
-            down, up = map(torch.zeros, matrix_shapes(layer, lora.rank))
-            # The down matrix is initialised as in PEFT, and the up matrix stays zero.
-            nn.init.kaiming_uniform_(down, a=math.sqrt(5), generator=generator)
-            tensors.update(zip(matrix_names(name), (down, up), strict=True))
+    for name, layer in chosen.items():
+        down, up = map(torch.zeros, layer.matrix_shapes(lora.rank))
+        # The down matrix is initialised as in PEFT, and the up matrix stays zero.
+        nn.init.kaiming_uniform_(down.flatten(0, -2), a=math.sqrt(5), generator=generator)
+        tensors.update(zip(matrix_names(name), (down, up), strict=True))
     return config, tensors

@@ -18,6 +18,15 @@ from arbor.modeling.network import LogitTransform
 from arbor.modeling.tensors import send
 from arbor.protocol.messages import Turn
 
+# A table of tokens to score. Each has its number in the batch, its id, the place of the hidden state that
+# predicts it, a temperature, the number of a grammar's mask, and whether it is its position's only target.
+Targets = NDArray[np.void]
+NO_TARGETS: Targets = np.zeros(
+    0, [("number", int), ("id", int), ("place", int), ("temperature", float), ("mask", int), ("alone", bool)]
+)
+# Scored by a pass that has no targets, since FSDP needs a gradient to reach every weight on every rank.
+DUMMY_TARGET: Targets = np.array([(-1, 0, 0, 1, 0, True)], NO_TARGETS.dtype)
+
 
 @dataclass(frozen=True)
 class LogitChunk:
@@ -44,47 +53,68 @@ class LogitChunk:
         )
 
 
-def score(
-    model: LanguageModel, states: Tensor, places: Indices, turns: list[Turn], grammars: Grammars, logits: int
-) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies, [tokens], of the turns' scored tokens in order. Entropies carry no gradient.
+class Scoring:
+    """Lists the tokens of turns that are to be scored, and scores any selection of them."""
 
-    `places` says for each completion token which of the hidden `states` predicts it. `logits` is the most
-    logits to compute at once.
-    """
-    lengths = [turn.completion_length for turn in turns]
-    masks, mask_numbers = _masks(turns, grammars)
-    temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
-    targets = np.concatenate([turn.scored for turn in turns], dtype=np.int64)
-    by_slopes = states.requires_grad and len(targets) == len(places) and not _head_is_trained(model)
-    # Tokens with equal hidden state, temperature and mask share a row of logits. If gradients are taken in
-    # the forward pass, their targets must be equal too, since a row has only one gradient.
-    wanted = np.rec.fromarrays([places, temperatures, mask_numbers, *([targets] if by_slopes else [])])
-    _, firsts, rows = np.unique(wanted, return_index=True, return_inverse=True)
-    rows = rows.repeat(np.repeat([turn.scored_length // turn.completion_length for turn in turns], lengths))
-    # Each distinct pair of a row of logits and a target is scored once. The pairs are sorted by row.
-    pairs, pair_of_token = np.unique(rows * model.config.vocab_size + targets, return_inverse=True)
-    rows, targets = np.divmod(pairs, model.config.vocab_size)
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        # The distinct masks of the turns' grammars, each with its number.
+        self._masks: dict[Mask | None, int] = {None: 0}
 
-    size = max(1, logits // model.config.vocab_size)
-    # Chunks are cut from the end, so the last is full: it alone keeps its logits for the backward pass.
-    bounds = np.arange(len(firsts), -size, -size).clip(min=0)[::-1]
-    predicting = states.index_select(0, send(places[firsts], model.device)).split(np.diff(bounds).tolist())
-    results = []
-    for part, (start, end) in zip(predicting, pairwise(bounds), strict=True):
-        own, scored = firsts[start:end], slice(*rows.searchsorted([start, end]))
-        chunk = LogitChunk(
-            temperatures[own], [masks[n] for n in mask_numbers[own]], rows[scored] - start, targets[scored]
-        )
-        if by_slopes:
-            results.append(_BySlopes.apply(part, model, chunk))  # type: ignore[no-untyped-call]
-        elif end < len(firsts):
-            results.append(checkpoint(chunk.score, model, part, use_reentrant=False))
-        else:
-            results.append(chunk.score(model, part))
-    logprobs, entropies = zip(*results, strict=True)
-    of_tokens = send(pair_of_token, model.device)
-    return torch.cat(logprobs)[of_tokens], torch.cat(entropies)[of_tokens]
+    def targets(self, turns: list[Turn], places: Indices, first_number: int = 0) -> Targets:
+        """The turns' scored tokens in order. `places` has the hidden state of each completion token."""
+        lengths = [turn.completion_length for turn in turns]
+        widths = np.repeat([turn.scored_length // turn.completion_length for turn in turns], lengths)
+        temperatures = np.repeat([float(turn.temperature) for turn in turns], lengths)
+        masks = np.concatenate([self._mask_numbers(turn) for turn in turns])
+        ids = np.concatenate([turn.scored for turn in turns])
+        of_positions = (each.repeat(widths) for each in (places, temperatures, masks, widths == 1))
+        return np.rec.fromarrays([first_number + np.arange(len(ids)), ids, *of_positions], NO_TARGETS.dtype)
+
+    def _mask_numbers(self, turn: Turn) -> Indices:
+        if not turn.grammar:
+            return np.zeros(turn.completion_length, np.int64)
+        masks = self._grammars.matcher(turn.grammar.text()).masks_of(turn.completion.tolist())
+        return np.array([self._masks.setdefault(mask, len(self._masks)) for mask in masks], np.int64)
+
+    def score(
+        self, model: LanguageModel, states: Tensor, targets: Targets, logits: int, keeps_logits: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The targets' logprobs and entropies. Entropies carry no gradient.
+
+        `logits` is the most to compute at once. With `keeps_logits`, so many may stay for the backward pass.
+        """
+        masks, vocabulary = list(self._masks), model.config.vocab_size
+        by_slopes = states.requires_grad and targets["alone"].all() and not _head_is_trained(model)
+        # Tokens with equal hidden state, temperature and mask share a row of logits. If gradients are taken
+        # in the forward pass, their ids must be equal too, since a row has only one gradient.
+        shared = ["place", "temperature", "mask", *(["id"] if by_slopes else [])]
+        distinct, rows = np.unique(targets[shared], return_inverse=True)
+        # Each distinct pair of a row of logits and an id is scored once. The pairs are sorted by row.
+        pairs, pair_of_token = np.unique(rows * vocabulary + targets["id"], return_inverse=True)
+        rows, ids = np.divmod(pairs, vocabulary)
+
+        size = max(1, logits // vocabulary)
+        # Chunks are cut from the end, so that the last, which alone may keep its logits, is full.
+        bounds = np.arange(len(distinct), -size, -size).clip(min=0)[::-1]
+        predicting = states.index_select(0, send(distinct["place"].copy(), model.device))
+        results = []
+        for part, (start, end) in zip(
+            predicting.split(np.diff(bounds).tolist()), pairwise(bounds), strict=True
+        ):
+            own, scored = distinct[start:end], slice(*rows.searchsorted([start, end]))
+            chunk = LogitChunk(
+                own["temperature"].copy(), [masks[n] for n in own["mask"]], rows[scored] - start, ids[scored]
+            )
+            if by_slopes:
+                results.append(_BySlopes.apply(part, model, chunk))  # type: ignore[no-untyped-call]
+            elif keeps_logits and end == len(distinct):
+                results.append(chunk.score(model, part))
+            else:
+                results.append(checkpoint(chunk.score, model, part, use_reentrant=False))
+        logprobs, entropies = zip(*results, strict=True)
+        of_tokens = send(pair_of_token, model.device)
+        return torch.cat(logprobs)[of_tokens], torch.cat(entropies)[of_tokens]
 
 
 def _head_is_trained(model: LanguageModel) -> bool:
@@ -111,19 +141,6 @@ class _BySlopes(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
         (slopes,) = ctx.saved_tensors
         return slopes * gradient[:, None], None, None
-
-
-def _masks(turns: list[Turn], grammars: Grammars) -> tuple[list[Mask | None], Indices]:
-    """The distinct masks of the turns' grammars, and for each completion token the index of its mask."""
-    distinct: dict[Mask | None, int] = {None: 0}
-    numbers = []
-    for turn in turns:
-        if turn.grammar:
-            masks = grammars.matcher(turn.grammar.text()).masks_of(turn.completion.tolist())
-            numbers.append(np.array([distinct.setdefault(mask, len(distinct)) for mask in masks], int))
-        else:
-            numbers.append(np.zeros(turn.completion_length, int))
-    return list(distinct), np.concatenate(numbers)
 
 
 def _logprobs_and_entropies(

@@ -7,7 +7,7 @@ from arbor.protocol.adapter_targets import GROUPS, adaptable, in_groups, tail
 
 
 def target_names(model: LanguageModel, asked: list[str] | None) -> list[str]:
-    """The layers in `asked` as PEFT's `target_modules`. None asks for all linear layers but the head."""
+    """The layers in `asked` as PEFT's `target_modules`. None asks for `all-attention` and `all-mlp`."""
     layers = adaptable(model.linear_layers, dict(model.module.named_parameters()))
     body = {name for name in layers if model.linear_layers[name] is not model.head}
     chosen = in_groups(body, asked or GROUPS)

@@ -1,4 +1,4 @@
-"""Starts the built-in inference worker, which takes the same command-line flags as SGLang's server."""
+"""Starts the built-in inference worker, whose flags follow those of SGLang's server."""
 
 import argparse
 import os
@@ -25,11 +25,18 @@ def main() -> None:
     for flag in ("--port", "--max-total-tokens"):
         parser.add_argument(flag, type=int, required=True)
     parser.add_argument("--chunked-prefill-size", type=int, default=TOKENS_PER_PASS)
-    parser.add_argument("--enable-fp32-lm-head", action="store_true")
+    parser.add_argument("--quantization", choices=["nf4"])
+    for flag in ("--enable-fp32-lm-head", "--lend-weights"):
+        parser.add_argument(flag, action="store_true")
     arguments = parser.parse_args()
 
     end_imports()
-    model = LanguageModel(Path(arguments.model_path), DTYPES[arguments.dtype], torch.device(arguments.device))
+    folder, dtype, device = (
+        Path(arguments.model_path),
+        DTYPES[arguments.dtype],
+        torch.device(arguments.device),
+    )
+    model = LanguageModel(folder, dtype, device, arguments.quantization, lends=arguments.lend_weights)
     model.fp32_head = arguments.enable_fp32_lm_head
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens, arguments.chunked_prefill_size)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.adapters import Adapter, matrix_shapes
+from arbor.modeling.adapters import Adaptable, Adapter
 from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
@@ -22,13 +22,14 @@ _RANK_STEP = 8
 
 
 class AdapterBuffer:
-    def __init__(self, model: LanguageModel, layers: set[nn.Module], rank: int, mixes: bool) -> None:
+    def __init__(self, model: LanguageModel, layers: set[Adaptable], rank: int, mixes: bool) -> None:
         self._model, self.mixes = model, mixes
         # All held adapters, concatenated into one. Its `up` matrices are column-major, for faster matmuls.
         self.adapter = Adapter()
         for layer in layers:
-            (down, up), weight = matrix_shapes(layer, rank), layer.get_parameter("weight")
-            self.adapter.matrices[layer] = weight.new_zeros(down), weight.new_zeros(up[::-1]).T
+            down, (*experts, outputs, _) = layer.matrix_shapes(rank)
+            zeros = layer.like.new_zeros
+            self.adapter.matrices[layer] = zeros(down), zeros((*experts, rank, outputs)).mT
         # Each held adapter's index, by which a token selects that adapter's columns of the LoRA matrices.
         self.numbers: WeakKeyDictionary[Adapter, int] = WeakKeyDictionary()
         self._owners = torch.zeros(rank, dtype=torch.int64, device=model.device)
@@ -43,8 +44,8 @@ class AdapterBuffer:
             first = columns.stop
             for layer, (down, up) in adapter.matrices.items():
                 own_down, own_up = self.adapter.matrices[layer]
-                own_down[columns] = down
-                torch.mul(up, adapter.scale, out=own_up[:, columns])
+                own_down[..., columns, :] = down
+                torch.mul(up, adapter.scale, out=own_up[..., columns])
         self.numbers = WeakKeyDictionary({adapter: number for number, adapter in enumerate(adapters)})
         owners = np.repeat(np.arange(len(adapters)), [adapter.rank for adapter in adapters])
         self._owners[: len(owners)] = send(owners, self._owners.device)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.adapters import Product
+from arbor.modeling.adapters import AdaptedLayer, Product
 from arbor.modeling.model import LanguageModel
 
 _USUAL_BATCH = 32
@@ -30,8 +30,9 @@ def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict
 
 def use_products(model: LanguageModel, products: dict[nn.Module, Product]) -> list[Product | None]:
     """Give the layers these CPU matmuls. Returns the old ones, so that the caller can free them later."""
-    former = [layer.packed for layer in model.linear_layers.values()]
-    for layer in model.linear_layers.values():
+    layers = [layer for layer in model.linear_layers.values() if isinstance(layer, AdaptedLayer)]
+    former = [layer.packed for layer in layers]
+    for layer in layers:
         layer.packed = products.get(layer)
     return former
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
-from arbor.modeling.adapters import Adapter, matrix_shapes
+from arbor.modeling.adapters import Adapter
 from arbor.modeling.fast_paths import PROBE_TOKENS, require_agreement
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.small_operations import compile_small_operations
@@ -58,9 +58,9 @@ def _random_adapter(model: LanguageModel) -> Adapter:
     for layer in model.linear_layers.values():
         down, up = (
             torch.randn(shape, generator=generator, device=model.device)
-            .mul_(shape[1] ** -0.5)
-            .to(layer.get_parameter("weight"))
-            for shape in matrix_shapes(layer, _RANK)
+            .mul_(shape[-1] ** -0.5)
+            .to(layer.like)
+            for shape in layer.matrix_shapes(_RANK)
         )
         adapter.matrices[layer] = down, up
     return adapter

@@ -77,6 +77,11 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
     async def flush_cache() -> dict[str, Any]:
         return await succeed(scheduler.flush_cache())
 
+    @keyed.post("/lend_weights")
+    async def lend_weights() -> dict[str, Any]:
+        """Let a trainer on this device compute with the worker's own weights. SGLang lacks this."""
+        return await succeed(scheduler.lend_weights())
+
     @keyed.post("/stage_weights")
     async def stage_weights(model_path: BodyString) -> dict[str, Any]:
         """Prepare weights so that `update_weights_from_disk` only has to copy them. SGLang lacks this."""

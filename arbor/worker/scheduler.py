@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -153,6 +154,16 @@ class Scheduler:
             reply.set_result({})
 
         return self._submit(flush)
+
+    def lend_weights(self) -> FutureReply:
+        """Describe the weights to a trainer. This is queued, so as not to interrupt a graph's capture."""
+
+        def lend(reply: FutureReply) -> None:
+            if not self._model.shared_weights:
+                raise InvalidInput("this worker was started without --lend-weights")
+            reply.set_result(msgspec.to_builtins(self._model.shared_weights.loan()))
+
+        return self._submit(lend)
 
     def read_weights(self, folder: Path) -> FutureReply:
         """Read weights between passes, since transformers changes torch's default dtype while it reads."""

@@ -7,7 +7,7 @@ from statistics import median
 import torch
 
 from arbor.config.basics import GIB
-from arbor.modeling.adapters import Adapter, matrix_shapes
+from arbor.modeling.adapters import Adapter
 from arbor.modeling.model import LanguageModel
 from arbor.worker.scheduler import Scheduler
 from arbor.worker.sequence import GenerateRequest
@@ -78,7 +78,7 @@ def _adapter(model: LanguageModel) -> Adapter:
     layers = (layer for layer in model.linear_layers.values() if layer is not model.head)
     like = {"device": model.device, "dtype": model.dtype}
     return Adapter(
-        {each: tuple(torch.randn(s, **like) / 100 for s in matrix_shapes(each, 16)) for each in layers}
+        {each: tuple(torch.randn(s, **like) / 100 for s in each.matrix_shapes(16)) for each in layers}
     )
 
 

@@ -47,11 +47,11 @@ class DrawnModel:
             if kinds := getattr(config, "layer_types", None):
                 config.layer_types = kinds[:layers]
 
-        def draw(_: Path, dtype: torch.dtype) -> torch.nn.Module:
+        def draw(_: Path, dtype: torch.dtype, *__: object) -> torch.nn.Module:
             with device:
                 return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
-        with TemporaryDirectory() as folder, patch("arbor.modeling.model._read", draw):
+        with TemporaryDirectory() as folder, patch("arbor.modeling.reading.read_module", draw):
             config.save_pretrained(folder)
             tiny.make_tokenizer().save_pretrained(folder)
             shapes = {bare_name(name): tuple(shape) for name, shape in shapes_of(folder).items()}

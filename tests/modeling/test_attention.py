@@ -16,7 +16,7 @@ from arbor.protocol.messages import ForwardBackward, Loss, Turn
 from arbor.trainer import flex
 from arbor.trainer.flex import TILE, FlexTreeAttention
 from arbor.trainer.loss_inputs import tokens_of
-from arbor.trainer.scoring import score
+from arbor.trainer.scoring import Scoring
 from arbor.trainer.tree import Tree
 from arbor.worker.attention import CachedAttention
 from tests.trainer.test_trainer import PPO, irregular_sequences, plain_gradient
@@ -153,7 +153,8 @@ def test_a_micro_batch_never_reads_from_its_device(tiny_model):
     tree = Tree(turns := [turn for sequence in sequences for turn in sequence.turns])
     attention = TreeAttention(tree.branches(np.arange(len(tree.tokens))))
     states = model.tree_states(tree.tokens.tolist(), TreePass(attention))
-    logprobs, _ = score(model, states, np.concatenate(tree.predicting), turns, None, logits=2**12)
+    scoring = Scoring(None)
+    logprobs, _ = scoring.score(model, states, scoring.targets(turns, np.concatenate(tree.predicting)), 2**12)
     loss = Loss("ppo", {"clip_low": 0.8, "clip_high": 1.2, "ratio_level": "sequence"}, kl_weight=0.1)
     compute_loss(tokens_of(sequences, logprobs), loss)[0].backward()
     assert all(parameter.grad.is_meta for parameter in model.module.parameters())

@@ -62,16 +62,16 @@ def plain_gradient(folder, parameters, sequences):
     model = tiny.load(folder)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(parameters[name])
-    return _gradient_of_rows(model, sequences)
+    return gradient_of_rows(model, sequences)
 
 
 def adapters_gradient(rank, folder, sequences, scratch):
     rank.perform(Publish(NAME, str(scratch)), [])
     model = peft.PeftModel.from_pretrained(tiny.load(folder), scratch, is_trainable=True).eval()
-    return {name.replace(".default", ""): each for name, each in _gradient_of_rows(model, sequences).items()}
+    return {name.replace(".default", ""): each for name, each in gradient_of_rows(model, sequences).items()}
 
 
-def _gradient_of_rows(model, sequences):
+def gradient_of_rows(model, sequences):
     for sequence in sequences:
         logprobs = [
             tiny.logprobs(model, turn.prompt, turn.completion, turn.temperature) for turn in sequence.turns

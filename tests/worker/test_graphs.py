@@ -50,6 +50,7 @@ def test_replayed_steps_give_transformers_logprobs_whatever_the_lengths_and_the_
     stepper, outlines = Stepper(base, 256), []
     assert (stepper.scheduler.warnings, GRAPHS in stepper.model.fast_paths.proven) == ([], True)
     layers = ["c_attn"] if kind == "gpt2" else ["o_proj"] if kind == "deepseek_v3" else ["q_proj", "v_proj"]
+    layers += ["experts"] if kind in ("qwen2_moe", "gpt_oss") else []
     for version, prompts in enumerate([[PREAMBLE * 2, [*PREAMBLE, 5], [4]], [PREAMBLE[::-1], [9, 9]]]):
         expected = tiny.make_adapter(tmp_path / str(version), base, version, layers)
         stepper.finish(stepper.scheduler.load_adapter("a", tmp_path / str(version)))
@@ -70,10 +71,11 @@ def test_replayed_steps_give_transformers_logprobs_whatever_the_lengths_and_the_
     assert len(outlines[0]) > 50
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text", "qwen2_moe"])
 def test_one_graph_serves_several_adapters_and_the_base_model(tiny_model, tmp_path, kind):
     stepper, models = Stepper(tiny_model(kind), 256), {None: tiny.load(tiny_model(kind))}
-    for seed, layers in enumerate([["q_proj", "up_proj"], ["v_proj", "up_proj", "lm_head"]]):
+    mlp = "experts" if kind == "qwen2_moe" else "up_proj"
+    for seed, layers in enumerate([["q_proj", mlp], ["v_proj", mlp, "lm_head"]]):
         name = str(seed)
         models[name] = tiny.make_adapter(tmp_path / name, tiny_model(kind), seed, layers)
         stepper.finish(stepper.scheduler.load_adapter(name, tmp_path / name))

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from arbor.config.basics import DEQUANTISED_FOR_TRAINING
+from arbor.config.basics import TRAINABLE_QUANT_METHODS
 from arbor.config.run import LearningRates, LoraOptions, RunOptions, Source
 from arbor.errors import InvalidInput, ModelNotFound
-from arbor.protocol.adapter_files import rank_and_alpha
+from arbor.protocol.adapter_files import EXPERTS, rank_and_alpha
 from arbor.protocol.filenames import TRAINING_FOLDER
 from arbor.runs.options import Layers, resolve
 from arbor.sampling.models.catalog import Catalog
-from arbor.sampling.models.model import Folder, Model, Weights
+from arbor.sampling.models.model import Folder, Model, Weights, require_quantisable
 from arbor.store.adapters import SavedAdapter, check_adapter
 from arbor.store.fingerprints import fingerprint
 from arbor.store.folders import Folders, base_model_of
@@ -76,6 +76,8 @@ async def find_starting_weights(
             "lora": True,
             "lora_config": as_asked if as_asked.get("r") == adapter.r else adapter.model_dump(),
         }
+        if model.quantization:
+            saved["quantization"] = model.quantization
     elif resumed:
         saved |= {"lora": False, "lora_config": None}
         base = base_model_of(folder.path, resumed.base_model)
@@ -86,14 +88,14 @@ async def find_starting_weights(
     if manifest and not manifest.resumable:
         request["resume"] = False
     resolved = resolve({**layers, "request": request, "checkpoint": saved}, rates, model.size)
-    require_trainable(model.name, model.quantisation, resolved.options)
+    require_trainable(model.name, model.quant_method, resolved.options)
     # Unless `chat_template` is given, a checkpoint keeps the template that it was trained with.
     template = weights.model.chat.tokenizer.chat_template
     if resolved.options.chat_template:
         template = await catalog.template_for(model, resolved.options.chat_template)
     checkpoint = folder if weights.adapter or resumed else None
     return StartingWeights(
-        await catalog.with_template(model, template),
+        await catalog.with_template(model.quantised(resolved.options.quantization), template),
         resolved.options,
         checkpoint,
         resolved.sources,
@@ -155,23 +157,28 @@ def _parent(folder: Folder, manifest: Manifest | None, folders: Folders) -> Pare
 def _options_of(saved: SavedAdapter) -> LoraOptions:
     """A saved adapter's settings as run options, for display and memory planning but not for the trainer."""
     (rank, alpha), targets = rank_and_alpha(saved.config), saved.config.get("target_modules")
+    experts = [name for name in saved.target_modules if name == EXPERTS]
     return LoraOptions.parse(
         {"r": rank, "lora_alpha": alpha, "use_rslora": saved.config.get("use_rslora")}
-        | {"target_modules": targets if isinstance(targets, list) else saved.target_modules}
+        | {"target_modules": targets + experts if isinstance(targets, list) else saved.target_modules}
     )
 
 
-def require_trainable(name: str, quantisation: str | None, options: RunOptions) -> None:
-    if quantisation and quantisation not in DEQUANTISED_FOR_TRAINING:
+def require_trainable(name: str, quant_method: str | None, options: RunOptions) -> None:
+    if quant_method not in (None, *TRAINABLE_QUANT_METHODS):
         raise InvalidInput(
-            f"{name} is quantised with {quantisation}, which Arbor cannot train; "
+            f"{name} is quantised with {quant_method}, which Arbor cannot train; "
             "use the model that it was made from"
         )
-    if quantisation and not options.adapter:
+    if quant_method and not options.adapter:
         raise InvalidInput(
-            f"{name} is quantised with {quantisation}, so its own weights cannot be trained; "
+            f"{name} is quantised with {quant_method}, so its own weights cannot be trained; "
             "set lora, or use the model that it was made from"
         )
+    if options.quantization:
+        require_quantisable(name, quant_method)
+        if not options.adapter:
+            raise InvalidInput("quantization: weights in 4 bits cannot be trained themselves; set lora")
 
 
 def _require_no_other(asked: RunOptions, saved: LoraOptions) -> None:

@@ -12,7 +12,7 @@ Method = Literal["supervised", "dpo"]
 
 # The options that a job takes from the server's `training.defaults`, whose other options are for GRPO.
 SHARED_OPTIONS = {
-    *("lora", "lora_config", "bf16", "seed", "report_to", "logging_steps", "profile_steps"),
+    *("lora", "lora_config", "quantization", "bf16", "seed", "report_to", "logging_steps", "profile_steps"),
     *("max_context_length", "gradient_checkpointing", "micro_batch_tokens"),
 }
 JOB_OPTIONS = SHARED_OPTIONS | {

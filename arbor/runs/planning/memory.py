@@ -16,8 +16,12 @@ from arbor.sampling.workers.pool_spec import Room
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
 # If a KV cache of this many tokens does not fit beside training, it is freed during each training step.
 _GOOD_CACHE_TOKENS = 32768
-# The KV cache is not shrunk below this many tokens just to leave room for a second run's adapter.
-_FAIR_CACHE_TOKENS = 16384
+# The KV cache is not shrunk below this many tokens just to make room for a second run, or for the experts.
+FAIR_CACHE_TOKENS = 16384
+
+
+class DoesNotFit(InvalidInput):
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,15 @@ class Memory:
         """Pick the first worker setup with room for a large enough KV cache. Raises if none fits at all."""
         self._require_fit(setups[-1], trainer)
         if trainer and self._shares_a_gpu:
-            return self._plan_beside_trainer(setups, trainer)
-        plans = [self._plan_alone(setup) for setup in setups]
-        return next((plan for plan in plans if plan.cache_tokens >= plan.setup.good_cache_tokens), plans[-1])
+            plan = self._plan_beside_trainer(setups, trainer)
+        else:
+            plans = [self._plan_alone(setup) for setup in setups]
+            plan = next(
+                (each for each in plans if each.cache_tokens >= each.setup.wanted_cache_tokens), plans[-1]
+            )
+        if plan.cache_tokens < plan.setup.serves.context:
+            raise DoesNotFit(f"the cache has room for only {plan.cache_tokens:,} tokens")
+        return plan
 
     def room_beside(self, trainer: TrainerMemory) -> Room:
         if not self._shares_a_gpu:
@@ -44,7 +54,7 @@ class Memory:
         """The bytes that each rank has for a training step, after its weights and any inference worker."""
         ranks, beside = self._processes_on_a_device
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
-        return (self._trainers_capacity - beside * worker) / ranks - trainer.resident_bytes
+        return (self._trainers_capacity - beside * worker) / ranks - _resident_bytes(trainer, workers.setup)
 
     def _plan_alone(self, setup: Setup) -> WorkerPlan:
         room = (self._workers_capacity - setup.fixed_bytes) / setup.token_bytes
@@ -52,21 +62,27 @@ class Memory:
         return WorkerPlan(setup, _cache_tokens(setup, room), releases_cache=releases)
 
     def _plan_beside_trainer(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
-        capacity = min(self._trainers_capacity, self._workers_capacity) - trainer.resident_bytes
+        capacity = min(self._trainers_capacity, self._workers_capacity) - _resident_bytes(trainer, setups[0])
         releases = self._may_release(setups[0])
         # First choice: half the free memory is enough both for a permanent KV cache and for fast training.
         for setup in [] if releases and self.release_cache else setups:
-            half, good = (capacity - setup.fixed_bytes) / 2, max(setup.good_cache_tokens, _GOOD_CACHE_TOKENS)
-            if half >= max(good * setup.token_bytes, trainer.good_step_bytes):
-                return WorkerPlan(setup, _cache_tokens(setup, half / setup.token_bytes), True)
+            room = capacity - setup.fixed_bytes
+            good = max(setup.wanted_cache_tokens, _GOOD_CACHE_TOKENS) * setup.token_bytes
+            if room / 2 >= max(good, trainer.good_step_bytes):
+                # The cache gives up some of its half if that spares the trainer all checkpointing.
+                spare = room - trainer.best_step_bytes
+                cache = spare if good <= spare < room / 2 else room / 2
+                return WorkerPlan(setup, _cache_tokens(setup, cache / setup.token_bytes), True)
         for setup in setups:
             room = capacity - setup.fixed_bytes
             beyond_a_step = room - trainer.least_step_bytes
-            cache = 0.9 * room if releases else min(room / 2, 0.9 * beyond_a_step)
+            most = 0.9 * (room if releases else beyond_a_step)
+            cache = most if releases else min(room / 2, most)
             # Room is left for one more adapter, so that a second run can share the workers.
             with_a_neighbour = room - 1.25 * trainer.adapter_bytes
-            cache = min(cache, max(with_a_neighbour, _FAIR_CACHE_TOKENS * setup.token_bytes))
-            if beyond_a_step >= 0 and cache >= setup.good_cache_tokens * setup.token_bytes:
+            cache = min(cache, max(with_a_neighbour, FAIR_CACHE_TOKENS * setup.token_bytes))
+            cache = max(cache, min(most, (setup.serves.context + 1) * setup.token_bytes))
+            if beyond_a_step >= 0 and cache >= setup.wanted_cache_tokens * setup.token_bytes:
                 break
         return WorkerPlan(setup, _cache_tokens(setup, cache / setup.token_bytes), True, releases)
 
@@ -81,20 +97,24 @@ class Memory:
         if trainer:
             step = trainer.least_step_bytes
             # If the KV cache is freed during training steps, activations can reuse its memory.
-            lent = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
+            reused = min(step, cache) if self._shares_a_gpu and self._may_release(setup) else 0
             needs = {
                 "weights and optimizer": ranks * (trainer.resident_bytes - trainer.teacher_bytes),
                 "the teacher": ranks * trainer.teacher_bytes,
                 "activations": ranks * step,
-                "sampling": beside * (_least_bytes(setup) - lent),
+                "sampling": beside * (_least_bytes(setup) - reused) - ranks * setup.lent_bytes,
             }
-            _require_room(needs, self._trainers_capacity, self._advice(trainer))
+            _require_room(needs, self._trainers_capacity, self._advice(trainer, setup))
 
-    def _advice(self, trainer: TrainerMemory) -> list[str]:
+    def _advice(self, trainer: TrainerMemory, setup: Setup) -> list[str]:
         options, layout = trainer.options, self.layout
         advice = []
         if not options.adapter:
             advice.append("train an adapter (lora: true)")
+        elif layout.lenders and not setup.lent_bytes:
+            advice.append("set inference.engine: auto, so that sampling and training can share the weights")
+        if trainer.adapts_experts:
+            advice.append("lower the adapter's rank, or leave out the experts")
         if trainer.teacher and trainer.teacher.parameters:
             advice.append("use a smaller teacher")
         if options.gradient_checkpointing is False:
@@ -132,6 +152,10 @@ class Memory:
         return _USABLE[self.layout.device] * self.layout.device_memory(self.layout.training_gpus)
 
 
+def _resident_bytes(trainer: TrainerMemory, setup: Setup) -> float:
+    return trainer.resident_bytes - setup.lent_bytes
+
+
 def _least_bytes(setup: Setup) -> float:
     return setup.fixed_bytes + MIN_CACHE_TOKENS * setup.token_bytes
 
@@ -144,7 +168,7 @@ def _require_room(needs: dict[str, float], capacity: float, advice: list[str]) -
     if sum(needs.values()) > capacity:
         parts = ", ".join(f"{amount / GIB:.1f} for {name}" for name, amount in needs.items() if amount)
         remedies = ", or ".join([*advice, "use a smaller model"])
-        raise InvalidInput(
+        raise DoesNotFit(
             f"this does not fit: it needs about {sum(needs.values()) / GIB:.1f} GiB on one device "
             f"({parts}), and {capacity / GIB:.1f} GiB is usable. To make it fit: {remedies}."
         )

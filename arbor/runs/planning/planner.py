@@ -1,15 +1,17 @@
 """Plans a run on this server's devices: its engine, precision, cache and micro-batches."""
 
 import logging
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from arbor.config.basics import BYTES, DType
 from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
+from arbor.protocol.adapter_files import EXPERTS
 from arbor.protocol.adapter_targets import tail
-from arbor.runs.planning.memory import Memory
-from arbor.runs.planning.targets import adapted_layers, narrowed_to_served
+from arbor.runs.planning.memory import FAIR_CACHE_TOKENS, DoesNotFit, Memory
+from arbor.runs.planning.targets import adapted_layers, narrowed_to_served, wants_experts, with_experts
 from arbor.runs.planning.trainer_memory import MicroBatches, TrainerMemory
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.models.size import HEAD, ModelSize
@@ -29,8 +31,7 @@ class RunPlan:
     warnings: list[str]
 
     def pool_for(self, model: Model) -> PoolSpec:
-        exclusive = not self.workload.adapter_rank
-        return PoolSpec(model, self.workload, self.workers, exclusive, self.memory.room_beside(self.trainer))
+        return PoolSpec(model, self.workload, self.workers, self.memory.room_beside(self.trainer))
 
     def micro_batches_beside(self, workers: WorkerPlan) -> MicroBatches:
         """The micro-batch settings that fit beside these inference workers, which may be another run's."""
@@ -42,6 +43,11 @@ class RunPlan:
         room = self.memory.room_for_a_step(trainer, self.workers) - trainer.least_step_bytes
         is_held = trainer.holds_base_model and (with_reference or bool(self.workload.adapter_rank))
         return is_held or room >= trainer.base_model_bytes
+
+    @property
+    def has_a_fair_cache(self) -> bool:
+        wanted = max(FAIR_CACHE_TOKENS, self.trainer.options.max_context_length or 0)
+        return self.workers.cache_tokens >= int(min(wanted, self.workers.setup.most_cache_tokens))
 
     @property
     def version_bytes(self) -> int:
@@ -62,31 +68,61 @@ class Planner:
         """`engines` are inference engines, best first. `release_cache` frees KV caches during training."""
         self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
 
-    def with_served_targets(self, size: ModelSize, options: RunOptions) -> tuple[RunOptions, list[str]]:
-        """Narrow an adapter to the layers that the engine serves. Returns new options, and warnings."""
-        asked = self._workload(size, options)
-        engine = next(
-            (each for each in self._engines if not each.objection(Workload(size, asked.dtype))), None
-        )
-        if not (engine and options.adapter):
+    def with_served_targets(
+        self, size: ModelSize, options: RunOptions, teacher: Teacher | None = None
+    ) -> tuple[RunOptions, list[str]]:
+        """Fit a new adapter to the engine's layers and to the memory. Returns new options, and warnings."""
+        if not (asked := options.adapter):
             return options, []
-        adapter = narrowed_to_served(size, options.adapter, engine.adaptable_layers(size))
-        chosen = options.model_copy(update={"lora_config": adapter})
-        served = self._workload(size, chosen)
-        if served == asked or engine.objection(served):
-            return options, []
-        left_out = ", ".join(sorted(asked.adapter_layers - served.adapter_layers))
-        return chosen, [f"the adapter leaves out {left_out}, which the {engine.name} engine cannot serve"]
+        asks_for_experts = wants_experts(asked) and bool(size.experts or EXPERTS in size.layer_names)
+        wanted = self._workload(size, options).adapter_layers | ({EXPERTS} if asks_for_experts else set())
+        for engine in self._engines:
+            served = engine.adaptable_layers(size)
+            narrowed = narrowed_to_served(size, asked, served)
+            choices = [with_experts(narrowed)] if asks_for_experts and EXPERTS in served else []
+            for adapter in [*choices, narrowed]:
+                chosen = options if adapter == asked else options.model_copy(update={"lora_config": adapter})
+                with suppress(InvalidInput):
+                    plan = self._plan(size, chosen, teacher)
+                    if plan.workers.setup.engine is engine and (adapter == narrowed or plan.has_a_fair_cache):
+                        return chosen, _left_out(wanted - plan.workload.adapter_layers, served, engine)
+        return options, []
 
     def plan(self, size: ModelSize, options: RunOptions, teacher: Teacher | None = None) -> RunPlan:
         """Choose a run's engine and divide the memory, or raise InvalidInput if the run cannot work."""
-        workload, adapter = self._workload(size, options), options.adapter
-        engine, warnings = self._engine_for(workload)
-        layers = adapted_layers(size, adapter) if adapter else ()
+        try:
+            return self._plan(size, options, teacher)
+        except DoesNotFit as error:
+            raise InvalidInput(f"{error}{self.advice_to_quantise(size, options, teacher)}") from None
+
+    def advice_to_quantise(
+        self, size: ModelSize, options: RunOptions, teacher: Teacher | None = None, context: int = 0
+    ) -> str:
+        """A sentence to follow a refusal, if the run and rollouts of `context` tokens fit in 4 bits."""
+        with suppress(InvalidInput):
+            if (
+                options.adapter
+                and self._plan(size.quantised("nf4"), options, teacher).workload.context >= context
+            ):
+                return " It would fit in 4 bits, with quantization: nf4."
+        return ""
+
+    def _plan(self, size: ModelSize, options: RunOptions, teacher: Teacher | None) -> RunPlan:
+        workload = self._workload(size, options)
+        if self.layout.sharded and (workload.size.quantization or (teacher and teacher.quantization)):
+            raise InvalidInput("weights in 4 bits cannot be sharded; turn off training.fsdp")
+        layers = adapted_layers(size, options.adapter) if options.adapter else ()
         parameters = workload.adapter_rank * sum(size.linear_layers[layer] for layer in layers)
-        trainer = TrainerMemory(size, options, workload.dtype, self.layout, parameters, teacher)
-        workers = self._memory.plan_workers(engine.setups(workload), trainer)
+        adapts_experts = EXPERTS in workload.adapter_layers
+        trainer = TrainerMemory(
+            workload.size, options, workload.dtype, self.layout, parameters, teacher, adapts_experts
+        )
         longest = max(options.max_context_length or 0, options.max_completion_length or 0)
+        if longest := min(longest, size.context_length or longest):
+            with suppress(DoesNotFit):
+                promised = replace(workload, context=longest), replace(trainer, context=longest)
+                return RunPlan(self._memory, promised[1], promised[0], *self._workers_for(*promised))
+        workers, warnings = self._workers_for(workload, trainer)
         if workers.leaves_room_for_a_trainer and longest > workers.cache_tokens:
             warnings.append(
                 f"the cache has room for only {workers.cache_tokens:,} tokens, and no sequence can be longer"
@@ -98,10 +134,10 @@ class Planner:
 
     def pool_to_sample(self, weights: Weights) -> PoolSpec:
         workload = Workload(weights.model.size, self.layout.dtype, weights.rank, weights.layers)
-        engine, warnings = self._engine_for(workload)
+        workers, warnings = self._workers_for(workload, None)
         for warning in warnings:
             log.warning("%s: %s", weights.model.name, warning)
-        return PoolSpec(weights.model, workload, self._memory.plan_workers(engine.setups(workload), None))
+        return PoolSpec(weights.model, workload, workers)
 
     def max_staleness(self, options: RunOptions) -> int:
         # Staleness defaults to 0 on shared devices, where sampling during training would only slow it.
@@ -113,7 +149,10 @@ class Planner:
         fp32_head = options.fp32_head and dtype != "float32"
         if fp32_head and HEAD in layers:
             raise InvalidInput(f"fp32_head cannot be combined with an adapter on {HEAD}")
-        return Workload(size, dtype, adapter.r if adapter else 0, layers, fp32_head)
+        size = size.quantised(options.quantization)
+        return Workload(
+            size, dtype, adapter.r if adapter else 0, layers, fp32_head, replaces_weights=not adapter
+        )
 
     def _dtype(self, options: RunOptions) -> DType:
         if options.bf16 is not None:
@@ -122,11 +161,33 @@ class Planner:
         too_narrow = self.layout.dtype == "float16" and (self.layout.sharded or not options.adapter)
         return "float32" if too_narrow else self.layout.dtype
 
-    def _engine_for(self, workload: Workload) -> tuple[Engine, list[str]]:
-        objections = list[str]()
+    def _workers_for(self, workload: Workload, trainer: TrainerMemory | None) -> tuple[WorkerPlan, list[str]]:
+        """Plan the first engine that serves the workload and fits. Warns if that is a slower one."""
+        objections, shortage = list[str](), None
         for engine in self._engines:
-            if not (objection := engine.objection(workload)):
-                slower = f"the slower {engine.name} engine samples"
-                return engine, [f"{slower}, because {each}" for each in objections]
-            objections.append(objection)
-        raise InvalidInput(objections[0])
+            if objection := engine.objection(workload):
+                objections.append(objection)
+                continue
+            try:
+                workers = self._memory.plan_workers(engine.setups(workload), trainer)
+            except DoesNotFit as error:
+                objections.append(f"the {engine.name} engine does not fit in memory")
+                shortage = error
+                continue
+            return workers, [
+                f"the slower {engine.name} engine samples, because {each}" for each in objections
+            ]
+        raise shortage or InvalidInput(objections[0])
+
+
+def _left_out(layers: frozenset[str], served: frozenset[str], engine: Engine) -> list[str]:
+    """Warnings of the layers that an adapter was asked for but does not get."""
+    warnings = []
+    if unserved := ", ".join(sorted(layers - served)):
+        warnings.append(f"the adapter leaves out {unserved}, which the {engine.name} engine cannot serve")
+    if layers & served:
+        warnings.append(
+            "the adapter leaves out the experts, which would leave too little memory; "
+            f"lower lora_config.r, or name {EXPERTS} in its target_modules"
+        )
+    return warnings

@@ -1,7 +1,7 @@
 """The layers that a run's adapter covers, as far as the model's files tell."""
 
 from arbor.config.run import LoraOptions
-from arbor.protocol.adapter_files import bare_name, names_layer
+from arbor.protocol.adapter_files import EXPERTS, bare_name, names_layer
 from arbor.protocol.adapter_targets import GROUPS, in_groups, tail
 from arbor.sampling.models.size import HEAD, ModelSize
 
@@ -27,6 +27,16 @@ def narrowed_to_served(size: ModelSize, adapter: LoraOptions, served: frozenset[
     if not kept or kept == set(map(tail, grouped)):
         return adapter
     return adapter.model_copy(update={"target_modules": sorted(kept) + names})
+
+
+def wants_experts(adapter: LoraOptions) -> bool:
+    """Whether a shorthand in the targets stands for the experts too, where they can be had."""
+    return adapter.target_modules == "all-linear" or "all-mlp" in adapter.target_modules
+
+
+def with_experts(adapter: LoraOptions) -> LoraOptions:
+    targets = GROUPS if adapter.target_modules == "all-linear" else adapter.target_modules
+    return adapter.model_copy(update={"target_modules": list(dict.fromkeys([*targets, EXPERTS]))})
 
 
 def _grouped_and_named(size: ModelSize, adapter: LoraOptions) -> tuple[set[str], list[str]]:

@@ -8,7 +8,7 @@ from arbor.config.basics import BYTES, GIB, DType
 from arbor.config.run import RunOptions
 from arbor.processes.devices import Layout
 from arbor.protocol.messages import Create
-from arbor.protocol.pass_costs import logits_per_chunk, pass_time, recomputed_share
+from arbor.protocol.pass_costs import logits_per_chunk, longest_pass, pass_time, recomputed_share
 from arbor.sampling.models.size import ModelSize
 from arbor.store.records import Teacher
 
@@ -17,8 +17,8 @@ _CONTEXT_BYTES = {"cuda": 0.75 * GIB, "cpu": 0.25 * GIB, "mps": 0.25 * GIB}
 _WORKSPACE_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.1 * GIB, "mps": 0.1 * GIB}
 # A logit's memory covers the head's output, its gradient, and the fp32 tensors between the two.
 _BYTES_PER_LOGIT = 10
-# The share of free memory planned for activations. The rest covers errors and overlong rollouts.
-_SHARE_FOR_ACTIVATIONS = 0.8
+# The share of free memory planned for activations. The rest covers errors of the estimate.
+_SHARE_FOR_ACTIVATIONS = 0.9
 
 # The micro-batch sizes to choose from. A CPU is as fast with small ones, and shares its memory.
 _SIZES_ON_A_GPU, _SIZES_ELSEWHERE = (32768, 16384, 8192, 4096, 2048, 1024, 512), (768, 512)
@@ -42,6 +42,8 @@ class MicroBatches:
     saved_by_checkpointing: float = 0.75
     overhead_tokens: int = 0
     memory_of_fast_paths: float = 1.0
+    longest_pass: int = 0
+    tokens_on_device: int | None = None
 
     @property
     def recomputed(self) -> float:
@@ -67,6 +69,8 @@ class MicroBatches:
             saved_by_checkpointing=self.saved_by_checkpointing,
             overhead_tokens=self.overhead_tokens,
             memory_of_fast_paths=self.memory_of_fast_paths,
+            longest_pass=self.longest_pass,
+            tokens_on_device=self.tokens_on_device,
         )
 
     def __str__(self) -> str:
@@ -83,6 +87,9 @@ class TrainerMemory:
     # The number of parameters in the run's adapter, or 0 if full weights are trained.
     adapter_parameters: int
     teacher: Teacher | None = None
+    adapts_experts: bool = False
+    # The tokens of the longest rollout that the plan promises to train, or 0.
+    context: int = 0
 
     @property
     def adapter_bytes(self) -> int:
@@ -104,7 +111,7 @@ class TrainerMemory:
 
     @property
     def base_model_bytes(self) -> float:
-        return BYTES[self.dtype] * self.size.parameters / self._shards
+        return self.size.weight_bytes(self.dtype) / self._shards
 
     @property
     def resident_bytes(self) -> float:
@@ -119,7 +126,9 @@ class TrainerMemory:
         # FSDP holds the embeddings and head in full, and two layers: the current one and the next.
         gathered = size.outer + 2 * (size.parameters - size.outer) / size.layers if self._shards > 1 else 0
         if self.options.adapter:
-            copies = gathered * width
+            # Layers that are not checkpointed keep a copy of their adapter's matrices in 16 bits.
+            cast = self.adapter_parameters * (1 - batches.recomputed) if width < 4 else 0
+            copies = (gathered + cast) * width + size.unpacking_bytes(self.dtype)
         else:
             # Weights that FSDP has gathered also have a gradient, and an fp32 buffer to sum it over ranks.
             copies = gathered * (2 * width + 4) or (size.parameters * width if width < 4 else 0)
@@ -142,31 +151,65 @@ class TrainerMemory:
 
         A trainer can compute prefixes again instead of holding them, so no run is refused for this memory.
         """
-        return batches.tokens * self.size.keys_and_values * (BYTES[self.dtype] + 4)
+        return batches.tokens * self._bytes_of_a_held_token
+
+    def reading_bytes(self, tokens: int) -> float:
+        """The memory in which a long rollout's part reads one layer's keys and values of `tokens`."""
+        size, width = self.size, BYTES[self.dtype]
+        # Without FlexAttention, a small block of queries has its scores with all the keys, several times.
+        scores = 0 if self.layout.device == "cuda" else 4 * 32 * size.heads * width
+        return tokens * (2 * size.key_heads * size.head_size * (4 * width + 4) + scores)
+
+    @property
+    def _bytes_of_a_held_token(self) -> int:
+        return self.size.keys_and_values * (BYTES[self.dtype] + 4)
 
     @property
     def least_step_bytes(self) -> float:
-        return self.step_bytes(self._leanest(self._sizes[-1]))
+        return self.step_bytes(self._leanest(self._sizes[-1])) + self.reading_bytes(self.context)
+
+    @property
+    def best_step_bytes(self) -> float:
+        """The memory in which micro-batches of a good size need no checkpointing."""
+        plain = MicroBatches(min(_GOOD_TOKENS, self._sizes[0]), bool(self._checkpointing))
+        fixed = self.step_bytes(plain) - self.activation_bytes(plain)
+        return (
+            fixed + self._bytes_for_tokens(replace(plain, tokens=plain.tokens + 1)) / _SHARE_FOR_ACTIVATIONS
+        )
 
     @property
     def good_step_bytes(self) -> float:
         """The memory that a training step needs for micro-batches large enough to run at good speed."""
         good = min((tokens for tokens in self._sizes if tokens >= _GOOD_TOKENS), default=None)
         plain = MicroBatches(self._sizes[0], bool(self._checkpointing))
-        return self.step_bytes(self._leanest(good) if good else plain)
+        return self.step_bytes(self._leanest(good) if good else plain) + self.reading_bytes(self.context)
 
     def micro_batches(self, room: float) -> MicroBatches:
         """The fastest micro-batches that fit in `room` bytes. Larger ones may need more checkpointing."""
-        fitting = [size for size in self._sizes if self._tokens_that_fit(self._leanest(size), room) >= size]
+        for_parts = room - self.reading_bytes(self.context)
+        fitting = [
+            size for size in self._sizes if self._tokens_that_fit(self._leanest(size), for_parts) >= size
+        ]
         choices = (self._best_of_size(tokens, room) for tokens in fitting or self._sizes[-1:])
-        return min(choices, key=lambda batches: batches.time_per_token)
+        return self._with_parts(min(choices, key=lambda batches: batches.time_per_token), room)
+
+    def _with_parts(self, batches: MicroBatches, room: float) -> MicroBatches:
+        """Say which rollouts are cut into parts, and how many of their keys and values stay on the GPU."""
+        part = MicroBatches(batches.tokens, True)
+        longest = min(max(self._tokens_that_fit(part, room), batches.tokens), longest_pass(batches.tokens))
+        free = room - self.step_bytes(part) - self.prefix_bytes(part) - self.reading_bytes(self.context)
+        each = self._bytes_of_a_held_token + (0 if self.context else self.reading_bytes(1))
+        on_device = (
+            max(0, int(_SHARE_FOR_ACTIVATIONS * free / each)) if self.layout.device == "cuda" else None
+        )
+        return replace(batches, longest_pass=longest, tokens_on_device=on_device)
 
     def _best_of_size(self, tokens: int, room: float) -> MicroBatches:
         plain, checkpointed = MicroBatches(tokens, False), MicroBatches(tokens, True)
         held = min(self._tokens_that_fit(plain, room), _MOST_HELD_MICRO_BATCHES * tokens)
         # The share of memory that checkpointing saves. The floor is for tiny models, whose estimate is 0.
         saved = max(1 - self._bytes_for_tokens(checkpointed) / self._bytes_for_tokens(plain), 0.01)
-        fast = self._layer_activations / self.size.layer_activations
+        fast = self._layer_activations / (self.size.layer_activations + self._experts_inputs)
         least_held = tokens if self._checkpointing is False else 1
         batches = MicroBatches(tokens, False, max(held, least_held), saved, self._overhead_tokens, fast)
         return replace(batches, checkpointing=self._checkpointing or batches.recomputed == 1)
@@ -183,9 +226,14 @@ class TrainerMemory:
 
     @property
     def _layer_activations(self) -> int:
-        return (
+        own = (
             self.size.fused_layer_activations if self.layout.device == "cuda" else self.size.layer_activations
         )
+        return own + self._experts_inputs
+
+    @property
+    def _experts_inputs(self) -> int:
+        return self.size.experts_inputs if self.adapts_experts else 0
 
     @property
     def _sizes(self) -> tuple[int, ...]:

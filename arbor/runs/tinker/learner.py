@@ -15,6 +15,7 @@ from arbor.errors import ArborError, InvalidInput, ModelNotFound, RunEnded
 from arbor.protocol.messages import Adam
 from arbor.runs.checkpoints.starting_weights import OtherAdapter, find_starting_weights
 from arbor.runs.learner import Learner
+from arbor.runs.planning.targets import with_experts
 from arbor.runs.tinker.passes import run_pass
 from arbor.runs.tinker.record import TinkerJournal
 from arbor.store.folders import discard
@@ -164,7 +165,14 @@ class TinkerLearner(Learner):
             raise mismatch
         step = record.policy_version + 1
         await start.copy_for(self._id, self._folders, step)
-        await self._trainer.reset(self._folders.state(self._id, step), like=self._folders.saved_state(record))
+        state = self._folders.state(self._id, step)
+        # Clients cannot ask for an adapter without the experts, so the run takes that from the checkpoint.
+        has_our_layers = (
+            self._options.adapter
+            and start.options.adapter
+            and (with_experts(start.options.adapter).target_modules == self._options.adapter.target_modules)
+        )
+        await self._trainer.reset(state, like=state if has_our_layers else self._folders.saved_state(record))
         self._accumulated = Counter()
         steps = saved.step if saved.optimizer_steps is None else saved.optimizer_steps
         return LoadResult(call.source, steps if call.optimizer else 0)

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # The options that a Tinker run takes from the server's `training.defaults`. The rest are for GRPO runs.
 SHARED_OPTIONS = {
+    "quantization",
     "micro_batch_tokens",
     "gradient_checkpointing",
     "max_context_length",

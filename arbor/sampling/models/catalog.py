@@ -66,7 +66,9 @@ class Catalog:
 
     async def base_of(self, run: RunRecord) -> Model:
         model = (await self.find(run.model, run.owner, run.revision)).model
-        return await self._models.with_template(model, run.chat_template)
+        return await self._models.with_template(
+            model.quantised(run.options.get("quantization")), run.chat_template
+        )
 
     async def with_template(self, model: Model, template: str | None) -> Model:
         return await self._models.with_template(model, template)

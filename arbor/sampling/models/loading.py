@@ -19,7 +19,7 @@ from arbor.chat.chat import Chat
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, StorageFull, as_arbor_error
 from arbor.protocol.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE_FILE, GENERATION_CONFIG
 from arbor.sampling.models.model import MODEL_FILE_SUFFIXES, Folder, Model, Weights
-from arbor.sampling.models.size import size_of
+from arbor.sampling.models.size import quant_method, size_of
 from arbor.sampling.models.standalone import eos_tokens, read_settings, side_files_in
 from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.adapters import check_adapter
@@ -151,6 +151,7 @@ class ModelLoader:
             require_access(base)
             revision = (await self._snapshot(base, settings["revision"])).path.name
         model = (await self.find(base, require_access, revision)).model
+        model = model.quantised(manifest.options.get("quantization") if manifest else None)
         model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
         return await self._cached((folder, model), lambda: _with_adapter(model, folder, step))
 
@@ -226,15 +227,13 @@ def read_config(folder: Path) -> tuple[Any, str | None]:
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if whole.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not settings.get("is_decoder"):
         raise InvalidInput(f"{folder} is no causal language model: {whole.model_type} is an encoder")
-    config = whole.get_text_config()
-    quantised = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
-    return whole, quantised.get("quant_method", "an unnamed method") if quantised else None
+    return whole, quant_method(whole)
 
 
 def _read_model(name: str, folder: Folder) -> Model:
     if not (folder.path / "config.json").is_file() or not any(folder.path.glob("*.safetensors")):
         raise ModelNotFound(f"{name} is not a model: it needs config.json and weights in safetensors files")
-    whole, quantisation = read_config(folder.path)
+    whole, method = read_config(folder.path)
     config = whole.get_text_config()
     tokenizer = _read_tokenizer(folder.path)
     shapes = read_shapes(folder.path)
@@ -249,8 +248,9 @@ def _read_model(name: str, folder: Folder) -> Model:
         shapes,
         size,
         fingerprint(folder.path, in_full=Path(name).is_absolute()),
-        quantisation,
+        method,
         {file.name: file.read_bytes() for file in side_files_in(folder.path)},
+        quantization=size.quantization,
     )
 
 

@@ -3,11 +3,12 @@
 import asyncio
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from arbor.chat.chat import Chat
-from arbor.errors import BaseModelChanged
+from arbor.config.basics import Quantization
+from arbor.errors import BaseModelChanged, InvalidInput
 from arbor.sampling.models.size import ModelSize
 from arbor.store.fingerprints import fingerprint
 from arbor.store.weights import Shapes
@@ -50,12 +51,20 @@ class Model:
     size: ModelSize = field(compare=False)
     # A digest of the model's files, as they were when the server read the folder.
     fingerprint: str = field(compare=False)
-    # The `quant_method` in the model's config, if it is quantised.
-    quantisation: str | None = field(default=None, compare=False)
+    # How the model's files are quantised, if they are.
+    quant_method: str | None = field(default=None, compare=False)
     # The model's tokenizer and config files, kept for checkpoints in case its folder is removed.
     side_files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     # The Jinja text of a chat template that overrides the one in the model's folder, if any.
     other_template: str | None = field(default=None, compare=False)
+    # How processes hold the weights. In 4 bits they are another model, which gives other replies.
+    quantization: Quantization | None = None
+
+    def quantised(self, quantization: Quantization | None) -> "Model":
+        if quantization in (None, self.quantization):
+            return self
+        require_quantisable(self.name, self.quant_method)
+        return replace(self, quantization=quantization, size=self.size.quantised(quantization))
 
     @property
     def revision(self) -> str:
@@ -83,6 +92,14 @@ class Model:
         raise BaseModelChanged(
             f"the weights, config or tokenizer in {self.name} were changed or removed, "
             "and are not those that the run began with"
+        )
+
+
+def require_quantisable(name: str, quant_method: str | None) -> None:
+    if quant_method not in (None, "nf4"):
+        raise InvalidInput(
+            f"quantization: {name} is already quantised with {quant_method}; "
+            "use the model that it was made from"
         )
 
 

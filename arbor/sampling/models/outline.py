@@ -16,8 +16,8 @@ from arbor.store.weights import Shapes, read_shapes
 class Outline:
     name: str
     size: ModelSize
-    # The `quant_method` in the model's config, or None if the model is not quantised.
-    quantisation: str | None = None
+    # How the model's files are quantised, if they are.
+    quant_method: str | None = None
 
 
 def outline_of(name: str) -> Outline:
@@ -29,10 +29,10 @@ def outline_of(name: str) -> Outline:
     if not (folder / "config.json").is_file():
         raise ModelNotFound(f"{name} has no config.json; for an adapter, name its base model")
     with reading_model(name):
-        config, quantisation = read_config(folder)
+        config, method = read_config(folder)
         # Shapes are read only from a local folder, since the hub's cache may hold just some of the weights.
         shapes = (local and read_shapes(local)) or _shapes_by_config(folder)
-        return Outline(name, size_of(config, shapes), quantisation)
+        return Outline(name, size_of(config, shapes), method)
 
 
 def _shapes_by_config(folder: Path) -> Shapes:

@@ -2,16 +2,19 @@
 
 import math
 import re
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from arbor.protocol.adapter_files import NOT_FOR_TEXT
+from arbor.config.basics import BYTES, NF4_BLOCK, DType, Quantization
+from arbor.protocol.adapter_files import EXPERTS, NOT_FOR_TEXT, bare_name
 from arbor.protocol.adapter_targets import adaptable, tail
 from arbor.store.weights import Shapes
 
 HEAD = "lm_head"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
-# Matches the tensors of experts and their routers, which look like linear layers but take no adapter.
+# Matches the tensors of experts and their routers, which look like linear layers but are none.
 _OF_EXPERTS = re.compile(r"\.experts\.|\.(gate|router)\.weight")
 
 
@@ -42,14 +45,34 @@ class ModelSize:
     layer_activations: int
     # A layer's activations per token on a GPU, where compiled and fused kernels keep fewer for backward.
     fused_layer_activations: int
-    # For each linear layer that can take an adapter, its input width plus its output width.
+    # For each linear layer that can take an adapter, its input width plus its output width. A layer's experts
+    # count as one, with the sum over all their projections.
     linear_layers: dict[str, int]
+    # The number of parameters that 4 bits can hold: those of the layers' linear layers, but for experts.
+    quantisable: int = 0
+    quantization: Quantization | None = None
+    # What an adapter on the experts adds to a layer's activations: the inputs of both projections.
+    experts_inputs: int = 0
     ties_embeddings: bool = False
     # Whether YaRN stretches the context beyond the config's `max_position_embeddings`.
     has_yarn: bool = False
     # The number of experts and the weight of their balancing loss, or 0 for a model without router logits.
     experts: int = 0
     router_aux_loss_coef: float = 0
+
+    def quantised(self, quantization: Quantization | None) -> "ModelSize":
+        return replace(self, quantization=quantization) if quantization else self
+
+    @property
+    def in_4_bits(self) -> int:
+        return self.quantisable if self.quantization else 0
+
+    def weight_bytes(self, dtype: DType) -> float:
+        return (self.parameters - self.in_4_bits) * BYTES[dtype] + self.in_4_bits * (1 / 2 + 4 / NF4_BLOCK)
+
+    def unpacking_bytes(self, dtype: DType) -> float:
+        """The memory in which kernels expand 4-bit weights, which is at most one layer's."""
+        return self.in_4_bits / self.layers * BYTES[dtype]
 
     @property
     def keys_and_values(self) -> int:
@@ -96,13 +119,21 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     # Estimate a layer's activations per token, with factors fitted to the trainer's measured peak memory.
     plain = 8 * hidden + 5 * attention + 40 * recurrent + 4 * width + routed
     is_delta_rule = _setting(config, "linear_key_head_dim")
-    fused = 5 * hidden + 7 * attention // 2 + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
+    fused = 4 * hidden + 3 * attention + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
     experts = _setting(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
     used = min(1, _setting(config, "num_experts_per_tok", "top_k_experts") / experts) or 1
     inside = {name: math.prod(shape) for name, shape in text.items() if _IN_A_LAYER.search(name)}
     positions = _setting(config, "max_position_embeddings")
     stretched = _context_under_yarn(config)
     has_routers = experts > 1 and hasattr(config, "output_router_logits")
+    quantised = quantization_config(whole_config)
+    skipped = [f".{bare_name(name)}." for name in quantised.get("llm_int8_skip_modules") or []]
+    stacks: dict[str, int] = {}
+    expert_width = _setting(config, "moe_intermediate_size", "intermediate_size")
+    if experts > 1 and _has_stacked_experts(config):
+        named = {name.partition(".experts.")[0] for name in text if ".experts." in name}
+        parents = named or [f"layers.{number}" for number in range(layers)]
+        stacks = {f"{parent}.{EXPERTS}": experts * (2 * hidden + 3 * expert_width) for parent in parents}
     return ModelSize(
         architecture=next(iter(whole_config.architectures or []), ""),
         # MXFP4 packs two weights into each number of its blocks.
@@ -129,8 +160,34 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
         layer_activations=plain,
         fused_layer_activations=fused,
         linear_layers={name: matrices[name] for name in adaptable(matrices, text)}
+        | stacks
         | {HEAD: hidden + config.vocab_size},
+        quantisable=sum(
+            inside[f"{name}.weight"] for name in matrices if not any(each in f".{name}." for each in skipped)
+        ),
+        quantization="nf4" if quant_method(whole_config) == "nf4" else None,
+        experts_inputs=round(used * experts) * (hidden + expert_width) if stacks else 0,
     )
+
+
+def quantization_config(whole_config: Any) -> dict[str, Any]:
+    parts = whole_config, whole_config.get_text_config()
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {})
+
+
+def quant_method(whole_config: Any) -> str | None:
+    """How a model was quantised before it was published, if it was."""
+    if not (settings := quantization_config(whole_config)):
+        return None
+    if settings.get("quant_method") == "bitsandbytes" and settings.get("load_in_4bit"):
+        return str(settings.get("bnb_4bit_quant_type", "fp4"))
+    return str(settings.get("quant_method", "an unnamed method"))
+
+
+def _has_stacked_experts(config: Any) -> bool:
+    """Whether the model has transformers' interface for experts. Importing its code would load torch."""
+    package = Path(str(sys.modules[type(config).__module__].__file__)).parent
+    return any(b"@use_experts_implementation" in file.read_bytes() for file in package.glob("modeling_*.py"))
 
 
 def _context_under_yarn(config: Any) -> int:

@@ -22,6 +22,7 @@ from arbor.processes.waiting import (
     wait_unless_failed,
 )
 from arbor.protocol.gathering import gather_or_cancel
+from arbor.protocol.loans import Loan
 from arbor.sampling.workers.dispatcher import Dispatcher
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -29,7 +30,7 @@ from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.router import Router
 from arbor.sampling.workers.service import Service
-from arbor.sampling.workers.worker import Worker
+from arbor.sampling.workers.worker import Borrower, Worker
 from arbor.store.weights import check_full_weights
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ class Pool:
         self.failure: Failure = asyncio.get_running_loop().create_future()
         self.gate = Gate()
         self.workers: list[Worker] = []
+        # For each of the layout's workers, the latest process that has served as it.
+        self._latest: dict[int, Worker] = {}
         self.router: Router | None = None
         self._launcher, self._may_start = launcher, may_start
         self._size = len(launcher.layout.workers)
@@ -74,8 +77,10 @@ class Pool:
 
         log.info("Starting %d worker(s) for %s", self._size, spec.model.name)
         services = [
-            self._keep_running(site, partial(launcher.worker, spec, site), self._serve_worker)
-            for site in launcher.worker_sites
+            self._keep_running(
+                site, partial(launcher.worker, spec, site), partial(self._serve_worker, number)
+            )
+            for number, site in enumerate(launcher.worker_sites)
         ]
         if spec.engine.needs_router:
             services.append(self._keep_running(HERE, launcher.router, self._serve_router))
@@ -111,7 +116,7 @@ class Pool:
                         raise
                     log.warning("Starting again, because %s", error)
                 finally:
-                    await service.process.stop()
+                    await service.stop()
                 if service.process.lost and self.router:
                     await self.router.process.stop("it would wait for a lost worker's replies")
         except ArborError as error:
@@ -119,7 +124,7 @@ class Pool:
         except Exception as error:
             self.fail(ProcessFailed(f"the workers failed: {error}"))
 
-    async def _serve_worker(self, worker: Worker) -> None:
+    async def _serve_worker(self, number: int, worker: Worker) -> None:
         """Load the current weights into a new worker, and then give it traffic until its process ends."""
         await self.spec.model.require_unchanged()
         async with self._lock:
@@ -134,6 +139,7 @@ class Pool:
             self.warnings.update(dict.fromkeys(info.failed_fast_paths))
             self.capacity = min(info.max_req_input_len, self.capacity or self.spec.model.context_length)
             self.workers.append(worker)
+            self._latest[number] = worker
         try:
             self._changes.notify()
             await raise_on_failure(worker.process.failure)
@@ -161,10 +167,14 @@ class Pool:
         return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
 
     async def _wait_for_workers(self, workers: int) -> None:
-        up = self._changes.until(lambda: self._endpoint(workers))
+        await self._wait_until(lambda: self._endpoint(workers))
+
+    async def _wait_until(self, condition: Callable[[], object]) -> None:
         # This deadline is only a backstop. Each try to start a worker has a deadline with a better message.
         seconds = (START_TRIES + 1) * self._launcher.timeouts.start + 60
-        await wait_unless_failed(self.failure, up, seconds, "starting the workers")
+        await wait_unless_failed(
+            self.failure, self._changes.until(condition), seconds, "starting the workers"
+        )
 
     async def _any_endpoint(self) -> Service:
         while not (endpoint := self._endpoint()):
@@ -174,6 +184,27 @@ class Pool:
     async def ready(self) -> None:
         """Wait for all workers of a new pool, or for any one worker of a pool that has already sampled."""
         await self._wait_for_workers(1 if self._dispatcher.sent else self._size)
+
+    async def lend_weights(self, borrower: Borrower) -> list[Loan]:
+        """For each of a trainer's ranks, the weights of the worker on its device. Empty if none are lent."""
+        numbers = self._launcher.layout.lenders if self.spec.plan.setup.lent_bytes else []
+
+        def are_up() -> bool:
+            lenders = (self._latest.get(number) for number in numbers)
+            return all(each in self.workers and each and not each.process.ended.done() for each in lenders)
+
+        while True:
+            await self._wait_until(are_up)
+            lenders, loans = [self._latest[number] for number in numbers], []
+            for lender in lenders:
+                try:
+                    loans.append(await lender.lend_weights())
+                except (ProcessFailed, DeadlineExceeded):
+                    await lender.process.stop()
+            if are_up() and lenders == [self._latest[number] for number in numbers]:
+                for lender in lenders:
+                    lender.borrowers.add(borrower)
+                return loans
 
     async def generate(self, generation: Generation, adapter: str | None, caller: Caller) -> None:
         """Sample until the generation is complete, and retry if a worker dies or aborts the sample."""

@@ -10,7 +10,7 @@ from arbor.sampling.workers.engines.engine import Engine, WorkerPlan, Workload
 
 @dataclass(frozen=True)
 class Room:
-    """The bytes of memory that a run's trainer leaves free for a worker on the same GPU."""
+    """The bytes of memory that a trainer, with its own base model, leaves free on a worker's GPU."""
 
     between_steps: float = math.inf
     during_steps: float = math.inf
@@ -22,9 +22,11 @@ class PoolSpec:
     workload: Workload
     # How to set up the workers if a new pool has to be started, because no running pool suits.
     plan: WorkerPlan
-    # Whether the run trains full weights. It then replaces the base weights, and cannot share the pool.
-    exclusive: bool = False
     room: Room = Room()
+
+    @property
+    def exclusive(self) -> bool:
+        return self.workload.replaces_weights
 
     @property
     def dtype(self) -> DType:
@@ -41,9 +43,11 @@ class PoolSpec:
 
     def suits(self, need: "PoolSpec", adapter_bytes: float = 0) -> bool:
         """Whether these workers can also serve `need`, with `adapter_bytes` of memory used by other runs."""
+        others = adapter_bytes - self.plan.setup.lent_bytes
         return (
             self.shares_model_with(need)
+            and self.plan.cache_tokens >= need.workload.context
             and self.plan.setup.serves.covers(need.workload)
-            and self.plan.bytes_between_steps + adapter_bytes <= need.room.between_steps
-            and self.plan.bytes_during_steps + adapter_bytes <= need.room.during_steps
+            and self.plan.bytes_between_steps + others <= need.room.between_steps
+            and self.plan.bytes_during_steps + others <= need.room.during_steps
         )

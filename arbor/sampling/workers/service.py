@@ -84,6 +84,9 @@ class Service:
         with contextlib.suppress(ArborError):
             await self._check_health()
 
+    async def stop(self) -> None:
+        await self.process.stop()
+
     async def watch(self) -> None:
         """Raises when the process ends, and stops a process that no longer answers health checks."""
         try:

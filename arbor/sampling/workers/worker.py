@@ -1,12 +1,16 @@
 """Driving one worker process through SGLang's HTTP protocol."""
 
+import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
+from weakref import WeakSet
 
 import msgspec
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed, WorkersFailed
+from arbor.protocol.loans import Loan
 from arbor.sampling.workers.service import Service, backoff
 
 log = logging.getLogger(__name__)
@@ -21,9 +25,24 @@ class WorkerInfo(msgspec.Struct):
     failed_fast_paths: list[str] = []
 
 
+class Borrower(Protocol):
+    """A process that computes with a worker's weights."""
+
+    async def lose_weights(self) -> None:
+        """End the process, since the weights are about to go, or have gone."""
+
+
 @dataclass(eq=False)
 class Worker(Service):
     released: bool = False
+    borrowers: WeakSet[Borrower] = field(default_factory=WeakSet)
+
+    async def stop(self) -> None:
+        """The borrowers end too, or the next worker would put a second copy of the weights on the device."""
+        await asyncio.gather(*(each.lose_weights() for each in self.borrowers), super().stop())
+
+    async def lend_weights(self) -> Loan:
+        return msgspec.json.decode(await self.request("POST", "lend_weights"), type=Loan)
 
     async def info(self) -> WorkerInfo:
         return msgspec.json.decode(await self.request("GET", "server_info"), type=WorkerInfo)

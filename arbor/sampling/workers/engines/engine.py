@@ -30,6 +30,10 @@ class Workload:
     adapter_layers: frozenset[str] = frozenset()
     # Whether to compute logits in float32. It is only a preference: running workers without it are reused.
     fp32_head: bool = False
+    # Whether a run trains full weights. It then replaces the base weights, which nothing else can share.
+    replaces_weights: bool = False
+    # The tokens of the longest sequence, for which the KV cache must have room. 0 if no length is promised.
+    context: int = 0
 
     def covers(self, other: "Workload") -> bool:
         return self.adapter_rank >= other.adapter_rank and self.adapter_layers >= other.adapter_layers
@@ -49,6 +53,12 @@ class Setup:
     good_cache_tokens: int = MIN_CACHE_TOKENS
     most_cache_tokens: float = math.inf
     flags: tuple[str, ...] = ()
+    # The part of `fixed_bytes` that a trainer on the same device uses as its frozen base model.
+    lent_bytes: float = 0
+
+    @property
+    def wanted_cache_tokens(self) -> int:
+        return max(self.good_cache_tokens, self.serves.context)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ class SGLang(Engine):
             return f"SGLang cannot run on GPUs older than Ampere{instead}"
         if on_gpus and workload.dtype == "float32" and not self._is_set("--attention-backend"):
             return f"SGLang cannot compute attention in float32{instead}"
+        if size.quantization:
+            return f"SGLang is not known to compute with the same 4-bit weights as the trainer{instead}"
         devices = self._config.tensor_parallel
         if size.heads % devices or (size.key_heads % devices and devices % size.key_heads):
             return f"its attention heads do not divide among {devices} GPUs; lower inference.tensor_parallel"
