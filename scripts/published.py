@@ -1,7 +1,6 @@
 """The shapes of published models, for planning and for building random models without a download."""
 
 import copy
-import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -93,6 +92,9 @@ _PROCESSOR_FILES = {
     "preprocessor_config.json": _PROCESSOR | {"image_processor_type": "Qwen2VLImageProcessor"},
     "video_preprocessor_config.json": _PROCESSOR | {"video_processor_type": "Qwen3VLVideoProcessor"},
 }
+# The fewest numbers in a large matrix, and how far each such matrix begins after the last. The shift is a
+# prime, so that no two matrices have the same rows.
+_LARGE, _SHIFT = 2**18, 100_003
 
 
 def config_of(name: str, **changes: Any) -> Any:
@@ -118,15 +120,30 @@ def write_config(name: str, parent: Path) -> Path:
 
 
 def write_random_model(name: str, folder: Path, device: str, **changes: Any) -> Path:
-    """With the tests' small tokenizer. A GPU draws the weights far sooner."""
+    """With the tests' small tokenizer. The model need fit neither the device nor main memory."""
     config = config_of(name, **changes)
     tokens = {key: tiny.SHAPE[key] for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
     config.get_text_config().update(tokens)
-    with torch.device(device):
-        getattr(transformers, config.architectures[0])._from_config(config).save_pretrained(folder)
+    with torch.device("meta"):
+        model = getattr(transformers, config.architectures[0])._from_config(config)
+    _draw_weights(model.to_empty(device="cpu"), device)
+    model.save_pretrained(folder, max_shard_size="2GB")
     tiny.make_tokenizer().save_pretrained(folder)
     for file, settings in _PROCESSOR_FILES.items() if hasattr(config, "vision_config") else ():
         (folder / file).write_text(json.dumps(settings))
-    gc.collect()
-    empty_cache(torch.device(device))
     return folder
+
+
+def _draw_weights(model: Any, device: str) -> None:
+    """The large matrices are overlapping stretches of one series of numbers, which a GPU draws far sooner."""
+    large = [each for each in model.parameters() if each.numel() >= _LARGE]
+    length = max((each.numel() for each in large), default=0) + _SHIFT * len(large)
+    deviation = model.config.get_text_config().initializer_range
+    series = torch.empty(length, dtype=torch.bfloat16, device=device).normal_(std=deviation).cpu()
+    empty_cache(torch.device(device))
+    for number, matrix in enumerate(large):
+        # transformers takes views of one tensor for tied weights, and does not see through NumPy's.
+        stretch = series.view(torch.int16).numpy()[number * _SHIFT :][: matrix.numel()]
+        matrix.data = torch.from_numpy(stretch).view(torch.bfloat16).view(matrix.shape)
+        matrix._is_hf_initialized = True
+    model.init_weights()

@@ -1,7 +1,8 @@
 """What SGLang's own code makes of a plan, as if on a GPU. It runs in SGLang's environment: `CASES ANSWERS`.
 
 SGLang checks the flags, builds the model and its adapter slots on torch's `meta` device, loads an adapter,
-and sizes its cache. Only the GPU's description, its free memory and the other ranks are made up.
+and sizes its cache. Only the GPU's description, its free memory and the other ranks are made up. A case with
+a `folder` has a tiny model, whose slots are real and take the adapter in that folder.
 """
 
 import json
@@ -24,6 +25,7 @@ logging.disable(logging.WARNING)
 from sglang.srt import runtime_context, server_args  # noqa: E402
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
+from sglang.srt.lora.layers import FusedMoEWithLoRA  # noqa: E402
 from sglang.srt.lora.lora_registry import LoRARef  # noqa: E402
 from sglang.srt.lora.utils import get_target_module_name  # noqa: E402
 from sglang.srt.model_executor import model_runner  # noqa: E402
@@ -49,7 +51,7 @@ def checked(flags):
     return arguments
 
 
-def loaded_runner(arguments):
+def loaded_runner(arguments, device="meta"):
     parallel = runtime_context.get_parallel()
     first = {"rank": 0, "rank_in_group": 0, "is_first_rank": True, "is_last_rank": True, "cpu_group": None}
     others = [("tp_size", "world_group"), ("moe_tp_size", "moe_tp_group"), ("moe_dp_size", "moe_dp_group")]
@@ -60,7 +62,7 @@ def loaded_runner(arguments):
     parallel.override_permanently(**groups)
     config = ModelConfig.from_server_args(arguments)
     torch.set_default_dtype(config.dtype)
-    with torch.device("meta"):
+    with torch.device(device):
         model = _initialize_model(config, LoadConfig())
     runner = object.__new__(model_runner.ModelRunner)
     vars(runner).update(
@@ -79,7 +81,13 @@ def loaded_runner(arguments):
 def bytes_of(runner):
     # Layers share their rotary tables, but not on this device.
     buffers = {(name.rpartition(".")[2], each.shape): each for name, each in runner.model.named_buffers()}
-    tensors = [*runner.model.parameters(), *buffers.values()]
+    return sum(tensor.nbytes for tensor in [*runner.model.parameters(), *buffers.values()]) + slot_bytes(
+        runner
+    )
+
+
+def slot_bytes(runner):
+    tensors = []
     if manager := getattr(runner, "lora_manager", None):
         for name, slots in vars(manager.memory_pool).items():
             if name.endswith("_buffer"):
@@ -92,9 +100,13 @@ def bytes_of(runner):
 def unapplied_matrices(manager, adapter):
     """Loads the adapter into a slot, and gives the matrices that no layer would use."""
     rank, tensors = adapter["r"], {}
-    for layer, (outputs, inputs) in adapter["layers"].items():
-        tensors[f"base_model.model.{layer}.lora_A.weight"] = torch.empty(rank, inputs, device="meta")
-        tensors[f"base_model.model.{layer}.lora_B.weight"] = torch.empty(outputs, rank, device="meta")
+    for layer, (*experts, outputs, inputs) in adapter["layers"].items():
+        tensors[f"base_model.model.{layer}.lora_A.weight"] = torch.empty(
+            *experts, rank, inputs, device="meta"
+        )
+        tensors[f"base_model.model.{layer}.lora_B.weight"] = torch.empty(
+            *experts, outputs, rank, device="meta"
+        )
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": adapter["target_modules"]}
     reference = LoRARef(lora_name="adapter", lora_path=tempfile.gettempdir(), pinned=False)
     result = manager._load_lora_adapter_from_tensors(reference, tensors, config)
@@ -103,9 +115,30 @@ def unapplied_matrices(manager, adapter):
     loaded, targets = manager.loras[reference.lora_id], manager.memory_pool.target_modules
     unapplied = [name for name in loaded.embedding_layers if manager.lm_head_module is None]
     for layer, modules in zip(loaded.layers, manager.lora_modules, strict=True):
-        wrapped = {get_target_module_name(name, targets) for name in modules}
-        unapplied += [name for name in layer.weights if get_target_module_name(name, targets) not in wrapped]
+        wrapped = {target_of(name, targets) for name in modules}
+        unapplied += [name for name in layer.weights if target_of(name, targets) not in wrapped]
     return unapplied
+
+
+def target_of(name, targets):
+    return "experts" if "experts" in name.split(".") else get_target_module_name(name, targets)
+
+
+def changes_to_experts(manager, folder):
+    """What the slot of the adapter in `folder` adds to each layer's two stacks, as the kernels would read it."""
+    reference = LoRARef(lora_name="adapter", lora_path=folder, pinned=False)
+    result = manager._load_lora_adapter(reference)
+    assert result.success, result.error_message
+    manager.fetch_new_loras({reference.lora_id})
+    slot, changes = manager.memory_pool.get_buffer_id(reference.lora_id), []
+    for module in manager.base_model.modules():
+        if isinstance(module, FusedMoEWithLoRA):
+            # The gate and the `up` projection each have a half of both matrices.
+            downs, ups = module.gate_up_lora_a_weights[slot], module.gate_up_lora_b_weights[slot]
+            halves = [up @ down for down, up in zip(downs.chunk(2, 1), ups.chunk(2, 1), strict=True)]
+            second = module.down_lora_b_weights[slot] @ module.down_lora_a_weights[slot]
+            changes += [torch.cat(halves, 1).tolist(), second.tolist()]
+    return changes
 
 
 def cache_of(runner, free_before, free_after):
@@ -148,13 +181,17 @@ def answer(case):
         device_capability=capability,
         **hopper,
     )
+    replace_everywhere("cuda_graph_fully_disabled", lambda: True)
+    if folder := case.get("folder"):
+        runner = loaded_runner(checked(flags), "cpu")
+        runner.init_lora_manager()
+        return {"changes": changes_to_experts(runner.lora_manager, folder)}
     at = flags.index("--mem-fraction-static")
     checked([*flags[:at], *flags[at + 2 :]])
     own_fraction = runtime_context.get_schedule().mem_fraction_static
 
     runner, unapplied = loaded_runner(checked(flags)), []
     if adapter := case["adapter"]:
-        replace_everywhere("cuda_graph_fully_disabled", lambda: True)
         runner.init_lora_manager()
         unapplied = unapplied_matrices(runner.lora_manager, adapter)
     # At worst, the trainer loads between SGLang's two readings of the free memory.
@@ -166,6 +203,7 @@ def answer(case):
         "own_fraction": own_fraction,
         "sees_images": runner.model_config.is_multimodal,
         "unapplied": unapplied,
+        "slot_bytes": slot_bytes(runner),
     }
 
 

@@ -16,7 +16,9 @@ from tests.tiny import VOCABULARY
 NAME = "policy-1"
 
 
-def make_rank(folder, lora=None, budget=2048, checkpointing=False, dtype=torch.float32, teacher=None, quantization=None):
+def make_rank(
+    folder, lora=None, budget=2048, checkpointing=False, dtype=torch.float32, teacher=None, quantization=None
+):
     """A rank whose policy has moved away from its start, so that no gradient or KL is zero by accident."""
     rank = Rank(Base(str(folder), folder, dtype, torch.device("cpu"), quantization=quantization))
     rank.perform(Create(NAME, lora, 0, budget, checkpointing, teacher), [])

@@ -73,7 +73,8 @@ class Layout:
     @property
     def lenders(self) -> list[int]:
         """For each rank, the worker whose memory it can map. Empty unless every rank has such a worker."""
-        if self.sharded or not self.is_local or sys.platform != "linux":
+        can_map = self.device == "cuda" or (self.device == "cpu" and sys.platform == "linux")
+        if self.sharded or not self.is_local or not can_map:
             return []
         devices = [[gpu] for gpu in self.training_gpus] or [[]] * self.ranks
         are_beside_workers = all(gpus in self.workers for gpus in devices)

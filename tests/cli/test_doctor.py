@@ -63,6 +63,18 @@ def test_it_says_how_to_divide_the_gpus_unless_the_config_does(doctor, tmp_path)
     assert "training.fsdp" in answer["reason"]
 
 
+def test_it_answers_for_a_length_and_for_4_bits(doctor):
+    def answer(gpus, *words):
+        return json.loads(doctor("--model", "Qwen3-8B", "--gpus", gpus, "--json", *words).stdout)
+
+    long = answer("1x80", "--lora", "--context", 100_000)
+    assert (long["fits"], long["cache_tokens"] > 100_000) == (True, True)
+    assert "must first allow more than 40,960 tokens" in long["reason"]
+    assert "It would fit in 4 bits" in answer("1x24", "--lora", "--context", 32_000)["reason"]
+    small = answer("1x24", "--quantization", "nf4", "--context", 32_000)
+    assert (small["fits"], small["engine"], small["options"]["quantization"]) == (True, "builtin", "nf4")
+
+
 def test_on_this_machine_it_counts_the_disk(doctor, monkeypatch):
     monkeypatch.setattr("arbor.cli.forecast.detect_hardware", lambda: hardware(2))
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=50 * 2**30))

@@ -20,7 +20,12 @@ from tests.training import NAME, gradient, make_rank, relative_error, weights
 
 # Plain stacks, transposed ones with biases, and ones without a gate.
 UNGATED = {"layers_block_type": ["moe", "attention"], "n_routed_experts": 4, "num_experts_per_tok": 2}
-UNGATED |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+UNGATED |= {
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
 KINDS = {"qwen2_moe": {"num_experts": 32}, "gpt_oss": {}, "nemotron_h": UNGATED}
 
 
@@ -59,7 +64,9 @@ def test_pefts_adapter_trains_on_and_is_saved_as_it_came(tiny_model, tmp_path):
 
 def test_experts_train_in_16_bits(tiny_model):
     lora = Lora(3, 8, ["experts"])
-    exact, rounded = (make_rank(tiny_model("gpt_oss"), lora, dtype=each) for each in (torch.float32, torch.bfloat16))
+    exact, rounded = (
+        make_rank(tiny_model("gpt_oss"), lora, dtype=each) for each in (torch.float32, torch.bfloat16)
+    )
     for rank in (exact, rounded):
         rank.perform(ForwardBackward(NAME, PPO), irregular_sequences())
     assert relative_error(gradient(rounded), gradient(exact)) < 0.3

@@ -38,7 +38,9 @@ def publish_in_4_bits(base, folder, **settings):
     ("kind", "published"),
     [("llama", False), ("gpt2", False), ("qwen3_5_text", False), ("qwen2_moe", False), ("qwen3", True)],
 )
-def test_gradient_logprobs_and_merged_model_are_those_of_peft_on_the_same_weights(tiny_model, tmp_path, kind, published):
+def test_gradient_logprobs_and_merged_model_are_those_of_peft_on_the_same_weights(
+    tiny_model, tmp_path, kind, published
+):
     folder, batch = tmp_path / "base" if published else tiny_model(kind), irregular_sequences()
     model = publish_in_4_bits(tiny_model(kind), folder) if published else in_4_bits(folder)
     rank = make_rank(folder, Lora(4, 8), budget=100, quantization=None if published else "nf4")
@@ -66,4 +68,6 @@ def test_the_weights_take_what_was_planned(tiny_model, tmp_path, kind, skipped):
         publish_in_4_bits(tiny_model(kind), folder, llm_int8_skip_modules=skipped)
     model = LanguageModel(folder, DTYPES["bfloat16"], CPU, "nf4")
     held = sum(each.nbytes for each in [*model.module.parameters(), *model.module.buffers()])
-    assert outline_of(str(folder)).size.quantised("nf4").weight_bytes("bfloat16") == pytest.approx(held, rel=0.002)
+    assert outline_of(str(folder)).size.quantised("nf4").weight_bytes("bfloat16") == pytest.approx(
+        held, rel=0.002
+    )

@@ -22,16 +22,25 @@ def logits(model):
 @pytest.mark.parametrize(
     ("kind", "dtype", "quantization"),
     [(kind, torch.float32, None) for kind in [*tiny.TREE_MODELS, *tiny.ROW_MODELS, "gemma3", "qwen3_5"]]
-    + [("gemma3_text", torch.bfloat16, None), ("qwen3", torch.bfloat16, "nf4"), ("gpt2", torch.float32, "nf4")],
+    + [
+        ("gemma3_text", torch.bfloat16, None),
+        ("qwen3", torch.bfloat16, "nf4"),
+        ("gpt2", torch.float32, "nf4"),
+    ],
 )
-def test_owner_and_borrower_compute_as_a_model_of_their_own_does(tiny_model, tmp_path, kind, dtype, quantization):
+def test_owner_and_borrower_compute_as_a_model_of_their_own_does(
+    tiny_model, tmp_path, kind, dtype, quantization
+):
     folder = tiny.make_multimodal_model(tmp_path, kind) if kind in ("gemma3", "qwen3_5") else tiny_model(kind)
     alone, owner = (LanguageModel(folder, dtype, CPU, quantization, lends=lends) for lends in (False, True))
     loan = msgspec.json.decode(msgspec.json.encode(owner.shared_weights.loan()), type=Loan)
     borrower = LanguageModel(folder, dtype, CPU, loan=loan)
     assert logits(owner).equal(logits(alone))
     assert logits(borrower).equal(logits(alone))
-    assert (borrower.takes_trees, list(borrower.linear_layers)) == (alone.takes_trees, list(alone.linear_layers))
+    assert (borrower.takes_trees, list(borrower.linear_layers)) == (
+        alone.takes_trees,
+        list(alone.linear_layers),
+    )
 
 
 def test_there_is_one_copy_which_goes_with_its_last_user(tiny_model):

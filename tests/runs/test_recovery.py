@@ -199,6 +199,31 @@ def test_a_trainer_that_stalls_is_replaced_for_all_its_runs(victim, llama, unbro
         assert same_weights(end.checkpoints["final"], unbroken(2, **LORA))
 
 
+def test_the_weights_are_held_once_and_a_run_outlives_their_owner_and_their_borrower(victim, llama, unbroken):
+    def blocks_after_group(number):
+        """The blocks of weights that the worker and the trainer have mapped."""
+        ok(victim.chat(run.model))
+        ok(post_fixed(victim, run, number))
+        run.update_model()
+        processes = *victim.workers(), *victim.children("arbor.trainer")
+        maps = (Path(f"/proc/{each.pid}/maps").read_text().splitlines() for each in processes)
+        return [{line.split()[4] for line in lines if "arbor-weights" in line} for lines in maps]
+
+    run = victim.client.start_run(llama, **LORA)
+    seen = [blocks_after_group(0)]
+    for number, kills_the_owner in ((1, False), (3, True)):
+        (worker,), (trainer,) = victim.workers(), victim.children("arbor.trainer")
+        with frozen(trainer):
+            ok(post_fixed(victim, run, number))
+            (worker if kills_the_owner else trainer).kill()
+        trainer.wait(60)
+        seen.append(blocks_after_group(number + 1))
+    victim.client.start_run(llama, lora=True)  # It keeps the new trainer alive for later runs.
+    assert all(len(owned) == 1 and owned == borrowed for owned, borrowed in seen)
+    assert seen[0] == seen[1] != seen[2]
+    assert same_weights(run.terminate().checkpoints["final"], unbroken(5, **LORA))
+
+
 def test_a_run_that_keeps_failing_ends_with_the_cause_and_a_checkpoint_to_go_on_from(victim, llama, unbroken):
     run = victim.client.start_run(llama, **LORA)
     ok(post_fixed(victim, run, 0))

@@ -64,7 +64,6 @@ def test_beyond_keys_and_values_it_holds_at_most_two_micro_batches(tmp_path, pro
             rank.perform(ForwardBackward(NAME, PPO), batch)
         peaks.append(watch.peak)
     keys_and_values = 16 * 128 * 2 * SHAPE["num_hidden_layers"] * 2 * SHAPE["head_dim"] * 4
-    print(peaks, (peaks[1] - 2 * keys_and_values) / peaks[0])
     assert 0 < peaks[1] - 2 * keys_and_values < 2 * peaks[0]
 
 

@@ -45,9 +45,14 @@ class RunPlan:
         return is_held or room >= trainer.base_model_bytes
 
     @property
-    def has_a_fair_cache(self) -> bool:
-        wanted = max(FAIR_CACHE_TOKENS, self.trainer.options.max_context_length or 0)
-        return self.workers.cache_tokens >= int(min(wanted, self.workers.setup.most_cache_tokens))
+    def is_roomy(self) -> bool:
+        """Whether both the cache and the micro-batches are large enough for a fair speed."""
+        trainer, workers = self.trainer, self.workers
+        wanted = max(FAIR_CACHE_TOKENS, trainer.options.max_context_length or 0)
+        return (
+            workers.cache_tokens >= int(min(wanted, workers.setup.most_cache_tokens))
+            and self.memory.room_for_a_step(trainer, workers) >= trainer.good_step_bytes
+        )
 
     @property
     def version_bytes(self) -> int:
@@ -84,7 +89,7 @@ class Planner:
                 chosen = options if adapter == asked else options.model_copy(update={"lora_config": adapter})
                 with suppress(InvalidInput):
                     plan = self._plan(size, chosen, teacher)
-                    if plan.workers.setup.engine is engine and (adapter == narrowed or plan.has_a_fair_cache):
+                    if plan.workers.setup.engine is engine and (adapter == narrowed or plan.is_roomy):
                         return chosen, _left_out(wanted - plan.workload.adapter_layers, served, engine)
         return options, []
 

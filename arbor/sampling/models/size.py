@@ -119,7 +119,7 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     # Estimate a layer's activations per token, with factors fitted to the trainer's measured peak memory.
     plain = 8 * hidden + 5 * attention + 40 * recurrent + 4 * width + routed
     is_delta_rule = _setting(config, "linear_key_head_dim")
-    fused = 4 * hidden + 3 * attention + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
+    fused = 9 * hidden // 2 + 3 * attention + (10 if is_delta_rule else 40) * recurrent + 3 * width + routed
     experts = _setting(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
     used = min(1, _setting(config, "num_experts_per_tok", "top_k_experts") / experts) or 1
     inside = {name: math.prod(shape) for name, shape in text.items() if _IN_A_LAYER.search(name)}

@@ -48,6 +48,14 @@ def batches(planned):
     return planned.micro_batches_beside(planned.workers)
 
 
+def fullest(planned):
+    """The most bytes that a device holds for the trainer and any worker beside it."""
+    workers, trainer = planned.workers, planned.trainer
+    shared, resident = trainer.layout.shares_devices, trainer.resident_bytes - workers.setup.lent_bytes
+    in_a_step = resident + trainer.step_bytes(batches(planned)) + shared * workers.bytes_during_steps
+    return max(in_a_step, workers.bytes_between_steps + shared * resident)
+
+
 def command(planned, tmp_path):
     engine = planned.workers.setup.engine
     return engine.command(Path("model"), planned.workers, ("127.0.0.1", 1), "key", tmp_path / "x").words
@@ -67,20 +75,14 @@ def command(planned, tmp_path):
 )
 def test_lora_and_a_models_name_are_enough(model, machine, engine, dtype):
     planned = plan(model, machine)
-    workers, trainer = planned.workers, planned.trainer
-    assert (workers.setup.engine.name, planned.workload.dtype) == (engine, dtype)
-    layout = trainer.layout
-    shared, memory = layout.shares_devices, layout.worker_memory
-    assert workers.bytes_between_steps + shared * trainer.resident_bytes < memory
-    assert (
-        trainer.resident_bytes + trainer.step_bytes(batches(planned)) + shared * workers.bytes_during_steps
-        < memory
-    )
+    assert (planned.workers.setup.engine.name, planned.workload.dtype) == (engine, dtype)
+    assert fullest(planned) < planned.trainer.layout.worker_memory
 
 
 def test_only_the_layers_that_are_adapted_are_counted():
     # Per layer and rank, q and o have 2048 + 4096 numbers, and k and v 2048 + 512.
-    assert plan("Qwen3-30B-A3B", "2x80").trainer.adapter_parameters == 48 * 16 * 2 * (6144 + 2560)
+    attention = plan("Qwen3-30B-A3B", "2x80", lora_config={"target_modules": ["all-attention"]})
+    assert attention.trainer.adapter_parameters == 48 * 16 * 2 * (6144 + 2560)
     only_q = plan("Qwen3-8B", "2x80", lora_config={"r": 4, "target_modules": ["q_proj"]})
     assert only_q.trainer.adapter_parameters == 36 * 4 * 8192
 
@@ -106,7 +108,7 @@ def test_what_the_user_has_set_stays():
 
 def test_a_gpu_takes_few_passes_and_recomputes_only_the_layers_that_memory_asks_for():
     roomy, shared, tight = (
-        batches(plan("Qwen3-8B", machine, {"engine": "builtin"})) for machine in ("2x80", "1x80", "1x48")
+        batches(plan("Qwen3-8B", machine, {"engine": "builtin"})) for machine in ("2x80", "1x76", "1x48")
     )
     assert (roomy.tokens, roomy.recomputed) == (8192, 0)
     assert (shared.tokens, 0.3 < shared.recomputed < 0.7) == (8192, True)
@@ -119,13 +121,13 @@ def test_the_built_in_worker_takes_large_prefills_where_they_leave_a_good_cache(
     def has_them(model, machine):
         return "--chunked-prefill-size" in command(plan(model, machine, {"engine": "builtin"}), tmp_path)
 
-    assert [has_them("Qwen3-8B", "1x80"), has_them("Qwen3-4B", "1x23")] == [True, False]
+    assert [has_them("Qwen3-8B", "1x80"), has_them("Qwen3-4B", "1x16")] == [True, False]
 
 
 def test_a_cpu_checkpoints_only_when_it_must():
-    chosen = batches(plan("Qwen3-0.6B", replace(hardware(), memory=32 * GIB)))
+    chosen = batches(plan("Qwen3-0.6B", replace(hardware(), memory=24 * GIB)))
     assert (chosen.tokens, chosen.checkpointing, 3000 < chosen.held_tokens < 6 * 768) == (768, False, True)
-    assert batches(plan("SmolLM2-1.7B", replace(hardware(), memory=24 * GIB))).checkpointing
+    assert batches(plan("SmolLM2-1.7B", replace(hardware(), memory=19 * GIB))).checkpoints_some_layers
 
 
 def test_a_larger_prefill_in_the_users_flags_gets_a_larger_reserve(tmp_path):
@@ -142,11 +144,11 @@ def test_a_larger_prefill_in_the_users_flags_gets_a_larger_reserve(tmp_path):
 )
 def test_flags_that_leave_no_cache_are_refused(args):
     with pytest.raises(InvalidInput, match="does not fit"):
-        plan("Qwen3-8B", "2x24", {"args": args})
+        plan("Qwen3-8B", "2x24", {"engine": "sglang", "args": args})
 
 
 def test_a_cache_that_is_shorter_than_the_runs_sequences_is_pointed_out():
-    assert "no sequence can be longer" in plan("Qwen3-4B", "1x24", max_completion_length=16000).warnings[0]
+    assert "no sequence can be longer" in plan("Qwen3-4B", "1x16", max_completion_length=32000).warnings[-1]
 
 
 @pytest.mark.parametrize("machine", ["1x42", "1x45", "1x80"])
@@ -180,23 +182,23 @@ def test_workers_suit_another_run_only_if_it_fits_beside_them_and_the_runs_that_
 
 
 @pytest.mark.parametrize(
-    ("model", "adapter", "targets"),
+    ("model", "adapter", "targets", "left_out"),
     [
-        ("Qwen3-8B", {}, "all-linear"),
-        ("Qwen3.5-9B", {}, sorted([*ATTENTION, "down_proj", "gate_proj", "up_proj"])),
-        ("Qwen3.5-35B-A3B", TINKERS, [*ATTENTION, "lm_head"]),
-        ("Qwen1.5-MoE-A2.7B", {}, ATTENTION),
-        ("LFM2-1.2B", {}, ["k_proj", "q_proj", "v_proj"]),
+        ("Qwen3-8B", {}, "all-linear", None),
+        ("Qwen3.5-9B", {}, sorted([*ATTENTION, "down_proj", "gate_proj", "up_proj"]), "in_proj_qkv"),
+        ("Qwen3.5-35B-A3B", TINKERS, [*ATTENTION, "lm_head", "experts"], "in_proj_qkv"),
+        ("Qwen1.5-MoE-A2.7B", {}, [*ATTENTION, "experts"], "shared_expert_gate"),
+        ("gpt-oss-20b", {}, "all-linear", "experts"),
+        ("LFM2-1.2B", {}, ["k_proj", "q_proj", "v_proj"], "w1"),
     ],
 )
-def test_default_targets_are_those_that_the_engine_serves(model, adapter, targets):
+def test_default_targets_are_those_that_the_engine_serves(model, adapter, targets, left_out):
     planned = plan(model, "2x96", lora_config=adapter)
     assert planned.trainer.options.adapter.target_modules == targets
-    assert [warning[:22] for warning in planned.warnings] == ["the adapter leaves out"] * (
-        targets != "all-linear"
-    )
-    builtin = plan(model, "2x96", {"engine": "builtin"}, lora_config=adapter).trainer.options
-    assert builtin.adapter.target_modules == adapter.get("target_modules", "all-linear")
+    named = [each.startswith("the adapter leaves out") and left_out in each for each in planned.warnings]
+    assert named == [True] * bool(left_out)
+    builtin = plan(model, "2x96", {"engine": "builtin"}, lora_config=adapter)
+    assert builtin.workload.adapter_layers >= builtin.workload.size.layer_names - {"lm_head"}
 
 
 @pytest.mark.parametrize(
@@ -237,7 +239,7 @@ def test_heads_that_do_not_divide_among_the_gpus_are_refused():
     ("machine", "options", "advice"),
     [
         (hardware(8), {"lora": False}, "lora: true"),
-        (hardware(1, gib=24), {}, "use more GPUs"),
+        (hardware(1, gib=20), {}, "use more GPUs"),
         (hardware(2, gib=24), {"gradient_checkpointing": False, "micro_batch_tokens": 2048}, "checkpointing"),
         (hardware(2, gib=24), {"micro_batch_tokens": 16384}, "lower micro_batch_tokens"),
         (hardware(2, gib=16), {}, "tensor_parallel"),
@@ -251,7 +253,7 @@ def test_a_run_that_cannot_fit_is_refused_with_figures_and_advice(machine, optio
 
 def test_a_side_that_was_given_the_others_gpu_is_told_to_take_its_own():
     with pytest.raises(InvalidInput, match="separate GPUs"):
-        plan("Qwen3-8B", "2x24", {"gpu_ids": 0}, {"gpu_ids": 0})
+        plan("Qwen3-8B", "2x20", {"gpu_ids": 0}, {"gpu_ids": 0})
 
 
 def test_a_target_that_is_no_linear_layer_is_refused():

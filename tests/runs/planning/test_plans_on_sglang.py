@@ -15,10 +15,10 @@ from arbor.cli.forecast import fitting_plan, recent_gpus, with_sglang
 from arbor.config.run import RunOptions
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
-from arbor.protocol.adapter_files import NOT_FOR_TEXT, bare_name
+from arbor.protocol.adapter_files import EXPERTS, NOT_FOR_TEXT, bare_name, is_stack
 from arbor.runs.planning.targets import adapted_layers
-from arbor.sampling.workers.engines.sglang_adapters import ARCHITECTURES
-from arbor.sampling.workers.engines.sglang_memory import LIMITS
+from arbor.sampling.workers.engines.sglang_adapters import ARCHITECTURES, target_modules
+from arbor.sampling.workers.engines.sglang_memory import LIMITS, held_bytes
 from scripts.plans import outline
 from scripts.published import SHAPES, config_of, write_config
 from tests.servers import SGLANG_VERSIONS
@@ -30,6 +30,7 @@ KINDS = {
     "full": {},
 }
 GRID = list(itertools.product(SHAPES, [f"{n}x{gib}" for n in (1, 2, 8) for gib in (16, 24, 48, 80)], KINDS))
+KINDS["attention"] = {"lora_config": {"target_modules": ["all-attention"]}}
 EVERY_ARCHITECTURE = list(itertools.product(ARCHITECTURES, ["2x3000"], ["lora", "tinker"]))
 # The faults that reading SGLang's source once found, and one of each other kind of model.
 FEW = [
@@ -39,6 +40,7 @@ FEW = [
     ("Qwen3-8B", "1x80", "tinker"),
     ("Qwen3-32B", "2x80", "lora"),
     ("Qwen3-30B-A3B", "2x80", "lora"),
+    ("Qwen3-30B-A3B", "2x80", "attention"),
     ("Llama-3.3-70B", "8x80", "lora"),
     ("Qwen3-1.7B", "1x48", "full"),
     ("Qwen3.5-9B", "1x48", "lora"),
@@ -49,15 +51,26 @@ FEW = [
 
 
 @functools.cache
+def model_of(name):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config_of(name))
+
+
 def linear_layers(name):
     """As the trainer names them."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config_of(name))
     return {
         layer: list(module.weight.shape)
-        for layer, module in model.named_modules()
+        for layer, module in model_of(name).named_modules()
         if isinstance(module, torch.nn.Linear) and not NOT_FOR_TEXT.search(layer)
     }
+
+
+def last_stacks(name):
+    """The experts of only one layer, since SGLang loads them slowly, one expert at a time."""
+    stacks = [
+        (layer, list(each.shape)) for layer, each in model_of(name).named_parameters() if ".experts." in layer
+    ]
+    return dict(stacks[-2:])
 
 
 def case_of(name, machine, kind, folder):
@@ -78,8 +91,13 @@ def case_of(name, machine, kind, folder):
     if adapter:
         adapted = adapted_layers(plan.workload.size, adapter)
         layers = {layer: shape for layer, shape in linear_layers(name).items() if bare_name(layer) in adapted}
-        assert len(layers) == len(adapted)
-        adapter = {"r": adapter.r, "layers": layers, "target_modules": sorted(plan.workload.adapter_layers)}
+        assert len(layers) == len(adapted) - sum(map(is_stack, adapted))
+        layers |= last_stacks(name) if EXPERTS in plan.workload.adapter_layers else {}
+        adapter = {
+            "r": adapter.r,
+            "layers": layers,
+            "target_modules": target_modules(plan.workload.adapter_layers),
+        }
     return plan, {
         "flags": command.words[3:],
         "gpu_bytes": hardware.gpus[0].memory,
@@ -113,6 +131,12 @@ def faults_in(plan, case, answer):
         yield f"only {answer['running']} request at a time"
     if answer["unapplied"]:
         yield f"it would not apply {answer['unapplied'][0]}"
+    if EXPERTS in (serves := plan.workers.setup.serves).adapter_layers:
+        slots, devices = int(flags["--max-loras-per-batch"]), int(flags["--tp-size"])
+        if answer["slot_bytes"] > (
+            estimate := held_bytes(serves, slots, devices) - held_bytes(serves, 0, devices)
+        ):
+            yield f"adapter slots of {answer['slot_bytes']} bytes, where {estimate} are estimated"
     # Its own share is lower for images, which Arbor never sends.
     is_last_resort = int(flags["--chunked-prefill-size"]) == LIMITS[-1].prefill_tokens
     if float(flags["--mem-fraction-static"]) > answer["own_fraction"] + 0.002 and not (

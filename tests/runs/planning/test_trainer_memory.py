@@ -18,6 +18,8 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
 HYBRID = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "linear_num_key_heads": 1}
 HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+LAYERS_OF_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 2, "head_dim": 128}
+LAYERS_OF_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 TOKENS = 512
 DENSE = ["all-attention", "all-mlp"]
 CASES = [("qwen3", {}, DENSE), ("qwen3", {}, None), ("qwen2_moe", EXPERTS, ["all-attention"])]
@@ -41,12 +43,11 @@ def test_a_pass_holds_about_what_was_planned(tmp_path, kind, changes, lora, chec
     with Watch() as watch:
         batch = [TrainingSequence([Turn.of([7] * (TOKENS - 31), [9] * 32)], floats(1))]
         rank.perform(ForwardBackward(NAME, Loss("cross_entropy")), batch)
-    print("RATIO",watch.peak/planned)
     assert 0.6 < watch.peak / planned < 1.1
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "changes", "lora"), CASES)
+@pytest.mark.parametrize(("kind", "changes", "lora"), [*CASES, ("qwen3", LAYERS_OF_8B, DENSE)])
 def test_compiled_operations_keep_about_what_was_planned_for_a_gpu(
     tmp_path, monkeypatch, kind, changes, lora
 ):
@@ -70,5 +71,4 @@ def test_compiled_operations_keep_about_what_was_planned_for_a_gpu(
     bytes_kept(2)
     trainer = plan(folder, "2x80", {"engine": "builtin"}, **options_of(lora)).trainer
     added = bytes_kept(TOKENS - 1) - bytes_kept(TOKENS // 2 - 1)
-    print("RATIO",added / trainer.activation_bytes(MicroBatches(TOKENS // 2, False)))
     assert 0.75 < added / trainer.activation_bytes(MicroBatches(TOKENS // 2, False)) < 1.05

@@ -18,6 +18,7 @@ from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.sites import LOOPBACK, HostAndPort, python
+from arbor.protocol.adapter_files import EXPERTS
 from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines import sglang_adapters, sglang_memory
 from arbor.sampling.workers.engines.engine import Engine, Setup, WorkerCommand, WorkerPlan, Workload
@@ -32,6 +33,9 @@ _FLAGS_OF_LIMITS = {
     "least_rank": "--max-lora-rank",
 }
 _UNCHUNKED_PREFILL_TOKENS = 16384
+# Where SGLang would choose other kernels for the experts, those take no adapter. A shared expert that it fused
+# with the routed ones would have no matrices in the adapter's slot.
+_FLAGS_FOR_EXPERTS = ["--moe-runner-backend", "triton", "--disable-shared-experts-fusion"]
 
 
 def _own_llguidance(scratch: Path) -> str:
@@ -105,13 +109,16 @@ class SGLang(Engine):
         return None
 
     def adaptable_layers(self, size: ModelSize) -> frozenset[str]:
-        # A user who sets `--lora-target-modules` has chosen the layers, and is not second-guessed here.
-        return (
-            size.layer_names if self._is_set("--lora-target-modules") else sglang_adapters.served_layers(size)
-        )
+        if self._is_set("--lora-target-modules"):
+            # The user has chosen the layers, and is not second-guessed. But the flag has no name for experts.
+            return size.layer_names - {EXPERTS}
+        return sglang_adapters.served_layers(size)
 
     def setups(self, workload: Workload) -> list[Setup]:
         choices = LIMITS if self._layout.device == "cuda" else LIMITS[:1]
+        if EXPERTS in workload.adapter_layers:
+            # Adapters on experts are too large to keep room for the higher rank of a later run.
+            choices = [replace(limits, least_rank=1) for limits in choices]
         return [self._setup(workload, self._with_users_flags(limits)) for limits in choices]
 
     def _setup(self, workload: Workload, limits: BatchLimits) -> Setup:
@@ -121,12 +128,16 @@ class SGLang(Engine):
             if workload.fp32_head:
                 # Allow no LoRA on the output head, since SGLang would then ignore `--enable-fp32-lm-head`.
                 layers -= {HEAD}
+            if EXPERTS in workload.adapter_layers:
+                flags += _FLAGS_FOR_EXPERTS
+            else:
+                layers -= {EXPERTS}
             workload = replace(workload, adapter_rank=rank, adapter_layers=layers)
             flags += ["--enable-lora", "--max-lora-rank", str(rank)]
             flags += ["--max-loras-per-batch", str(limits.adapter_slots)]
             if not self._is_set("--lora-target-modules"):
                 # List the layers by name, since `all` would reserve LoRA memory for each expert of an MoE.
-                flags += ["--lora-target-modules", *sorted(layers)]
+                flags += ["--lora-target-modules", *sglang_adapters.target_modules(layers)]
         flags += ["--enable-fp32-lm-head"] if workload.fp32_head else []
         reserve = 0.0
         if self._layout.device == "cuda":

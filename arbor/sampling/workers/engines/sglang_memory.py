@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from arbor.config.basics import BYTES, GIB
+from arbor.protocol.adapter_files import EXPERTS
 from arbor.protocol.adapter_targets import tail
 from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines.engine import MIN_CACHE_TOKENS, Workload
@@ -12,6 +13,9 @@ _MIB = 2**20
 _CONTEXT_BYTES = 0.625 * GIB
 # The fewest states of recurrent (Mamba-like) layers to budget for. SGLang keeps up to five per request.
 _LEAST_STATES = 10
+# SGLang keeps the `down` matrix of the experts' first projection twice, and also reserves their targets in the
+# shared experts and the dense layers. Both together add less than half to an adapter on the experts.
+_EXPERTS_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ def held_bytes(workload: Workload, slots: int, devices: int) -> float:
     slot = sum(
         max(numbers for layer, numbers in size.linear_layers.items() if tail(layer) == name)
         * (1 if name == HEAD else size.layers)
+        * (_EXPERTS_FACTOR if name == EXPERTS else 1)
         for name in workload.adapter_layers & size.layer_names
     )
     rotary_tables = 2 * 4 * size.context_length * size.head_size
