@@ -10,7 +10,7 @@ source "$(dirname "$0")/light-environments.sh"
 for_arbor=(httpx msgspec psutil tqdm typer)
 environment reasoning-gym "${for_arbor[@]}" reasoning-gym==0.1.25
 environment textarena "${for_arbor[@]}" textarena==0.7.4
-environment verifiers "${for_arbor[@]}" verifiers==0.4.0 uv --editable "$fixtures/pick_a_city"
+environment verifiers "${for_arbor[@]}" verifiers==0.4.0 renderers==0.4.1 uv --editable "$fixtures/pick_a_city"
 
 # The harness is a script that installs its own packages on first use. The tests' home folder gets them now.
 home=$target/verifiers/home
