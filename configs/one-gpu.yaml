@@ -1,5 +1,6 @@
 # The trainer and the worker share one GPU. Arbor splits its memory from the model's size, and
-# has SGLang give up its cache during each step if both do not fit at once.
+# has SGLang give up its cache during each step if both do not fit at once. If that is not enough,
+# the built-in worker samples, on the same copy of the weights as the trainer.
 inference:
   gpu_ids: 0
   # For an SGLang that lives in another environment:

@@ -81,9 +81,8 @@ def loaded_runner(arguments, device="meta"):
 def bytes_of(runner):
     # Layers share their rotary tables, but not on this device.
     buffers = {(name.rpartition(".")[2], each.shape): each for name, each in runner.model.named_buffers()}
-    return sum(tensor.nbytes for tensor in [*runner.model.parameters(), *buffers.values()]) + slot_bytes(
-        runner
-    )
+    tensors = [*runner.model.parameters(), *buffers.values()]
+    return sum(tensor.nbytes for tensor in tensors) + slot_bytes(runner)
 
 
 def slot_bytes(runner):
@@ -125,7 +124,7 @@ def target_of(name, targets):
 
 
 def changes_to_experts(manager, folder):
-    """What the slot of the adapter in `folder` adds to each layer's two stacks, as the kernels would read it."""
+    """What the adapter's slot adds to each layer's two stacks, as the kernels would read it."""
     reference = LoRARef(lora_name="adapter", lora_path=folder, pinned=False)
     result = manager._load_lora_adapter(reference)
     assert result.success, result.error_message

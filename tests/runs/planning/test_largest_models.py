@@ -72,7 +72,7 @@ def test_a_refusal_says_when_4_bits_or_sharing_would_fit():
         plan("Qwen3-8B", "1x16")
     with pytest.raises(InvalidInput, match=r"smaller model\.$"):
         plan("Qwen3-32B", "1x16")
-    with pytest.raises(InvalidInput, match="set inference.engine: auto"):
+    with pytest.raises(InvalidInput, match=r"set inference\.engine: auto"):
         plan("Qwen3-8B", "1x24", {"engine": "sglang"})
 
 

@@ -33,8 +33,8 @@ _FLAGS_OF_LIMITS = {
     "least_rank": "--max-lora-rank",
 }
 _UNCHUNKED_PREFILL_TOKENS = 16384
-# Where SGLang would choose other kernels for the experts, those take no adapter. A shared expert that it fused
-# with the routed ones would have no matrices in the adapter's slot.
+# Only SGLang's Triton kernels for experts take an adapter. A shared expert that SGLang fused with the routed
+# ones would have no matrices in the adapter's slot.
 _FLAGS_FOR_EXPERTS = ["--moe-runner-backend", "triton", "--disable-shared-experts-fusion"]
 
 

@@ -127,8 +127,8 @@ def _missing_partners(adapter: SavedAdapter, base: Shapes) -> Shapes:
 
 
 def _by_expert(tensors: dict[str, _Tensor], experts: str, rank: int) -> dict[str, _Tensor]:
-    """Take the matrices in which PEFT joins a layer's experts out of `tensors`, and give them SGLang's form."""
-    stacks = {}
+    """Remove a layer's joined matrices from `tensors`, and return them with an axis for the experts."""
+    stacks: dict[str, _Tensor] = {}
     for layer, projection in zip(stack_names(experts), _OF_EXPERTS, strict=True):
         down, up = map(tensors.pop, matrix_names(layer))
         downs = down.numbers.reshape(-1, rank, down.numbers.shape[1])
@@ -145,7 +145,7 @@ def _zeros(shape: tuple[int, int], like: _Tensor) -> _Tensor:
 def _read(file: Path) -> dict[str, _Tensor]:
     """Map a safetensors file by hand: the library's numpy functions lack bf16, and torch is not loaded."""
     content = np.memmap(file, mode="r")
-    (length,) = _HEADER_LENGTH.unpack_from(content)
+    (length,) = _HEADER_LENGTH.unpack_from(content.data)
     header, data = np.split(content[_HEADER_LENGTH.size :], [length])
     tensors = {}
     for name, entry in json.loads(header.tobytes()).items():

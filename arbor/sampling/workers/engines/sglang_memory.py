@@ -13,8 +13,8 @@ _MIB = 2**20
 _CONTEXT_BYTES = 0.625 * GIB
 # The fewest states of recurrent (Mamba-like) layers to budget for. SGLang keeps up to five per request.
 _LEAST_STATES = 10
-# SGLang keeps the `down` matrix of the experts' first projection twice, and also reserves their targets in the
-# shared experts and the dense layers. Both together add less than half to an adapter on the experts.
+# SGLang keeps the `down` matrix of the experts' first projection twice, and also reserves their targets in
+# the shared experts and the dense layers. Both together add less than half to an adapter on the experts.
 _EXPERTS_FACTOR = 1.5
 
 
