@@ -108,6 +108,12 @@ class WorkersFailed(ProcessFailed):
     parks_run = True
 
 
+class ModelRefused(WorkersFailed):
+    """A worker found that the model's files cannot be loaded, so starting another is of no use."""
+
+    status = 400
+
+
 class ServerStopping(ArborError):
     status = 503
     code = "server_stopping"

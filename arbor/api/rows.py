@@ -29,7 +29,7 @@ async def row_completions(
 ) -> Response:
     request = await asyncio.to_thread(body.sample_request, headers)
     if body.is_text:
-        chat = (await server.model_names.resolve(request.model, request.user)).model.chat
+        chat = (await server.model_names.of_request(request)).model.chat
         if await asyncio.to_thread(chat.is_whole_prompt, text := body.messages[-1].content):
             if body.tools or not request.rules.allows_free_text:
                 raise InvalidInput(

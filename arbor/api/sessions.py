@@ -35,7 +35,9 @@ async def open_session(
         )
     defaults = server.config.training.defaults.model_dump(include=set(SAMPLING_OPTIONS), exclude_unset=True)
     options, weights = RunOptions.parse(defaults | asked), await server.sessions.weights_of(body.model, user)
-    return {"id": None if only_check else (await server.sessions.open(weights, options, user)).id}
+    weights = weights.quantised(options.quantization)
+    session_id = None if only_check else (await server.sessions.open(weights, options, user)).id
+    return {"id": session_id, "quantization": weights.model.quantization}
 
 
 @router.delete("/{session_id}")

@@ -83,7 +83,7 @@ async def assembled(
             mailbox=mailbox,
             disk_usage=DiskUsage(folders),
             catalog=catalog,
-            sampler=Sampler(model_names.resolve, limits.waiting_requests, follows_seeds),
+            sampler=Sampler(model_names.of_request, limits.waiting_requests, follows_seeds),
             runs=runs,
             sessions=sessions,
             model_names=model_names,

@@ -80,7 +80,8 @@ def export_checkpoint(folder: Path, destination: Path, merge: bool, dtype: DType
             result.rename(destination)
     except OSError as error:
         raise as_arbor_error(error) from None
-    return "an adapter" if as_adapter else f"a whole model in {dtype}"
+    base = ", for its base model in 4 bits," if manifest and manifest.options.get("quantization") else ""
+    return f"an adapter{base}" if as_adapter else f"a whole model in {dtype}"
 
 
 def _copy_of_one_save(folder: Path, copy: Path) -> Path:

@@ -119,6 +119,11 @@ def forecast(
         plan, changes = fitting_plan(config, model, hardware, options, context)
     except InvalidInput as error:
         return Forecast(False, f"{what} would not train, because {error}")
+    if waiting := plan.memory.waiting_bytes(plan.trainer, plan.workers):
+        notes.append(
+            "such a rollout is cut into parts, which needs an architecture whose prefixes Arbor shares, "
+            f"and {waiting / GIB:.1f} GiB of main memory for each trainer rank"
+        )
     how = ", once the config file divides the GPUs as shown" if changes else ""
     return _forecast_of(plan, model, changes, "; ".join([f"{what} would train{how}", *notes, *plan.warnings]))
 
@@ -148,10 +153,7 @@ def plan_for(
         raise InvalidInput(f"target_modules: {unknown[0]} is not one of the linear layers")
     plan = planner.plan(model.size, options)
     if plan.workload.context < context:
-        raise InvalidInput(
-            f"the memory has no room for them, but for a cache of {plan.workers.cache_tokens:,} tokens."
-            + planner.advice_to_quantise(model.size, options, context=context)
-        )
+        raise InvalidInput(plan.shortage + planner.advice_to_quantise(model.size, options, context=context))
     return replace(plan, warnings=warnings + plan.warnings)
 
 

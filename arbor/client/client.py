@@ -56,9 +56,11 @@ class _ClientOperations:
         return ApiRequest("POST", "fine_tuning/grpo/initialize", read_state, body)
 
     @operation
-    def _open_session(self, model: str, options: dict[str, Any], only_check: bool = False) -> ApiRequest[str]:
+    def _open_session(
+        self, model: str, options: dict[str, Any], only_check: bool = False
+    ) -> ApiRequest[dict[str, Any]]:
         body = {**options, "model": bodies.located(model)}
-        return ApiRequest("POST", f"sessions?only_check={only_check}", lambda reply: reply["id"], body)
+        return ApiRequest("POST", f"sessions?only_check={only_check}", lambda reply: reply, body)
 
     @operation
     def _request(self, /, method: str, route: str, body: object = None, **headers: str) -> ApiRequest[Any]:

@@ -9,6 +9,8 @@ WORKER_KEY_VARIABLE = "ARBOR_WORKER_KEY"
 DType = Literal["float32", "bfloat16", "float16"]
 BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
+# The exit status of a worker that refuses its model, and gives the reason in its log's last line.
+REFUSED_STATUS = 65
 # Arbor's inference worker has room for one snapshot of recurrent layers' state per this many KV cache tokens.
 CACHE_TOKENS_PER_STATE = 256
 

@@ -45,6 +45,11 @@ class LearningRates(NamedTuple):
 GRPO_RATES = LearningRates(full_weights=1e-6, adapter=1e-4)
 
 
+def _without_none(value: object) -> object:
+    """A null leaves an option to weaker sources, so turning one off takes a word."""
+    return None if value == "none" else value
+
+
 class LoraOptions(Settings):
     r: Annotated[int, Field(ge=1, le=1024)] = 16
     """The rank."""
@@ -63,8 +68,8 @@ class RunOptions(Settings):
     """Trains an adapter. Without this or `lora_config`, the full weights train."""
     lora_config: LoraOptions | None = None
     """The shape of the adapter to train."""
-    quantization: Quantization | None = None
-    """`nf4` holds the base model's linear layers in 4 bits, to sample and to train an adapter."""
+    quantization: Annotated[Quantization | None, BeforeValidator(_without_none)] = None
+    """`nf4` holds an adapter's base model in 4 bits. `none` overrides the server's default."""
     bf16: bool | None = None
     """Computes in bf16 or fp32, in place of the server's `dtype`. Trained weights are kept in fp32."""
     fp32_head: bool = False

@@ -26,6 +26,9 @@ from arbor.protocol.adapter_files import (
 )
 from arbor.protocol.filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
+# A rank is padded to a multiple of this, since a GPU's fast and grouped matmuls need rows of 16 bytes.
+RANK_STEP = 8
+
 Product = Callable[[Tensor], Tensor]
 Shape = tuple[int, ...]
 M = TypeVar("M", bound=nn.Module)

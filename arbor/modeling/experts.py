@@ -7,12 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.integrations.moe import _grouped_mm
 
-from arbor.modeling.adapters import Adaptable, Shape, mix_in
+from arbor.modeling.adapters import RANK_STEP, Adaptable, Shape, mix_in
 
 # The value of a config's `_experts_implementation` under which every expert computes every token.
 EVERY_EXPERT = "arbor_every_expert"
-# A grouped matmul needs rows of a multiple of 16 bytes.
-_RANK_STEP = 8
 
 
 class _Rows(Protocol):
@@ -104,7 +102,7 @@ class Stack(Adaptable):
             return outputs
         # Autocast does not convert the inputs of a grouped matmul.
         down, up = self.down.to(weight.dtype), self.up.to(weight.dtype)
-        if padding := -up.shape[-1] % _RANK_STEP:
+        if padding := -up.shape[-1] % RANK_STEP:
             down, up = pad(down, (0, 0, 0, padding)), pad(up, (0, padding))
         projected = rows.product(inputs, down.mT)
         if self.adapter.foreign is not None:

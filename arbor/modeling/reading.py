@@ -8,7 +8,7 @@ import transformers
 
 from arbor.config.basics import DEQUANTISED_FOR_TRAINING, Quantization
 from arbor.errors import InvalidInput
-from arbor.modeling.nf4 import take_over_layers
+from arbor.modeling.nf4 import bitsandbytes, take_over_layers
 from arbor.modeling.tensors import empty_cache
 
 CPU = torch.device("cpu")
@@ -27,17 +27,21 @@ def read_module(
     quantised = getattr(config, "quantization_config", None) or {}
     if quantised.get("quant_method") in DEQUANTISED_FOR_TRAINING:
         quantised["dequantize"] = True
-    in_4_bits: dict[str, Any] = {}
+    in_4_bits, read_as = dict[str, Any](), dtype
     if quantised.get("quant_method") == "bitsandbytes":
         in_4_bits = {"device_map": {"": CPU}}
     elif quantization:
         settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=quantization)
         in_4_bits = {"device_map": {"": device}, "quantization_config": settings}
+        # Rounding the weights first would give each precision other codes.
+        read_as = torch.float32 if config.dtype in (None, torch.float32) else dtype
+    if in_4_bits:
+        bitsandbytes()  # Otherwise transformers would import it.
     loader: Any = transformers.AutoModelForCausalLM
     module, report = loader.from_pretrained(
         folder,
         config=config,
-        dtype=dtype or "auto",
+        dtype=read_as or "auto",
         attn_implementation=_attention_for(config),
         use_safetensors=True,
         trust_remote_code=False,
@@ -58,7 +62,7 @@ def read_module(
         # If `_weight_conversions` were kept, older transformers would quantise the weights again on saving.
         vars(module).pop("_weight_conversions", None)
     # transformers leaves some weights of a quantised model in the dtype of their files.
-    if quantised and dtype and (dtype == torch.float32 or in_4_bits):
+    if dtype and (dtype != read_as or (quantised and (dtype == torch.float32 or in_4_bits))):
         for parameter in module.parameters():
             if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
                 parameter.data = parameter.data.to(dtype)

@@ -11,7 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, copy_of
+from arbor.config.basics import REFUSED_STATUS
+from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFailed, copy_of
 from arbor.processes.sites import HERE, KILLED, LOST, Launch, Site
 from arbor.processes.waiting import Failure, wait_unless_failed
 
@@ -57,6 +58,9 @@ class Process:
         self._terminate = site.run(Launch(command, self.log, env or {}, grace, owns), self._end)
 
     def _end(self, how: str) -> None:
+        if how == f"exited with status {REFUSED_STATUS}":
+            self.ended.set_result(ModelRefused(self.tail().rpartition("\n")[2]))
+            return
         self.lost = how == LOST
         how = f"was stopped because {self._why_stopped}" if self._why_stopped else how
         if how == KILLED:

@@ -2,11 +2,13 @@
 
 from contextlib import nullcontext
 
+from arbor.config.basics import Quantization
 from arbor.runs.registry import Registry
 from arbor.runs.sessions import Sessions
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Weights
 from arbor.sampling.policies import Key, Policies
+from arbor.sampling.requests import SampleRequest
 from arbor.sampling.sampler import ServedModel
 
 
@@ -14,12 +16,19 @@ class ModelNames:
     def __init__(self, runs: Registry, sessions: Sessions, catalog: Catalog, policies: Policies) -> None:
         self._runs, self._sessions, self._catalog, self._policies = runs, sessions, catalog, policies
 
-    async def resolve(self, name: str, user: str | None) -> ServedModel:
+    async def of_request(self, request: SampleRequest) -> ServedModel:
+        return await self.resolve(request.model, request.user, request.quantization)
+
+    async def resolve(
+        self, name: str, user: str | None, quantization: Quantization | None = None
+    ) -> ServedModel:
         if (run := self._runs.find(name, user)) and (served := await run.served_model()):
             return served
         if session := self._sessions.find(name, user):
             return session.served
         key, weights = await self._fixed(name, user)
+        if key is weights and not weights.adapter:
+            key = weights = weights.quantised(quantization)
         return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
 
     async def unload(self, name: str | None, user: str | None) -> int:

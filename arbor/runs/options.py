@@ -46,7 +46,8 @@ def resolve(layers: Layers, rates: LearningRates | None = None, size: ModelSize 
     values, sources = dict[str, Any](), dict[str, Source]()
     for source, layer in ordered.items():
         # If a stronger source chose otherwise on LoRA, this source's learning rate is for the wrong method.
-        ignored = () if answers[source] in (None, is_adapter) else ("lora", "lora_config", "learning_rate")
+        ignored = [] if answers[source] in (None, is_adapter) else ["lora", "lora_config", "learning_rate"]
+        ignored += ["quantization"] if source == "server" and not is_adapter else []
         for name, value in layer.items():
             # A None that a checkpoint stored for an option stands, unless the client's defaults set it.
             is_open = name not in values or (values[name] is None and source == "client")
@@ -67,12 +68,11 @@ def _asks_for_adapter(layer: Values) -> bool | None:
     return RunOptions.parse({"lora": layer.get("lora")}).lora
 
 
-def _defaults_for_model(
-    adapter: LoraOptions | None, rates: LearningRates, size: ModelSize
-) -> dict[str, float]:
+def _defaults_for_model(adapter: LoraOptions | None, rates: LearningRates, size: ModelSize) -> dict[str, Any]:
     # The MoE load-balancing loss is on only for full weights, since an adapter leaves routers frozen.
     balancing = {} if adapter else {"router_aux_loss_coef": size.router_aux_loss_coef}
-    return {"learning_rate": default_rate(adapter, rates, size)} | balancing
+    rate = default_rate(adapter, rates, size)
+    return {"learning_rate": rate, "quantization": size.quantization} | balancing
 
 
 def default_rate(adapter: LoraOptions | None, rates: LearningRates, size: ModelSize) -> float:

@@ -57,8 +57,7 @@ class Sessions:
     async def open(self, weights: Weights, options: RunOptions, user: str | None) -> Session:
         """Load a model, so that any failure to do so is raised here and not scored against the model."""
         catalog, policies = self._context.catalog, self._context.policies
-        model = weights.model.quantised(options.quantization)
-        weights = replace(weights, model=model)
+        model = weights.model
         if options.chat_template:
             model = await catalog.with_template(
                 model, await catalog.template_for(model, options.chat_template)

@@ -92,7 +92,7 @@ class Teachers:
             context_length=model.context_length,
             embeddings=model.chat.vocabulary.size,
             adapter_parameters=await asyncio.to_thread(_adapter_parameters, weights),
-            parameters=0 if is_own else model.size.parameters,
+            parameters=0 if is_own else round(model.size.weight_bytes("bfloat16") / 2),
             layer_activations=model.size.layer_activations,
             copies=list(to_copy),
             model=model.name if is_pinned else None,

@@ -126,7 +126,7 @@ class Trainer:
             await raise_on_failure(self.failure)
 
     async def get_base_model(self, pool: Pool, run_id: str) -> None:
-        """Have the ranks use the pool's copy of the frozen weights, if it lends them and they have none."""
+        """Tell the ranks, once, how to get the frozen weights: by the pool's loans, or from the files."""
         async with self._getting_base:
             if not self._has_base:
                 loans = await pool.lend_weights(self)

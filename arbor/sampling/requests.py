@@ -8,6 +8,7 @@ from arbor.chat.chat import Chat
 from arbor.chat.conversation import Message, Prompt, make_message
 from arbor.chat.grammar import ReplyRules
 from arbor.chat.parsing import Reply
+from arbor.config.basics import Quantization
 from arbor.protocol.episodes import EpisodeName
 from arbor.sampling.workers.generation import Generation
 
@@ -42,6 +43,8 @@ class SampleRequest:
     # How often an SDK has sent this call of an episode before, if the SDK says.
     retries: int | None = None
     call_prefix: str = "call"
+    # How to hold the model, if it is neither a run nor an adapter. Those have their own way.
+    quantization: Quantization | None = None
 
     @property
     def stem(self) -> str:

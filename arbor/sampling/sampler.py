@@ -45,9 +45,9 @@ class ServedModel:
 
 class Sampler:
     def __init__(
-        self, find: Callable[[str, str | None], Awaitable[ServedModel]], max_waiting: int, follows_seeds: bool
+        self, find: Callable[[SampleRequest], Awaitable[ServedModel]], max_waiting: int, follows_seeds: bool
     ) -> None:
-        """`find` looks up a model for a user. Each user may have `max_waiting` choices waiting."""
+        """`find` looks up a request's model. Each user may have `max_waiting` choices waiting."""
         self._find, self._follows_seeds = find, follows_seeds
         self._waiting, self._max_waiting = Counter[str | None](), max_waiting
         self.totals = Counter(sampled_choices=0, prompt_tokens=0, completion_tokens=0)
@@ -72,7 +72,7 @@ class Sampler:
         if not request.retries:
             return request
         original = next((each for each in self._answering if each.startswith(request.stem)), None)
-        if not original and (recorder := (await self._find(request.model, request.user)).recorder):
+        if not original and (recorder := (await self._find(request)).recorder):
             original = await asyncio.to_thread(recorder.original_of, request)
         return replace(request, id=original, repeatable=True) if original else request
 
@@ -84,7 +84,7 @@ class Sampler:
             async with self._answering.setdefault(request.id, asyncio.Lock()):
                 with span("sample", choices=request.choices):
                     asked_at = time.time()
-                    served = await self._find(request.model, request.user)
+                    served = await self._find(request)
                     with _watching_episode(served, request) as activity:
                         response = await self._answer(served, request, listen, asked_at, activity)
         finally:

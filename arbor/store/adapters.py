@@ -104,6 +104,11 @@ def _check_layer(adapter: SavedAdapter, layer: str, base: Shapes) -> None:
     # GPT-2 stores its weights transposed, so an adapter's matrices may fit a weight either way round.
     if len(weight) != 2 or found not in [((rank, i), (o, rank)) for o, i in (weight, weight[::-1])]:
         raise InvalidInput(f"{adapter.folder}: {layer} does not fit a layer of the model at rank {rank}")
+    if _matches(adapter.config.get("target_parameters") or [], f"{layer}.weight"):
+        raise InvalidInput(
+            f"{adapter.folder}: its target_parameters may name only experts, and {layer} is none; "
+            "merge it with PEFT first"
+        )
     if setting := _setting_that_excludes(layer, adapter.config):
         raise InvalidInput(f"{adapter.folder} has matrices for {layer}, which its {setting} leaves out")
 

@@ -60,6 +60,7 @@ class Teacher(Struct, frozen=True):
     context_length: int
     embeddings: int
     # For planning memory: the teacher's adapter parameters, and its model's unless that is the run's own.
+    # Parameters in 4 bits count as the 16-bit ones that take as much memory.
     adapter_parameters: int
     parameters: int
     layer_activations: int

@@ -3,6 +3,7 @@
 import argparse
 import os
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import torch
 import transformers
 import uvicorn
 
-from arbor.config.basics import WORKER_KEY_VARIABLE
+from arbor.config.basics import REFUSED_STATUS, WORKER_KEY_VARIABLE
+from arbor.errors import InvalidInput
 from arbor.modeling.model import DTYPES, LanguageModel
 from arbor.processes.garbage import end_imports
 from arbor.worker.routes import create_app
@@ -36,7 +38,11 @@ def main() -> None:
         DTYPES[arguments.dtype],
         torch.device(arguments.device),
     )
-    model = LanguageModel(folder, dtype, device, arguments.quantization, lends=arguments.lend_weights)
+    try:
+        model = LanguageModel(folder, dtype, device, arguments.quantization, lends=arguments.lend_weights)
+    except InvalidInput as error:
+        print(error, file=sys.stderr)
+        sys.exit(REFUSED_STATUS)
     model.fp32_head = arguments.enable_fp32_lm_head
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens, arguments.chunked_prefill_size)

@@ -12,13 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.adapters import Adaptable, Adapter
+from arbor.modeling.adapters import RANK_STEP, Adaptable, Adapter
 from arbor.modeling.blocks import Indices
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import send
-
-# The adapters' total LoRA rank is padded to a multiple of this, which a GPU's fast matmuls need.
-_RANK_STEP = 8
 
 
 class AdapterBuffer:
@@ -72,7 +69,7 @@ class AdapterBuffers:
         if buffer and all(adapter in buffer.numbers for adapter in adapters):
             return buffer
         layers = {layer for adapter in adapters for layer in adapter.matrices}
-        rank = math.ceil(sum(adapter.rank for adapter in adapters) / _RANK_STEP) * _RANK_STEP
+        rank = math.ceil(sum(adapter.rank for adapter in adapters) / RANK_STEP) * RANK_STEP
         if buffer and not (layers <= buffer.adapter.matrices.keys() and rank <= buffer.adapter.rank):
             self._before_growing()
             layers.update(buffer.adapter.matrices)

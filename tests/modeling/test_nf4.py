@@ -1,5 +1,8 @@
 """Base models in 4 bits, against transformers with bitsandbytes and PEFT."""
 
+import subprocess
+import sys
+
 import peft
 import pytest
 import torch
@@ -7,7 +10,7 @@ import transformers
 
 from arbor.modeling import merging
 from arbor.modeling.model import DTYPES, LanguageModel
-from arbor.modeling.reading import CPU
+from arbor.modeling.reading import CPU, read_module
 from arbor.protocol.messages import Forward, ForwardBackward, Lora, Publish
 from arbor.sampling.models.outline import outline_of
 from arbor.store.weights import read_shapes
@@ -71,3 +74,17 @@ def test_the_weights_take_what_was_planned(tiny_model, tmp_path, kind, skipped):
     assert outline_of(str(folder)).size.quantised("nf4").weight_bytes("bfloat16") == pytest.approx(
         held, rel=0.002
     )
+
+
+def test_every_precision_has_the_same_codes(tiny_model):
+    wide, narrow = (read_module(tiny_model("qwen3"), DTYPES[each], "nf4") for each in ("float32", "bfloat16"))
+    codes = {name: each for name, each in wide.state_dict().items() if each.dtype == torch.uint8}
+    assert [narrow.state_dict()[name].equal(each) for name, each in codes.items()] == [True] * 14
+    assert {each.dtype for each in narrow.parameters()} == {torch.uint8, torch.bfloat16}
+
+
+def test_importing_bitsandbytes_asks_the_hub_for_no_kernel():
+    script = "import sys, kernels; kernels.get_kernel = lambda *_, **__: sys.exit(3)\n"
+    script += "from arbor.modeling.nf4 import bitsandbytes; bitsandbytes()\n"
+    script += "assert sys.modules['kernels'] is kernels"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,6 +1,8 @@
 """A model that computes with the weights of another."""
 
 import gc
+import os
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -46,14 +48,17 @@ def test_owner_and_borrower_compute_as_a_model_of_their_own_does(
 def test_there_is_one_copy_which_goes_with_its_last_user(tiny_model):
     def blocks():
         gc.collect()
-        return sum("arbor-weights" in each.path for each in psutil.Process().memory_maps(grouped=False))
+        mapped = [each.path for each in psutil.Process().memory_maps(grouped=False)]
+        opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+        return sum("arbor-weights" in each for each in mapped + opened)
 
-    before, descriptors = blocks(), psutil.Process().num_fds()
+    before = blocks()
     owner = LanguageModel(tiny_model("llama"), torch.float32, CPU, lends=True)
     borrower = LanguageModel(tiny_model("llama"), torch.float32, CPU, loan=owner.shared_weights.loan())
     # The head is tied to the embeddings, and is held once.
     assert owner.shared_weights.loan().size < 1.01 * 4 * owner.module.num_parameters()
     owner.head.weight.data.zero_()
     assert not borrower.module.get_input_embeddings().weight.any()
+    assert blocks() == before + 3
     del owner, borrower
-    assert (blocks(), psutil.Process().num_fds() <= descriptors) == (before, True)
+    assert blocks() == before

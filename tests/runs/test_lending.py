@@ -50,6 +50,8 @@ def device(monkeypatch):
             device.computed += 1
         return perform(rank, operation, batch)
 
+    # The built-in worker stands in for SGLang, which lends no weights.
+    monkeypatch.setattr("arbor.processes.devices.Layout.lenders", [])
     monkeypatch.setattr(Builtin, "can_release_cache", True)
     monkeypatch.setattr(Worker, "release_cache", release)
     monkeypatch.setattr(Worker, "resume_cache", resume)

@@ -10,7 +10,7 @@ from tests import tinkering, tiny
 from tests.light_server import LightServer
 from tests.modeling.test_nf4 import in_4_bits, publish_in_4_bits
 from tests.runs.checkpoints.test_foreign_adapters import PROMPT, check_equals_peft, sample
-from tests.servers import greedy_reply, ok, post_group, refusal, same_weights, weights_in
+from tests.servers import ok, post_group, refusal, same_weights, weights_in
 
 
 @pytest.fixture(scope="module")
@@ -51,23 +51,45 @@ def test_a_checkpoint_of_a_run_in_4_bits_is_sampled_resumed_and_merged_on_those_
         )
 
 
-def test_an_evaluation_quantises_only_when_asked(server, llama):
-    def replies(**options):
-        texts = []
-        arbor.evaluate(
-            llama,
-            [{"prompt": f"question {number}"} for number in range(4)],
-            reward=lambda completions, **_: texts.extend(completions) or [0.0] * len(completions),
-            client=server.client,
-            max_completion_length=16,
-            temperature=0,
-            **options,
-        )
-        return sorted(map(str, texts))
+def evaluation(server, models, **options):
+    """Scored by the replies' letters, so that other replies get another score."""
+    tasks = [{"prompt": f"question {number}"} for number in range(4)]
+    options |= {"max_completion_length": 16, "temperature": 0, "client": server.client}
+    return arbor.evaluate(
+        models, tasks, reward=lambda completions, **_: [sum(each.encode()) for each in completions], **options
+    )
 
-    before, reply = replies(), greedy_reply(server, llama)
-    assert replies(quantization="nf4") != before
-    assert (replies(), greedy_reply(server, llama)[0]) == (before, reply[0])
+
+def test_an_evaluation_says_when_it_compares_4_bits_with_more(server, llama):
+    untrained = server.client.start_run(llama, lora=True, quantization="nf4")
+    models = [llama, untrained.checkpoint("start")]
+    untrained.cancel()
+    mixed, alike = evaluation(server, models), evaluation(server, models, quantization="nf4")
+    assert [each.quantization for each in mixed.models + alike.models] == [None, "nf4", "nf4", "nf4"]
+    assert mixed.differences[0].difference != 0 == alike.differences[0].difference
+    assert ["Only one of the two is in 4 bits" in str(each) for each in (mixed, alike)] == [True, False]
+
+
+def test_a_servers_default_is_for_new_adapters_and_what_they_are_compared_with(server_type, tmp_path, llama):
+    config = {"training": {"defaults": {"quantization": "nf4"}}}
+    with server_type(tmp_path, config) as server, tinkering.connect(server.url) as service:
+        trainer = tinkering.create(service, llama)
+        saved = trainer.save_weights_for_sampler("start").result().path
+        for sampler in ({"base_model": llama}, {"model_path": saved}):
+            sampled = tinkering.prompt_logprobs(service.create_sampling_client(**sampler).result())
+            assert sampled == pytest.approx(tinkering.trainer_logprobs(trainer), abs=1e-4)
+
+        plain = trained(server, llama, lora=True, quantization="none")
+        for model, options in [(plain, {}), (plain, {"resume": False}), (llama, {"lora": False})]:
+            with server.client.start_run(model, **options) as run:
+                assert run.status().options["quantization"] is None
+
+
+def test_a_named_run_on_a_published_model_goes_on_with_or_without_the_option(server, llama, tmp_path):
+    publish_in_4_bits(llama, tmp_path)
+    for options in ({}, {"quantization": "nf4"}, {}):
+        with server.client.start_run(str(tmp_path), lora=True, name="published", **options) as run:
+            assert run.status().options["quantization"] == "nf4"
 
 
 def test_4_bits_need_an_adapter_and_the_format_nf4(server, llama, tmp_path):

@@ -44,7 +44,8 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
         for state in (full, lora):
             found = ok(server.http.get(f"runs/{state['job_id']}"))
             # A later release may have more options.
-            found["options"] = {name: found["options"][name] for name in state.get("options", [])}
+            for key in ("options", "option_sources"):
+                found[key] = {name: found[key][name] for name in state.get(key, [])}
             # The changelog has the upgrade steps for these fields.
             gone = ("parked", "condition", "status", "pending_batch_ids")
             state = {key: value for key, value in state.items() if key not in gone}

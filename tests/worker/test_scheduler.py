@@ -232,7 +232,8 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
     folders = [tiny.make_model(tmp_path / str(seed), "qwen2_moe", seed) for seed in range(2)]
     tiny.load(folders[0]).to(published_in).save_pretrained(folders[0])
     stepper = Stepper(folders[0])
-    in_16_bits = {each.packed.func is prepacking._from_fp16 for each in stepper.model.linear_layers.values()}
+    layers = [each for name, each in stepper.model.linear_layers.items() if ".experts" not in name]
+    in_16_bits = {each.packed.func is prepacking._from_fp16 for each in layers}
     assert in_16_bits <= {published_in == torch.bfloat16 and torch.backends.quantized.engine == "x86"}
     (weights,) = stepper.finish(stepper.scheduler.read_weights(folders[1]))
     stepper.scheduler.stage_weights(folders[1], weights)

@@ -28,5 +28,5 @@ async def messages(
 @router.post("/messages/count_tokens")
 async def count_tokens(body: CountBody, server: Server, headers: ArborHeaders) -> dict[str, int]:
     request = await asyncio.to_thread(lambda: body.as_chat().sample_request(headers))
-    served = await server.model_names.resolve(request.model, request.user)
+    served = await server.model_names.of_request(request)
     return {"input_tokens": len(await asyncio.to_thread(served.model.chat.prompt, request.prompts[0]))}

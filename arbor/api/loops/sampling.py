@@ -77,6 +77,7 @@ async def sample(body: LoopsSampleBody, request: Request, server: Server, user: 
         body.seed,
         body.decoding(),
         user=user,
+        quantization=server.config.training.defaults.quantization,
     )
     choices = (await while_connected(request, server.sampler.sample(asked))).choices
 

@@ -102,6 +102,7 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         params.seed,
         decoding,
         user=user,
+        quantization=server.config.training.defaults.quantization,
     )
 
     async def sample() -> SdkResult:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -87,16 +88,16 @@ def evaluate(
 
     async def measure_all(client: Client) -> list[tuple[str, TaskScores]]:
         async with client._for_asyncio() as server:
-            # A misspelt name is refused before the first model is evaluated, which may take long.
-            for name in names[1:]:
-                await server._open_session(name, options, only_check=True)
             return [
                 (name, await measure_model(client, server, name, options, setup, rows, samples))
                 for name in names
             ]
 
     with connected(client, storage_path, config_path) as own:
-        return reporter.report(setup.run(measure_all(own)))
+        # A misspelt name is refused before the first model is evaluated, which may take long.
+        checked = {name: own._open_session(name, options, only_check=True) for name in names}
+        quantizations = {name: each["quantization"] for name, each in checked.items()}
+        return replace(reporter, quantizations=quantizations).report(setup.run(measure_all(own)))
 
 
 async def measure_model(
@@ -109,7 +110,7 @@ async def measure_model(
     samples: int = 1,
 ) -> TaskScores:
     """Measure fixed weights in a session, as a run's validation would. `options` are for sampling."""
-    session = AsyncRun(server, await server._open_session(model, options), holder=uuid.uuid4().hex)
+    session = AsyncRun(server, (await server._open_session(model, options))["id"], holder=uuid.uuid4().hex)
     assert session._hold
     try:
         runner = setup.runner(session, Run(client, session.job_id), setup.scorer())

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 
 from arbor.client.evaluation.intervals import (
@@ -36,6 +36,7 @@ class Part:
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
     model: str
+    quantization: str | None
     score: float
     interval: Interval
     rewards: dict[str, float]
@@ -101,6 +102,7 @@ class Reporter:
     # The column that the scores are broken down by, and each task's value in it.
     by: str | None = None
     parts: Sequence[str] = ()
+    quantizations: Mapping[str, str | None] = field(default_factory=dict)
 
     def report(self, measured: Sequence[tuple[str, TaskScores]], chosen_from: int = 1) -> Report:
         """`chosen_from` is among how many models the later ones were picked as the best on these tasks."""
@@ -136,6 +138,7 @@ class Reporter:
             by_part[part].append(mean)
         return ModelReport(
             model=name,
+            quantization=self.quantizations.get(name),
             score=fmean(means),
             interval=score_interval(means, scale),
             rewards=dict(reward_means(tasks)),

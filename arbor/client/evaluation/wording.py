@@ -15,7 +15,10 @@ def report_in_words(report: "Report") -> str:
     models, first = report.models, report.models[0]
     names = [f"model {number}" for number in range(1, len(models) + 1)]
     counted = f"{len(first.task_scores)} task(s), with {report.samples} sample(s) each"
-    lines = [f"{name}: {each.model}" for name, each in zip(names, models, strict=True)]
+    lines = [
+        f"{name}: {each.model}" + (", in 4 bits" if each.quantization else "")
+        for name, each in zip(names, models, strict=True)
+    ]
     lines += [f"{counted}. A score of {report.pass_score:.3g} solves a task.", ""]
     lines += table([["", *names], *_rows(report)])
     for name, model, difference in zip(names[1:], models[1:], report.differences, strict=True):
@@ -46,6 +49,10 @@ def details(report: "Report", model: "ModelReport", difference: "Difference") ->
         f"{before:.4g} of {len(first.task_scores)} task(s) were solved before, and {after:.4g} after, "
         f"at a pass_score of {report.pass_score:.3g}."
     )
+    if model.quantization != first.quantization:
+        lines.append(
+            "Only one of the two is in 4 bits. To see what training alone did, give quantization=nf4."
+        )
     if difference.stalled_rewards:
         lines.append(partial_credit(difference.stalled_rewards))
     elif difference.verdict == "better" and after <= before < len(first.task_scores):

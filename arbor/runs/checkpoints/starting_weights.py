@@ -76,7 +76,7 @@ async def find_starting_weights(
             "lora": True,
             "lora_config": as_asked if as_asked.get("r") == adapter.r else adapter.model_dump(),
         }
-        if model.quantization:
+        if manifest:  # The server's default must not change the weights that the adapter was trained on.
             saved["quantization"] = model.quantization
     elif resumed:
         saved |= {"lora": False, "lora_config": None}

@@ -14,6 +14,8 @@ from arbor.sampling.workers.pool_spec import Room
 
 # The share of a device's memory that a plan may use. CPU and MPS memory also holds other programs.
 _USABLE = {"cuda": 0.99, "mps": 0.95, "cpu": 0.95}
+# The share of a GPU machine's main memory that long rollouts' keys and values may take.
+_SHARE_FOR_KEYS = 0.75
 # If a KV cache of this many tokens does not fit beside training, it is freed during each training step.
 _GOOD_CACHE_TOKENS = 32768
 # The KV cache is not shrunk below this many tokens just to make room for a second run, or for the experts.
@@ -41,7 +43,7 @@ class Memory:
                 (each for each in plans if each.cache_tokens >= each.setup.wanted_cache_tokens), plans[-1]
             )
         if plan.cache_tokens < plan.setup.serves.context:
-            raise DoesNotFit(f"the cache has room for only {plan.cache_tokens:,} tokens")
+            raise DoesNotFit(f"the cache has room for only {plan.cache_tokens:,} tokens.")
         return plan
 
     def room_beside(self, trainer: TrainerMemory) -> Room:
@@ -55,6 +57,24 @@ class Memory:
         ranks, beside = self._processes_on_a_device
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
         return (self._trainers_capacity - beside * worker) / ranks - _resident_bytes(trainer, workers.setup)
+
+    def waiting_bytes(self, trainer: TrainerMemory, workers: WorkerPlan) -> float:
+        """The main memory in which a rank keeps the longest rollout's keys, values and their gradients."""
+        return trainer.waiting_bytes(trainer.micro_batches(self.room_for_a_step(trainer, workers)))
+
+    def require_room_for_keys(self, trainer: TrainerMemory, workers: WorkerPlan) -> None:
+        layout, needed = self.layout, self.waiting_bytes(trainer, workers)
+        if layout.device != "cuda":
+            room = self.room_for_a_step(trainer, workers) - trainer.least_step_bytes
+        elif layout.is_local and layout.hardware.memory:
+            room = _SHARE_FOR_KEYS * layout.hardware.memory / layout.ranks
+        else:
+            return  # The main memory of another machine is not known.
+        if needed > room:
+            raise DoesNotFit(
+                f"their keys and values need {needed / GIB:.1f} GiB of main memory, "
+                f"and {room / GIB:.1f} GiB is usable."
+            )
 
     def _plan_alone(self, setup: Setup) -> WorkerPlan:
         room = (self._workers_capacity - setup.fixed_bytes) / setup.token_bytes
@@ -92,7 +112,7 @@ class Memory:
         _require_room(
             {"sampling": _least_bytes(setup) * (1 if on_gpus else beside)},
             self._workers_capacity,
-            ["raise inference.tensor_parallel"] if on_gpus else [],
+            ["raise inference.tensor_parallel"] if len(layout.hardware.gpus) > 1 else [],
         )
         if trainer:
             step = trainer.least_step_bytes

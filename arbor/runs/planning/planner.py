@@ -29,6 +29,8 @@ class RunPlan:
     workload: Workload
     workers: WorkerPlan
     warnings: list[str]
+    # Why rollouts as long as the options allow do not fit, if they do not.
+    shortage: str = ""
 
     def pool_for(self, model: Model) -> PoolSpec:
         return PoolSpec(model, self.workload, self.workers, self.memory.room_beside(self.trainer))
@@ -116,23 +118,29 @@ class Planner:
         workload = self._workload(size, options)
         if self.layout.sharded and (workload.size.quantization or (teacher and teacher.quantization)):
             raise InvalidInput("weights in 4 bits cannot be sharded; turn off training.fsdp")
+        if workload.size.quantization and size.has_mamba_1:
+            raise InvalidInput("quantization: layers of Mamba 1 cannot compute in 4 bits")
         layers = adapted_layers(size, options.adapter) if options.adapter else ()
         parameters = workload.adapter_rank * sum(size.linear_layers[layer] for layer in layers)
         adapts_experts = EXPERTS in workload.adapter_layers
         trainer = TrainerMemory(
             workload.size, options, workload.dtype, self.layout, parameters, teacher, adapts_experts
         )
-        longest = max(options.max_context_length or 0, options.max_completion_length or 0)
+        longest, shortage = max(options.max_context_length or 0, options.max_completion_length or 0), ""
         if longest := min(longest, size.context_length or longest):
-            with suppress(DoesNotFit):
-                promised = replace(workload, context=longest), replace(trainer, context=longest)
-                return RunPlan(self._memory, promised[1], promised[0], *self._workers_for(*promised))
+            try:
+                return self._plan_for_rollouts(longest, workload, trainer)
+            except DoesNotFit as error:
+                shortage = str(error)
         workers, warnings = self._workers_for(workload, trainer)
-        if workers.leaves_room_for_a_trainer and longest > workers.cache_tokens:
-            warnings.append(
-                f"the cache has room for only {workers.cache_tokens:,} tokens, and no sequence can be longer"
-            )
-        return RunPlan(self._memory, trainer, workload, workers, warnings)
+        warnings += [f"rollouts of {longest:,} tokens may fail, because {shortage}"] if shortage else []
+        return RunPlan(self._memory, trainer, workload, workers, warnings, shortage)
+
+    def _plan_for_rollouts(self, tokens: int, workload: Workload, trainer: TrainerMemory) -> RunPlan:
+        workload, trainer = replace(workload, context=tokens), replace(trainer, context=tokens)
+        plan = RunPlan(self._memory, trainer, workload, *self._workers_for(workload, trainer))
+        self._memory.require_room_for_keys(trainer, plan.workers)
+        return plan
 
     def pool_for(self, model: Model, options: RunOptions, teacher: Teacher | None = None) -> PoolSpec:
         return self.plan(model.size, options, teacher).pool_for(model)

@@ -160,13 +160,20 @@ class TrainerMemory:
         scores = 0 if self.layout.device == "cuda" else 4 * 32 * size.heads * width
         return tokens * (2 * size.key_heads * size.head_size * (4 * width + 4) + scores)
 
+    def waiting_bytes(self, batches: MicroBatches) -> float:
+        """The keys, values and their gradients that the longest rollout's parts leave in main memory."""
+        if self.context <= batches.longest_pass or self.size.has_mamba_1:
+            return 0
+        return max(0, self.context - (batches.tokens_on_device or 0)) * self._bytes_of_a_held_token
+
     @property
     def _bytes_of_a_held_token(self) -> int:
         return self.size.keys_and_values * (BYTES[self.dtype] + 4)
 
     @property
     def least_step_bytes(self) -> float:
-        return self.step_bytes(self._leanest(self._sizes[-1])) + self.reading_bytes(self.context)
+        tokens = max(self._sizes[-1], self.context if self.size.has_mamba_1 else 0)
+        return self.step_bytes(self._leanest(tokens)) + self.reading_bytes(self.context)
 
     @property
     def best_step_bytes(self) -> float:

@@ -161,18 +161,15 @@ class TinkerLearner(Learner):
             raise mismatch from None
         theirs, ours = start.model, self._model
         same_base = theirs.folder.path == ours.folder.path and theirs.revision == ours.revision
-        if not same_base or not start.checkpoint:
+        if not (same_base and theirs.quantization == ours.quantization and start.checkpoint):
             raise mismatch
         step = record.policy_version + 1
         await start.copy_for(self._id, self._folders, step)
         state = self._folders.state(self._id, step)
-        # Clients cannot ask for an adapter without the experts, so the run takes that from the checkpoint.
-        has_our_layers = (
-            self._options.adapter
-            and start.options.adapter
-            and (with_experts(start.options.adapter).target_modules == self._options.adapter.target_modules)
-        )
-        await self._trainer.reset(state, like=state if has_our_layers else self._folders.saved_state(record))
+        # A checkpoint may lack only the experts, which no client can ask to leave out. The run then does too.
+        loaded, own = start.options.adapter, self._options.adapter
+        lacks_experts = loaded and own and with_experts(loaded).target_modules == own.target_modules
+        await self._trainer.reset(state, like=state if lacks_experts else self._folders.saved_state(record))
         self._accumulated = Counter()
         steps = saved.step if saved.optimizer_steps is None else saved.optimizer_steps
         return LoadResult(call.source, steps if call.optimizer else 0)

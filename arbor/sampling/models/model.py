@@ -114,3 +114,6 @@ class Weights:
     layers: frozenset[str] = field(default=frozenset(), compare=False)
     # The training step that produced these weights.
     step: int = field(default=0, compare=False)
+
+    def quantised(self, quantization: Quantization | None) -> "Weights":
+        return replace(self, model=self.model.quantised(quantization))

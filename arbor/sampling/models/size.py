@@ -75,6 +75,11 @@ class ModelSize:
         return self.in_4_bits / self.layers * BYTES[dtype]
 
     @property
+    def has_mamba_1(self) -> bool:
+        """Such layers compute a sequence only whole, and read their linear layers' weights directly."""
+        return "dt_proj" in self.layer_names
+
+    @property
     def keys_and_values(self) -> int:
         """The size of one token's keys and values in all layers, as Arbor's own attention caches them."""
         return 2 * self.attention_layers * self.key_heads * self.head_size
@@ -131,8 +136,10 @@ def size_of(whole_config: Any, shapes: Shapes) -> ModelSize:
     stacks: dict[str, int] = {}
     expert_width = _setting(config, "moe_intermediate_size", "intermediate_size")
     if experts > 1 and _has_stacked_experts(config):
+        # Some families' files have no name for the experts, but only stacks with an axis for them.
         named = {name.partition(".experts.")[0] for name in text if ".experts." in name}
-        parents = named or [f"layers.{number}" for number in range(layers)]
+        stacked = {name.rsplit(".", 2)[0] for name, shape in text.items() if shape[:-2] == (experts,)}
+        parents = named or stacked
         stacks = {f"{parent}.{EXPERTS}": experts * (2 * hidden + 3 * expert_width) for parent in parents}
     return ModelSize(
         architecture=next(iter(whole_config.architectures or []), ""),

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from arbor.errors import ArborError, DeadlineExceeded, ProcessFailed, WorkersFailed
+from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFailed, WorkersFailed
 from arbor.processes.sites import HERE, HostAndPort, Site
 from arbor.processes.supervisor import Assignment
 from arbor.processes.waiting import (
@@ -112,7 +112,7 @@ class Pool:
                             failed_starts = 0
                 except ArborError as error:
                     failed_starts += 1
-                    if failed_starts == START_TRIES:
+                    if failed_starts == START_TRIES or isinstance(error, ModelRefused):
                         raise
                     log.warning("Starting again, because %s", error)
                 finally:

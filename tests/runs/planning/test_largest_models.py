@@ -5,13 +5,16 @@ import math
 import pytest
 import torch
 from bitsandbytes.functional import quantize_4bit
+from msgspec.structs import replace
 
+from arbor.cli.forecast import recent_gpus
 from arbor.errors import InvalidInput
 from arbor.modeling.network import Network
 from arbor.modeling.reading import skeleton_of
 from arbor.protocol.adapter_files import is_stack
+from arbor.sampling.models.outline import outline_of
 from arbor.worker.row import SlotTable
-from scripts.published import write_config
+from scripts.published import config_of, write_config
 from tests.runs.planning.test_planner import batches, command, fullest, plan
 
 NF4, BUILTIN = {"quantization": "nf4"}, {"engine": "builtin"}
@@ -83,6 +86,28 @@ def test_a_refusal_says_when_4_bits_or_sharing_would_fit():
 def test_4_bits_are_refused_where_they_cannot_train(training, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         plan("Qwen3-8B", "4x80", training=training, **NF4 | options)
+
+
+def test_a_long_rollout_needs_main_memory_for_what_the_gpu_cannot_hold():
+    def with_memory(gib):
+        return plan("Qwen3-8B", replace(recent_gpus("1x48"), memory=gib * 2**30), max_context_length=40_000)
+
+    roomy = with_memory(64)
+    on_device = batches(roomy).tokens_on_device
+    # Each layer has 8 heads of 128 keys and as many values, in bf16 and with gradients in fp32.
+    assert roomy.memory.waiting_bytes(roomy.trainer, roomy.workers) == (40_000 - on_device) * 36 * 2048 * 6
+    assert roomy.shortage == ""
+    assert with_memory(8).shortage.endswith("GiB of main memory, and 6.0 GiB is usable.")
+
+
+def test_mamba_1_is_promised_neither_parts_nor_4_bits(tmp_path):
+    shape = {"num_hidden_layers": 8, "hidden_size": 2048, "intermediate_size": 8192, "num_experts": 1}
+    config_of("JambaForCausalLM", **shape).save_pretrained(tmp_path)
+    model = outline_of(str(tmp_path))
+    assert plan(model, "1x24", max_context_length=2000).workload.context == 2000
+    assert "for activations" in plan(model, "1x24", max_context_length=90_000).shortage
+    with pytest.raises(InvalidInput, match="Mamba 1 cannot compute in 4 bits"):
+        plan(model, "1x24", **NF4)
 
 
 def test_the_experts_are_adapted_unless_they_crowd_the_memory_and_then_the_run_says_so():
