@@ -149,8 +149,8 @@ def test_flags_that_leave_no_cache_are_refused(args):
 
 def test_a_cache_that_is_shorter_than_the_runs_sequences_is_pointed_out():
     for model, machine in [("Qwen3-4B", "1x16"), ("Qwen3-8B", "2x24")]:
-        warning = plan(model, machine, max_completion_length=32000).warnings[-1]
-        assert warning.startswith("rollouts of 32,000 tokens may fail, because the cache has room for only")
+        warning = plan(model, machine, max_completion_length=40_000).warnings[-1]
+        assert warning.startswith("rollouts of 40,000 tokens may fail, because the cache has room for only")
 
 
 @pytest.mark.parametrize("machine", ["1x42", "1x45", "1x80"])
