@@ -1,5 +1,6 @@
 """Two FSDP2 ranks, on the CPU."""
 
+import os
 import sys
 
 import pytest
@@ -80,6 +81,9 @@ def train_as_rank(rank, meeting, cases, as_on_a_gpu):
     updates = [train(*case, rank, 2) for case in cases]
     if rank == 0:
         torch.save(updates, meeting.with_name("updates.pt"))
+    distributed.barrier()
+    # A thread of gloo's that frees a tensor while the interpreter shuts down aborts the process.
+    os._exit(0)
 
 
 # A kind of model, whether it is checkpointed, and the dtype.
