@@ -9,6 +9,9 @@ WORKER_KEY_VARIABLE = "ARBOR_WORKER_KEY"
 DType = Literal["float32", "bfloat16", "float16"]
 BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
+# The variables of Arbor's processes that load a model. Its files are local by then, and bitsandbytes and some
+# of transformers' models would download kernels from the hub as they are imported.
+WITHOUT_THE_HUB = {"HF_HUB_OFFLINE": "1"}
 # The exit status of a worker that refuses its model, and gives the reason in its log's last line.
 REFUSED_STATUS = 65
 # Arbor's inference worker has room for one snapshot of recurrent layers' state per this many KV cache tokens.

@@ -4,11 +4,8 @@ bitsandbytes' own layer keeps its scales outside the module's tensors, and on so
 at the first call, so two processes could not share it.
 """
 
-import importlib
 import logging
 import math
-import sys
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,18 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from arbor.config.basics import NF4_BLOCK
 from arbor.errors import InvalidInput
 
-
-@cache
-def bitsandbytes() -> Any:
-    """The library, imported so that it does not download a CPU kernel, which Arbor would not use."""
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    modules: dict[str, Any] = sys.modules
-    downloader, modules["kernels"] = modules.get("kernels"), None
-    try:
-        return importlib.import_module("bitsandbytes")
-    finally:
-        del modules["kernels"]
-        modules.update({"kernels": downloader} if downloader else {})
+# bitsandbytes warns that it could not download a CPU kernel, which Arbor would not use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 class Nf4Linear(nn.Linear):
@@ -50,12 +37,15 @@ class Nf4Linear(nn.Linear):
         self.register_buffer("absmax", torch.empty(math.ceil(self.weight.numel() / NF4_BLOCK), device="meta"))
 
     def forward(self, input: Tensor) -> Tensor:
-        matmul = bitsandbytes().matmul_4bit
-        output: Tensor = matmul(input.to(self.dtype), self.weight, self._state(), bias=self.bias)
+        from bitsandbytes import matmul_4bit
+
+        output: Tensor = matmul_4bit(input.to(self.dtype), self.weight, self._state(), bias=self.bias)
         return output
 
     def dequantised(self) -> nn.Module:
-        weight = bitsandbytes().functional.dequantize_4bit(self.weight, self._state())
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(self.weight, self._state())
         with torch.device("meta"):
             plain = Conv1D(*weight.shape) if self.was_transposed else nn.Linear(*weight.T.shape)
         plain.weight = nn.Parameter((weight.T if self.was_transposed else weight).contiguous(), False)
@@ -63,20 +53,26 @@ class Nf4Linear(nn.Linear):
         return plain
 
     def _state(self) -> Any:
-        shape, state = torch.Size((self.out_features, self.in_features)), bitsandbytes().functional.QuantState
-        return state(self.absmax, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=self.dtype)
+        from bitsandbytes.functional import QuantState
+
+        shape = torch.Size((self.out_features, self.in_features))
+        return QuantState(self.absmax, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=self.dtype)
 
 
 def take_over_layers(module: nn.Module, dtype: torch.dtype) -> None:
     """Replace bitsandbytes' layers with Arbor's, on the CPU."""
-    kind, expand = bitsandbytes().nn.Linear4bit, bitsandbytes().functional.dequantize_blockwise
-    for name in [name for name, layer in module.named_modules() if isinstance(layer, kind)]:
+    from bitsandbytes.functional import dequantize_blockwise
+    from bitsandbytes.nn import Linear4bit
+
+    for name in [name for name, layer in module.named_modules() if isinstance(layer, Linear4bit)]:
         theirs: Any = module.get_submodule(name)
         ours, state = Nf4Linear(theirs, dtype), theirs.weight.quant_state
         if state.blocksize != NF4_BLOCK:
             raise InvalidInput(f"{name} is quantised in blocks of {state.blocksize}, and not of {NF4_BLOCK}")
         # Scales that are quantised themselves are expanded once, as bitsandbytes would at every call.
-        scales = expand(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        scales = (
+            dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        )
         ours.weight = nn.Parameter(theirs.weight.data.flatten().view(torch.uint8).cpu(), False)
         ours.absmax = scales.float().cpu()
         module.set_submodule(name, ours)

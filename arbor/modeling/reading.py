@@ -8,7 +8,7 @@ import transformers
 
 from arbor.config.basics import DEQUANTISED_FOR_TRAINING, Quantization
 from arbor.errors import InvalidInput
-from arbor.modeling.nf4 import bitsandbytes, take_over_layers
+from arbor.modeling.nf4 import take_over_layers
 from arbor.modeling.tensors import empty_cache
 
 CPU = torch.device("cpu")
@@ -35,8 +35,6 @@ def read_module(
         in_4_bits = {"device_map": {"": device}, "quantization_config": settings}
         # Rounding the weights first would give each precision other codes.
         read_as = torch.float32 if config.dtype in (None, torch.float32) else dtype
-    if in_4_bits:
-        bitsandbytes()  # Otherwise transformers would import it.
     loader: Any = transformers.AutoModelForCausalLM
     module, report = loader.from_pretrained(
         folder,

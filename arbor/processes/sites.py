@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from arbor.config.basics import WITHOUT_THE_HUB
 from arbor.processes.guard import STOP
 
 LOOPBACK = "127.0.0.1"
@@ -59,7 +60,8 @@ def run_module(
     module: str, *arguments: str, seconds: float | None = None, variables: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Run a short piece of work that needs torch, in a process of its own."""
-    command, environment = python(module, *arguments), {**os.environ, **_PYTHON_SETTINGS, **(variables or {})}
+    command = python(module, *arguments)
+    environment = {**os.environ, **_PYTHON_SETTINGS, **WITHOUT_THE_HUB, **(variables or {})}
     return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from arbor.config.basics import WITHOUT_THE_HUB
 from arbor.config.server import ServerConfig
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.devices import Layout
@@ -88,6 +89,7 @@ class Trainer:
         log.info("Starting a trainer for %s", spec.model.name)
         commands = _launch_commands(spec, config, layout, len(supervisor.sites.trainer), folders.scratch())
         environment = {ENDPOINTS_VARIABLE: self._sockets.endpoints, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        environment |= WITHOUT_THE_HUB
         self._processes = [
             supervisor.start(
                 "trainer", command, self.assignment, environment, owns=self._sockets.folder, site=site

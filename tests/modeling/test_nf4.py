@@ -1,8 +1,5 @@
 """Base models in 4 bits, against transformers with bitsandbytes and PEFT."""
 
-import subprocess
-import sys
-
 import peft
 import pytest
 import torch
@@ -81,10 +78,3 @@ def test_every_precision_has_the_same_codes(tiny_model):
     codes = {name: each for name, each in wide.state_dict().items() if each.dtype == torch.uint8}
     assert [narrow.state_dict()[name].equal(each) for name, each in codes.items()] == [True] * 14
     assert {each.dtype for each in narrow.parameters()} == {torch.uint8, torch.bfloat16}
-
-
-def test_importing_bitsandbytes_asks_the_hub_for_no_kernel():
-    script = "import sys, kernels; kernels.get_kernel = lambda *_, **__: sys.exit(3)\n"
-    script += "from arbor.modeling.nf4 import bitsandbytes; bitsandbytes()\n"
-    script += "assert sys.modules['kernels'] is kernels"
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -22,7 +22,7 @@ from arbor.processes.devices import Hardware
 from arbor.processes.process import Process
 from arbor.trainer import __main__ as trainer
 from tests.processes.test_layout import layout
-from tests.servers import hardware
+from tests.servers import Server, hardware
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old"
 
@@ -193,3 +193,12 @@ def test_a_sharded_hybrids_proof_on_the_cpu_reaches_no_fused_kernel(monkeypatch)
     monkeypatch.setitem(sys.modules, "fla", SimpleNamespace())
     assert wrap_kernels("hybrid")
     assert [getattr(hybrid, name)() for name in names] == ["plain", "plain"]
+
+
+def test_the_processes_that_load_a_model_cannot_download_kernels(tmp_path, llama, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    with Server(tmp_path) as server:
+        server.client.start_run(llama, lora=True)
+        children = [*server.workers(), *server.children("arbor.trainer")]
+        assert [each.environ().get("HF_HUB_OFFLINE") for each in children] == ["1", "1"]

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from arbor.config.basics import BYTES, CACHE_TOKENS_PER_STATE, GIB, WORKER_KEY_VARIABLE
+from arbor.config.basics import BYTES, CACHE_TOKENS_PER_STATE, GIB, WITHOUT_THE_HUB, WORKER_KEY_VARIABLE
 from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
@@ -92,4 +92,4 @@ class Builtin(Engine):
         flags += ["--lend-weights"] if plan.setup.lent_bytes else []
         flags += plan.setup.flags
         flags += ["--max-total-tokens", str(plan.cache_tokens)]
-        return WorkerCommand(python("arbor.worker", *flags), {WORKER_KEY_VARIABLE: key})
+        return WorkerCommand(python("arbor.worker", *flags), {WORKER_KEY_VARIABLE: key} | WITHOUT_THE_HUB)
