@@ -119,7 +119,7 @@ def forecast(
         plan, changes = fitting_plan(config, model, hardware, options, context)
     except InvalidInput as error:
         return Forecast(False, f"{what} would not train, because {error}")
-    if waiting := plan.memory.waiting_bytes(plan.trainer, plan.workers):
+    if waiting := plan.waiting_bytes:
         notes.append(
             "such a rollout is cut into parts, which needs an architecture whose prefixes Arbor shares, "
             f"and {waiting / GIB:.1f} GiB of main memory for each trainer rank"

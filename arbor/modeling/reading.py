@@ -59,7 +59,7 @@ def read_module(
     if quantised.get("dequantize"):
         # If `_weight_conversions` were kept, older transformers would quantise the weights again on saving.
         vars(module).pop("_weight_conversions", None)
-    # transformers leaves some weights of a quantised model in the dtype of their files.
+    # The weights that stay unquantised may still be in the dtype of their files.
     if dtype and (dtype != read_as or (quantised and (dtype == torch.float32 or in_4_bits))):
         for parameter in module.parameters():
             if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):

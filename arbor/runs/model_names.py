@@ -27,7 +27,7 @@ class ModelNames:
         if session := self._sessions.find(name, user):
             return session.served
         key, weights = await self._fixed(name, user)
-        if key is weights and not weights.adapter:
+        if quantization and key is weights and not weights.adapter:
             key = weights = weights.quantised(quantization)
         return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
 

@@ -58,12 +58,8 @@ class Memory:
         worker = workers.bytes_during_steps if self._shares_a_gpu else _least_bytes(workers.setup)
         return (self._trainers_capacity - beside * worker) / ranks - _resident_bytes(trainer, workers.setup)
 
-    def waiting_bytes(self, trainer: TrainerMemory, workers: WorkerPlan) -> float:
-        """The main memory in which a rank keeps the longest rollout's keys, values and their gradients."""
-        return trainer.waiting_bytes(trainer.micro_batches(self.room_for_a_step(trainer, workers)))
-
-    def require_room_for_keys(self, trainer: TrainerMemory, workers: WorkerPlan) -> None:
-        layout, needed = self.layout, self.waiting_bytes(trainer, workers)
+    def require_room_for_keys(self, needed: float, trainer: TrainerMemory, workers: WorkerPlan) -> None:
+        layout = self.layout
         if layout.device != "cuda":
             room = self.room_for_a_step(trainer, workers) - trainer.least_step_bytes
         elif layout.is_local and layout.hardware.memory:

@@ -57,6 +57,11 @@ class RunPlan:
         )
 
     @property
+    def waiting_bytes(self) -> float:
+        """The main memory in which a rank keeps the longest rollout's keys, values and their gradients."""
+        return self.trainer.waiting_bytes(self.micro_batches_beside(self.workers))
+
+    @property
     def version_bytes(self) -> int:
         return (
             4 * self.trainer.adapter_parameters or BYTES[self.workload.dtype] * self.workload.size.parameters
@@ -139,7 +144,7 @@ class Planner:
     def _plan_for_rollouts(self, tokens: int, workload: Workload, trainer: TrainerMemory) -> RunPlan:
         workload, trainer = replace(workload, context=tokens), replace(trainer, context=tokens)
         plan = RunPlan(self._memory, trainer, workload, *self._workers_for(workload, trainer))
-        self._memory.require_room_for_keys(trainer, plan.workers)
+        self._memory.require_room_for_keys(plan.waiting_bytes, trainer, plan.workers)
         return plan
 
     def pool_for(self, model: Model, options: RunOptions, teacher: Teacher | None = None) -> PoolSpec:

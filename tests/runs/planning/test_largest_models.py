@@ -95,7 +95,7 @@ def test_a_long_rollout_needs_main_memory_for_what_the_gpu_cannot_hold():
     roomy = with_memory(64)
     on_device = batches(roomy).tokens_on_device
     # Each layer has 8 heads of 128 keys and as many values, in bf16 and with gradients in fp32.
-    assert roomy.memory.waiting_bytes(roomy.trainer, roomy.workers) == (40_000 - on_device) * 36 * 2048 * 6
+    assert roomy.waiting_bytes == (40_000 - on_device) * 36 * 2048 * 6
     assert roomy.shortage == ""
     assert with_memory(8).shortage.endswith("GiB of main memory, and 6.0 GiB is usable.")
 

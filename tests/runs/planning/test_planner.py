@@ -200,7 +200,10 @@ def test_default_targets_are_those_that_the_engine_serves(model, adapter, target
     named = [each.startswith("the adapter leaves out") and left_out in each for each in planned.warnings]
     assert named == [True] * bool(left_out)
     builtin = plan(model, "2x96", {"engine": "builtin"}, lora_config=adapter)
-    assert builtin.workload.adapter_layers >= builtin.workload.size.layer_names - {"lm_head"}
+    asked = adapter.get("target_modules", "all-linear")
+    with_experts = [*adapter.get("target_modules", ["all-attention", "all-mlp"]), "experts"]
+    is_mixture = "experts" in targets or left_out == "experts"
+    assert builtin.trainer.options.adapter.target_modules == (with_experts if is_mixture else asked)
 
 
 @pytest.mark.parametrize(
