@@ -11,8 +11,7 @@ from arbor.chat.conversation import ParsedToolCall, Tool
 from arbor.chat.features import NAME
 from arbor.chat.layout import TAG, CallLayout, KeyedArguments
 from arbor.chat.marks import GAP, NEVER, loose_pattern
-from arbor.chat.schemas import argument_types
-from arbor.chat.values import as_declared_type, read_json, read_value
+from arbor.chat.values import as_literal, read_json, read_value, with_declared_types
 
 _KEY = r"""(?=\S)(?P<key>[^\n<>"'(){}\[\]]{1,256}?)"""
 # Matches a call's opening if the call is one JSON object, as in `{"name": "`, and captures the name's key.
@@ -22,6 +21,11 @@ _OBJECT_OPENING = re.compile(r'\{\s*"(\w+)":\s*"$')
 def call_reader(layout: CallLayout) -> "CallReader":
     is_object = _OBJECT_OPENING.search(layout.opening) and not layout.keyed and "}" in layout.ending
     return _ObjectCalls(layout) if is_object else _NamedCalls(layout)
+
+
+def can_read_key(key: str, layout: KeyedArguments) -> bool:
+    """Whether an argument of this name can be told from the marks around it."""
+    return bool(regex.fullmatch(_KEY, key)) and key == key.strip() and layout.around_other[0][:1] not in key
 
 
 class CallReader(ABC):
@@ -77,10 +81,10 @@ class _ObjectCalls(CallReader):
         is_declared = self._arguments_key in fields and name in [tool["function"]["name"] for tool in tools]
         if (arguments := fields.pop(self._arguments_key, None)) is None:
             arguments = {}
-        arguments = as_declared_type(arguments, {"object"}, quoted=True)
+        arguments = as_literal(arguments) if isinstance(arguments, str) else arguments
         if not isinstance(name, str) or fields.keys() - {"type", "id"} or (self._is_bare and not is_declared):
             raise ValueError("the object is no call")
-        return _json_call(name, arguments, tools), end
+        return _typed_call(name, arguments, tools), end
 
 
 class _NamedCalls(CallReader):
@@ -98,17 +102,14 @@ class _NamedCalls(CallReader):
     def _body(self, text: str, head: regex.Match[str], tools: list[Tool]) -> tuple[ParsedToolCall, int]:
         name, start = head["name"], head.end()
         if self._keyed:
-            arguments, end = self._keyed_arguments(text, start, self._keyed, argument_types(name, tools))
-            return ParsedToolCall(name, arguments), end
+            arguments, end = self._keyed_arguments(text, start, self._keyed)
+            return _typed_call(name, arguments, tools, self._keyed.quotes_strings), end
         arguments, end = read_json(text, len(text) - len(text[start:].lstrip()))
-        return _json_call(name, arguments, tools), end
+        return _typed_call(name, arguments, tools), end
 
-    def _keyed_arguments(
-        self, text: str, place: int, layout: KeyedArguments, types: dict[str, set[str]]
-    ) -> tuple[dict[str, Any], int]:
+    def _keyed_arguments(self, text: str, place: int, layout: KeyedArguments) -> tuple[dict[str, Any], int]:
         before_string, after_string = layout.around_string
         before_other, after_other = layout.around_other
-        quoted = before_string != before_other
         # If the template escapes strings, they are parsed as literals, so no opening tag is looked for.
         opens_string = NEVER if layout.escapes else marks.opening_pattern(before_string)
         key = rf"{GAP}{_KEY}{GAP}(?:(?P<string>{opens_string})|{marks.opening_pattern(before_other)})"
@@ -123,22 +124,19 @@ class _NamedCalls(CallReader):
             if found["string"] is not None:
                 end = string_end.search(text, found.end())
                 value = text[found.end() : end.start() if end else None]
-                if not quoted and self._next_head.search(value):
+                if not layout.quotes_strings and self._next_head.search(value):
                     raise ValueError("an argument runs on into the next call")
             else:
                 value, place = read_value(text, found.end(), quote)
                 end = regex.compile(rf"{GAP}{loose_pattern(after_other)}").match(text, place)
             if not end or found["key"] in arguments:
                 raise ValueError("an argument does not end, or is given twice")
-            name, place = found["key"], end.end()
-            arguments[name] = as_declared_type(value, types.get(name, set()), quoted)
+            arguments[found["key"]], place = value, end.end()
         return arguments, place
 
 
-def _json_call(name: str, arguments: Any, tools: list[Tool]) -> ParsedToolCall:
+def _typed_call(name: str, arguments: Any, tools: list[Tool], quoted: bool = True) -> ParsedToolCall:
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are no object")
-    types = argument_types(name, tools)
-    for key, value in arguments.items():
-        arguments[key] = as_declared_type(value, types.get(key, set()), quoted=True)
-    return ParsedToolCall(name, arguments)
+    tool = next((each for each in tools if each["function"]["name"] == name), None)
+    return ParsedToolCall(name, with_declared_types(arguments, tool, quoted))

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from arbor.chat.arguments import arguments_grammar
+from arbor.chat.branches import Schema
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Conversation, Tool
 from arbor.chat.features import NAME
 from arbor.chat.lark import Lark, either, regex_terminal
 from arbor.chat.layout import CallLayout
-from arbor.chat.schemas import Schema, parameters_of
+from arbor.chat.schemas import normalised, parameters_of
 from arbor.errors import InvalidInput
 
 _LINE_BREAKS = r"\n{1,2}"
@@ -38,17 +39,14 @@ class ReplyRules:
 def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[int], chat: Chat) -> str | None:
     """The Lark grammar that enforces the rules on a reply, or None if the reply is unconstrained."""
     tools = rules.callable_tools(conversation)
-    if rules.allows_free_text and not (tools and (rules.strict or rules.only is not None)):
+    # A prefilled reply is exempt from `strict`, which SDKs set by default.
+    has_strict_tools = rules.strict and not conversation.prefilled
+    if rules.allows_free_text and not (tools and (has_strict_tools or rules.only is not None)):
         return None
     try:
         return _ReplyGrammar(rules, conversation, chat).text(chat.end_of(prompt))
-    except (InvalidInput, LookupError, TypeError, AttributeError, RecursionError) as error:
-        # If only a tool's `strict` needed the grammar, sample without one: SDKs set `strict` by default.
-        if rules.allows_free_text and rules.only is None:
-            return None
-        if isinstance(error, InvalidInput):
-            raise
-        raise InvalidInput(f"tools: a schema is malformed: {error!r}") from None
+    except RecursionError:
+        raise InvalidInput("the JSON schema cannot be enforced: it is nested too deeply") from None
 
 
 class _ReplyGrammar:
@@ -82,7 +80,7 @@ class _ReplyGrammar:
         opening = lark.literal(layout.content_opening)
         ending = f"{lark.literal(layout.content_ending)} <[{layout.end_token}]>"
         if rules.tool_choice != "required" and rules.schema is not None:
-            answers.append(f"{opening} {lark.json(rules.schema)} {ending}")
+            answers.append(f"{opening} {lark.json(normalised(rules.schema, lenient=False))} {ending}")
         if not (self._tools and calls):
             return answers
         if not rules.allows_free_text:
@@ -104,6 +102,10 @@ class _ReplyGrammar:
 
     def _call(self, tool: Tool, layout: CallLayout) -> str:
         name = tool["function"]["name"]
-        lenient = name not in self._rules.strict or self._rules.allows_free_text
-        arguments = arguments_grammar(self._lark, parameters_of(tool), layout.keyed, lenient)
+        try:
+            arguments = arguments_grammar(
+                self._lark, parameters_of(tool), layout, name not in self._rules.strict
+            )
+        except InvalidInput as error:
+            raise InvalidInput(f"tools: {name}: {error}") from None
         return f"{self._lark.with_any_id(name + layout.after_name.replace(NAME, name))} {arguments}"

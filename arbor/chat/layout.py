@@ -44,6 +44,13 @@ class KeyedArguments:
     around_other: tuple[str, str]
     # Whether the template writes string arguments with backslash escapes, such as \n for a line break.
     escapes: bool
+    # The mark around a string inside a list or an object: JSON's quote, Python's, or a tag.
+    inner_quote: str = '"'
+
+    @property
+    def quotes_strings(self) -> bool:
+        """Whether the text shows that an argument is a string. Otherwise only its schema does."""
+        return self.around_string[0] != self.around_other[0]
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,9 @@ class CallLayout:
     between: str | None
     ending: str
     end_token: int
+    # The text after a comma or a colon inside a value, and whether the template sorts an object's keys.
+    space: str = " "
+    sorts_keys: bool = False
     # The texts before and after content that precedes tool calls.
     around_content: tuple[str, str] = ("", "")
 

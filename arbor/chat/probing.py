@@ -137,7 +137,9 @@ class Probe:
         between = None
         with suppress(InvalidInput, ValueError):
             between, _ = self._calls({}, {}).split(NAME, 1)[1].removeprefix(empty_call).split(NAME, 1)
-        return CallLayout(opening.lstrip("\n"), after_name, keyed, between, ending, end)
+        space = "" if f"{_NUMBER},{_NUMBER}" in self._calls({_KEY: [int(_NUMBER)] * 2}) else " "
+        sorts_keys = self._calls(_NUMBERS) == self._calls(dict(reversed(_NUMBERS.items())))
+        return CallLayout(opening.lstrip("\n"), after_name, keyed, between, ending, end, space, sorts_keys)
 
     def _end_of_calls(self, layout: ReplyLayout, last: str) -> int:
         """The token that ends a reply with tool calls. `last` is the text after the tool's name in a call."""
@@ -158,7 +160,9 @@ class Probe:
         _, before_string, to_next_key, _, _ = re.split(words, self._calls(_NUMBERS | {_KEY: _STRING}))
         around_string = before_string, to_next_key.removesuffix(between)
         escapes = "\\n" in self._calls({_KEY: "two\nlines"})
-        return KeyedArguments(before_first, between, around_string, (before_other, after_other), escapes)
+        in_a_list = re.search(rf"\[({TAG}|['\"]){_STRING}", self._calls({_KEY: [_STRING]}))
+        around_other, inner_quote = (before_other, after_other), in_a_list[1] if in_a_list else '"'
+        return KeyedArguments(before_first, between, around_string, around_other, escapes, inner_quote)
 
     def _with_content_before_calls(self, layout: ReplyLayout) -> ReplyLayout:
         assert layout.calls

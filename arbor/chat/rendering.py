@@ -6,15 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from arbor.chat.conversation import Conversation, make_message
-from arbor.chat.features import (
-    FEATURES,
-    FOLLOW_UP,
-    RESULT,
-    Feature,
-    Rewrite,
-    developer_as_system,
-    with_results_paired,
-)
+from arbor.chat.features import FEATURES, FOLLOW_UP, RESULT, Feature
+from arbor.chat.rewrites import Rewrite, developer_as_system, with_results_paired
 from arbor.errors import InvalidInput
 
 

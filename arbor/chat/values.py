@@ -1,4 +1,4 @@
-"""Reading the values of a tool call's arguments."""
+"""Reading the values of a tool call's arguments, in the types that its schema declares."""
 
 import ast
 import json
@@ -6,17 +6,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from arbor.chat.branches import JSON_TYPES, Branch, branches
+from arbor.chat.conversation import Tool
+from arbor.chat.lark import fits
+from arbor.chat.schemas import normalised, parameters_of
+
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _DEPTH = {"[": 1, "{": 1, "]": -1, "}": -1}
-JSON_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 
 
 def read_value(text: str, start: int = 0, quote: str = "") -> tuple[Any, int]:
@@ -53,18 +49,46 @@ def read_json(text: str, start: int) -> tuple[Any, int]:
     return _require_encodable(value), end
 
 
-def as_declared_type(text: Any, types: set[str], quoted: bool) -> Any:
-    """Convert an argument that was read as text, such as "5", to one of the `types` of its schema.
+def with_declared_types(arguments: dict[str, Any], tool: Tool | None, quoted: bool) -> dict[str, Any]:
+    """Convert the arguments that were read as text, such as "5", to the types of their schemas.
 
-    Empty `types` allow any type. `quoted` says that the model marked the text as a string, so it stays a
-    string wherever the schema allows one.
+    `quoted` says that the model marks its strings, which then stay strings wherever the schema allows one.
     """
-    if not isinstance(text, str) or types == {"string"} or (quoted and (not types or "string" in types)):
+    root = normalised(parameters_of(tool) if tool else {}, lenient=True)
+
+    def read_as(branch: Branch) -> tuple[int, dict[str, Any]]:
+        """The arguments as one alternative of the schema has them, after the count of those that misfit."""
+        misfits, typed = len(branch.required.keys() - arguments.keys()), {}
+        for key, value in arguments.items():
+            options = branches(branch.member(key), root)
+            typed[key] = value = _as_one_of(options, value, quoted) if isinstance(value, str) else value
+            misfits += key not in branch.keys or not any(_may_be(each, value) for each in options)
+        return misfits, typed
+
+    objects = [each for each in branches(root, root) if each.type == "object"] or [Branch("object", ())]
+    return min(map(read_as, objects), key=lambda reading: reading[0])[1]
+
+
+def _may_be(branch: Branch, value: Any) -> bool:
+    return branch.type == JSON_TYPES[type(value)] and (not branch.choices or value in branch.choices)
+
+
+def _as_one_of(options: list[Branch], text: str, quoted: bool) -> Any:
+    allows_strings = any(each.type == "string" for each in options)
+    if (quoted and (allows_strings or not options)) or isinstance(value := as_literal(text), str):
         return text
+    # Where a string is allowed too, a text such as 75011 is a number only if the schema allows that number.
+    own = (each for each in options if _may_be(each, value))
+    if not allows_strings or any(isinstance(value, list | dict) or fits(value, each.schema) for each in own):
+        return value
+    return text
+
+
+def as_literal(text: str) -> Any:
+    """The value that the whole text spells, or else the text."""
     with suppress(ValueError, RecursionError):
         value, end = read_value(text)
-        fits = "string" not in types or JSON_TYPES[type(value)] in types
-        if fits and not isinstance(value, str) and not text[end:].strip():
+        if not text[end:].strip():
             return value
     return text
 

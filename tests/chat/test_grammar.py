@@ -5,6 +5,7 @@ import enum
 import functools
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -74,6 +75,7 @@ FAMILIES = [
 WISHES = [
     *("\n</think>\n\n", "</think>\n", "[/THINK]", "\n</parameter>\n", "</arg_value>", "</atem:parameter>"),
     *("</\uff5cDSML\uff5c parameter>", "'", '"', "\n", "ab", "<tool_call>\n", ""),
+    *("', ", "')", '", ', '")', "</parameter>", ":", "=", ">\n", "@b.org", "z"),
 ]
 
 
@@ -85,33 +87,44 @@ def chat_for(template, tags_are_tokens=True):
 
 
 class Grammar:
-    def __init__(self, template, rules, tags_are_tokens=True, tools=TOOLS, **options):
+    def __init__(self, template, rules, tags_are_tokens=True, tools=TOOLS, listed=None, **options):
         self.chat, self._grammars = chat_for(template, tags_are_tokens)
-        self.conversation = Conversation(HELLO, tools, options)
+        self.conversation = Conversation(HELLO, listed or tools, options)
         self.prompt = self.chat.prompt(self.conversation)
-        self.text = reply_grammar(rules, self.conversation, self.prompt, self.chat)
+        self.text = reply_grammar(rules, Conversation(HELLO, tools, options), self.prompt, self.chat)
         self.format = ReplyFormat(self.chat, self.prompt, (), self.conversation, tools)
 
-    def walk(self, seed):
+    def walk(self, seed, begun=()):
         """Free text is kept to a few letters, and now and then tries to spell out what would close it."""
-        matcher, tokens, chance = self._grammars.matcher(self.text), [], random.Random(seed)
+        matcher, tokens, chance = self._grammars.matcher(self.text), list(begun), random.Random(seed)
+        for token in begun:
+            matcher.advance(token)
         texts = list(map(self.chat.vocabulary.bytes_of, range(len(self.chat.tokenizer))))
-        wish = b""
+        calls, wish = self.chat.layout.calls, b""
+        wishes = [*WISHES, *([calls.keyed.around_string[1]] * 4 if calls and calls.keyed else [])]
+        wishes += ["\n", "z"] * 3
+        letters = [token for token, text in enumerate(texts) if len(text) == 1 and text.islower()]
         while not tokens or tokens[-1] not in self.chat.end_tokens:
             bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits).tolist()
             if len(allowed) > 100 or wish[:1] >= b"\x80":
-                wish = wish or chance.choice(WISHES).encode()
+                wish = wish or chance.choice(wishes).encode()
                 tags = [token for token in allowed if token < 3 or token >= tiny.VOCABULARY]
                 spelled = [token for token in allowed if wish and texts[token] == wish[:1]]
+                spelled = [] if tags and chance.random() < 0.3 else spelled
                 allowed, wish = (
-                    spelled or tags or [token for token in allowed if texts[token] == b"a"] or allowed,
+                    spelled or tags or [token for token in letters if token in allowed] or allowed,
                     wish[1:] if spelled else b"",
                 )
+            elif chance.random() < 0.3:  # Otherwise lists would be endless, and exponents beyond any float.
+                allowed = [each for each in allowed if texts[each][:1] in b"\"'<\n]}),"] or allowed
+            if re.search(rb"\d[eE][-+]?\d\d$", b"".join(texts[each] for each in tokens[-5:])):
+                allowed = [each for each in allowed if not texts[each].isdigit()] or allowed
             tokens.append(chance.choice(allowed))
             matcher.advance(tokens[-1])
             assert not matcher.error
-            assert len(tokens) < 5000
+            assert len(tokens) < 5000, self.chat.vocabulary.text(tokens)
+        self.walked = self.chat.vocabulary.text(tokens)
         return self.format.read(tokens)
 
     def allows(self, tokens):
@@ -198,13 +211,13 @@ def test_a_schema_alone_gives_json_where_the_template_puts_content(template):
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_coder"])
-def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool_that_is_forced(template):
+def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(template):
     schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
     tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}]
     assert Grammar(template, ReplyRules("required"), tools=tools).text
-    assert Grammar(template, ReplyRules("auto", strict=frozenset("f")), tools=tools).text
-    with pytest.raises(InvalidInput, match="uniqueItems"):
-        Grammar(template, ReplyRules("required", strict=frozenset("f")), tools=tools)
+    for choice in ("auto", "required"):
+        with pytest.raises(InvalidInput, match=r"f: .*uniqueItems"):
+            Grammar(template, ReplyRules(choice, strict=frozenset("f")), tools=tools)
 
 
 def tool_with(schema):

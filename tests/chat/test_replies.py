@@ -240,12 +240,36 @@ def test_whatever_a_model_can_reply_can_be_sent_back(template):
         ("gemma3", history(), "tool calls"),
         ("phi3", history()[::2], "tool results"),
         ("gptoss", history(tool_calls=history()[1]["tool_calls"] * 2), "several tool calls"),
-        ("gptoss", [*HELLO, make_message("system", "Later")], "a system message that is not the first"),
+        ("gemma", [make_message("system", "First"), *HELLO], "a system message"),
     ],
 )
 def test_a_message_that_the_template_would_drop_is_refused(template, messages, lacking):
     with pytest.raises(InvalidInput, match=f"cannot write {lacking}"):
         chat_for(template).prompt(Conversation(messages))
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_6", "gptoss", "gemma3", "mistral", "qwen3"])
+def test_system_and_user_messages_may_stand_where_coding_agents_put_them(template):
+    roles = ["developer", "developer", "user", "user", "system", "assistant", "system", "user"]
+    messages = [make_message(role, f"WORD{number}") for number, role in enumerate(roles)]
+    text = chat_for(template).prompt_text(Conversation(messages))
+    assert sorted(re.findall(r"WORD\d", text)) == [each["content"] for each in messages]
+
+
+def test_a_reminder_after_a_tools_result_keeps_the_reasoning_of_the_loop():
+    messages = [*history(reasoning_content="THOUGHT"), make_message("system", "REMINDER")]
+    text = chat_for("qwen3_5_think").prompt_text(Conversation(messages, TOOLS))
+    assert re.search("THOUGHT.*RESULT.*REMINDER", text, re.DOTALL)
+
+
+def test_results_reach_the_model_in_the_order_of_their_calls():
+    calls = [{"id": name, "type": "function", "function": vars(ADD)} for name in "abc"]
+    results = [
+        make_message("tool", "THIRD", tool_call_id="c"),
+        make_message("tool", "FIRST", tool_call_id="a"),
+    ]
+    messages = [*HELLO, make_message("assistant", tool_calls=calls), *results, make_message("tool", "SECOND")]
+    assert re.search("(?s)FIRST.*SECOND.*THIRD", chat_for("qwen3").prompt_text(Conversation(messages, TOOLS)))
 
 
 @pytest.mark.parametrize(

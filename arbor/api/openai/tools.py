@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from arbor.api.messages import JsonObject, Name, Text
+from arbor.chat.branches import Schema
 from arbor.chat.grammar import ReplyRules
-from arbor.chat.schemas import Schema
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
 
