@@ -11,7 +11,16 @@ import torch
 
 from tests import tiny
 from tests.servers import eventually, greedy_reply, refusal, same_weights
-from tests.tinkering import PROMPT, create, folder_of, prompt_logprobs, sample, train, trainer_logprobs
+from tests.tinkering import (
+    PROMPT,
+    connect,
+    create,
+    folder_of,
+    prompt_logprobs,
+    sample,
+    train,
+    trainer_logprobs,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
@@ -52,6 +61,24 @@ def test_samplers_equal_peft_and_stay_frozen(server, service, llama):
     check_samplers_equal_peft_and_stay_frozen(server, service, llama)
 
 
+def test_an_inflight_sampler_follows_its_runs_inflight_saves(server_type, tmp_path, llama):
+    with server_type(tmp_path, {"limits": {"snapshots": 3}}) as server, connect(server.url) as service:
+        client, other = create(service, llama), create(service, llama)
+        sampler = client.save_weights_and_get_sampling_client(kind="inflight").result()
+        # By the last save, the weights that the sampler began with have been deleted.
+        for number in range(3):
+            train(client, number)
+            client.save_weights_and_get_sampling_client(kind="inflight").result()
+            assert prompt_logprobs(sampler) == pytest.approx(newest := trainer_logprobs(client), abs=1e-3)
+        train(client, 3)
+        snapshot = client.save_weights_and_get_sampling_client().result()
+        other.save_weights_and_get_sampling_client(kind="inflight").result()
+        server.kill()
+        server.start()
+        assert prompt_logprobs(sampler) == pytest.approx(newest, abs=1e-3)
+        assert prompt_logprobs(snapshot) != pytest.approx(newest, abs=1e-2)
+
+
 def test_stops_seeds_and_copies(service, llama):
     sampler = service.create_sampling_client(base_model=llama).result()
     tokens = sample(sampler).sequences[0].tokens
@@ -70,7 +97,9 @@ def test_a_bad_sample_fails_alone(service, llama):
         service.create_sampling_client(base_model=llama).result(),
         tinker.SamplingParams(max_tokens=2),
     )
-    for prompt, cause in (([5] * 1024, "maximum context length"), ([10**6], "token id"), ([], "empty")):
+    with pytest.raises(tinker.BadRequestError, match="maximum context length"):
+        sampler.sample(tinker.ModelInput.from_ints([5] * 1024), 1, params).result()
+    for prompt, cause in (([10**6], "token id"), ([], "empty")):
         with pytest.raises(Exception, match=cause):
             sampler.sample(tinker.ModelInput.from_ints(prompt), 1, params).result()
     with pytest.raises(Exception, match="prompt_alt_tokens_k are not supported"):

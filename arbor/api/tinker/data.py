@@ -61,6 +61,8 @@ def _datum(loss: str, checks: DataChecks, message: Any) -> Datum:
     checks.require_ids("target_tokens", targets := inputs.pop("target_tokens"))
     for name, values in inputs.items():
         require_finite(name, values)
+    if "sequence_ratio_mask" in inputs:
+        inputs["sequence_ratio_mask"] = inputs["sequence_ratio_mask"] != 0
     flat = {name: floats(values.ravel()) for name, values in inputs.items()}
     return Datum(
         tokens.astype(np.int32),

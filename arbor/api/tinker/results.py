@@ -1,20 +1,21 @@
-"""Polling for the result of a request, which comes in the form that the SDK reads."""
+"""Polling for the result of a request, which comes in the form that the SDK reads, or cancelling it."""
 
 import asyncio
 import re
 from contextlib import suppress
 
 import numpy as np
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from arbor.api.messages import Name
 from arbor.api.services import Server, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.samplers import SamplerId
+from arbor.api.tinker.samplers import SamplerId, is_inflight
 from arbor.api.training_sdks.bodies import Body
 from arbor.api.training_sdks.futures import POLL_SECONDS, Pending, SdkResult, result_of_call
 from arbor.errors import ResultGone
+from arbor.protocol.disconnects import while_connected
 from arbor.store.tinker_calls import (
     CallFailure,
     ForwardBackwardResult,
@@ -37,7 +38,8 @@ def result_of(result: TinkerResult, model_id: str) -> SdkResult:
         case SaveResult(name, checkpoint):
             path = str(TinkerPath.of(model_id, name))
             if checkpoint.snapshot:
-                return {"sampling_session_id": str(SamplerId("", path, checkpoint.created_at))}
+                sampler = SamplerId(model_id, path, checkpoint.created_at, is_inflight(checkpoint))
+                return {"sampling_session_id": str(sampler)}
             return {"path": path}
         case LoadResult():
             return {"path": result.source, "model_id": model_id}
@@ -71,7 +73,9 @@ class Poll(Body):
 
 
 @router.post("/retrieve_future")
-async def retrieve_future(body: Poll, server: Server, futures: Pending, user: User) -> Response:
+async def retrieve_future(
+    body: Poll, request: Request, server: Server, futures: Pending, user: User
+) -> Response:
     queue = {"queue_state": "active"}
     with suppress(TimeoutError):
         async with asyncio.timeout(POLL_SECONDS):
@@ -79,7 +83,7 @@ async def retrieve_future(body: Poll, server: Server, futures: Pending, user: Us
                 stored = await result_of_call(server, match[2], int(match[1]), user, queue)
                 result = await asyncio.to_thread(result_of, stored, match[2]) if stored else None
             else:
-                outcome = await futures.result(user, body.request_id)
+                outcome = await while_connected(request, futures.result(user, body.request_id))
                 result = result_of(outcome, "") if isinstance(outcome, CallFailure) else outcome
             if result is None:
                 raise ResultGone("this request's result has expired, or was lost in a restart of the server")
@@ -89,3 +93,9 @@ async def retrieve_future(body: Poll, server: Server, futures: Pending, user: Us
                 else JSONResponse(result)
             )
     return JSONResponse(queue, 408)
+
+
+@router.post("/cancel_future")
+async def cancel_future(body: Poll, futures: Pending, user: User) -> dict[str, str]:
+    futures.stop_sample(user, body.request_id)
+    return {}

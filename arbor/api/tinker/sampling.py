@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter
+from msgspec.structs import replace
 from pydantic import Field
 
 from arbor.api.messages import Name
@@ -15,11 +16,12 @@ from arbor.api.openai.requests import Count
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server, Services, User
 from arbor.api.tinker import wire
-from arbor.api.tinker.samplers import SamplerId
+from arbor.api.tinker.samplers import SamplerId, is_inflight
 from arbor.api.training_sdks.bodies import Body, Candidates, ModelInput, Number, SamplingSettings
 from arbor.api.training_sdks.futures import Pending, SdkResult
 from arbor.api.training_sdks.runs import use_checkpoint
 from arbor.errors import InvalidInput, ModelNotFound
+from arbor.sampling.choices import completion_room
 from arbor.sampling.requests import Response, SampleRequest
 from arbor.sampling.workers.generation import TokenLogprob
 from arbor.store.tinker_paths import SCHEMES, TinkerPath
@@ -77,11 +79,22 @@ async def get_sampler(sampler_id: str, server: Server, user: User) -> dict[str, 
 
 def _use(sampler: SamplerId, server: Services, user: str | None) -> str:
     """The model that a sampling client names. Raises if it is a checkpoint that was overwritten since."""
+    if sampler.inflight:
+        sampler = _newest_inflight(sampler, server, user)
     if sampler.saved_at is not None:
         checkpoint = use_checkpoint(TinkerPath.parse(sampler.model), server, user)
         if checkpoint.created_at != sampler.saved_at:
             raise ModelNotFound(f"{sampler.model} was saved again after this sampling client was made")
     return sampler.model
+
+
+def _newest_inflight(sampler: SamplerId, server: Services, user: str | None) -> SamplerId:
+    """The client with its run's newest inflight weights in place of its own, which may be gone by now."""
+    run = server.runs.record(TinkerPath.parse(sampler.model).run_id, user)
+    for name, saved in run.checkpoints.items():
+        if is_inflight(saved) and saved.created_at > (sampler.saved_at or 0):
+            sampler = replace(sampler, model=str(TinkerPath.of(run.id, name)), saved_at=saved.created_at)
+    return sampler
 
 
 @router.post("/asample")
@@ -92,10 +105,10 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
     decoding = params.decoding() | {"top_logprobs": max(body.topk_prompt_logprobs, body.topk_sample_logprobs)}
     if body.prompt_logprobs or body.topk_prompt_logprobs:
         decoding["scored_prompt_tokens"] = min(body.prompt_logprobs_last_n or len(prompt), len(prompt) - 1)
-    name = _use(SamplerId.parse(body.sampling_session_id), server, user)
+    sampler = SamplerId.parse(body.sampling_session_id)
     request = SampleRequest(
         uuid.uuid4().hex,
-        name,
+        _use(sampler, server, user),
         [prompt],
         body.num_samples,
         params.max_tokens,
@@ -104,6 +117,9 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         user=user,
         quantization=server.config.training.defaults.quantization,
     )
+    # Refuse an overflow here, since clients recognise it by its HTTP status, which a failed future lacks.
+    served = await server.model_names.of_request(request)
+    completion_room(len(prompt), served.model, served.options)
 
     async def sample() -> SdkResult:
         return await asyncio.to_thread(_encode, await server.sampler.sample(request), body)
@@ -113,7 +129,7 @@ async def asample(body: TinkerSampleBody, server: Server, futures: Pending, user
         server.sampler.require_room(body.num_samples, user)
         return sample()
 
-    request_id = futures.start(user, f"{body.sampling_session_id}:{body.seq_id}", start)
+    request_id = futures.start(user, f"{body.sampling_session_id}:{body.seq_id}", start, sampler.session)
     return {
         "request_id": request_id,
         "sample_sequence_ids": [f"{request_id}:{i}" for i in range(body.num_samples)],

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request
 from arbor.api.messages import Name, Text
 from arbor.api.services import Server, User
 from arbor.api.training_sdks.bodies import Body
+from arbor.api.training_sdks.futures import Pending
 from arbor.errors import NotFound, ResultGone
 from arbor.runs.tinker.lookup import live_runs_of_session
 
@@ -60,8 +61,8 @@ async def client_config(server: Server) -> dict[str, Any]:
 
 
 @router.post("/client/dynamic_config")
-async def acknowledge() -> dict[str, Any]:
-    return {}
+async def dynamic_config() -> dict[str, Any]:
+    return {"sample_cancel_enabled": True}
 
 
 @router.post("/session_heartbeat")
@@ -102,8 +103,11 @@ async def create_session(user: User) -> dict[str, str]:
 
 
 @router.post("/sessions/{session}/finish")
-async def finish(session: str, body: Finish, server: Server, user: User, request: Request) -> dict[str, Any]:
+async def finish(
+    session: str, body: Finish, server: Server, futures: Pending, user: User, request: Request
+) -> dict[str, Any]:
     for run in live_runs_of_session(server.runs, model_id(session, "", user), user):
         run.finish("cancelled" if body.client_error else "succeeded", body.client_error)
+    futures.stop_samples_of(user, session)
     request.app.state.finished_sessions.append(session)
     return {}

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
 from google.protobuf.message import DecodeError
@@ -71,6 +71,7 @@ class TinkerOptimStepBody(Numbered):
 
 class SaveWeights(Numbered):
     path: Name | None = None
+    kind: Literal["snapshot", "inflight"] = "snapshot"
     overwrite: bool = False
     ttl_seconds: Seconds | None = None
     user_metadata: Labels = Field(default_factory=dict)
@@ -154,7 +155,11 @@ async def _save(body: SaveWeights, kind: str, server: Services, user: str | None
     name = name_to_save(TinkerPath(body.model_id, kind, body.path or str(body.seq_id)), server)
     now, snapshot = time.time(), kind == "snapshots"
     seconds = SNAPSHOT_SECONDS if snapshot else body.ttl_seconds
-    metadata = {"user_metadata": body.user_metadata, "recipients": body.age_encryption_recipients}
+    metadata: dict[str, Any] = (
+        {"kind": body.kind}
+        if snapshot
+        else {"user_metadata": body.user_metadata, "recipients": body.age_encryption_recipients}
+    )
     checkpoint = Checkpoint(0, now, metadata, snapshot=snapshot, expires_at=seconds and now + seconds)
     return await _submit(body, SaveCall(name, checkpoint, kind == "weights", body.overwrite), server, user)
 

@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from arbor.api.services import Services
 from arbor.errors import ArborError, Overloaded, ServerStopping, as_arbor_error
+from arbor.processes.waiting import Activity
 from arbor.runs.journal import ended
 from arbor.runs.tinker.lookup import awaits_result, live_tinker_run
 from arbor.store.tinker_calls import CallFailure, TinkerResult
@@ -22,6 +24,9 @@ _PAUSED_POLL_SECONDS = 5
 # How long a finished request's result is kept in memory: if never polled for, and once it has been read.
 _UNREAD_SECONDS = 600
 _READ_SECONDS = 60
+# How long a sample goes on while nobody polls for it. A live SDK polls without a pause.
+_ABANDONED_SECONDS = 30
+_STOPPED = CallFailure("the sample was cancelled, or its session has finished", callers_fault=True)
 
 # A request's result: JSON, or an encoded protobuf message.
 SdkResult = dict[str, Any] | bytes
@@ -33,28 +38,63 @@ def future_id(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
+@dataclass
+class _Future:
+    task: asyncio.Task[SdkOutcome]
+    # The Tinker session of a sample. Other requests have None, and are never stopped.
+    session: str | None
+    polls: Activity = field(default_factory=Activity)
+
+
 class Futures:
     """Results of slow requests, kept in memory. The SDK sends a request again if a restart loses it."""
 
     def __init__(self) -> None:
-        self._tasks: dict[tuple[str | None, str], asyncio.Task[SdkOutcome]] = {}
+        self._futures: dict[tuple[str | None, str], _Future] = {}
 
-    def start(self, user: str | None, key: str, work: Callable[[], Awaitable[SdkResult]]) -> str:
-        """Start `work` and return the id to poll. A repeat of `key` starts nothing and gets the same id."""
-        if (user, request_id := future_id(key)) not in self._tasks:
-            task = self._tasks[user, request_id] = asyncio.create_task(_outcome(work()))
-            task.add_done_callback(lambda _: self._forget(user, request_id, _UNREAD_SECONDS))
+    def start(
+        self, user: str | None, key: str, work: Callable[[], Awaitable[SdkResult]], session: str | None = None
+    ) -> str:
+        """Start `work` and return the id to poll. A repeat of `key` starts nothing and gets the same id.
+
+        With a `session`, the work is a sample, which stops once nobody waits for it.
+        """
+        if (user, request_id := future_id(key)) not in self._futures:
+            future = self._futures[user, request_id] = _Future(asyncio.create_task(_outcome(work())), session)
+            future.task.add_done_callback(lambda _: self._forget(user, request_id, _UNREAD_SECONDS))
+            if session is not None:
+                self._stop_when_abandoned(user, request_id)
         return request_id
 
     async def result(self, user: str | None, request_id: str) -> SdkOutcome:
-        if not (task := self._tasks.get((user, request_id))):
+        if not (future := self._futures.get((user, request_id))):
             return None
-        result = await asyncio.shield(task)
+        with future.polls.using():
+            await asyncio.wait([future.task])
+        result = _STOPPED if future.task.cancelled() else future.task.result()
         self._forget(user, request_id, _READ_SECONDS if result else 0)
         return result
 
+    def stop_sample(self, user: str | None, request_id: str) -> None:
+        if (future := self._futures.get((user, request_id))) and future.session is not None:
+            future.task.cancel()
+
+    def stop_samples_of(self, user: str | None, session: str) -> None:
+        for (owner, _), future in self._futures.items():
+            if (owner, future.session) == (user, session):
+                future.task.cancel()
+
+    def _stop_when_abandoned(self, user: str | None, request_id: str) -> None:
+        if not (future := self._futures.get((user, request_id))) or future.task.done():
+            return
+        if (seconds_left := _ABANDONED_SECONDS - future.polls.idle_seconds) > 0:
+            asyncio.get_running_loop().call_later(seconds_left, self._stop_when_abandoned, user, request_id)
+        else:
+            # Forget the sample too, so that a client that was only cut off sends it again.
+            self._futures.pop((user, request_id)).task.cancel()
+
     def _forget(self, user: str | None, request_id: str, seconds: float) -> None:
-        asyncio.get_running_loop().call_later(seconds, self._tasks.pop, (user, request_id), None)
+        asyncio.get_running_loop().call_later(seconds, self._futures.pop, (user, request_id), None)
 
 
 async def _outcome(work: Awaitable[SdkResult]) -> SdkOutcome:

@@ -67,8 +67,11 @@ def test_a_loss_and_its_gradient_equal_the_formula(server, warm, loss, config, f
         logprobs.append(p := tiny.logprobs(model, tokens[:1], tokens[1:]))
         q, a = p.detach() + torch.randn(len(p), generator=chance), torch.randn(len(p), generator=chance)
         mask = (torch.arange(len(p)) >= 5).float()
+        marks = torch.arange(len(p)) - 5.5  # Any number but 0 marks a position, and none is a weight.
         inputs = {"weights": a} if loss == "cross_entropy" else {"logprobs": q, "advantages": a}
-        data.append(datum(tokens, **inputs | ({"sequence_ratio_mask": mask} if loss == "gspo" else {})))
+        data.append(
+            datum(tokens, **inputs | ({"sequence_ratio_mask": mask * marks} if loss == "gspo" else {}))
+        )
         total += formula(p, q, a, mask).sum()
 
     for call in (client.forward, client.forward_backward):
