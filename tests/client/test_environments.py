@@ -44,7 +44,7 @@ def python_with(tmp_path):
             variables = {
                 "HOME": str(folder / "home" if library == "verifiers" else tmp_path),
                 "PATH": f"{folder / 'bin'}:{os.defpath}",
-                "PYTHONPATH": f"{ROOT}:{FIXTURES}:{FIXTURES / 'loopback_only'}",
+                "PYTHONPATH": f"{ROOT}:{FIXTURES}:{FIXTURES / 'loopback_only'}:{FIXTURES / 'pick_a_city'}",
                 "HOSTS_LOG": str(log),
                 "ALL_PROXY": f"http://127.0.0.1:{proxy.getsockname()[1]}",
                 "NO_PROXY": "127.0.0.1",
@@ -108,6 +108,7 @@ REFUSALS = {
         "reasoning-gym:sums": ["'sums'", "chain_sum, "],
         "reasoning-gym:chain_sum?terms=2": ["'terms'", "max_terms"],
         "reasoning-gym:chain_sum?max_terms=1": ["max_terms must be >= min_terms"],
+        "reasoning-gym:word_ladder": ["accepted"],
         "textarena:GuessTheNumber-v0": ["extra `textarena`"],
     },
     "textarena": {
@@ -126,6 +127,8 @@ REFUSALS = {
             "'traveller.client.base_url' is refused"
         ],
         "verifiers:pick-a-city?traveller.model=other": ["'traveller.model' is refused"],
+        "verifiers:pick-a-city?retries.max_retries=2": ["'retries.max_retries' is refused", "failed attempt"],
+        'verifiers:pick-a-city?traveller.retries={"max_retries":2}': ["'traveller.retries' is refused"],
         "verifiers:pick-a-city?traveller.runtime.type=prime": ["traveller.runtime is the remote"],
         "verifiers:pick-a-city?taskset.task.tools.runtime.type=modal": ["tools.runtime is the remote"],
         'verifiers:pick-a-city?taskset.task.judges=[{"id":"reference"}]': ["judges.0 calls another model"],
@@ -197,6 +200,43 @@ def test_answers_are_found_in_any_usual_form_and_validation_is_exact_and_held_ou
     assert len(set(report["trained"])) == 200 - len(report["held_out"])
     assert not set(report["trained"]) & set(report["held_out"])
     assert report["unreadable"] == 0
+
+
+def score_every_task(nonsense):
+    """For each task, the least score of a right answer and the highest of nonsense."""
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    from arbor.client.environments.reasoning_gym import _defaults, _score
+
+    scores = {}
+    for name in set(DATASETS) - {"composite"}:
+        # Some datasets take long to make at our size, but it is their config that would refuse it.
+        if hasattr(config := DATASETS[name][1](**_defaults(name)), "validate"):
+            config.validate()
+        dataset = create_dataset(name, seed=0, size=5)
+        entries = [dataset[index] for index in range(3)]
+        # A few tasks have many solutions, and store none as their answer.
+        right = [_score(dataset, entry["answer"], entry) for entry in entries if entry["answer"] is not None]
+        wrong = [_score(dataset, reply, entry) for entry in entries for reply in nonsense]
+        scores[name] = min(right, default=1), max(wrong)
+    halting, puzzle = create_dataset("game_of_life_halting", seed=0), create_dataset("puzzle24")
+    numbers = {"answer": "", "metadata": {"source_dataset": "puzzle24", "numbers": [1, 2, 4, 6]}}
+    return (
+        scores,
+        [
+            sorted(_score(halting, reply, halting[index]) for reply in ("true", "'False'"))
+            for index in range(4)
+        ],
+        [_score(puzzle, reply, numbers) for reply in ("4*6*(2 - 1)", "4*6 + 1/2")],
+    )
+
+
+def test_every_reasoning_gym_task_takes_our_defaults_and_tells_nonsense_from_an_answer(call_with):
+    scores, halting, puzzle = call_with("reasoning-gym", score_every_task, ["no idea", "NaN", "6+6+6+6"])
+    assert len(scores) > 100
+    assert not [name for name, (right, wrong) in scores.items() if not right == 1 > wrong]
+    assert halting == [[0, 1]] * 4
+    assert puzzle == [1, 0]
 
 
 def slide_tiles():
@@ -324,25 +364,32 @@ def train_on_cities(url, model):
     result = arbor.train(model, env="verifiers:pick-a-city", client=arbor.Client(url), **sizes)
 
     episode, failure = Scripted(None), None
-    episode.base_url, episode.api_key, episode.model = url, "none", model
     judged = load_environment("verifiers:pick-a-city?taskset.task.judge_in_code=true")
-    try:
-        asyncio.run(judged.rollout(judged.tasks[0], episode))
-    except arbor.ArborError as error:
-        failure = str(error)
-    return result.job_id, list(result.scores.values()), failure
+    with arbor.Client(url).start_run(model, lora=True) as run:
+        episode.base_url, episode.model = (
+            f"{url.removesuffix('v1/')}runs/{run.job_id}/episodes/judged/v1",
+            run.model,
+        )
+        (episode.api_key,) = run.open_episodes(["judged"])
+        try:
+            asyncio.run(judged.rollout(judged.tasks[0], episode))
+        except arbor.ArborError as error:
+            failure = str(error)
+        return result.job_id, list(result.scores.values()), failure, len(run.episode("judged"))
 
 
 def test_verifiers_trains_on_this_machine_whatever_its_environment_asks_for(
     call_with, server, model, tmp_path
 ):
-    job_id, scores, judges_failure = call_with("verifiers", train_on_cities, server.url, model)
+    job_id, scores, judges_failure, calls = call_with("verifiers", train_on_cities, server.url, model)
     run = server.client.get_run(job_id).status()
     assert (run.state, run.step) == ("succeeded", 1)
     possible = [2.04, 0.03, 0.04, len(EVERY_ANSWER) / 100]
     assert len(scores) == 2
     assert all(round(score, 2) in possible for score in scores)
     assert "Connection error" in judges_failure
+    # The environment asks for retries, which would leave each failed attempt's call in the episode.
+    assert calls == 1
     # The harness's processes were watched too: one for each rollout.
     assert len({line.split()[0] for line in (tmp_path / "hosts").read_text().splitlines()}) >= 7
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from reasoning_gym.factory import DATASETS, create_dataset
 from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
+from sympy import parse_expr
 
 from arbor.client.environments import VALIDATION_TASKS, Environment, refuse_unknown, sampling_params
 from arbor.client.rollouts.bounded_calls import call_from_rollout
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # The library's own seed is random, which would give a resumed run another validation set.
 _DEFAULTS = {"seed": 0, "size": 100_000}
+_DEFAULTS_OF_TASK = {"word_ladder": {"size": 20_000}}  # The library refuses a larger size.
 _SCORING_SECONDS = 10
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 
@@ -47,7 +49,7 @@ def load(name: str, settings: dict[str, Any]) -> Environment:
     prompt = str(settings.pop("system_prompt", ""))
     system = [{"role": "system", "content": SYSTEM_PROMPTS.get(prompt, prompt)}] if prompt else []
     try:
-        dataset = create_dataset(name, **_DEFAULTS | settings)
+        dataset = create_dataset(name, **_defaults(name) | settings)
         split = _Split(dataset)
     except Exception as error:
         raise InvalidInput(f"reasoning-gym cannot make {name} with settings {settings}: {error}") from error
@@ -60,6 +62,10 @@ def load(name: str, settings: dict[str, Any]) -> Environment:
         return float(score >= 1) if episode.is_validation else score
 
     return Environment(tasks=split.training, validation=split.held_out or None, rollout=rollout)
+
+
+def _defaults(name: str) -> dict[str, int]:
+    return _DEFAULTS | _DEFAULTS_OF_TASK.get(name, {})
 
 
 class _Split:
@@ -88,11 +94,28 @@ class _Split:
 def _score(dataset: Any, answer: str, entry: Any) -> float:
     if answer != entry["answer"] and _would_run_as_code(answer, entry["metadata"].get("source_dataset")):
         answer = _NO_ANSWER
+
+    def score() -> float:
+        return 0 if _would_fool_the_scorer(answer, entry) else dataset.score_answer(answer, entry)
+
     try:
-        return float(call_from_rollout(lambda: dataset.score_answer(answer, entry), _SCORING_SECONDS))
+        return float(call_from_rollout(score, _SCORING_SECONDS))
     except Exception:
         # A malformed answer can crash or hang a scorer. It scores 0, so that training discourages it.
         return 0.0
+
+
+def _would_fool_the_scorer(answer: str, entry: Any) -> bool:
+    """Whether the answer is wrong in a way that its task's scorer misses, and that training would find."""
+    match entry["metadata"].get("source_dataset"):
+        case "game_of_life_halting":  # The scorer gives any text 1.
+            return bool(answer.strip("'\". ").capitalize() != entry["answer"])
+        case "complex_arithmetic":  # The scorer gives NaN 1.
+            return "nan" in answer.replace(" ", "").lower()
+        case "puzzle24":  # The scorer takes any four numbers, and rounds their result down.
+            numbers = sorted(map(int, re.findall(r"\d+", answer)))
+            return numbers != sorted(entry["metadata"]["numbers"]) or bool(parse_expr(answer) != 24)
+    return False
 
 
 def _would_run_as_code(answer: str, task: str | None) -> bool:

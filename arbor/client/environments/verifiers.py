@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _TASKS_OF_AN_ENDLESS_SET = 4096
 _RUNTIMES = get_args(RuntimeConfig)[0]
+_NO_RETRIES = {"retries": {"max_retries": 0, "rules": []}}
 
 
 def load(name: str, settings: dict[str, Any]) -> Environment:
@@ -64,12 +65,18 @@ def _local_config(name: str, settings: dict[str, Any]) -> Any:
             raise InvalidInput(
                 f"the setting {key!r} is refused: Arbor chooses the taskset, endpoint and model"
             )
+        if f"{key}.".startswith(("retries.", f"{role}.retries.")):
+            raise InvalidInput(
+                f"the setting {key!r} is refused: the calls of a failed attempt would be trained with the "
+                "reward of its retry. Arbor leaves a failed rollout out, or gives it failure_score"
+            )
     refuse_unknown(f"{name} setting", _below("", settings), type(defaults).model_fields)
     for section in (role, "taskset"):
         known = type(dict(defaults)[section]).model_fields
         refuse_unknown(f"{name} setting in {section}", _below(f"{section}.", settings), known)
 
-    raw: dict[str, Any] = {"taskset": {"id": name}, role: {}}
+    # An environment's own default may be to retry, as a whole or for its agent.
+    raw: dict[str, Any] = {"taskset": {"id": name}, role: {**_NO_RETRIES}, **_NO_RETRIES}
     for key, value in settings.items():
         *sections, last = key.split(".")
         section_of_key = raw

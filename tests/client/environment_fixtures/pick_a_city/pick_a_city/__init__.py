@@ -1,4 +1,4 @@
-"""A verifiers environment, packaged as published ones are. It asks for another runtime and endpoint."""
+"""A verifiers environment, packaged as published ones are. It asks for what Arbor must override."""
 
 import verifiers.v1 as vf
 
@@ -42,7 +42,9 @@ class CityEnvConfig(vf.EnvConfig):
         runtime={"type": "prime"},
         model="another-model",
         client={"type": "eval", "base_url": "nowhere://"},
+        retries={"rules": [{"message": "Connection", "max_retries": 1}]},
     )
+    retries: vf.RetryConfig = vf.RetryConfig(max_retries=1)
 
 
 class CityEnv(vf.Env[CityEnvConfig]):
