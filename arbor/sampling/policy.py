@@ -2,12 +2,12 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from arbor.errors import ArborError, InvalidInput, copy_of
+from arbor.errors import ArborError, InvalidInput, ModelNotFound, copy_of
 from arbor.processes.waiting import Activity, Changes, Cleanups, uninterrupted, wait_unless_failed
 from arbor.sampling.models.model import Weights
 from arbor.sampling.workers.fair_queue import Caller
@@ -47,7 +47,8 @@ class Policy:
     async def _open(self, weights: Weights) -> None:
         await self.pool.ready()
         if weights.adapter:
-            self._loaded = _LoadedWeights(await self._load_adapter(weights.adapter.path))
+            with weights.adapter.reading():
+                self._loaded = _LoadedWeights(await self._load_adapter(weights.adapter.path))
 
     async def _load_adapter(self, folder: Path) -> str:
         # Each adapter gets a fresh name, since workers key their prefix caches by the adapter's name.
@@ -74,7 +75,7 @@ class Policy:
     @asynccontextmanager
     async def pinned(self, min_version: int = 0) -> AsyncIterator[tuple[int, str | None]]:
         """Wait for recent enough weights, and keep them loaded. Yields their version and adapter name."""
-        with self.activity.using():
+        with self.activity.using(), self._unless_deleted():
             await self.ready()
             if not self._is_fresh_enough(min_version):
                 waiting = self._changes.until(
@@ -98,6 +99,16 @@ class Policy:
                     loaded.users -= 1
                     if not loaded.users:
                         self._changes.notify()
+
+    @contextmanager
+    def _unless_deleted(self) -> Iterator[None]:
+        """Deleting a model takes away its files and workers, so report that in place of what then fails."""
+        try:
+            yield
+        except Exception:
+            if isinstance(self._closed, ModelNotFound):
+                raise copy_of(self._closed) from None
+            raise
 
     def _is_fresh_enough(self, min_version: int) -> bool:
         fresh = self._max_staleness is None or self._step - self.version <= self._max_staleness

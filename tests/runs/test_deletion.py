@@ -16,6 +16,8 @@ import pytest
 
 import arbor
 from arbor import ArborError
+from arbor.runs.checkpoints import starting_weights
+from arbor.sampling.workers.pool import Pool
 from arbor.store.folders import size_on_disk
 from tests.cli.test_cli import arbor_command
 from tests.jobs import demonstrations, finished, submit
@@ -138,6 +140,39 @@ def test_a_run_that_another_is_starting_from_is_refused_until_that_has_its_copy(
     assert all("is starting from" in refusal(answer, 409) for answer in answers)
     assert old.delete() > 0
     assert heir.result().terminate().state == "succeeded"
+
+
+@pytest.mark.parametrize(("lora", "step"), [(True, "load_adapter"), (False, "ready"), (False, "generate")])
+def test_a_checkpoint_that_is_deleted_under_a_sample_is_not_found(server, llama, monkeypatch, lora, step):
+    if not isinstance(server, LightServer):
+        pytest.skip("only a server in this process can be held up at that moment")
+    run = trained(server, llama, lora=lora)
+    folder, carry_out = run.terminate().checkpoints["a b+c"], getattr(Pool, step)
+
+    async def after_the_deletion(*arguments, **options):
+        await asyncio.to_thread(run.delete_checkpoint, "a b+c")
+        return await carry_out(*arguments, **options)
+
+    monkeypatch.setattr(Pool, step, after_the_deletion)
+    assert "deleted" in refusal(server.chat(folder), 404)
+
+
+@pytest.mark.parametrize(
+    ("module", "step"),
+    [(shutil, "copytree"), (starting_weights, "check_adapter"), (starting_weights, "fingerprint")],
+)
+def test_a_checkpoint_that_goes_while_a_run_reads_it_is_named(server, llama, monkeypatch, module, step):
+    """As when it expires, or is deleted under a `load_state`: neither waits for the reader."""
+    if not isinstance(server, LightServer):
+        pytest.skip("only a server in this process can be held up at that moment")
+    folder, carry_out = trained(server, llama).terminate().checkpoints["a b+c"], getattr(module, step)
+
+    def after_the_deletion(*arguments, **options):
+        shutil.rmtree(folder)
+        return carry_out(*arguments, **options)
+
+    monkeypatch.setattr(module, step, after_the_deletion)
+    assert "deleted while it was read" in refusal(server.grpo("initialize", model=folder), 400)
 
 
 def test_a_mistyped_name_leaves_an_older_storage_as_it_is(tmp_path):

@@ -45,13 +45,11 @@ class StartingWeights:
         if self.checkpoint:
             ignore = shutil.ignore_patterns(*[] if self.options.resume else [TRAINING_FOLDER])
             async with folders.writing(folders.state(run_id, step), sync=True) as staging:
-                await asyncio.to_thread(
-                    shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
-                )
-                if not self.checkpoint.is_current:
-                    raise InvalidInput(
-                        f"{self.checkpoint.path} was saved again or deleted while it was read; try again"
+                with self.checkpoint.reading():
+                    await asyncio.to_thread(
+                        shutil.copytree, self.checkpoint.path, staging, ignore=ignore, dirs_exist_ok=True
                     )
+                self.checkpoint.require_current()
 
 
 async def find_starting_weights(
@@ -67,7 +65,8 @@ async def find_starting_weights(
     resumed = manifest if manifest and manifest.resumable and wanted.resume and not adds_adapter else None
     saved = dict(resumed.options) if resumed else {}
     if weights.adapter:
-        adapter = _options_of(await asyncio.to_thread(check_adapter, weights.adapter.path, model.shapes))
+        with weights.adapter.reading():
+            adapter = _options_of(await asyncio.to_thread(check_adapter, weights.adapter.path, model.shapes))
         _require_no_other(asked, adapter)
         # Prefer the LoRA options saved with the checkpoint. The adapter's own config spells out every layer,
         # and so would seem to differ from the request.
@@ -142,7 +141,8 @@ async def _find(name: str, user: str | None, catalog: Catalog, folders: Folders)
 async def _fingerprint_of(weights: Weights) -> str:
     if not weights.adapter:
         return weights.model.revision
-    return f"{weights.model.revision} {await asyncio.to_thread(fingerprint, weights.adapter.path)}"
+    with weights.adapter.reading():
+        return f"{weights.model.revision} {await asyncio.to_thread(fingerprint, weights.adapter.path)}"
 
 
 def _about_the_adapter(layers: Layers) -> dict[str, Any]:

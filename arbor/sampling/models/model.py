@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -37,6 +38,19 @@ class Folder:
     @property
     def is_current(self) -> bool:
         return Folder.at(self.path) == self
+
+    def require_current(self) -> None:
+        if not self.is_current:
+            raise InvalidInput(f"{self.path} was saved again or deleted while it was read; try again")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """If the block fails and the folder has changed meanwhile, report the change as the cause."""
+        try:
+            yield
+        except Exception:
+            self.require_current()
+            raise
 
 
 @dataclass(frozen=True)
