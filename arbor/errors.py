@@ -1,9 +1,10 @@
 """The errors that Arbor reports to its users. Each knows its HTTP status and OpenAI-style code."""
 
+import difflib
 import errno
 import importlib.util
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -165,12 +166,22 @@ def copy_of(error: ArborError) -> ArborError:
     return type(error)(*error.args)
 
 
-def describe_problems(problems: Iterable[Mapping[str, Any]]) -> str:
-    """Turn pydantic's list of errors into one line that names each field."""
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Words to append to the refusal of an unknown name. They are empty if no known name is like it."""
+    closest = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.7)
+    return f" (did you mean {closest[0]}?)" if closest else ""
+
+
+def describe_problems(
+    problems: Iterable[Mapping[str, Any]], keys_at: Callable[[Sequence[Any]], Iterable[str]] = lambda _: ()
+) -> str:
+    """Turn pydantic's errors into one line that names each field. `keys_at` lists a section's known keys."""
     lines = []
     for problem in list(problems)[:10]:
         field = ".".join(str(part) for part in problem["loc"])
-        message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
-        message = message.removeprefix("Value error, ")
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            *section, key = problem["loc"]
+            message = "unknown key" + suggestion(str(key), keys_at(section))
         lines.append(f"{field}: {message}" if field else message)
     return "; ".join(lines)

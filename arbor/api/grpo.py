@@ -21,6 +21,7 @@ from arbor.api.verdicts import LoopOptions
 from arbor.config.run import MAX_REWARD, NonNegativeInt
 from arbor.config.section import Section, without_nulls
 from arbor.protocol.episodes import trial_checkpoint
+from arbor.protocol.feedback import MAX_GROUP_SIZE
 from arbor.runs.grpo.lookup import live_grpo_run
 from arbor.runs.grpo.run import NewGrpoRun, PostedGroup, receipt_for_repeat
 from arbor.runs.options import as_given
@@ -29,7 +30,6 @@ from arbor.store.records import RunRecord
 
 router = APIRouter(prefix="/fine_tuning/grpo", route_class=LargeBodyRoute)
 
-MAX_GROUP_SIZE = 4096
 
 Json = dict[str, Any]
 

@@ -1,10 +1,13 @@
 """Checks of the arguments that `arbor.train` and `arbor.evaluate` share."""
 
+import inspect
 import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from arbor.errors import InvalidInput
+from arbor.errors import ArborError, InvalidInput, suggestion
 
 
 def require_at_least(least: int, **arguments: int) -> None:
@@ -23,6 +26,19 @@ def require_numbers(**arguments: float | None) -> None:
     for name, value in arguments.items():
         if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
             raise InvalidInput(f"{name} must be a number or None, not {value!r}")
+
+
+@contextmanager
+def suggesting_arguments(function: Callable[..., Any], options: Iterable[str]) -> Iterator[None]:
+    """A misspelt argument of `function` goes to the server as an option, and the server cannot suggest it."""
+    try:
+        yield
+    except ArborError as error:
+        for name in options:
+            hint = suggestion(name, inspect.signature(function).parameters)
+            if hint and f"{name}: unknown key" in str(error):
+                raise InvalidInput(f"{name}: unknown key{hint}") from None
+        raise
 
 
 def with_template_read(options: dict[str, Any]) -> dict[str, Any]:

@@ -96,5 +96,11 @@ def episode_name(name: str) -> str:
 def source(rollout: RolloutName) -> dict[str, Any]:
     if isinstance(rollout, str) and not _RESPONSE_ID.fullmatch(rollout):
         return {"episode": episode_name(rollout), "may_be_empty": True}
-    samples = [rollout] if isinstance(rollout, Sample | str) else rollout
-    return {"sample_ids": [each if isinstance(each, str) else each.id for each in samples]}
+    samples = [rollout] if isinstance(rollout, Sample | str | Mapping) else rollout
+    try:
+        return {"sample_ids": [each if isinstance(each, str) else each.id for each in samples]}
+    except (AttributeError, TypeError):
+        raise ValueError(
+            f"{rollout!r:.200} is no rollout. A rollout is a sample, a response's id, a list of those, "
+            "or the name of an episode"
+        ) from None

@@ -1,7 +1,7 @@
 """The base of every group of settings."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -23,7 +23,18 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise InvalidInput(describe_problems(error.errors())) from None
+            raise InvalidInput(describe_problems(error.errors(), cls._keys_at)) from None
+
+    @classmethod
+    def _keys_at(cls, path: Sequence[Any]) -> list[str]:
+        """The keys of the section that `path` leads to from this one, or none if it leads to no section."""
+        if not path:
+            return list(cls.model_fields)
+        annotation = field.annotation if (field := cls.model_fields.get(path[0])) else None
+        for kind in (annotation, *get_args(annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                return kind._keys_at(path[1:])
+        return []
 
 
 class Settings(Section):

@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from arbor.errors import InvalidInput
 
+# The most rollouts in one posted group.
+MAX_GROUP_SIZE = 4096
+
 
 @dataclass(frozen=True)
 class Feedback:

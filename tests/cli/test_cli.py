@@ -35,7 +35,7 @@ def test_a_wrong_config_key_is_named_before_anything_starts(tmp_path):
     result = arbor_command("serve", "--arbor-config", "arbor.yaml", "--storage", "storage", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (
         1,
-        "Error: config file arbor.yaml: training.gpus: unknown key\n",
+        "Error: config file arbor.yaml: training.gpus: unknown key (did you mean gpu_ids?)\n",
     )
     assert not (tmp_path / "storage").exists()
 

@@ -69,7 +69,8 @@ def call_with(python_with):
     """Calls a function of this file in a library's install. Its arguments and result go as JSON."""
 
     def call(library, function, *arguments):
-        ending = f"print(json.dumps({function.__name__}(*json.loads({json.dumps(arguments)!r}))))"
+        # The result gets a line of its own, even if the library has printed half a line.
+        ending = f"print('\\n' + json.dumps({function.__name__}(*json.loads({json.dumps(arguments)!r}))))"
         output = python_with(library, "-c", f"import json\n{inspect.getsource(function)}\n{ending}")
         return json.loads(output.splitlines()[-1])
 

@@ -39,8 +39,12 @@ def test_empty_files_and_sections_are_the_defaults(load, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("inferense: {}", "inferense: unknown key"),
-        ("training: {defaults: {learning_rat: 1}}", "training.defaults.learning_rat: unknown key"),
+        ("inferense: {}", "inferense: unknown key .did you mean inference"),
+        (
+            "training: {defaults: {learning_rat: 1}}",
+            "training.defaults.learning_rat: unknown key .did you mean learning_rate",
+        ),
+        ("colour: red", "colour: unknown key$"),
         ("inference: {gpu_ids: one}", "inference.gpu_ids"),
         ("inference: {gpu_ids: '0,0'}", "inference.gpu_ids: names a GPU twice"),
         ("dtype: float32\ndtype: bfloat16", "dtype is set twice"),

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from arbor.client.arguments import require_at_least, require_numbers, with_template_read
+from arbor.client.arguments import require_at_least, require_numbers, suggesting_arguments, with_template_read
 from arbor.client.client import AsyncClient, Client
 from arbor.client.evaluation.identity import digest_of, measure_of
 from arbor.client.evaluation.scoring_code import facts_of
@@ -31,6 +31,7 @@ from arbor.client.training.validation import ValidationPlan, Validator
 from arbor.config.basics import SAMPLING_OPTIONS
 from arbor.errors import ArborError, InvalidInput
 from arbor.protocol.changes import Comparison
+from arbor.protocol.feedback import MAX_GROUP_SIZE
 from arbor.protocol.run_state import RunState
 
 log = logging.getLogger("arbor")
@@ -100,6 +101,8 @@ def train(
     compares_rollouts = not (is_taught or run_options.get("baseline") == "running")
     if group_size is not None:
         require_at_least(2 if compares_rollouts else 1, group_size=group_size)
+        if group_size > MAX_GROUP_SIZE:
+            raise InvalidInput(f"group_size may be {MAX_GROUP_SIZE} at most, not {group_size}")
     has_score = not (rollout is None and reward is None and env is None)
     if (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
         raise InvalidInput(
@@ -201,7 +204,8 @@ def train(
     async def in_a_run(client: Client) -> TrainingResult:
         async with client._for_asyncio() as server:
             # A fresh holder id for each call, so the server refuses even a second thread that uses this run.
-            run = await server._start_run(os.fspath(model), options, holder=uuid.uuid4().hex)
+            with suggesting_arguments(train, run_options):
+                run = await server._start_run(os.fspath(model), options, holder=uuid.uuid4().hex)
             async with _leaving(run):
                 return await train_in(run, client, server)
 

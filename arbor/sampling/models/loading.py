@@ -218,7 +218,10 @@ def read_config(folder: Path) -> tuple[Any, str | None]:
     """Return the model's config, and its method of quantisation if it has one."""
     import_transformers()
     import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
 
     check_files_are_plain(folder)
     settings = json.loads((folder / "config.json").read_bytes())
@@ -227,6 +230,11 @@ def read_config(folder: Path) -> tuple[Any, str | None]:
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if whole.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not settings.get("is_decoder"):
         raise InvalidInput(f"{folder} is no causal language model: {whole.model_type} is an encoder")
+    if type(whole) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InvalidInput(
+            f"{folder} is no causal language model that Arbor can load: "
+            f"transformers has no such model of the type {whole.model_type}"
+        )
     return whole, quant_method(whole)
 
 

@@ -1,6 +1,8 @@
 """The GRPO loop on a real server."""
 
+import json
 import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
@@ -8,7 +10,7 @@ import pytest
 
 from arbor import ArborError
 from tests import tiny
-from tests.servers import constant_load, eventually, greedy_reply, ok, post_group, refusal, text_item
+from tests.servers import HELLO, constant_load, eventually, greedy_reply, ok, post_group, refusal, text_item
 
 PAIR = [text_item("yes", 1), text_item("no", 0)]
 
@@ -248,6 +250,21 @@ def test_an_unknown_run_is_named(server, route):
 )
 def test_a_run_that_cannot_start_says_why(server, llama, options, status, cause):
     assert cause in refusal(server.grpo("initialize", **{"model": llama, "lora": True} | options), status)
+
+
+@pytest.mark.parametrize("kind", ["t5", "vit"])
+def test_an_architecture_that_is_no_causal_model_is_refused_in_a_line(server, llama, tmp_path, kind):
+    folder = shutil.copytree(llama, tmp_path / kind)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": kind}))
+    for answer in (server.grpo("initialize", model=str(folder), lora=True), server.chat(folder)):
+        assert refusal(answer, 400).endswith(f"transformers has no such model of the type {kind}")
+
+
+@pytest.mark.parametrize("rollout", [HELLO, HELLO[0], None, [1]])
+def test_what_is_no_rollout_is_refused_by_the_client(start_run, rollout):
+    with pytest.raises(ValueError, match="is no rollout"):
+        start_run().step([rollout], [1])
 
 
 def test_options_that_are_not_honoured_come_back_as_warnings(server, start_run):
