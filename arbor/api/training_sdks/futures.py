@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -11,7 +12,6 @@ from fastapi import Depends, Request
 
 from arbor.api.services import Services
 from arbor.errors import ArborError, Overloaded, ServerStopping, as_arbor_error
-from arbor.processes.waiting import Activity
 from arbor.runs.journal import ended
 from arbor.runs.tinker.lookup import awaits_result, live_tinker_run
 from arbor.store.tinker_calls import CallFailure, TinkerResult
@@ -43,7 +43,9 @@ class _Future:
     task: asyncio.Task[SdkOutcome]
     # The Tinker session of a sample. Other requests have None, and are never stopped.
     session: str | None
-    polls: Activity = field(default_factory=Activity)
+    # How many polls are open, and when one last ended.
+    polls: int = 0
+    polled_at: float = field(default_factory=time.monotonic)
 
 
 class Futures:
@@ -69,8 +71,11 @@ class Futures:
     async def result(self, user: str | None, request_id: str) -> SdkOutcome:
         if not (future := self._futures.get((user, request_id))):
             return None
-        with future.polls.using():
+        future.polls += 1
+        try:
             await asyncio.wait([future.task])
+        finally:
+            future.polls, future.polled_at = future.polls - 1, time.monotonic()
         result = _STOPPED if future.task.cancelled() else future.task.result()
         self._forget(user, request_id, _READ_SECONDS if result else 0)
         return result
@@ -87,7 +92,8 @@ class Futures:
     def _stop_when_abandoned(self, user: str | None, request_id: str) -> None:
         if not (future := self._futures.get((user, request_id))) or future.task.done():
             return
-        if (seconds_left := _ABANDONED_SECONDS - future.polls.idle_seconds) > 0:
+        unpolled_seconds = 0 if future.polls else time.monotonic() - future.polled_at
+        if (seconds_left := _ABANDONED_SECONDS - unpolled_seconds) > 0:
             asyncio.get_running_loop().call_later(seconds_left, self._stop_when_abandoned, user, request_id)
         else:
             # Forget the sample too, so that a client that was only cut off sends it again.
