@@ -23,9 +23,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh .venv-sglang
 	touch $@
 
-.venv-clients/libraries: scripts/install-clients.sh scripts/install-environments.sh scripts/light-environments.sh
+.venv-clients/libraries: scripts/install-clients.sh scripts/install-environments.sh scripts/install-programs.sh scripts/light-environments.sh
 	PYTHON=$(PYTHON) PYTHON_3_12=$(PYTHON_3_12) scripts/install-clients.sh .venv-clients
 	PYTHON=$(PYTHON) scripts/install-environments.sh .venv-clients
+	scripts/install-programs.sh .venv-clients
 	touch $@
 
 # One of these holds a copy of the package.

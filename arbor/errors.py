@@ -26,6 +26,11 @@ class InvalidInput(ArborError, ValueError):
 class ContextOverflow(InvalidInput):
     code = "context_length_exceeded"
 
+    @classmethod
+    def of(cls, tokens: int, most: int, reason: str) -> "ContextOverflow":
+        """Agents compact their history when they read Anthropic's wording, or OpenAI's in the `reason`."""
+        return cls(f"prompt is too long: {tokens} tokens > {most} maximum. {reason}")
+
 
 class EpisodeClosed(InvalidInput):
     code = "episode_closed"

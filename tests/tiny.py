@@ -75,21 +75,23 @@ ROW_MODELS = {"gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_la
 HYBRIDS = ["qwen3_5_text", "lfm2", "nemotron_h"]
 
 
-def make_tokenizer(template=CHATML):
+PANGRAM = (
+    "system user assistant: the quick brown fox jumps over the lazy dog, and says hello to every question"
+)
+
+
+def make_tokenizer(template=CHATML, texts=(PANGRAM,), size=VOCABULARY):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=size,
         special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    text = (
-        "system user assistant: the quick brown fox jumps over the lazy dog, and says hello to every question"
-    )
-    core.train_from_iterator([text], trainer)
-    assert core.get_vocab_size() == VOCABULARY
+    core.train_from_iterator(texts, trainer)
+    assert core.get_vocab_size() == size
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=template
     )
@@ -119,10 +121,13 @@ def make_model(folder, kind="llama", seed=0, **changes):
     return folder
 
 
-def make_scripted_model(folder, stages, template=CHATML, tokenizer=None, spare_embeddings=0, context=8192):
+def make_scripted_model(
+    folder, stages, template=CHATML, tokenizer=None, spare_embeddings=0, context=8192, noise=0, **changes
+):
     """A model that says one phrase of each stage, chosen at random, and then ends its turn.
 
     A phrase is a token or an id. The layers add nothing until trained, so each token decides the next.
+    With `noise`, the odds of the phrases depend on the whole prompt.
     """
     tokenizer = tokenizer or make_tokenizer(template)
     phrases = [phrase for stage in stages for phrase in stage if isinstance(phrase, str)]
@@ -132,14 +137,16 @@ def make_scripted_model(folder, stages, template=CHATML, tokenizer=None, spare_e
         "eos_token_id": tokenizer.eos_token_id,
         "max_position_embeddings": context,
         "tie_word_embeddings": False,
+        **changes,
     }
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **shape))
     model.requires_grad_(False)
     for layer in model.model.layers:
-        layer.self_attn.o_proj.weight.zero_()
+        layer.self_attn.o_proj.weight.mul_(noise)[: len(stages) + 1] = 0
         layer.mlp.down_proj.weight.zero_()
-    embeddings, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight
+    embeddings, head = model.model.embed_tokens.weight.mul_(noise), model.lm_head.weight
+    embeddings[:, : len(stages) + 1] = 0
     embeddings[:, 0], head[:, : len(stages) + 1] = 1, 0
     for depth, stage in enumerate([*stages, [tokenizer.eos_token]]):
         for token in (tokenizer.vocab.get(phrase, phrase) for phrase in stage):

@@ -54,7 +54,8 @@ def create_app(services: Services, host: str) -> FastAPI:
     for module in (openai, anthropic, rows, grpo, launch, fine_tuning, *of_runs):
         app.include_router(module.router, prefix="/v1")
     for module in (openai, anthropic):
-        app.include_router(module.router, prefix=episodes.ADDRESS, include_in_schema=False)
+        for address in (episodes.ADDRESS, episodes.HELPERS_ADDRESS):
+            app.include_router(module.router, prefix=address, include_in_schema=False)
     for module in (dashboard, monitoring):
         app.include_router(module.router)
     tinker.serve_on(app)

@@ -20,7 +20,8 @@ from arbor.runs.grpo.lookup import live_grpo_run
 from arbor.runs.grpo.transcripts import described_turns
 
 ADDRESS = "/runs/{job_id}/episodes/{episode:path}/v1"
-_PATH_AT_ADDRESS = re.compile("/runs/(?P<run_id>[^/]+)/episodes/(?P<name>.+)/v1/")
+HELPERS_ADDRESS = "/runs/{job_id}/helpers/{episode:path}/v1"
+_PATH_AT_ADDRESS = re.compile("/runs/(?P<run_id>[^/]+)/(episodes|helpers)/(?P<name>.+)/v1/")
 
 router = APIRouter(route_class=LargeBodyRoute)
 
@@ -33,6 +34,7 @@ class _EpisodeName(Section):
 class Address:
     run_id: str
     episode: str
+    is_for_helpers: bool
 
 
 async def _address(request: Request, server: Server, user: User) -> Address | None:
@@ -41,7 +43,8 @@ async def _address(request: Request, server: Server, user: User) -> Address | No
     # Raise for an unknown run id here, or sampling would look it up as a model on the Hugging Face hub.
     job_id = request.path_params["job_id"]
     run = server.sessions.find(job_id, user) or server.runs.record(job_id, user)
-    return Address(run.id, _EpisodeName.parse({"episode": request.path_params["episode"]}).episode)
+    episode = _EpisodeName.parse({"episode": request.path_params["episode"]}).episode
+    return Address(run.id, episode, is_for_helpers=request.scope["path"].split("/")[3] == "helpers")
 
 
 # The run and episode in a request's URL, or None for a request to a plain `/v1` route.

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
@@ -39,10 +39,20 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
+def joined(parts: Iterable[str]) -> str:
+    """A message's parts as one text, with a line break wherever two would otherwise run together."""
+    pieces: list[str] = []
+    for part in filter(None, parts):
+        if pieces and not (pieces[-1][-1].isspace() or part[0].isspace()):
+            pieces.append("\n")
+        pieces.append(part)
+    return "".join(pieces)
+
+
 def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    return "".join(map(_text_of, content))
+    return joined(map(_text_of, content))
 
 
 def _text_of(part: Any) -> str:

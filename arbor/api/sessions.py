@@ -36,8 +36,12 @@ async def open_session(
     defaults = server.config.training.defaults.model_dump(include=set(SAMPLING_OPTIONS), exclude_unset=True)
     options, weights = RunOptions.parse(defaults | asked), await server.sessions.weights_of(body.model, user)
     weights = weights.quantised(options.quantization)
-    session_id = None if only_check else (await server.sessions.open(weights, options, user)).id
-    return {"id": session_id, "quantization": weights.model.quantization}
+    served = await server.sessions.prepare(weights, options, user)
+    return {
+        "id": None if only_check else (await server.sessions.open(served, user)).id,
+        "quantization": weights.model.quantization,
+        "helpers": list(served.helpers.by_name),
+    }
 
 
 @router.delete("/{session_id}")

@@ -85,10 +85,9 @@ class Chat:
             case list():
                 tokens = prompt
         if len(tokens) > 2 * (limit := self.vocabulary.context_length):
-            raise ContextOverflow(
-                f"This model's maximum context length is {limit} tokens, "
-                "but the prompt has more than twice that"
-            )
+            reason = f"This model's maximum context length is {limit} tokens, "
+            reason += "and the prompt has more than twice that"
+            raise ContextOverflow.of(len(tokens), limit - 1, reason)
         if not tokens:
             raise InvalidInput("the prompt is empty")
         return self.vocabulary.require_known(tokens)

@@ -23,6 +23,8 @@ class Conversation:
     template_options: dict[str, Any] = field(default_factory=dict)
     # Whether the last message is the beginning of the reply, which the model is to continue.
     prefilled: bool = False
+    # Whether the first message is for this turn alone, as the Responses API's `instructions` are.
+    has_instructions: bool = False
 
 
 Prompt = Conversation | str | list[int]

@@ -71,8 +71,8 @@ async def assembled(
         await asyncio.to_thread(mailbox.expire)
         await sessions.close_silent(_ABANDONED_SESSION_SECONDS)
 
-    housekeeping = Housekeeping(runs, catalog, policies, planner, config.timeouts.idle, trim_files)
-    model_names = ModelNames(runs, sessions, catalog, policies)
+    housekeeping = Housekeeping(runs, catalog, policies, config.timeouts.idle, trim_files)
+    model_names = ModelNames(runs, sessions, context)
     follows_seeds = not any(engine.why_seeds_are_ignored for engine in engines)
     try:
         yield Services(

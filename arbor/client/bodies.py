@@ -81,6 +81,19 @@ def located(model: str | os.PathLike[str]) -> str:
     return os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)  # noqa: PTH100, PTH112
 
 
+def with_models_located(options: Mapping[str, Any]) -> Json:
+    """A run's or an evaluation's options, with `located` applied to each model that they name."""
+
+    def locate(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(locate, value))
+        return located(value) if isinstance(value, str | os.PathLike) else value
+
+    return {
+        name: locate(value) if name in ("teacher", "helpers") else value for name, value in options.items()
+    }
+
+
 def _messages(prompt: Prompt) -> list[Mapping[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 

@@ -51,15 +51,14 @@ class _ClientOperations:
 
     @operation
     def _initialize(self, model: str, options: dict[str, Any], holder: str) -> ApiRequest[RunState]:
-        teacher = {"teacher": bodies.located(options["teacher"])} if options.get("teacher") else {}
-        body = {"model": bodies.located(model), **options, **teacher, "holder": holder}
+        body = {"model": bodies.located(model), **bodies.with_models_located(options), "holder": holder}
         return ApiRequest("POST", "fine_tuning/grpo/initialize", read_state, body)
 
     @operation
     def _open_session(
         self, model: str, options: dict[str, Any], only_check: bool = False
     ) -> ApiRequest[dict[str, Any]]:
-        body = {**options, "model": bodies.located(model)}
+        body = {**bodies.with_models_located(options), "model": bodies.located(model)}
         return ApiRequest("POST", f"sessions?only_check={only_check}", lambda reply: reply, body)
 
     @operation

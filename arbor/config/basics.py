@@ -27,5 +27,5 @@ TRAINABLE_QUANT_METHODS = ("nf4", *DEQUANTISED_FOR_TRAINING)
 # The run options that decide how a model is sampled, which an evaluation takes too.
 SAMPLING_OPTIONS = frozenset(
     {"temperature", "top_p", "top_k", "repetition_penalty", "chat_template", "quantization"}
-    | {"max_context_length", "max_prompt_length", "max_completion_length"}
+    | {"max_context_length", "max_prompt_length", "max_completion_length", "helpers"}
 )

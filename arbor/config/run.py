@@ -50,6 +50,13 @@ def _without_none(value: object) -> object:
     return None if value == "none" else value
 
 
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
 class LoraOptions(Settings):
     r: Annotated[int, Field(ge=1, le=1024)] = 16
     """The rank."""
@@ -80,6 +87,8 @@ class RunOptions(Settings):
     """A label in the run's id."""
     chat_template: Annotated[str, Field(min_length=1, max_length=2**16)] | None = None
     """A template in place of the model's own: the name of one of TRL's, or Jinja."""
+    helpers: Annotated[list[ModelName], Field(max_length=4), BeforeValidator(_as_list)] | None = None
+    """The frozen models that episodes may call too. Unset, an adapter's base model."""
 
     resume: bool = True
     """Takes over the options, optimizer and schedule of a checkpoint that is given as the model."""
@@ -130,7 +139,7 @@ class RunOptions(Settings):
         default_factory=dict
     )
     """The weights of named rewards. A name that is left out has weight 1."""
-    teacher: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    teacher: ModelName | None = None
     """A model, adapter or checkpoint to distil."""
     teacher_weight: Annotated[float, Field(ge=0, le=1e6)] = 1
     """The weight of the advantages that come from a teacher or a hint."""

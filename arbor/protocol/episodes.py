@@ -9,6 +9,9 @@ import uuid
 from dataclasses import dataclass
 from typing import Self
 
+# The `model` that means a run's first helper, even at the address of an episode's policy.
+HELPER_MODEL = "arbor-helper"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClosedEpisode:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from arbor.protocol.episodes import ClosedEpisode
 from arbor.sampling.episode_watch import EpisodeWatch
 from arbor.sampling.models.model import Model
 from arbor.sampling.recording import Recorder
+from arbor.sampling.sampler import ServedModel
 from arbor.store.sample_table import SampleTable, StoredSample
 
 MAX_TURNS_PER_ROLLOUT = 1024
@@ -22,9 +23,9 @@ class Episodes:
     is_alive: Callable[[str], bool]
     _watch: EpisodeWatch = field(default_factory=EpisodeWatch)
 
-    @property
-    def recorder(self) -> Recorder:
-        return Recorder(self.samples, self._watch)
+    def serving(self, served: ServedModel) -> ServedModel:
+        """The model, with its calls recorded and watched as these episodes'."""
+        return replace(served, recorder=Recorder(self.samples), episodes=self._watch)
 
     def turns(self, name: str, only_last: bool = False) -> list[StoredSample]:
         """The episode's samples so far. It blocks."""
@@ -41,7 +42,7 @@ class Episodes:
         return any(holder is None or self.is_alive(holder) for holder in holders)
 
     async def close(self, names: list[str]) -> list[ClosedEpisode]:
-        """Refuse the episodes' later calls, and say how the last call of each went."""
+        """Stop the episodes' calls, refuse later ones, and say how the last call of each went."""
         activities = list(map(self._watch.close, names))
         idle_seconds = [each.calls.idle_seconds for each in activities]
         sample_ids = await asyncio.to_thread(self.samples.close_episodes, names)

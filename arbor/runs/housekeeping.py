@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 
 from arbor.errors import DevicesBusy
-from arbor.runs.planning.planner import Planner
 from arbor.runs.registry import Registry
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.policies import Policies
@@ -42,11 +41,10 @@ class Housekeeping:
         runs: Registry,
         catalog: Catalog,
         policies: Policies,
-        planner: Planner,
         idle_seconds: float,
         trim_files: Callable[[], Awaitable[None]],
     ) -> None:
-        self._runs, self._catalog, self._policies, self._planner = runs, catalog, policies, planner
+        self._runs, self._catalog, self._policies = runs, catalog, policies
         check_seconds = idle_seconds / _CHECKS_PER_IDLE_TIMEOUT
         chores = [
             _every(check_seconds, partial(self._free_what_is_idle, idle_seconds)),
@@ -75,8 +73,9 @@ class Housekeeping:
         for run in self._runs.living(None):
             if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
                 with _logging_errors():
-                    spec = self._planner.pool_for(await run.model(), run.options, run.record.teacher)
-                    await self._runs.make_room(spec, run.record.owner, _ABANDONED_SECONDS)
+                    model, record = await run.model(), run.record
+                    spec = await self._runs.pool_for(model, run.options, record.teacher, record.owner)
+                    await self._runs.make_room(spec, record.owner, _ABANDONED_SECONDS)
                     if self._policies.make_room(spec):
                         run.wake_if_needed()
 

@@ -17,6 +17,7 @@ from arbor.runs.publisher import Publisher
 from arbor.runs.recovery import Recovery, Task
 from arbor.runs.requests import CheckpointRequest, RebuildRequest, Requests, TerminationRequest
 from arbor.runs.trainer_lease import TrainerLease
+from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model, Weights
 from arbor.store.records import Ending
 
@@ -83,9 +84,11 @@ class Learner(ABC):
         """Serve a request that only a GRPO run gets."""
         raise NotImplementedError
 
-    async def work(self, lifecycle: Lifecycle) -> None:
+    async def work(self, lifecycle: Lifecycle, helpers: Helpers) -> None:
         """Train and save until the run ends, or until it is idle and ready to give up its devices."""
-        await gather_or_cancel([self.policy.ready(), self._recovery.catch_up()])
+        await gather_or_cancel(
+            [self.policy.ready(), self.policy.load_helpers(helpers), self._recovery.catch_up()]
+        )
         for warning in self.policy.pool.warnings:
             self._journal.warn(warning)
         await self._recovery.retry(self._publisher.publish_current)

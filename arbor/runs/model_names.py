@@ -1,23 +1,65 @@
 """Resolving the `model` of a sampling request to a live run, or to weights that no longer change."""
 
+import asyncio
+from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import replace
 
+from arbor.algorithms.rollouts import Exchange
 from arbor.config.basics import Quantization
+from arbor.errors import NotFound
+from arbor.runs.context import RunContext
 from arbor.runs.registry import Registry
 from arbor.runs.sessions import Sessions
-from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Weights
-from arbor.sampling.policies import Key, Policies
+from arbor.sampling.policies import Key
+from arbor.sampling.recording import Recorder
 from arbor.sampling.requests import SampleRequest
 from arbor.sampling.sampler import ServedModel
+from arbor.store.sample_table import SampleTable
+
+_RECENT_BYTES_PER_USER = 2**28
 
 
 class ModelNames:
-    def __init__(self, runs: Registry, sessions: Sessions, catalog: Catalog, policies: Policies) -> None:
-        self._runs, self._sessions, self._catalog, self._policies = runs, sessions, catalog, policies
+    def __init__(self, runs: Registry, sessions: Sessions, context: RunContext) -> None:
+        self._runs, self._sessions, self._context = runs, sessions, context
+        self._catalog, self._policies = context.catalog, context.policies
+        # Each user's latest responses that no run records, kept in memory for requests that refer to them.
+        self._recent: dict[str | None, Recorder] = {}
 
     async def of_request(self, request: SampleRequest) -> ServedModel:
-        return await self.resolve(request.model, request.user, request.quantization)
+        served = await self.resolve(request.model, request.user, request.quantization)
+        if request.helper:
+            served = served.helper(request.helper)
+        if request.may_be_referred_to and not served.recorder:
+            return replace(served, recorder=self._recent_of(request.user))
+        return served
+
+    def _recent_of(self, user: str | None) -> Recorder:
+        if user not in self._recent:
+            limits = self._context.limits.model_copy(update={"sample_bytes": _RECENT_BYTES_PER_USER})
+            self._recent[user] = Recorder(SampleTable("recent", None, self._context.folders, limits))
+        return self._recent[user]
+
+    async def exchanges(
+        self, response_ids: Collection[str], name: str, user: str | None
+    ) -> dict[str, Exchange]:
+        """The stored turns of these responses, for a request to the run or model `name`."""
+        if not response_ids:
+            return {}
+        recorders = [(await self.resolve(name, user)).recorder, self._recent.get(user)]
+
+        def find(response_id: str) -> Exchange:
+            for recorder in filter(None, recorders):
+                if exchange := recorder.exchange(response_id):
+                    return exchange
+            raise NotFound(
+                f"the response {response_id!r} is not kept: it has expired, was made with store: false, "
+                "or is another run's. Send the conversation whole"
+            )
+
+        return await asyncio.to_thread(lambda: {each: find(each) for each in response_ids})
 
     async def resolve(
         self, name: str, user: str | None, quantization: Quantization | None = None

@@ -28,7 +28,7 @@ from arbor.runs.steering import Steering, steering_for
 from arbor.sampling.models.model import Folder, Model
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
-from arbor.store.records import RunRecord
+from arbor.store.records import RunRecord, Teacher
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Registry:
             if steering.replaces_teacher_of(record):
                 teacher = await self._teachers.describe(model, steering.options, new.user)
             if steering.changed:  # Options that do not fit are refused while the run is as it was.
-                self._planner.pool_for(model, steering.options, teacher)
+                await self.pool_for(model, steering.options, teacher, new.user)
             record = self.record(record.id, new.user)
             if not record.live and (ending := self._runs.get(record.id)):
                 await asyncio.shield(ending.released)
@@ -115,7 +115,8 @@ class Registry:
             return run
         await run.close()
         run = self._add(run.record, model)
-        await self.make_room(self._planner.pool_for(model, options, run.record.teacher), run.record.owner)
+        owner = run.record.owner
+        await self.make_room(await self.pool_for(model, options, run.record.teacher, owner), owner)
         return run
 
     def _name_lock(self, user: str | None, name: str | None) -> asyncio.Lock:
@@ -147,7 +148,7 @@ class Registry:
         start = StartingWeights(model, options.model_copy(update={"resume": True}), final)
         await start.copy_for(record.id, self._folders, record.policy_version)
         self._policies.unload([record.id])
-        await self.make_room(self._planner.pool_for(model, options, record.teacher), record.owner)
+        await self.make_room(await self.pool_for(model, options, record.teacher, record.owner), record.owner)
         record = self.record(record.id, record.owner)  # Reread it: an evaluation may have been added.
         record = replace(record, state="running", ended_at=None, client_error=None)
         record = replace(record, saved_step=record.policy_version, good_step=None, fallback_step=None)
@@ -169,10 +170,11 @@ class Registry:
             new.model, new.layers, new.rates, new.user, self._catalog, self._folders
         )
         teacher = await self._teachers.describe(start.model, start.options, new.user)
+        planner = await self._context.planner_for(start.model, start.options, new.user)
         if not start.checkpoint:
-            options, warnings = self._planner.with_served_targets(start.model.size, start.options, teacher)
+            options, warnings = planner.with_served_targets(start.model.size, start.options, teacher)
             start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
-        spec = self._planner.pool_for(start.model, start.options, teacher)
+        spec = planner.pool_for(start.model, start.options, teacher)
         if not new.record_type.queues_to_start:
             await self.make_room(spec, new.user)
             self._policies.require_room(spec)
@@ -194,6 +196,12 @@ class Registry:
         for warning in record.warnings:
             log.warning("Run %s: %s", record.id, warning)
         return self._add(record, start.model)
+
+    async def pool_for(
+        self, model: Model, options: RunOptions, teacher: Teacher | None, user: str | None
+    ) -> PoolSpec:
+        """The workers that a run needs. Raises if it does not fit."""
+        return (await self._context.planner_for(model, options, user)).pool_for(model, options, teacher)
 
     async def make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
         """Free the devices of the user's idle runs, such as a killed script's, until `spec` has room."""

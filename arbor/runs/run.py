@@ -6,6 +6,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from arbor.config.run import RunOptions
@@ -31,6 +32,7 @@ from arbor.runs.learner import Learner
 from arbor.runs.phases import Event, Lifecycle, Phase
 from arbor.runs.recovery import keep_saved_state
 from arbor.runs.requests import CheckpointRequest, Request, Requests, TerminationRequest
+from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.sampler import ServedModel
@@ -57,6 +59,8 @@ class LiveRun(ABC):
         self._terminating = asyncio.Lock()
         self._lifecycle = Lifecycle(self._changes)
         self._learner: Learner | None = None
+        self._context = context
+        self._helpers: Helpers | None = None
         self.holder = Holder(journal)
         self.wake_if_needed()
         # The task that drives the run. It ends when the run has ended or the server stops, and its devices
@@ -104,8 +108,16 @@ class LiveRun(ABC):
             raise
 
     async def _find_model(self) -> Model:
-        self._model = await self._catalog.base_of(self.record)
-        return self._model
+        model = await self._catalog.base_of(self.record)
+        self._helpers = await self._context.helpers_of(model, self.options, self.record.owner)
+        self._model = model
+        return model
+
+    async def helpers(self) -> Helpers:
+        if not self._helpers:
+            await self._find_model()
+        assert self._helpers
+        return self._helpers
 
     async def served_model(self) -> ServedModel | None:
         """The model that samples for the run's id. None for a kind of run that cannot be sampled live."""
@@ -265,12 +277,15 @@ class LiveRun(ABC):
             finding = gather_or_cancel([self._find_model(), context.teachers.folders_of(self.record)])
             await race(finding, self._changes.until(self._is_over))
             if not self._is_over():
-                model = await self.model()
-                self._learner = learner = self._new_learner(model, context)
+                model, helpers = await self.model(), await self.helpers()
+                planner = context.planner.beside(helpers, self.options)
+                self._learner = learner = self._new_learner(model, replace(context, planner=planner))
                 self._lifecycle.on(Event.GOT_DEVICES)
                 context.on_wake(self._journal, self._lifecycle, self.options, model)
                 workers_fail = raise_on_failure(learner.policy.pool.failure)
-                await race(learner.work(self._lifecycle), workers_fail, self._changes.until(self._is_over))
+                await race(
+                    learner.work(self._lifecycle, helpers), workers_fail, self._changes.until(self._is_over)
+                )
         except Exception as error:
             if not isinstance(error, ArborError):
                 log.exception("Run %s", self.id)

@@ -3,8 +3,8 @@
 import asyncio
 import time
 import uuid
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from arbor.config.run import RunOptions
@@ -13,7 +13,9 @@ from arbor.runs.context import RunContext
 from arbor.runs.episodes import Episodes
 from arbor.runs.holder import SILENCE_SECONDS
 from arbor.runs.registry import Registry
+from arbor.sampling.helpers import find_helpers
 from arbor.sampling.models.model import Model, Weights
+from arbor.sampling.policy import Policy
 from arbor.sampling.sampler import ServedModel
 from arbor.store.folders import discard
 from arbor.store.sample_table import SampleTable
@@ -31,7 +33,7 @@ class Session:
 
     @property
     def served(self) -> ServedModel:
-        return replace(self._served, recorder=self.episodes.recorder)
+        return self.episodes.serving(self._served)
 
     async def _model(self) -> Model:
         return self._served.model
@@ -54,20 +56,31 @@ class Sessions:
             return await catalog.find(str(self._context.folders.checkpoint(run.id, "best")), user)
         return await catalog.last_weights(run)
 
-    async def open(self, weights: Weights, options: RunOptions, user: str | None) -> Session:
-        """Load a model, so that any failure to do so is raised here and not scored against the model."""
+    async def prepare(self, weights: Weights, options: RunOptions, user: str | None) -> ServedModel:
+        """Look up and plan all that a session needs, without loading anything."""
         catalog, policies = self._context.catalog, self._context.policies
         model = weights.model
         if options.chat_template:
             model = await catalog.with_template(
                 model, await catalog.template_for(model, options.chat_template)
             )
-        await self._runs.make_room(self._context.planner.pool_to_sample(weights), user)
-        async with policies.fixed(weights, weights).pinned():
-            given = frozenset(options.model_fields_set)
-            served = ServedModel(
-                model, lambda: nullcontext(policies.fixed(weights, weights)), options, set_by_run=given
-            )
+        helpers = await find_helpers(options.helpers, model, True, user, catalog)
+        spec = self._context.planner.beside(helpers, options).pool_to_sample(weights)
+        key = (weights, *helpers.by_name.values()) if options.helpers else weights
+
+        @asynccontextmanager
+        async def policy() -> AsyncIterator[Policy]:
+            await self._runs.make_room(spec, user)
+            yield policies.fixed(key, weights, spec)
+
+        return ServedModel(
+            model, policy, options, set_by_run=frozenset(options.model_fields_set), helpers=helpers
+        )
+
+    async def open(self, served: ServedModel, user: str | None) -> Session:
+        """Load a model, so that any failure to do so is raised here and not scored against the model."""
+        async with served.policy() as policy, policy.pinned():
+            await policy.load_helpers(served.helpers)
         session = Session(user, served, self._context)
         self._open[session.id] = session
         return session

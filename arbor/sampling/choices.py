@@ -19,21 +19,21 @@ from arbor.sampling.workers.generation import Decoding, Generation
 Listener = Callable[[ChoiceDelta], None]
 
 
+def usable_context(model: Model, options: RunOptions, capacity: int | None = None) -> int:
+    """The most tokens that a prompt and its completion may have. `capacity` is the workers' limit."""
+    return options.context_within(min(model.context_length, capacity or model.context_length))
+
+
 def completion_room(
     prompt_length: int, model: Model, options: RunOptions, capacity: int | None = None
 ) -> int:
-    """The number of tokens that may follow a prompt of this length. `capacity` is the workers' limit."""
-    context = options.context_within(min(model.context_length, capacity or model.context_length))
-    if prompt_length >= context:
-        raise ContextOverflow(
-            f"This model's maximum context length is {context} tokens, but the prompt has {prompt_length}, "
-            "which leaves none to sample"
-        )
-    if options.max_prompt_length and prompt_length > options.max_prompt_length:
-        raise ContextOverflow(
-            f"This run's maximum context length for a prompt (max_prompt_length) is "
-            f"{options.max_prompt_length} tokens, but the prompt has {prompt_length}"
-        )
+    """The number of tokens that may follow a prompt of this length."""
+    if prompt_length >= (context := usable_context(model, options, capacity)):
+        reason = f"This model's maximum context length is {context} tokens, with the reply"
+        raise ContextOverflow.of(prompt_length, context - 1, reason)
+    if (most := options.max_prompt_length) and prompt_length > most:
+        reason = f"This run's maximum context length for a prompt (max_prompt_length) is {most} tokens"
+        raise ContextOverflow.of(prompt_length, most, reason)
     return min(context - prompt_length, options.max_completion_length or context)
 
 

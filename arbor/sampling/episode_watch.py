@@ -1,9 +1,10 @@
 """What a run's latest episodes are doing, from which a client tells whether the model caused a failure."""
 
+import asyncio
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from arbor.errors import ContextOverflow, EpisodeClosed
@@ -18,6 +19,8 @@ class EpisodeActivity:
     # Whether the episode's last call was refused for not fitting the context.
     overflowed: bool = False
     closed: bool = False
+    # The deadline of each call that is under way. There is none until the episode is closed.
+    _deadlines: set[asyncio.Timeout] = field(default_factory=set)
     _prompts: dict[bytes, Iterator[int]] = field(default_factory=dict)
 
     def count(self, prompt_key: bytes) -> int:
@@ -32,21 +35,39 @@ class EpisodeWatch:
         # The episodes by name, least recently used first.
         self._episodes: OrderedDict[str, EpisodeActivity] = OrderedDict()
 
-    @contextmanager
-    def calling(self, name: str) -> Iterator[EpisodeActivity]:
+    @asynccontextmanager
+    async def while_open(self, name: str) -> AsyncIterator[EpisodeActivity]:
+        """Refuse a call of a closed episode, and stop one whose episode is closed meanwhile."""
+        closed = EpisodeClosed(f"the episode {name!r} was closed, and takes no more calls")
         if (episode := self._find(name)).closed:
-            raise EpisodeClosed(f"the episode {name!r} was closed, and takes no more calls")
-        episode.overflowed = False
+            raise closed
+        episode._deadlines.add(deadline := asyncio.timeout(None))
         try:
-            with episode.calls.using():
+            async with deadline:
                 yield episode
-        except ContextOverflow:
-            episode.overflowed = True
+        except TimeoutError:
+            if deadline.expired():
+                raise closed from None
             raise
+        finally:
+            episode._deadlines.discard(deadline)
+
+    @asynccontextmanager
+    async def calling_policy(self, name: str) -> AsyncIterator[EpisodeActivity]:
+        async with self.while_open(name) as episode:
+            episode.overflowed = False
+            try:
+                with episode.calls.using():
+                    yield episode
+            except ContextOverflow:
+                episode.overflowed = True
+                raise
 
     def close(self, name: str) -> EpisodeActivity:
-        """Refuse an episode's later model calls, which stops an agent that would otherwise loop for ever."""
+        """Stop an episode's model calls, and refuse later ones, or an agent might loop for ever."""
         (episode := self._find(name)).closed = True
+        while episode._deadlines:
+            episode._deadlines.pop().reschedule(0)
         episode._prompts.clear()
         return episode
 

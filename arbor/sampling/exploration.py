@@ -34,6 +34,8 @@ def in_its_episode(
         request = _seeded(request, f"{episode.draw} {repeats}")
     elif request.seed is not None and not is_measured:
         request = _seeded(request, episode.label)
+    if request.helper:
+        return request
     if episode.is_one_of_several or (request.at_address and not is_measured):
         return _exploring(request, set_by_run)
     # Without seeds only a greedy reply repeats, so it stands in for a lone sample at no named temperature.

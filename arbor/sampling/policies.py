@@ -13,8 +13,9 @@ from arbor.sampling.workers.pools import Pools
 MAX_FIXED_POLICIES = 6
 _SAMPLING = "sampling"
 
-# The cache key of loaded weights that no run is training: the id of the run that made them, or the weights.
-Key = str | Weights
+# The cache key of loaded weights that no run is training: the id of the run that made them, or the weights,
+# followed by those of any helpers.
+Key = str | Weights | tuple[Weights, ...]
 
 
 class Policies:
@@ -84,10 +85,11 @@ class Policies:
 
     def unload_under(self, folder: Path) -> None:
         """Unload from the workers any cached model or adapter whose files lie within this folder."""
-        for weights in [key for key in self._fixed if isinstance(key, Weights)]:
-            parts = filter(None, (weights.model.folder, weights.adapter))
+        for key in [key for key in self._fixed if not isinstance(key, str)]:
+            loaded = key if isinstance(key, tuple) else [key]
+            parts = (part for each in loaded for part in (each.model.folder, each.adapter) if part)
             if any(part.path.is_relative_to(folder.resolve()) for part in parts):
-                self.unload([weights])
+                self.unload([key])
 
     async def close(self) -> None:
         await self._pools.close()

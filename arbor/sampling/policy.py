@@ -9,6 +9,7 @@ from pathlib import Path
 
 from arbor.errors import ArborError, InvalidInput, ModelNotFound, copy_of
 from arbor.processes.waiting import Activity, Changes, Cleanups, uninterrupted, wait_unless_failed
+from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Weights
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -42,6 +43,7 @@ class Policy:
         self._closed: ArborError | None = None
         self._changes = Changes()
         self._cleanups = Cleanups()
+        self._helpers: dict[Weights, Policy] = {}
         self._opening = asyncio.create_task(self._open(weights))
 
     async def _open(self, weights: Weights) -> None:
@@ -64,6 +66,18 @@ class Policy:
                 await self.pool.generate(Generation([0], Decoding(1, 1.0)), name, Caller(None, name))
         finally:
             await uninterrupted(self.pool.unload_adapter(name))
+
+    def helper(self, weights: Weights) -> "Policy":
+        """Frozen weights that are served for as long as this policy is. Its pool must be planned for them."""
+        if self._closed:
+            raise copy_of(self._closed)
+        if weights not in self._helpers or self._helpers[weights].broken:
+            self._helpers[weights] = Policy(self.pool.holding(weights.model), weights)
+        return self._helpers[weights]
+
+    async def load_helpers(self, helpers: Helpers) -> None:
+        for weights in helpers.by_name.values():
+            await self.helper(weights).ready()
 
     async def ready(self) -> None:
         await asyncio.shield(self._opening)
@@ -165,6 +179,8 @@ class Policy:
         self._closed = cause
         self.freeze(str(cause))
         self._cleanups.start(self._unload())
+        for helper in self._helpers.values():
+            helper.close(cause)
 
     async def _unload(self) -> None:
         await asyncio.gather(self._opening, return_exceptions=True)

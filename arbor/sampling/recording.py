@@ -9,7 +9,6 @@ from arbor.chat.dialogue import exchanges_of
 from arbor.errors import RunEnded
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import floats
-from arbor.sampling.episode_watch import EpisodeWatch
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Generation
 from arbor.store.sample_table import NewSample, SampleTable, TopLogprobs
@@ -33,7 +32,6 @@ class Recorder:
     """Stores a run's samples. Its methods block, and store nothing if the run has ended meanwhile."""
 
     table: SampleTable
-    episodes: EpisodeWatch
 
     def record(self, request: SampleRequest, choices: list[ChoiceDelta], asked_at: float) -> None:
         samples = []
@@ -44,6 +42,13 @@ class Recorder:
             samples += [_new_sample(request, key, *each) for each in zip(own, exchanges, strict=True)]
         with suppress(RunEnded):
             self.table.add(samples, request.episode, asked_at)
+
+    def exchange(self, response_id: str) -> Exchange | None:
+        """The messages and the reply of a response's first choice."""
+        with suppress(RunEnded):
+            stored = self.table.by_id(f"{response_id}:0")
+            return stored.sample.exchange if stored else None
+        return None
 
     def original_of(self, retry: SampleRequest) -> str | None:
         """The id of the request that `retry` repeats: the newest one with the same content in its episode."""

@@ -17,7 +17,7 @@ DIGEST_LENGTH = 16
 
 
 def part_id(prefix: str, response_id: str, *place: int) -> str:
-    """An id for a tool call or an output item in a response. A repeated request gets the same id."""
+    """An id for a tool call in a response. A repeated request gets the same id."""
     return f"{prefix}_{hashlib.blake2b(f'{response_id}{place}'.encode(), digest_size=12).hexdigest()}"
 
 
@@ -37,11 +37,15 @@ class SampleRequest:
     episode: EpisodeName | None = None
     # Whether the request came to an episode's own URL, which lets the run override its sampling settings.
     at_address: bool = False
+    # For a call to one of the episode's helpers and not to its policy, the model that the call names.
+    helper: str | None = None
     user: str | None = None
     # Whether a repeat of the request has the same id, and so must get the same samples.
     repeatable: bool = False
     # How often an SDK has sent this call of an episode before, if the SDK says.
     retries: int | None = None
+    # Whether later requests may name the response instead of repeating it, so that it must be kept.
+    may_be_referred_to: bool = False
     call_prefix: str = "call"
     # How to hold the model, if it is neither a run nor an adapter. Those have their own way.
     quantization: Quantization | None = None

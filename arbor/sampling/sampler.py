@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -14,9 +14,10 @@ from arbor.errors import Overloaded, TooLarge
 from arbor.processes.waiting import uninterrupted
 from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.tracing import annotate, span
-from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices
-from arbor.sampling.episode_watch import EpisodeActivity
+from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices, usable_context
+from arbor.sampling.episode_watch import EpisodeActivity, EpisodeWatch
 from arbor.sampling.exploration import in_its_episode
+from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.recording import Recorded, Recorder
@@ -37,10 +38,30 @@ class ServedModel:
     # A live run's sampling defaults and limits, and the recorder that stores its samples.
     options: RunOptions = field(default_factory=RunOptions)
     recorder: Recorder | None = None
+    episodes: EpisodeWatch | None = None
+    helpers: Helpers = field(default_factory=Helpers)
     # The options that the run was given, as opposed to Arbor's defaults.
     set_by_run: frozenset[str] = frozenset()
     # Serves one of the run's checkpoints beside its policy, for episodes that measure other weights.
     saved_policy: Callable[[Policy, str], Awaitable[Policy]] | None = None
+
+    def helper(self, name: str) -> "ServedModel":
+        """One of the episodes' helpers. Its calls are not recorded, and none of the run's options apply."""
+        weights = self.helpers.named(name)
+
+        @asynccontextmanager
+        async def policy() -> AsyncIterator[Policy]:
+            async with self.policy() as own:
+                with own.activity.using():
+                    yield own.helper(weights)
+
+        return ServedModel(weights.model, policy, episodes=self.episodes)
+
+    async def context_length(self) -> int:
+        """The most tokens that a prompt and its reply may have. It loads the model, to ask its workers."""
+        async with self.policy() as policy:
+            await policy.ready()
+            return usable_context(self.model, self.options, policy.pool.capacity)
 
 
 class Sampler:
@@ -85,7 +106,7 @@ class Sampler:
                 with span("sample", choices=request.choices):
                     asked_at = time.time()
                     served = await self._find(request)
-                    with _watching_episode(served, request) as activity:
+                    async with _watching_episode(served, request) as activity:
                         response = await self._answer(served, request, listen, asked_at, activity)
         finally:
             self._waiting[request.user] -= request.choices
@@ -149,10 +170,12 @@ class Sampler:
 
 def _watching_episode(
     served: ServedModel, request: SampleRequest
-) -> AbstractContextManager[EpisodeActivity | None]:
-    if served.recorder and request.episode:
-        return served.recorder.episodes.calling(request.episode)
-    return nullcontext()
+) -> AbstractAsyncContextManager[EpisodeActivity | None]:
+    if not (served.episodes and request.episode):
+        return nullcontext()
+    # A helper's slowness or overflow is not the policy's doing, so it does not count as the policy's call.
+    watch = served.episodes.while_open if request.helper else served.episodes.calling_policy
+    return watch(request.episode)
 
 
 @asynccontextmanager

@@ -76,7 +76,8 @@ class StoredSample:
 
 
 class SampleTable:
-    def __init__(self, run_id: str, file: Path, folders: Folders, limits: Limits) -> None:
+    def __init__(self, run_id: str, file: Path | None, folders: Folders, limits: Limits) -> None:
+        """Without a `file`, the samples are kept in memory."""
         self._run_id, self._folders, self._limits = run_id, folders, limits
         self._file = file
         self._connection: sqlite3.Connection | None = None
@@ -93,10 +94,10 @@ class SampleTable:
                 yield self._connection
 
     def _open(self) -> sqlite3.Connection:
-        if not self._file.exists():
+        if self._file and not self._file.exists():
             self._folders.require_room()
             self._folders.write_synced(self._file, b"")
-        sql = sqlite3.connect(self._file, check_same_thread=False)
+        sql = sqlite3.connect(self._file or ":memory:", check_same_thread=False)
         try:
             with transaction(sql, sync=True):
                 sql.executescript(_SCHEMA)
@@ -113,7 +114,8 @@ class SampleTable:
 
     def add(self, samples: list[NewSample], episode: str | None, asked_at: float) -> None:
         """Store one request's samples, and expire the oldest beyond the limits."""
-        self._folders.require_room()
+        if self._file:
+            self._folders.require_room()
         # Without a sync, a power cut could take a turn out of the middle of an episode.
         with self._transaction(sync=episode is not None) as sql:
             numbers = range(first := _newest(sql) + 1, first + len(samples))

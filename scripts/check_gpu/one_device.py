@@ -114,7 +114,7 @@ def _train(card: Card, folder: Path, most_gap: float = 0.1, **options: object) -
             distinct = [f"{number} {_PROMPT}" for number in range(batches.tokens // _PROMPT_TOKENS + 1)]
             gaps = [_step(run, [_PROMPT], 16), _step(run, distinct, 1), _step(run, [_PROMPT], 16)]
         cache = limits.get("max_total_num_tokens") or limits["max_req_input_len"]
-        if plan.workers.leaves_room_for_a_trainer:
+        if plan.workers.shares_the_device:
             require("Its cache, as a share of the plan", cache / plan.workers.cache_tokens, 0.98, 1.02)
         # A tiny model's memory is mostly Python's, which the plan leaves to the rest of the machine.
         most = 1.1 if card.is_gpu else 1.5

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
@@ -14,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from arbor.api.training_sdks import futures
 from tests import tiny
-from tests.servers import HELLO, SGLANG_RELEASES, Server, eventually, frozen, ok, sglang_command
+from tests.servers import HELLO, SGLANG_RELEASES, Server, eventually, frozen, ok, refusal, sglang_command
 from tests.tinkering import PROMPT, connect, create
 
 LENGTH = 30_000
@@ -119,6 +120,20 @@ def test_a_client_that_leaves_stops_its_sample_in_sglang(tmp_path, endless, rele
         for (route, stream), before_first_token in itertools.product(REQUESTS, [False, True]):
             print(route, stream, before_first_token)
             check_leaving_stops_the_worker(server, endless, route, stream, before_first_token)
+
+
+@pytest.mark.parametrize("role", ["episodes", "helpers"])
+def test_closing_an_episode_stops_its_calls(server, endless, role):
+    with server.client.start_run(endless, lora=True) as run, leaving_no_work(server, endless):
+        url = server.url.replace("v1/", f"runs/{run.job_id}/{role}/validation-0~e/v1/chat/completions")
+        body = BODIES["chat/completions"] | {"model": "any", "temperature": 0}
+        with ThreadPoolExecutor() as threads:
+            asking = threads.submit(httpx.post, url, json=body, timeout=60)
+            eventually(lambda: running(server) == 3)
+            (closed,) = run.close_episodes(["validation-0~e"])
+            assert "was closed" in refusal(asking.result(), 400)
+        # Only the policy's call counts as one that the rollout was waiting for.
+        assert (closed.idle_seconds == 0) == (role == "episodes")
 
 
 def test_tinker_stops_only_a_cancelled_sample_or_those_of_a_finished_session(server, endless, monkeypatch):

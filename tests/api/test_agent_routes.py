@@ -54,6 +54,15 @@ def test_an_episodes_address_means_the_run_whatever_the_model(server, start_run)
     )
 
 
+def test_a_model_is_listed_with_the_context_that_it_really_has(server, start_run, llama):
+    short, short_prompts = start_run(max_context_length=300), start_run(max_prompt_length=200)
+    listed = {each["id"]: each["max_model_len"] for each in ok(server.http.get("models"))["data"]}
+    assert (listed[short.model], listed[llama]) == (300, tiny.CONTEXT)
+    for run, context in ((short, 300), (short_prompts, 200)):
+        (entry,) = ok(httpx.get(f"{address(server, run.job_id, 'e')}/models"))["data"]
+        assert entry["max_model_len"] == context
+
+
 def test_a_session_names_an_episode_unless_arbors_header_does(server, start_run):
     run = start_run()
     ok(server.chat(run.model, {"X-Session-ID": "a b"}))

@@ -1,9 +1,11 @@
 """Anthropic's route. tests/client/test_frameworks.py has its real SDK."""
 
 import json
+import re
 
 import pytest
 
+from arbor.api.anthropic.requests import MessagesBody
 from tests import tiny
 from tests.api.test_openai import ANSWER, CALLS, THOUGHT, TOOLS, WEATHER
 from tests.servers import HELLO, ok
@@ -65,6 +67,61 @@ def test_a_history_is_the_prompt_that_it_is_for_chat_completions(ask, light_serv
     assert ok(ask("messages/count_tokens", **body, max_tokens=None)) == {"input_tokens": expected}
 
 
+def converted(**fields):
+    body = MessagesBody.parse({"model": "m", "max_tokens": 1, "messages": HELLO} | fields).as_chat()
+    return [message.plain() for message in body.messages], [tool.function.name for tool in body.tools]
+
+
+def texts(*parts):
+    return [{"type": "text", "text": part} for part in parts]
+
+
+def test_the_billing_line_is_dropped_and_blocks_do_not_run_together():
+    billing = "x-anthropic-billing-header: cc_version=2.1.358.a1f; cch=0;"
+    content = texts("Days: 1", "2 cities", " and more\n", "later")
+    for system in (texts(billing, "Be brief."), f"{billing}\nBe brief."):
+        messages, _ = converted(system=system, messages=[{"role": "user", "content": content}])
+        assert [each["content"] for each in messages] == ["Be brief.", "Days: 1\n2 cities and more\nlater"]
+
+
+def test_hosted_tools_are_left_out_and_deferred_ones_are_listed():
+    def tool(name, **more):
+        return {"name": name, "input_schema": {}, **more}
+
+    def change(kind, **named):
+        return {"type": f"tool_{kind}", "tool": named}
+
+    hosted = [{"type": f"{name}_20260101", "name": name} for name in ("web_search", "tool_search_tool_regex")]
+    tools = [*hosted, tool("deferred", defer_loading=True), tool("gone"), tool("back")]
+    changes = [
+        change("removal", name="gone"),
+        change("removal", name="back"),
+        change("addition", name="back"),
+    ]
+    changes.append(change("addition", definition=tool("new")))
+    found = [
+        {"type": "tool_reference", "tool_name": "deferred"},
+        {"type": "document", "source": {"type": "text", "data": "A page."}},
+        {"type": "search_result", "title": "Title", "source": "url", "content": texts("A hit.")},
+    ]
+    history = [
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": found}]},
+        {"role": "system", "content": changes},
+    ]
+    messages, names = converted(tools=tools, messages=history)
+    assert names == ["deferred", "back", "new"]
+    assert [each["content"] for each in messages] == [
+        "The tool deferred is available.\nA page.\nTitle\nurl\nA hit."
+    ]
+
+
+def test_an_overflow_has_the_words_on_which_agents_compact(ask):
+    message = ask(messages=[{"role": "user", "content": "0" * 9000}]).json()["error"]["message"]
+    assert re.match(
+        r"prompt is too long: 9\d+ tokens > 8191 maximum.*maximum context length is 8192", message
+    )
+
+
 def test_stop_reasons_thinking_and_prefill(ask):
     assert ok(ask(max_tokens=1))["stop_reason"] == "max_tokens"
     stopped = ok(ask(stop_sequences=["never", "sunny"]))
@@ -88,10 +145,10 @@ def test_stop_reasons_thinking_and_prefill(ask):
             "image",
         ),
         (
-            {"tools": [{"type": "web_search_20250305", "name": "s"}]},
+            {"tools": [{"type": "bash_20250124", "name": "bash"}]},
             400,
             "invalid_request_error",
-            "tools.0.type",
+            "tools.0: a tool of type bash_20250124",
         ),
         (
             {"tools": ANTHROPIC_TOOLS, "tool_choice": {"type": "tool", "name": "f"}},

@@ -73,11 +73,15 @@ def test_the_text_ends_before_a_stop_string(create):
         assert (choice.message.content, choice.finish_reason) == (whole.partition(stop)[0], "stop")
 
 
-def test_old_prefixes_and_text_parts_change_nothing(create, llama):
+def test_old_prefixes_change_nothing_and_text_parts_stay_apart(create, llama):
     expected = texts(create(temperature=0))
     assert texts(create(temperature=0, model=f"openai/arbor:{llama}")) == expected
     parts = [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]
-    assert texts(create(temperature=0, messages=[{"role": "user", "content": parts}])) == expected
+    replies = [
+        texts(create(temperature=0, messages=[{"role": "user", "content": content}]))
+        for content in (parts, "hel\nlo", [{"type": "text", "text": "hello"}])
+    ]
+    assert (replies[0], replies[2]) == (replies[1], expected)
 
 
 def test_models_lists_runs_and_base_models(server, start_run, llama):

@@ -150,7 +150,7 @@ def test_a_response_is_the_chat_completion_of_the_same_conversation(sdk, llama):
     image = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]
     for bad, cause in [
         ({"input": image}, "input_image"),
-        ({"input": "a", "previous_response_id": "x"}, "previous_"),
+        ({"input": "a", "conversation": "x"}, "conversation"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             sdk.responses.create(**request, **bad)

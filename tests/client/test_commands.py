@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +14,9 @@ from arbor.client.rollouts.commands import command_rollout
 
 def score_of(command, key=None):
     run = SimpleNamespace(_client=Client("http://127.0.0.1:9/v1", api_key=key))
-    rollout = command_rollout(command)({}, SimpleNamespace(env={}, _run=run))
-    return asyncio.run(asyncio.wait_for(rollout, 60))
+    with tempfile.TemporaryDirectory() as folder:
+        episode = SimpleNamespace(env={}, _run=run, _folder=lambda: Path(folder))
+        return asyncio.run(asyncio.wait_for(command_rollout(command)({}, episode), 60))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets the guard adopt orphans")

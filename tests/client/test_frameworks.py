@@ -2,12 +2,14 @@
 
 import json
 import os
+import runpy
 import subprocess
 import tomllib
 from pathlib import Path
 
 import pytest
 
+import arbor
 from tests import tiny
 from tests.jobs import steps_of
 from tests.servers import groups_of
@@ -82,6 +84,23 @@ def test_the_example_agent_trains(server, model):
     done = run_in(AGENTS, "python", ROOT / "examples" / "agent.py", model, 0, server.url)
     assert done.returncode == 0, done.stderr[-5000:]
     assert done.stdout.splitlines()[-1].startswith("{0: 0.0} /")
+
+
+def test_the_example_coding_agent_is_scored_by_its_tests(server, tmp_path):
+    write = {"name": "write_solution", "arguments": {"code": "def f(x):\n    return x + 7\n"}}
+    calls = "\n".join(
+        f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+        for call in (
+            write,
+            {"name": "run_tests", "arguments": {}},
+            {"name": "read_solution", "arguments": {}},
+        )
+    )
+    model = tiny.make_scripted_model(tmp_path, [[calls]], tiny.trl_template("qwen3"))
+    example = runpy.run_path(ROOT / "examples" / "coding_agent.py")
+    tasks = [task for task in example["tasks"] if task["goal"] in ("x plus 7", "x times 7")]
+    report = arbor.evaluate(model, tasks, example["rollout"], client=server.client)
+    assert report.models[0].score == 0.5
 
 
 def test_the_client_alone_is_small_and_trains_on_a_server(server, llama, tmp_path):

@@ -21,7 +21,7 @@ from arbor.chat.conversation import Prompt
 from arbor.chat.grammar import ReplyRules
 from arbor.config.section import Section, without_nulls
 from arbor.errors import InvalidInput
-from arbor.protocol.episodes import EpisodeName
+from arbor.protocol.episodes import HELPER_MODEL, EpisodeName
 from arbor.sampling.requests import DIGEST_LENGTH, SampleRequest
 
 MAX_CHOICES = 1024
@@ -128,6 +128,7 @@ class SamplingBody(Section):
     priority: Ignored = None
     request_id: Ignored = None
     usage: Ignored = None
+    web_search_options: Ignored = None
 
     def request(
         self,
@@ -158,7 +159,7 @@ class SamplingBody(Section):
         retries = headers.retries if episode and headers.retry_key is None else None
         request = SampleRequest(
             id_prefix + self._id(headers, counts_retries=retries is not None),
-            headers.address.run_id if headers.address else bare_model_name(self.model),
+            self.target(headers),
             prompts,
             seed=self.seed,
             decoding=decoding,
@@ -166,6 +167,7 @@ class SamplingBody(Section):
             min_version=headers.min_version,
             episode=EpisodeName(episode) if episode else None,
             at_address=headers.address is not None,
+            helper=self._helper(headers),
             retries=retries,
             user=headers.user,
             repeatable=headers.retry_key is not None,
@@ -176,6 +178,14 @@ class SamplingBody(Section):
         if self.ignore_eos and not rules.allows_free_text:
             raise InvalidInput("a reply that must be JSON or a tool call has to end; leave ignore_eos out")
         return request
+
+    def target(self, headers: Headers) -> str:
+        """The run or model that the request is for. At an episode's address, `model` does not decide that."""
+        return headers.address.run_id if headers.address else bare_model_name(self.model)
+
+    def _helper(self, headers: Headers) -> str | None:
+        address, model = headers.address, bare_model_name(self.model)
+        return model if address and (address.is_for_helpers or model == HELPER_MODEL) else None
 
     def _episode(self, headers: Headers) -> str | None:
         if headers.address:
@@ -193,6 +203,7 @@ class SamplingBody(Section):
                 headers.user,
                 headers.retry_key,
                 self._episode(headers),
+                *filter(None, [self._helper(headers)]),
                 self.model_dump(exclude={"stream", "stream_options"}),
             ],
             sort_keys=True,

@@ -3,23 +3,29 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from arbor.api.openai.delivery import Json, Writer, token_logprobs
+from arbor.api.openai.response_items import ItemKind, item_id
+from arbor.api.openai.response_tools import CUSTOM_INPUT, CustomTool, DeclaredTool
 from arbor.chat.conversation import ParsedToolCall
-from arbor.sampling.requests import ChoiceDelta, Response, part_id
+from arbor.sampling.requests import ChoiceDelta, Response
 
 
 class ResponseWriter(Writer):
-    def __init__(self, response_id: str, echoed: Json, wants_logprobs: bool) -> None:
+    def __init__(
+        self, response_id: str, echoed: Json, tools: Mapping[str, DeclaredTool], wants_logprobs: bool
+    ) -> None:
         self._head = echoed | {
             "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
             "error": None,
         }
-        self._id, self._wants_logprobs = response_id, wants_logprobs
+        self._id, self._tools, self._wants_logprobs = response_id, tools, wants_logprobs
+        self._items = Counter[ItemKind]()
         self._numbers = itertools.count()
         self._output: list[Json] = []
         # The text part of the last output item, or None once that part is finished.
@@ -90,16 +96,24 @@ class ResponseWriter(Writer):
             yield self._finish_item(content=[part])
 
     def _write_call(self, call_id: str, call: ParsedToolCall) -> Iterator[Json]:
-        item = {"type": "function_call", "call_id": call_id, "name": call.name}
-        yield from self._open_item("fc", item | {"arguments": ""})
-        arguments = json.dumps(call.arguments)
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event("function_call_arguments.done", name=call.name, arguments=arguments)
-        yield self._finish_item(arguments=arguments)
+        declared = self._tools.get(call.name)
+        item = {"call_id": call_id, "name": declared.tool.name if declared else call.name}
+        if declared and declared.namespace:
+            item["namespace"] = declared.namespace.name
+        kind, field, text = "function_call", "arguments", json.dumps(call.arguments)
+        if declared and isinstance(declared.tool, CustomTool):
+            given = call.arguments.get(CUSTOM_INPUT) if isinstance(call.arguments, dict) else None
+            kind, field, text = "custom_tool_call", "input", given if isinstance(given, str) else text
+        yield from self._open_item("fc", item | {"type": kind, field: ""})
+        yield self._item_event(f"{kind}_{field}.delta", delta=text)
+        yield self._item_event(f"{kind}_{field}.done", name=item["name"], **{field: text})
+        yield self._finish_item(**{field: text})
 
-    def _open_item(self, id_prefix: str, item: Json) -> Iterator[Json]:
-        item_id = part_id(id_prefix, self._id, len(self._output))
-        self._output.append(item | {"id": item_id, "status": "in_progress"})
+    def _open_item(self, kind: ItemKind, item: Json) -> Iterator[Json]:
+        self._output.append(
+            item | {"id": item_id(kind, self._id, self._items[kind]), "status": "in_progress"}
+        )
+        self._items[kind] += 1
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _finish_item(self, **fields: Any) -> Json:

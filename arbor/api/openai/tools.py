@@ -1,5 +1,6 @@
 """Tools, the choice among them, and response formats, as both Chat Completions and Responses send them."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -24,6 +25,30 @@ class Function(Section):
         }
 
 
+# The types of the tools that OpenAI or Anthropic would run itself. A type may end in a date.
+_HOSTED = re.compile(
+    "(web_search|web_fetch|file_search|tool_search|code_interpreter|code_execution|image_generation"
+    "|mcp|programmatic_tool_calling|advisor|clock|wait|video_read)(_.*)?"
+)
+
+
+def none_if_hosted(*usable: str) -> BeforeValidator:
+    """A validator that reads a hosted tool as None, and refuses a tool of any other type but the `usable`.
+
+    An agent never runs a hosted tool itself, so it cannot tell one that is left out from one never called.
+    """
+
+    def check(tool: Any) -> Any:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if not isinstance(kind, str) or kind in usable:
+            return tool
+        if _HOSTED.fullmatch(kind):
+            return None
+        raise ValueError(f"a tool of type {kind} is not supported; describe it as a function with a schema")
+
+    return BeforeValidator(check)
+
+
 def _flattened(choice: Any) -> Any:
     """Turn Chat Completions' `{"type": "function", "function": {...}}` into the flat form of Responses."""
     if isinstance(choice, dict) and isinstance(kind := choice.get("type"), str):
@@ -33,14 +58,16 @@ def _flattened(choice: Any) -> Any:
 
 
 class NamedTool(Section):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: Name
 
 
 class AllowedTools(Section):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[Annotated[NamedTool, BeforeValidator(_flattened)]]
+    tools: list[
+        Annotated[NamedTool | None, none_if_hosted("function", "custom"), BeforeValidator(_flattened)]
+    ]
 
 
 ToolChoice = Annotated[
@@ -75,7 +102,7 @@ def reply_rules(
         case NamedTool():
             mode, only, parallel_calls = "required", frozenset([choice.name]), False
         case AllowedTools():
-            mode, only = choice.mode, frozenset(tool.name for tool in choice.tools)
+            mode, only = choice.mode, frozenset(tool.name for tool in choice.tools if tool)
         case _:
             mode = choice
     if unknown := sorted((only or set()) - names):

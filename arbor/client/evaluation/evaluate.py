@@ -96,6 +96,9 @@ def evaluate(
     with connected(client, storage_path, config_path) as own:
         # A misspelt name is refused before the first model is evaluated, which may take long.
         checked = {name: own._open_session(name, options, only_check=True) for name in names}
+        # By default each model's helper is its own base, and models that meet different ones do not compare.
+        if len({tuple(each["helpers"]) for each in checked.values()}) > 1:
+            options["helpers"] = []
         quantizations = {name: each["quantization"] for name, each in checked.items()}
         return replace(reporter, quantizations=quantizations).report(setup.run(measure_all(own)))
 

@@ -7,7 +7,6 @@ import signal
 import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 
 from arbor.client.rollouts.episodes import Episode, RolloutFunction
@@ -24,20 +23,18 @@ _GUARD = [sys.executable, "-P", "-m", "arbor.processes.guard", "0"]
 
 def command_rollout(command: str) -> RolloutFunction:
     async def rollout(task: Any, episode: Episode) -> Any:
-        with (
-            tempfile.TemporaryDirectory(prefix="arbor-task-") as folder,
-            tempfile.TemporaryFile() as out,
-            tempfile.TemporaryFile() as err,
-        ):
-            task_file = Path(folder, "task.json")
+        folder = episode._folder()
+        environment = await asyncio.to_thread(_environment_for, episode)
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            task_file = folder / "task.json"
             task_file.write_text(json.dumps(task, default=str) + "\n")
             shell = ["sh", "-c", 'exec sh -c "$1" < "$0"', str(task_file), command]
             guard = await asyncio.create_subprocess_exec(
-                *[*_GUARD, folder, *shell],
+                *[*_GUARD, str(folder), *shell],
                 stdin=asyncio.subprocess.PIPE,
                 stdout=out,
                 stderr=err,
-                env=_environment_for(episode),
+                env=environment,
                 start_new_session=True,
             )
             try:

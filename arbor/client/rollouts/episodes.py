@@ -2,15 +2,18 @@
 
 import asyncio
 import inspect
-import os
-import sys
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from arbor.client import bodies
 from arbor.client.bodies import Prompt
+from arbor.client.rollouts.agent_settings import agent_environment
 from arbor.client.rollouts.batching import Batcher
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored, timed_out
@@ -19,51 +22,80 @@ from arbor.client.run import AsyncRun, Run
 from arbor.client.samples import Sample
 from arbor.client.users_loop import on_users_loop
 from arbor.errors import ArborError, ContextOverflow, InvalidInput
-from arbor.protocol.episodes import ClosedEpisode, EpisodeName
+from arbor.protocol.episodes import HELPER_MODEL, ClosedEpisode, EpisodeName
 from arbor.protocol.feedback import Feedback
 
-# Unless these variables are set, agents' libraries send each rollout, or reports of it, to their makers.
-_NO_AGENTS_SDK_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
-_NO_UPLOADS = (_NO_AGENTS_SDK_TRACING, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DO_NOT_TRACK")
 
+class Endpoint(ABC):
+    """The URL, API key and model name with which a rollout calls a model."""
 
-def turn_off_agents_sdk_tracing() -> None:
-    """OpenAI's Agents SDK would upload each rollout. A user who wants that sets the SDK's variable to 0."""
-    if _NO_AGENTS_SDK_TRACING not in os.environ:
-        os.environ[_NO_AGENTS_SDK_TRACING] = "1"
-        # The SDK reads its variable only once, and may have done so already.
-        if set_tracing_disabled := getattr(sys.modules.get("agents"), "set_tracing_disabled", None):
-            set_tracing_disabled(True)
-
-
-class Episode:
-    """The URL and API key with which a rollout calls the model. Calls to `base_url` join that rollout."""
-
-    def __init__(self, run: Run, name: EpisodeName, api_key: str) -> None:
+    def __init__(self, run: Run, path: str, api_key: str, model: str) -> None:
         self._run = run
-        self.name = str(name)
-        self.base_url = str(run._client._connection.url.join(f"../runs/{run.job_id}/episodes/{name}/v1"))
-        # This key can only sample at `base_url`, and only until the rollout ends.
+        self.base_url = str(run._client._connection.url.join(f"../runs/{run.job_id}/{path}/v1"))
+        # This key can only sample in its episode, and only until the rollout ends.
         self.api_key = api_key
-        self.model = run.job_id
-        self.is_validation = name.validated_version is not None
-        # The rewards given through `reward`, each with the id of the model call that earned it.
-        self._call_rewards: list[tuple[str, float]] = []
+        self.model = model
 
     @property
     def env(self) -> dict[str, str]:
-        """The variables that point OpenAI's and Anthropic's SDKs at the episode."""
-        return {
-            "OPENAI_BASE_URL": self.base_url,
-            "OPENAI_API_BASE": self.base_url,
-            "OPENAI_API_KEY": self.api_key,
-            "OPENAI_MODEL": self.model,
-            "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
-            "ANTHROPIC_API_KEY": self.api_key,
-            "ANTHROPIC_MODEL": self.model,
-            "ARBOR_API_KEY": self.api_key,
-            **{name: os.getenv(name, "1") for name in _NO_UPLOADS},
+        """The variables that point OpenAI's and Anthropic's SDKs, Claude Code and Codex here."""
+        context = self._run._client._request("GET", f"{self.base_url}/models/{self.model}")["max_model_len"]
+        return agent_environment(self.base_url, self.api_key, self.model, context, self._folder())
+
+    @abstractmethod
+    def _folder(self) -> Path:
+        """A folder of this endpoint's own, which is deleted when the rollout ends."""
+
+
+class Helper(Endpoint):
+    """An episode's frozen models, such as a simulated user. Calls to them are not trained on."""
+
+    def __init__(self, episode: "Episode") -> None:
+        super().__init__(episode._run, f"helpers/{episode.name}", episode.api_key, HELPER_MODEL)
+        self._episode = episode
+
+    def _folder(self) -> Path:
+        (folder := self._episode._folder() / "helper").mkdir(exist_ok=True)
+        return folder
+
+    def sample(self, prompt: Prompt, model: str = HELPER_MODEL, **params: Any) -> Sample:
+        """One reply, for a rollout that needs no SDK. It blocks."""
+        request = bodies.sampling(model, prompt, None, params | {"n": 1})
+        samples: list[Sample] = self._run._client._send(
+            replace(request, route=f"{self.base_url}/{request.route}")
+        )
+        return samples[0]
+
+
+class Episode(Endpoint):
+    """The address of a rollout's policy. Calls to `base_url` join that rollout."""
+
+    def __init__(self, run: Run, name: EpisodeName, api_key: str) -> None:
+        super().__init__(run, f"episodes/{name}", api_key, run.job_id)
+        self.name = str(name)
+        self.helper = Helper(self)
+        self.is_validation = name.validated_version is not None
+        # The rewards given through `reward`, each with the id of the model call that earned it.
+        self._call_rewards: list[tuple[str, float]] = []
+        self._scratch: TemporaryDirectory[str] | None = None
+
+    @property
+    def env(self) -> dict[str, str]:
+        return super().env | {
+            "ARBOR_HELPER_BASE_URL": self.helper.base_url,
+            "ARBOR_HELPER_API_KEY": self.helper.api_key,
+            "ARBOR_HELPER_MODEL": self.helper.model,
         }
+
+    def _folder(self) -> Path:
+        self._scratch = self._scratch or TemporaryDirectory(
+            prefix="arbor-episode-", ignore_cleanup_errors=True
+        )
+        return Path(self._scratch.name)
+
+    async def _delete_folder(self) -> None:
+        if self._scratch:
+            await asyncio.to_thread(self._scratch.cleanup)
 
     def sample(self, prompt: Prompt, **params: Any) -> Sample:
         """One reply, for a rollout that needs no SDK. It blocks."""
@@ -116,6 +148,8 @@ class EpisodeRollouts:
                 outcome = await self._roll_out(task, episode)
         except TimeoutError:
             outcome = None
+        finally:
+            await episode._delete_folder()
         closed = await self._close(name)
         if isinstance(outcome, Scored) and outcome.feedback != Feedback():
             return [outcome]

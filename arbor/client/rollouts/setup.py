@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from arbor.client.arguments import require_at_least, require_numbers, require_seconds
 from arbor.client.environments import load_environment
+from arbor.client.rollouts.agent_settings import turn_off_agents_sdk_tracing
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.commands import command_rollout
 from arbor.client.rollouts.conversations import score_episodes
-from arbor.client.rollouts.episodes import EpisodeRollouts, RolloutFunction, turn_off_agents_sdk_tracing
+from arbor.client.rollouts.episodes import EpisodeRollouts, RolloutFunction
 from arbor.client.rollouts.prompts import PromptRollouts, with_prompts
 from arbor.client.rollouts.reward_functions import RewardFunction, RewardFunctions, named_functions
 from arbor.client.rollouts.runner import RolloutRunner

@@ -64,6 +64,7 @@ async def find_starting_weights(
     adds_adapter = asked.adapter and not weights.adapter
     resumed = manifest if manifest and manifest.resumable and wanted.resume and not adds_adapter else None
     saved = dict(resumed.options) if resumed else {}
+    saved.pop("helpers", None)  # Helpers go with an agent, and not with the weights that it trained.
     if weights.adapter:
         with weights.adapter.reading():
             adapter = _options_of(await asyncio.to_thread(check_adapter, weights.adapter.path, model.shapes))

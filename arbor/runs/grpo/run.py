@@ -27,6 +27,7 @@ from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.journal import ended
 from arbor.runs.requests import RebuildRequest
 from arbor.runs.run import LiveRun
+from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.loading import copy_tokenizer
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
@@ -77,7 +78,7 @@ class GrpoRun(LiveRun):
         database = context.database
         super().__init__(GrpoJournal(record, database), context, model)
         self._groups, self._payloads, self._limits = database.groups, database.payloads, context.limits
-        self._evaluations, self._planner = database.evaluations, context.planner
+        self._evaluations = database.evaluations
         self._samples = SampleTable(
             self.id, context.folders.samples(self.id), context.folders, context.limits
         )
@@ -91,10 +92,15 @@ class GrpoRun(LiveRun):
         return GrpoLearner(self._journal, self._requests, model, self.options, context)
 
     async def served_model(self) -> ServedModel:
-        recorder = self.episodes.recorder
-        return ServedModel(
-            await self.model(), self._policy, self.options, recorder, self._set_options, self._saved_policy
+        served = ServedModel(
+            await self.model(),
+            self._policy,
+            self.options,
+            set_by_run=self._set_options,
+            saved_policy=self._saved_policy,
+            helpers=await self.helpers(),
         )
+        return self.episodes.serving(served)
 
     @cached_property
     def _set_options(self) -> frozenset[str]:
@@ -181,11 +187,12 @@ class GrpoRun(LiveRun):
         return GroupResolver(self.id, reader, self._samples, posted, is_for_training)
 
     def _require_teacher_for_hints(self, model: Model) -> None:
+        planner = self._context.planner.beside(self._helpers or Helpers(), self.options)
         if not self.options.teacher_weight:
             self._journal.warn("a hint has no effect, since teacher_weight is 0")
-        elif not self.record.teacher and not self._planner.plan(
-            model.size, self.options
-        ).has_room_to_read_hints(with_reference=not self.record.reads_hints_with_its_checkpoint):
+        elif not self.record.teacher and not planner.plan(model.size, self.options).has_room_to_read_hints(
+            with_reference=not self.record.reads_hints_with_its_checkpoint
+        ):
             raise InvalidInput(
                 "hint: its teacher is the starting model, for which this run of full weights has no room "
                 "left. Train an adapter, or start the run with that model as its teacher"

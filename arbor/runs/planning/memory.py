@@ -3,7 +3,7 @@
 Not counted: weights in shared memory, and attention scores of models that use transformers' own attention.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arbor.config.basics import GIB
 from arbor.errors import InvalidInput
@@ -20,6 +20,8 @@ _SHARE_FOR_KEYS = 0.75
 _GOOD_CACHE_TOKENS = 32768
 # The KV cache is not shrunk below this many tokens just to make room for a second run, or for the experts.
 FAIR_CACHE_TOKENS = 16384
+# The share of a device that a helper's workers may spend on speed: on a larger cache, and on faster settings.
+_HELPERS_EXTRA_SHARE = 0.05
 
 
 class DoesNotFit(InvalidInput):
@@ -45,6 +47,13 @@ class Memory:
         if plan.cache_tokens < plan.setup.serves.context:
             raise DoesNotFit(f"the cache has room for only {plan.cache_tokens:,} tokens.")
         return plan
+
+    def plan_helper(self, setups: list[Setup]) -> WorkerPlan:
+        """A helper's workers get little memory, since all that they take is lost to the policy."""
+        extra = _HELPERS_EXTRA_SHARE * self._workers_capacity
+        setup = next(each for each in setups if each.fixed_bytes <= setups[-1].fixed_bytes + extra)
+        tokens = max(FAIR_CACHE_TOKENS, setup.serves.context, extra / setup.token_bytes)
+        return WorkerPlan(replace(setup, lent_bytes=0), _cache_tokens(setup, tokens), shares_the_device=True)
 
     def room_beside(self, trainer: TrainerMemory) -> Room:
         if not self._shares_a_gpu:
@@ -75,7 +84,7 @@ class Memory:
     def _plan_alone(self, setup: Setup) -> WorkerPlan:
         room = (self._workers_capacity - setup.fixed_bytes) / setup.token_bytes
         releases = bool(self.release_cache) and setup.engine.can_release_cache
-        return WorkerPlan(setup, _cache_tokens(setup, room), releases_cache=releases)
+        return WorkerPlan(setup, _cache_tokens(setup, room), bool(setup.helper_bytes), releases)
 
     def _plan_beside_trainer(self, setups: list[Setup], trainer: TrainerMemory) -> WorkerPlan:
         capacity = min(self._trainers_capacity, self._workers_capacity) - _resident_bytes(trainer, setups[0])
@@ -105,10 +114,12 @@ class Memory:
     def _require_fit(self, setup: Setup, trainer: TrainerMemory | None) -> None:
         layout, (ranks, beside) = self.layout, self._processes_on_a_device
         on_gpus, cache = layout.device == "cuda", MIN_CACHE_TOKENS * setup.token_bytes
+        sampling, workers = _least_bytes(setup) - setup.helper_bytes, 1 if on_gpus else beside
+        for_helpers = ["use a smaller helper, or one on the run's base model"] if setup.helper_bytes else []
         _require_room(
-            {"sampling": _least_bytes(setup) * (1 if on_gpus else beside)},
+            {"sampling": workers * sampling, "helpers": workers * setup.helper_bytes},
             self._workers_capacity,
-            ["raise inference.tensor_parallel"] if len(layout.hardware.gpus) > 1 else [],
+            for_helpers + (["raise inference.tensor_parallel"] if len(layout.hardware.gpus) > 1 else []),
         )
         if trainer:
             step = trainer.least_step_bytes
@@ -118,9 +129,12 @@ class Memory:
                 "weights and optimizer": ranks * (trainer.resident_bytes - trainer.teacher_bytes),
                 "the teacher": ranks * trainer.teacher_bytes,
                 "activations": ranks * step,
-                "sampling": beside * (_least_bytes(setup) - reused) - ranks * setup.lent_bytes,
+                "sampling": beside * (sampling - reused) - ranks * setup.lent_bytes,
+                "helpers": beside * setup.helper_bytes,
             }
-            _require_room(needs, self._trainers_capacity, self._advice(trainer, setup))
+            _require_room(
+                needs, self._trainers_capacity, (for_helpers if beside else []) + self._advice(trainer, setup)
+            )
 
     def _advice(self, trainer: TrainerMemory, setup: Setup) -> list[str]:
         options, layout = trainer.options, self.layout

@@ -1,5 +1,6 @@
 """Plans a run on this server's devices: its engine, precision, cache and micro-batches."""
 
+import copy
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from arbor.protocol.adapter_targets import tail
 from arbor.runs.planning.memory import FAIR_CACHE_TOKENS, DoesNotFit, Memory
 from arbor.runs.planning.targets import adapted_layers, narrowed_to_served, wants_experts, with_experts
 from arbor.runs.planning.trainer_memory import MicroBatches, TrainerMemory
+from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.models.size import HEAD, ModelSize
 from arbor.sampling.workers.engines.engine import Engine, WorkerPlan, Workload
@@ -23,8 +25,20 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class HelperPlan:
+    # The helpers that the policy's own workers serve, and the workers of the others.
+    guests: tuple[Weights, ...] = ()
+    pools: tuple[PoolSpec, ...] = ()
+
+    @property
+    def bytes(self) -> float:
+        return sum(pool.plan.bytes_between_steps for pool in self.pools)
+
+
+@dataclass(frozen=True)
 class RunPlan:
     memory: Memory
+    helpers: HelperPlan
     trainer: TrainerMemory
     workload: Workload
     workers: WorkerPlan
@@ -33,7 +47,11 @@ class RunPlan:
     shortage: str = ""
 
     def pool_for(self, model: Model) -> PoolSpec:
-        return PoolSpec(model, self.workload, self.workers, self.memory.room_beside(self.trainer))
+        workload, room = (
+            self.workload.with_adapters_of(self.helpers.guests),
+            self.memory.room_beside(self.trainer),
+        )
+        return PoolSpec(model, workload, self.workers, room, self.helpers.pools)
 
     def micro_batches_beside(self, workers: WorkerPlan) -> MicroBatches:
         """The micro-batch settings that fit beside these inference workers, which may be another run's."""
@@ -79,6 +97,22 @@ class Planner:
     def __init__(self, layout: Layout, engines: list[Engine], release_cache: bool | None) -> None:
         """`engines` are inference engines, best first. `release_cache` frees KV caches during training."""
         self.layout, self._engines, self._memory = layout, engines, Memory(layout, release_cache)
+        self._helpers = HelperPlan()
+
+    def beside(self, helpers: Helpers, options: RunOptions) -> "Planner":
+        """A planner whose plans make room for these helpers."""
+        pools = (self._pool_for_helpers(*each, options) for each in helpers.by_other_model.items())
+        planner = copy.copy(self)
+        planner._helpers = HelperPlan(tuple(helpers.on_the_policys_workers), tuple(pools))
+        return planner
+
+    def _pool_for_helpers(self, model: Model, helpers: list[Weights], options: RunOptions) -> PoolSpec:
+        context = min(model.context_length, options.max_context_length or 0)
+        workload = Workload(model.size, self.layout.dtype, context=context).with_adapters_of(helpers)
+        for engine in self._engines:
+            if not (objection := engine.objection(workload)):
+                return PoolSpec(model, workload, self._memory.plan_helper(engine.setups(workload)))
+        raise InvalidInput(f"helpers: {objection}")
 
     def with_served_targets(
         self, size: ModelSize, options: RunOptions, teacher: Teacher | None = None
@@ -139,11 +173,11 @@ class Planner:
                 shortage = str(error)
         workers, warnings = self._workers_for(workload, trainer)
         warnings += [f"rollouts of {longest:,} tokens may fail, because {shortage}"] if shortage else []
-        return RunPlan(self._memory, trainer, workload, workers, warnings, shortage)
+        return RunPlan(self._memory, self._helpers, trainer, workload, workers, warnings, shortage)
 
     def _plan_for_rollouts(self, tokens: int, workload: Workload, trainer: TrainerMemory) -> RunPlan:
         workload, trainer = replace(workload, context=tokens), replace(trainer, context=tokens)
-        plan = RunPlan(self._memory, trainer, workload, *self._workers_for(workload, trainer))
+        plan = RunPlan(self._memory, self._helpers, trainer, workload, *self._workers_for(workload, trainer))
         self._memory.require_room_for_keys(plan.waiting_bytes, trainer, plan.workers)
         return plan
 
@@ -151,11 +185,13 @@ class Planner:
         return self.plan(model.size, options, teacher).pool_for(model)
 
     def pool_to_sample(self, weights: Weights) -> PoolSpec:
-        workload = Workload(weights.model.size, self.layout.dtype, weights.rank, weights.layers)
+        workload = Workload(weights.model.size, self.layout.dtype).with_adapters_of(
+            [weights, *self._helpers.guests]
+        )
         workers, warnings = self._workers_for(workload, None)
         for warning in warnings:
             log.warning("%s: %s", weights.model.name, warning)
-        return PoolSpec(weights.model, workload, workers)
+        return PoolSpec(weights.model, workload, workers, helpers=self._helpers.pools)
 
     def max_staleness(self, options: RunOptions) -> int:
         # Staleness defaults to 0 on shared devices, where sampling during training would only slow it.
@@ -182,12 +218,14 @@ class Planner:
     def _workers_for(self, workload: Workload, trainer: TrainerMemory | None) -> tuple[WorkerPlan, list[str]]:
         """Plan the first engine that serves the workload and fits. Warns if that is a slower one."""
         objections, shortage = list[str](), None
+        workload = workload.with_adapters_of(self._helpers.guests)
         for engine in self._engines:
             if objection := engine.objection(workload):
                 objections.append(objection)
                 continue
             try:
-                workers = self._memory.plan_workers(engine.setups(workload), trainer)
+                setups = [setup.beside_helpers(self._helpers.bytes) for setup in engine.setups(workload)]
+                workers = self._memory.plan_workers(setups, trainer)
             except DoesNotFit as error:
                 objections.append(f"the {engine.name} engine does not fit in memory")
                 shortage = error

@@ -113,9 +113,14 @@ class Catalog:
         names = [run.model for run in self.runs(user) if run.started] + (self._allowed or [])
         if self._allowed is None and user is None:
             names += [
-                name for name in self._models.base_names() if self._folders.run_holding(Path(name)) is None
+                name for name in self._models.known_models() if self._folders.run_holding(Path(name)) is None
             ]
         return list(dict.fromkeys(names))
+
+    def known_context(self, name: str) -> int | None:
+        """A base model's context length, if its files have been read already."""
+        model = self._models.known_models().get(name)
+        return model.context_length if model else None
 
     def _require_access(self, user: str | None, name: str) -> None:
         folder = local_folder(name)

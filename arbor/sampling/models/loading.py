@@ -119,8 +119,8 @@ class ModelLoader:
         async with self._reading:
             return await asyncio.to_thread(_read_chat, _TokenizerCopy(revision or folder, template, folder))
 
-    def base_names(self) -> list[str]:
-        return [weights.model.name for weights in self._known.values()]
+    def known_models(self) -> dict[str, Model]:
+        return {weights.model.name: weights.model for weights in self._known.values()}
 
     async def _snapshot(self, name: str, revision: str | None) -> Folder:
         folder = self._snapshots.get((name, revision))

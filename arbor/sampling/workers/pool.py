@@ -23,6 +23,7 @@ from arbor.processes.waiting import (
 )
 from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.loans import Loan
+from arbor.sampling.models.model import Model
 from arbor.sampling.workers.dispatcher import Dispatcher
 from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
@@ -85,6 +86,13 @@ class Pool:
         if spec.engine.needs_router:
             services.append(self._keep_running(HERE, launcher.router, self._serve_router))
         self._tasks = [asyncio.create_task(service) for service in services]
+        self._helpers = [Pool(each, launcher, may_start) for each in spec.helpers]
+        for helper in self._helpers:
+            helper.failure.add_done_callback(lambda failure: self.fail(failure.result()))
+
+    def holding(self, model: Model) -> "Pool":
+        """The workers that hold the model's unchanged weights: these, or a helper's beside them."""
+        return next((helper for helper in self._helpers if helper.spec.model == model), self)
 
     async def _keep_running(
         self,
@@ -184,6 +192,8 @@ class Pool:
     async def ready(self) -> None:
         """Wait for all workers of a new pool, or for any one worker of a pool that has already sampled."""
         await self._wait_for_workers(1 if self._dispatcher.sent else self._size)
+        for helper in self._helpers:
+            await helper.ready()
 
     async def lend_weights(self, borrower: Borrower) -> list[Loan]:
         """For each of a trainer's ranks, the weights of the worker on its device. Empty if none are lent."""
@@ -282,7 +292,9 @@ class Pool:
             self.failure.set_result(error if error.parks_run else WorkersFailed(str(error)))
             for task in self._tasks:
                 task.cancel()
+            for helper in self._helpers:
+                helper.fail(error)
 
     async def stop(self) -> None:
         self.fail(ArborError("the workers were stopped"))
-        await asyncio.wait(self._tasks)
+        await asyncio.gather(asyncio.wait(self._tasks), *(helper.stop() for helper in self._helpers))

@@ -23,6 +23,8 @@ class PoolSpec:
     # How to set up the workers if a new pool has to be started, because no running pool suits.
     plan: WorkerPlan
     room: Room = Room()
+    # The workers of other models that start and stop with these, for the helpers of a run's episodes.
+    helpers: tuple["PoolSpec", ...] = ()
 
     @property
     def exclusive(self) -> bool:
@@ -50,4 +52,5 @@ class PoolSpec:
             and self.plan.setup.serves.covers(need.workload)
             and self.plan.bytes_between_steps + others <= need.room.between_steps
             and self.plan.bytes_during_steps + others <= need.room.during_steps
+            and all(any(own.suits(wanted) for own in self.helpers) for wanted in need.helpers)
         )

@@ -167,7 +167,7 @@ def test_one_gpu_is_split_and_the_cache_is_released_only_when_needed():
     assert (kept.releases_cache, kept.cache_tokens < tight.cache_tokens) == (False, True)
     assert plan("Qwen3-8B", "1x80", {"release_cache": True}).workers.releases_cache
     assert not plan("Qwen3-8B", "1x42", {"engine": "builtin"}).workers.releases_cache
-    assert not plan("Qwen3-8B", "2x80").workers.leaves_room_for_a_trainer
+    assert not plan("Qwen3-8B", "2x80").workers.shares_the_device
 
 
 def test_workers_suit_another_run_only_if_it_fits_beside_them_and_the_runs_that_they_have():

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ from arbor.config.server import InferenceConfig
 from arbor.errors import InvalidInput
 from arbor.processes.devices import Layout
 from arbor.processes.sites import HostAndPort
+from arbor.sampling.models.model import Weights
 from arbor.sampling.models.size import ModelSize
 from arbor.store.adapters import SavedAdapter
 from arbor.store.weights import Shapes
@@ -35,6 +37,12 @@ class Workload:
     # The tokens of the longest sequence, for which the KV cache must have room. 0 if no length is promised.
     context: int = 0
 
+    def with_adapters_of(self, others: Iterable[Weights]) -> "Workload":
+        rank, layers = self.adapter_rank, self.adapter_layers
+        for weights in others:
+            rank, layers = max(rank, weights.rank), layers | weights.layers
+        return replace(self, adapter_rank=rank, adapter_layers=layers)
+
     def covers(self, other: "Workload") -> bool:
         return self.adapter_rank >= other.adapter_rank and self.adapter_layers >= other.adapter_layers
 
@@ -55,6 +63,11 @@ class Setup:
     flags: tuple[str, ...] = ()
     # The part of `fixed_bytes` that a trainer on the same device uses as its frozen base model.
     lent_bytes: float = 0
+    # The part of `fixed_bytes` that is set aside for helpers' workers on the same device.
+    helper_bytes: float = 0
+
+    def beside_helpers(self, needed: float) -> "Setup":
+        return replace(self, fixed_bytes=self.fixed_bytes + needed, helper_bytes=needed)
 
     @property
     def wanted_cache_tokens(self) -> int:
@@ -66,7 +79,8 @@ class WorkerPlan:
     setup: Setup
     # The tokens that the worker's KV cache must hold. With a GPU to itself, an engine may fit more.
     cache_tokens: int
-    leaves_room_for_a_trainer: bool = False
+    # Whether a trainer or other workers need the rest of the device's memory.
+    shares_the_device: bool = False
     releases_cache: bool = False
 
     @property

@@ -177,7 +177,7 @@ class SGLang(Engine):
         fixed += ["--host", host, "--port", str(port), "--config", str(self._file_with(key, scratch))]
         # SGLang must use llguidance, since the trainer scores samples under grammars with that library.
         fixed += ["--grammar-backend", "llguidance"]
-        if limit := plan.cache_tokens if plan.leaves_room_for_a_trainer else self._config.max_total_tokens:
+        if limit := plan.cache_tokens if plan.shares_the_device else self._config.max_total_tokens:
             fixed += ["--max-total-tokens", str(limit)]
         # A repeated flag's last value wins, so the user's flags come after the defaults to override them.
         words = [*self._arguments, *self._default_flags(plan), *self._config.args]
@@ -208,7 +208,7 @@ class SGLang(Engine):
             flags += ["--context-length", str(workload.size.context_length)]
         if self._layout.shares_devices:
             flags += ["--sleep-on-idle"]
-        if plan.leaves_room_for_a_trainer and workload.size.recurrent_state:
+        if plan.shares_the_device and workload.size.recurrent_state:
             # Cap SGLang's recurrent states, or they would take half the free memory, which the trainer needs.
             states = sglang_memory.recurrent_states(workload, plan.cache_tokens, devices)
             flags += ["--max-mamba-cache-size", str(states)]

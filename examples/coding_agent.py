@@ -1,0 +1,111 @@
+"""Train a coding agent that mends a function in a temporary folder, and is scored by tests.
+
+python examples/coding_agent.py [MODEL [STEPS [SERVER_URL]]]
+
+The tests run code that the model wrote, with no sandbox. Use a container for a model that you do not trust.
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import openai
+
+import arbor
+
+# What the function should return, in words and in Python.
+GOALS = {
+    "x plus {k}": lambda x, k: x + k,
+    "x times {k}": lambda x, k: x * k,
+    "the remainder of x divided by {k}": lambda x, k: x % k,
+    "the larger of x and {k}": max,
+    "the distance between x and {k}": lambda x, k: abs(x - k),
+    "the least multiple of {k} that is above x": lambda x, k: (x // k + 1) * k,
+    "the sum of the multiples of {k} from 0 to x": lambda x, k: sum(range(0, x + 1, k)),
+    "how often the last digit of {k} occurs in x": lambda x, k: str(x).count(str(k)[-1]),
+}
+chance = random.Random(0)
+tasks = [
+    {"goal": goal.format(k=k), "tests": [[x, answer(x, k)] for x in chance.sample(range(200), 6)]}
+    for goal, answer in GOALS.items()
+    for k in range(2, 60)
+]
+chance.shuffle(tasks)
+
+
+def tool(name, description, *arguments):
+    properties = {argument: {"type": "string"} for argument in arguments}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [
+    tool("read_solution", "Show solution.py."),
+    tool("write_solution", "Replace solution.py.", "code"),
+    tool("run_tests", "Run some of the tests."),
+]
+# The expected values stay in this process, where the model's code can neither read nor change them.
+RUN = "import json, sys; from solution import f; print(json.dumps([f(x) for x in json.load(sys.stdin)]))"
+
+
+def failures(folder, tests):
+    """A line for each test that fails."""
+    inputs = json.dumps([x for x, _ in tests])
+    try:
+        done = subprocess.run(
+            [sys.executable, "-B", "-c", RUN],
+            input=inputs,
+            cwd=folder,
+            env={},
+            capture_output=True,
+            text=True,
+            timeout=10,
+        )
+        results = zip(tests, json.loads(done.stdout.splitlines()[-1]), strict=True)
+        return [f"f({x}) is {got!r:.80}, not {wanted}" for (x, wanted), got in results if got != wanted]
+    except subprocess.TimeoutExpired:
+        return ["It timed out."] * len(tests)
+    except (IndexError, TypeError, ValueError):
+        return [done.stderr.strip().rpartition("\n")[2][:200] or "It gave no results."] * len(tests)
+
+
+def use_tool(name, arguments, task, folder):
+    solution = folder / "solution.py"
+    if name == "write_solution":
+        solution.write_text(str(arguments.get("code", "")), errors="replace")
+        return "Written."
+    if name == "run_tests":  # The agent sees half the tests, so that copying their answers does not pay.
+        return "\n".join(dict.fromkeys(failures(folder, task["tests"][:3]))) or "All tests pass."
+    return solution.read_text() if name == "read_solution" else f"There is no tool {name}."
+
+
+def rollout(task, episode):
+    client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
+    messages = [{"role": "user", "content": f"Mend solution.py, so that f(x) returns {task['goal']}."}]
+    with client, tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "solution.py").write_text("def f(x):\n    return None\n")
+        for _ in range(6):
+            response = client.chat.completions.create(
+                model=episode.model, messages=messages, tools=TOOLS, max_tokens=256, reasoning_effort="none"
+            )
+            messages.append(reply := response.choices[0].message)
+            if not reply.tool_calls:
+                break
+            for call in reply.tool_calls:
+                result = use_tool(call.function.name, json.loads(call.function.arguments), task, folder)
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        return 1 - len(failures(folder, task["tests"])) / len(task["tests"])
+
+
+if __name__ == "__main__":
+    model, steps, url = sys.argv[1:] + ["Qwen/Qwen3-1.7B", "20", ""][len(sys.argv) - 1 :]
+    client = arbor.Client(url) if url else None
+    result = arbor.train(
+        model, tasks[48:], rollout, validation=tasks[:48], steps=int(steps), concurrency=32, client=client
+    )
+    print(result.scores, result.model)
