@@ -48,6 +48,8 @@ TOOLS = [
     tool("write_solution", "Replace solution.py.", "code"),
     tool("run_tests", "Run some of the tests."),
 ]
+STUB = "def f(x):\n    return None\n"
+ASK = "solution.py has this code:\n\n{code}\nWrite a solution in which f(x) returns {goal}."
 # The expected values stay in this process, where the model's code can neither read nor change them.
 RUN = "import json, sys; from solution import f; print(json.dumps([f(x) for x in json.load(sys.stdin)]))"
 
@@ -85,13 +87,13 @@ def use_tool(name, arguments, task, folder):
 
 def rollout(task, episode):
     client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
-    messages = [{"role": "user", "content": f"Mend solution.py, so that f(x) returns {task['goal']}."}]
+    messages = [{"role": "user", "content": ASK.format(goal=task["goal"], code=STUB)}]
     with client, tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "solution.py").write_text("def f(x):\n    return None\n")
-        for _ in range(6):
+        (folder / "solution.py").write_text(STUB)
+        for choice in ("required", "auto", "auto", "auto"):
             response = client.chat.completions.create(
-                model=episode.model, messages=messages, tools=TOOLS, max_tokens=256, reasoning_effort="none"
+                model=episode.model, messages=messages, tools=TOOLS, tool_choice=choice, max_tokens=96
             )
             messages.append(reply := response.choices[0].message)
             if not reply.tool_calls:
@@ -103,9 +105,15 @@ def rollout(task, episode):
 
 
 if __name__ == "__main__":
-    model, steps, url = sys.argv[1:] + ["Qwen/Qwen3-1.7B", "20", ""][len(sys.argv) - 1 :]
-    client = arbor.Client(url) if url else None
+    model, steps, url = sys.argv[1:] + ["HuggingFaceTB/SmolLM2-360M-Instruct", "10", ""][len(sys.argv) - 1 :]
     result = arbor.train(
-        model, tasks[48:], rollout, validation=tasks[:48], steps=int(steps), concurrency=32, client=client
+        model,
+        tasks[48:],
+        rollout,
+        validation=tasks[:48],
+        steps=int(steps),
+        concurrency=32,
+        chat_template="qwen3_instruct_2507",  # SmolLM2's own template has no tools.
+        client=arbor.Client(url) if url else None,
     )
     print(result.scores, result.model)
