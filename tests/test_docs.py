@@ -54,6 +54,15 @@ def test_the_page_on_agents_trains_one_that_calls_its_tool(server, tmp_path, mon
     assert server.client.get_run(result.job_id).status().metrics["grad_norm"] > 0
 
 
+def test_the_page_on_agents_trains_against_a_simulated_user(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
+    model = tiny.make_scripted_model(tmp_path, [["Sorry.", "No."]])
+    (code,) = (block for block in blocks_of("docs/agents.md") if "episode.helper" in block)
+    exec(code.replace(MODEL, model).replace("steps=5", "steps=1"), names := {})
+    assert names["result"].left_out == {}
+    assert server.client.get_run(names["result"].job_id).status().metrics["grad_norm"] > 0
+
+
 def test_the_page_on_rewards_trains_with_each_signal(server, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("arbor.processes.embedded.running", lambda: {"base_url": server.url})
     tiny.make_adapter(tmp_path / "teacher", llama)

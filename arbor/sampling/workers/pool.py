@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFailed, WorkersFailed
+from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFailed, RunEnded, WorkersFailed
 from arbor.processes.sites import HERE, HostAndPort, Site
 from arbor.processes.supervisor import Assignment
 from arbor.processes.waiting import (
@@ -92,7 +92,10 @@ class Pool:
 
     def holding(self, model: Model) -> "Pool":
         """The workers that hold the model's unchanged weights: these, or a helper's beside them."""
-        return next((helper for helper in self._helpers if helper.spec.model == model), self)
+        for pool in [*self._helpers, self]:
+            if pool.spec.model == model and not pool.spec.exclusive:
+                return pool
+        raise RunEnded("the helpers have stopped, since their run has ended")
 
     async def _keep_running(
         self,
