@@ -67,6 +67,10 @@ class TeacherGone(ModelNotFound):
     parks_run = True
 
 
+class HelperGone(ModelNotFound):
+    parks_run = True
+
+
 class RunEnded(ArborError):
     status = 409
     code = "run_ended"

@@ -9,8 +9,6 @@ import json
 import random
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import openai
 
@@ -88,9 +86,9 @@ def use_tool(name, arguments, task, folder):
 def rollout(task, episode):
     client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
     messages = [{"role": "user", "content": ASK.format(goal=task["goal"], code=STUB)}]
-    with client, tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "solution.py").write_text(STUB)
+    folder = episode.folder  # It is temporary, and this rollout's own.
+    (folder / "solution.py").write_text(STUB)
+    with client:
         for choice in ("required", "auto", "auto", "auto"):
             response = client.chat.completions.create(
                 model=episode.model, messages=messages, tools=TOOLS, tool_choice=choice, max_tokens=96
@@ -101,7 +99,7 @@ def rollout(task, episode):
             for call in reply.tool_calls:
                 result = use_tool(call.function.name, json.loads(call.function.arguments), task, folder)
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-        return 1 - len(failures(folder, task["tests"])) / len(task["tests"])
+    return 1 - len(failures(folder, task["tests"])) / len(task["tests"])
 
 
 if __name__ == "__main__":

@@ -34,8 +34,7 @@ class AccessMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
             return await self._app(scope, receive, send)
-        # Anthropic's SDK adds a `/v1` to its base URL, even to one that ends with it.
-        scope["path"] = re.sub(r"/v1(?=/v1/(messages|models))", "", scope["path"])
+        scope["path"] = _with_one_v1(scope["path"])
         request, answering = Request(scope, receive), False
 
         async def receive_again() -> Message:
@@ -117,6 +116,12 @@ class AccessMiddleware:
         last = pieces.pop()["body"] if pieces else b""
         pieces.append({"type": "http.request", "body": last})
         return pieces
+
+
+def _with_one_v1(path: str) -> str:
+    """Anthropic's SDK adds a `/v1` to its base URL, even to one that has it. Vercel's never adds one."""
+    path = re.sub(r"/v1(?=/v1/(messages|models))", "", path)
+    return re.sub(r"^(/runs/.+)(?<!/v1)(/messages(/count_tokens)?)$", r"\1/v1\2", path)
 
 
 def _offered_keys(headers: Headers) -> list[str]:

@@ -21,7 +21,9 @@ from arbor.runs.grpo.transcripts import described_turns
 
 ADDRESS = "/runs/{job_id}/episodes/{episode:path}/v1"
 HELPERS_ADDRESS = "/runs/{job_id}/helpers/{episode:path}/v1"
-_PATH_AT_ADDRESS = re.compile("/runs/(?P<run_id>[^/]+)/(episodes|helpers)/(?P<name>.+)/v1/")
+_PATH_AT_ADDRESS = re.compile(
+    "/runs/(?P<run_id>[^/]+)/(?P<role>episodes|helpers)/(?P<name>.+)/v1/", re.DOTALL
+)
 
 router = APIRouter(route_class=LargeBodyRoute)
 
@@ -38,13 +40,13 @@ class Address:
 
 
 async def _address(request: Request, server: Server, user: User) -> Address | None:
-    if "episode" not in request.path_params:
+    if not (path := _PATH_AT_ADDRESS.match(request.scope["path"])):
         return None
     # Raise for an unknown run id here, or sampling would look it up as a model on the Hugging Face hub.
     job_id = request.path_params["job_id"]
     run = server.sessions.find(job_id, user) or server.runs.record(job_id, user)
     episode = _EpisodeName.parse({"episode": request.path_params["episode"]}).episode
-    return Address(run.id, episode, is_for_helpers=request.scope["path"].split("/")[3] == "helpers")
+    return Address(run.id, episode, is_for_helpers=path["role"] == "helpers")
 
 
 # The run and episode in a request's URL, or None for a request to a plain `/v1` route.

@@ -36,6 +36,8 @@ def _require_small(metadata: dict[str, Any]) -> dict[str, Any]:
 Metadata = Annotated[JsonObject, AfterValidator(_require_small)]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "document", "file", "input_file")
+_UNSEEN = {"type": "text", "text": "[An image or a file, which this model cannot see]"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -61,6 +63,16 @@ def _text_of(part: Any) -> str:
     if not isinstance(text, str):
         raise ValueError(f"only text parts are supported, not {kind}")
     return text
+
+
+def without_media(parts: Any) -> Any:
+    """A tool's result with words in place of images and files. A refusal would end the agent."""
+
+    def is_media(part: Any) -> bool:
+        kind, source = (part.get("type"), part.get("source")) if isinstance(part, dict) else (None, None)
+        return kind in _MEDIA_PARTS and not (isinstance(source, dict) and source.get("type") == "text")
+
+    return [_UNSEEN if is_media(part) else part for part in parts] if isinstance(parts, list) else parts
 
 
 Content = Annotated[Text, BeforeValidator(_join_parts)]
@@ -105,6 +117,8 @@ class AssistantReply(BaseModel):
             fields["tool_calls"] = fields.get("tool_calls") or [{"function": call}]
         if fields.get("role") == "function":
             fields["role"] = "tool"
+        if fields.get("role") == "tool":
+            fields["content"] = without_media(fields.get("content"))
         if fields.pop("audio", None):
             raise ValueError("audio is not supported")
         return fields

@@ -1,6 +1,7 @@
 """The `format`s of JSON Schema's strings as patterns, which also work on strings that stand outside JSON.
 
-Each pattern allows only what both Pydantic and Zod accept, so no 30th of February and no leap second.
+Each pattern leaves out what Pydantic or Zod would refuse, such as a 30th of February or a leap second. Times
+keep their offsets, which the standard asks for and Zod 3 by default does not take.
 """
 
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"

@@ -14,6 +14,7 @@ from arbor.processes.devices import Layout
 from arbor.processes.sites import Sites
 from arbor.processes.supervisor import Supervisor
 from arbor.runs.context import RunContext
+from arbor.runs.helpers import HelperKeeper
 from arbor.runs.housekeeping import Housekeeping
 from arbor.runs.model_names import ModelNames
 from arbor.runs.planning.planner import Planner
@@ -60,6 +61,7 @@ async def assembled(
         policies=policies,
         trainers=Trainers(config, layout, folders, supervisor),
         teachers=Teachers(catalog, folders),
+        helpers=HelperKeeper(catalog, folders),
         on_wake=trackers.follow,
     )
     runs = Registry(context)

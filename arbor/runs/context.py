@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from arbor.config.run import RunOptions
 from arbor.config.server import Limits
+from arbor.runs.helpers import HelperKeeper
 from arbor.runs.journal import Journal
 from arbor.runs.phases import Lifecycle
 from arbor.runs.planning.planner import Planner
 from arbor.runs.teachers import Teachers
 from arbor.runs.trainers import Trainers
-from arbor.sampling.helpers import Helpers, find_helpers
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Model
 from arbor.sampling.policies import Policies
@@ -32,12 +32,6 @@ class RunContext:
     policies: Policies
     trainers: Trainers
     teachers: Teachers
+    helpers: HelperKeeper
     # Called whenever a run has acquired its devices, so that monitoring can follow the run.
     on_wake: Callable[[Journal, Lifecycle, RunOptions, Model], None]
-
-    async def helpers_of(self, model: Model, options: RunOptions, user: str | None) -> Helpers:
-        return await find_helpers(options.helpers, model, bool(options.adapter), user, self.catalog)
-
-    async def planner_for(self, model: Model, options: RunOptions, user: str | None) -> Planner:
-        """A planner that makes room for the helpers of a run with these options."""
-        return self.planner.beside(await self.helpers_of(model, options, user), options)

@@ -73,9 +73,8 @@ class Housekeeping:
         for run in self._runs.living(None):
             if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
                 with _logging_errors():
-                    model, record = await run.model(), run.record
-                    spec = await self._runs.pool_for(model, run.options, record.teacher, record.owner)
-                    await self._runs.make_room(spec, record.owner, _ABANDONED_SECONDS)
+                    spec = await run.pool_needed()
+                    await self._runs.make_room(spec, run.record.owner, _ABANDONED_SECONDS)
                     if self._policies.make_room(spec):
                         run.wake_if_needed()
 

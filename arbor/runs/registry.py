@@ -28,7 +28,7 @@ from arbor.runs.steering import Steering, steering_for
 from arbor.sampling.models.model import Folder, Model
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
-from arbor.store.records import RunRecord, Teacher
+from arbor.store.records import RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class Registry:
         self._context, self._database, self._folders = context, context.database, context.folders
         self._catalog, self._planner, self._policies = context.catalog, context.planner, context.policies
         self._teachers, self._max_snapshots = context.teachers, context.limits.snapshots
+        self._helpers = context.helpers
         self._deleter = Deleter(self._database, self._folders, self._policies.unload_under)
         # The live runs, oldest first. An ended run stays here until it has released its devices.
         self._runs: dict[str, LiveRun] = {}
@@ -85,13 +86,19 @@ class Registry:
             teacher = record.teacher
             if steering.replaces_teacher_of(record):
                 teacher = await self._teachers.describe(model, steering.options, new.user)
-            if steering.changed:  # Options that do not fit are refused while the run is as it was.
-                await self.pool_for(model, steering.options, teacher, new.user)
+            if "helpers" in steering.changed:
+                helpers = await self._helpers.find(model, steering.options, new.user)
+            else:
+                helpers = await self._helpers.of(record, model)
+            # Options that do not fit are refused while the run is as it was.
+            spec = self._planner.beside(helpers, steering.options).pool_for(model, steering.options, teacher)
             record = self.record(record.id, new.user)
             if not record.live and (ending := self._runs.get(record.id)):
                 await asyncio.shield(ending.released)
             run = (
-                self._runs[record.id] if record.live else await self._reopen(self.record(record.id, new.user))
+                self._runs[record.id]
+                if record.live
+                else await self._reopen(self.record(record.id, new.user), spec)
             )
             await run.holder.claim(new.holder)
             return await uninterrupted(self._steer(run, steering_for(new, run.record, model), model))
@@ -110,13 +117,16 @@ class Registry:
             await discard(*[self._folders.teacher(run.id)] if had_teacher else [])
             if options.has_teacher:
                 fields["teacher"] = await self._teachers.keep(run.id, model, options, run.record.owner)
+        replaced = run.record.helpers if "helpers" in steering.changed else []
+        if "helpers" in steering.changed:
+            fields["helpers"] = await self._helpers.keep(run.id, model, options, run.record.owner)
         run.journal.steer(fields | {"verdict": None}, steering.changed | steering.changed_in_loop)
         if not steering.changed:
             return run
         await run.close()
         run = self._add(run.record, model)
-        owner = run.record.owner
-        await self.make_room(await self.pool_for(model, options, run.record.teacher, owner), owner)
+        await self._helpers.discard(run.id, replaced)
+        await self.make_room(await run.pool_needed(), run.record.owner)
         return run
 
     def _name_lock(self, user: str | None, name: str | None) -> asyncio.Lock:
@@ -139,7 +149,7 @@ class Registry:
                     "delete that run, or start from the checkpoint under another name"
                 )
 
-    async def _reopen(self, record: RunRecord) -> LiveRun:
+    async def _reopen(self, record: RunRecord, spec: PoolSpec) -> LiveRun:
         """Make a terminated run live again, recovering from its checkpoint `final`."""
         self._require_can_go_on(record)
         model, options = await self._catalog.base_of(record), RunOptions.parse(record.options)
@@ -148,7 +158,7 @@ class Registry:
         start = StartingWeights(model, options.model_copy(update={"resume": True}), final)
         await start.copy_for(record.id, self._folders, record.policy_version)
         self._policies.unload([record.id])
-        await self.make_room(await self.pool_for(model, options, record.teacher, record.owner), record.owner)
+        await self.make_room(spec, record.owner)
         record = self.record(record.id, record.owner)  # Reread it: an evaluation may have been added.
         record = replace(record, state="running", ended_at=None, client_error=None)
         record = replace(record, saved_step=record.policy_version, good_step=None, fallback_step=None)
@@ -170,7 +180,9 @@ class Registry:
             new.model, new.layers, new.rates, new.user, self._catalog, self._folders
         )
         teacher = await self._teachers.describe(start.model, start.options, new.user)
-        planner = await self._context.planner_for(start.model, start.options, new.user)
+        planner = self._planner.beside(
+            await self._helpers.find(start.model, start.options, new.user), start.options
+        )
         if not start.checkpoint:
             options, warnings = planner.with_served_targets(start.model.size, start.options, teacher)
             start = dataclasses.replace(start, options=options, warnings=start.warnings + warnings)
@@ -185,10 +197,11 @@ class Registry:
                 teacher = await self._teachers.keep(record.id, start.model, start.options, new.user)
             elif record.reads_hints_with_its_checkpoint:
                 await self._teachers.keep_checkpoint(record.id)
+            helpers = await self._helpers.keep(record.id, start.model, start.options, new.user)
             # A retry of this request may have created the run while this call was preparing it.
             if repeated := self._repeat_of(new):
                 return repeated
-            self._database.save_run(record := replace(record, teacher=teacher))
+            self._database.save_run(record := replace(record, teacher=teacher, helpers=helpers))
         finally:
             if not self._database.run(record.id):
                 await discard(*self._folders.leftovers(replace(record, state="cancelled", teacher=teacher)))
@@ -196,12 +209,6 @@ class Registry:
         for warning in record.warnings:
             log.warning("Run %s: %s", record.id, warning)
         return self._add(record, start.model)
-
-    async def pool_for(
-        self, model: Model, options: RunOptions, teacher: Teacher | None, user: str | None
-    ) -> PoolSpec:
-        """The workers that a run needs. Raises if it does not fit."""
-        return (await self._context.planner_for(model, options, user)).pool_for(model, options, teacher)
 
     async def make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
         """Free the devices of the user's idle runs, such as a killed script's, until `spec` has room."""

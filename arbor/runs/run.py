@@ -30,12 +30,14 @@ from arbor.runs.holder import Holder
 from arbor.runs.journal import Journal, ended
 from arbor.runs.learner import Learner
 from arbor.runs.phases import Event, Lifecycle, Phase
+from arbor.runs.planning.planner import Planner
 from arbor.runs.recovery import keep_saved_state
 from arbor.runs.requests import CheckpointRequest, Request, Requests, TerminationRequest
 from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.sampler import ServedModel
+from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
 from arbor.store.records import RunRecord
 
@@ -109,7 +111,7 @@ class LiveRun(ABC):
 
     async def _find_model(self) -> Model:
         model = await self._catalog.base_of(self.record)
-        self._helpers = await self._context.helpers_of(model, self.options, self.record.owner)
+        self._helpers = await self._context.helpers.of(self.record, model)
         self._model = model
         return model
 
@@ -118,6 +120,13 @@ class LiveRun(ABC):
             await self._find_model()
         assert self._helpers
         return self._helpers
+
+    async def planner(self) -> Planner:
+        """A planner that makes room for the run's helpers."""
+        return self._context.planner.beside(await self.helpers(), self.options)
+
+    async def pool_needed(self) -> PoolSpec:
+        return (await self.planner()).pool_for(await self.model(), self.options, self.record.teacher)
 
     async def served_model(self) -> ServedModel | None:
         """The model that samples for the run's id. None for a kind of run that cannot be sampled live."""
@@ -277,8 +286,7 @@ class LiveRun(ABC):
             finding = gather_or_cancel([self._find_model(), context.teachers.folders_of(self.record)])
             await race(finding, self._changes.until(self._is_over))
             if not self._is_over():
-                model, helpers = await self.model(), await self.helpers()
-                planner = context.planner.beside(helpers, self.options)
+                model, helpers, planner = await self.model(), await self.helpers(), await self.planner()
                 self._learner = learner = self._new_learner(model, replace(context, planner=planner))
                 self._lifecycle.on(Event.GOT_DEVICES)
                 context.on_wake(self._journal, self._lifecycle, self.options, model)

@@ -13,7 +13,7 @@ from arbor.runs.context import RunContext
 from arbor.runs.episodes import Episodes
 from arbor.runs.holder import SILENCE_SECONDS
 from arbor.runs.registry import Registry
-from arbor.sampling.helpers import find_helpers
+from arbor.sampling.helpers import Helpers, find_helpers
 from arbor.sampling.models.model import Model, Weights
 from arbor.sampling.policy import Policy
 from arbor.sampling.sampler import ServedModel
@@ -64,7 +64,11 @@ class Sessions:
             model = await catalog.with_template(
                 model, await catalog.template_for(model, options.chat_template)
             )
-        helpers = await find_helpers(options.helpers, model, True, user, catalog)
+        named = await find_helpers(options.helpers, user, catalog)
+        # Full weights that a run has trained must not be their own helper, or their scores would not compare.
+        if named is None and not weights.adapter and self._context.folders.run_holding(model.folder.path):
+            named = {}
+        helpers = Helpers.of(named, model, is_frozen=True)
         spec = self._context.planner.beside(helpers, options).pool_to_sample(weights)
         key = (weights, *helpers.by_name.values()) if options.helpers else weights
 

@@ -104,14 +104,15 @@ class Teachers:
     async def _copy_into_run(self, run_id: str, parts: dict[str, Path]) -> None:
         async with self.folders.writing(self.folders.teacher(run_id), sync=True) as staging:
             for part, source in parts.items():
-                await asyncio.to_thread(self._copy, source, staging / part)
+                await asyncio.to_thread(copy_model_files, source, staging / part, self.folders)
 
-    def _copy(self, source: Path, destination: Path) -> None:
-        files = [file for file in source.iterdir() if file.suffix in MODEL_FILE_SUFFIXES]
-        self.folders.require_room(sum(file.stat().st_size for file in files))
-        destination.mkdir()
-        for file in files:
-            shutil.copyfile(file, destination / file.name)
+
+def copy_model_files(source: Path, destination: Path, folders: Folders) -> None:
+    files = [file for file in source.iterdir() if file.suffix in MODEL_FILE_SUFFIXES]
+    folders.require_room(sum(file.stat().st_size for file in files))
+    destination.mkdir(exist_ok=True)
+    for file in files:
+        shutil.copyfile(file, destination / file.name)
 
 
 def _teacher_folders(

@@ -19,8 +19,8 @@ class EpisodeActivity:
     # Whether the episode's last call was refused for not fitting the context.
     overflowed: bool = False
     closed: bool = False
-    # The deadline of each call that is under way. There is none until the episode is closed.
-    _deadlines: set[asyncio.Timeout] = field(default_factory=set)
+    # For each call that is under way, a timeout that is set off when the episode is closed.
+    _timeouts: set[asyncio.Timeout] = field(default_factory=set)
     _prompts: dict[bytes, Iterator[int]] = field(default_factory=dict)
 
     def count(self, prompt_key: bytes) -> int:
@@ -41,16 +41,16 @@ class EpisodeWatch:
         closed = EpisodeClosed(f"the episode {name!r} was closed, and takes no more calls")
         if (episode := self._find(name)).closed:
             raise closed
-        episode._deadlines.add(deadline := asyncio.timeout(None))
+        episode._timeouts.add(timeout := asyncio.timeout(None))
         try:
-            async with deadline:
+            async with timeout:
                 yield episode
         except TimeoutError:
-            if deadline.expired():
+            if timeout.expired():
                 raise closed from None
             raise
         finally:
-            episode._deadlines.discard(deadline)
+            episode._timeouts.discard(timeout)
 
     @asynccontextmanager
     async def calling_policy(self, name: str) -> AsyncIterator[EpisodeActivity]:
@@ -66,8 +66,8 @@ class EpisodeWatch:
     def close(self, name: str) -> EpisodeActivity:
         """Stop an episode's model calls, and refuse later ones, or an agent might loop for ever."""
         (episode := self._find(name)).closed = True
-        while episode._deadlines:
-            episode._deadlines.pop().reschedule(0)
+        while episode._timeouts:
+            episode._timeouts.pop().reschedule(0)
         episode._prompts.clear()
         return episode
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from arbor.errors import InvalidInput, ModelNotFound
+from arbor.errors import ArborError, InvalidInput, ModelNotFound
 from arbor.protocol.episodes import HELPER_MODEL
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.models.model import Model, Weights
@@ -15,8 +15,23 @@ class Helpers:
     # The base model that the policy's own workers hold unchanged. None if they train its full weights.
     frozen_base: Model | None = None
 
+    @classmethod
+    def of(cls, named: dict[str, Weights] | None, base: Model, is_frozen: bool) -> "Helpers":
+        """The helpers of a policy on `base`, which `is_frozen` unless the policy trains its full weights."""
+        if named is None:
+            named = {base.name: Weights(base)} if is_frozen else {}
+
+        def as_the_policy_holds(weights: Weights) -> Weights:
+            if weights.model.folder != base.folder:
+                return weights
+            return weights.quantised(base.quantization) if weights.adapter else Weights(base)
+
+        by_name = {name: as_the_policy_holds(weights) for name, weights in named.items()}
+        return cls(by_name, base if is_frozen else None)
+
     @property
-    def on_the_policys_workers(self) -> list[Weights]:
+    def guests(self) -> list[Weights]:
+        """The helpers that the policy's own workers can serve."""
         return [weights for weights in self.by_name.values() if weights.model == self.frozen_base]
 
     @property
@@ -32,7 +47,7 @@ class Helpers:
         """The helper that a call's `model` means. A lone helper answers to any name, as the policy does."""
         if not self.by_name:
             raise InvalidInput(
-                "this episode has no helper. Name one with the option `helpers`, which a run of full weights "
+                "this episode has no helper. Name one with the option `helpers`, which trained full weights "
                 "and a comparison of different base models need"
             )
         if name in self.by_name:
@@ -48,16 +63,15 @@ class Helpers:
 
 
 async def find_helpers(
-    names: list[str] | None, base: Model, is_frozen: bool, user: str | None, catalog: Catalog
-) -> Helpers:
-    """The helpers of a policy on `base`, which `is_frozen` unless the policy trains its full weights."""
-    if names is None:
-        return Helpers({base.name: Weights(base)}, base) if is_frozen else Helpers()
+    names: list[str] | None, user: str | None, catalog: Catalog
+) -> dict[str, Weights] | None:
+    """The weights that the option `helpers` names, or None if it is not set."""
     found = {}
-    for name in names:
-        weights = await catalog.find(name, user)
-        # A helper on the policy's base holds it as the policy does, so that the two can share workers.
-        if weights.model.folder == base.folder:
-            weights = weights.quantised(base.quantization) if weights.adapter else Weights(base)
-        found[name] = weights
-    return Helpers(found, base if is_frozen else None)
+    for name in names or []:
+        if catalog.run(name, user):
+            raise InvalidInput(f"helpers: {name} is a run, whose weights may change; name a checkpoint of it")
+        try:
+            found[name] = await catalog.find(name, user)
+        except ArborError as error:
+            raise type(error)(f"helpers: {error}") from None
+    return None if names is None else found

@@ -84,6 +84,9 @@ class Folders:
     def tokenizer(self, run_id: str) -> Path:
         return self._runs / run_id / "tokenizer"
 
+    def helpers(self, run_id: str) -> Path:
+        return self.run(run_id) / "helpers"
+
     def teacher(self, run_id: str) -> Path:
         return self._runs / run_id / "teacher"
 
@@ -147,6 +150,8 @@ class Folders:
         can_go_on = run.live or (run.name and run.state == "succeeded")
         if (run.teacher or run.earlier_steps) and not can_go_on:
             unused.append(self.teacher(run.id))
+        if run.options.get("helpers") and not can_go_on:
+            unused.append(self.helpers(run.id))
         return unused + self.unused_states(run)
 
     def require_room(self, size: int = 0) -> None:

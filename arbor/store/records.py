@@ -72,6 +72,14 @@ class Teacher(Struct, frozen=True):
     quantization: Quantization | None = None
 
 
+class KeptHelper(Struct, frozen=True):
+    name: str
+    # The revision of the helper's model or, for an adapter, of its base model.
+    revision: str
+    # The name of the helper's copy among the run's own files, if it has one.
+    copy: str | None = None
+
+
 class GroupCounts(Struct, frozen=True):
     accepted: int = 0
     queued: int = 0
@@ -135,6 +143,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The text of a template that takes the place of the base model's own.
     chat_template: str | None = None
     teacher: Teacher | None = None
+    helpers: list[KeptHelper] = field(default_factory=list)
     # The user who started the run, or None on a server without keys.
     owner: str | None = None
     # The Idempotency-Key of the request that started the run.

@@ -29,8 +29,8 @@ def test_an_episodes_address_means_the_run_whatever_the_model(server, start_run)
         ).id,
         sdk.completions.create(model="nobody/nothing", prompt="hi", max_tokens=3).id,
     ]
-    # With and without the `/v1` that Anthropic's SDK adds.
-    for route in ("messages", "v1/messages"):
+    # With the `/v1` that Anthropic's SDK adds, and without the one that Vercel's expects to be there.
+    for route in ("messages", "v1/messages", "../messages"):
         ids.append(
             ok(httpx.post(f"{sdk.base_url}{route}", json={"model": "c", "messages": HELLO, "max_tokens": 3}))[
                 "id"

@@ -102,6 +102,7 @@ def test_hosted_tools_are_left_out_and_deferred_ones_are_listed():
     found = [
         {"type": "tool_reference", "tool_name": "deferred"},
         {"type": "document", "source": {"type": "text", "data": "A page."}},
+        {"type": "image", "source": {"type": "base64", "data": ""}},
         {"type": "search_result", "title": "Title", "source": "url", "content": texts("A hit.")},
     ]
     history = [
@@ -111,7 +112,8 @@ def test_hosted_tools_are_left_out_and_deferred_ones_are_listed():
     messages, names = converted(tools=tools, messages=history)
     assert names == ["deferred", "back", "new"]
     assert [each["content"] for each in messages] == [
-        "The tool deferred is available.\nA page.\nTitle\nurl\nA hit."
+        "The tool deferred is available.\nA page.\n"
+        "[An image or a file, which this model cannot see]\nTitle\nurl\nA hit."
     ]
 
 

@@ -106,6 +106,17 @@ def test_other_models_responses_are_kept_for_their_user_within_a_limit(tmp_path,
         assert not any(b"39 39" in file.read_bytes() for file in server.storage.rglob("*") if file.is_file())
 
 
+def test_an_image_from_a_tool_becomes_a_note_and_a_hosted_tool_is_left_out_in_chat_too(light_server, run):
+    response, _ = prompt_of(light_server, run, input="hello", tools=TOOLS)
+    results = [each | {"output": [{"type": "input_image"}]} for each in results_for(response)]
+    _, prompt = prompt_of(light_server, run, input=results, previous_response_id=response["id"])
+    assert prompt.count("cannot see") == 2
+    messages = [{"role": "user", "content": "hello"}, {"role": "tool", "content": [{"type": "image_url"}]}]
+    ok(light_server.chat(run.model, messages=messages, tools=[{"type": "web_search"}], session_id="chat"))
+    (call,) = run.episode("chat")
+    assert ("cannot see" in call["prompt"], "<tools>" in call["prompt"]) == (True, False)
+
+
 def test_a_reference_to_no_item_is_refused(light_server, run):
     response, _ = prompt_of(light_server, run, input="hello", tools=TOOLS)
     for unknown in ("msg_123", response["output"][-1]["id"] + "0"):
@@ -125,7 +136,7 @@ def test_namespaced_and_custom_tools_are_called_in_their_own_forms(light_server,
         )
         results = results_for(response)
         _, echoed = prompt_of(light_server, run, **body | {"input": history + response["output"] + results})
-        named = {"type": "custom", "name": "patch"}
+        named = {"type": "custom", "name": "patch", "namespace": FILES["name"]}
         forced, _ = prompt_of(light_server, run, **body, tool_choice=named, max_output_tokens=9)
     validate(responses.Response, response)
     validate(responses.Response, forced)
@@ -144,6 +155,7 @@ def test_namespaced_and_custom_tools_are_called_in_their_own_forms(light_server,
     [
         ({"tools": [{"type": "web_search"}, {"type": "shell"}]}, "tools.1: a tool of type shell"),
         ({"tools": [FILES, {"type": "function", "name": "mcp__files__patch"}]}, "both be called"),
+        ({"tool_choice": {"type": "web_search_preview"}}, "only a function can be asked for"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),
     ],
 )

@@ -22,9 +22,9 @@ COMMAND = "echo $((6 * 7))-trips"
 ONE_HEAD = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 # Each program's command, its tool for the shell, and that tool's argument.
 PROGRAMS = {
-    "claude": (f'{MODULES}/.bin/claude --allowedTools Bash -p "$task"', "Bash", "command"),
+    "claude": (f'{MODULES}/.bin/claude -p --allowedTools Bash -- "$task"', "Bash", "command"),
     "codex": (
-        f'{MODULES}/.bin/codex exec --skip-git-repo-check --sandbox danger-full-access "$task"',
+        f'{MODULES}/.bin/codex exec --skip-git-repo-check --sandbox danger-full-access -- "$task"',
         "exec_command",
         "cmd",
     ),
@@ -76,7 +76,7 @@ def noting_refusals(make_server, refusals):
 def train(server, folder, name):
     command, *tool = PROGRAMS[name]
     # Each rollout works in a folder of its own, and gets a score that differs from the others'.
-    agent = f'task=$(cat); cd "$(mktemp -d -p {folder})" && {command} < /dev/null >&2 && echo 0.$$'
+    agent = f'task=$(cat); cd "$ARBOR_EPISODE_FOLDER" && {command} < /dev/null >&2 && echo 0.$$'
     model = make_model(folder / name, *tool)
     options = {"steps": 1, "group_size": 4, "groups_per_step": 2, "concurrency": 2, "learning_rate": 1e-5}
     result = arbor.train(model, TASKS, agent, client=server.client, **options)

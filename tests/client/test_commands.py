@@ -15,7 +15,7 @@ from arbor.client.rollouts.commands import command_rollout
 def score_of(command, key=None):
     run = SimpleNamespace(_client=Client("http://127.0.0.1:9/v1", api_key=key))
     with tempfile.TemporaryDirectory() as folder:
-        episode = SimpleNamespace(env={}, _run=run, _folder=lambda: Path(folder))
+        episode = SimpleNamespace(env={}, _run=run, _scratch_folder=lambda: Path(folder))
         return asyncio.run(asyncio.wait_for(command_rollout(command)({}, episode), 60))
 
 

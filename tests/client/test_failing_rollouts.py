@@ -264,3 +264,14 @@ def test_training_goes_on_beside_a_validation_that_hangs_which_still_scores_its_
     assert (versions, result.scores, result.failed) == ([1], {0: 0, 1: 1, 2: 0, 3: 0}, {})
     assert server.client.sample(result.model, "hi", max_tokens=1)[0].policy_version == 1
     assert server.client.get_run(result.job_id).status().checkpoints.keys() == {"best", "final"}
+
+
+def test_an_agent_that_hides_a_first_prompt_that_is_too_long_is_not_scored(server, llama):
+    def rollout(task, episode):
+        with pytest.raises(arbor.ArborError, match="too long"):
+            episode.sample("0" * 1500)
+        return 0
+
+    for measure in (arbor.evaluate, arbor.train):
+        with pytest.raises(arbor.ArborError, match="first prompt is too long"):
+            measure(llama, ["hi"], rollout, client=server.client)

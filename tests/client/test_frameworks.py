@@ -8,6 +8,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import transformers
+from tokenizers import Tokenizer, pre_tokenizers
 
 import arbor
 from tests import tiny
@@ -96,7 +98,16 @@ def test_the_example_coding_agent_is_scored_by_its_tests(server, tmp_path):
             {"name": "read_solution", "arguments": {}},
         )
     )
-    model = tiny.make_scripted_model(tmp_path, [[calls]], tiny.trl_template("qwen3"))
+    # The first call is forced, and a grammar allows no added token, so the calls are an ordinary one.
+    state = json.loads(tiny.make_tokenizer().backend_tokenizer.to_str())
+    ((spelled, _),) = pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str(calls)
+    state["model"]["vocab"][spelled] = tiny.VOCABULARY
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(state)),
+        eos_token="<|im_end|>",
+        chat_template=tiny.trl_template("qwen3"),
+    )
+    model = tiny.make_scripted_model(tmp_path, [[tiny.VOCABULARY]], tokenizer=tokenizer)
     example = runpy.run_path(ROOT / "examples" / "coding_agent.py")
     tasks = [task for task in example["tasks"] if task["goal"] in ("x plus 7", "x times 7")]
     report = arbor.evaluate(model, tasks, example["rollout"], client=server.client)

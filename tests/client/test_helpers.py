@@ -68,6 +68,12 @@ def test_a_simulated_user_on_another_model_is_not_trained(server, llama, custome
         assert helper.env["OPENAI_BASE_URL"] == episode.env["ARBOR_HELPER_BASE_URL"] == helper.base_url
         folders.append(Path(helper.env["CODEX_HOME"]))
         assert "model_context_window = 512" in (folders[-1] / "config.toml").read_text()
+        (folders[-1] / "config.toml").write_text("# The rollout's own")
+        assert Path(helper.env["CODEX_HOME"], "config.toml").read_text() == "# The rollout's own"
+        assert (list(episode.folder.iterdir()), episode.env["ARBOR_EPISODE_FOLDER"]) == (
+            [],
+            str(episode.folder),
+        )
         return sum(map(ord, episode.sample(heard[-1], max_tokens=4).text))
 
     result = arbor.train(
@@ -129,9 +135,44 @@ def test_helpers_outlast_a_restart_and_their_workers_death(server_type, tmp_path
         assert said(ask(server, run)) == CUSTOMER
 
 
+@pytest.mark.parametrize("lora", [True, False])
+def test_a_checkpoint_stays_a_helper_after_its_run_is_deleted(server_type, tmp_path, llama, lora):
+    with server_type(tmp_path) as server:
+        with server.client.start_run(llama, lora=lora, learning_rate=0.1, groups_per_step=1) as first:
+            post_group(first)
+        final = first.status().checkpoints["final"]
+        expected = said(server.chat(final, **GREEDY))
+        assert expected != said(server.chat(llama, **GREEDY))
+        with pytest.raises(arbor.ArborError, match="name a checkpoint"):
+            server.client.start_run(llama, helpers=first.job_id)
+        assert server.client._open_session(final, {}, only_check=True)["helpers"] == ([llama] if lora else [])
+        run = server.client.start_run(llama, lora=True, helpers=final)
+        ok(server.http.delete(f"runs/{first.job_id}"))
+        server.kill(15)
+        server.start()
+        assert said(ask(server, run)) == expected
+        run.cancel()
+        assert not list(server.storage.glob("runs/*/helpers"))
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_a_run_whose_helper_has_changed_waits_for_another(server_type, tmp_path, llama, clerk, has_ended):
+    changing = tiny.make_scripted_model(tmp_path / "changing", [[CUSTOMER]])
+    options = {"name": "helped", "lora": True, "groups_per_step": 1}
+    with server_type(tmp_path / "server") as server:
+        post_group(run := server.client.start_run(llama, helpers=changing, **options))
+        run.terminate() if has_ended else run.update_model()
+        server.kill(15)
+        tiny.make_scripted_model(changing, [["Something else."]])
+        server.start()
+        with pytest.raises(arbor.ArborError, match=r"the helper .*changing was deleted or changed"):
+            server.client.start_run(llama, helpers=changing, **options)
+        assert said(ask(server, server.client.start_run(llama, helpers=clerk, **options))) == CLERK
+
+
 def test_a_helper_that_cannot_be_had_is_refused_at_the_start(server, llama, tmp_path):
     for start in (server.client.start_run, lambda model, **more: server.client._open_session(model, more)):
-        with pytest.raises(arbor.ArborError, match="no model in the folder"):
+        with pytest.raises(arbor.ArborError, match="helpers: there is no model in the folder"):
             start(llama, helpers=str(tmp_path / "missing"))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
-from arbor.api.messages import JsonObject, Name, Text, joined
+from arbor.api.messages import JsonObject, Name, Text, joined, without_media
 from arbor.api.openai.chat import ChatBody
 from arbor.api.openai.delivery import Json
 from arbor.api.openai.requests import Ignored, Stops
@@ -91,6 +91,9 @@ class Document(BaseModel):
 
 
 Readable = TextBlock | ToolReference | SearchResult | Document
+_ReadableBlocks = Annotated[
+    list[Annotated[Readable, Field(discriminator="type")]], BeforeValidator(_as_blocks)
+]
 
 
 class RedactedThinking(BaseModel):
@@ -122,9 +125,7 @@ class ToolUse(BaseModel):
 class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: Text
-    content: Annotated[
-        list[Annotated[Readable, Field(discriminator="type")]], BeforeValidator(_as_blocks)
-    ] = []
+    content: Annotated[_ReadableBlocks, BeforeValidator(without_media)] = []
     is_error: bool | None = None
 
     def as_chat(self) -> Json:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, PositiveInt
@@ -13,7 +13,7 @@ from arbor.api.messages import Messages, Name
 from arbor.api.openai.choices import ChoicesWriter
 from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Headers, Ignored
-from arbor.api.openai.tools import Function, JsonSchema, reply_rules, response_schema
+from arbor.api.openai.tools import Function, JsonSchema, none_if_hosted, reply_rules, response_schema
 from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.chat.conversation import Conversation
@@ -41,7 +41,7 @@ class ChatBody(ConversationBody):
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
-    tools: list[ChatTool] = Field(default_factory=list)
+    tools: list[Annotated[ChatTool | None, none_if_hosted("function")]] = Field(default_factory=list)
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Name | None = None
     verbosity: Name | None = None
@@ -62,7 +62,7 @@ class ChatBody(ConversationBody):
     def sample_request(
         self, headers: Headers, id_prefix: str = "chatcmpl-", call_prefix: str = "call"
     ) -> SampleRequest:
-        functions = [tool.function for tool in self.tools]
+        functions = [tool.function for tool in self.tools if tool]
         schema = response_schema(self.response_format.type, self.response_format.json_schema)
         conversation = Conversation(
             [message.plain() for message in self.messages],

@@ -8,8 +8,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from arbor.algorithms.rollouts import Exchange
-from arbor.api.messages import ChatMessage, Content, FunctionCall, MessageToolCall, Name, Text, joined
-from arbor.api.openai.response_tools import CUSTOM_INPUT, ResponseTool, function_name
+from arbor.api.messages import (
+    ChatMessage,
+    Content,
+    FunctionCall,
+    MessageToolCall,
+    Name,
+    Text,
+    joined,
+    without_media,
+)
+from arbor.api.openai.response_tools import CUSTOM_INPUT, ResponseTool
+from arbor.api.openai.tools import function_name
 from arbor.chat.dialogue import conversation_of, lines_of
 from arbor.errors import InvalidInput
 
@@ -56,7 +66,7 @@ class CallItem(FunctionCall):
 class CallOutputItem(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Text
-    output: Content
+    output: Annotated[Content, BeforeValidator(without_media)]
 
     def message(self) -> ChatMessage:
         return ChatMessage(role="tool", content=self.output, tool_call_id=self.call_id)

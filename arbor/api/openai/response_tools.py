@@ -8,7 +8,7 @@ from pydantic import Field
 
 from arbor.api.messages import Name, Text, joined
 from arbor.api.openai.requests import Ignored
-from arbor.api.openai.tools import Function, none_if_hosted
+from arbor.api.openai.tools import Function, function_name, none_if_hosted
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
 
@@ -62,10 +62,6 @@ class Namespace(Section):
 
 _OwnTool = Annotated[FunctionTool | CustomTool | Namespace, Field(discriminator="type")]
 ResponseTool = Annotated[_OwnTool | None, none_if_hosted("function", "custom", "namespace")]
-
-
-def function_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
 @dataclass(frozen=True)

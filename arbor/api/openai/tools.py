@@ -25,7 +25,8 @@ class Function(Section):
         }
 
 
-# The types of the tools that OpenAI or Anthropic would run itself. A type may end in a date.
+# The types of the tools that OpenAI or Anthropic would run itself, by their SDKs. A type may end in a date.
+# A client may run `tool_search` too, but needs none, since deferred tools are listed from the start.
 _HOSTED = re.compile(
     "(web_search|web_fetch|file_search|tool_search|code_interpreter|code_execution|image_generation"
     "|mcp|programmatic_tool_calling|advisor|clock|wait|video_read)(_.*)?"
@@ -57,9 +58,29 @@ def _flattened(choice: Any) -> Any:
     return choice
 
 
+def _require_own_tool(choice: Any) -> Any:
+    if isinstance(choice, dict) and (kind := choice.get("type")) not in (
+        "function",
+        "custom",
+        "allowed_tools",
+    ):
+        raise ValueError(f"only a function can be asked for, not a tool of type {kind}")
+    return choice
+
+
+def function_name(namespace: str | None, name: str) -> str:
+    """The name under which a model calls a tool, since no chat template has namespaces."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
 class NamedTool(Section):
     type: Literal["function", "custom"]
     name: Name
+    namespace: Name | None = None
+
+    @property
+    def function(self) -> str:
+        return function_name(self.namespace, self.name)
 
 
 class AllowedTools(Section):
@@ -71,7 +92,9 @@ class AllowedTools(Section):
 
 
 ToolChoice = Annotated[
-    Literal["auto", "none", "required"] | NamedTool | AllowedTools, BeforeValidator(_flattened)
+    Literal["auto", "none", "required"] | NamedTool | AllowedTools,
+    BeforeValidator(_flattened),
+    BeforeValidator(_require_own_tool),
 ]
 
 
@@ -100,9 +123,9 @@ def reply_rules(
     mode: Literal["auto", "none", "required"]
     match choice:
         case NamedTool():
-            mode, only, parallel_calls = "required", frozenset([choice.name]), False
+            mode, only, parallel_calls = "required", frozenset([choice.function]), False
         case AllowedTools():
-            mode, only = choice.mode, frozenset(tool.name for tool in choice.tools if tool)
+            mode, only = choice.mode, frozenset(tool.function for tool in choice.tools if tool)
         case _:
             mode = choice
     if unknown := sorted((only or set()) - names):

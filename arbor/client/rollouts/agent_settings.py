@@ -76,6 +76,7 @@ def _for_codex(base_url: str, model: str, context: int, folder: Path) -> dict[st
         "analytics.enabled": False,
         "check_for_update_on_startup": False,
         "features.plugins": False,
+        "features.view_image": False,
         # The prompt would list the bundled skills by their paths, which differ in each rollout.
         "skills.bundled.enabled": False,
     }

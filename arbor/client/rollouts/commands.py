@@ -23,7 +23,7 @@ _GUARD = [sys.executable, "-P", "-m", "arbor.processes.guard", "0"]
 
 def command_rollout(command: str) -> RolloutFunction:
     async def rollout(task: Any, episode: Episode) -> Any:
-        folder = episode._folder()
+        folder = episode._scratch_folder()
         environment = await asyncio.to_thread(_environment_for, episode)
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             task_file = folder / "task.json"

@@ -29,21 +29,28 @@ from arbor.protocol.feedback import Feedback
 class Endpoint(ABC):
     """The URL, API key and model name with which a rollout calls a model."""
 
-    def __init__(self, run: Run, path: str, api_key: str, model: str) -> None:
-        self._run = run
+    def __init__(self, run: Run, path: str, api_key: str, model: str, contexts: dict[str, int]) -> None:
+        """`contexts` has each model's context length once any of the run's episodes has asked for it."""
+        self._run, self._contexts = run, contexts
         self.base_url = str(run._client._connection.url.join(f"../runs/{run.job_id}/{path}/v1"))
         # This key can only sample in its episode, and only until the rollout ends.
         self.api_key = api_key
         self.model = model
+        self._variables: dict[str, str] = {}
 
     @property
     def env(self) -> dict[str, str]:
         """The variables that point OpenAI's and Anthropic's SDKs, Claude Code and Codex here."""
-        context = self._run._client._request("GET", f"{self.base_url}/models/{self.model}")["max_model_len"]
-        return agent_environment(self.base_url, self.api_key, self.model, context, self._folder())
+        if self.model not in self._contexts:
+            listed = self._run._client._request("GET", f"{self.base_url}/models/{self.model}")
+            self._contexts[self.model] = listed["max_model_len"]
+        if not self._variables:  # The agents' files are written once, since a rollout may add to them.
+            context, folder = self._contexts[self.model], self._scratch_folder()
+            self._variables = agent_environment(self.base_url, self.api_key, self.model, context, folder)
+        return dict(self._variables)
 
     @abstractmethod
-    def _folder(self) -> Path:
+    def _scratch_folder(self) -> Path:
         """A folder of this endpoint's own, which is deleted when the rollout ends."""
 
 
@@ -51,12 +58,12 @@ class Helper(Endpoint):
     """An episode's frozen models, such as a simulated user. Calls to them are not trained on."""
 
     def __init__(self, episode: "Episode") -> None:
-        super().__init__(episode._run, f"helpers/{episode.name}", episode.api_key, HELPER_MODEL)
+        path = f"helpers/{episode.name}"
+        super().__init__(episode._run, path, episode.api_key, HELPER_MODEL, episode._contexts)
         self._episode = episode
 
-    def _folder(self) -> Path:
-        (folder := self._episode._folder() / "helper").mkdir(exist_ok=True)
-        return folder
+    def _scratch_folder(self) -> Path:
+        return self._episode._subfolder("helper")
 
     def sample(self, prompt: Prompt, model: str = HELPER_MODEL, **params: Any) -> Sample:
         """One reply, for a rollout that needs no SDK. It blocks."""
@@ -70,8 +77,8 @@ class Helper(Endpoint):
 class Episode(Endpoint):
     """The address of a rollout's policy. Calls to `base_url` join that rollout."""
 
-    def __init__(self, run: Run, name: EpisodeName, api_key: str) -> None:
-        super().__init__(run, f"episodes/{name}", api_key, run.job_id)
+    def __init__(self, run: Run, name: EpisodeName, api_key: str, contexts: dict[str, int]) -> None:
+        super().__init__(run, f"episodes/{name}", api_key, run.job_id, contexts)
         self.name = str(name)
         self.helper = Helper(self)
         self.is_validation = name.validated_version is not None
@@ -85,9 +92,19 @@ class Episode(Endpoint):
             "ARBOR_HELPER_BASE_URL": self.helper.base_url,
             "ARBOR_HELPER_API_KEY": self.helper.api_key,
             "ARBOR_HELPER_MODEL": self.helper.model,
+            "ARBOR_EPISODE_FOLDER": str(self.folder),
         }
 
-    def _folder(self) -> Path:
+    @property
+    def folder(self) -> Path:
+        """A folder for the rollout to work in. It begins empty, and is deleted when the rollout ends."""
+        return self._subfolder("work")
+
+    def _subfolder(self, name: str) -> Path:
+        (folder := self._scratch_folder() / name).mkdir(exist_ok=True)
+        return folder
+
+    def _scratch_folder(self) -> Path:
         self._scratch = self._scratch or TemporaryDirectory(
             prefix="arbor-episode-", ignore_cleanup_errors=True
         )
@@ -133,6 +150,7 @@ class EpisodeRollouts:
         """`blocking_run` is a handle on the same run as `run`, for users' functions."""
         self._function, self._blocking_run = function, blocking_run
         self._caller, self._timeout = caller, timeout
+        self._contexts: dict[str, int] = {}
         self._opening, self._closing = Batcher(run.open_episodes), Batcher(run.close_episodes)
 
     def attempts(self, task: Any, episodes: list[EpisodeName]) -> list[Attempt]:
@@ -140,7 +158,7 @@ class EpisodeRollouts:
 
     async def _attempt(self, task: Any, name: EpisodeName) -> list[Outcome]:
         try:
-            episode = Episode(self._blocking_run, name, await self._opening.submit(name))
+            episode = Episode(self._blocking_run, name, await self._opening.submit(name), self._contexts)
         except ArborError as error:
             return [Failed("raised", error)]
         try:
@@ -151,6 +169,9 @@ class EpisodeRollouts:
         finally:
             await episode._delete_folder()
         closed = await self._close(name)
+        if closed.overflowed and not closed.sample_ids and isinstance(outcome, Scored):
+            too_long = "the agent's first prompt is too long for the model's maximum context length"
+            return [Failed("raised", ContextOverflow(too_long))]
         if isinstance(outcome, Scored) and outcome.feedback != Feedback():
             return [outcome]
         if closed.overflowed and closed.sample_ids:

@@ -61,6 +61,8 @@ class Closing:
             name for name in SAMPLING_OPTIONS if state.option_sources[name] not in ("default", "planner")
         ]
         options = {name: state.options[name] for name in given}
+        if state.options["lora"]:
+            options.setdefault("helpers", [state.base_model])
         return await measure_model(self.client, self.server, weights, options, self.setup, tasks)
 
     async def unvalidated(self) -> Verdict:

@@ -103,7 +103,7 @@ class Planner:
         """A planner whose plans make room for these helpers."""
         pools = (self._pool_for_helpers(*each, options) for each in helpers.by_other_model.items())
         planner = copy.copy(self)
-        planner._helpers = HelperPlan(tuple(helpers.on_the_policys_workers), tuple(pools))
+        planner._helpers = HelperPlan(tuple(helpers.guests), tuple(pools))
         return planner
 
     def _pool_for_helpers(self, model: Model, helpers: list[Weights], options: RunOptions) -> PoolSpec:
