@@ -201,7 +201,9 @@ def test_the_examples_run(server, json_model, example):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     run = server.client.list_runs()[0]
-    assert (run.state, run.policy_version, run.warnings) == ("succeeded", 2, [])
+    # The scripted model ignores its prompts, so it may by chance, and rightly, be said to repeat itself.
+    warnings = [each for each in run.warnings if not each.startswith("the model gives the same reply")]
+    assert (run.state, run.policy_version, warnings) == ("succeeded", 2, [])
     assert run.groups["trained"] > 0
 
 

@@ -27,11 +27,16 @@ def model(tmp_path_factory):
     return make_long_model(tmp_path_factory.mktemp("long"))
 
 
+def start_without_heartbeats(server, model):
+    """Heartbeats would add a cost that grows with the trainer's time, and not with the tokens."""
+    started = ok(server.grpo("initialize", model=model, lora=True, groups_per_step=1))
+    return server.client.get_run(started["job_id"])
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model):
     with Server(tmp_path_factory.mktemp("growth"), instant_worker.config()) as server:
-        run = server.client.start_run(model, lora=True, groups_per_step=1)
-        post_group(run)
+        post_group(run := start_without_heartbeats(server, model))
         run.update_model()
         yield server
 
@@ -54,7 +59,7 @@ def cost(server):
 @pytest.fixture(scope="module")
 def short_and_long(server, model):
     def step(turns):
-        run, before = server.client.start_run(model, lora=True, groups_per_step=1), stored_bytes(server)
+        run, before = start_without_heartbeats(server, model), stored_bytes(server)
         names = [f"episode-{number}" for number in range(EPISODES)]
         with ThreadPoolExecutor(EPISODES) as threads:
             list(threads.map(lambda name: play(server, run.model, name, turns), names))
