@@ -12,7 +12,17 @@ import pytest
 import arbor
 from tests import tiny
 from tests.jobs import steps_of
-from tests.servers import HELLO, eventually, groups_of, ok, post_group, refusal
+from tests.servers import (
+    HELLO,
+    SGLANG_VERSIONS,
+    Server,
+    eventually,
+    groups_of,
+    ok,
+    post_group,
+    refusal,
+    sglang_command,
+)
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 ONE_STEP = {"steps": 1, "group_size": 2, "groups_per_step": 1}
@@ -112,6 +122,20 @@ def test_several_helpers_are_told_apart_by_name(server, llama, customer, clerk, 
         eventually(lambda: len(server.children("arbor.worker")) == 3)
     with server.client.start_run(run.status().checkpoints["final"]) as later:
         assert later.status().options["helpers"] is None
+
+
+@pytest.mark.sglang
+@pytest.mark.long
+def test_sglang_serves_a_helper_beside_the_policy_and_one_on_its_own(tmp_path, llama, customer):
+    tiny.make_adapter(adapter := tmp_path / "tuned", llama)
+    inference = {"engine": "sglang", "command": sglang_command(SGLANG_VERSIONS[0])}
+    with Server(tmp_path / "server", {"inference": inference, "limits": {"models": 1}}) as server:
+        run = server.client.start_run(llama, lora=True, helpers=[customer, adapter, llama], groups_per_step=1)
+        post_group(run)
+        run.update_model()
+        assert said(ask(server, run, "customer")) == CUSTOMER
+        assert said(ask(server, run, "tuned")) != said(ask(server, run, llama))
+        assert len(server.workers()) == 2
 
 
 def test_a_run_of_full_weights_has_only_the_helpers_that_it_names(server, llama):
