@@ -15,6 +15,7 @@ from arbor.api.runs import quick_json
 from arbor.api.services import Server, Services, User
 from arbor.config.section import Section
 from arbor.errors import Forbidden, InvalidInput, NotFound, RunEnded, Unauthenticated
+from arbor.protocol.episodes import HELPER_MODEL
 from arbor.runs.episodes import Episodes
 from arbor.runs.grpo.lookup import live_grpo_run
 from arbor.runs.grpo.transcripts import described_turns
@@ -37,6 +38,9 @@ class Address:
     run_id: str
     episode: str
     is_for_helpers: bool
+
+    def reaches_a_helper(self, model: str) -> bool:
+        return self.is_for_helpers or model == HELPER_MODEL
 
 
 async def _address(request: Request, server: Server, user: User) -> Address | None:

@@ -34,6 +34,10 @@ def conversation_of(exchange: Exchange | None) -> Conversation | None:
     return Conversation(messages, **json.loads(exchange.setting.text()))
 
 
+def reply_of(exchange: Exchange) -> Message:
+    return dict(json.loads(lines_of(exchange)[-1]))
+
+
 def lines_of(exchange: Exchange) -> list[str]:
     return exchange.messages.text().split("\n")
 

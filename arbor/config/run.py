@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from arbor.config.basics import Quantization
-from arbor.config.section import Settings
+from arbor.config.section import ONE_OR_MORE, Settings
 
 PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
@@ -50,10 +50,6 @@ def _without_none(value: object) -> object:
     return None if value == "none" else value
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -87,7 +83,7 @@ class RunOptions(Settings):
     """A label in the run's id."""
     chat_template: Annotated[str, Field(min_length=1, max_length=2**16)] | None = None
     """A template in place of the model's own: the name of one of TRL's, or Jinja."""
-    helpers: Annotated[list[ModelName], Field(max_length=4), BeforeValidator(_as_list)] | None = None
+    helpers: Annotated[list[ModelName], Field(max_length=4), ONE_OR_MORE] | None = None
     """The frozen models that episodes may call too. Unset, an adapter's base model."""
 
     resume: bool = True
@@ -191,9 +187,7 @@ class RunOptions(Settings):
     micro_batch_tokens: PositiveInt | None = None
     """Tokens whose activations are held at once. It never changes the gradient. Unset, it is planned."""
 
-    report_to: Annotated[
-        list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-    ] = Field(default_factory=list)
+    report_to: Annotated[list[str], ONE_OR_MORE] = Field(default_factory=list)
     """`wandb` logs the run to Weights & Biases."""
     logging_steps: float = 1
     """Steps between entries in W&B. A value below 1 is a share of `max_steps`."""

@@ -28,7 +28,7 @@ from arbor.runs.steering import Steering, steering_for
 from arbor.sampling.models.model import Folder, Model
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.folders import discard
-from arbor.store.records import RunRecord
+from arbor.store.records import KeptHelper, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +117,9 @@ class Registry:
             await discard(*[self._folders.teacher(run.id)] if had_teacher else [])
             if options.has_teacher:
                 fields["teacher"] = await self._teachers.keep(run.id, model, options, run.record.owner)
-        replaced = run.record.helpers if "helpers" in steering.changed else []
+        replaced: list[KeptHelper] = []
         if "helpers" in steering.changed:
+            replaced = run.record.helpers
             fields["helpers"] = await self._helpers.keep(run.id, model, options, run.record.owner)
         run.journal.steer(fields | {"verdict": None}, steering.changed | steering.changed_in_loop)
         if not steering.changed:

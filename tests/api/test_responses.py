@@ -122,6 +122,9 @@ def test_a_reference_to_no_item_is_refused(light_server, run):
     for unknown in ("msg_123", response["output"][-1]["id"] + "0"):
         body = {"model": run.model, "input": [{"type": "item_reference", "id": unknown}]}
         assert unknown in refusal(light_server.http.post("responses", json=body), 400)
+    plain = ok(light_server.http.post("completions", json={"model": run.model, "prompt": "hello"}))
+    body = {"model": run.model, "previous_response_id": plain["id"]}
+    assert "plain text" in refusal(light_server.http.post("responses", json=body), 400)
     assert "input" in refusal(light_server.http.post("responses", json={"model": run.model}), 400)
 
 

@@ -5,9 +5,8 @@ from typing import Any
 from fastapi import APIRouter
 
 from arbor.api.episodes import Address, EpisodeAddress
-from arbor.api.services import Server, Services, User
+from arbor.api.services import Server, User
 from arbor.errors import ModelNotFound
-from arbor.protocol.episodes import HELPER_MODEL
 from arbor.sampling.sampler import ServedModel
 
 router = APIRouter()
@@ -19,24 +18,20 @@ def _entry(name: str, created: float, context: int | None) -> dict[str, Any]:
     return {"id": name, "object": "model"} | fields
 
 
-async def _loaded_entry(name: str, served: ServedModel) -> dict[str, Any]:
+async def _entry_at(address: Address, name: str, own: ServedModel) -> dict[str, Any]:
+    """The entry of the model that answers to `name` at an episode's address, whose policy is `own`."""
+    served = own.helper(name) if address.reaches_a_helper(name) else own
     context = await served.context_length()
     return _entry(name, 0, min(context, served.options.max_prompt_length or context))
-
-
-async def _at_address(address: Address, name: str, server: Services, user: str | None) -> dict[str, Any]:
-    served = await server.model_names.resolve(address.run_id, user)
-    is_helper = address.is_for_helpers or name == HELPER_MODEL
-    return await _loaded_entry(name, served.helper(name) if is_helper else served)
 
 
 @router.get("/models")
 async def models(server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
     """List the user's runs, newest first, then base models. An episode's URL lists only its own."""
     if address:
-        helpers = (await server.model_names.resolve(address.run_id, user)).helpers.by_name
-        names = helpers if address.is_for_helpers else [address.run_id]
-        return {"object": "list", "data": [await _at_address(address, name, server, user) for name in names]}
+        own = await server.model_names.resolve(address.run_id, user)
+        names = own.helpers.by_name if address.is_for_helpers else [address.run_id]
+        return {"object": "list", "data": [await _entry_at(address, name, own) for name in names]}
     catalog = server.catalog
     runs = [
         _entry(run.id, run.created_at, run.planned.get("max_context_length"))
@@ -50,7 +45,7 @@ async def models(server: Server, user: User, address: EpisodeAddress) -> dict[st
 @router.get("/models/{name:path}")
 async def model(name: str, server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
     if address:
-        return await _at_address(address, name, server, user)
+        return await _entry_at(address, name, await server.model_names.resolve(address.run_id, user))
     for entry in (await models(server, user, None))["data"]:
         if entry["id"] == name:
             return dict(entry)

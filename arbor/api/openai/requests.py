@@ -19,9 +19,9 @@ from arbor.api.openai.tools import ToolChoice
 from arbor.api.services import RetryKey, User
 from arbor.chat.conversation import Prompt
 from arbor.chat.grammar import ReplyRules
-from arbor.config.section import Section, without_nulls
+from arbor.config.section import ONE_OR_MORE, Section, without_nulls
 from arbor.errors import InvalidInput
-from arbor.protocol.episodes import HELPER_MODEL, EpisodeName
+from arbor.protocol.episodes import EpisodeName
 from arbor.sampling.requests import DIGEST_LENGTH, SampleRequest
 
 MAX_CHOICES = 1024
@@ -59,9 +59,7 @@ def _only(*allowed: object) -> BeforeValidator:
 Off = Annotated[Any, _only(False, "", {}, [])]
 # The type of a request field that is accepted but has no effect, such as a label or a caching hint.
 Ignored = Annotated[Any, Field(exclude=True)]
-Stops = Annotated[
-    list[Name], Field(max_length=32), BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
-]
+Stops = Annotated[list[Name], Field(max_length=32), ONE_OR_MORE]
 
 
 @dataclass(frozen=True)
@@ -185,7 +183,7 @@ class SamplingBody(Section):
 
     def _helper(self, headers: Headers) -> str | None:
         address, model = headers.address, bare_model_name(self.model)
-        return model if address and (address.is_for_helpers or model == HELPER_MODEL) else None
+        return model if address and address.reaches_a_helper(model) else None
 
     def _episode(self, headers: Headers) -> str | None:
         if headers.address:

@@ -1,6 +1,5 @@
 """The Responses API's input items, and the chat messages that they and the turns they refer to add up to."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
@@ -20,7 +19,8 @@ from arbor.api.messages import (
 )
 from arbor.api.openai.response_tools import CUSTOM_INPUT, ResponseTool
 from arbor.api.openai.tools import function_name
-from arbor.chat.dialogue import conversation_of, lines_of
+from arbor.chat.conversation import Message
+from arbor.chat.dialogue import conversation_of, reply_of
 from arbor.errors import InvalidInput
 
 RESPONSE_PREFIX = "resp_"
@@ -91,9 +91,9 @@ class ItemReference(BaseModel):
     def response_id(self) -> str:
         return RESPONSE_PREFIX + self._place["response"]
 
-    def message_in(self, exchange: Exchange) -> ChatMessage:
+    def message_in(self, reply: Message) -> ChatMessage:
         """The part of a stored reply that the id names. Its first item of a kind stands for all that text."""
-        reply, number = json.loads(lines_of(exchange)[-1]), int(self._place["number"])
+        number = int(self._place["number"])
         if (kind := self._place["kind"]) == "fc":
             if not (calls := reply.get("tool_calls", [])[number : number + 1]):
                 raise InvalidInput(f"item_reference: the response has no item {self.id!r}")
@@ -117,18 +117,22 @@ InputItem = Annotated[
 
 def history_in(exchange: Exchange) -> list[ChatMessage]:
     """A stored turn's messages and reply, less its instructions, which each request gives anew."""
-    conversation = conversation_of(exchange)
-    lines = lines_of(exchange)[1 if conversation and conversation.has_instructions else 0 :]
-    return [ChatMessage.model_validate_json(line) for line in lines]
+    if not (conversation := conversation_of(exchange)):
+        raise InvalidInput("previous_response_id: a completion of plain text has no conversation to continue")
+    messages = conversation.messages[1 if conversation.has_instructions else 0 :]
+    return [ChatMessage.model_validate(message) for message in [*messages, reply_of(exchange)]]
 
 
 def messages_of(items: Iterable[InputItem], stored: Mapping[str, Exchange]) -> list[ChatMessage]:
     """The items as chat messages. Consecutive items of the assistant's become one message."""
+    replies = {response_id: reply_of(exchange) for response_id, exchange in stored.items()}
     messages: list[ChatMessage] = []
     for item in items:
         if isinstance(item, AdditionalTools):
             continue
-        new = item.message_in(stored[item.response_id]) if isinstance(item, ItemReference) else item.message()
+        new = (
+            item.message_in(replies[item.response_id]) if isinstance(item, ItemReference) else item.message()
+        )
         if messages and (last := messages[-1]).role == new.role == "assistant":
             last.content = joined([last.content, new.content])
             last.reasoning_content = joined([last.reasoning_content, new.reasoning_content])

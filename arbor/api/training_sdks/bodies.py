@@ -4,11 +4,11 @@ import secrets
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, StrictInt
+from pydantic import AfterValidator, ConfigDict, Field, NonNegativeFloat, StrictInt
 
 from arbor.api.messages import Metadata, Name
 from arbor.config.run import Fraction
-from arbor.config.section import Section
+from arbor.config.section import ONE_OR_MORE, Section
 from arbor.store.tinker_calls import OptimStepCall
 
 Number = Annotated[int, Field(ge=0, lt=2**63)]
@@ -81,7 +81,7 @@ class SamplingSettings(Body):
     seed: int | None = None
     stop: Annotated[
         Annotated[list[Name], Field(max_length=32)] | Annotated[list[Token], Field(max_length=1024)] | None,
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+        ONE_OR_MORE,
     ] = None
     temperature: Annotated[float, Field(ge=0, le=100)] = 1
     top_k: Annotated[int, Field(ge=-1, lt=2**30)] = -1

@@ -25,9 +25,9 @@ from arbor.runs.grpo.mistakes import PromptTally
 from arbor.runs.grpo.posted_rollouts import GroupResolver, PostedRollout
 from arbor.runs.grpo.record import GrpoJournal, GrpoRecord
 from arbor.runs.journal import ended
+from arbor.runs.planning.planner import Planner
 from arbor.runs.requests import RebuildRequest
 from arbor.runs.run import LiveRun
-from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.loading import copy_tokenizer
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
@@ -176,7 +176,7 @@ class GrpoRun(LiveRun):
                 await self._wake_until(lambda: not self._why_queue_is_full() or not self.record.has_backlog)
             resolver = self._resolver(model := await self.model(), posted.rollouts, is_for_training=True)
             if any(each.feedback.hint for each in posted.rollouts):
-                self._require_teacher_for_hints(model)
+                self._require_teacher_for_hints(model, await self.planner())
             async with self._accepting:
                 # A retry of this post may have been stored while this call waited for the lock.
                 repeat = receipt_for_repeat(self._groups, self.id, posted)
@@ -186,8 +186,7 @@ class GrpoRun(LiveRun):
         reader = FeedbackReader(model, self.options, self.record.teacher)
         return GroupResolver(self.id, reader, self._samples, posted, is_for_training)
 
-    def _require_teacher_for_hints(self, model: Model) -> None:
-        planner = self._context.planner.beside(self._helpers or Helpers(), self.options)
+    def _require_teacher_for_hints(self, model: Model, planner: Planner) -> None:
         if not self.options.teacher_weight:
             self._journal.warn("a hint has no effect, since teacher_weight is 0")
         elif not self.record.teacher and not planner.plan(model.size, self.options).has_room_to_read_hints(
