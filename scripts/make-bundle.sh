@@ -14,9 +14,9 @@ download() {
     "$python" -m pip download --quiet --dest "$bundle" --constraint constraints.txt --only-binary :all: \
         --python-version 3.12 --platform manylinux2014_x86_64 --platform=manylinux_2_{17..34}_x86_64 "$@"
 }
-# Those three bring the first of these. The router is for SGLang, and for several workers.
+# Those three bring the first of these.
 left_out='accelerate|huggingface-hub|jinja2|numpy|psutil|pyyaml|regex|safetensors|torch|tqdm|transformers|typer'
-left_out+='|sglang-router|trl|bitsandbytes'
+left_out+='|trl|bitsandbytes'
 mapfile -t needed < <(sed -n '/^dependencies = /,/^]/s/^ *"\([a-z0-9-]*\).*/\1/p' pyproject.toml | grep -vxE "$left_out")
 download "${needed[@]}" openai pytest
 # Their own dependencies are far too large. The race against TRL needs the machine to have pyarrow and pandas.

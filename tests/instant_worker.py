@@ -5,6 +5,7 @@ It also has the faults that a real worker will not show on demand.
 
 import asyncio
 import itertools
+import json
 import os
 import random
 import sys
@@ -41,9 +42,23 @@ async def generate(body):
     return {"meta_info": meta | ({"output_top_logprobs": [top] * len(tokens)} if top else {})}
 
 
+async def stream(request, meta):
+    """An event for each token, as a real worker sends them."""
+    await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
+    lists = {name: value for name, value in meta.items() if isinstance(value, list)}
+    for left in reversed(range(len(meta["output_token_logprobs"]))):
+        event = meta | {name: [value[-1 - left]] for name, value in lists.items()}
+        event |= {"finish_reason": None} if left else {}
+        await response.write(f"data: {json.dumps({'meta_info': event})}\n\n".encode())
+        await asyncio.sleep(0)
+    await response.write_eof(b"data: [DONE]\n\n")
+    return response
+
+
 async def reply(request):
     if request.path == "/generate":
-        return web.json_response(await generate(await request.json()))
+        answer = await generate(body := await request.json())
+        return await stream(request, answer["meta_info"]) if body["stream"] else web.json_response(answer)
     if request.path == "/load_lora_adapter" and (refusals := faults("refuse-*")):
         refusals[0].unlink()
         return web.json_response({"success": False, "error_message": "CUDA out of memory"}, status=400)

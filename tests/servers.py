@@ -138,16 +138,10 @@ class Server:
                     found |= dict.fromkeys(guard.children()[:1], flags)
         return found
 
-    def routers(self):
-        """Each router's process, and a client for talking to it directly."""
-        return self._clients_of("--disable-retries")
-
     def workers(self):
-        return self._clients_of("--model-path")
-
-    def _clients_of(self, flag):
-        services = self.supervised(flag).items()
-        return {p: _client(flags["--port"], key_among(flags)) for p, flags in services if "--port" in flags}
+        """Each worker's process, and a client for talking to it directly."""
+        workers = self.supervised("--model-path").items()
+        return {p: _client(flags["--port"], key_among(flags)) for p, flags in workers if "--port" in flags}
 
     def listening_addresses(self):
         processes = [self.process, *self.process.children(recursive=True)]
@@ -155,7 +149,7 @@ class Server:
 
 
 def key_among(flags):
-    """A worker's or a router's, from its flags and its environment."""
+    """A worker's key, from its flags and its environment."""
     return flags.get(WORKER_KEY_VARIABLE) or yaml.safe_load(Path(flags["--config"]).read_text())["api-key"]
 
 

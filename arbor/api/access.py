@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import re
 from collections import deque
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -68,17 +69,11 @@ class AccessMiddleware:
         if origin is not None and origin.lower().partition("://")[2] != host:
             raise Forbidden(f"requests from web pages of another origin ({origin}) are refused")
         # DNS rebinding: a web page can point its own host name at this machine, and so pass as same-origin.
-        if self._is_for_one_account and not self._is_local(host):
+        if self._is_for_one_account and not _is_local(host, self._host):
             raise Forbidden(
                 f"a server without keys answers to localhost and IP addresses, not to {host}; "
                 "set api_keys, or allow_unauthenticated: true"
             )
-
-    def _is_local(self, host: str) -> bool:
-        name = re.sub(r":\d*$", "", host).strip("[]")
-        with contextlib.suppress(ValueError):
-            return bool(ipaddress.ip_address(name))
-        return name in ("", "localhost", self._host) or name.endswith(".localhost")
 
     async def _identify(self, request: Request) -> str | None:
         keys = _offered_keys(request.headers)
@@ -105,21 +100,34 @@ class AccessMiddleware:
 
     async def _read_body(self, request: Request) -> deque[Message]:
         limit, size, pieces = self._config.limits.body_bytes, 0, deque[Message]()
-        too_large = TooLarge(f"a request's body may have {limit} bytes (limits.body_bytes)")
         if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                raise too_large
-            if chunk:
-                pieces.append({"type": "http.request", "body": chunk, "more_body": True})
-        last = pieces.pop()["body"] if pieces else b""
-        pieces.append({"type": "http.request", "body": last})
+            raise self._too_large()
+        while not pieces or pieces[-1].get("more_body"):
+            pieces.append(piece := await request.receive())
+            if piece["type"] == "http.disconnect":
+                raise ClientDisconnect
+            if (size := size + len(piece.get("body", b""))) > limit:
+                raise self._too_large()
         return pieces
+
+    def _too_large(self) -> TooLarge:
+        return TooLarge(
+            f"a request's body may have {self._config.limits.body_bytes} bytes (limits.body_bytes)"
+        )
+
+
+@lru_cache(16)
+def _is_local(host: str, own_name: str) -> bool:
+    name = re.sub(r":\d*$", "", host).strip("[]")
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    return name in ("", "localhost", own_name) or name.endswith(".localhost")
 
 
 def _with_one_v1(path: str) -> str:
     """Anthropic's SDK adds a `/v1` to its base URL, even to one that has it. Vercel's never adds one."""
+    if "/messages" not in path and "/models" not in path:
+        return path
     path = re.sub(r"/v1(?=/v1/(messages|models))", "", path)
     return re.sub(r"^(/runs/.+)(?<!/v1)(/messages(/count_tokens)?)$", r"\1/v1\2", path)
 

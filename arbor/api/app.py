@@ -1,6 +1,9 @@
 """Building the FastAPI application from its routes and middleware, and the uvicorn server that runs it."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -17,7 +20,6 @@ from arbor.api import (
     grpo,
     loops,
     monitoring,
-    openai,
     rows,
     runs,
     sessions,
@@ -28,9 +30,22 @@ from arbor.api.access import AccessMiddleware
 from arbor.api.arbor_ai import launch
 from arbor.api.connections import ConnectionProtocol
 from arbor.api.failures import report
+from arbor.api.openai import chat, completions, models, responses
+from arbor.api.openai.route import SamplingRoute
 from arbor.api.services import Services
 from arbor.api.tracing import TracingMiddleware
 from arbor.errors import ArborError
+
+_ADDRESSES = episodes.ADDRESS, episodes.HELPERS_ADDRESS
+# FastAPI would look for an OpenTelemetry provider at each request. Arbor makes its own spans.
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False}
+_SAMPLING_ROUTES: dict[str, Callable[..., Any]] = {
+    "/chat/completions": chat.chat_completions,
+    "/messages": anthropic.messages,
+    "/responses": responses.responses,
+    "/completions": completions.completions,
+    "/messages/count_tokens": anthropic.count_tokens,
+}
 
 
 def http_server(services: Services, host: str) -> uvicorn.Server:
@@ -48,14 +63,26 @@ def http_server(services: Services, host: str) -> uvicorn.Server:
 
 def create_app(services: Services, host: str) -> FastAPI:
     # The interactive docs are off because they load scripts from the internet.
-    app = FastAPI(title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Arbor", version=version("arbor-rl"), docs_url=None, redoc_url=None, telemetry=_NO_TELEMETRY
+    )
     app.state.services = services
-    of_runs = runs, groups, episodes, evaluations, verdicts, sessions
-    for module in (openai, anthropic, rows, grpo, launch, fine_tuning, *of_runs):
+    _add_sampling_routes(app)
+    for module in (
+        models,
+        grpo,
+        launch,
+        fine_tuning,
+        runs,
+        groups,
+        episodes,
+        evaluations,
+        verdicts,
+        sessions,
+    ):
         app.include_router(module.router, prefix="/v1")
-    for module in (openai, anthropic):
-        for address in (episodes.ADDRESS, episodes.HELPERS_ADDRESS):
-            app.include_router(module.router, prefix=address, include_in_schema=False)
+    for address in _ADDRESSES:
+        app.include_router(models.router, prefix=address, include_in_schema=False)
     for module in (dashboard, monitoring):
         app.include_router(module.router)
     tinker.serve_on(app)
@@ -70,3 +97,12 @@ def create_app(services: Services, host: str) -> FastAPI:
         return {"status": "ok"}
 
     return app
+
+
+def _add_sampling_routes(app: FastAPI) -> None:
+    """These come first and are in no router of their own, since FastAPI tries all routers in turn."""
+    add = partial(app.router.add_api_route, methods=["POST"], route_class_override=SamplingRoute)
+    add("/v1/rows/completions", rows.row_completions)
+    for path, endpoint in _SAMPLING_ROUTES.items():
+        for prefix in ("/v1", *_ADDRESSES):
+            add(prefix + path, endpoint, include_in_schema=prefix == "/v1")

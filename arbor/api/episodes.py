@@ -43,7 +43,8 @@ class Address:
         return self.is_for_helpers or model == HELPER_MODEL
 
 
-async def _address(request: Request, server: Server, user: User) -> Address | None:
+def address_of(request: Request, server: Services, user: str | None) -> Address | None:
+    """The run and episode in a request's URL, or None for a request to a plain `/v1` route."""
     if not (path := _PATH_AT_ADDRESS.match(request.scope["path"])):
         return None
     # Raise for an unknown run id here, or sampling would look it up as a model on the Hugging Face hub.
@@ -53,7 +54,10 @@ async def _address(request: Request, server: Server, user: User) -> Address | No
     return Address(run.id, episode, is_for_helpers=path["role"] == "helpers")
 
 
-# The run and episode in a request's URL, or None for a request to a plain `/v1` route.
+async def _address(request: Request, server: Server, user: User) -> Address | None:
+    return address_of(request, server, user)
+
+
 EpisodeAddress = Annotated[Address | None, Depends(_address)]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
@@ -39,6 +39,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 _MEDIA_PARTS = ("image", "image_url", "input_image", "document", "file", "input_file")
 _UNSEEN = {"type": "text", "text": "[An image or a file, which this model cannot see]"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PLAIN_KEYS = frozenset(["role", "content", "tool_calls", "tool_call_id", "name"])
 
 
 def joined(parts: Iterable[str]) -> str:
@@ -87,13 +88,25 @@ class FunctionCall(BaseModel):
         """The call with its arguments parsed, since clients send JSON text and templates want an object."""
         if isinstance(self.arguments, str):
             with contextlib.suppress(ValueError):
-                return ParsedToolCall(self.name, _require_valid_unicode(json.loads(self.arguments or "{}")))
+                parsed = json.loads(self.arguments or "{}")
+                may_escape_a_surrogate = "\\u" in self.arguments
+                return ParsedToolCall(
+                    self.name, _require_valid_unicode(parsed) if may_escape_a_surrogate else parsed
+                )
         return ParsedToolCall(self.name, self.arguments)
 
 
 class MessageToolCall(BaseModel):
     id: Text = ""
     function: FunctionCall
+
+
+def _is_in_plain_form(message: dict[str, Any]) -> bool:
+    return (
+        message.keys() <= _PLAIN_KEYS
+        and message.get("role") != "function"
+        and isinstance(message.get("content"), str)
+    )
 
 
 class AssistantReply(BaseModel):
@@ -105,7 +118,7 @@ class AssistantReply(BaseModel):
     @classmethod
     def _gather_parts(cls, values: Any) -> Any:
         """Accept the other keys under which some clients send content, reasoning and tool calls."""
-        if not isinstance(values, Mapping):
+        if not isinstance(values, dict) or _is_in_plain_form(values):
             return values
         fields = dict(values)
         if reasoning := next(filter(None, [fields.pop(key, None) for key in _REASONING_KEYS]), None):

@@ -1,21 +1,18 @@
 """Sampling a data set's row from a run, with its completions in the form that TRL gives reward functions."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from arbor.api.openai.chat import ChatBody, ChatWriter
 from arbor.api.openai.delivery import Json, deliver
 from arbor.api.openai.requests import ArborHeaders
-from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.errors import InvalidInput
+from arbor.protocol.gathering import in_thread_unless
 from arbor.sampling.requests import ChoiceDelta
-
-router = APIRouter(route_class=LargeBodyRoute)
 
 
 class RowBody(ChatBody):
@@ -23,14 +20,14 @@ class RowBody(ChatBody):
     is_text: bool = False
 
 
-@router.post("/rows/completions")
 async def row_completions(
     body: RowBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
-    request = await asyncio.to_thread(body.sample_request, headers)
+    request = await in_thread_unless(headers.is_brief, lambda: body.sample_request(headers))
     if body.is_text:
         chat = (await server.model_names.of_request(request)).model.chat
-        if await asyncio.to_thread(chat.is_whole_prompt, text := body.messages[-1].content):
+        text = body.messages[-1].content
+        if await in_thread_unless(request.is_brief and chat.is_warm, lambda: chat.is_whole_prompt(text)):
             if body.tools or not request.rules.allows_free_text:
                 raise InvalidInput(
                     "a text that is continued as it is takes neither tools nor a response_format"

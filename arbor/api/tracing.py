@@ -8,7 +8,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from arbor.protocol.tracing import mark_failed, span
+from arbor.protocol.tracing import is_exporting, mark_failed, span
 
 
 class TracingMiddleware:
@@ -16,10 +16,7 @@ class TracingMiddleware:
         self._app, self._propagator = app, TraceContextTextMapPropagator()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Untraced GET requests get no span, since the dashboard and health checks make them all the time.
-        if scope["type"] != "http" or (
-            scope["method"] != "POST" and "traceparent" not in Headers(scope=scope)
-        ):
+        if not (is_exporting() and scope["type"] == "http" and _deserves_a_span(scope)):
             return await self._app(scope, receive, send)
 
         async def answer(message: Message) -> None:
@@ -38,6 +35,11 @@ class TracingMiddleware:
                 if request.is_recording() and "route" in scope:
                     request.set_attribute("http.route", route := _route_of(scope))
                     request.update_name(f"{scope['method']} {route}")
+
+
+def _deserves_a_span(scope: Scope) -> bool:
+    """Untraced GET requests get no span, since the dashboard and health checks make them all the time."""
+    return scope["method"] == "POST" or "traceparent" in Headers(scope=scope)
 
 
 def _route_of(scope: Scope) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from arbor.chat.conversation import Conversation, Prompt
 from arbor.chat.layout import ReplyLayout
 from arbor.chat.parsing import Part, PartEndings
+from arbor.chat.pieces import PieceEncoder
 from arbor.chat.probing import Probe
 from arbor.chat.rendering import Template
 from arbor.chat.vocabulary import Vocabulary
@@ -46,6 +47,11 @@ class Chat:
     def layout(self) -> ReplyLayout:
         return self.probe.layout()
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether the template has been probed, which is the slow part of a first request."""
+        return "layout" in vars(self)
+
     @cached_property
     def part_endings(self) -> PartEndings:
         return PartEndings(self.layout)
@@ -78,7 +84,7 @@ class Chat:
         """Tokenise a prompt of any kind, and refuse one that is empty or far too long."""
         match prompt:
             case Conversation():
-                tokens = self.vocabulary.encode(self.prompt_text(prompt))
+                tokens = self._pieces.encode(self.prompt_text(prompt))
             case str():
                 has_bos = self.tokenizer.bos_token and prompt.startswith(self.tokenizer.bos_token)
                 tokens = self.vocabulary.encode(prompt, add_special_tokens=not has_bos)
@@ -90,7 +96,12 @@ class Chat:
             raise ContextOverflow.of(len(tokens), limit - 1, reason)
         if not tokens:
             raise InvalidInput("the prompt is empty")
-        return self.vocabulary.require_known(tokens)
+        return tokens if isinstance(prompt, Conversation) else self.vocabulary.require_known(tokens)
+
+    @cached_property
+    def _pieces(self) -> PieceEncoder:
+        written = f"{self.template.source} {self.tokenizer.eos_token}"
+        return PieceEncoder(self.vocabulary, self.vocabulary.tags_named_in(written))
 
     def prompt_text(self, conversation: Conversation) -> str:
         if conversation.tools and self.template.source and not self.layout.calls:

@@ -35,6 +35,10 @@ class ReplyRules:
     def allows_free_text(self) -> bool:
         return self.tool_choice != "required" and self.schema is None
 
+    @property
+    def may_need_grammar(self) -> bool:
+        return not self.allows_free_text or bool(self.strict) or self.only is not None
+
 
 def reply_grammar(rules: ReplyRules, conversation: Conversation, prompt: list[int], chat: Chat) -> str | None:
     """The Lark grammar that enforces the rules on a reply, or None if the reply is unconstrained."""

@@ -7,13 +7,14 @@ from typing import Any
 
 from arbor.chat.conversation import Conversation, make_message
 from arbor.chat.features import FEATURES, FOLLOW_UP, RESULT, Feature
+from arbor.chat.jinja import Renderer
 from arbor.chat.rewrites import Rewrite, developer_as_system, with_results_paired
 from arbor.errors import InvalidInput
 
 
 class Template:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._renderer = Renderer(tokenizer)
         self.source = str(tokenizer.chat_template or "")
 
     def render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
@@ -65,15 +66,6 @@ class Template:
         for rewrite in rewrites:
             conversation = rewrite(conversation)
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    conversation.messages,
-                    tools=conversation.tools or None,
-                    tokenize=False,
-                    add_generation_prompt=add_generation_prompt,
-                    continue_final_message=conversation.prefilled,
-                    **conversation.template_options,
-                )
-            )
+            return self._renderer.render(conversation, add_generation_prompt)
         except Exception as error:  # A template is a program, and can raise any error.
             raise InvalidInput(f"the model's chat template refuses these messages: {error}") from None

@@ -14,6 +14,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 # This many characters at the end of a text are enough to decide how the following text is tokenised.
 _CONTEXT_CHARACTERS = 64
+# More characters than a token has on average, in any ordinary text.
+_CHARACTERS_PER_TOKEN = 16
 
 
 class Vocabulary:
@@ -21,15 +23,30 @@ class Vocabulary:
         """`size` is the model's number of embeddings, which may be more or fewer than the tokens."""
         self._tokenizer, self.size, self.context_length = tokenizer, size, context_length
         self.bytes_of = cache(self._bytes_of)
+        if tokenizer.is_fast:
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Tokenise a text, but stop beyond twice the context length, since megabytes would take a minute."""
-        size = 16 * self.context_length
+        size = _CHARACTERS_PER_TOKEN * self.context_length
         while True:
-            tokens = self._tokenizer.encode(text[:size], add_special_tokens=add_special_tokens, verbose=False)
+            tokens = self._encode(text[:size], add_special_tokens)
             if size >= len(text) or len(tokens) > 2 * self.context_length:
-                return list(tokens)
+                return tokens
             size *= 2
+
+    def may_be_far_too_long(self, text: str) -> bool:
+        return len(text) > _CHARACTERS_PER_TOKEN * self.context_length
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if not self._tokenizer.is_fast:
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        # This call skips the tokens' offsets and transformers' wrapping, which together double the time.
+        (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """Tokenise `text` as it follows `before`. Alone, it would get a leading space from SentencePiece."""
@@ -74,12 +91,22 @@ class Vocabulary:
 
     def split_at_tags(self, text: str) -> list[str | int]:
         """Split a text into plain strings and the ids of the tags, such as <think>, that are tokens."""
-        tags = sorted((tag for tag in self._tags if tag in text), key=len, reverse=True)
+        tags = self.tags_named_in(text)
         pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
         return [self._tags.get(piece, piece) for piece in pieces if piece]
 
     def tags_in(self, text: str) -> list[int]:
         return [piece for piece in self.split_at_tags(text) if isinstance(piece, int)]
+
+    def may_overlap(self, tag: str) -> bool:
+        """Whether another added token could begin before the tag, and take in some of it."""
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        ends = (text[start:] for text in added if tag[0] in text[1:] for start in range(1, len(text)))
+        return any(end.startswith(tag) or tag.startswith(end) for end in ends)
+
+    def tags_named_in(self, text: str) -> list[str]:
+        """The tags that are tokens and occur in the text, longest first."""
+        return sorted((tag for tag in self._tags if tag in text), key=len, reverse=True)
 
     @cached_property
     def special_tokens(self) -> frozenset[int]:

@@ -16,7 +16,7 @@ from arbor.processes.devices import Hardware, Layout, detect_hardware, plan_layo
 from arbor.sampling.workers.engines import engines_for
 from arbor.sampling.workers.engines.sglang import SGLang
 
-_PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "sglang-router", "ray")
+_PACKAGES = ("arbor-rl", "torch", "transformers", "trl", "accelerate", "sglang", "ray")
 # The oldest system software that SGLang's CUDA 13 wheels work with. From 1.0 on, SGLang brings its own nvcc.
 _FOR_SGLANG = {"NVIDIA driver": "580", "glibc": "2.34", "nvcc": "13"}
 

@@ -29,6 +29,8 @@ from arbor.store.storage import Storage
 log = logging.getLogger(__name__)
 
 _CLEAN_UP_SECONDS = 8
+# About what a thousand requests hold. Below this, each burst would set off collections that find nothing.
+_OBJECTS_OF_REQUESTS = 300_000
 
 
 def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hardware] | None) -> None:
@@ -107,5 +109,5 @@ async def _answer_requests(services: Services, listener: socket.socket, host: st
         signal.signal(number, server.handle_exit)
 
     log.info("Listening on %s/v1/, with the dashboard at %s/", *[_url_of(listener)] * 2)
-    end_imports()
+    end_imports(_OBJECTS_OF_REQUESTS)
     await server.serve([listener])

@@ -4,7 +4,7 @@ from typing import Literal
 
 DEFAULT_PORT = 7453
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/v1/"
-# Workers and routers get their key in this variable, since any account can read a command line.
+# Workers get their key in this variable, since any account can read a command line.
 WORKER_KEY_VARIABLE = "ARBOR_WORKER_KEY"
 DType = Literal["float32", "bfloat16", "float16"]
 BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}

@@ -140,11 +140,11 @@ class RayConfig(Settings):
 
 class Timeouts(Settings):
     start: PositiveFloat = 1800
-    """Seconds for one start of a worker, router or trainer."""
+    """Seconds for one start of a worker or trainer."""
     step: PositiveFloat = 3600
     """Seconds for one piece of the trainer's work, such as a micro-batch or a save."""
     health: PositiveFloat = 120
-    """Seconds for which a worker or router may fail to answer."""
+    """Seconds for which a worker may fail to answer."""
     idle: PositiveFloat = 1800
     """Seconds without use before a run is parked or a model is unloaded."""
 

@@ -8,7 +8,7 @@ def begin_imports() -> None:
     gc.set_threshold(2_000_000)
 
 
-def end_imports() -> None:
+def end_imports(young_objects: int = 50_000) -> None:
     """Resume garbage collection, but exempt all that was imported, which would slow each full collection."""
     gc.freeze()
-    gc.set_threshold(50_000, 10, 100)
+    gc.set_threshold(young_objects, 10, 100)

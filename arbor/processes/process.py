@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 
 from arbor.config.basics import REFUSED_STATUS
 from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFailed, copy_of
-from arbor.processes.sites import HERE, KILLED, LOST, Launch, Site
+from arbor.processes.sites import HERE, KILLED, Launch, Site
 from arbor.processes.waiting import Failure, wait_unless_failed
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Process:
         self.ended: concurrent.futures.Future[ArborError] = concurrent.futures.Future()
         self.ended.set_running_or_notify_cancel()
         self.started_at = time.time()
-        self.lost = self._ready = self._exit_expected = False
+        self._ready = self._exit_expected = False
         self._why_stopped: str | None = None
         self._terminate = site.run(Launch(command, self.log, env or {}, grace, owns), self._end)
 
@@ -61,7 +61,6 @@ class Process:
         if how == f"exited with status {REFUSED_STATUS}":
             self.ended.set_result(ModelRefused(self.tail().rpartition("\n")[2]))
             return
-        self.lost = how == LOST
         how = f"was stopped because {self._why_stopped}" if self._why_stopped else how
         if how == KILLED:
             log_text = f"{_ITS_LOG} is {self.log}"

@@ -117,8 +117,7 @@ class Here(Site):
         return LOOPBACK, free_port()
 
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
-        settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | _MPS_LIMITS | os.environ | _PYTHON_SETTINGS
-        variables = {**settings, **self.environment, **launch.environment}
+        variables = {**os.environ, **_PYTHON_SETTINGS, **self.environment, **launch.environment}
         try:
             launch.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with launch.log.open("ab") as output:
@@ -146,7 +145,9 @@ def computing_site(share: Mapping[str, str], is_worker: bool) -> Here:
         for name in filter(_TORCH_ALLOCATOR.fullmatch, os.environ):
             kept = [each for each in os.environ[name].split(",") if "expandable_segments" not in each]
             changes[name] = ",".join(kept) or None
-    return Here({**changes, **share})
+    settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | _MPS_LIMITS
+    defaults = {name: value for name, value in settings.items() if name not in os.environ}
+    return Here({**defaults, **changes, **share})
 
 
 def _wait_for(guard: subprocess.Popen[bytes]) -> str:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, copy_of
-from arbor.protocol.gathering import cancel_all
+from arbor.protocol.gathering import cancel_all, unless_interrupted
 
 log = logging.getLogger(__name__)
 
@@ -20,17 +20,13 @@ Failure = asyncio.Future[ArborError]
 
 async def wait_unless_failed(failure: Failure, work: Awaitable[T], seconds: float, what: str) -> T:
     """Return the result of `work`. Cancel it and raise if `failure` resolves first, or `seconds` pass."""
-    task = asyncio.ensure_future(work)
-    try:
-        either: list[asyncio.Future[Any]] = [task, failure]
-        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if task.done():
-            return task.result()
+
+    def error() -> ArborError:
         if failure.done():
-            raise copy_of(failure.result())
-        raise DeadlineExceeded(f"{what} took more than {seconds:g} s")
-    finally:
-        task.cancel()
+            return copy_of(failure.result())
+        return DeadlineExceeded(f"{what} took more than {seconds:g} s")
+
+    return await unless_interrupted(work, failure, error, seconds)
 
 
 async def race(*work: Awaitable[Any]) -> None:
@@ -55,20 +51,23 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     try:
         return await asyncio.shield(task)
     finally:
-        await asyncio.wait([task])
+        if not task.done():
+            await asyncio.wait([task])
 
 
 class Changes:
     """Lets tasks wait for a condition on state that plain, synchronous code changes."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._event: asyncio.Event | None = None
 
     def notify(self) -> None:
-        self._event.set()
-        self._event = asyncio.Event()
+        if self._event:
+            self._event.set()
+            self._event = None
 
     async def next(self) -> None:
+        self._event = self._event or asyncio.Event()
         await self._event.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:

@@ -197,7 +197,7 @@ class OptimizerStep(_Operation):
 
 
 class Publish(_Operation):
-    """Write the policy's current weights to a folder, for the inference workers to load."""
+    """Write the policy's current weights for the workers to load, over any earlier ones in the folder."""
 
     folder: str
 

@@ -5,6 +5,7 @@ of their number.
 """
 
 import hashlib
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
@@ -25,6 +26,12 @@ def floats(values: ArrayLike) -> Floats:
     return np.asarray(values, np.float32)
 
 
+def packed(tokens: ArrayLike) -> bytes:
+    if isinstance(tokens, list):  # `struct` reads a list in half of numpy's time.
+        return struct.pack(f">{len(tokens)}i", *tokens)
+    return np.asarray(tokens, TOKEN_TYPE).tobytes()
+
+
 class TokenChain:
     """An immutable sequence of token ids: the chain before it, and one more chunk.
 
@@ -41,7 +48,11 @@ class TokenChain:
 
     @staticmethod
     def of(tokens: ArrayLike) -> "TokenChain":
-        data, size = np.asarray(tokens, TOKEN_TYPE).tobytes(), CHUNK_TOKENS * TOKEN_TYPE.itemsize
+        return TokenChain._of_bytes(packed(tokens))
+
+    @staticmethod
+    def _of_bytes(data: bytes) -> "TokenChain":
+        size = CHUNK_TOKENS * TOKEN_TYPE.itemsize
         chain = TokenChain.link(None, data[:size])
         for start in range(size, len(data), size):
             chain = TokenChain.link(chain, data[start : start + size])
@@ -51,7 +62,7 @@ class TokenChain:
     def of_text(text: str) -> "TokenChain":
         """Pack text as fake four-byte tokens, padded with spaces, so that texts can share prefixes too."""
         data = text.encode()
-        return TokenChain.of(np.frombuffer(data + b" " * (-len(data) % TOKEN_TYPE.itemsize), TOKEN_TYPE))
+        return TokenChain._of_bytes(data + b" " * (-len(data) % TOKEN_TYPE.itemsize))
 
     def text(self) -> str:
         return b"".join(self.chunks()).decode()

@@ -5,13 +5,14 @@ can hold prompts and keys, so neither goes into a span.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 # Arbor's own tracer. With OpenTelemetry's global provider, FastAPI would add spans that show whole URLs.
 _tracer: trace.Tracer = trace.NoOpTracer()
+_NO_SPAN = nullcontext(trace.INVALID_SPAN)
 
 
 def export_through(provider: trace.TracerProvider) -> None:
@@ -19,14 +20,24 @@ def export_through(provider: trace.TracerProvider) -> None:
     _tracer = provider.get_tracer("arbor")
 
 
-@contextmanager
+def is_exporting() -> bool:
+    return not isinstance(_tracer, trace.NoOpTracer)
+
+
 def span(
     name: str,
     parent: Context | None = None,
     kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     **attributes: str | int,
-) -> Iterator[trace.Span]:
+) -> AbstractContextManager[trace.Span]:
     """Trace the block as a span, under `parent` or else the current span. An error records only its type."""
+    return _exported_span(name, parent, kind, attributes) if is_exporting() else _NO_SPAN
+
+
+@contextmanager
+def _exported_span(
+    name: str, parent: Context | None, kind: trace.SpanKind, attributes: dict[str, str | int]
+) -> Iterator[trace.Span]:
     with _tracer.start_as_current_span(
         name, parent, kind, _prefixed(attributes), record_exception=False, set_status_on_exception=False
     ) as current:
@@ -39,7 +50,8 @@ def span(
 
 def annotate(**attributes: str | int) -> None:
     """Add attributes to the current span."""
-    trace.get_current_span().set_attributes(_prefixed(attributes))
+    if is_exporting():
+        trace.get_current_span().set_attributes(_prefixed(attributes))
 
 
 def mark_failed(failed: trace.Span, kind: str) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from arbor.protocol.episodes import ClosedEpisode
 from arbor.sampling.episode_watch import EpisodeWatch
 from arbor.sampling.models.model import Model
 from arbor.sampling.recording import Recorder
 from arbor.sampling.sampler import ServedModel
+from arbor.store.episode_keys import key_digest
 from arbor.store.sample_table import SampleTable, StoredSample
 
 MAX_TURNS_PER_ROLLOUT = 1024
@@ -23,9 +25,13 @@ class Episodes:
     is_alive: Callable[[str], bool]
     _watch: EpisodeWatch = field(default_factory=EpisodeWatch)
 
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self.samples)
+
     def serving(self, served: ServedModel) -> ServedModel:
         """The model, with its calls recorded and watched as these episodes'."""
-        return replace(served, recorder=Recorder(self.samples), episodes=self._watch)
+        return replace(served, recorder=self._recorder, episodes=self._watch)
 
     def turns(self, name: str, only_last: bool = False) -> list[StoredSample]:
         """The episode's samples so far. It blocks."""
@@ -33,12 +39,12 @@ class Episodes:
 
     async def open(self, names: list[str], holder: str | None) -> list[str]:
         """For each episode, an API key that can only sample in it, and only until it is closed or posted."""
-        return await asyncio.to_thread(
-            self.samples.with_keys, lambda keys: [keys.issue(name, holder) for name in names]
-        )
+        return await asyncio.to_thread(self.samples.issue_keys, names, holder)
 
     async def has_key(self, name: str, key: str) -> bool:
-        holders = await asyncio.to_thread(self.samples.with_keys, lambda keys: keys.holders(name, key))
+        digest = key_digest(key)
+        if not (holders := self.samples.holders_of_used_key(name, digest)):
+            holders = await asyncio.to_thread(self.samples.holders_of_key, name, digest)
         return any(holder is None or self.is_alive(holder) for holder in holders)
 
     async def close(self, names: list[str]) -> list[ClosedEpisode]:

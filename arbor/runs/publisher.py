@@ -28,7 +28,9 @@ class Publisher:
         """`memory_bytes` is the size of a version that may be kept in memory, or else 0."""
         self._journal, self._trainer, self._policy, self._folders = journal, trainer, policy, folders
         self._memory_bytes = memory_bytes
+        # The workers may read one of these two folders again, while the next version overwrites the other.
         self._in_memory: set[MemoryFolder] = set()
+        self._served: MemoryFolder | None = None
         # When the last step was published, and when the current step began, on the monotonic clock.
         self.last_step_at = 0.0
         self._step_began = time.monotonic()
@@ -83,24 +85,22 @@ class Publisher:
             # The inference workers loaded this run's weights before, so a refusal now is their failure.
             raise WorkersFailed(str(error)) from None
         if folder:
-            # Earlier versions can leave shared memory now, since the workers have switched to the new
-            # weights.
-            older = [memory for memory in self._in_memory if not memory.is_linked_from(folder)]
-            await self._free(older)
+            self._served = next((each for each in self._in_memory if each.version == folder), None)
+            if not self._served:
+                await self._free(list(self._in_memory))
 
     async def _write(self, version: int, may_be_in_memory: bool = True) -> Path:
         folder = self._folders.version(self._journal.record.id, version)
         async with self._folders.writing(folder, sync=False) as staging:
             if may_be_in_memory and (memory := await self._write_in_memory()):
-                memory.link_from(staging)
+                memory.link_from(staging, folder)
             else:
                 await self._trainer.write_for_sampling(staging)
         return folder
 
     async def _write_in_memory(self) -> MemoryFolder | None:
         """None if the weights must go to the disk. Other programs can fill shared memory at any moment."""
-        memory = MemoryFolder.create(self._folders, self._memory_bytes) if self._memory_bytes else None
-        if memory:
+        if memory := await self._spare_memory() if self._memory_bytes else None:
             self._in_memory.add(memory)
             try:
                 await self._trainer.write_for_sampling(memory.weights)
@@ -114,6 +114,16 @@ class Publisher:
                     raise ProcessFailed(f"{without_log(error)}, as shared memory was full") from None
                 return None
         return memory
+
+    async def _spare_memory(self) -> MemoryFolder | None:
+        for spare in self._in_memory - {self._served}:
+            # Whoever still reads the earlier version finds its folder gone, and so distrusts what it read.
+            await self._folders.remove(filter(None, [spare.version]))
+            spare.version = None
+            if spare.is_whole:
+                return spare
+            await self._free([spare])
+        return MemoryFolder.create(self._folders, self._memory_bytes)
 
     async def write_last(self) -> None:
         """Before a graceful end, have the trainer write the last version to disk, not to shared memory."""

@@ -108,11 +108,13 @@ class Teachers:
 
 
 def copy_model_files(source: Path, destination: Path, folders: Folders) -> None:
+    as_it_was = Folder.at(source)
     files = [file for file in source.iterdir() if file.suffix in MODEL_FILE_SUFFIXES]
     folders.require_room(sum(file.stat().st_size for file in files))
     destination.mkdir(exist_ok=True)
     for file in files:
         shutil.copyfile(file, destination / file.name)
+    as_it_was.require_current()  # A live run overwrites the memory of a version that it has deleted.
 
 
 def _teacher_folders(

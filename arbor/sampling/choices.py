@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Conversation, Prompt
@@ -112,34 +113,33 @@ def plan_choices(
 ) -> list[Choice]:
     """Prepare `n` completions per prompt, as separate requests, so that each gets its own seed and worker."""
     choices: list[Choice] = []
-    seeds = random.Random(str(request.seed))
+    seeds = None if request.seed is None else random.Random(str(request.seed))
     for prompt, tokens in zip(request.prompts, prompts, strict=True):
         room = completion_room(len(tokens), model, options, capacity)
         decoding = _decoding(request, options, room, model.chat)
         # With `ignore_eos` there is no grammar, since a grammar allows nothing after the end token.
-        if isinstance(prompt, Conversation) and not decoding.ignore_eos:
+        if isinstance(prompt, Conversation) and request.rules.may_need_grammar and not decoding.ignore_eos:
             decoding = replace(decoding, grammar=reply_grammar(request.rules, prompt, tokens, model.chat))
         format = _format(request, prompt, tokens, decoding, model.chat)
         for _ in range(request.n):
-            seed = None if request.seed is None else seeds.getrandbits(31)
-            choices.append(
-                Choice(len(choices), version, request, format, replace(decoding, sampling_seed=seed), listen)
-            )
+            own = replace(decoding, sampling_seed=seeds.getrandbits(31)) if seeds else decoding
+            choices.append(Choice(len(choices), version, request, format, own, listen))
             # The prompt's logprobs are the same for every choice, so only the first choice computes them.
-            decoding = replace(decoding, scored_prompt_tokens=0)
+            if decoding.scored_prompt_tokens:
+                decoding = replace(decoding, scored_prompt_tokens=0)
     return choices
 
 
 def _decoding(request: SampleRequest, options: RunOptions, room: int, chat: Chat) -> Decoding:
-    defaults = Decoding(
-        max_new_tokens=min(room, request.max_tokens or room),
-        temperature=options.temperature,
-        top_p=options.top_p,
-        top_k=options.top_k or -1,
-        repetition_penalty=options.repetition_penalty,
-        stop_token_ids=chat.end_tokens,
-    )
-    return replace(defaults, **request.decoding)
+    defaults: dict[str, Any] = {
+        "max_new_tokens": min(room, request.max_tokens or room),
+        "temperature": options.temperature,
+        "top_p": options.top_p,
+        "top_k": options.top_k or -1,
+        "repetition_penalty": options.repetition_penalty,
+        "stop_token_ids": chat.end_tokens,
+    }
+    return Decoding(**defaults | request.decoding)
 
 
 def _format(

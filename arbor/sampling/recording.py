@@ -1,5 +1,6 @@
 """Storing a live run's samples, to train on once a client rewards them, and to answer retried requests."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -7,11 +8,16 @@ from arbor.algorithms.rollouts import Exchange, SampledTurn
 from arbor.chat.conversation import prompt_key, reply_key
 from arbor.chat.dialogue import exchanges_of
 from arbor.errors import RunEnded
+from arbor.processes.waiting import uninterrupted
+from arbor.protocol.batching import Batcher
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import floats
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
 from arbor.sampling.workers.generation import Generation
-from arbor.store.sample_table import NewSample, SampleTable, TopLogprobs
+from arbor.store.sample_table import Addition, NewSample, SampleTable, TopLogprobs
+
+# A request, its choices, and the time at which it was made.
+_Answer = tuple[SampleRequest, list[ChoiceDelta], float]
 
 
 @dataclass(frozen=True)
@@ -27,21 +33,21 @@ class Recorded:
         generation.finish_reason = sample.finish_reason
 
 
-@dataclass(frozen=True)
 class Recorder:
-    """Stores a run's samples. Its methods block, and store nothing if the run has ended meanwhile."""
+    """Stores a run's samples, or nothing if the run has ended meanwhile. Its plain methods block."""
 
-    table: SampleTable
+    def __init__(self, table: SampleTable) -> None:
+        self.table = table
+        # Requests that end together share a transaction, and so a sync of the disk.
+        self._answers = Batcher[_Answer, None](lambda batch: asyncio.to_thread(self._store, batch))
 
-    def record(self, request: SampleRequest, choices: list[ChoiceDelta], asked_at: float) -> None:
-        samples = []
-        for number, prompt in enumerate(request.prompts):
-            own, key = choices[number * request.n :][: request.n], prompt_key(prompt)
-            sent = own[0].chat.vocabulary.text(prompt) if isinstance(prompt, list) else prompt
-            exchanges = exchanges_of(sent, (choice.message for choice in own))
-            samples += [_new_sample(request, key, *each) for each in zip(own, exchanges, strict=True)]
+    async def record(self, request: SampleRequest, choices: list[ChoiceDelta], asked_at: float) -> None:
+        batch, _ = self._answers.add((request, choices, asked_at))
         with suppress(RunEnded):
-            self.table.add(samples, request.episode, asked_at)
+            await uninterrupted(batch)
+
+    def _store(self, answers: list[_Answer]) -> None:
+        self.table.add([_addition(*answer) for answer in answers])
 
     def exchange(self, response_id: str) -> Exchange | None:
         """The messages and the reply of a response's first choice."""
@@ -68,6 +74,16 @@ class Recorder:
                 found.append(Recorded(stored.sample, self.table.top_logprobs(stored.number)))
             return found
         return None
+
+
+def _addition(request: SampleRequest, choices: list[ChoiceDelta], asked_at: float) -> Addition:
+    samples = []
+    for number, prompt in enumerate(request.prompts):
+        own, key = choices[number * request.n :][: request.n], prompt_key(prompt)
+        sent = own[0].chat.vocabulary.text(prompt) if isinstance(prompt, list) else prompt
+        exchanges = exchanges_of(sent, (choice.message for choice in own))
+        samples += [_new_sample(request, key, *each) for each in zip(own, exchanges, strict=True)]
+    return Addition(samples, request.episode, asked_at)
 
 
 def _new_sample(request: SampleRequest, key: bytes, choice: ChoiceDelta, exchange: Exchange) -> NewSample:

@@ -14,6 +14,8 @@ from arbor.sampling.workers.generation import Generation
 
 # The length of the random half of a response's id. The other half is a digest of the request.
 DIGEST_LENGTH = 16
+# Reading this many sampled tokens, or writing them with their logprobs, takes about a millisecond.
+BRIEF_TOKENS = 512
 
 
 def part_id(prefix: str, response_id: str, *place: int) -> str:
@@ -49,6 +51,8 @@ class SampleRequest:
     call_prefix: str = "call"
     # How to hold the model, if it is neither a run nor an adapter. Those have their own way.
     quantization: Quantization | None = None
+    # Whether the prompts are known to be so short that the event loop may work through them itself.
+    is_brief: bool = False
 
     @property
     def stem(self) -> str:
@@ -79,6 +83,10 @@ class ChoiceDelta:
     stop_string: str | None = None
 
     @property
+    def size(self) -> int:
+        return (1 + int(self.span.stop - self.span.start)) * (1 + self.generation.decoding.top_logprobs)
+
+    @property
     def message(self) -> Message:
         """The reply in the form that it takes when a client sends it back."""
         calls = [
@@ -90,6 +98,11 @@ class ChoiceDelta:
         )
 
 
+def are_brief(deltas: list[ChoiceDelta]) -> bool:
+    """Whether the event loop may write these itself. Each of a token's alternatives counts as a token."""
+    return sum(delta.size for delta in deltas) <= BRIEF_TOKENS
+
+
 @dataclass(frozen=True)
 class Response:
     choices: list[ChoiceDelta]
@@ -98,3 +111,8 @@ class Response:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether the event loop may write this response itself."""
+        return are_brief(self.choices)

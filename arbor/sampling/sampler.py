@@ -11,8 +11,7 @@ from weakref import WeakValueDictionary
 
 from arbor.config.run import RunOptions
 from arbor.errors import Overloaded, TooLarge
-from arbor.processes.waiting import uninterrupted
-from arbor.protocol.gathering import gather_or_cancel
+from arbor.protocol.gathering import gather_or_cancel, in_thread_unless
 from arbor.protocol.tracing import annotate, span
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices, usable_context
 from arbor.sampling.episode_watch import EpisodeActivity, EpisodeWatch
@@ -21,7 +20,7 @@ from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.recording import Recorded, Recorder
-from arbor.sampling.requests import Response, SampleRequest
+from arbor.sampling.requests import BRIEF_TOKENS, Response, SampleRequest
 from arbor.sampling.workers.fair_queue import Caller
 
 # A request for this many completions is queued separately, so that its user's small requests are not held up.
@@ -110,11 +109,9 @@ class Sampler:
                         response = await self._answer(served, request, listen, asked_at, activity)
         finally:
             self._waiting[request.user] -= request.choices
-        self.totals.update(
-            sampled_choices=request.choices,
-            prompt_tokens=response.prompt_tokens,
-            completion_tokens=response.completion_tokens,
-        )
+        self.totals["sampled_choices"] += request.choices
+        self.totals["prompt_tokens"] += response.prompt_tokens
+        self.totals["completion_tokens"] += response.completion_tokens
         return response
 
     async def _answer(
@@ -125,22 +122,21 @@ class Sampler:
         asked_at: float,
         activity: EpisodeActivity | None,
     ) -> Response:
-        recorder = served.recorder
+        recorder, chat = served.recorder, served.model.chat
+        is_brief = request.is_brief and chat.is_warm
+        earlier = None
+        if recorder and request.repeatable:
+            earlier = await asyncio.to_thread(recorder.earlier_answer, request)
 
-        def prepare() -> tuple[SampleRequest, list[list[int]], list[Recorded] | None]:
-            prompts = list(map(served.model.chat.prompt, request.prompts))
+        def prepare() -> tuple[SampleRequest, list[list[int]]]:
+            prompts = list(map(chat.prompt, request.prompts))
             # A prompt that is too long is refused here, before a worker is started or waited for.
             completion_room(max(map(len, prompts)), served.model, served.options)
-            earlier = recorder.earlier_answer(request) if recorder and request.repeatable else None
             if activity and not earlier:
-                return (
-                    in_its_episode(request, activity, served.set_by_run, self._follows_seeds),
-                    prompts,
-                    None,
-                )
-            return request, prompts, earlier
+                return in_its_episode(request, activity, served.set_by_run, self._follows_seeds), prompts
+            return request, prompts
 
-        request, prompts, earlier = await asyncio.to_thread(prepare)
+        request, prompts = await in_thread_unless(is_brief, prepare)
         if earlier:
             return await asyncio.to_thread(_repeat, request, prompts, served, earlier)
         async with _pinned(served, request) as (policy, version, adapter):
@@ -150,8 +146,20 @@ class Sampler:
             # Refuse a seed that the engine would ignore, except in an episode, where the agent would crash.
             if request.seed is not None and not request.episode:
                 pool.spec.engine.require_seeds()
-            choices = await asyncio.to_thread(
-                plan_choices, request, prompts, served.model, served.options, version, pool.capacity, listen
+            choices = await in_thread_unless(
+                chat.is_warm
+                and request.choices < _CHOICES_FOR_OWN_LINE
+                and not request.rules.may_need_grammar,
+                partial(
+                    plan_choices,
+                    request,
+                    prompts,
+                    served.model,
+                    served.options,
+                    version,
+                    pool.capacity,
+                    listen,
+                ),
             )
             caller = Caller(
                 request.user, request.id if len(choices) >= _CHOICES_FOR_OWN_LINE else request.model
@@ -159,13 +167,13 @@ class Sampler:
             generate = partial(pool.generate, adapter=adapter, caller=caller)
             await gather_or_cancel(choice.draw(generate) for choice in choices)
 
-        def finish() -> Response:
-            response = _response(request, prompts, choices)
-            if recorder:
-                recorder.record(request, response.choices, asked_at)
-            return response
-
-        return await uninterrupted(asyncio.to_thread(finish))
+        sampled = sum(len(choice.generation.tokens) for choice in choices)
+        response = await in_thread_unless(
+            sampled <= BRIEF_TOKENS, lambda: _response(request, prompts, choices)
+        )
+        if recorder:
+            await recorder.record(request, response.choices, asked_at)
+        return response
 
 
 def _watching_episode(

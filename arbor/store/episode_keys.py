@@ -25,10 +25,9 @@ class EpisodeKeys:
         self._sql.execute("INSERT INTO episode_keys VALUES (?, ?, ?)", (episode, key_digest(key), holder))
         return key
 
-    def holders(self, episode: str, key: str) -> list[str | None]:
-        """A list with the holder to which the key was issued, or an empty list if the key is not valid."""
+    def holders(self, episode: str, digest: bytes) -> list[str | None]:
         query = "SELECT holder FROM episode_keys WHERE episode = ? AND digest = ?"
-        return [holder for (holder,) in self._sql.execute(query, (episode, key_digest(key)))]
+        return [holder for (holder,) in self._sql.execute(query, (episode, digest))]
 
     def revoke(self, episode: str) -> None:
         self._sql.execute("DELETE FROM episode_keys WHERE episode = ?", (episode,))

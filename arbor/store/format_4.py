@@ -20,7 +20,7 @@ from arbor.store.datasets import DATASET_FILE, Dataset
 from arbor.store.folders import Folders
 from arbor.store.group_table import GroupTable
 from arbor.store.payloads import Payloads
-from arbor.store.sample_table import NewSample, SampleTable
+from arbor.store.sample_table import Addition, NewSample, SampleTable
 
 _TABLES = """
 ALTER TABLE groups RENAME TO old_groups;
@@ -83,7 +83,8 @@ def _move_samples(sql: sqlite3.Connection, folders: Folders, run_id: str, posted
     episodes = set()
     with closing(SampleTable(run_id, folders.samples(run_id), folders, _NO_LIMITS)) as table:
         for sample_id, episode, key, body in sql.execute(query, (run_id,)):
-            table.add([NewSample(sample_id, key, _sample(msgpack.decode(body)))], episode, asked_at=1)
+            new = NewSample(sample_id, key, _sample(msgpack.decode(body)))
+            table.add([Addition([new], episode, asked_at=1)])
             episodes.add(episode)
         for name in episodes - {None}:
             stored = table.by_episode(name, limit=-1)

@@ -6,11 +6,11 @@ thread may make one.
 
 import sqlite3
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -24,9 +24,7 @@ from arbor.store.episode_keys import EpisodeKeys
 from arbor.store.episode_table import EpisodeTable, episode_key
 from arbor.store.folders import Folders
 from arbor.store.token_table import TokenTable
-from arbor.store.transactions import transaction
-
-T = TypeVar("T")
+from arbor.store.transactions import insert_rows, transaction
 
 # Holding the file exclusively, SQLite needs no shared memory, and so works on a network file system too.
 _SCHEMA = f"""
@@ -66,6 +64,14 @@ class NewSample:
     top_logprobs: TopLogprobs | None = None
 
 
+class Addition(NamedTuple):
+    """The samples of one request."""
+
+    samples: list[NewSample]
+    episode: str | None
+    asked_at: float
+
+
 @dataclass(frozen=True)
 class StoredSample:
     number: int
@@ -82,6 +88,8 @@ class SampleTable:
         self._file = file
         self._connection: sqlite3.Connection | None = None
         self._lock, self._closed = threading.Lock(), False
+        # By episode and digest, the holders of the valid keys that have been used. Changed under the lock.
+        self._used_keys: dict[str, dict[bytes, list[str | None]]] = {}
 
     @contextmanager
     def _transaction(self, sync: bool = False) -> Iterator[sqlite3.Connection]:
@@ -109,44 +117,39 @@ class SampleTable:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._used_keys.clear()
             if self._connection:
                 self._connection.close()
 
-    def add(self, samples: list[NewSample], episode: str | None, asked_at: float) -> None:
-        """Store one request's samples, and expire the oldest beyond the limits."""
+    def add(self, additions: list[Addition]) -> None:
+        """Store samples, and expire the oldest beyond the limits."""
         if self._file:
             self._folders.require_room()
+        held = list[TokenChain]()
         # Without a sync, a power cut could take a turn out of the middle of an episode.
-        with self._transaction(sync=episode is not None) as sql:
-            numbers = range(first := _newest(sql) + 1, first + len(samples))
-            key = (
-                episode_key(episode)
-                if episode and EpisodeTable(sql).join(episode, numbers, asked_at)
-                else None
-            )
-            for number, new in zip(numbers, samples, strict=True):
-                held = list[TokenChain]()
-                body = encode(new.sample, held.append)
-                for chain in held:
-                    TokenTable(sql).hold(chain)
-                top_logprobs = new.top_logprobs and msgpack.encode(new.top_logprobs)
-                chains = b"".join(chain.key for chain in held)
-                sql.execute(
-                    "INSERT INTO samples VALUES (?, ?, ?, ?, 0, ?, ?, ?)",
-                    (number, new.id, new.content_key, key, chains, body, top_logprobs),
-                )
-            self._expire(sql, numbers[-1])
+        with self._transaction(sync=any(each.episode for each in additions)) as sql:
+            rows, newest = [], _newest(sql)
+            for samples, episode, asked_at in additions:
+                numbers = range(newest + 1, (newest := newest + len(samples)) + 1)
+                has_joined = episode and EpisodeTable(sql).join(episode, numbers, asked_at)
+                key = episode_key(episode) if episode and has_joined else None
+                rows += [_row(number, new, key, held) for number, new in zip(numbers, samples, strict=True)]
+            insert_rows(sql, "INSERT INTO samples VALUES {}", rows)
+            TokenTable(sql).hold(held)
+            self._expire(sql, newest)
 
     def _expire(self, sql: sqlite3.Connection, newest: int) -> None:
-        oldest, limits = _oldest(sql), self._limits
-        while oldest < newest and (
-            newest - oldest >= limits.stored_samples or _size(sql) > limits.sample_bytes
-        ):
-            ((chains,),) = sql.execute("DELETE FROM samples WHERE number = ? RETURNING chain", (oldest,))
-            for start in range(0, len(chains), KEY_BYTES):
-                TokenTable(sql).release(chains[start : start + KEY_BYTES])
-            oldest += 1
-        EpisodeTable(sql).prune(oldest, limits.sample_bytes)
+        last = min(newest - 1, max(_oldest(sql) - 1, newest - self._limits.stored_samples))
+        while True:
+            for (chains,) in sql.execute(
+                "DELETE FROM samples WHERE number <= ? RETURNING chain", (last,)
+            ).fetchall():
+                for start in range(0, len(chains), KEY_BYTES):
+                    TokenTable(sql).release(chains[start : start + KEY_BYTES])
+            if last == newest - 1 or _size(sql) <= self._limits.sample_bytes:
+                break
+            last += 1
+        EpisodeTable(sql).prune(last + 1, self._limits.sample_bytes)
 
     def newest(self) -> int:
         with self._transaction() as sql:
@@ -161,18 +164,33 @@ class SampleTable:
         with self._transaction(sync=bool(names)) as sql:
             for name in names:
                 EpisodeTable(sql).mark_posted(name, newest)
-                EpisodeKeys(sql).revoke(name)
+                self._revoke_keys(sql, name)
 
     def close_episodes(self, names: list[str]) -> list[list[str]]:
         """Revoke the episodes' keys. Returns the sample ids of each, or none if its first have expired."""
         with self._transaction() as sql:
             for name in names:
-                EpisodeKeys(sql).revoke(name)
+                self._revoke_keys(sql, name)
             return [_ids_in(sql, name) for name in names]
 
-    def with_keys(self, use: Callable[[EpisodeKeys], T]) -> T:
+    def issue_keys(self, episodes: list[str], holder: str | None) -> list[str]:
         with self._transaction() as sql:
-            return use(EpisodeKeys(sql))
+            return [EpisodeKeys(sql).issue(name, holder) for name in episodes]
+
+    def holders_of_key(self, episode: str, digest: bytes) -> list[str | None]:
+        """A list with the holder to which the key was issued, or an empty list if the key is not valid."""
+        with self._transaction() as sql:
+            if holders := EpisodeKeys(sql).holders(episode, digest):
+                self._used_keys.setdefault(episode, {})[digest] = holders
+            return holders
+
+    def holders_of_used_key(self, episode: str, digest: bytes) -> list[str | None] | None:
+        """`holders_of_key` for a key that is valid and has been asked about before. It never blocks."""
+        return self._used_keys.get(episode, {}).get(digest)
+
+    def _revoke_keys(self, sql: sqlite3.Connection, episode: str) -> None:
+        self._used_keys.pop(episode, None)
+        EpisodeKeys(sql).revoke(episode)
 
     def is_in_open(self, episode: str, stored: StoredSample) -> bool:
         """Whether the sample is of the unposted episode named `episode`, not an earlier one of that name."""
@@ -219,6 +237,18 @@ class SampleTable:
                 )
             clause = f"episode = ? AND number >= ? ORDER BY number {'DESC' if newest_first else ''} LIMIT ?"
             return _where(sql, clause, episode_key(name), first, limit)
+
+
+def _row(number: int, new: NewSample, episode: bytes | None, held: list[TokenChain]) -> tuple[object, ...]:
+    """A sample's row in the table. The token chains that it refers to are added to `held`."""
+    chains = list[TokenChain]()
+    body, top_logprobs = (
+        encode(new.sample, chains.append),
+        new.top_logprobs and msgpack.encode(new.top_logprobs),
+    )
+    held += chains
+    keys = b"".join(chain.key for chain in chains)
+    return number, new.id, new.content_key, episode, 0, keys, body, top_logprobs
 
 
 def _where(sql: sqlite3.Connection, clause: str, *values: str | bytes | int) -> list[StoredSample]:

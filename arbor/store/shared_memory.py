@@ -28,6 +28,8 @@ class MemoryFolder:
     def __init__(self, root: Path) -> None:
         """Raises BlockingIOError if a living server has the folder."""
         self._root, self.weights = root, root / "weights"
+        # The folder in the storage that has links to these files, if any.
+        self.version: Path | None = None
         self._lock = os.open(root, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,12 +50,16 @@ class MemoryFolder:
                 return folder
         return None
 
-    def link_from(self, version: Path) -> None:
+    def link_from(self, staging: Path, version: Path) -> None:
+        """Fill a folder with links to the files. It is about to be renamed to `version`."""
         for file in self.weights.iterdir():
-            (version / file.name).symlink_to(file)
+            (staging / file.name).symlink_to(file)
+        self.version = version
 
-    def is_linked_from(self, version: Path) -> bool:
-        return any(file.is_symlink() and file.readlink().parent == self.weights for file in version.iterdir())
+    @property
+    def is_whole(self) -> bool:
+        """Whether the folder is still there. systemd empties shared memory when its user logs out."""
+        return os.fstat(self._lock).st_nlink > 0 and self.weights.is_dir()
 
     def unlock(self) -> None:
         os.close(self._lock)

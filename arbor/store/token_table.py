@@ -1,8 +1,11 @@
 """Token sequences in SQLite, as reference-counted lists of chunks, so a shared prefix is stored once."""
 
 import sqlite3
+from collections import Counter
+from collections.abc import Iterable
 
 from arbor.protocol.tokens import TokenChain
+from arbor.store.transactions import insert_rows
 
 # A link is a chunk of tokens. `users` counts the links that continue it, and the samples that end with it.
 SCHEMA = """
@@ -13,18 +16,27 @@ CREATE TABLE IF NOT EXISTS links (
     chunk BLOB NOT NULL
 );
 """
+_ADD_USERS = """
+INSERT INTO links VALUES {} ON CONFLICT (key) DO UPDATE SET users = users + excluded.users
+RETURNING key, users
+"""
 
 
 class TokenTable:
     def __init__(self, sql: sqlite3.Connection) -> None:
         self._sql = sql
 
-    def hold(self, chain: TokenChain) -> None:
-        for link in chain.links():
-            if self._sql.execute("UPDATE links SET users = users + 1 WHERE key = ?", (link.key,)).rowcount:
-                return
-            parent = link.parent.key if link.parent else None
-            self._sql.execute("INSERT INTO links VALUES (?, ?, 1, ?)", (link.key, parent, link.chunk))
+    def hold(self, chains: Iterable[TokenChain]) -> None:
+        """Add a reference to each token sequence, and store its chunks that are not stored yet."""
+        references = Counter(chains)
+        while references:
+            rows = [
+                (link.key, link.parent.key if link.parent else None, count, link.chunk)
+                for link, count in references.items()
+            ]
+            users = dict(insert_rows(self._sql, _ADD_USERS, rows))
+            new = (link for link, count in references.items() if users[link.key] == count)
+            references = Counter(link.parent for link in new if link.parent)
 
     def release(self, key: bytes | None) -> None:
         """Drop one reference to a token sequence, and delete its chunks that nothing uses any more."""

@@ -71,7 +71,7 @@ class Rank:
                 norm = self.policies[name].optimizer.step(operation.adam)
                 return Result(sums={"grad_norm": norm} if self.number == 0 else {})
             case Publish():
-                self.policies[name].write_weights(Path(operation.folder), exact=False)
+                self.policies[name].publish(Path(operation.folder))
             case Save():
                 self.policies[name].write_weights(Path(operation.folder), exact=True)
                 if operation.optimizer:

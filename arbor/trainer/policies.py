@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from arbor.config.basics import Quantization
@@ -42,8 +44,9 @@ from arbor.protocol.filenames import (
 from arbor.protocol.loans import Loan
 from arbor.protocol.messages import Create, Lora, Scorer, TeacherFolders
 from arbor.trainer.flex import FlexIfProven
+from arbor.trainer.mapped_weights import MappedWeights
 from arbor.trainer.optimizer import Optimizer, ShardedOptimizer
-from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank, rank_and_ranks
+from arbor.trainer.sharding import ShardedModel, gathered, is_first_rank, rank_and_ranks, unsharded
 from arbor.trainer.targets import target_names
 
 
@@ -148,6 +151,10 @@ class TrainedPolicy(ABC):
     @abstractmethod
     def read_weights(self, folder: Path) -> None: ...
 
+    def publish(self, folder: Path) -> None:
+        """Write the weights for sampling. The folder may hold an earlier version, which is replaced."""
+        self.write_weights(folder, exact=False)
+
     def write_training(self, folder: Path) -> None:
         """Add to a folder of weights what is needed to resume training exactly, such as the optimizer."""
         self.optimizer.save(folder / OPTIMIZER_FILE)
@@ -161,6 +168,8 @@ class FullPolicy(TrainedPolicy):
     def __init__(self, base: Base, settings: Create) -> None:
         self._model = base.load(trained=True)
         super().__init__(base, settings, dict(self._model.module.named_parameters()), base.sharded)
+        # This rank's files in each folder that has been published to more than once.
+        self._mapped: dict[Path, MappedWeights] = {}
 
     def current(self) -> LanguageModel:
         return self._model
@@ -180,14 +189,45 @@ class FullPolicy(TrainedPolicy):
         if rank == 0:
             self._tokenizer.save_pretrained(folder)
 
+    def publish(self, folder: Path) -> None:
+        self._mapped = {known: mapped for known, mapped in self._mapped.items() if known.exists()}
+        if not any(folder.glob("*.safetensors")):
+            self.write_weights(folder, exact=False)
+            return
+        if folder not in self._mapped:
+            rank, ranks = rank_and_ranks()
+            own = f"{PART_FOLDER}{rank}-*" if ranks > 1 else "*"
+            self._mapped[folder] = MappedWeights(list(folder.glob(f"{own}.safetensors")), self.base.device)
+        self._overwrite(self._mapped[folder])
+
+    def _overwrite(self, mapped: MappedWeights) -> None:
+        """Go layer by layer, since gathering the weights or converting them for their files takes memory."""
+        module, dtype, (rank, ranks) = self._model.module, self.base.dtype, rank_and_ranks()
+        stale = mapped.names
+        for _, tensors in groupby(module.state_dict(keep_vars=True).items(), lambda each: _layer_of(each[0])):
+            layer = dict(tensors)
+            whole = {name: unsharded(each, dtype) for name, each in layer.items()}
+            if _writing_rank(next(iter(layer)), ranks) == rank:
+                for name, tensor in revert_weight_conversion(module, whole).items():
+                    if name in stale:  # Of weights that are tied, the files hold only one.
+                        mapped.overwrite(name, tensor)
+                        stale.remove(name)
+        if stale:
+            raise RuntimeError(f"the published tensor {min(stale)} is none of the model's")
+
     def read_weights(self, folder: Path) -> None:
         self._model.assign(self._model.read_weights(folder))
 
 
 def _writing_rank(name: str, writers: int) -> int:
     """The rank that writes a tensor. Layers stay whole, as transformers may join their tensors to save."""
+    return _layer_of(name) % writers
+
+
+def _layer_of(name: str) -> int:
+    """The number of a tensor's layer, counted from 1. It is 0 for the embeddings, the head and the like."""
     layer = re.search(r"\.(\d+)\.", name)
-    return (int(layer[1]) + 1) % writers if layer else 0
+    return int(layer[1]) + 1 if layer else 0
 
 
 class LoraPolicy(TrainedPolicy):

@@ -68,12 +68,17 @@ def is_first_rank() -> bool:
     return rank_and_ranks()[0] == 0
 
 
-def gathered(tensor: Tensor, dtype: torch.dtype | None = None, on_rank: int = 0) -> Tensor:
-    """The whole of a possibly sharded tensor, on the CPU of `on_rank`. All ranks must call this."""
+def unsharded(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The whole of a tensor. A sharded one is sent as `dtype`, and all ranks must call this for it."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
-        tensor = tensor.to(dtype or tensor.dtype).full_tensor()  # type: ignore[attr-defined]
-    return tensor.to("cpu" if rank_and_ranks()[0] == on_rank else "meta", dtype)
+        return tensor.to(dtype or tensor.dtype).full_tensor()  # type: ignore[attr-defined, no-any-return]
+    return tensor
+
+
+def gathered(tensor: Tensor, dtype: torch.dtype | None = None, on_rank: int = 0) -> Tensor:
+    """The whole of a possibly sharded tensor, on the CPU of `on_rank`. All ranks must call this."""
+    return unsharded(tensor, dtype).to("cpu" if rank_and_ranks()[0] == on_rank else "meta", dtype)
 
 
 def own_shard(whole: Tensor, like: Tensor) -> Tensor:

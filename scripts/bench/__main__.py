@@ -11,12 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any, TypeVar
 
 from arbor.cli.demo_task import Trip, held_out_trips
 from arbor.cli.learning_demo import HELD_OUT, MAX_TOKENS, MODEL, SCORE_TO_REACH
@@ -39,6 +41,7 @@ from scripts.bench.arbor_side import ArborSide
 from scripts.bench.figures import report_split, spread
 from scripts.bench.gpu import GpuBench
 from scripts.bench.learning import STEPS_PER_EVALUATION
+from scripts.bench.releases import THIS, Release, checked_out
 from scripts.bench.trl_side import TrlSide
 from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMORY, Shape
 from tests import tiny
@@ -46,6 +49,14 @@ from tests import tiny
 PARTS = ["dspy", "long", "hybrid", "agent", "demo", "adapter", "publishing", "memory"]
 PARTS += ["scheduler", "server", "episodes", "scaling", "sharing", "evaluation", "dashboard"]
 GPU_PARTS = ["decoding", "training", "steps"]
+
+T = TypeVar("T")
+
+
+def _apart(function: Callable[..., T], *arguments: object) -> T:
+    """Call a function in a process of its own, which takes its memory with it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        return apart.submit(function, *arguments).result()
 
 
 @dataclass
@@ -55,6 +66,10 @@ class Bench:
     dtype: str
     rounds: int
     scratch: Path
+    # The settings under `inference` that run SGLang.
+    sglang: dict[str, Any]
+    # An earlier commit to compare with.
+    earlier: Release | None
 
     def dspy(self) -> None:
         """400 shared and 40 own prompt tokens, 16 to 32 new"""
@@ -144,17 +159,18 @@ class Bench:
     def publishing(self) -> None:
         """1B parameters of full weights, from the trainer to a worker, on the CPU in fp32"""
         model = machine.random_model(self.scratch / "billion", **machine.BILLION)
+        engines = {"built-in worker": {}} | ({"SGLang": self.sglang} if self.sglang["command"] else {})
         with tempfile.TemporaryDirectory(dir=SHARED_MEMORY) as memory:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                arguments = model, Path(memory), self.rounds
-                writes = apart.submit(publishing.writes, *arguments).result()
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                copy = apart.submit(publishing.one_copy, Path(memory)).result()
-            reloads, stops = zip(
-                *asyncio.run(publishing.stops(model, Path(memory), self.scratch, self.rounds)), strict=True
-            )
-        print(f"  Writing takes {spread(writes)} s, and reloading {spread(reloads)} s")
-        print(f"  Sampling stops for {spread(stops)} s: {spread(each / copy for each in stops)} copies")
+            folders = [Path(memory, name) for name in "ab"]
+            writes = _apart(publishing.trainers_part, model, folders, self.rounds)
+            copy = _apart(publishing.one_copy, folders[0])
+            print(f"  One copy in memory takes {copy:.2f} s, and the trainer's part {spread(writes)} s")
+            for name, inference in engines.items():
+                loads = asyncio.run(
+                    publishing.workers_part(model, inference, folders, self.scratch, self.rounds)
+                )
+                copies = ((write + load) / copy for write, load in zip(writes, loads, strict=True))
+                print(f"  {name}: {spread(loads)} s to a first token, and {spread(copies)} copies in all")
 
     def memory(self) -> None:
         """one step on 8 x 4,096 tokens, with a tiny model of 151,936 tokens on the CPU"""
@@ -181,9 +197,37 @@ class Bench:
         print(f"  The longer context takes {spread(long / short for short, long in times)} times as long")
 
     def server(self) -> None:
-        """256 clients with the DSPy shape's prompts, and a worker that answers at once"""
-        figures = server_cost.milliseconds_per_request(DSPY.on(self.model, "cpu", "float32"), self.rounds)
-        print(f"  {spread(figures)} ms of the server's CPU time a request")
+        """the server's CPU time for a request, with 256 clients and a worker that answers at once"""
+        model = machine.tiny_model_like(self.scratch / "instant-like", self.model)
+        with ExitStack() as stack:
+            now, *earlier = [
+                stack.enter_context(
+                    server_cost.costed_server(each, model, self.scratch / f"costed-{each.name}")
+                )
+                for each in self._releases
+            ]
+            for name, settings in server_cost.REQUESTS.items():
+                rounds = [
+                    [each.chats(**settings) for each in (now, *earlier)] for _ in range(1 + self.rounds)
+                ]
+                self._report(name, rounds[1:], "ms")
+            first, last = zip(*(now.turns() for _ in range(self.rounds)), strict=True)
+        growth = spread(late / early for early, late in zip(first, last, strict=True))
+        print(
+            f"  An agent's first and fiftieth turn: {spread(first)} and {spread(last)} ms, or {growth} times"
+        )
+
+    @property
+    def _releases(self) -> list[Release]:
+        return [THIS, *filter(None, [self.earlier])]
+
+    def _report(self, name: str, rounds: list[list[float]], unit: str) -> None:
+        """Each round has a figure for each of the releases."""
+        line = f"  {name}: {spread(each[0] for each in rounds)} {unit}"
+        if self.earlier:
+            before, shares = spread(then for _, then in rounds), spread(now / then for now, then in rounds)
+            line += f". {self.earlier.name}: {before}. The ratio is {shares}"
+        print(line, flush=True)
 
     def episodes(self) -> None:
         """the server's cost of a step of 128 rollouts with 5 and with 50 turns, on a tiny model"""
@@ -254,6 +298,7 @@ def main() -> None:
     parser.add_argument(
         "--arbor-config", type=Path, metavar="FILE", help="for the inference.command of SGLang"
     )
+    parser.add_argument("--against", metavar="COMMIT", help="also time this commit, in the parts that can")
     arguments = parser.parse_args()
 
     # Arbor gives its children these allocator settings, so TRL gets them too.
@@ -273,7 +318,15 @@ def main() -> None:
             model = machine.random_model(Path(scratch, "large"), **machine.LARGE)
             parts = [part for part in parts if part != "demo"]
             print("The demo is left out, since a random model cannot learn it")
-        bench = Bench(model, layout.device, layout.dtype, arguments.rounds, Path(scratch))
+        bench = Bench(
+            model,
+            layout.device,
+            layout.dtype,
+            arguments.rounds,
+            Path(scratch),
+            inference | {"engine": "sglang"},
+            arguments.against and checked_out(arguments.against, Path(scratch)),
+        )
         for name in parts:
             part = getattr(gpu_bench if name in GPU_PARTS else bench, name)
             print(f"{name}: {part.__doc__}", flush=True)

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from arbor.chat.templates import template_text
 from tests import tiny
 
 # Qwen2.5-1.5B's shape.
@@ -47,6 +48,16 @@ def random_hybrid(folder: Path, like: str) -> str:
     tokenizer = transformers.AutoTokenizer.from_pretrained(like)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192}
     tiny.load(tiny.make_model(folder, "qwen3_5_text", **HYBRID, **sizes)).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_model_like(folder: Path, like: str) -> str:
+    """Next to no weights, with the other model's tokenizer and Qwen3's chat template, which has tools."""
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(like)
+    tokenizer.chat_template = template_text("qwen3_instruct_2507", only_by_name=True)
+    tiny.make_model(folder, vocab_size=len(tokenizer), max_position_embeddings=2**15)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

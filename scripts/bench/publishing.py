@@ -1,10 +1,12 @@
 """What publishing full weights takes. The trainer goes before the worker comes, so that 24 GiB are enough."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -18,50 +20,42 @@ from arbor.trainer.policies import Base
 from tests.servers import launcher_and_spec
 
 
-def _seconds(action: Callable[[], object]) -> float:
+def _seconds(action: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
-    action()
+    action(*arguments)
     return time.perf_counter() - started
 
 
-def writes(model: str, folder: Path, rounds: int) -> list[float]:
-    """In seconds. The last version stays in the folder."""
+def trainers_part(model: str, folders: list[Path], rounds: int) -> list[float]:
+    """The seconds to write each version, into the two folders in turn, after both have been used twice."""
     rank = Rank(Base(model, Path(model), torch.float32, torch.device("cpu")))
     rank.perform(Create("policy", None, 0, 1), [])
-    return [_seconds(lambda: rank.perform(Publish("policy", str(folder)), [])) for _ in range(rounds)]
+    turns = itertools.islice(itertools.cycle(folders), 4 + rounds)
+    return [_seconds(rank.perform, Publish("policy", str(folder)), []) for folder in turns][4:]
 
 
 def one_copy(folder: Path) -> float:
     """The seconds to copy as many bytes from one place in main memory to another, both in use already."""
     source, target = torch.ones(2, size_on_disk(folder) // 4)
-    return median(_seconds(lambda: target.copy_(source)) for _ in range(3))
+    return median(_seconds(target.copy_, source) for _ in range(5))
 
 
-async def stops(model: str, folder: Path, scratch: Path, rounds: int) -> list[tuple[float, float]]:
-    """For each reload, its seconds, and those for which one sample after another was held back."""
+async def workers_part(
+    model: str, inference: dict[str, Any], folders: list[Path], scratch: Path, rounds: int
+) -> list[float]:
+    """For each version, the seconds from its files to a first token."""
     # The plan is an adapter's, since no optimizer has to fit.
-    launcher, spec = await launcher_and_spec(scratch, model, {}, lora=True)
-    pool = Pool(spec, launcher, may_start=lambda: asyncio.sleep(0))
-
-    async def sample() -> float:
-        started = time.perf_counter()
-        async with pool.gate.passage():
-            waited = time.perf_counter() - started
-            await pool.generate(Generation([5], Decoding(1, 1.0)), None, Caller(None, ""))
-        return waited
-
+    launcher, spec = await launcher_and_spec(scratch, model, inference, lora=True, max_context_length=4096)
+    pool, seconds = Pool(spec, launcher, may_start=lambda: asyncio.sleep(0)), []
     try:
         await pool.ready()
-        await pool.update_weights(folder, "0")
-        figures = []
-        for version in range(1, 1 + rounds):
+        for version, folder in zip(range(2 + rounds), itertools.cycle(folders)):
             started = time.perf_counter()
-            reload, waits = asyncio.create_task(pool.update_weights(folder, str(version))), []
-            while not reload.done():
-                waits.append(await sample())
-            await reload
-            figures.append((time.perf_counter() - started, sum(waits)))
-        return figures
+            await pool.update_weights(folder, str(version))
+            await pool.generate(Generation([5], Decoding(1, 1.0)), None, Caller(None, ""))
+            seconds.append(time.perf_counter() - started)
+            await asyncio.sleep(1)  # The worker frees the old weights meanwhile, as it would during a step.
+        return seconds[2:]
     finally:
         await pool.stop()
         await launcher.close()

@@ -15,6 +15,14 @@ LEARNING_RATE = 5e-4
 MOST_STEPS = 30
 
 
+def words_of(model: str) -> list[str]:
+    """Words, each with a space before it, that are one token for the model."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    texts = [tokenizer.decode([token]) for token in range(min(len(tokenizer), 5000))]
+    words = [text for text in texts if text[:1] == " " and text[1:].isalpha() and text.isascii()]
+    return [word for word in words if len(tokenizer.encode(word, add_special_tokens=False)) == 1]
+
+
 @dataclass(frozen=True)
 class Group:
     messages: Messages
@@ -65,9 +73,7 @@ class Shape:
 
     def on(self, model: str, device: str, dtype: str) -> Workload:
         tokenizer, chance = transformers.AutoTokenizer.from_pretrained(model), random.Random(0)
-        texts = [tokenizer.decode([token]) for token in range(min(len(tokenizer), 5000))]
-        words = [text for text in texts if text[:1] == " " and text[1:].isalpha() and text.isascii()]
-        words = [word for word in words if len(tokenizer.encode(word, add_special_tokens=False)) == 1]
+        words = words_of(model)
 
         def text(tokens: int) -> str:
             return "".join(chance.choices(words, k=tokens))

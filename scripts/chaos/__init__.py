@@ -1,4 +1,4 @@
-"""Kills the server, trainer, workers and router at random moments, then counts what was lost."""
+"""Kills the server, trainer and workers at random moments, then counts what was lost."""
 
 import contextlib
 import random
@@ -16,7 +16,7 @@ from tests import tiny
 from tests.servers import Server, eventually, is_gone
 
 CONFIG = {"inference": {"workers": 2}, "training": {"save_seconds": 5}, "limits": {"stored_groups": 10**6}}
-VICTIMS = ["server", "trainer", "worker", "router"]
+VICTIMS = ["server", "trainer", "worker"]
 HANG_SECONDS = 300
 
 
@@ -93,11 +93,7 @@ def kill(server: Server, name: str, chance: random.Random) -> int:
         orphans = server.kill()
         server.start()
         return len(orphans)
-    find = {
-        "trainer": lambda: server.children("arbor.trainer"),
-        "worker": server.workers,
-        "router": server.routers,
-    }
+    find = {"trainer": lambda: server.children("arbor.trainer"), "worker": server.workers}
     with contextlib.suppress(psutil.NoSuchProcess):
         chance.choice(list(eventually(find[name], HANG_SECONDS))).kill()
     return 0

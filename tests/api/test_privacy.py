@@ -156,11 +156,6 @@ def test_no_file_process_or_port_gives_another_account_anything(public_folder, l
         assert "our-secret-plan" not in seen
 
         ports = [int(flags["--port"]) for flags in server.supervised("--port").values()]
-        (router,) = server.supervised("--prometheus-port").values()
-        counters = answer_to_nobody(router["--prometheus-port"], request_of("GET", "/metrics"))
-        assert "200 OK" in counters
-        assert key not in counters
-        assert run.job_id not in counters
         for port in ports:
             for path in (
                 "/server_info",

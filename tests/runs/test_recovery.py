@@ -342,5 +342,5 @@ def test_a_full_disk_is_a_clear_error_that_damages_nothing(tmp_path, llama, unbr
 @pytest.mark.long
 def test_a_short_bout_of_chaos_loses_nothing(tmp_path):
     report = chaos.unleash(tmp_path, kills=4, seed=0)
-    assert report.kills.keys() == {"server", "trainer", "worker", "router"}
+    assert report.kills.keys() == {"server", "trainer", "worker"}
     assert report.faults() == []

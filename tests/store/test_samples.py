@@ -10,7 +10,7 @@ from arbor.errors import EpisodeIncomplete
 from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import CHUNK_TOKENS, DistinctLinks, floats
 from arbor.store.folders import Folders
-from arbor.store.sample_table import NewSample, SampleTable
+from arbor.store.sample_table import Addition, NewSample, SampleTable
 
 
 def table_in(folder, run="run", **limits):
@@ -19,7 +19,7 @@ def table_in(folder, run="run", **limits):
 
 def add(table, name, episode=None, prompt=(1, 2), asked_at=None):
     sample = SampledTurn(Turn.of(prompt, [3]), "stop", floats([-0.5]), 0)
-    table.add([NewSample(name, b"", sample)], episode, asked_at or time.time())
+    table.add([Addition([NewSample(name, b"", sample)], episode, asked_at or time.time())])
 
 
 def test_samples_survive_a_restart_and_an_episode_is_whole_or_refused(tmp_path):

@@ -1,12 +1,11 @@
 """OpenAI's POST /v1/chat/completions: validating the request, and formatting the reply or its stream."""
 
-import asyncio
 import json
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import Field, PositiveInt
 
 from arbor.api.messages import Messages, Name
@@ -14,14 +13,12 @@ from arbor.api.openai.choices import ChoicesWriter
 from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, ConversationBody, Count, Headers, Ignored
 from arbor.api.openai.tools import Function, JsonSchema, none_if_hosted, reply_rules, response_schema
-from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.chat.conversation import Conversation
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
+from arbor.protocol.gathering import in_thread_unless
 from arbor.sampling.requests import ChoiceDelta, SampleRequest
-
-router = APIRouter(route_class=LargeBodyRoute)
 
 
 class ChatTool(Section):
@@ -82,11 +79,10 @@ class ChatBody(ConversationBody):
         )
 
 
-@router.post("/chat/completions")
 async def chat_completions(
     body: ChatBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
-    request = await asyncio.to_thread(body.sample_request, headers)
+    request = await in_thread_unless(headers.is_brief, lambda: body.sample_request(headers))
     if run_id := server.arbor_ai.run_sampled_as(body.model, request.user):
         request = replace(request, model=run_id)
     return await deliver(connection, server.sampler, request, partial(ChatWriter, body=body), body.stream)

@@ -1,23 +1,20 @@
 """POST /v1/completions: text or token ids in, with no chat template."""
 
-import asyncio
 from collections import Counter
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BeforeValidator, Field, PositiveInt, StrictInt
 
 from arbor.api.messages import Text
 from arbor.api.openai.choices import ChoicesWriter
 from arbor.api.openai.delivery import Json, deliver, token_logprobs
 from arbor.api.openai.requests import ArborHeaders, Count, Off, SamplingBody, TopLogprobs
-from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.errors import InvalidInput
+from arbor.protocol.gathering import in_thread_unless
 from arbor.sampling.requests import ChoiceDelta
-
-router = APIRouter(route_class=LargeBodyRoute)
 
 
 def _as_list_of_prompts(prompt: Any) -> Any:
@@ -36,20 +33,16 @@ class CompletionBody(SamplingBody):
     best_of: Annotated[int, Field(ge=1, le=1)] = 1
 
 
-@router.post("/completions")
 async def completions(
     body: CompletionBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
     if body.echo and body.logprobs is not None:
         raise InvalidInput("echo cannot be combined with logprobs: the prompt's are not computed here")
-    request = await asyncio.to_thread(
-        body.request,
-        "cmpl-",
-        headers,
-        [*body.prompt],
-        body.logprobs or 0,
-        n=body.n,
-        max_tokens=body.max_tokens,
+    request = await in_thread_unless(
+        headers.is_brief,
+        lambda: body.request(
+            "cmpl-", headers, [*body.prompt], body.logprobs or 0, n=body.n, max_tokens=body.max_tokens
+        ),
     )
     return await deliver(connection, server.sampler, request, partial(_TextWriter, body=body), body.stream)
 

@@ -3,16 +3,19 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
 from fastapi import Request, Response as HttpResponse
-from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from arbor.errors import ArborError
 from arbor.protocol.disconnects import while_connected
-from arbor.sampling.requests import ChoiceDelta, Response, SampleRequest
+from arbor.protocol.gathering import in_thread_unless
+from arbor.sampling.choices import Listener
+from arbor.sampling.requests import ChoiceDelta, Response, SampleRequest, are_brief
 from arbor.sampling.sampler import Sampler
 
 Json = dict[str, Any]
@@ -51,40 +54,57 @@ async def deliver(
     writer = writer_for(request.id)
     if not stream:
         response = await while_connected(connection, sampler.sample(request))
-        content = await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(response)))
+        content = await in_thread_unless(
+            response.is_brief, lambda: msgspec.json.encode(writer.whole(response))
+        )
         return HttpResponse(content, media_type="application/json")
+    return _EventStream(partial(sampler.sample, request), writer)
 
-    # The queue is unbounded, so a slow client cannot stall sampling, which a weight update would wait for.
-    deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
-    sampling = asyncio.create_task(sampler.sample(request, deltas.put_nowait))
-    sampling.add_done_callback(lambda _: deltas.put_nowait(None))
-    try:
-        # The stream starts only with the first delta, so that an earlier error gets its own HTTP status.
-        first = await while_connected(connection, deltas.get())
-        if first is None:
-            sampling.result()
-    except BaseException:
-        sampling.cancel()
-        raise
 
-    async def events() -> AsyncIterator[str]:
-        arrived = [first]
+class _EventStream(HttpResponse):
+    """Samples while it is sent. It starts with the first delta, so an earlier error has its own status."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, sample: Callable[[Listener], Coroutine[Any, Any, Response]], writer: Writer) -> None:
+        self._sample, self._writer, self._has_started = sample, writer, False
+        self.status_code, self.background = 200, None
+        self.init_headers()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await while_connected(Request(scope, receive), self._send_events(send))
+
+    async def _send_events(self, send: Send) -> None:
+        # The queue is unbounded, so that a slow client cannot stall sampling, and with it a weight update.
+        deltas: asyncio.Queue[ChoiceDelta | None] = asyncio.Queue()
+        sampling = asyncio.create_task(self._sample(deltas.put_nowait))
+        sampling.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
             while True:
-                arrived += [deltas.get_nowait() for _ in range(deltas.qsize())]
-                written = (event for delta in arrived if delta for event in writer.delta(delta))
-                if text := await asyncio.to_thread(_encode, written):
-                    yield text
+                arrived = [await deltas.get(), *(deltas.get_nowait() for _ in range(deltas.qsize()))]
+                if new := list(filter(None, arrived)):
+                    await self._send(send, await self._text_of(new), more=True)
                 if arrived[-1] is None:
                     break
-                arrived = [await deltas.get()]
-            yield await asyncio.to_thread(_encode, writer.end(sampling.result())) + writer.last_line
+            response = sampling.result()
+            ending = await in_thread_unless(response.is_brief, lambda: _encode(self._writer.end(response)))
+            await self._send(send, ending + self._writer.last_line, more=False)
         except ArborError as error:
-            yield _encode([writer.failure(error)])
+            if not self._has_started:
+                raise
+            await self._send(send, _encode([self._writer.failure(error)]), more=False)
         finally:
             sampling.cancel()
 
-    return StreamingResponse(events(), media_type="text/event-stream")
+    async def _text_of(self, deltas: list[ChoiceDelta]) -> str:
+        events = (event for delta in deltas for event in self._writer.delta(delta))
+        return await in_thread_unless(are_brief(deltas), lambda: _encode(events))
+
+    async def _send(self, send: Send, text: str, more: bool) -> None:
+        if not self._has_started:
+            self._has_started = True
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
 def _encode(events: Iterable[Json]) -> str:

@@ -4,19 +4,19 @@ import hashlib
 import json
 import secrets
 import string
-import uuid
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import Depends, Header
-from pydantic import AfterValidator, BeforeValidator, Field
+from fastapi import Depends, Header, Request
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from arbor.api.arbor_ai.names import bare_model_name
-from arbor.api.episodes import Address, EpisodeAddress
+from arbor.api.episodes import Address, address_of
 from arbor.api.messages import EpisodeText, JsonObject, Name, Text
 from arbor.api.openai.tools import ToolChoice
-from arbor.api.services import RetryKey, User
+from arbor.api.parsing import validated
+from arbor.api.services import Server
 from arbor.chat.conversation import Prompt
 from arbor.chat.grammar import ReplyRules
 from arbor.config.section import ONE_OR_MORE, Section, without_nulls
@@ -25,15 +25,21 @@ from arbor.protocol.episodes import EpisodeName
 from arbor.sampling.requests import DIGEST_LENGTH, SampleRequest
 
 MAX_CHOICES = 1024
+# A prompt in a body of this size takes about 2 ms to render and tokenise.
+_BRIEF_BYTES = 2**12
 
 Count = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _FREE_TEXT = ReplyRules()
+_PASSED_TO_WORKERS = [
+    *("temperature", "top_p", "top_k", "min_p", "ignore_eos"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+]
 
 # Keys refused in `chat_template_kwargs`, since `apply_chat_template` would take them as its own arguments.
-_NOT_FOR_TEMPLATES = {"chat_template", "return_dict", "return_tensors", "continue_final_message"}
+_NOT_FOR_TEMPLATES = {"chat_template", "tokenize", "return_dict", "return_tensors", "continue_final_message"}
 
 
 def _for_the_template(options: dict[str, Any]) -> dict[str, Any]:
@@ -62,33 +68,42 @@ Ignored = Annotated[Any, Field(exclude=True)]
 Stops = Annotated[list[Name], Field(max_length=32), ONE_OR_MORE]
 
 
+class _HeaderFields(BaseModel):
+    min_version: int = Field(0, ge=0, alias="x-min-policy-version")
+    episode: EpisodeText | None = Field(None, alias="x-arbor-episode")
+    session: str | None = Field(None, alias="x-session-id")
+    retry_key: Name | None = Field(None, alias="idempotency-key")
+    # OpenAI's and Anthropic's SDKs count their retries of a request in this header.
+    retries: int | None = Field(None, alias="x-stainless-retry-count")
+
+
 @dataclass(frozen=True)
 class Headers:
     user: str | None
-    min_version: int
-    retry_key: str | None
     address: Address | None
+    # Whether the body is so small that it is quicker to work through on the event loop than in a thread.
+    is_brief: bool
+    min_version: int
     episode: str | None
     session: str | None
+    retry_key: str | None
     retries: int | None
 
 
-async def _headers(
-    user: User,
-    address: EpisodeAddress,
-    x_min_policy_version: Annotated[int, Header(ge=0)] = 0,
-    x_arbor_episode: Annotated[EpisodeText | None, Header()] = None,
-    x_session_id: Annotated[str | None, Header()] = None,
-    retry_key: RetryKey = None,
-    # OpenAI's and Anthropic's SDKs count their retries of a request in this header.
-    x_stainless_retry_count: Annotated[int | None, Header()] = None,
+async def headers_of(request: Request, server: Server) -> Headers:
+    fields = validated(_HeaderFields, dict(reversed(request.headers.items())), "header")
+    user, is_brief = request.scope["user"], len(await request.body()) <= _BRIEF_BYTES
+    return Headers(user, address_of(request, server, user), is_brief, **vars(fields))
+
+
+async def _described_headers(
+    headers: Annotated[Headers, Depends(headers_of)], _: Annotated[_HeaderFields, Header()]
 ) -> Headers:
-    return Headers(
-        user, x_min_policy_version, retry_key, address, x_arbor_episode, x_session_id, x_stainless_retry_count
-    )
+    """Puts the headers into the route's OpenAPI description."""
+    return headers
 
 
-ArborHeaders = Annotated[Headers, Depends(_headers)]
+ArborHeaders = Annotated[Headers, Depends(_described_headers)]
 
 
 class StreamOptions(Section):
@@ -137,17 +152,7 @@ class SamplingBody(Section):
         rules: ReplyRules = _FREE_TEXT,
         **rest: Any,
     ) -> SampleRequest:
-        passed = {
-            "temperature",
-            "top_p",
-            "top_k",
-            "min_p",
-            "frequency_penalty",
-            "presence_penalty",
-            "repetition_penalty",
-            "ignore_eos",
-        }
-        decoding = self.model_dump(include=passed, exclude_none=True)
+        decoding = {name: value for name in _PASSED_TO_WORKERS if (value := getattr(self, name)) is not None}
         decoding |= {"stop": tuple(self.stop), "top_logprobs": top_logprobs}
         if self.top_k == 0:
             decoding["top_k"] = -1
@@ -169,6 +174,7 @@ class SamplingBody(Section):
             retries=retries,
             user=headers.user,
             repeatable=headers.retry_key is not None,
+            is_brief=headers.is_brief,
             **rest,
         )
         if request.choices > MAX_CHOICES:
@@ -195,17 +201,9 @@ class SamplingBody(Section):
     def _id(self, headers: Headers, counts_retries: bool) -> str:
         """The response's id. A retry, which has the same user, key, episode and body, gets the same id."""
         if headers.retry_key is None and not counts_retries:
-            return uuid.uuid4().hex
-        asked = json.dumps(
-            [
-                headers.user,
-                headers.retry_key,
-                self._episode(headers),
-                *filter(None, [self._helper(headers)]),
-                self.model_dump(exclude={"stream", "stream_options"}),
-            ],
-            sort_keys=True,
-        )
+            return secrets.token_hex(DIGEST_LENGTH)
+        caller = json.dumps([headers.user, headers.retry_key, self._episode(headers), self._helper(headers)])
+        asked = caller + self.model_dump_json(exclude={"stream", "stream_options"})
         digest = hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
         # With no idempotency key, half the response's id is random, so equal requests get distinct ids.
         return digest[:DIGEST_LENGTH] + secrets.token_hex(DIGEST_LENGTH // 2) if counts_retries else digest

@@ -1,11 +1,11 @@
 """OpenAI's POST /v1/responses, whose input may refer to earlier responses instead of repeating them."""
 
-import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from arbor.algorithms.rollouts import Exchange
@@ -23,14 +23,12 @@ from arbor.api.openai.response_items import (
 )
 from arbor.api.openai.response_tools import DeclaredTool, ResponseTool, by_function_name
 from arbor.api.openai.tools import JsonSchema, reply_rules, response_schema
-from arbor.api.parsing import LargeBodyRoute
 from arbor.api.services import Server
 from arbor.chat.conversation import Conversation
 from arbor.config.section import Section
 from arbor.errors import InvalidInput
+from arbor.protocol.gathering import in_thread_unless
 from arbor.sampling.requests import SampleRequest
-
-router = APIRouter(route_class=LargeBodyRoute)
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -119,12 +117,13 @@ class ResponseBody(ConversationBody):
         return self.model_dump(include=fields) | {"tools": [tool.model_dump() for tool in self.tools if tool]}
 
 
-@router.post("/responses")
 async def responses(
     body: ResponseBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
     stored = await server.model_names.exchanges(body.earlier_responses(), body.target(headers), headers.user)
-    request = await asyncio.to_thread(body.sample_request, headers, stored)
+    if stored:
+        headers = replace(headers, is_brief=False)
+    request = await in_thread_unless(headers.is_brief, lambda: body.sample_request(headers, stored))
     wants_logprobs = _LOGPROBS in body.include or body.top_logprobs > 0
     writer = partial(
         ResponseWriter, echoed=body.echoed(), tools=body.declared_tools, wants_logprobs=wants_logprobs

@@ -14,7 +14,6 @@ from typing import Any
 from arbor.client import bodies
 from arbor.client.bodies import Prompt
 from arbor.client.rollouts.agent_settings import agent_environment
-from arbor.client.rollouts.batching import Batcher
 from arbor.client.rollouts.bounded_calls import BoundedCaller
 from arbor.client.rollouts.outcomes import Attempt, Failed, Outcome, Scored, timed_out
 from arbor.client.rollouts.scores import feedback_of, require_number
@@ -22,6 +21,7 @@ from arbor.client.run import AsyncRun, Run
 from arbor.client.samples import Sample
 from arbor.client.users_loop import on_users_loop
 from arbor.errors import ArborError, ContextOverflow, InvalidInput
+from arbor.protocol.batching import Batcher
 from arbor.protocol.episodes import HELPER_MODEL, ClosedEpisode, EpisodeName
 from arbor.protocol.feedback import Feedback
 
@@ -158,7 +158,7 @@ class EpisodeRollouts:
 
     async def _attempt(self, task: Any, name: EpisodeName) -> list[Outcome]:
         try:
-            episode = Episode(self._blocking_run, name, await self._opening.submit(name), self._contexts)
+            episode = Episode(self._blocking_run, name, await self._opening.answer(name), self._contexts)
         except ArborError as error:
             return [Failed("raised", error)]
         try:
@@ -197,7 +197,7 @@ class EpisodeRollouts:
     async def _close(self, name: str) -> ClosedEpisode:
         """Revoke the episode's key. Returns its sample ids, idle time, and whether its context overflowed."""
         try:
-            return await self._closing.submit(name)
+            return await self._closing.answer(name)
         except ArborError:
             return ClosedEpisode(sample_ids=[], overflowed=False, idle_seconds=0)
 

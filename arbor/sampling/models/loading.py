@@ -31,6 +31,8 @@ from arbor.store.weights import check_files_are_plain, read_shapes
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = [f"*{suffix}" for suffix in MODEL_FILE_SUFFIXES]
+# BPE keeps a cache of words for each thread. At its own size, the server's threads could fill gigabytes.
+_CACHED_WORDS = 2048
 _MAX_REMEMBERED = 32
 _MAX_TOKENIZER_COPIES = 4
 _ANY_CONTEXT_LENGTH = 2**20
@@ -268,8 +270,7 @@ def _read_tokenizer(folder: Path) -> Any:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, BPE):
-        # BPE keeps a cache of words for each thread, and the server's many threads would fill gigabytes.
-        tokenizer.backend_tokenizer.model._resize_cache(0)
+        tokenizer.backend_tokenizer.model._resize_cache(_CACHED_WORDS)
     return tokenizer
 
 

@@ -15,6 +15,8 @@ def import_transformers() -> None:
         return
     # transformers would otherwise warn that torch is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Texts are tokenised one at a time, so the tokenizer's own threads would only spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     modules: dict[str, Any] = sys.modules
     modules["torch"] = None
     try:

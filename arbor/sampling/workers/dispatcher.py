@@ -1,23 +1,23 @@
 """Sending one sample to a pool's workers: waiting for its fair turn, and retrying if it is lost."""
 
-import asyncio
 import logging
 import random
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import msgspec
 
 from arbor.errors import ArborError, DeadlineExceeded, InvalidInput, ProcessFailed
-from arbor.protocol.gathering import gather_or_cancel
+from arbor.protocol.gathering import in_thread_unless
 from arbor.protocol.tracing import add_past_span, annotate, span
 from arbor.sampling.workers.engines import wire
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.fair_queue import Caller, FairQueue
 from arbor.sampling.workers.generation import Generation
 from arbor.sampling.workers.quarantine import CRASHES_OF_A_CULPRIT, Quarantine
-from arbor.sampling.workers.service import Service, backoff
+from arbor.sampling.workers.router import Router
+from arbor.sampling.workers.service import backoff
 from arbor.sampling.workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -25,46 +25,43 @@ log = logging.getLogger(__name__)
 # How often a sample is tried when it fails without a worker dying. Crashes are counted separately.
 GENERATE_TRIES = 6
 _SAMPLES_PER_WORKER = 1024
-# Encodes requests and decodes replies. With one thread, a burst of samples cannot fill the default executor.
-_WIRE_THREAD = ThreadPoolExecutor(1, "wire")
+# A reply of more bytes than this is decoded off the event loop.
+_BRIEF_BYTES = 2**16
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        engine: Engine,
-        size: int,
-        workers: list[Worker],
-        endpoint: Callable[[], Awaitable[Service]],
-    ) -> None:
-        """`workers` lists the running workers, at most `size`. `endpoint()` awaits a router or a worker."""
-        self._engine, self._workers, self._endpoint = engine, workers, endpoint
+    def __init__(self, engine: Engine, size: int, workers: Callable[[], Awaitable[list[Worker]]]) -> None:
+        """`workers()` awaits the running workers: at least one, and at most `size`."""
+        self._engine, self._workers = engine, workers
         self._queue = FairQueue(_SAMPLES_PER_WORKER * size)
+        self._router = Router() if size > 1 else None
         self._quarantine = Quarantine()
-        # The latest round of the workers' health checks, which samples that fail together all wait for.
-        self._health_checks: asyncio.Task[list[None]] | None = None
         self.sent = 0
 
     async def generate(
         self, generation: Generation, adapter: str | None, version: str, caller: Caller
     ) -> None:
-        crashes = failures = 0
+        crashes, failures, failed = 0, 0, None
         async with self._queue.turn(caller) as priority:
             while True:
                 async with self._quarantine.admitted(crashes):
-                    endpoint = await self._endpoint()
-                    workers = self._workers.copy()
+                    workers = await self._workers()
+                    workers = [each for each in workers if each is not failed] or workers
                     self.sent += 1
                     try:
-                        with span("worker.generate", engine=self._engine.name):
-                            await self.send(endpoint, generation, adapter, version, priority)
-                            _add_to_trace(generation)
+                        with (
+                            self._route(generation, adapter or version, workers) as worker,
+                            span("worker.generate", engine=self._engine.name) as traced,
+                        ):
+                            await self.send(worker, generation, adapter, version, priority)
+                            if traced.is_recording():
+                                _add_to_trace(generation)
                             return
                     except (InvalidInput, DeadlineExceeded):
                         raise
                     except ArborError as raised:
-                        error = raised
-                        death = await self._death_among(workers)
+                        error, failed = raised, worker
+                        death = await worker.cause_of_death()
                 if death:
                     crashes += 1
                 else:
@@ -77,34 +74,29 @@ class Dispatcher:
                 if not death:
                     await backoff(failures)
 
+    def _route(
+        self, generation: Generation, weights: str, workers: list[Worker]
+    ) -> AbstractContextManager[Worker]:
+        return self._router.route(generation, weights, workers) if self._router else nullcontext(workers[0])
+
     async def send(
-        self, endpoint: Service, generation: Generation, adapter: str | None, version: str, priority: int = 0
+        self, worker: Worker, generation: Generation, adapter: str | None, version: str, priority: int = 0
     ) -> None:
         """Send one request, without retries, for the rest of a completion that may be partly sampled."""
         # Always pick a seed, since SGLang's deterministic mode gives all unseeded requests the same seed.
         seed = generation.decoding.sampling_seed
         seed = random.getrandbits(31) if seed is None else seed
         sent_seed = None if self._engine.why_seeds_are_ignored else seed
-        in_wire_thread = partial(asyncio.get_running_loop().run_in_executor, _WIRE_THREAD)
-        body = await in_wire_thread(
-            lambda: msgspec.json.encode(wire.request(generation, adapter, sent_seed, priority))
-        )
-        receive = partial(wire.receive, generation, weight_version=version)
+        body = msgspec.json.encode(wire.request(generation, adapter, sent_seed, priority))
         if generation.on_progress:
-            await endpoint.request("POST", "generate", body, on_event=receive)
+            await worker.request("POST", "generate", body, partial(wire.receive_events, generation, version))
         else:
-            await in_wire_thread(receive, await endpoint.request("POST", "generate", body))
+            reply = await worker.request("POST", "generate", body)
+            await in_thread_unless(
+                len(reply) < _BRIEF_BYTES, partial(wire.receive, generation, version, reply)
+            )
         if not generation.finish_reason:
             raise ProcessFailed("the worker's stream broke off")
-
-    async def _death_among(self, workers: list[Worker]) -> ArborError | None:
-        """The exit error of any of these workers that died. Checks health first, as exits are seen late."""
-        if not self._health_checks or self._health_checks.done():
-            self._health_checks = asyncio.create_task(
-                gather_or_cancel([each.answers_or_ends() for each in self._workers])
-            )
-        await asyncio.shield(self._health_checks)
-        return next((each.process.failure.result() for each in workers if each.process.failure.done()), None)
 
 
 def _add_to_trace(generation: Generation) -> None:

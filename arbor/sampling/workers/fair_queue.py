@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 # A caller may have this many samples running even when the workers are full, so that none is shut out.
 _ALWAYS_ADMITTED = 8
-# Queue positions, which are sent as priorities, wrap around here, since sglang-router reads only 32 bits.
-_PLACES = 2**31
 
 
 class Caller(NamedTuple):
@@ -70,7 +68,7 @@ class FairQueue:
         busiest_line = max(
             (each for other, each in self._by_caller.items() if other.user == caller.user), key=len
         )
-        self._last_place = (self._last_place + 2) % _PLACES
+        self._last_place += 2
         place = self._last_place
         for rival, nth in ((busiest_user, len(of_user)), (busiest_line, len(own))):
             if nth < len(rival):

@@ -1,16 +1,14 @@
-"""The workers of one model and their router, kept running and holding the same weights."""
+"""The workers of one model, kept running and holding the same weights."""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFailed, RunEnded, WorkersFailed
-from arbor.processes.sites import HERE, HostAndPort, Site
+from arbor.processes.sites import Site
 from arbor.processes.supervisor import Assignment
 from arbor.processes.waiting import (
     Changes,
@@ -29,17 +27,13 @@ from arbor.sampling.workers.fair_queue import Caller
 from arbor.sampling.workers.generation import Decoding, Generation
 from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pool_spec import PoolSpec
-from arbor.sampling.workers.router import Router
-from arbor.sampling.workers.service import Service
 from arbor.sampling.workers.worker import Borrower, Worker
 from arbor.store.weights import check_full_weights
 
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=Service)
-
 START_TRIES = 3
-# A worker or router that dies after running this long is not counted as a failed start, even if never used.
+# A worker that dies after running this long is not counted as a failed start, even if never used.
 _PROVEN_SECONDS = 600
 # The version name that a worker reports for the base weights that it started with.
 _BASE_VERSION = "default"
@@ -62,11 +56,10 @@ class Pool:
         self.workers: list[Worker] = []
         # For each of the layout's workers, the latest process that has served as it.
         self._latest: dict[int, Worker] = {}
-        self.router: Router | None = None
         self._launcher, self._may_start = launcher, may_start
         self._size = len(launcher.layout.workers)
         self._changes = Changes()
-        self._dispatcher = Dispatcher(spec.engine, self._size, self.workers, self._any_endpoint)
+        self._dispatcher = Dispatcher(spec.engine, self._size, self._serving_workers)
         # The adapters that every serving worker holds, by name. A new worker loads them before it serves.
         self._adapters: dict[str, Path] = {}
         self._weights: Path | None = None
@@ -77,15 +70,10 @@ class Pool:
         self._lock = asyncio.Lock()
 
         log.info("Starting %d worker(s) for %s", self._size, spec.model.name)
-        services = [
-            self._keep_running(
-                site, partial(launcher.worker, spec, site), partial(self._serve_worker, number)
-            )
+        self._tasks = [
+            asyncio.create_task(self._keep_running(number, site))
             for number, site in enumerate(launcher.worker_sites)
         ]
-        if spec.engine.needs_router:
-            services.append(self._keep_running(HERE, launcher.router, self._serve_router))
-        self._tasks = [asyncio.create_task(service) for service in services]
         self._helpers = [Pool(each, launcher, may_start) for each in spec.helpers]
         for helper in self._helpers:
             helper.failure.add_done_callback(lambda failure: self.fail(failure.result()))
@@ -97,13 +85,8 @@ class Pool:
                 return pool
         raise RunEnded("the helpers have stopped, since their run has ended")
 
-    async def _keep_running(
-        self,
-        site: Site,
-        launch: Callable[[Assignment, HostAndPort], S],
-        serve: Callable[[S], Awaitable[None]],
-    ) -> None:
-        """Keep a worker or the router running. The pool fails after a few failed starts in a row."""
+    async def _keep_running(self, number: int, site: Site) -> None:
+        """Keep one worker running. The pool fails after a few failed starts in a row."""
         await self._may_start()
         failed_starts = 0
         try:
@@ -111,12 +94,12 @@ class Pool:
                 await self.spec.model.require_unchanged()
                 address = await site.free_address()
                 async with self._lock:  # Wait if the trainer is borrowing the workers' GPU memory.
-                    service = launch(self.assignment, address)
+                    worker = self._launcher.worker(self.spec, site, self.assignment, address)
                 try:
-                    await service.wait_until_ready()
+                    await worker.wait_until_ready()
                     sent, ready_at = self._dispatcher.sent, time.monotonic()
                     try:
-                        await race(serve(service), service.watch())
+                        await race(self._serve(number, worker), worker.watch())
                     finally:
                         # A process that got traffic or ran for long started well, whatever killed it later.
                         if self._dispatcher.sent > sent or time.monotonic() > ready_at + _PROVEN_SECONDS:
@@ -127,15 +110,13 @@ class Pool:
                         raise
                     log.warning("Starting again, because %s", error)
                 finally:
-                    await service.stop()
-                if service.process.lost and self.router:
-                    await self.router.process.stop("it would wait for a lost worker's replies")
+                    await worker.stop()
         except ArborError as error:
             self.fail(error)
         except Exception as error:
             self.fail(ProcessFailed(f"the workers failed: {error}"))
 
-    async def _serve_worker(self, number: int, worker: Worker) -> None:
+    async def _serve(self, number: int, worker: Worker) -> None:
         """Load the current weights into a new worker, and then give it traffic until its process ends."""
         await self.spec.model.require_unchanged()
         async with self._lock:
@@ -158,27 +139,8 @@ class Pool:
             self.workers.remove(worker)
             self._changes.notify()
 
-    async def _serve_router(self, router: Router) -> None:
-        self.router = router
-        try:
-            while True:
-                await router.follow(self._urls)
-                self._changes.notify()
-                await self._changes.until(lambda: router.urls != self._urls())
-        finally:
-            self.router = None
-
-    def _urls(self) -> set[str]:
-        return {worker.url for worker in self.workers}
-
-    def _endpoint(self, least: int = 1) -> Service | None:
-        """The router or lone worker that takes requests, or None if it reaches fewer than `least` workers."""
-        if not self.spec.engine.needs_router:
-            return next(iter(self.workers), None)
-        return self.router if self.router and len(self.router.urls & self._urls()) >= least else None
-
-    async def _wait_for_workers(self, workers: int) -> None:
-        await self._wait_until(lambda: self._endpoint(workers))
+    async def _wait_for_workers(self, least: int) -> None:
+        await self._wait_until(lambda: len(self.workers) >= least)
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         # This deadline is only a backstop. Each try to start a worker has a deadline with a better message.
@@ -187,10 +149,15 @@ class Pool:
             self.failure, self._changes.until(condition), seconds, "starting the workers"
         )
 
-    async def _any_endpoint(self) -> Service:
-        while not (endpoint := self._endpoint()):
-            await self._wait_for_workers(1)
-        return endpoint
+    async def _serving_workers(self) -> list[Worker]:
+        """The workers that take samples. If there are none, this waits for one."""
+
+        def alive() -> list[Worker]:
+            return [worker for worker in self.workers if not worker.process.failure.done()]
+
+        while not (workers := alive()):
+            await self._wait_until(alive)
+        return workers
 
     async def ready(self) -> None:
         """Wait for all workers of a new pool, or for any one worker of a pool that has already sampled."""

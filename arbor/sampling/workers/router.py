@@ -1,38 +1,107 @@
-"""Telling sglang-router which workers get traffic."""
+"""Choosing the worker for a sample: the one that has its prefix, unless another would finish it sooner."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
-import msgspec
+import numpy as np
 
-from arbor.processes.waiting import wait_unless_failed
-from arbor.sampling.workers.service import Service, poll
+from arbor.protocol.tokens import TOKEN_TYPE, common_prefix, packed
+from arbor.sampling.workers.generation import Generation
+from arbor.sampling.workers.worker import Worker
 
-_CHANGE_SECONDS = 120
+# A prefix is computed again only to pass this many times its tokens in a queue. That work delays every other
+# sample too, and an agent that changes workers with each small imbalance would pay for it again and again.
+_PRICE_OF_RECOMPUTING = 4
+# How much of each worker's history is remembered. Prefixes that sequences share count once for each.
+_REMEMBERED_BYTES = 2**25
+# The weight of the latest reply in the estimate of a reply's length.
+_ADAPTATION = 0.02
 
 
-@dataclass(eq=False)
-class Router(Service):
-    # The URLs of the healthy workers that the router sends requests to.
-    urls: set[str] = field(default_factory=set)
+class _Sequences:
+    """Token sequences as sorted bytes, so that the one that shares most with a prompt is next to it."""
 
-    async def follow(self, wanted: Callable[[], set[str]]) -> None:
-        """Make the router's workers match the URLs from `wanted()`, and poll until it has applied that."""
-        added: set[str] = set()
-        removed: set[str] = set()
+    def __init__(self) -> None:
+        self._sorted: list[bytes] = []
 
-        async def settled() -> bool:
-            workers = msgspec.json.decode(await self.request("GET", "workers"))["workers"]
-            ids = {worker["url"]: worker["id"] for worker in workers}
-            self.urls = {worker["url"] for worker in workers if worker["is_healthy"]}
-            for url in ids.keys() - wanted() - removed:
-                await self.request("DELETE", f"workers/{ids[url]}")
-                removed.add(url)
-            for url in wanted() - ids.keys() - added:
-                await self.request("POST", "workers", {"url": url, "api_key": self.key})
-                added.add(url)
-            return self.urls == wanted()
+    def add(self, sequence: bytes) -> None:
+        bisect.insort(self._sorted, sequence)
 
-        await wait_unless_failed(
-            self.process.failure, poll(settled), _CHANGE_SECONDS, "changing the router's workers"
-        )
+    def remove(self, sequence: bytes) -> None:
+        del self._sorted[bisect.bisect_left(self._sorted, sequence)]
+
+    def shared_with(self, prompt: bytes) -> int:
+        """The length in tokens of the longest prefix that the prompt has in common with any of these."""
+        place, own = bisect.bisect_left(self._sorted, prompt), np.frombuffer(prompt, TOKEN_TYPE)
+        neighbours = self._sorted[max(0, place - 1) : place + 1]
+        return max((common_prefix(own, np.frombuffer(each, TOKEN_TYPE)) for each in neighbours), default=0)
+
+
+class _Load:
+    """What the router knows of one worker: what it is computing, and what it probably has cached."""
+
+    def __init__(self) -> None:
+        self.running, self.finished = _Sequences(), _Sequences()
+        self.samples = self.tokens_to_prefill = 0
+        self.last_chosen = 0
+        # The finished sequences from the oldest to the newest, as an ordered set.
+        self._by_age: dict[bytes, None] = {}
+        self._bytes = 0
+
+    def cached(self, prompt: bytes) -> int:
+        return max(self.running.shared_with(prompt), self.finished.shared_with(prompt))
+
+    def remember(self, sequence: bytes) -> None:
+        self._forget(sequence)
+        self.finished.add(sequence)
+        self._by_age[sequence] = None
+        self._bytes += len(sequence)
+        while self._bytes > _REMEMBERED_BYTES:
+            self._forget(next(iter(self._by_age)))
+
+    def _forget(self, sequence: bytes) -> None:
+        if sequence in self._by_age:
+            del self._by_age[sequence]
+            self.finished.remove(sequence)
+            self._bytes -= len(sequence)
+
+
+class Router:
+    def __init__(self) -> None:
+        self._loads: WeakKeyDictionary[Worker, _Load] = WeakKeyDictionary()
+        self._reply_tokens = 64.0
+        self._routed = 0
+
+    @contextmanager
+    def route(self, generation: Generation, weights: str, workers: list[Worker]) -> Iterator[Worker]:
+        """Yield the worker that is to sample within the block. Each `weights` has a cache of its own."""
+        # The weights' name stands for a first token, so that no prefix is shared across versions.
+        prompt = packed([hash(weights) % 2**31, *generation.prompt])
+        loads = {worker: self._loads.setdefault(worker, _Load()) for worker in workers}
+        cached = {worker: load.cached(prompt) for worker, load in loads.items()}
+        longest = max(cached.values())
+        # Samples that share a prefix while it is being computed are a group's, and not an episode's turns.
+        is_of_a_group = any(load.running.shared_with(prompt) == longest for load in loads.values())
+
+        def wait(worker: Worker) -> tuple[float, int, int]:
+            load, recomputed = loads[worker], longest - cached[worker]
+            queued = load.tokens_to_prefill + load.samples * self._reply_tokens
+            price = 0 if is_of_a_group and not load.samples else _PRICE_OF_RECOMPUTING
+            return queued + price * recomputed, recomputed, load.last_chosen
+
+        load = loads[worker := min(workers, key=wait)]
+        to_prefill = len(prompt) // TOKEN_TYPE.itemsize - cached[worker]
+        load.last_chosen = self._routed = self._routed + 1
+        load.running.add(prompt)
+        load.samples += 1
+        load.tokens_to_prefill += to_prefill
+        try:
+            yield worker
+        finally:
+            load.running.remove(prompt)
+            load.samples -= 1
+            load.tokens_to_prefill -= to_prefill
+        load.remember(prompt + packed(generation.tokens))
+        self._reply_tokens += _ADAPTATION * (len(generation.tokens) - self._reply_tokens)

@@ -183,6 +183,6 @@ def test_a_run_on_sglang(visit, tmp_path, llama):
         page = visit(server, run)
         expect(chart(page, "Sampler-trainer gap")).to_be_visible()
         expect(page.locator(".reply")).to_have_count(4)
-        for name in ("worker", "router", "trainer"):
+        for name in ("worker", "trainer"):
             process = page.locator(".processes summary", has=page.get_by_text(name, exact=True))
             expect(process.locator(".badge")).to_have_text("running")

@@ -1,10 +1,11 @@
-"""Runs on two real SGLang workers behind the real router."""
+"""Runs on two real SGLang workers."""
 
 import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import peft
 import pytest
 
@@ -80,6 +81,12 @@ def adapters(worker):
     return [model["id"] for model in worker.get("/v1/models").json()["data"] if model.get("parent")]
 
 
+def has_caught_up(worker):
+    with contextlib.suppress(httpx.HTTPError):
+        return adapters(worker) or worker.get("/model_info").json()["weight_version"] != "default"
+    return False
+
+
 def assert_workers_match_the_trainer(run, workers, llama):
     """The prompt is always the same, so a cache from before the update would show."""
     folder = Path(run.checkpoint("now"))
@@ -143,20 +150,13 @@ def kill_one_and_see_it_return(server, run, workers, llama):
         victim.kill()
         step(server, run)
         expected = greedy_reply(server, run.model)
-        routers = server.routers().values()
 
-        def routed_to_both():
+        def both_serve():
             # Every answer meanwhile, whichever worker gives it, is of the current version.
             assert greedy_reply(server, run.model) == (expected[0], pytest.approx(expected[1], abs=1e-3))
-            urls = {
-                str(http.base_url).rstrip("/") for process, http in workers().items() if process != victim
-            }
-            listed = [
-                {worker["url"] for worker in ok(router.get("/workers"))["workers"]} for router in routers
-            ]
-            return len(urls) == 2 and urls in listed
+            return len(workers().keys() - {victim}) == 2 and all(map(has_caught_up, workers().values()))
 
-        eventually(routed_to_both, seconds=400)
+        eventually(both_serve, seconds=400)
     assert_workers_match_the_trainer(run, workers(), llama)
 
 

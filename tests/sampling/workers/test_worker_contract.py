@@ -41,9 +41,7 @@ class Worker:
 
         started = asyncio.run(start())
         self.process = started.process
-        self.http = httpx.Client(
-            base_url=started.url, timeout=300, headers={"Authorization": f"Bearer {started.key}"}
-        )
+        self.http = httpx.Client(base_url=started.url, timeout=300, headers=dict(started.http.headers))
 
     def admin(self, route, **body):
         body = {key: str(value) for key, value in body.items()}

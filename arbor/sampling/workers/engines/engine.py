@@ -137,10 +137,6 @@ class Engine(ABC):
         """Log the inference settings that this engine ignores. Called only on the first-choice engine."""
 
     @property
-    def needs_router(self) -> bool:
-        return len(self._layout.workers) > 1
-
-    @property
     def why_seeds_are_ignored(self) -> str | None:
         return None
 

@@ -81,10 +81,6 @@ class SGLang(Engine):
         return layout.device == "cuda" and layout.hardware.device_has_bf16 and cls.is_installed(config)
 
     @property
-    def needs_router(self) -> bool:
-        return True
-
-    @property
     def why_seeds_are_ignored(self) -> str | None:
         # Only deterministic inference honours a seed. Otherwise SGLang ignores it or crashes.
         if self._is_set("--enable-deterministic-inference"):

@@ -4,7 +4,6 @@ Each choice is a request of its own. It then has its own seed, and SGLang does n
 adapter, as it does after a large `n`.
 """
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -37,10 +36,13 @@ class _ReplyOrEvent(msgspec.Struct):
     error: Any = None
 
 
+_decode = msgspec.json.Decoder(_ReplyOrEvent).decode
+
+
 def request(generation: Generation, adapter: str | None, seed: int | None, priority: int) -> dict[str, Any]:
     """The body of a /generate request. Tokens sampled in earlier attempts are sent as part of the prompt."""
     left = generation.decoding.max_new_tokens - len(generation.tokens)
-    params = vars(replace(generation.decoding, max_new_tokens=left, sampling_seed=seed)).copy()
+    params = vars(generation.decoding) | {"max_new_tokens": left, "sampling_seed": seed}
     params["ebnf"] = params.pop("grammar")
     scored = params.pop("scored_prompt_tokens")
     return {
@@ -55,9 +57,17 @@ def request(generation: Generation, adapter: str | None, seed: int | None, prior
     }
 
 
-def receive(generation: Generation, payload: bytes, weight_version: str) -> None:
+def receive_events(generation: Generation, weight_version: str, events: list[bytes]) -> None:
+    """Add the events of a stream that have arrived together, and report them as one step of progress."""
+    for event in events:
+        receive(generation, weight_version, event)
+    if generation.on_progress and not generation.finish_reason:
+        generation.on_progress(generation)
+
+
+def receive(generation: Generation, weight_version: str, payload: bytes) -> None:
     """Add a worker's whole reply, or one event of its streamed reply, to the generation."""
-    chunk = msgspec.json.decode(payload, type=_ReplyOrEvent)
+    chunk = _decode(payload)
     if not (meta := chunk.meta_info):
         refused = isinstance(chunk.error, dict) and chunk.error.get("code") == 400
         raise (InvalidInput if refused else ArborError)(f"the worker gave up on the sample: {chunk.error}")
@@ -78,5 +88,3 @@ def receive(generation: Generation, payload: bytes, weight_version: str) -> None
     if finish:
         generation.phases = meta.phases or {}
         generation.finish_reason = "length" if finish.type == "length" else "stop"
-    elif generation.on_progress:
-        generation.on_progress(generation)

@@ -1,6 +1,6 @@
 import asyncio
 
-from arbor.client.rollouts.batching import Batcher
+from arbor.protocol.batching import Batcher
 
 
 def test_names_share_requests_and_neither_a_cancelled_caller_nor_a_failure_harms_others():
@@ -15,10 +15,10 @@ def test_names_share_requests_and_neither_a_cancelled_caller_nor_a_failure_harms
 
     async def main():
         batcher = Batcher(send)
-        calls = [asyncio.create_task(batcher.submit("bad"))]
+        calls = [asyncio.create_task(batcher.answer("bad"))]
         while not requests:
             await asyncio.sleep(0)
-        calls += [asyncio.create_task(batcher.submit(name)) for name in "abc"]
+        calls += [asyncio.create_task(batcher.answer(name)) for name in "abc"]
         await asyncio.sleep(0)
         calls[1].cancel()
         return await asyncio.gather(*calls, return_exceptions=True)
