@@ -127,12 +127,15 @@ class Server:
         return running(module, self.process.children(recursive=True))
 
     def has_children(self):
-        return bool(self.process.children())
+        return bool(self.guards())
+
+    def guards(self):
+        return running("arbor.processes.guard", self.process.children(recursive=True))
 
     def supervised(self, flag):
         """The children started with this flag, with all their flags. Some rewrite their own command lines."""
         found = {}
-        for guard in self.process.children():
+        for guard in self.guards():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if flag in (flags := dict(itertools.pairwise(guard.cmdline())) | guard.environ()):
                     found |= dict.fromkeys(guard.children()[:1], flags)

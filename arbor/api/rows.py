@@ -24,6 +24,8 @@ async def row_completions(
     body: RowBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
     request = await in_thread_unless(headers.is_brief, lambda: body.sample_request(headers))
+    if not request.episode:  # Only a measurement names an episode here, so this row is for training.
+        request = replace(request, may_span_versions=True)
     if body.is_text:
         chat = (await server.model_names.of_request(request)).model.chat
         text = body.messages[-1].content

@@ -4,8 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import closing, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -68,17 +67,18 @@ def serve(
 ) -> None:
     """Run the server."""
     settings = _load_config(config, storage)
-    from arbor.processes.devices import detect_hardware
+    from arbor.processes.forking import ThisMachine
+    from arbor.processes.sites import raise_limit_on_open_files
 
     # Arbor does not use this variable, and importing FastAPI fails if it names an uninstalled propagator.
     os.environ.pop("OTEL_PROPAGATORS", None)
     begin_imports()
-    with ThreadPoolExecutor() as threads:
-        # Detecting the hardware takes seconds, so it runs while the server's modules are being imported.
-        hardware = None if settings.ray else threads.submit(detect_hardware)
+    raise_limit_on_open_files()
+    # Importing torch takes seconds, so the machine does that while the server's modules are being imported.
+    with nullcontext() if settings.ray else closing(ThisMachine()) as machine:
         from arbor.cli.server import run_server
 
-        run_server(settings, host, port, hardware)
+        run_server(settings, host, port, machine)
 
 
 DataFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Tasks: JSONL, JSON, CSV or Parquet.")]

@@ -2,11 +2,8 @@
 
 import ipaddress
 import logging
-import resource
 import signal
 import socket
-import sys
-from concurrent.futures import Future
 from contextlib import closing
 
 import uvloop
@@ -18,7 +15,8 @@ from arbor.cli.logs import configure_logging, take_over_libraries_logs
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput
 from arbor.monitoring.otlp import exporting_spans
-from arbor.processes.devices import Hardware, Layout, plan_layout, require_ray
+from arbor.processes.devices import Layout, require_ray
+from arbor.processes.forking import ThisMachine
 from arbor.processes.garbage import end_imports
 from arbor.processes.sites import Sites
 from arbor.runs.kinds import decode_record
@@ -33,33 +31,24 @@ _CLEAN_UP_SECONDS = 8
 _OBJECTS_OF_REQUESTS = 300_000
 
 
-def run_server(config: ServerConfig, host: str, port: int, hardware: Future[Hardware] | None) -> None:
-    """`hardware` describes this machine. It is None on a Ray cluster, whose nodes describe themselves."""
+def run_server(config: ServerConfig, host: str, port: int, machine: ThisMachine | None) -> None:
+    """`machine` is None on a Ray cluster."""
     configure_logging()
-    # Raise the limit on open files, since every sample in flight is a socket. Children inherit it.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if sys.platform == "linux" else 10240
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
     listener = _listen(host, port, config)
     config.share_hub_cache()
     with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
         import_transformers()  # This slow import is done now, so that no request waits for it.
-        layout, sites = _take_devices(config, storage, hardware)
+        layout, sites = machine.take_devices(config) if machine else _take_cluster(config, storage)
         take_over_libraries_logs()
         with exporting_spans():
             uvloop.run(_serve(config, layout, sites, storage, listener, host))
 
 
-def _take_devices(
-    config: ServerConfig, storage: Storage, hardware: Future[Hardware] | None
-) -> tuple[Layout, Sites]:
-    if hardware is None:
-        require_ray()
-        from arbor.processes.cluster import reserve
+def _take_cluster(config: ServerConfig, storage: Storage) -> tuple[Layout, Sites]:
+    require_ray()
+    from arbor.processes.cluster import reserve
 
-        return reserve(config, storage.folders.scratch())
-    layout = plan_layout(config, hardware.result())
-    return layout, layout.local_sites()
+    return reserve(config, storage.folders.scratch())
 
 
 def _listen(host: str, port: int, config: ServerConfig) -> socket.socket:

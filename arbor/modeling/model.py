@@ -59,7 +59,12 @@ class LanguageModel(Network):
         # Makes the attention for a pass without a KV cache. On CUDA the trainer sets a faster one.
         self.attention: Callable[[list[Branch]], RowAttention] = TreeAttention
         # Whether sequences can be merged into a prefix tree, and whether any layer has a recurrent state.
-        self.takes_trees, self.recurrent = switch_to_trees(self)
+        self.takes_trees, self.recurrent = switch_to_trees(self, loan.proven if loan else None)
+
+    def loan(self) -> Loan:
+        if not self.shared_weights:
+            raise InvalidInput("this model was not loaded to lend its weights")
+        return self.shared_weights.loan((self.takes_trees, self.recurrent))
 
     @property
     def has_fast_paths(self) -> bool:
@@ -85,6 +90,14 @@ class LanguageModel(Network):
 
     def assign(self, weights: dict[str, Tensor]) -> None:
         self.module.load_state_dict(weights)
+
+    def compute_with(self, weights: dict[str, Tensor]) -> None:
+        """Like `assign`, but a CPU makes no copy, so the weights' files must not change while in use."""
+        if self.device.type != "cpu":
+            return self.assign(weights)
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            tensor.data = weights[name]
+        return None
 
 
 def _move(module: Any, device: torch.device, copies_parameters: bool) -> None:

@@ -28,10 +28,17 @@ _KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "con
 
 
 @torch.no_grad()
-def switch_to_trees(model: Network) -> tuple[bool, bool]:
-    """Switch to prefix-tree attention if it passes a test. Returns (switched, has recurrent layers)."""
+def switch_to_trees(model: Network, proven: tuple[bool, bool] | None = None) -> tuple[bool, bool]:
+    """Switch to prefix-tree attention if it passes a test. Returns (switched, has recurrent layers).
+
+    `proven` is what this returned in another process, for the same weights on the same device.
+    """
     module = model.module
     has_known_kernels = wrap_kernels(type(module).__module__)
+    if proven:
+        if proven[0]:
+            module.set_attn_implementation(TREE_ATTENTION)
+        return proven
     expected = module(input_ids=send([_PROBE], model.device), use_cache=False).logits[0]
     _require_usable(model, expected)
     if (

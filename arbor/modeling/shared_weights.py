@@ -38,10 +38,10 @@ class SharedWeights:
             tensor.data = _view(self._block, place).copy_(tensor.detach())
         ctypes.CDLL(None).malloc_trim(0)  # The heap would keep the memory that the tensors were read into.
 
-    def loan(self) -> Loan:
+    def loan(self, proven: tuple[bool, bool]) -> Loan:
         """What one other process needs to map the weights. They are valid only while this process lives."""
         handle = self._file or self._block.untyped_storage()._share_cuda_()
-        return Loan(handle, len(self._block), self._places)
+        return Loan(handle, len(self._block), self._places, proven)
 
     def _anonymous_file(self) -> str:
         # Many builds of Python lack `os.memfd_create`.

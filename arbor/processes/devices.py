@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +13,15 @@ import msgspec
 from arbor.config.basics import DType
 from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput, ProcessFailed
-from arbor.processes.sites import LOOPBACK_INTERFACE, Here, Sites, collectives_on, computing_site, run_module
+from arbor.processes.sites import (
+    LOOPBACK_INTERFACE,
+    Here,
+    Site,
+    Sites,
+    collectives_on,
+    computing_site,
+    run_module,
+)
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +51,11 @@ class Hardware(msgspec.Struct):
     lacks_shared_memory: bool = False
 
 
+PROBE_SECONDS = 600
+
+
 def detect_hardware(visible_gpus: Mapping[str, str] | None = None) -> Hardware:
-    probe = run_module("arbor.modeling.hardware", seconds=600, variables=visible_gpus)
+    probe = run_module("arbor.modeling.hardware", seconds=PROBE_SECONDS, variables=visible_gpus)
     if probe.returncode:
         raise ProcessFailed(f"torch does not work here:\n{probe.stderr}")
     return msgspec.json.decode(probe.stdout.splitlines()[-1], type=Hardware)
@@ -89,9 +100,9 @@ class Layout:
     def worker_memory(self) -> int:
         return self.device_memory([gpu for gpus in self.workers for gpu in gpus])
 
-    def local_sites(self) -> Sites:
-        workers = [self._site(gpus, len(self.workers), is_worker=True) for gpus in self.workers]
-        return Sites([*workers], [self._site(self.training_gpus, self.ranks, is_worker=False)])
+    def local_sites(self, wrap: Callable[[Here], Site] = lambda here: here) -> Sites:
+        workers = [wrap(self._site(gpus, len(self.workers), is_worker=True)) for gpus in self.workers]
+        return Sites(workers, [wrap(self._site(self.training_gpus, self.ranks, is_worker=False))])
 
     def _site(self, gpus: list[int], siblings: int, is_worker: bool) -> Here:
         """A launcher of local processes that get only these GPUs, and 1/`siblings` of the CPU cores."""

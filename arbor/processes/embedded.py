@@ -16,7 +16,7 @@ from arbor.processes.sites import python
 
 _START_SECONDS = 600
 _STOP_SECONDS = 10
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 
 
 class ServerInfo(TypedDict):

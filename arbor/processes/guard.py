@@ -20,17 +20,17 @@ _POLL_SECONDS = 0.01
 
 class Guard:
     def __init__(self) -> None:
+        """Call this before starting the command."""
         self._command_ended, self._all_ended = threading.Event(), threading.Event()
         self._exit_code = -signal.SIGKILL.value
-
-    def run(self, command: list[str], grace: float) -> int:
-        """Returns the command's exit status, as a shell reports it."""
         if sys.platform == "linux":
             # Orphaned descendants become our children, even those in sessions of their own.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # SIGTERM stays blocked, so that a command which signals its whole group (`kill 0`) spares the guard.
         signal.pthread_sigmask(signal.SIG_BLOCK, [STOP, signal.SIGTERM])
-        pid = _spawn(command)
+
+    def watch(self, pid: int, grace: float) -> int:
+        """Returns the exit status of the command with this process id, as a shell reports it."""
         threading.Thread(target=self._reap, args=[pid], daemon=True).start()
         threading.Thread(target=_stop_when_owner_ends, daemon=True).start()
         signal.sigwait([STOP])
@@ -71,7 +71,8 @@ def _spawn(command: list[str]) -> int:
 
 
 def _stop_when_owner_ends() -> None:
-    os.read(0, 1)
+    with suppress(OSError):  # A socket is reset if its other end had not read everything.
+        os.read(0, 1)
     os.kill(os.getpid(), STOP)
 
 
@@ -96,7 +97,7 @@ def _kill(processes: list[Any]) -> int:
 if __name__ == "__main__":
     _, grace, owned_folder, *words = sys.argv
     try:
-        sys.exit(Guard().run(words, float(grace)))
+        sys.exit(Guard().watch(_spawn(words), float(grace)))
     except OSError as error:
         print(error, flush=True)
         sys.exit(127)

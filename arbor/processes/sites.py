@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import re
+import resource
 import secrets
 import signal
 import socket
@@ -15,6 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from arbor.config.basics import WITHOUT_THE_HUB
 from arbor.processes.guard import STOP
@@ -42,7 +44,7 @@ _OF_ANOTHER_JOB = re.compile(
     r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|MPI_LOCAL\w+"
     r"|(TORCHELASTIC|PET|PMIX?|OMPI|MV2|ACCELERATE|FSDP|PARALLELISM_CONFIG)_\w+"
 )
-_TORCH_ALLOCATOR = re.compile(r"PYTORCH_(\w+_)?ALLOC_CONF")
+TORCH_ALLOCATOR = re.compile(r"PYTORCH_(\w+_)?ALLOC_CONF")
 
 # The exit reason of a child process whose machine has vanished. Connections to it may never close.
 LOST = "was lost with its machine"
@@ -63,6 +65,13 @@ def run_module(
     command = python(module, *arguments)
     environment = {**os.environ, **_PYTHON_SETTINGS, **WITHOUT_THE_HUB, **(variables or {})}
     return subprocess.run(command, capture_output=True, errors="replace", timeout=seconds, env=environment)
+
+
+def raise_limit_on_open_files() -> None:
+    """Every sample in flight is a socket. Children that are started afterwards inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if sys.platform == "linux" else 10240
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted) if hard > 0 else wanted), hard))
 
 
 # The ports for children. They lie above Ray's and below the kernel's ephemeral ports, which another
@@ -96,6 +105,10 @@ class Launch:
     # A folder that is removed when the child ends.
     owns: str
 
+    def open_log(self) -> BinaryIO:
+        self.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self.log.open("ab")
+
 
 class Site(ABC):
     @abstractmethod
@@ -116,17 +129,20 @@ class Here(Site):
     async def free_address(self) -> HostAndPort:
         return LOOPBACK, free_port()
 
+    def variables(self, own: Mapping[str, str]) -> dict[str, str]:
+        """The whole environment of a child that has these variables of its own."""
+        variables = {**os.environ, **_PYTHON_SETTINGS, **self.environment, **own}
+        return {name: value for name, value in variables.items() if value is not None}
+
     def run(self, launch: Launch, ended: Callable[[str], None]) -> Callable[[], None]:
-        variables = {**os.environ, **_PYTHON_SETTINGS, **self.environment, **launch.environment}
         try:
-            launch.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with launch.log.open("ab") as output:
+            with launch.open_log() as output:
                 guard = subprocess.Popen(
                     python("arbor.processes.guard", str(launch.grace), launch.owns, *launch.command),
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=subprocess.STDOUT,
-                    env={name: value for name, value in variables.items() if value is not None},
+                    env=self.variables(launch.environment),
                     start_new_session=True,
                 )
         except OSError as error:
@@ -142,7 +158,7 @@ def computing_site(share: Mapping[str, str], is_worker: bool) -> Here:
     changes: dict[str, str | None] = dict.fromkeys(filter(_OF_ANOTHER_JOB.fullmatch, os.environ))
     if is_worker:
         # SGLang's memory saver refuses expandable segments, and in containers CUDA IPC fails with them.
-        for name in filter(_TORCH_ALLOCATOR.fullmatch, os.environ):
+        for name in filter(TORCH_ALLOCATOR.fullmatch, os.environ):
             kept = [each for each in os.environ[name].split(",") if "expandable_segments" not in each]
             changes[name] = ",".join(kept) or None
     settings = ALLOCATOR_SETTINGS | _SHORT_SPIN | _MPS_LIMITS
@@ -154,9 +170,17 @@ def _wait_for(guard: subprocess.Popen[bytes]) -> str:
     code = guard.wait()
     assert guard.stdin
     guard.stdin.close()
+    return end_of_guard(guard.pid, code)
+
+
+def end_of_guard(pid: int | None, code: int | None) -> str:
+    """The exit reason for a guard's status. A guard that was killed may have none."""
     # Kill the guard process's whole group, in case the guard died or missed some of its descendants.
-    with contextlib.suppress(OSError):
-        os.killpg(guard.pid, signal.SIGKILL)
+    if pid:
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+    if code is None:
+        return KILLED
     number = -code if code < 0 else code - 128
     if 0 < number <= signal.SIGTERM:
         return KILLED if number == signal.SIGKILL else f"was killed ({signal.Signals(number).name})"

@@ -16,3 +16,5 @@ class Loan(Struct):
     handle: str | tuple[int, bytes, int, int, bytes, int, bytes | None, bool]
     size: int
     places: dict[str, Place]
+    # What the lender's proof found: whether the model takes trees, and whether it has recurrent layers.
+    proven: tuple[bool, bool]

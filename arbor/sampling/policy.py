@@ -62,7 +62,7 @@ class Policy:
         """Test an adapter by sampling one token, since SGLang loads some adapters only to crash on them."""
         name = await self._load_adapter(folder)
         try:
-            async with self.pool.gate.passage():
+            async with self.pool.passage():
                 await self.pool.generate(Generation([0], Decoding(1, 1.0)), name, Caller(None, name))
         finally:
             await uninterrupted(self.pool.unload_adapter(name))
@@ -87,8 +87,13 @@ class Policy:
         return self.pool.failure.done() or (self._opening.done() and self._opening.exception() is not None)
 
     @asynccontextmanager
-    async def pinned(self, min_version: int = 0) -> AsyncIterator[tuple[int, str | None]]:
-        """Wait for recent enough weights, and keep them loaded. Yields their version and adapter name."""
+    async def pinned(
+        self, min_version: int = 0, may_span_versions: bool = False
+    ) -> AsyncIterator[tuple[int, str | None]]:
+        """Wait for recent enough weights, and keep them loaded. Yields their version and adapter name.
+
+        A sample that `may_span_versions` does not hold up new full weights, but goes on with them.
+        """
         with self.activity.using(), self._unless_deleted():
             await self.ready()
             if not self._is_fresh_enough(min_version):
@@ -98,7 +103,7 @@ class Policy:
                 await wait_unless_failed(
                     self.pool.failure, waiting, WAIT_SECONDS, "waiting for a newer policy version"
                 )
-            async with self.pool.gate.passage():
+            async with self.pool.passage(may_span_versions):
                 if self._closed:
                     raise copy_of(self._closed)
                 if self.version < min_version:

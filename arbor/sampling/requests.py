@@ -53,6 +53,9 @@ class SampleRequest:
     quantization: Quantization | None = None
     # Whether the prompts are known to be so short that the event loop may work through them itself.
     is_brief: bool = False
+    # Whether new full weights may take over in mid-reply, as for the rollouts of Arbor's own loop. Training
+    # weighs each token by the logprob that it was drawn with, whichever version drew it.
+    may_span_versions: bool = False
 
     @property
     def stem(self) -> str:

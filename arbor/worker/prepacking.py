@@ -1,7 +1,7 @@
 """Copies of the weights, laid out once for the CPU's kernels, which otherwise do that in every product."""
 
-from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +12,30 @@ from arbor.modeling.model import LanguageModel
 _USUAL_BATCH = 32
 # The relative error allowed for storing a matrix in fp16. An fp32 matmul's own rounding is as large.
 _NEGLIGIBLE = 1e-6
+# Making the copy takes about as long as it saves in this many products, so until then it is not made.
+USES_BEFORE_PACKING = 8
 
 
-def packed_products(model: LanguageModel, weights: Mapping[str, Tensor]) -> dict[nn.Module, Product]:
-    """For each linear layer, a matmul with its weights rearranged for the CPU. Empty on other devices."""
+def pack_on_use(model: LanguageModel) -> None:
+    """Give the linear layers matmuls for their present weights, if the device is a CPU that has them."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return {}
+        return
     has_bf16_kernels = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if model.dtype != torch.float32 and not has_bf16_kernels:
-        return {}
-    return {
-        layer: _packed(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
-        for name, layer in model.linear_layers.items()
-        if nn.Linear in type(layer).__bases__
-    }
+    if model.dtype == torch.float32 or has_bf16_kernels:
+        for layer in model.linear_layers.values():
+            if isinstance(layer, AdaptedLayer) and nn.Linear in type(layer).__bases__:
+                layer.packed = _PackedOnUse(layer)
 
 
-def use_products(model: LanguageModel, products: dict[nn.Module, Product]) -> list[Product | None]:
-    """Give the layers these CPU matmuls. Returns the old ones, so that the caller can free them later."""
-    layers = [layer for layer in model.linear_layers.values() if isinstance(layer, AdaptedLayer)]
-    former = [layer.packed for layer in layers]
-    for layer in layers:
-        layer.packed = products.get(layer)
-    return former
+class _PackedOnUse:
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._uses = layer, 0
+
+    def __call__(self, input: Tensor) -> Tensor:
+        layer, self._uses = self._layer, self._uses + 1
+        if self._uses == USES_BEFORE_PACKING:
+            layer.packed = _packed(layer.weight, layer.bias)
+        return _linear(layer.weight, layer.bias, input)
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Product:

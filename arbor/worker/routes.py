@@ -5,9 +5,9 @@ import json
 import secrets
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, BackgroundTasks, Body, Depends, FastAPI, Header, HTTPException, Request
+from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
@@ -77,25 +77,24 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
     async def flush_cache() -> dict[str, Any]:
         return await succeed(scheduler.flush_cache())
 
+    @keyed.post("/pause_generation")
+    async def pause_generation(mode: Annotated[Literal["retract"], Body(embed=True)]) -> dict[str, Any]:
+        return await succeed(scheduler.pause(True))
+
+    @keyed.post("/continue_generation")
+    async def continue_generation() -> dict[str, Any]:
+        return await succeed(scheduler.pause(False))
+
     @keyed.post("/lend_weights")
     async def lend_weights() -> dict[str, Any]:
         """Let a trainer on this device compute with the worker's own weights. SGLang lacks this."""
         return await succeed(scheduler.lend_weights())
 
-    @keyed.post("/stage_weights")
-    async def stage_weights(model_path: BodyString) -> dict[str, Any]:
-        """Prepare weights so that `update_weights_from_disk` only has to copy them. SGLang lacks this."""
-        weights = await asyncio.wrap_future(scheduler.read_weights(Path(model_path)))
-        await asyncio.to_thread(scheduler.stage_weights, Path(model_path), weights)
-        return {"success": True}
-
     @keyed.post("/update_weights_from_disk")
     async def update_weights_from_disk(
-        afterwards: BackgroundTasks,
         model_path: BodyString,
         weight_version: Annotated[str | None, Body()] = None,
     ) -> dict[str, Any]:
-        afterwards.add_task(lambda: scheduler.leftovers.clear())
         return await succeed(scheduler.update_weights(Path(model_path), weight_version))
 
     app.include_router(keyed)

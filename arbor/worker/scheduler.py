@@ -13,15 +13,14 @@ from weakref import WeakSet
 
 import msgspec
 import torch
-from torch import Tensor, nn
 
 from arbor.errors import ArborError, InvalidInput
-from arbor.modeling.adapters import Adapter, Product, read_adapter
+from arbor.modeling.adapters import Adapter, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
 from arbor.worker.adapter_buffers import is_finite
-from arbor.worker.prepacking import packed_products, use_products
+from arbor.worker.prepacking import pack_on_use
 from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.proof import prove_fast_paths
 from arbor.worker.row_runner import RowRunner
@@ -53,8 +52,6 @@ class Scheduler:
         self.capacity = capacity
         self.weight_version = "default"
         self.adapters: dict[str, Adapter] = {}
-        # Tensors left over from the last update of weights. Freeing them is slow, so another thread does it.
-        self.leftovers: list[object] = []
         self._base = Adapter()
         self._model = model
         configured = model.module.generation_config.eos_token_id
@@ -62,7 +59,7 @@ class Scheduler:
         self._stopping = Stopping(tokenizer, end_tokens - {None}, model.config.vocab_size)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
         self._sampler = BatchSampler(model.config.vocab_size, model.device)
-        use_products(model, packed_products(model, model.module.state_dict()))
+        pack_on_use(model)
         if model.has_fast_paths:
             prove_fast_paths(model)
         self._runner = (
@@ -73,18 +70,19 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._free_lanes = list(reversed(range(MAX_BATCH)))
         self._diverged: WeakSet[Adapter] = WeakSet()
-        self._staged: dict[Path, tuple[dict[str, Tensor], dict[nn.Module, Product]]] = {}
+        self._is_paused = False
         self._steps = itertools.count(1)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     @torch.inference_mode()
     def iterate(self) -> None:
         """Take in what has arrived, waiting if there is nothing to do, then advance every sequence."""
-        if not self._sequences:
+        if self._is_paused or not self._sequences:
             self._inbox.get()()
         while not self._inbox.empty():
             self._inbox.get()()
-        self._step()
+        if not self._is_paused:
+            self._step()
         if next(self._steps) % _STEPS_PER_EMPTYING == 0:
             empty_cache(self._model.device)
 
@@ -159,37 +157,36 @@ class Scheduler:
         """Describe the weights to a trainer. This is queued, so as not to interrupt a graph's capture."""
 
         def lend(reply: FutureReply) -> None:
-            if not self._model.shared_weights:
-                raise InvalidInput("this worker was started without --lend-weights")
-            reply.set_result(msgspec.to_builtins(self._model.shared_weights.loan()))
+            reply.set_result(msgspec.to_builtins(self._model.loan()))
 
         return self._submit(lend)
 
-    def read_weights(self, folder: Path) -> FutureReply:
-        """Read weights between passes, since transformers changes torch's default dtype while it reads."""
-        return self._submit(lambda reply: reply.set_result(self._model.read_weights(folder)))
+    def pause(self, is_paused: bool) -> FutureReply:
+        """Stop or go on. Paused sequences give up their cache, and so can go on with other weights."""
 
-    def stage_weights(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """Lay out new weights for the CPU's kernels, in the caller's thread so that decoding goes on."""
-        self._staged = {folder: (weights, packed_products(self._model, weights))}
+        def switch(reply: FutureReply) -> None:
+            self._is_paused = is_paused
+            for sequence in self._running if is_paused else []:
+                self._runner.release(sequence)
+            reply.set_result({})
+
+        return self._submit(switch)
 
     def update_weights(self, folder: Path, version: str | None) -> FutureReply:
-        """Replace the weights. Earlier requests finish on the old ones, and later requests wait."""
+        """Replace the weights. Unless paused, earlier requests finish on the old ones."""
 
         def update(reply: FutureReply) -> None:
+            weights = self._model.read_weights(folder)
             self._flush()
-            if folder not in self._staged:
-                self.stage_weights(folder, self._model.read_weights(folder))
-            weights, products = self._staged.pop(folder)
-            self._model.assign(weights)
-            self.leftovers = [weights, use_products(self._model, products)]
+            self._model.compute_with(weights)
+            pack_on_use(self._model)
             self.weight_version = version or self.weight_version
             reply.set_result({})
 
         return self._submit(update)
 
     def _flush(self) -> None:
-        while self._sequences:
+        while self._sequences and not self._is_paused:
             self._step()
         for adapter in (self._base, *self.adapters.values()):
             self._runner.forget(adapter)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import os
@@ -35,6 +36,7 @@ from scripts.bench import (
     publishing,
     scheduling,
     server_cost,
+    stragglers,
     workloads,
 )
 from scripts.bench.arbor_side import ArborSide
@@ -47,7 +49,7 @@ from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMO
 from tests import tiny
 
 PARTS = ["dspy", "long", "hybrid", "agent", "demo", "adapter", "publishing", "memory"]
-PARTS += ["scheduler", "server", "episodes", "scaling", "sharing", "evaluation", "dashboard"]
+PARTS += ["scheduler", "server", "episodes", "stragglers", "scaling", "sharing", "evaluation", "dashboard"]
 GPU_PARTS = ["decoding", "training", "steps"]
 
 T = TypeVar("T")
@@ -237,6 +239,23 @@ class Bench:
             print(f"  {name.replace('_', ' ')}: {few:.1f} and {many:.1f} MiB, or {many / few:.1f} times")
         holds = " and ".join(f"{1000 * each.longest_hold:.0f}" for each in (short, long))
         print(f"  The longest hold of the event loop: {holds} ms of CPU time")
+
+    def stragglers(self) -> None:
+        """`arbor.train` on separate devices, where one rollout in 45 has a long reply or slow tools"""
+        with stragglers.server_with_two_devices(THIS, self.scratch / "stragglers") as (server, model):
+            for (kind, pair), lora in itertools.product(stragglers.PAIRS.items(), (True, False)):
+                rounds = [
+                    [stragglers.pace(server, model, each, lora) for each in pair] for _ in range(self.rounds)
+                ]
+                slower = spread(uneven.step_seconds / even.step_seconds for even, uneven in rounds)
+                even, uneven = (
+                    f"{median(each[side].trainer_busy for each in rounds):.0%}" for side in (0, 1)
+                )
+                print(f"  Uneven {kind}, {'an adapter' if lora else 'full weights'}: {slower} times the step")
+                print(
+                    f"    The trainer is busy for {uneven} of the time, and {even} with even {kind}",
+                    flush=True,
+                )
 
     def scaling(self) -> None:
         """Arbor alone on the DSPy shape, as it is and ten times the size"""

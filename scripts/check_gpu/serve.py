@@ -13,5 +13,5 @@ from arbor.processes.devices import Hardware
 
 if __name__ == "__main__":
     hardware = msgspec.json.decode(sys.argv[1], type=Hardware)
-    with patch("arbor.processes.devices.detect_hardware", return_value=hardware):
+    with patch("arbor.processes.forking.ForkServer.detect_hardware", return_value=hardware):
         app(sys.argv[sys.argv.index("arbor.cli") + 1 :], prog_name="arbor")

@@ -35,7 +35,7 @@ def test_owner_and_borrower_compute_as_a_model_of_their_own_does(
 ):
     folder = tiny.make_multimodal_model(tmp_path, kind) if kind in ("gemma3", "qwen3_5") else tiny_model(kind)
     alone, owner = (LanguageModel(folder, dtype, CPU, quantization, lends=lends) for lends in (False, True))
-    loan = msgspec.json.decode(msgspec.json.encode(owner.shared_weights.loan()), type=Loan)
+    loan = msgspec.json.decode(msgspec.json.encode(owner.loan()), type=Loan)
     borrower = LanguageModel(folder, dtype, CPU, loan=loan)
     assert logits(owner).equal(logits(alone))
     assert logits(borrower).equal(logits(alone))
@@ -54,9 +54,9 @@ def test_there_is_one_copy_which_goes_with_its_last_user(tiny_model):
 
     before = blocks()
     owner = LanguageModel(tiny_model("llama"), torch.float32, CPU, lends=True)
-    borrower = LanguageModel(tiny_model("llama"), torch.float32, CPU, loan=owner.shared_weights.loan())
+    borrower = LanguageModel(tiny_model("llama"), torch.float32, CPU, loan=owner.loan())
     # The head is tied to the embeddings, and is held once.
-    assert owner.shared_weights.loan().size < 1.01 * 4 * owner.module.num_parameters()
+    assert owner.loan().size < 1.01 * 4 * owner.module.num_parameters()
     owner.head.weight.data.zero_()
     assert not borrower.module.get_input_embeddings().weight.any()
     assert blocks() == before + 3

@@ -26,7 +26,7 @@ def test_a_child_that_cannot_start_fails_the_run_with_the_real_cause(own_server,
     newest = own_server.client.list_runs()[0]
     assert newest.state == "failed"
     assert "model.norm.weight" in newest.error
-    eventually(lambda: not own_server.process.children())
+    eventually(lambda: not own_server.has_children())
 
 
 def test_children_that_cannot_even_be_spawned_hang_nobody(own_server, tiny_model):

@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from arbor.trainer.operations import Rank
 from arbor.trainer.policies import FullPolicy
 from tests import tiny
 from tests.light_server import LightServer
-from tests.servers import eventually, greedy_reply, ok, post_fixed, weights_in
+from tests.servers import eventually, greedy_reply, ok, post_fixed, same_weights, weights_in
 
 pytestmark = pytest.mark.skipif(not shared_memory.SHARED_MEMORY.is_dir(), reason="there is no shared memory")
 
@@ -25,7 +27,7 @@ def in_memory(storage):
 
 
 @pytest.mark.parametrize(("wanted", "removed"), [(True, False), (True, True), (False, False)])
-def test_one_version_is_in_memory_while_the_run_lives_and_none_afterwards(tmp_path, llama, wanted, removed):
+def test_two_versions_are_in_memory_while_the_run_lives_and_none_afterwards(tmp_path, llama, wanted, removed):
     with LightServer(tmp_path, {"inference": {"publish_in_memory": wanted}}) as server:
         run = server.client.start_run(llama, lora=False, groups_per_step=1, learning_rate=1e-2)
         for number in range(3):
@@ -33,10 +35,11 @@ def test_one_version_is_in_memory_while_the_run_lives_and_none_afterwards(tmp_pa
         run.update_model()
         version = server.storage / "runs" / run.job_id / "versions" / "3"
         assert (version / "model.safetensors").is_symlink() == wanted
-        eventually(lambda: len(in_memory(server.storage)) == wanted)
+        eventually(lambda: len(in_memory(server.storage)) == 2 * wanted)
         _, served = greedy_reply(server, run.model)
         if removed:  # As systemd does when the user logs out.
-            shutil.rmtree(*in_memory(server.storage))
+            for folder in in_memory(server.storage):
+                shutil.rmtree(folder)
         final = run.terminate().checkpoints["final"]
         eventually(lambda: not in_memory(server.storage))
         assert not any(map(Path.is_symlink, version.iterdir()))
@@ -60,6 +63,69 @@ def test_a_version_that_goes_to_the_disk_frees_the_memory_and_a_cancelled_run_ke
         eventually(lambda: not in_memory(server.storage))
         assert greedy_reply(server, run.model)[1] == pytest.approx(served, abs=1e-4)
         assert weights_in(server.storage / "runs" / run.job_id / "versions" / "3")
+
+
+def served_file(server, run):
+    version = server.storage / "runs" / run.job_id / "versions" / str(run.update_model().policy_version)
+    return (version / "model.safetensors").stat().st_ino, (version / "config.json").stat().st_mtime_ns
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_later_versions_overwrite_two_files_with_the_trainers_weights(tmp_path, tiny_model, kind, bf16):
+    with LightServer(tmp_path, {"dtype": "bfloat16" if bf16 else "float32"}) as server:
+        run = server.client.start_run(tiny_model(kind), lora=False, groups_per_step=1, learning_rate=1e-2)
+        files = [ok(post_fixed(server, run, number)) and served_file(server, run) for number in range(5)]
+        assert files == [files[0], files[1]] * 2 + [files[0]]
+        assert files[0] != files[1]
+        versions = server.storage / "runs" / run.job_id / "versions"
+        assert not (versions / "3").exists()
+        served, trained = weights_in(versions / "5"), weights_in(run.checkpoint("now"))
+        assert served.keys() == trained.keys()
+        assert all(tensor.equal(trained[name].to(tensor.dtype)) for name, tensor in served.items())
+
+
+def test_publishing_goes_on_after_shared_memory_was_emptied(tmp_path, llama):
+    with LightServer(tmp_path) as server:
+        run = server.client.start_run(llama, lora=False, groups_per_step=1, learning_rate=1e-2)
+        for number in range(6):
+            ok(post_fixed(server, run, number))
+            run.update_model()
+            for folder in in_memory(server.storage) if number == 2 else []:
+                shutil.rmtree(folder)
+        assert greedy_reply(server, run.model) == greedy_reply(server, run.model)
+        assert same_weights(server.storage / "runs" / run.job_id / "versions" / "6", run.checkpoint("now"))
+        assert not run.status().warnings
+
+
+def check_only_a_training_rollout_spans_versions(server, run, is_sampling):
+    """Publishing leaves a long rollout of Arbor's loop running, but waits for any other reply."""
+    long = {"max_tokens": 1000, "ignore_eos": True}
+    for headers, spans in [({"X-Arbor-Episode": EpisodeName.for_training(0, 0)}, True), ({}, False)]:
+        with ThreadPoolExecutor() as threads:
+            reply = threads.submit(server.chat, run.model, headers, **long)
+            eventually(is_sampling)
+            ok(post_fixed(server, run, version := run.status().policy_version))
+            assert run.update_model().policy_version == version + 1
+            assert is_sampling() == spans
+            assert (
+                ok(reply.result())["policy_version"],
+                ok(reply.result())["usage"]["completion_tokens"],
+            ) == (version, 1000)
+
+
+def test_only_a_training_rollout_spans_versions(tmp_path, llama, monkeypatch):
+    step, running = Scheduler._step, []
+
+    def slow_step(scheduler):
+        step(scheduler)
+        running[:] = [None] * scheduler.running
+        time.sleep(0.002 * bool(running))
+
+    monkeypatch.setattr(Scheduler, "_step", slow_step)
+    with LightServer(tmp_path) as server:
+        run = server.client.start_run(llama, lora=False, groups_per_step=1, learning_rate=1e-2)
+        check_only_a_training_rollout_spans_versions(server, run, lambda: bool(running))
 
 
 def no_space(*_):

@@ -233,15 +233,28 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
     tiny.load(folders[0]).to(published_in).save_pretrained(folders[0])
     stepper = Stepper(folders[0])
     layers = [each for name, each in stepper.model.linear_layers.items() if ".experts" not in name]
-    in_16_bits = {each.packed.func is prepacking._from_fp16 for each in layers}
-    assert in_16_bits <= {published_in == torch.bfloat16 and torch.backends.quantized.engine == "x86"}
-    (weights,) = stepper.finish(stepper.scheduler.read_weights(folders[1]))
-    stepper.scheduler.stage_weights(folders[1], weights)
-    # The first update has been staged, and the second has not.
-    for old, new in (folders, folders[::-1]):
-        assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(old), PREAMBLE)
-        stepper.finish(stepper.scheduler.update_weights(new, "new"))
-    assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(folders[0]), PREAMBLE)
+    for folder in (*folders, folders[0]):
+        # The first reply is computed without packed weights, and the last with them.
+        for _ in range(prepacking.USES_BEFORE_PACKING):
+            assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(folder), PREAMBLE)
+        in_16_bits = {each.packed.func is prepacking._from_fp16 for each in layers}
+        is_lossless = folder == folders[0] and published_in == torch.bfloat16
+        assert in_16_bits <= {is_lossless and torch.backends.quantized.engine == "x86"}
+        stepper.finish(stepper.scheduler.update_weights(folders[folder == folders[0]], "new"))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "mamba"])
+def test_a_paused_sequence_goes_on_as_if_the_new_weights_had_read_it_all(tmp_path, kind):
+    old, new = (tiny.make_model(tmp_path / str(seed), kind, seed) for seed in range(2))
+    stepper = Stepper(old)
+    reply = stepper.submit(PREAMBLE, max_new_tokens=12, ignore_eos=True)
+    for _ in range(5):
+        stepper.scheduler.iterate()
+    stepper.finish(stepper.scheduler.pause(True), stepper.scheduler.update_weights(new, "new"))
+    assert not reply.done()
+    _, finished = stepper.finish(stepper.scheduler.pause(False), reply)
+    begun = tiny.greedy(tiny.load(old), PREAMBLE, 5)[0]
+    assert finished["output_ids"] == begun + tiny.greedy(tiny.load(new), PREAMBLE + begun, 7)[0]
 
 
 OPTIONS = [

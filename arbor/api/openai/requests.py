@@ -175,6 +175,7 @@ class SamplingBody(Section):
             user=headers.user,
             repeatable=headers.retry_key is not None,
             is_brief=headers.is_brief,
+            may_span_versions=bool(episode and EpisodeName(episode).is_for_training),
             **rest,
         )
         if request.choices > MAX_CHOICES:

@@ -19,6 +19,8 @@ log = logging.getLogger("arbor")
 
 # An attempt is slow once it has taken this many times as long as most do, and this many seconds more.
 _SLOW_FACTOR, _SLOW_SECONDS = 3, 2
+# Where a device would otherwise idle, an attempt that others have overtaken is slow at this factor already.
+_OVERTAKEN_FACTOR = 1.5
 _DURATIONS_KEPT = 256
 _STRAGGLER_SHARE = 0.25
 
@@ -30,6 +32,7 @@ class RolloutRunner:
         # Limits the validation tasks that wait for the main semaphore, so training never queues behind all.
         self._room_to_validate = asyncio.Semaphore(concurrency)
         self._durations = deque[float](maxlen=_DURATIONS_KEPT)
+        self._finished_at = -math.inf
         self._reported: set[tuple[str, type, bool]] = set()
         # Counts by cause: of rollouts that were left out, and of those that were scored as failures.
         self.left_out, self.failed = Counter[str](), Counter[str]()
@@ -83,7 +86,8 @@ class RolloutRunner:
                 starts.remove(began)
         # Failed rollouts are not timed, since they would skew the estimate of how long a rollout takes.
         if scored(outcomes):
-            self._durations.append(time.monotonic() - began)
+            self._finished_at = time.monotonic()
+            self._durations.append(self._finished_at - began)
         return outcomes
 
     def only_stragglers_validate(self, tasks: int) -> bool:
@@ -92,10 +96,13 @@ class RolloutRunner:
         is_stalled = time.monotonic() - self._validated_at > _SLOW_FACTOR * longest + _SLOW_SECONDS
         return bool(longest) and is_stalled and self._validating <= math.ceil(_STRAGGLER_SHARE * tasks)
 
-    def slow_if_begun_before(self) -> float:
+    def slow_if_begun_before(self, is_impatient: bool) -> float:
         if not self._durations:
             return -math.inf
-        return time.monotonic() - _SLOW_FACTOR * median(self._durations) - _SLOW_SECONDS
+        now, usual = time.monotonic(), median(self._durations)
+        # When nothing finishes, as during a restart of the server, no attempt is being overtaken.
+        overtaken = min(now - _OVERTAKEN_FACTOR * usual, self._finished_at) if is_impatient else -math.inf
+        return max(overtaken, now - _SLOW_FACTOR * usual - _SLOW_SECONDS)
 
     def count(self, failure: Failed, is_scored: bool = False) -> None:
         """Count a failed rollout. The first failure of each kind is logged, with its traceback."""

@@ -116,7 +116,9 @@ class Loop:
         steps_ahead = (state.max_staleness or 0) + 1
         last_step = min(state.policy_version + steps_ahead, plan.steps)
         wanted = (last_step - state.step) * self._groups_per_step - state.open_groups
-        slow_before = self._runner.slow_if_begun_before() if plan.replaces_slow_groups else 0
+        # With `max_staleness`, the trainer has a device of its own, which idles once all steps are trained.
+        trainer_idles = bool(state.max_staleness) and state.policy_version == state.step
+        slow_before = self._runner.slow_if_begun_before(trainer_idles) if plan.replaces_slow_groups else 0
         timely = [group for group in self._groups if all(start > slow_before for start in group.starts)]
         # A server restart fails every group in flight, so give up only when more than that fail in a row.
         if len(self._failures) >= max(

@@ -14,7 +14,7 @@ from arbor.protocol.tracing import add_past_span, annotate, span
 from arbor.sampling.workers.engines import wire
 from arbor.sampling.workers.engines.engine import Engine
 from arbor.sampling.workers.fair_queue import Caller, FairQueue
-from arbor.sampling.workers.generation import Generation
+from arbor.sampling.workers.generation import Generation, Versions
 from arbor.sampling.workers.quarantine import CRASHES_OF_A_CULPRIT, Quarantine
 from arbor.sampling.workers.router import Router
 from arbor.sampling.workers.service import backoff
@@ -39,7 +39,7 @@ class Dispatcher:
         self.sent = 0
 
     async def generate(
-        self, generation: Generation, adapter: str | None, version: str, caller: Caller
+        self, generation: Generation, adapter: str | None, versions: Versions, caller: Caller
     ) -> None:
         crashes, failures, failed = 0, 0, None
         async with self._queue.turn(caller) as priority:
@@ -50,10 +50,10 @@ class Dispatcher:
                     self.sent += 1
                     try:
                         with (
-                            self._route(generation, adapter or version, workers) as worker,
+                            self._route(generation, adapter or versions.latest, workers) as worker,
                             span("worker.generate", engine=self._engine.name) as traced,
                         ):
-                            await self.send(worker, generation, adapter, version, priority)
+                            await self.send(worker, generation, adapter, versions, priority)
                             if traced.is_recording():
                                 _add_to_trace(generation)
                             return
@@ -80,7 +80,12 @@ class Dispatcher:
         return self._router.route(generation, weights, workers) if self._router else nullcontext(workers[0])
 
     async def send(
-        self, worker: Worker, generation: Generation, adapter: str | None, version: str, priority: int = 0
+        self,
+        worker: Worker,
+        generation: Generation,
+        adapter: str | None,
+        versions: Versions,
+        priority: int = 0,
     ) -> None:
         """Send one request, without retries, for the rest of a completion that may be partly sampled."""
         # Always pick a seed, since SGLang's deterministic mode gives all unseeded requests the same seed.
@@ -89,11 +94,11 @@ class Dispatcher:
         sent_seed = None if self._engine.why_seeds_are_ignored else seed
         body = msgspec.json.encode(wire.request(generation, adapter, sent_seed, priority))
         if generation.on_progress:
-            await worker.request("POST", "generate", body, partial(wire.receive_events, generation, version))
+            await worker.request("POST", "generate", body, partial(wire.receive_events, generation, versions))
         else:
             reply = await worker.request("POST", "generate", body)
             await in_thread_unless(
-                len(reply) < _BRIEF_BYTES, partial(wire.receive, generation, version, reply)
+                len(reply) < _BRIEF_BYTES, partial(wire.receive, generation, versions, reply)
             )
         if not generation.finish_reason:
             raise ProcessFailed("the worker's stream broke off")

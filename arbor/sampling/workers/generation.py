@@ -66,3 +66,17 @@ class Generation:
         decoding = self.decoding
         penalties = decoding.frequency_penalty, decoding.presence_penalty, decoding.repetition_penalty
         return not self.tokens or (decoding.grammar is None and penalties == (0, 0, 1))
+
+
+class Versions:
+    """The names of the full weights that may answer a sample: those at its start, and any that follow."""
+
+    def __init__(self, history: list[str]) -> None:
+        self._history, self._first = history, len(history) - 1
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._history[self._first :]
+
+    @property
+    def latest(self) -> str:
+        return self._history[-1]

@@ -11,6 +11,7 @@ from arbor.errors import ArborError, DeadlineExceeded, ModelRefused, ProcessFail
 from arbor.processes.sites import Site
 from arbor.processes.supervisor import Assignment
 from arbor.processes.waiting import (
+    Activity,
     Changes,
     Failure,
     Gate,
@@ -24,7 +25,7 @@ from arbor.protocol.loans import Loan
 from arbor.sampling.models.model import Model
 from arbor.sampling.workers.dispatcher import Dispatcher
 from arbor.sampling.workers.fair_queue import Caller
-from arbor.sampling.workers.generation import Decoding, Generation
+from arbor.sampling.workers.generation import Decoding, Generation, Versions
 from arbor.sampling.workers.launcher import Launcher
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.sampling.workers.worker import Borrower, Worker
@@ -40,7 +41,7 @@ _BASE_VERSION = "default"
 
 
 class Pool:
-    """One model's workers. Callers sample inside `gate.passage()`, so that the pool can pause sampling."""
+    """One model's workers. Callers sample inside `passage()`, so that the pool can pause sampling."""
 
     def __init__(self, spec: PoolSpec, launcher: Launcher, may_start: Callable[[], Awaitable[None]]) -> None:
         """Starts the workers in the background, as soon as awaiting `may_start()` returns."""
@@ -52,7 +53,7 @@ class Pool:
         # The most tokens that one sequence can have on every worker. It is 0 until a worker has started.
         self.capacity = 0
         self.failure: Failure = asyncio.get_running_loop().create_future()
-        self.gate = Gate()
+        self._gate = Gate()
         self.workers: list[Worker] = []
         # For each of the layout's workers, the latest process that has served as it.
         self._latest: dict[int, Worker] = {}
@@ -63,7 +64,9 @@ class Pool:
         # The adapters that every serving worker holds, by name. A new worker loads them before it serves.
         self._adapters: dict[str, Path] = {}
         self._weights: Path | None = None
-        self._version = _BASE_VERSION
+        # The names of the full weights that the workers have held, the present ones last.
+        self._versions = [_BASE_VERSION]
+        self._interruptible = Activity()
         # The workers' warnings for the runs that use this pool. The dict serves as an ordered set.
         self.warnings: dict[str, None] = {}
         # Held to change the workers' weights or to add a worker, so that no worker misses a change.
@@ -121,12 +124,14 @@ class Pool:
         await self.spec.model.require_unchanged()
         async with self._lock:
             if self._weights:
-                await worker.update_weights(self._weights, self._version)
+                await worker.update_weights(self._weights, self._versions[-1])
             for name, folder in self._adapters.items():
                 if folder.is_dir():  # Skip an adapter whose checkpoint its user has since deleted.
                     await worker.load_adapter(name, folder)
             if self._dispatcher.sent:  # A worker that replaces a dead worker must prove that it can sample.
-                await self._dispatcher.send(worker, Generation([0], Decoding(1, 1.0)), None, self._version)
+                await self._dispatcher.send(
+                    worker, Generation([0], Decoding(1, 1.0)), None, Versions(self._versions)
+                )
             info = await worker.info()
             self.warnings.update(dict.fromkeys(info.failed_fast_paths))
             self.capacity = min(info.max_req_input_len, self.capacity or self.spec.model.context_length)
@@ -186,9 +191,19 @@ class Pool:
                     lender.borrowers.add(borrower)
                 return loans
 
+    @contextlib.asynccontextmanager
+    async def passage(self, may_span_versions: bool = False) -> AsyncIterator[None]:
+        """A block in which to sample. Unless it `may_span_versions`, new full weights wait for its end."""
+        async with self._gate.passage():
+            if not may_span_versions or self.spec.plan.releases_cache:
+                yield
+                return
+        with self._interruptible.using():
+            yield
+
     async def generate(self, generation: Generation, adapter: str | None, caller: Caller) -> None:
         """Sample until the generation is complete, and retry if a worker dies or aborts the sample."""
-        await self._dispatcher.generate(generation, adapter, self._version, caller)
+        await self._dispatcher.generate(generation, adapter, Versions(self._versions), caller)
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         folder = await self._launcher.adapter_folder(name, folder, self.spec)
@@ -210,15 +225,15 @@ class Pool:
     async def update_weights(self, folder: Path, version: str) -> None:
         """Replace the full weights. Workers cannot hold two sets, so sampling pauses during the reload."""
         await asyncio.to_thread(check_full_weights, folder, self.spec.model.shapes)
-        if self.spec.engine.can_stage_weights:
-            await self._on_every_worker(lambda worker: worker.stage_weights(folder))
-        async with self.gate.closed(), self._lock:
+        async with self._gate.closed(), self._lock:
+            interrupts = not self._interruptible.idle()
+            self._versions.append(version)
             try:
-                await self._on_every_worker(lambda worker: worker.update_weights(folder, version))
+                await self._on_every_worker(lambda worker: worker.update_weights(folder, version, interrupts))
             except BaseException as error:
                 self.fail(ArborError(f"reloading the weights stopped half way: {error!r}"))
                 raise
-            self._weights, self._version = folder, version
+            self._weights = folder
 
     @contextlib.asynccontextmanager
     async def lending_memory(self, take_back: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
@@ -232,7 +247,7 @@ class Pool:
             return
         while True:
             await self._wait_for_workers(self._size)
-            async with self.gate.closed(), self._lock:
+            async with self._gate.closed(), self._lock:
                 if len(self.workers) < self._size:
                     continue  # A worker that is still starting would allocate its KV cache during training.
                 try:

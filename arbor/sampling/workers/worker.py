@@ -53,12 +53,15 @@ class Worker(Service):
     async def unload_adapter(self, name: str) -> None:
         await self._control("unload_lora_adapter", lora_name=name)
 
-    async def stage_weights(self, folder: Path) -> None:
-        await self._load("stage_weights", model_path=str(folder))
-
-    async def update_weights(self, folder: Path, version: str) -> None:
-        await self._wait_until_idle()
+    async def update_weights(self, folder: Path, version: str, interrupts: bool = False) -> None:
+        """With `interrupts`, the samples under way go on with the new weights. Else there must be none."""
+        if interrupts:
+            await self.request("POST", "pause_generation", {"mode": "retract"})
+        else:
+            await self._wait_until_idle()
         await self._load("update_weights_from_disk", model_path=str(folder), weight_version=version)
+        if interrupts:
+            await self.request("POST", "continue_generation", {})
 
     async def release_cache(self) -> None:
         await self._wait_until_idle()

@@ -15,6 +15,7 @@ from tests import tiny
 from tests.api.test_tinker_sampling import check_samplers_equal_peft_and_stay_frozen
 from tests.client.test_what_rewards_see import thinker
 from tests.runs.checkpoints.test_foreign_adapters import check_trains_further, make
+from tests.runs.test_publishing import check_only_a_training_rollout_spans_versions
 from tests.servers import (
     HELLO,
     SGLANG_RELEASES,
@@ -142,6 +143,17 @@ def test_an_export_stops_at_the_end_of_its_turn_unasked(sglang, tmp_path):
             flags["--model-path"] != str(export) for flags in sglang.supervised("--model-path").values()
         )
     )
+
+
+@on_one_release
+def test_only_a_training_rollout_spans_versions(sglang, start):
+    run, workers = start(lora=False)
+    step(sglang, run)
+
+    def is_sampling():
+        return any(ok(each.get("/v1/loads"))["loads"][0]["num_running_reqs"] for each in workers().values())
+
+    check_only_a_training_rollout_spans_versions(sglang, run, is_sampling)
 
 
 def kill_one_and_see_it_return(server, run, workers, llama):

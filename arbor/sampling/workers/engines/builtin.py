@@ -33,7 +33,6 @@ _TABLE_BYTES_PER_TOKEN = 4 * 256
 
 class Builtin(Engine):
     name = "builtin"
-    can_stage_weights = True
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         super().__init__(config, layout)

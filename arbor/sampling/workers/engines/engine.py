@@ -105,8 +105,6 @@ class Engine(ABC):
     name: ClassVar[str]
     # Whether a worker can free its KV cache for a while, to lend the memory to a trainer.
     can_release_cache: ClassVar[bool] = False
-    # Whether a worker can read new full weights in advance, while it still samples from the old weights.
-    can_stage_weights: ClassVar[bool] = False
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         self._config, self._layout = config, layout

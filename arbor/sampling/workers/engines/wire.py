@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from arbor.errors import ArborError, InvalidInput
-from arbor.sampling.workers.generation import Generation, TokenLogprob
+from arbor.sampling.workers.generation import Generation, TokenLogprob, Versions
 
 
 class _FinishReason(msgspec.Struct):
@@ -57,15 +57,15 @@ def request(generation: Generation, adapter: str | None, seed: int | None, prior
     }
 
 
-def receive_events(generation: Generation, weight_version: str, events: list[bytes]) -> None:
+def receive_events(generation: Generation, versions: Versions, events: list[bytes]) -> None:
     """Add the events of a stream that have arrived together, and report them as one step of progress."""
     for event in events:
-        receive(generation, weight_version, event)
+        receive(generation, versions, event)
     if generation.on_progress and not generation.finish_reason:
         generation.on_progress(generation)
 
 
-def receive(generation: Generation, weight_version: str, payload: bytes) -> None:
+def receive(generation: Generation, versions: Versions, payload: bytes) -> None:
     """Add a worker's whole reply, or one event of its streamed reply, to the generation."""
     chunk = _decode(payload)
     if not (meta := chunk.meta_info):
@@ -75,8 +75,8 @@ def receive(generation: Generation, weight_version: str, payload: bytes) -> None
     if finish and finish.type == "abort":
         kind = InvalidInput if finish.status_code == 400 else ArborError
         raise kind(f"the worker aborted the sample: {finish.message}")
-    if meta.weight_version != weight_version:
-        raise ArborError(f"a worker holds the weights {meta.weight_version}, not {weight_version}")
+    if meta.weight_version not in versions:
+        raise ArborError(f"a worker holds the weights {meta.weight_version}, not {versions.latest}")
     if not generation.tokens:
         generation.cached_tokens = meta.cached_tokens
         generation.prompt_logprobs = [x for x, _, _ in meta.input_token_logprobs or [] if x is not None]
