@@ -170,7 +170,10 @@ class LightServer(Server):
 
     async def _serving(self, config, listener, ready):
         layout, self._loop = plan_layout(config, hardware()), asyncio.get_running_loop()
-        engines, sites = engines_for(config.inference, layout), Sites([self._site], [self._site])
+        engines, sites = (
+            engines_for(config.inference, layout),
+            Sites([self._site] * len(layout.workers), [self._site]),
+        )
         with contextlib.closing(Storage(config.storage_path, config.limits, decode_record)) as storage:
             async with assembled(config, layout, engines, sites, storage) as self.services:
                 self._http = http_server(self.services, LOOPBACK)

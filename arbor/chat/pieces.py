@@ -7,6 +7,7 @@ the same tokens alone as in any prompt.
 import re
 from array import array
 from collections.abc import Iterator
+from itertools import product
 
 from arbor.chat.vocabulary import Vocabulary
 
@@ -15,7 +16,7 @@ _CACHED_CHARACTERS = 2**24
 # The memory of a cache entry apart from its text and tokens, in characters.
 _ENTRY_SIZE = 128
 # The texts around a tag with which a split before it is tested: tags can absorb spaces or join words.
-_SURROUNDINGS = [("a", "b"), ("a ", " b"), ("a\n\n", "\n\nb"), ("", "")]
+_SURROUNDINGS = list(product(["", "a", "a ", "a\n\n"], ["", "b", " b", "\n\nb"]))
 
 _Key = tuple[object, str]
 

@@ -26,12 +26,11 @@ from arbor.cli.learning_demo import HELD_OUT, MAX_TOKENS, MODEL, SCORE_TO_REACH
 from arbor.config.loading import load_config
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import detect_hardware, plan_layout
-from arbor.processes.sites import ALLOCATOR_SETTINGS
 from arbor.store.shared_memory import SHARED_MEMORY
 from scripts.bench import (
     adapter_cost,
     agent_shape,
-    evaluation,
+    features,
     machine,
     publishing,
     scheduling,
@@ -49,7 +48,17 @@ from scripts.bench.workloads import AGENT, DSPY, LEARNING_RATE, LONG, LORA, MEMO
 from tests import tiny
 
 PARTS = ["dspy", "long", "hybrid", "agent", "demo", "adapter", "publishing", "memory"]
-PARTS += ["scheduler", "server", "episodes", "stragglers", "scaling", "sharing", "evaluation", "dashboard"]
+PARTS += [
+    "scheduler",
+    "server",
+    "episodes",
+    "stragglers",
+    "scaling",
+    "sharing",
+    "cold",
+    "features",
+    "dashboard",
+]
 GPU_PARTS = ["decoding", "training", "steps"]
 
 T = TypeVar("T")
@@ -102,7 +111,7 @@ class Bench:
                 arbor.answer([[{"role": "system", "content": ""}]], max_tokens=1)
                 handovers.append(100 * (step["publish"] + time.perf_counter() - started) / step["step"])
                 theirs.append(trl.step())
-            memory = [machine.peak_gib(side.processes()) for side in (arbor, trl)]
+            memory = [machine.held_gib(side.processes()) for side in (arbor, trl)]
         # The first round warms both up.
         ours, theirs, handovers = ours[1:], theirs[1:], handovers[1:]
         report_split("Arbor", ours)
@@ -112,7 +121,7 @@ class Bench:
         repeats = arbor.metrics["computed_tokens"] / arbor.metrics["distinct_tokens"]
         print(f"  It computes {repeats:.2f} times the distinct tokens")
         print(f"  Publishing, and one token for a short prompt: {spread(handovers)} % of a step")
-        print(f"  Resident memory, summed peaks: Arbor {memory[0]:.2f} GiB, TRL {memory[1]:.2f} GiB")
+        print(f"  Memory after the last step: Arbor {memory[0]:.2f} GiB, TRL {memory[1]:.2f} GiB")
         needed = machine.least_operations(self.model, workload.prompt_tokens, workload.completion_tokens)
         share = needed / median(step["step"] for step in ours) / peak
         print(f"  Arbor reaches {share:.0%} of the machine's matmul peak, which is {peak / 1e9:.0f} GFLOP/s")
@@ -275,15 +284,28 @@ class Bench:
             with closing(ArborSide(workload)) as arbor, ThreadPoolExecutor(count) as threads:
                 runs = [arbor, *map(arbor.neighbour, range(1, count))]
                 list(threads.map(lambda run: [run.step() for _ in range(1 + self.rounds)], runs))
-                peaks.append(machine.peak_gib(arbor.processes()))
+                peaks.append(machine.held_gib(arbor.processes()))
         one, four = peaks
-        print(f"  Resident memory, summed peaks: {one:.2f} and {four:.2f} GiB, or {four / one:.2f} times")
+        print(f"  Memory after the last step: {one:.2f} and {four:.2f} GiB, or {four / one:.2f} times")
 
-    def evaluation(self) -> None:
-        """`arbor.evaluate` on 300 and on 3,000 tasks, with a tiny model"""
-        for name, times in evaluation.seconds_for_few_and_many(self.scratch, self.rounds).items():
-            few, many = zip(*times, strict=True)
-            print(f"  {name}: {spread(few)} and {spread(many)} s, or {spread(b / a for a, b in times)} times")
+    def features(self) -> None:
+        """each feature through each interface, on a small and a large input, beside a peer or its floor"""
+        print(f"  {'':30}{'small: seconds, and times the floor':38}{'large':38}floor")
+        for row, sizes in features.timed_rows(THIS, self.scratch / "features", self.rounds):
+            cells = (
+                f"{median(ours for ours, _ in each):<9.3g}{spread(a / b for a, b in each):29}"
+                for each in sizes
+            )
+            print(f"  {row.name:30}{''.join(cells)}{row.floor_name}", flush=True)
+
+    def cold(self) -> None:
+        """from `import arbor` to the first trained step of a new server"""
+        script = [sys.executable, str(Path(__file__).with_name("first_step.py")), self.model]
+        rounds = [
+            [float(subprocess.check_output([*each.wrapper, *script])) for each in self._releases]
+            for _ in range(1 + self.rounds)
+        ]
+        self._report("A cold start", rounds[1:], "s")
 
     def dashboard(self) -> None:
         """the time to open its views in Chromium, with 500 runs in the storage"""
@@ -320,8 +342,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="also time this commit, in the parts that can")
     arguments = parser.parse_args()
 
-    # Arbor gives its children these allocator settings, so TRL gets them too.
-    os.environ.update(ALLOCATOR_SETTINGS, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     os.environ.update(machine.first_gpu_only() | machine.one_cache_of_compiled_code())
     began = time.monotonic()
     inference = load_config(arguments.arbor_config).inference.model_dump(include={"command", "args"})

@@ -88,3 +88,8 @@ def peak_gib(processes: list[psutil.Process]) -> float:
     """The sum of each one's highest resident memory."""
     statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
     return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses) / 2**20
+
+
+def held_gib(processes: list[psutil.Process]) -> float:
+    """What the processes hold together now, with each shared page counted once."""
+    return sum(process.memory_full_info().pss for process in processes) / 2**30

@@ -1,15 +1,18 @@
 """Stock `trl.GRPOTrainer` in a process of its own, which pauses before each step until it is asked."""
 
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
+from arbor.processes.sites import ALLOCATOR_SETTINGS
 from scripts.bench.workloads import GROUP_SIZE, LEARNING_RATE, LORA, Group, Messages, Workload
 
 # Rows in one forward and backward pass. On a CPU, 4 was faster than 1, 2 and 8.
@@ -26,7 +29,9 @@ class TrlSide:
         self._child = multiprocessing.get_context("spawn").Process(
             target=_train, args=(workload, thrifty, theirs), daemon=True
         )
-        self._child.start()
+        # Arbor gives its worker and its trainer these allocator settings, so TRL gets them too.
+        with patch.dict(os.environ, ALLOCATOR_SETTINGS):
+            self._child.start()
         theirs.close()
         self._pipe.recv()
 

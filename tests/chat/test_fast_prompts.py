@@ -34,6 +34,7 @@ def test_every_template_renders_as_in_transformers():
         for example in (feature.example for feature in FEATURES):
             ours = outcome(Renderer(tokenizer).render, example, True)
             options = {"tools": example.tools or None, "tokenize": False, "add_generation_prompt": True}
+            options |= example.template_options
             assert ours == outcome(tokenizer.apply_chat_template, example.messages, **options), file.name
             texts += isinstance(ours, str)
     assert texts > 500
@@ -52,7 +53,11 @@ def test_a_template_stays_in_the_sandbox(code):
 def tokenizer_with(added, pre_tokenizer):
     letters = ["?", *"ab<>x\n ▁", "ab", "▁a", "  "]
     backend = Tokenizer(
-        models.BPE(dict(zip(letters, range(99))), [("a", "b"), ("▁", "a"), (" ", " ")], unk_token="?")
+        models.BPE(
+            {text: number for number, text in enumerate(letters)},
+            [("a", "b"), ("▁", "a"), (" ", " ")],
+            unk_token="?",
+        )
     )
     backend.pre_tokenizer = pre_tokenizer
     backend.add_special_tokens(added)

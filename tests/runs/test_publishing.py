@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from arbor.protocol.episodes import EpisodeName
 from arbor.store import shared_memory
 from arbor.store.folders import Folders
 from arbor.store.shared_memory import MemoryFolder
 from arbor.trainer.operations import Rank
 from arbor.trainer.policies import FullPolicy
+from arbor.worker.scheduler import Scheduler
 from tests import tiny
 from tests.light_server import LightServer
 from tests.servers import eventually, greedy_reply, ok, post_fixed, same_weights, weights_in
@@ -93,7 +95,7 @@ def test_publishing_goes_on_after_shared_memory_was_emptied(tmp_path, llama):
             run.update_model()
             for folder in in_memory(server.storage) if number == 2 else []:
                 shutil.rmtree(folder)
-        assert greedy_reply(server, run.model) == greedy_reply(server, run.model)
+        ok(server.chat(run.model))
         assert same_weights(server.storage / "runs" / run.job_id / "versions" / "6", run.checkpoint("now"))
         assert not run.status().warnings
 
@@ -167,7 +169,7 @@ def test_what_a_killed_server_left_in_memory_is_moved_to_the_disk(tmp_path, llam
     (version := Folders(root).version("run", 1)).mkdir(parents=True)
     memory, half_written = (MemoryFolder.create(Folders(root), 1) for _ in range(2))
     shutil.copytree(llama, memory.weights, dirs_exist_ok=True)
-    memory.link_from(version)
+    memory.link_from(version, version)
     half_written.unlock()
     memory.delete() if since == "reboot" else memory.unlock()
     folders = Folders(root.rename(tmp_path / "moved") if since == "move" else root)

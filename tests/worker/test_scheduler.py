@@ -243,7 +243,7 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
         stepper.finish(stepper.scheduler.update_weights(folders[folder == folders[0]], "new"))
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "mamba"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "gpt_neo"])
 def test_a_paused_sequence_goes_on_as_if_the_new_weights_had_read_it_all(tmp_path, kind):
     old, new = (tiny.make_model(tmp_path / str(seed), kind, seed) for seed in range(2))
     stepper = Stepper(old)

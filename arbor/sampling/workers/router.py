@@ -14,6 +14,8 @@ from arbor.sampling.workers.worker import Worker
 # A prefix is computed again only to pass this many times its tokens in a queue. That work delays every other
 # sample too, and an agent that changes workers with each small imbalance would pay for it again and again.
 _PRICE_OF_RECOMPUTING = 4
+# Unrelated prompts share up to this many tokens, such as a template's first, which count for nothing.
+_SHARED_BY_CHANCE = 16
 # How much of each worker's history is remembered. Prefixes that sequences share count once for each.
 _REMEMBERED_BYTES = 2**25
 # The weight of the latest reply in the estimate of a reply's length.
@@ -81,18 +83,19 @@ class Router:
         prompt = packed([hash(weights) % 2**31, *generation.prompt])
         loads = {worker: self._loads.setdefault(worker, _Load()) for worker in workers}
         cached = {worker: load.cached(prompt) for worker, load in loads.items()}
-        longest = max(cached.values())
+        longest, length = max(cached.values()), len(prompt) // TOKEN_TYPE.itemsize
         # Samples that share a prefix while it is being computed are a group's, and not an episode's turns.
         is_of_a_group = any(load.running.shared_with(prompt) == longest for load in loads.values())
 
         def wait(worker: Worker) -> tuple[float, int, int]:
-            load, recomputed = loads[worker], longest - cached[worker]
+            load, lacking = loads[worker], longest - cached[worker]
+            recomputed = lacking if lacking > min(_SHARED_BY_CHANCE, length // 4) else 0
             queued = load.tokens_to_prefill + load.samples * self._reply_tokens
             price = 0 if is_of_a_group and not load.samples else _PRICE_OF_RECOMPUTING
             return queued + price * recomputed, recomputed, load.last_chosen
 
         load = loads[worker := min(workers, key=wait)]
-        to_prefill = len(prompt) // TOKEN_TYPE.itemsize - cached[worker]
+        to_prefill = length - cached[worker]
         load.last_chosen = self._routed = self._routed + 1
         load.running.add(prompt)
         load.samples += 1

@@ -1,0 +1,305 @@
+"""Each feature through each interface that users call, beside a peer or its floor.
+
+The model is tiny, as any model is to a fast GPU, so what shows is Arbor's own cost.
+"""
+
+import io
+import json
+import random
+import shutil
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tinker
+
+import arbor
+from arbor.processes.sites import python
+from arbor.store.folders import size_on_disk
+from scripts.bench import floors
+from scripts.bench.releases import Release
+from scripts.bench.workloads import GROUP_SIZE, LORA
+from tests import jobs, tinkering, tiny
+from tests.servers import BROWSER_FLAGS, Server, ok
+
+# The tokens that the tiny model's chat template adds to a prompt, and the steps of each training.
+_TEMPLATE_TOKENS, _STEPS = 12, 4
+_REWARD = "def length(completions, **_):\n    return [len(str(each)) for each in completions]\n"
+
+
+class Size(NamedTuple):
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def groups(self) -> int:
+        return max(1, self.prompts // GROUP_SIZE // _STEPS)
+
+    def text(self) -> str:
+        return "".join(random.choices("0123456789", k=self.prompt_tokens - _TEMPLATE_TOKENS))
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"prompt": jobs.chat(self.text())} for _ in range(self.prompts)]
+
+
+SIZES = Size(2, 30, 8), Size(512, 200, 24)
+Work = Callable[[Size], object]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: Work
+    floor_name: str
+    floor: Work
+
+
+def _length(completions: list[Any], **_: Any) -> list[float]:
+    return [len(str(each)) for each in completions]
+
+
+def _agent(task: dict[str, Any], episode: arbor.Episode) -> float:
+    return len(episode.sample(task["prompt"]).text)
+
+
+class Features:
+    def __init__(self, server: Server, model: str, release: Release, folder: Path) -> None:
+        self._server, self._model, self._release, self._folder = server, model, release, folder
+        self._run = server.client.start_run(model, lora_config=LORA, groups_per_step=10**4)
+        (self._worker,), self._plain = server.workers().values(), floors.PlainTrainer(model)
+        self._own_loop(SIZES[0])
+        self._checkpoint = self._run.checkpoint("sampled")
+        (folder / "reward.py").write_text(_REWARD)
+
+    def rows(self) -> Iterator[Row]:
+        yield from self._sampling()
+        yield from self._training()
+        yield from self._commands()
+        yield from self._page()
+
+    def _sampling(self) -> Iterator[Row]:
+        def chat(size: Size) -> dict[str, Any]:
+            return {"messages": jobs.chat(size.text()), "max_tokens": size.new_tokens}
+
+        def post(route: str, body_of: Callable[[Size], dict[str, Any]], size: Size, **fixed: Any) -> None:
+            bodies = ({"model": self._run.model} | body_of(size) | fixed for _ in range(size.prompts))
+            floors.post_all(self._server.url + route, bodies)
+
+        def evaluate(size: Size, **scoring: Any) -> None:
+            options = {"max_completion_length": size.new_tokens, "client": self._server.client}
+            arbor.evaluate(self._model, size.rows(), **options, **scoring)
+
+        ways: dict[str, Work] = {
+            "Chat Completions": partial(post, "chat/completions", chat),
+            "  streamed": partial(post, "chat/completions", chat, stream=True),
+            "  from a checkpoint": partial(post, "chat/completions", chat, model=self._checkpoint),
+            "Completions": partial(
+                post, "completions", lambda size: {"prompt": size.text(), "max_tokens": size.new_tokens}
+            ),
+            "Responses": partial(
+                post, "responses", lambda size: {"input": size.text(), "max_output_tokens": size.new_tokens}
+            ),
+            "Messages": partial(post, "messages", chat),
+            "arbor.evaluate, a reward": partial(evaluate, reward=_length),
+            "arbor.evaluate, an agent": partial(evaluate, rollout=_agent),
+        }
+        for name, work in ways.items():
+            yield Row(name, work, "the worker alone", lambda size: floors.worker_alone(self._worker, *size))
+
+    def _training(self) -> Iterator[Row]:
+        def train(size: Size, **scoring: Any) -> None:
+            options = {
+                "lora_config": LORA,
+                "groups_per_step": size.groups,
+                "max_completion_length": size.new_tokens,
+            }
+            arbor.train(
+                self._model, size.rows(), steps=_STEPS, client=self._server.client, **options, **scoring
+            )
+
+        def job(size: Size) -> None:
+            lines = [
+                {"messages": jobs.chat(size.text(), "7" * size.new_tokens)}
+                for _ in range(_STEPS * GROUP_SIZE * size.groups)
+            ]
+            job = jobs.submit(
+                self._server, self._model, lines, n_epochs=1, batch_size=GROUP_SIZE * size.groups
+            )
+            jobs.finished(self._server, job)
+
+        for name, work in {
+            "arbor.train, a reward": partial(train, reward=_length),
+            "arbor.train, an agent": partial(train, rollout=_agent),
+            "Client, an own loop": self._own_loop,
+        }.items():
+            yield Row(name, work, "the worker alone, and PEFT", self._plain_loop)
+        yield Row("A fine-tuning job", job, "PEFT", partial(self._plain_loop, samples=False))
+        with tinkering.connect(self._server.url) as service:
+            loop = partial(self._tinker_loop, tinkering.create(service, self._model))
+            yield Row("Tinker, an own loop", loop, "the worker alone, and PEFT", self._plain_loop)
+
+    def _own_loop(self, size: Size) -> None:
+        def post_a_group(_: int) -> None:
+            samples = self._run.sample(size.text(), n=GROUP_SIZE, max_tokens=size.new_tokens)
+            self._run.step(samples, range(GROUP_SIZE))
+
+        for _ in range(_STEPS):
+            with ThreadPoolExecutor(size.groups) as threads:
+                list(threads.map(post_a_group, range(size.groups)))
+            self._run.update_model()
+
+    def _tinker_loop(self, trainer: Any, size: Size) -> None:
+        for _ in range(_STEPS):
+            sampler, params = (
+                trainer.save_weights_and_get_sampling_client(),
+                tinker.SamplingParams(max_tokens=size.new_tokens),
+            )
+            prompts = [floors.digits(size.prompt_tokens) for _ in range(size.groups)]
+            replies = [
+                sampler.sample(tinker.ModelInput.from_ints(each), GROUP_SIZE, params) for each in prompts
+            ]
+            rows = [
+                prompt + list(sequence.tokens)
+                for prompt, reply in zip(prompts, replies, strict=True)
+                for sequence in reply.result().sequences
+            ]
+            trainer.forward_backward(
+                [tinkering.datum(row, weights=[1.0] * len(row[1:])) for row in rows], "cross_entropy"
+            )
+            trainer.optim_step(tinkering.ADAM).result()
+
+    def _plain_loop(self, size: Size, samples: bool = True) -> None:
+        for _ in range(_STEPS):
+            if samples:
+                floors.worker_alone(
+                    self._worker, size.groups, size.prompt_tokens, size.new_tokens, GROUP_SIZE
+                )
+            self._plain.step(size.groups * GROUP_SIZE, size.prompt_tokens + size.new_tokens)
+
+    def _commands(self) -> Iterator[Row]:
+        def command(*words: object) -> None:
+            line = [*self._release.wrapper, *python("arbor.cli", *map(str, words))]
+            if (ended := subprocess.run(line, capture_output=True, text=True)).returncode:
+                raise RuntimeError(ended.stderr)
+
+        def on_tasks(size: Size, *words: object) -> None:
+            (data := self._folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, size.rows())))
+            scoring = "--data", data, "--reward", f"{self._folder}/reward.py:length"
+            command(
+                *words,
+                *scoring,
+                "-o",
+                f"max_completion_length={size.new_tokens}",
+                "--storage",
+                self._new_path(),
+            )
+
+        def train(size: Size) -> None:
+            on_tasks(
+                size,
+                "train",
+                "--model",
+                self._model,
+                "--steps",
+                _STEPS,
+                "-o",
+                f"groups_per_step={size.groups}",
+            )
+
+        def load(*_: object) -> None:
+            code = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+            floors.run_python(code, self._model)
+
+        storage = "--storage", self._server.storage
+        yield Row(
+            "run.checkpoint",
+            lambda _: self._run.checkpoint(uuid.uuid4().hex),
+            "writing its bytes",
+            lambda _: floors.write_synced(self._new_path(), size_on_disk(self._checkpoint)),
+        )
+        yield Row(
+            "arbor train",
+            train,
+            "loading the model, and the above",
+            lambda size: (load(), self._plain_loop(size)),
+        )
+        yield Row(
+            "arbor eval",
+            lambda size: on_tasks(size, "eval", self._model),
+            "loading the model, and the above",
+            lambda size: (load(), floors.worker_alone(self._worker, *size)),
+        )
+        yield Row(
+            "arbor export --merge",
+            lambda _: command("export", self._checkpoint, self._new_path(), "--merge", *storage),
+            "PEFT",
+            lambda _: floors.merge_with_peft(self._checkpoint, self._new_path()),
+        )
+        yield Row(
+            "arbor doctor",
+            lambda _: command("doctor", "--model", self._model),
+            "importing torch",
+            lambda _: floors.run_python("import torch"),
+        )
+        yield Row(
+            "arbor runs",
+            lambda _: command("runs", *storage),
+            "importing typer and rich",
+            lambda _: floors.run_python("import typer, rich.table"),
+        )
+
+    def _page(self) -> Iterator[Row]:
+        from playwright.sync_api import sync_playwright
+
+        # The newest runs are the trainings above, so the first view has a few dozen.
+        runs = {SIZES[0]: ok(self._server.http.get("runs"))["data"][0]["job_id"], SIZES[1]: self._run.job_id}
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=BROWSER_FLAGS)
+
+            def visit(path: str, shown: str) -> None:
+                with browser.new_page() as page:
+                    page.goto(self._server.url.replace("v1/", path))
+                    page.locator(shown).first.wait_for()
+
+            yield Row(
+                "The page of a run",
+                lambda size: visit(f"#/runs/{runs[size]}", "svg"),
+                "an empty page",
+                lambda _: visit("health", "body"),
+            )
+
+    def _new_path(self) -> Path:
+        return self._folder / uuid.uuid4().hex
+
+
+def timed_rows(
+    release: Release, folder: Path, rounds: int
+) -> Iterator[tuple[Row, list[list[tuple[float, float]]]]]:
+    """Each row, and for each size and round the seconds of its work and of its floor."""
+
+    def seconds(work: Work, size: Size) -> float:
+        with redirect_stderr(io.StringIO()):  # The progress bars would break up the table.
+            started = time.perf_counter()
+            work(size)
+            return time.perf_counter() - started
+
+    model = str(tiny.make_model(folder / "model"))
+    with Server(folder / "server", wrapper=release.wrapper) as server:
+        for row in Features(server, model, release, folder).rows():
+            for warming_up in (row.work, row.floor):
+                seconds(warming_up, SIZES[0])
+            yield (
+                row,
+                [
+                    [(seconds(row.work, size), seconds(row.floor, size)) for _ in range(rounds)]
+                    for size in SIZES
+                ],
+            )
