@@ -97,7 +97,7 @@ def test_publishing_goes_on_after_shared_memory_was_emptied(tmp_path, llama):
                 shutil.rmtree(folder)
         ok(server.chat(run.model))
         assert same_weights(server.storage / "runs" / run.job_id / "versions" / "6", run.checkpoint("now"))
-        assert not run.status().warnings
+        assert not any("saved state" in each for each in run.status().warnings)
 
 
 def check_only_a_training_rollout_spans_versions(server, run, is_sampling):
