@@ -6,6 +6,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -76,8 +77,9 @@ def forecast_for(config: ServerConfig, model: str, gpus: str | None, asked: dict
         return forecast(with_sglang(config), outline_of(model), hardware, options, context)
     if config.ray:
         raise InvalidInput("for a Ray cluster, describe its GPUs with --gpus")
-    outline = outline_of(model)
-    result = forecast(config, outline, detect_hardware(), options, context)
+    with ThreadPoolExecutor() as threads:
+        hardware_found = threads.submit(detect_hardware)
+        result = forecast(config, outline_of(model), hardware_found.result(), options, context)
     try:
         require_disk_space(config.storage_path, result.disk_bytes or 0)
     except StorageFull as error:

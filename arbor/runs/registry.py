@@ -22,7 +22,7 @@ from arbor.runs.context import RunContext
 from arbor.runs.creation import NewRun
 from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal, ended
-from arbor.runs.kinds import KINDS
+from arbor.runs.live_kinds import LIVE_RUNS
 from arbor.runs.run import LiveRun
 from arbor.runs.steering import Steering, steering_for
 from arbor.sampling.models.model import Folder, Model
@@ -56,7 +56,7 @@ class Registry:
                 self._add(record)
 
     def _add(self, record: RunRecord, model: Model | None = None) -> LiveRun:
-        run = self._runs[record.id] = KINDS[record.kind].run(record, self._context, model)
+        run = self._runs[record.id] = LIVE_RUNS[type(record)](record, self._context, model)
         # A run that was closed while live stays listed, until it is taken up anew or the server has stopped.
         run.released.add_done_callback(lambda _: run.record.live or self._runs.pop(run.id))
         return run

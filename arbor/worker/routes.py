@@ -101,7 +101,7 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
     return app
 
 
-async def _events(scheduler: Scheduler, body: GenerateRequest) -> AsyncIterator[str]:
+async def _events(scheduler: Scheduler, body: GenerateRequest) -> AsyncIterator[bytes]:
     chunks: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
@@ -111,11 +111,19 @@ async def _events(scheduler: Scheduler, body: GenerateRequest) -> AsyncIterator[
     reply = scheduler.generate(body, put)
     reply.add_done_callback(lambda _: put(None))
     try:
-        while chunk := await chunks.get():
-            yield f"data: {json.dumps(chunk)}\n\n"
-        yield f"data: {json.dumps(reply.result())}\n\n"
+        while True:
+            # Tokens that were drawn while the last were being sent go out together.
+            arrived = [await chunks.get(), *(chunks.get_nowait() for _ in range(chunks.qsize()))]
+            yield b"".join(map(_event, filter(None, arrived)))
+            if arrived[-1] is None:
+                break
+        yield _event(reply.result())
     except ArborError as error:
-        yield f"data: {json.dumps({'error': {'message': str(error), 'code': error.status}})}\n\n"
+        yield _event({"error": {"message": str(error), "code": error.status}})
     finally:
         scheduler.abort(reply)
-    yield "data: [DONE]\n\n"
+    yield b"data: [DONE]\n\n"
+
+
+def _event(content: dict[str, Any]) -> bytes:
+    return f"data: {json.dumps(content)}\n\n".encode()

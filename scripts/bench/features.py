@@ -22,12 +22,11 @@ import tinker
 
 import arbor
 from arbor.processes.sites import python
-from arbor.store.folders import size_on_disk
 from scripts.bench import floors
 from scripts.bench.releases import Release
 from scripts.bench.workloads import GROUP_SIZE, LORA
 from tests import jobs, tinkering, tiny
-from tests.servers import BROWSER_FLAGS, Server, ok
+from tests.servers import BROWSER_FLAGS, Server
 
 # The tokens that the tiny model's chat template adds to a prompt, and the steps of each training.
 _TEMPLATE_TOKENS, _STEPS = 12, 4
@@ -115,16 +114,6 @@ class Features:
             yield Row(name, work, "the worker alone", lambda size: floors.worker_alone(self._worker, *size))
 
     def _training(self) -> Iterator[Row]:
-        def train(size: Size, **scoring: Any) -> None:
-            options = {
-                "lora_config": LORA,
-                "groups_per_step": size.groups,
-                "max_completion_length": size.new_tokens,
-            }
-            arbor.train(
-                self._model, size.rows(), steps=_STEPS, client=self._server.client, **options, **scoring
-            )
-
         def job(size: Size) -> None:
             lines = [
                 {"messages": jobs.chat(size.text(), "7" * size.new_tokens)}
@@ -136,8 +125,8 @@ class Features:
             jobs.finished(self._server, job)
 
         for name, work in {
-            "arbor.train, a reward": partial(train, reward=_length),
-            "arbor.train, an agent": partial(train, rollout=_agent),
+            "arbor.train, a reward": partial(self._train, reward=_length),
+            "arbor.train, an agent": partial(self._train, rollout=_agent),
             "Client, an own loop": self._own_loop,
         }.items():
             yield Row(name, work, "the worker alone, and PEFT", self._plain_loop)
@@ -145,6 +134,17 @@ class Features:
         with tinkering.connect(self._server.url) as service:
             loop = partial(self._tinker_loop, tinkering.create(service, self._model))
             yield Row("Tinker, an own loop", loop, "the worker alone, and PEFT", self._plain_loop)
+
+    def _train(self, size: Size, **scoring: Any) -> str:
+        options = {
+            "lora_config": LORA,
+            "groups_per_step": size.groups,
+            "max_completion_length": size.new_tokens,
+        }
+        with redirect_stderr(io.StringIO()):
+            return arbor.train(
+                self._model, size.rows(), steps=_STEPS, client=self._server.client, **options, **scoring
+            ).job_id
 
     def _own_loop(self, size: Size) -> None:
         def post_a_group(_: int) -> None:
@@ -222,8 +222,8 @@ class Features:
         yield Row(
             "run.checkpoint",
             lambda _: self._run.checkpoint(uuid.uuid4().hex),
-            "writing its bytes",
-            lambda _: floors.write_synced(self._new_path(), size_on_disk(self._checkpoint)),
+            "copying and syncing its files",
+            lambda _: floors.copy_synced(self._checkpoint, self._new_path()),
         )
         yield Row(
             "arbor train",
@@ -252,15 +252,14 @@ class Features:
         yield Row(
             "arbor runs",
             lambda _: command("runs", *storage),
-            "importing typer and rich",
-            lambda _: floors.run_python("import typer, rich.table"),
+            "importing its libraries",
+            lambda _: floors.run_python("import numpy, pydantic, rich.table, typer"),
         )
 
     def _page(self) -> Iterator[Row]:
         from playwright.sync_api import sync_playwright
 
-        # The newest runs are the trainings above, so the first view has a few dozen.
-        runs = {SIZES[0]: ok(self._server.http.get("runs"))["data"][0]["job_id"], SIZES[1]: self._run.job_id}
+        runs = {size: self._train(size, reward=_length) for size in SIZES}
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=BROWSER_FLAGS)
 
@@ -271,7 +270,7 @@ class Features:
 
             yield Row(
                 "The page of a run",
-                lambda size: visit(f"#/runs/{runs[size]}", "svg"),
+                lambda size: visit(f"#/runs/{runs[size]}", ".reply"),
                 "an empty page",
                 lambda _: visit("health", "body"),
             )

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -66,10 +67,11 @@ class PlainTrainer:
         self._optimizer.zero_grad()
 
 
-def write_synced(file: Path, size: int) -> None:
-    with file.open("wb") as output:
-        output.write(bytes(size))
-        os.fsync(output.fileno())
+def copy_synced(source: str, destination: Path) -> None:
+    shutil.copytree(source, destination)
+    for path in [*destination.iterdir(), destination, destination.parent]:
+        os.fsync(descriptor := os.open(path, os.O_RDONLY))
+        os.close(descriptor)
 
 
 def run_python(code: str, *arguments: object) -> None:

@@ -25,7 +25,7 @@ from arbor.sampling.models.without_torch import import_transformers
 from arbor.store.adapters import check_adapter
 from arbor.store.fingerprints import fingerprint
 from arbor.store.folders import base_model_of
-from arbor.store.manifests import read_manifest
+from arbor.store.manifests import Manifest, read_manifest
 from arbor.store.weights import check_files_are_plain, read_shapes
 
 log = logging.getLogger(__name__)
@@ -139,12 +139,10 @@ class ModelLoader:
         return await asyncio.shield(self._downloading[key])
 
     async def _read(self, name: str, folder: Folder, require_access: Callable[[str], None]) -> Weights:
-        manifest = read_manifest(folder.path)
-        step = manifest.step if manifest else 0
-        config = folder.path / ADAPTER_CONFIG
-        if not config.is_file():
+        manifest, settings = _description_of(folder)
+        step, config = manifest.step if manifest else 0, folder.path / ADAPTER_CONFIG
+        if settings is None:
             return await self._cached((folder, name), lambda: Weights(_read_model(name, folder), step=step))
-        settings = read_settings(config)
         if not settings.get("base_model_name_or_path"):
             raise InvalidInput(f"{config} must name its model in base_model_name_or_path")
         base = base_model_of(folder.path, settings["base_model_name_or_path"])
@@ -154,7 +152,7 @@ class ModelLoader:
             revision = (await self._snapshot(base, settings["revision"])).path.name
         model = (await self.find(base, require_access, revision)).model
         model = model.quantised(manifest.options.get("quantization") if manifest else None)
-        model = await self.with_template(model, await asyncio.to_thread(_template_in, folder))
+        model = await self.with_template(model, _template_in(folder))
         return await self._cached((folder, model), lambda: _with_adapter(model, folder, step))
 
     async def _cached(self, key: tuple[Folder, str | Model], read: Callable[[], Weights]) -> Weights:
@@ -205,6 +203,13 @@ def _with_adapter(model: Model, saved: Folder, step: int) -> Weights:
                 "merge it with PEFT, and save that tokenizer beside the result"
             )
     return Weights(model, saved, adapter.rank, frozenset(adapter.target_modules), step)
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _description_of(folder: Folder) -> tuple[Manifest | None, dict[str, Any] | None]:
+    """A folder's manifest and its adapter's config, if it has them. Each request for its model asks."""
+    config = folder.path / ADAPTER_CONFIG
+    return read_manifest(folder.path), read_settings(config) if config.is_file() else None
 
 
 @lru_cache(_MAX_REMEMBERED)
