@@ -27,9 +27,11 @@ async def row_completions(
     if not request.episode:  # Only a measurement names an episode here, so this row is for training.
         request = replace(request, may_span_versions=True)
     if body.is_text:
-        chat = (await server.model_names.of_request(request)).model.chat
+        model = (await server.model_names.of_request(request)).model
         text = body.messages[-1].content
-        if await in_thread_unless(request.is_brief and chat.is_warm, lambda: chat.is_whole_prompt(text)):
+        if await in_thread_unless(
+            request.is_brief and model.renders_briefly, lambda: model.chat.is_whole_prompt(text)
+        ):
             if body.tools or not request.rules.allows_free_text:
                 raise InvalidInput(
                     "a text that is continued as it is takes neither tools nor a response_format"

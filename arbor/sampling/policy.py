@@ -140,8 +140,8 @@ class Policy:
     async def publish(self, version: int, folder: Path | None, commit: Callable[[], None]) -> None:
         """Serve the weights in `folder` as `version`. Without a folder, the weights stay as they are.
 
-        `commit` is called once the workers hold the new weights, but before any sample uses them and before
-        the old version's folder is deleted.
+        `commit` is called once the workers hold the new weights, but before any sample begins with them and
+        before the old version's folder is deleted.
         """
         new = await self._load(version, folder) if folder else None
         try:
@@ -165,10 +165,10 @@ class Policy:
         return _LoadedWeights(folder=folder)
 
     async def _retire(self, loaded: _LoadedWeights, keep_folder: bool = False) -> None:
-        """Unload a version, and delete its folder, once the last request that uses it has finished."""
-        await self._changes.until(lambda: not loaded.users)
+        """Unload a version and delete its folder. An adapter stays until its last request has finished."""
         try:
             if loaded.adapter:
+                await self._changes.until(lambda: not loaded.users)
                 await self.pool.unload_adapter(loaded.adapter)
         finally:
             if loaded.folder and not keep_folder:

@@ -18,6 +18,8 @@ from arbor.store.sample_table import Addition, NewSample, SampleTable, TopLogpro
 
 # A request, its choices, and the time at which it was made.
 _Answer = tuple[SampleRequest, list[ChoiceDelta], float]
+# By their place in a batch, the errors of the answers that could not be stored. The others still are.
+_Errors = dict[int, Exception]
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,24 @@ class Recorder:
     def __init__(self, table: SampleTable) -> None:
         self.table = table
         # Requests that end together share a transaction, and so a sync of the disk.
-        self._answers = Batcher[_Answer, None](lambda batch: asyncio.to_thread(self._store, batch))
+        self._answers = Batcher[_Answer, _Errors](lambda batch: asyncio.to_thread(self._store, batch))
 
     async def record(self, request: SampleRequest, choices: list[ChoiceDelta], asked_at: float) -> None:
-        batch, _ = self._answers.add((request, choices, asked_at))
-        with suppress(RunEnded):
-            await uninterrupted(batch)
+        batch, place = self._answers.add((request, choices, asked_at))
+        if error := (await uninterrupted(batch)).get(place):
+            raise error
 
-    def _store(self, answers: list[_Answer]) -> None:
-        self.table.add([_addition(*answer) for answer in answers])
+    def _store(self, answers: list[_Answer]) -> _Errors:
+        additions, errors = [], _Errors()
+        for place, answer in enumerate(answers):
+            try:
+                additions.append(_addition(*answer))
+            except Exception as error:
+                errors[place] = error
+        with suppress(RunEnded):
+            if additions:
+                self.table.add(additions)
+        return errors
 
     def exchange(self, response_id: str) -> Exchange | None:
         """The messages and the reply of a response's first choice."""

@@ -123,7 +123,7 @@ class Sampler:
         activity: EpisodeActivity | None,
     ) -> Response:
         recorder, chat = served.recorder, served.model.chat
-        is_brief = request.is_brief and chat.is_warm
+        is_brief = request.is_brief and served.model.renders_briefly
         earlier = None
         if recorder and request.repeatable:
             earlier = await asyncio.to_thread(recorder.earlier_answer, request)

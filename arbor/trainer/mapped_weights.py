@@ -21,7 +21,7 @@ class MappedWeights:
     """The tensors of safetensors files in shared memory, as views through which they can be changed."""
 
     def __init__(self, files: list[Path], device: torch.device) -> None:
-        self._tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         for file in files:
             content = torch.from_file(str(file), shared=True, size=file.stat().st_size, dtype=torch.uint8)
             start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].numpy(), "little")
@@ -29,20 +29,9 @@ class MappedWeights:
             header.pop("__metadata__", None)
             for name, entry in header.items():
                 data = content[start:][slice(*entry["data_offsets"])]
-                self._tensors[name] = data.view(cast(torch.dtype, _TYPES[entry["dtype"]])).view(
-                    entry["shape"]
-                )
+                self.tensors[name] = data.view(cast(torch.dtype, _TYPES[entry["dtype"]])).view(entry["shape"])
             if device.type == "cuda" and _pin(content, device):
                 weakref.finalize(self, _unpin, content)
-
-    @property
-    def names(self) -> set[str]:
-        return set(self._tensors)
-
-    def overwrite(self, name: str, tensor: Tensor) -> None:
-        target = self._tensors[name]
-        # A GPU rounds first, so that fewer bytes cross the bus. A CPU rounds as it copies.
-        target.copy_(tensor if tensor.is_cpu else tensor.to(target.dtype))
 
 
 def _pin(memory: Tensor, device: torch.device) -> bool:

@@ -203,20 +203,25 @@ class FullPolicy(TrainedPolicy):
     def _overwrite(self, mapped: MappedWeights) -> None:
         """Go layer by layer, since gathering the weights or converting them for their files takes memory."""
         module, dtype, (rank, ranks) = self._model.module, self.base.dtype, rank_and_ranks()
-        stale = mapped.names
+        stale = dict(mapped.tensors)
         for _, tensors in groupby(module.state_dict(keep_vars=True).items(), lambda each: _layer_of(each[0])):
             layer = dict(tensors)
-            whole = {name: unsharded(each, dtype) for name, each in layer.items()}
+            whole = {name: _to_publish(each, dtype) for name, each in layer.items()}
             if _writing_rank(next(iter(layer)), ranks) == rank:
                 for name, tensor in revert_weight_conversion(module, whole).items():
                     if name in stale:  # Of weights that are tied, the files hold only one.
-                        mapped.overwrite(name, tensor)
-                        stale.remove(name)
+                        stale.pop(name).copy_(tensor)
         if stale:
             raise RuntimeError(f"the published tensor {min(stale)} is none of the model's")
 
     def read_weights(self, folder: Path) -> None:
         self._model.assign(self._model.read_weights(folder))
+
+
+def _to_publish(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A GPU rounds a weight at once, to hold and send fewer bytes. A CPU rounds it while it copies it."""
+    whole = unsharded(tensor, dtype)
+    return whole.to(dtype) if isinstance(tensor, nn.Parameter) and not whole.is_cpu else whole
 
 
 def _writing_rank(name: str, writers: int) -> int:

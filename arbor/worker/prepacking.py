@@ -1,5 +1,6 @@
 """Copies of the weights, laid out once for the CPU's kernels, which otherwise do that in every product."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,8 @@ class _PackedOnUse:
     def __call__(self, input: Tensor) -> Tensor:
         layer, self._uses = self._layer, self._uses + 1
         if self._uses == USES_BEFORE_PACKING:
-            layer.packed = _packed(layer.weight, layer.bias)
+            with suppress(RuntimeError, MemoryError):  # There may be no memory for the copy.
+                layer.packed = _packed(layer.weight, layer.bias)
         return _linear(layer.weight, layer.bias, input)
 
 

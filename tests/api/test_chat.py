@@ -160,3 +160,22 @@ def test_a_client_that_disconnects_frees_its_slots(server, llama):
     connection.close()
     # Left alone, they would take several minutes.
     eventually(lambda: running() == 0, seconds=20)
+
+
+def test_a_dropped_stream_is_no_error_in_the_log(server, llama):
+    logged = len(server.guard.log.read_text())
+    request = {"model": llama, "messages": HELLO, "max_tokens": 900, "extra_body": {"ignore_eos": True}}
+    with server.openai.chat.completions.create(**request, stream=True) as stream:
+        next(iter(stream))
+    eventually(lambda: "arbor_waiting_choices 0" in server.http.get("../metrics").text)
+    ok(server.chat(llama))
+    assert "Traceback" not in server.guard.log.read_text()[logged:]
+
+
+def test_a_retry_may_have_its_keys_in_another_order(server, start_run):
+    run, options = start_run(), [{"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    ids = {
+        ok(server.chat(run.model, {"Idempotency-Key": "k"}, chat_template_kwargs=each))["id"]
+        for each in options
+    }
+    assert len(ids) == 1

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tinker
 
-from tests import instant_worker
+from tests import instant_worker, tiny
 from tests.agents import make_long_model, play, stored_bytes
 from tests.jobs import submit
 from tests.servers import Server, frozen, ok, post_group, refusal
@@ -105,6 +105,16 @@ def test_a_group_over_the_token_limit_is_refused_beside_the_event_loop(server, m
         reply = server.grpo("step", job_id=run.job_id, batch=batch)
     assert "50,000,000 tokens" in refusal(reply, 400)
     assert spent["loop"] < spent["all"] / 2
+
+
+def test_a_users_slow_template_is_rendered_beside_the_event_loop(server, model):
+    slow = "{% for _ in range(3000) if slow %}{% for _ in range(3000) %}{% endfor %}{% endfor %}"
+    run = server.client.start_run(model, lora=True, chat_template=slow + tiny.CHATML)
+    ok(server.chat(run.model))
+    with cost(server) as spent:
+        ok(server.chat(run.model, chat_template_kwargs={"slow": True}))
+    assert spent["loop"] < spent["all"] / 2
+    run.cancel()
 
 
 def test_a_large_reply_is_written_beside_the_event_loop(server, model):

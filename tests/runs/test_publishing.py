@@ -109,7 +109,9 @@ def check_only_a_training_rollout_spans_versions(server, run, is_sampling):
             eventually(is_sampling)
             ok(post_fixed(server, run, version := run.status().policy_version))
             assert run.update_model().policy_version == version + 1
-            assert is_sampling() == spans
+            assert eventually(is_sampling, seconds=5) if spans else not is_sampling()
+            versions = server.storage / "runs" / run.job_id / "versions"
+            eventually(lambda folder=versions: len(list(folder.iterdir())) == 1, seconds=2)
             assert (
                 ok(reply.result())["policy_version"],
                 ok(reply.result())["usage"]["completion_tokens"],

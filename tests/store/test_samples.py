@@ -73,3 +73,21 @@ def test_the_tokens_that_stay_are_exactly_those_of_the_samples_that_stay(tmp_pat
         assert [turn.prompt.tolist() for turn in kept] == prompts[-3:]
         stored = {key for (key,) in table._connection.execute("SELECT key FROM links")}
         assert stored == DistinctLinks(turn.tokens for turn in kept).links.keys()
+
+
+def test_samples_that_are_added_together_share_their_tokens_and_free_them_all(tmp_path):
+    def addition(name, tokens):
+        return Addition([NewSample(name, b"", SampledTurn(Turn.of(tokens, [1]), "stop"))], name, time.time())
+
+    # Some sequences end where others go on, so a chunk is both held by a sample and continued by a link.
+    lengths = [127, 255, 127, 400, 255, 600] * 20
+    with table_in(tmp_path, stored_samples=len(lengths)) as table:
+        table.add([addition(f"s{n}", (([5] * 127 + [1]) * 5)[:size]) for n, size in enumerate(lengths)])
+        assert [
+            table.by_episode(f"s{n}", 9)[0].sample.turn.prompt_length for n in range(len(lengths))
+        ] == lengths
+        table.add([addition(f"later{n}", [9]) for n in range(len(lengths))])
+        assert table._connection.execute("SELECT count(*), sum(users) FROM links").fetchone() == (
+            1,
+            len(lengths),
+        )

@@ -11,7 +11,7 @@ import msgspec
 from fastapi import Request, Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
-from arbor.errors import ArborError
+from arbor.errors import ArborError, ClientGone
 from arbor.protocol.disconnects import while_connected
 from arbor.protocol.gathering import in_thread_unless
 from arbor.sampling.choices import Listener
@@ -72,7 +72,11 @@ class _EventStream(HttpResponse):
         self.init_headers()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await while_connected(Request(scope, receive), self._send_events(send))
+        try:
+            await while_connected(Request(scope, receive), self._send_events(send))
+        except ClientGone:
+            if not self._has_started:
+                raise
 
     async def _send_events(self, send: Send) -> None:
         # The queue is unbounded, so that a slow client cannot stall sampling, and with it a weight update.

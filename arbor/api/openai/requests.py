@@ -92,7 +92,10 @@ class Headers:
 
 async def headers_of(request: Request, server: Server) -> Headers:
     fields = validated(_HeaderFields, dict(reversed(request.headers.items())), "header")
-    user, is_brief = request.scope["user"], len(await request.body()) <= _BRIEF_BYTES
+    user, config = request.scope["user"], server.config
+    # A chat template is a program. Where users may load any model, one user's could hold up all the others.
+    trusts_models = config.models is not None or not (config.api_keys or config.allow_unauthenticated)
+    is_brief = trusts_models and len(await request.body()) <= _BRIEF_BYTES
     return Headers(user, address_of(request, server, user), is_brief, **vars(fields))
 
 
@@ -204,7 +207,12 @@ class SamplingBody(Section):
         if headers.retry_key is None and not counts_retries:
             return secrets.token_hex(DIGEST_LENGTH)
         caller = json.dumps([headers.user, headers.retry_key, self._episode(headers), self._helper(headers)])
-        asked = caller + self.model_dump_json(exclude={"stream", "stream_options"})
+        how_sent = {"stream", "stream_options"}
+        # An SDK's own retry has its keys in the same order, so only a user's retry needs them sorted.
+        if counts_retries:
+            asked = caller + self.model_dump_json(exclude=how_sent)
+        else:
+            asked = caller + json.dumps(self.model_dump(exclude=how_sent), sort_keys=True)
         digest = hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
         # With no idempotency key, half the response's id is random, so equal requests get distinct ids.
         return digest[:DIGEST_LENGTH] + secrets.token_hex(DIGEST_LENGTH // 2) if counts_retries else digest

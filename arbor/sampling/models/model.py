@@ -81,6 +81,11 @@ class Model:
         return replace(self, quantization=quantization, size=self.size.quantised(quantization))
 
     @property
+    def renders_briefly(self) -> bool:
+        """Whether a short prompt takes little time: the template has been probed, and is no user's code."""
+        return self.chat.is_warm and self.other_template is None
+
+    @property
     def revision(self) -> str:
         """What identifies the weights: a hub model's commit, or a local model's fingerprint."""
         return self.fingerprint if Path(self.name).is_absolute() else self.folder.path.name

@@ -1,6 +1,7 @@
 """Choosing the worker for a sample: the one that has its prefix, unless another would finish it sooner."""
 
 import bisect
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
@@ -18,6 +19,8 @@ _PRICE_OF_RECOMPUTING = 4
 _SHARED_BY_CHANCE = 16
 # How much of each worker's history is remembered. Prefixes that sequences share count once for each.
 _REMEMBERED_BYTES = 2**25
+# Each sequence is charged this much more, which keeps the sorted list short.
+_ENTRY_BYTES = 2**11
 # The weight of the latest reply in the estimate of a reply's length.
 _ADAPTATION = 0.02
 
@@ -48,26 +51,20 @@ class _Load:
         self.running, self.finished = _Sequences(), _Sequences()
         self.samples = self.tokens_to_prefill = 0
         self.last_chosen = 0
-        # The finished sequences from the oldest to the newest, as an ordered set.
-        self._by_age: dict[bytes, None] = {}
+        # The finished sequences, from the oldest to the newest.
+        self._by_age = deque[bytes]()
         self._bytes = 0
 
     def cached(self, prompt: bytes) -> int:
         return max(self.running.shared_with(prompt), self.finished.shared_with(prompt))
 
     def remember(self, sequence: bytes) -> None:
-        self._forget(sequence)
         self.finished.add(sequence)
-        self._by_age[sequence] = None
-        self._bytes += len(sequence)
+        self._by_age.append(sequence)
+        self._bytes += len(sequence) + _ENTRY_BYTES
         while self._bytes > _REMEMBERED_BYTES:
-            self._forget(next(iter(self._by_age)))
-
-    def _forget(self, sequence: bytes) -> None:
-        if sequence in self._by_age:
-            del self._by_age[sequence]
-            self.finished.remove(sequence)
-            self._bytes -= len(sequence)
+            self.finished.remove(oldest := self._by_age.popleft())
+            self._bytes -= len(oldest) + _ENTRY_BYTES
 
 
 class Router:

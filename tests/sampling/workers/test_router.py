@@ -78,11 +78,11 @@ def test_other_weights_share_no_prefix(workers):
 
 
 def test_only_recent_sequences_are_remembered(workers, monkeypatch):
-    monkeypatch.setattr(routing, "_REMEMBERED_BYTES", 4000)
+    monkeypatch.setattr(routing, "_REMEMBERED_BYTES", 40_000)
     router = Router()
-    for _ in range(200):
+    for _ in range(1000):
         finish(router, workers, text(100))
-    assert all(0 < sum(map(len, load.finished._sorted)) <= 4000 for load in router._loads.values())
+    assert all(0 < sum(map(len, load.finished._sorted)) <= 40_000 for load in router._loads.values())
 
 
 def computed_and_distinct(server, model, agents, turns=10):
