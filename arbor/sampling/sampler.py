@@ -122,21 +122,19 @@ class Sampler:
         asked_at: float,
         activity: EpisodeActivity | None,
     ) -> Response:
-        recorder, chat = served.recorder, served.model.chat
-        is_brief = request.is_brief and served.model.renders_briefly
-        earlier = None
+        recorder, model, options, earlier = served.recorder, served.model, served.options, None
         if recorder and request.repeatable:
             earlier = await asyncio.to_thread(recorder.earlier_answer, request)
 
         def prepare() -> tuple[SampleRequest, list[list[int]]]:
-            prompts = list(map(chat.prompt, request.prompts))
+            prompts = list(map(model.chat.prompt, request.prompts))
             # A prompt that is too long is refused here, before a worker is started or waited for.
-            completion_room(max(map(len, prompts)), served.model, served.options)
+            completion_room(max(map(len, prompts)), model, options)
             if activity and not earlier:
                 return in_its_episode(request, activity, served.set_by_run, self._follows_seeds), prompts
             return request, prompts
 
-        request, prompts = await in_thread_unless(is_brief, prepare)
+        request, prompts = await in_thread_unless(request.is_brief and model.renders_briefly, prepare)
         if earlier:
             return await asyncio.to_thread(_repeat, request, prompts, served, earlier)
         async with _pinned(served, request) as (policy, version, adapter):
@@ -146,31 +144,17 @@ class Sampler:
             # Refuse a seed that the engine would ignore, except in an episode, where the agent would crash.
             if request.seed is not None and not request.episode:
                 pool.spec.engine.require_seeds()
+            is_many = request.choices >= _CHOICES_FOR_OWN_LINE
             choices = await in_thread_unless(
-                chat.is_warm
-                and request.choices < _CHOICES_FOR_OWN_LINE
-                and not request.rules.may_need_grammar,
-                partial(
-                    plan_choices,
-                    request,
-                    prompts,
-                    served.model,
-                    served.options,
-                    version,
-                    pool.capacity,
-                    listen,
-                ),
+                model.chat.is_warm and not (is_many or request.rules.may_need_grammar),
+                lambda: plan_choices(request, prompts, model, options, version, pool.capacity, listen),
             )
-            caller = Caller(
-                request.user, request.id if len(choices) >= _CHOICES_FOR_OWN_LINE else request.model
-            )
+            caller = Caller(request.user, request.id if is_many else request.model)
             generate = partial(pool.generate, adapter=adapter, caller=caller)
             await gather_or_cancel(choice.draw(generate) for choice in choices)
 
-        sampled = sum(len(choice.generation.tokens) for choice in choices)
-        response = await in_thread_unless(
-            sampled <= BRIEF_TOKENS, lambda: _response(request, prompts, choices)
-        )
+        is_brief = request.is_brief and sum(len(each.generation.tokens) for each in choices) <= BRIEF_TOKENS
+        response = await in_thread_unless(is_brief, lambda: _response(request, prompts, choices))
         if recorder:
             await recorder.record(request, response.choices, asked_at)
         return response

@@ -33,7 +33,7 @@ class ArborAiClients:
 
         DSPy uses that name until its first post, and a full-weights run may leave no GPU for the base model.
         """
-        for run in reversed(self._runs.living(user)):
+        for run in reversed(self._runs.living(user) if model.startswith("arbor:") else []):
             record = run.record
             is_new = record.client_kind == "dspy-2.6" and not record.group_counts.accepted
             if is_new and model == f"arbor:{record.started_from}":

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 # How often a sample is tried when it fails without a worker dying. Crashes are counted separately.
 GENERATE_TRIES = 6
 _SAMPLES_PER_WORKER = 1024
-# A reply of more bytes than this is decoded off the event loop.
-_BRIEF_BYTES = 2**16
+# A longer prompt is encoded off the event loop, and a larger reply decoded.
+_BRIEF_PROMPT_TOKENS, _BRIEF_BYTES = 2**14, 2**16
 
 
 class Dispatcher:
@@ -92,7 +92,10 @@ class Dispatcher:
         seed = generation.decoding.sampling_seed
         seed = random.getrandbits(31) if seed is None else seed
         sent_seed = None if self._engine.why_seeds_are_ignored else seed
-        body = msgspec.json.encode(wire.request(generation, adapter, sent_seed, priority))
+        body = await in_thread_unless(
+            len(generation.prompt) < _BRIEF_PROMPT_TOKENS,
+            lambda: msgspec.json.encode(wire.request(generation, adapter, sent_seed, priority)),
+        )
         if generation.on_progress:
             await worker.request("POST", "generate", body, partial(wire.receive_events, generation, versions))
         else:

@@ -72,12 +72,19 @@ class Router:
         self._loads: WeakKeyDictionary[Worker, _Load] = WeakKeyDictionary()
         self._reply_tokens = 64.0
         self._routed = 0
+        # The latest prompt, its weights and its key. A request's choices share the prompt, and come in a row.
+        self._latest: tuple[list[int], str, bytes] = [], "", b""
+
+    def _key_of(self, prompt: list[int], weights: str) -> bytes:
+        if prompt is not self._latest[0] or weights != self._latest[1]:
+            # The weights' name stands for a first token, so that no prefix is shared across versions.
+            self._latest = prompt, weights, packed([hash(weights) % 2**31, *prompt])
+        return self._latest[2]
 
     @contextmanager
     def route(self, generation: Generation, weights: str, workers: list[Worker]) -> Iterator[Worker]:
         """Yield the worker that is to sample within the block. Each `weights` has a cache of its own."""
-        # The weights' name stands for a first token, so that no prefix is shared across versions.
-        prompt = packed([hash(weights) % 2**31, *generation.prompt])
+        prompt = self._key_of(generation.prompt, weights)
         loads = {worker: self._loads.setdefault(worker, _Load()) for worker in workers}
         cached = {worker: load.cached(prompt) for worker, load in loads.items()}
         longest, length = max(cached.values()), len(prompt) // TOKEN_TYPE.itemsize
