@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from arbor.modeling import compiling, tensors
 from arbor.modeling.attention import softmax_with_sinks
-from arbor.worker import attention_kernel, forward_passes, scheduler
+from arbor.worker import attention_kernel, forward_passes, prepacking
 
 aten = torch.ops.aten
 # On a GPU, these wait for the device or copy from the host. A capture can do neither.
@@ -30,7 +30,7 @@ def turn_on(monkeypatch, backend="aot_eager"):
     torch.compiler.reset()
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(forward_passes, "GraphRecorder", GraphRecorder)
-    monkeypatch.setattr(scheduler, "packed_products", lambda *_: {})
+    monkeypatch.setattr(prepacking, "_layers_to_pack", lambda _: [])
     for name in ("_attend", "_join"):
         monkeypatch.setattr(attention_kernel, name, _TapedKernel(getattr(attention_kernel, name)))
 

@@ -38,9 +38,9 @@ def _report_hardware() -> None:
 
 
 def _import_ahead() -> None:
-    for module in FORKED_MODULES:
-        importlib.import_module(entry := f"{module}.__main__")
-        del sys.modules[entry]  # A fork runs it again as `__main__`.
+    """Import what the worker needs. The trainer needs little more, and has time while the worker loads."""
+    importlib.import_module(entry := "arbor.worker.__main__")
+    del sys.modules[entry]  # A fork runs it again as `__main__`.
     importlib.import_module("transformers.models.auto.tokenization_auto")
 
 

@@ -1,43 +1,45 @@
 """Copies of the weights, laid out once for the CPU's kernels, which otherwise do that in every product."""
 
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from arbor.modeling.adapters import AdaptedLayer, Product
+from arbor.modeling.adapters import Product
 from arbor.modeling.model import LanguageModel
 
 _USUAL_BATCH = 32
 # The relative error allowed for storing a matrix in fp16. An fp32 matmul's own rounding is as large.
 _NEGLIGIBLE = 1e-6
-# Making the copy takes about as long as it saves in this many products, so until then it is not made.
-USES_BEFORE_PACKING = 8
 
 
-def pack_on_use(model: LanguageModel) -> None:
-    """Give the linear layers matmuls for their present weights, if the device is a CPU that has them."""
+def pack(model: LanguageModel) -> None:
+    """Start making the copies in other threads. A layer that is used before its copy is made waits for it."""
+    threads = ThreadPoolExecutor(torch.get_num_threads())
+    for layer in _layers_to_pack(model):
+        layer.packed = partial(_once_packed, threads.submit(_packed, layer.weight, layer.bias))
+    threads.shutdown(wait=False)
+
+
+def unpack(model: LanguageModel) -> None:
+    """Drop the copies, and read the weights as they are. Trained weights change too often to be packed."""
+    for layer in _layers_to_pack(model):
+        layer.packed = partial(_linear, layer.weight, layer.bias)
+
+
+def _layers_to_pack(model: LanguageModel) -> list[Any]:
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return
+        return []
     has_bf16_kernels = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if model.dtype == torch.float32 or has_bf16_kernels:
-        for layer in model.linear_layers.values():
-            if isinstance(layer, AdaptedLayer) and nn.Linear in type(layer).__bases__:
-                layer.packed = _PackedOnUse(layer)
+    if model.dtype != torch.float32 and not has_bf16_kernels:
+        return []
+    return [layer for layer in model.linear_layers.values() if nn.Linear in type(layer).__bases__]
 
 
-class _PackedOnUse:
-    def __init__(self, layer: Any) -> None:
-        self._layer, self._uses = layer, 0
-
-    def __call__(self, input: Tensor) -> Tensor:
-        layer, self._uses = self._layer, self._uses + 1
-        if self._uses == USES_BEFORE_PACKING:
-            with suppress(RuntimeError, MemoryError):  # There may be no memory for the copy.
-                layer.packed = _packed(layer.weight, layer.bias)
-        return _linear(layer.weight, layer.bias, input)
+def _once_packed(product: Future[Product], input: Tensor) -> Tensor:
+    return product.result()(input)
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Product:

@@ -19,8 +19,8 @@ from arbor.modeling.adapters import Adapter, read_adapter
 from arbor.modeling.grammars import Grammars
 from arbor.modeling.model import LanguageModel
 from arbor.modeling.tensors import empty_cache
+from arbor.worker import prepacking
 from arbor.worker.adapter_buffers import is_finite
-from arbor.worker.prepacking import pack_on_use
 from arbor.worker.prompt_scores import score_prompt
 from arbor.worker.proof import prove_fast_paths
 from arbor.worker.row_runner import RowRunner
@@ -59,7 +59,7 @@ class Scheduler:
         self._stopping = Stopping(tokenizer, end_tokens - {None}, model.config.vocab_size)
         self._grammars = Grammars(tokenizer, model.config.vocab_size)
         self._sampler = BatchSampler(model.config.vocab_size, model.device)
-        pack_on_use(model)
+        prepacking.pack(model)
         if model.has_fast_paths:
             prove_fast_paths(model)
         self._runner = (
@@ -179,7 +179,7 @@ class Scheduler:
             weights = self._model.read_weights(folder)
             self._flush()
             self._model.compute_with(weights)
-            pack_on_use(self._model)
+            prepacking.unpack(self._model)
             self.weight_version = version or self.weight_version
             reply.set_result({})
 

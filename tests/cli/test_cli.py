@@ -62,7 +62,7 @@ def test_init_needs_no_config_and_shutdown_ends_everything(tmp_path, llama):
         started = set(psutil.Process().children(recursive=True)) - others
     finally:
         arbor.shutdown()
-    assert len(started) == 4
+    assert len(started) == 4 + (sys.platform == "linux")  # Two guards, the server, a worker, the fork server.
     assert all(map(is_gone, started))
     with pytest.raises(httpx.ConnectError):
         httpx.get(info["base_url"])

@@ -34,7 +34,7 @@ def test_the_term_and_its_gradient_do_not_depend_on_trees_or_micro_batches(
         return result.metrics, weights, gradient
 
     if not takes_trees:
-        monkeypatch.setattr("arbor.modeling.model.switch_to_trees", lambda model: (False, False))
+        monkeypatch.setattr("arbor.modeling.model.switch_to_trees", lambda *_: (False, False))
     folder, groups = tiny_model("qwen2_moe"), random_groups([3, 4])
     (metrics, weights, gradient), (plain_metrics, _, plain_gradient) = step(WEIGHT), step(0)
     term, expected = by_transformers(folder, weights, groups)

@@ -233,14 +233,12 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
     tiny.load(folders[0]).to(published_in).save_pretrained(folders[0])
     stepper = Stepper(folders[0])
     layers = [each for name, each in stepper.model.linear_layers.items() if ".experts" not in name]
-    for folder in (*folders, folders[0]):
-        # The first reply is computed without packed weights, and the last with them.
-        for _ in range(prepacking.USES_BEFORE_PACKING):
-            assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(folder), PREAMBLE)
-        in_16_bits = {each.packed.func is prepacking._from_fp16 for each in layers}
-        is_lossless = folder == folders[0] and published_in == torch.bfloat16
-        assert in_16_bits <= {is_lossless and torch.backends.quantized.engine == "x86"}
-        stepper.finish(stepper.scheduler.update_weights(folders[folder == folders[0]], "new"))
+    in_16_bits = {each.packed.args[0].result().func is prepacking._from_fp16 for each in layers}
+    assert in_16_bits <= {published_in == torch.bfloat16 and torch.backends.quantized.engine == "x86"}
+    for old, new in (folders, folders[::-1]):
+        assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(old), PREAMBLE)
+        stepper.finish(stepper.scheduler.update_weights(new, "new"))
+    assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(folders[0]), PREAMBLE)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "gpt_neo"])
