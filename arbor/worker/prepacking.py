@@ -1,6 +1,7 @@
 """Copies of the weights, laid out once for the CPU's kernels, which otherwise do that in every product."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,13 +20,17 @@ def pack(model: LanguageModel) -> None:
     """Start making the copies in other threads. A layer that is used before its copy is made waits for it."""
     threads = ThreadPoolExecutor(torch.get_num_threads())
     for layer in _layers_to_pack(model):
-        layer.packed = partial(_once_packed, threads.submit(_packed, layer.weight, layer.bias))
+        # The thread gets tensors of its own, since an update frees the parameters' memory at any moment.
+        weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+        layer.packed = _BeingPacked(threads.submit(_packed, weight, bias))
     threads.shutdown(wait=False)
 
 
 def unpack(model: LanguageModel) -> None:
     """Drop the copies, and read the weights as they are. Trained weights change too often to be packed."""
     for layer in _layers_to_pack(model):
+        if isinstance(layer.packed, _BeingPacked):
+            layer.packed.product.cancel()
         layer.packed = partial(_linear, layer.weight, layer.bias)
 
 
@@ -38,8 +43,12 @@ def _layers_to_pack(model: LanguageModel) -> list[Any]:
     return [layer for layer in model.linear_layers.values() if nn.Linear in type(layer).__bases__]
 
 
-def _once_packed(product: Future[Product], input: Tensor) -> Tensor:
-    return product.result()(input)
+@dataclass(frozen=True)
+class _BeingPacked:
+    product: Future[Product]
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.product.result()(input)
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Product:

@@ -233,7 +233,7 @@ def test_packed_weights_give_the_logprobs_of_fp32_and_follow_an_update(tmp_path,
     tiny.load(folders[0]).to(published_in).save_pretrained(folders[0])
     stepper = Stepper(folders[0])
     layers = [each for name, each in stepper.model.linear_layers.items() if ".experts" not in name]
-    in_16_bits = {each.packed.args[0].result().func is prepacking._from_fp16 for each in layers}
+    in_16_bits = {each.packed.product.result().func is prepacking._from_fp16 for each in layers}
     assert in_16_bits <= {published_in == torch.bfloat16 and torch.backends.quantized.engine == "x86"}
     for old, new in (folders, folders[::-1]):
         assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(old), PREAMBLE)
