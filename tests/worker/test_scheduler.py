@@ -1,7 +1,9 @@
 """The built-in worker's scheduler, stepped by hand so that batches are known."""
 
+import queue
 import random
 import sys
+import threading
 import tracemalloc
 from collections import Counter
 
@@ -344,3 +346,23 @@ def test_a_step_does_no_more_after_a_long_context_even_while_one_waits_for_room(
 
     (short, few_bytes), (long, more_bytes) = map(lines_of_a_step, (1000, 16000))
     assert (long, more_bytes < 1.2 * few_bytes) == (short, True)
+
+
+def test_an_update_does_not_take_away_the_weights_that_are_being_packed(tmp_path, monkeypatch):
+    old, new = (tiny.make_model(tmp_path / str(seed), seed=seed) for seed in range(2))
+    updated, were_kept = threading.Event(), queue.Queue()
+
+    def pack_slowly(weight, bias):
+        address = weight.data_ptr()
+        were_kept.put(None)
+        updated.wait(60)
+        were_kept.put(weight.data_ptr() == address)
+
+    monkeypatch.setattr(prepacking, "_packed", pack_slowly)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    stepper = Stepper(old)
+    were_kept.get(timeout=60)
+    stepper.finish(stepper.scheduler.update_weights(new, "new"))
+    updated.set()
+    assert were_kept.get(timeout=60)
+    assert_greedy(*stepper.finish(stepper.submit(PREAMBLE)), tiny.load(new), PREAMBLE)
