@@ -24,7 +24,7 @@ from arbor.config.server import ServerConfig
 from arbor.errors import DeadlineExceeded, InvalidInput, ProcessFailed
 from arbor.processes.devices import Hardware, Layout, plan_layout
 from arbor.processes.node import ACTOR_SETTINGS, NodeActor
-from arbor.processes.sites import LOST, HostAndPort, Launch, Site, Sites
+from arbor.processes.sites import HostAndPort, Launch, Site, Sites
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class RaySite(Site):
                 return f"cannot be started: {error}"
             except RayError:
                 self._replace(actor)
-                return LOST
+                return "was lost with its machine"
 
         def stop() -> None:
             if actor:

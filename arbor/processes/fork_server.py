@@ -18,8 +18,6 @@ from pathlib import Path
 from arbor.processes.garbage import begin_imports
 from arbor.processes.guard import Guard
 
-# The modules that a fork can run in place of `python -m MODULE`.
-FORKED_MODULES = ("arbor.worker", "arbor.trainer")
 # The server is started with a last argument and a last variable of this size, which its forks overwrite.
 PADDING, PADDING_VARIABLE = " " * 4096, "ARBOR_PADDING"
 # The place of `arg_start` among the fields of /proc/PID/stat that follow the program's name.

@@ -16,7 +16,7 @@ import msgspec
 from arbor.config.basics import WITHOUT_THE_HUB
 from arbor.config.server import ServerConfig
 from arbor.processes.devices import PROBE_SECONDS, Hardware, Layout, detect_hardware, plan_layout
-from arbor.processes.fork_server import FORKED_MODULES, PADDING, PADDING_VARIABLE
+from arbor.processes.fork_server import PADDING, PADDING_VARIABLE
 from arbor.processes.sites import (
     TORCH_ALLOCATOR,
     Here,
@@ -28,6 +28,9 @@ from arbor.processes.sites import (
     end_of_guard,
     python,
 )
+
+# The modules that a fork can run in place of `python -m MODULE`.
+_FORKED_MODULES = ("arbor.worker", "arbor.trainer")
 
 
 class ForkServer:
@@ -51,7 +54,7 @@ class ForkServer:
         names = filter(TORCH_ALLOCATOR.fullmatch, variables | self._variables)
         return (
             self._process.poll() is None
-            and any(command[:3] == python(module) for module in FORKED_MODULES)
+            and any(command[:3] == python(module) for module in _FORKED_MODULES)
             and all(variables.get(name) == self._variables.get(name) for name in names)
         )
 

@@ -46,8 +46,6 @@ _OF_ANOTHER_JOB = re.compile(
 )
 TORCH_ALLOCATOR = re.compile(r"PYTORCH_(\w+_)?ALLOC_CONF")
 
-# The exit reason of a child process whose machine has vanished. Connections to it may never close.
-LOST = "was lost with its machine"
 # The exit reason of a child process that got SIGKILL, as when memory runs out. Its log will not say why.
 KILLED = "was killed (SIGKILL), perhaps for memory"
 

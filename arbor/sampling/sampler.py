@@ -176,10 +176,7 @@ async def _pinned(
 ) -> AsyncIterator[tuple[Policy, int, str | None]]:
     """The policy that answers the request, with its version and its adapter's name."""
     async with served.policy() as policy:
-        async with policy.pinned(request.min_version, request.may_span_versions) as (
-            version,
-            adapter,
-        ):
+        async with policy.pinned(request.min_version, request.may_span_versions) as (version, adapter):
             checkpoint = request.episode.checkpoint_at(version) if request.episode else None
             if not (checkpoint and served.saved_policy):
                 yield policy, version, adapter

@@ -31,6 +31,9 @@ class _Sequences:
     def __init__(self) -> None:
         self._sorted: list[bytes] = []
 
+    def __len__(self) -> int:
+        return len(self._sorted)
+
     def add(self, sequence: bytes) -> None:
         bisect.insort(self._sorted, sequence)
 
@@ -49,14 +52,11 @@ class _Load:
 
     def __init__(self) -> None:
         self.running, self.finished = _Sequences(), _Sequences()
-        self.samples = self.tokens_to_prefill = 0
+        self.tokens_to_prefill = 0
         self.last_chosen = 0
         # The finished sequences, from the oldest to the newest.
         self._by_age = deque[bytes]()
         self._bytes = 0
-
-    def cached(self, prompt: bytes) -> int:
-        return max(self.running.shared_with(prompt), self.finished.shared_with(prompt))
 
     def remember(self, sequence: bytes) -> None:
         self.finished.add(sequence)
@@ -86,29 +86,28 @@ class Router:
         """Yield the worker that is to sample within the block. Each `weights` has a cache of its own."""
         prompt = self._key_of(generation.prompt, weights)
         loads = {worker: self._loads.setdefault(worker, _Load()) for worker in workers}
-        cached = {worker: load.cached(prompt) for worker, load in loads.items()}
+        running = {worker: load.running.shared_with(prompt) for worker, load in loads.items()}
+        cached = {each: max(running[each], load.finished.shared_with(prompt)) for each, load in loads.items()}
         longest, length = max(cached.values()), len(prompt) // TOKEN_TYPE.itemsize
         # Samples that share a prefix while it is being computed are a group's, and not an episode's turns.
-        is_of_a_group = any(load.running.shared_with(prompt) == longest for load in loads.values())
+        is_of_a_group = longest in running.values()
 
         def wait(worker: Worker) -> tuple[float, int, int]:
             load, lacking = loads[worker], longest - cached[worker]
             recomputed = lacking if lacking > min(_SHARED_BY_CHANCE, length // 4) else 0
-            queued = load.tokens_to_prefill + load.samples * self._reply_tokens
-            price = 0 if is_of_a_group and not load.samples else _PRICE_OF_RECOMPUTING
+            queued = load.tokens_to_prefill + len(load.running) * self._reply_tokens
+            price = 0 if is_of_a_group and not load.running else _PRICE_OF_RECOMPUTING
             return queued + price * recomputed, recomputed, load.last_chosen
 
         load = loads[worker := min(workers, key=wait)]
         to_prefill = length - cached[worker]
         load.last_chosen = self._routed = self._routed + 1
         load.running.add(prompt)
-        load.samples += 1
         load.tokens_to_prefill += to_prefill
         try:
             yield worker
         finally:
             load.running.remove(prompt)
-            load.samples -= 1
             load.tokens_to_prefill -= to_prefill
         load.remember(prompt + packed(generation.tokens))
         self._reply_tokens += _ADAPTATION * (len(generation.tokens) - self._reply_tokens)
