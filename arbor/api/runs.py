@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -18,6 +19,8 @@ from arbor.store.records import RunRecord
 router = APIRouter()
 
 Number = Annotated[int, Query(ge=0, lt=2**63)]
+# How long a request for a run's state waits for its next version. A stopping server waits for the request.
+_LONGEST_WAIT_SECONDS = 1
 
 
 def quick_json(value: object) -> Response:
@@ -41,7 +44,10 @@ async def list_runs(server: Server, user: User) -> Response:
 
 
 @router.get("/runs/{job_id}")
-async def get_run(job_id: str, server: Server, user: User) -> Response:
+async def get_run(job_id: str, server: Server, user: User, after_version: Number | None = None) -> Response:
+    if after_version is not None and (run := server.runs.record(job_id, user)).live:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(server.runs.live(run).moved_on(after_version), _LONGEST_WAIT_SECONDS)
     return quick_json(await state_of(server.runs.record(job_id, user), server))
 
 

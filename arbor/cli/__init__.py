@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import closing, nullcontext, redirect_stdout
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -66,7 +66,6 @@ def serve(
     storage: StorageFolder = None,
 ) -> None:
     """Run the server."""
-    settings = _load_config(config, storage)
     from arbor.processes.forking import ThisMachine
     from arbor.processes.sites import raise_limit_on_open_files
 
@@ -75,7 +74,8 @@ def serve(
     begin_imports()
     raise_limit_on_open_files()
     # Importing torch takes seconds, so the machine does that while the server's modules are being imported.
-    with nullcontext() if settings.ray else closing(ThisMachine()) as machine:
+    with closing(ThisMachine()) as machine:
+        settings = _load_config(config, storage)
         from arbor.cli.server import run_server
 
         run_server(settings, host, port, machine)

@@ -31,14 +31,15 @@ _CLEAN_UP_SECONDS = 8
 _OBJECTS_OF_REQUESTS = 300_000
 
 
-def run_server(config: ServerConfig, host: str, port: int, machine: ThisMachine | None) -> None:
-    """`machine` is None on a Ray cluster."""
+def run_server(config: ServerConfig, host: str, port: int, machine: ThisMachine) -> None:
+    if config.ray:
+        machine.close()
     configure_logging()
     listener = _listen(host, port, config)
     config.share_hub_cache()
     with closing(Storage(config.storage_path, config.limits, decode_record, config.database_path)) as storage:
         import_transformers()  # This slow import is done now, so that no request waits for it.
-        layout, sites = machine.take_devices(config) if machine else _take_cluster(config, storage)
+        layout, sites = _take_cluster(config, storage) if config.ray else machine.take_devices(config)
         take_over_libraries_logs()
         with exporting_spans():
             uvloop.run(_serve(config, layout, sites, storage, listener, host))

@@ -135,6 +135,11 @@ class _RunOperations:
         return ApiRequest("DELETE", route, lambda reply: reply["freed_bytes"])
 
     @operation
+    def _status_after(self, version: int) -> ApiRequest[RunState]:
+        """The state as soon as a later version is served, or after a second."""
+        return ApiRequest("GET", f"{self._route}?after_version={version}", read_state)
+
+    @operation
     def _list(self, what: str) -> ApiRequest[list[Json]]:
         """Fetch one of the run's lists, such as "checkpoints" or "evaluations", as raw JSON."""
         return ApiRequest("GET", f"{self._route}/{what}", lambda reply: reply["data"])

@@ -40,29 +40,27 @@ def switch_to_trees(model: Network, proven: tuple[bool, bool] | None = None) -> 
             module.set_attn_implementation(TREE_ATTENTION)
         return proven
     expected = module(input_ids=send([_PROBE], model.device), use_cache=False).logits[0]
-    _require_usable(model, expected)
+    if model.dtype == torch.float16 and not expected.isfinite().all():
+        raise InvalidInput("this model overflows in float16; set dtype: float32, or for one run bf16: false")
     if (
-        not (has_known_kernels or module.is_backend_compatible())
-        or not set(model.layer_types) <= _KNOWN_LAYERS
+        (has_known_kernels or module.is_backend_compatible())
+        and set(model.layer_types) <= _KNOWN_LAYERS
         # LongRoPE picks its frequencies by the row's longest sequence, so branches would affect each other.
-        or "longrope" in str(getattr(model.config, "rope_parameters", None))
+        and "longrope" not in str(getattr(model.config, "rope_parameters", None))
     ):
-        return False, False
-
-    native = module.config._attn_implementation
-    module.set_attn_implementation(TREE_ATTENTION)
-    try:
-        return True, _try_a_tree(model, expected)
-    except Exception as error:
-        log.warning("Prefixes will not be shared for this model: %s", str(error) or repr(error))
-        module.set_attn_implementation(native)
-        return False, False
+        native = module.config._attn_implementation
+        module.set_attn_implementation(TREE_ATTENTION)
+        try:
+            return True, _try_a_tree(model, expected)
+        except Exception as error:
+            log.warning("Prefixes will not be shared for this model: %s", str(error) or repr(error))
+            module.set_attn_implementation(native)
+    _require_usable(model, expected)
+    return False, False
 
 
 def _require_usable(model: Network, expected: Tensor) -> None:
-    """Refuse a model that overflows, is not causal, or whose logits Arbor cannot reproduce."""
-    if model.dtype == torch.float16 and not expected.isfinite().all():
-        raise InvalidInput("this model overflows in float16; set dtype: float32, or for one run bf16: false")
+    """Refuse a model that is not causal, or whose logits Arbor cannot reproduce. A tree proves both."""
     if not _agree(model, model.row_states(_PROBE), expected):
         raise InvalidInput(
             f"{model.config.model_type} models compute their logits in a way that Arbor cannot"

@@ -9,6 +9,7 @@ import math
 import os
 import weakref
 from itertools import chain
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +32,19 @@ class SharedWeights:
         self._file: str | None = None
         if device.type == "cuda":
             self._block = torch.empty(size, dtype=torch.uint8, device=device)
+            for tensor, place in places.items():
+                tensor.data = _view(self._block, place).copy_(tensor.detach())
+            _return_free_memory()
         else:
             self._file = self._anonymous_file()
             self._block = torch.from_file(self._file, shared=True, size=size, dtype=torch.uint8)
-        for tensor, place in places.items():
-            tensor.data = _view(self._block, place).copy_(tensor.detach())
-        ctypes.CDLL(None).malloc_trim(0)  # The heap would keep the memory that the tensors were read into.
+            # Writing to the file is much faster than copying to its mapping, which faults on every page.
+            with Path(self._file).open("r+b") as file:
+                for tensor, place in places.items():
+                    file.seek(place.offset)
+                    file.write(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+                    tensor.data = _view(self._block, place)
+                    _return_free_memory()
 
     def loan(self, proven: tuple[bool, bool]) -> Loan:
         """What one other process needs to map the weights. They are valid only while this process lives."""
@@ -68,6 +76,11 @@ def borrow(skeleton: nn.Module, loan: Loan, dtype: torch.dtype, device: torch.de
         tensor = _view(block, loan.places[name])
         is_parameter = isinstance(empty, nn.Parameter)
         setattr(skeleton.get_submodule(parent), own, nn.Parameter(tensor, False) if is_parameter else tensor)
+
+
+def _return_free_memory() -> None:
+    """The heap would keep the memory that the tensors were read into."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:

@@ -6,12 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from arbor.config.basics import DType
-from arbor.config.server import ServerConfig
 from arbor.errors import InvalidInput, ProcessFailed
 from arbor.processes.sites import (
     LOOPBACK_INTERFACE,
@@ -22,6 +21,9 @@ from arbor.processes.sites import (
     computing_site,
     run_module,
 )
+
+if TYPE_CHECKING:  # The config's imports would delay the fork server.
+    from arbor.config.server import ServerConfig
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +133,7 @@ def require_ray() -> None:
         raise InvalidInput("ray.address is set, but Ray is not installed: install Arbor's extra `ray`")
 
 
-def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
+def plan_layout(config: "ServerConfig", hardware: Hardware) -> Layout:
     wants_gpus = config.device == "cuda" or (config.device == "auto" and hardware.has_unusable_gpus)
     if wants_gpus and not hardware.gpus:
         raise InvalidInput(no_usable_gpu(hardware))
@@ -163,7 +165,7 @@ def plan_layout(config: ServerConfig, hardware: Hardware) -> Layout:
     return Layout(hardware, device, dtype, workers, training, ranks, sharded, is_local=not config.ray)
 
 
-def _assign_gpus(config: ServerConfig, count: int) -> tuple[list[list[int]], list[int]]:
+def _assign_gpus(config: "ServerConfig", count: int) -> tuple[list[list[int]], list[int]]:
     """Return each worker's GPUs and the trainer's. If either has no `gpu_ids` set, it gets the other GPUs."""
     width = config.inference.tensor_parallel
     workers, ranks = config.inference.workers, config.training.processes

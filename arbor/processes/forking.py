@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from arbor.config.basics import WITHOUT_THE_HUB
-from arbor.config.server import ServerConfig
 from arbor.processes.devices import PROBE_SECONDS, Hardware, Layout, detect_hardware, plan_layout
 from arbor.processes.fork_server import PADDING, PADDING_VARIABLE
 from arbor.processes.sites import (
@@ -28,6 +28,9 @@ from arbor.processes.sites import (
     end_of_guard,
     python,
 )
+
+if TYPE_CHECKING:  # The config's imports would delay the fork server.
+    from arbor.config.server import ServerConfig
 
 # The modules that a fork can run in place of `python -m MODULE`.
 _FORKED_MODULES = ("arbor.worker", "arbor.trainer")
@@ -122,7 +125,7 @@ class ThisMachine:
         # Elsewhere, the system's libraries do not survive a fork.
         self._forks = ForkServer() if sys.platform == "linux" else None
 
-    def take_devices(self, config: ServerConfig) -> tuple[Layout, Sites]:
+    def take_devices(self, config: "ServerConfig") -> tuple[Layout, Sites]:
         if (forks := self._forks) and (hardware := forks.detect_hardware()):
             layout = plan_layout(config, hardware)
             return layout, layout.local_sites(partial(_Forking, forks))

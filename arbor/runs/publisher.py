@@ -37,8 +37,8 @@ class Publisher:
 
     async def publish_current(self) -> None:
         """Have workers serve the run's current weights, written anew as a power cut can damage files."""
-        record = self._journal.record
-        if not (record.started or self._policy.pool.spec.exclusive):
+        record, workers = self._journal.record, self._policy.pool.spec
+        if not (record.started or workers.exclusive or workers.engine.shares_the_trainers_layers):
             await self._try_adapter()
         # A run that begins from a checkpoint has weights of its own at version 0.
         version = 0 if record.saved_step == 0 and not record.started else record.weights_version

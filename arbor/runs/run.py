@@ -147,6 +147,12 @@ class LiveRun(ABC):
         if not self.record.started:
             raise copy_of(self._lifecycle.last_error or ended(self.record))
 
+    async def moved_on(self, version: int) -> None:
+        """Returns once a later version is served, or the run is blocked or over. It does not wake the run."""
+        await self._changes.until(
+            lambda: self.record.policy_version > version or self.blocked_by or self._is_over()
+        )
+
     async def flush(self) -> None:
         """Wait until everything accepted so far is trained and served."""
         async with self._accepting:

@@ -66,6 +66,7 @@ def main() -> None:
     rank = Rank(base, state.process_index, state.num_processes, TIME_SLICE_SECONDS)
     server = RankEnd(os.environ[ENDPOINTS_VARIABLE], state.process_index)
     server.report_ready()
+    _ = base.grammars  # The tokenizer is read now, while the workers load, since every policy needs it.
     while True:
         answer_next_command(server, rank)
 

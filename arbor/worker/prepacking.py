@@ -19,7 +19,8 @@ _NEGLIGIBLE = 1e-6
 def pack(model: LanguageModel) -> None:
     """Start making the copies in other threads. A layer that is used before its copy is made waits for it."""
     threads = ThreadPoolExecutor(torch.get_num_threads())
-    for layer in _layers_to_pack(model):
+    # The largest go first, or one thread would still be packing the head when the others have finished.
+    for layer in sorted(_layers_to_pack(model), key=lambda layer: -layer.weight.numel()):
         # The thread gets tensors of its own, since an update frees the parameters' memory at any moment.
         weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
         layer.packed = _BeingPacked(threads.submit(_packed, weight, bias))

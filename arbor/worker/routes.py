@@ -1,62 +1,80 @@
-"""The worker's HTTP routes, which follow SGLang's and hand their work to the scheduler."""
+"""The worker's HTTP routes, which follow SGLang's and hand their work to the scheduler.
+
+They use Starlette alone: FastAPI's work for each request would hold the lock that decoding needs.
+"""
 
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, TypeVar
 
-from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
 
-from arbor.errors import ArborError, InvalidInput, describe_problems
+from arbor.errors import ArborError, describe_problems
 from arbor.protocol.disconnects import while_connected
 from arbor.worker.scheduler import FutureReply, Scheduler
 from arbor.worker.sequence import GenerateRequest
 
-BodyString = Annotated[str, Body(embed=True)]
+Body = TypeVar("Body", bound=BaseModel)
 
 
-def create_app(scheduler: Scheduler, key: str) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+class _Nothing(BaseModel):
+    pass
 
-    async def require_key(authorization: Annotated[str, Header()] = "") -> None:
-        if not secrets.compare_digest(authorization.encode(), f"Bearer {key}".encode()):
-            raise HTTPException(401)
 
-    async def succeed(reply: FutureReply) -> dict[str, Any]:
-        return {"success": True} | await asyncio.wrap_future(reply)
+class _Adapter(BaseModel):
+    lora_name: str
 
-    @app.exception_handler(ArborError)
-    async def refuse(request: Request, error: ArborError) -> JSONResponse:
-        return JSONResponse({"success": False, "message": str(error)}, error.status)
 
-    @app.exception_handler(RequestValidationError)
-    async def refuse_body(request: Request, error: RequestValidationError) -> JSONResponse:
-        return await refuse(request, InvalidInput(describe_problems(error.errors())))
+class _NewAdapter(_Adapter):
+    lora_path: Path
 
-    @app.get("/health")
-    async def health() -> None:
-        pass
 
-    keyed = APIRouter(dependencies=[Depends(require_key)])
+class _Weights(BaseModel):
+    model_path: Path
+    weight_version: str | None = None
 
-    @keyed.get("/model_info")
-    async def model_info() -> dict[str, Any]:
-        return {"weight_version": scheduler.weight_version, "is_generation": True}
 
-    @keyed.get("/server_info")
-    async def server_info() -> dict[str, Any]:
-        return {"max_req_input_len": scheduler.capacity, "failed_fast_paths": scheduler.warnings}
+class _Pause(BaseModel):
+    mode: Literal["retract"]
 
-    @keyed.get("/v1/loads")
-    async def loads() -> dict[str, Any]:
-        return {"loads": [{"num_running_reqs": scheduler.running}]}
 
-    @keyed.post("/generate")
-    async def generate(body: GenerateRequest, request: Request) -> Response:
+def create_app(scheduler: Scheduler, key: str) -> Starlette:
+    def route(method: str, path: str, answer: Callable[[Request], Awaitable[Response]]) -> Route:
+        async def guarded(request: Request) -> Response:
+            given = request.headers.get("authorization", "")
+            if not secrets.compare_digest(given.encode(), f"Bearer {key}".encode()):
+                return Response(status_code=401)
+            try:
+                return await answer(request)
+            except ValidationError as error:
+                return JSONResponse({"success": False, "message": describe_problems(error.errors())}, 400)
+            except ArborError as error:
+                return JSONResponse({"success": False, "message": str(error)}, error.status)
+
+        return Route(path, guarded, methods=[method])
+
+    def fact(path: str, read: Callable[[], dict[str, Any]]) -> Route:
+        async def answer(_: Request) -> Response:
+            return JSONResponse(read())
+
+        return route("GET", path, answer)
+
+    def command(path: str, kind: type[Body], submit: Callable[[Body], FutureReply]) -> Route:
+        async def answer(request: Request) -> Response:
+            reply = submit(kind.model_validate_json(await request.body() or b"{}"))
+            return JSONResponse({"success": True} | await asyncio.wrap_future(reply))
+
+        return route("POST", path, answer)
+
+    async def generate(request: Request) -> Response:
+        body = GenerateRequest.model_validate_json(await request.body())
         if body.stream:
             return StreamingResponse(_events(scheduler, body), media_type="text/event-stream")
         reply = scheduler.generate(body)
@@ -65,40 +83,33 @@ def create_app(scheduler: Scheduler, key: str) -> FastAPI:
         finally:
             scheduler.abort(reply)
 
-    @keyed.post("/load_lora_adapter")
-    async def load_lora_adapter(lora_name: BodyString, lora_path: BodyString) -> dict[str, Any]:
-        return await succeed(scheduler.load_adapter(lora_name, Path(lora_path)))
-
-    @keyed.post("/unload_lora_adapter")
-    async def unload_lora_adapter(lora_name: BodyString) -> dict[str, Any]:
-        return await succeed(scheduler.unload_adapter(lora_name))
-
-    @keyed.post("/flush_cache")
-    async def flush_cache() -> dict[str, Any]:
-        return await succeed(scheduler.flush_cache())
-
-    @keyed.post("/pause_generation")
-    async def pause_generation(mode: Annotated[Literal["retract"], Body(embed=True)]) -> dict[str, Any]:
-        return await succeed(scheduler.pause(True))
-
-    @keyed.post("/continue_generation")
-    async def continue_generation() -> dict[str, Any]:
-        return await succeed(scheduler.pause(False))
-
-    @keyed.post("/lend_weights")
-    async def lend_weights() -> dict[str, Any]:
-        """Let a trainer on this device compute with the worker's own weights. SGLang lacks this."""
-        return await succeed(scheduler.lend_weights())
-
-    @keyed.post("/update_weights_from_disk")
-    async def update_weights_from_disk(
-        model_path: BodyString,
-        weight_version: Annotated[str | None, Body()] = None,
-    ) -> dict[str, Any]:
-        return await succeed(scheduler.update_weights(Path(model_path), weight_version))
-
-    app.include_router(keyed)
-    return app
+    routes = [
+        route("POST", "/generate", generate),
+        Route("/health", Response()),
+        fact("/model_info", lambda: {"weight_version": scheduler.weight_version, "is_generation": True}),
+        fact(
+            "/server_info",
+            lambda: {"max_req_input_len": scheduler.capacity, "failed_fast_paths": scheduler.warnings},
+        ),
+        fact("/v1/loads", lambda: {"loads": [{"num_running_reqs": scheduler.running}]}),
+        command(
+            "/load_lora_adapter",
+            _NewAdapter,
+            lambda new: scheduler.load_adapter(new.lora_name, new.lora_path),
+        ),
+        command("/unload_lora_adapter", _Adapter, lambda old: scheduler.unload_adapter(old.lora_name)),
+        command(
+            "/update_weights_from_disk",
+            _Weights,
+            lambda new: scheduler.update_weights(new.model_path, new.weight_version),
+        ),
+        command("/flush_cache", _Nothing, lambda _: scheduler.flush_cache()),
+        command("/pause_generation", _Pause, lambda _: scheduler.pause(True)),
+        command("/continue_generation", _Nothing, lambda _: scheduler.pause(False)),
+        # SGLang lacks this route, which lets a trainer on this device compute with the worker's own weights.
+        command("/lend_weights", _Nothing, lambda _: scheduler.lend_weights()),
+    ]
+    return Starlette(routes=routes)
 
 
 async def _events(scheduler: Scheduler, body: GenerateRequest) -> AsyncIterator[bytes]:

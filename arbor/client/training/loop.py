@@ -75,6 +75,8 @@ class Loop:
         runner.scoring.lowest = progress.get("lowest", 0) if progress.get("scale") == plan.scale else 0
         self._groups_per_step: int = state.options["groups_per_step"]
         self._groups: list[_Group] = []
+        # The request that waits for the trainer's next version, while groups are being rolled out.
+        self._next_version: asyncio.Task[RunState] | None = None
         # One error for each consecutive group in which every rollout failed. Too many of them stop training.
         self._failures: list[Failed] = []
         self._warned, self._left_out_posted = set(state.warnings), 0
@@ -94,8 +96,10 @@ class Loop:
                     await self._validate_if_due()
                     if step < self._state.step < self._plan.steps:
                         await self._steer()
-                elif self._state.policy_version < self._state.step:
-                    await self._refresh()
+                elif self._next_version and self._next_version.done():
+                    self._next_version.result()
+                    self._next_version = None
+                    await self._refresh()  # The answer may be older than the last post.
                 if self._validator:
                     self._validator.raise_any_failure()
             if self._groups:
@@ -108,6 +112,7 @@ class Loop:
             if self._validator:
                 await self._validator.cancel()
             await cancel_all(group.outcomes for group in self._groups)
+            await cancel_all(filter(None, [self._next_version]))
             self._bar.close()
 
     def _begin_groups(self) -> None:
@@ -135,11 +140,12 @@ class Loop:
             self._groups.append(_Group(position, state.policy_version, outcomes, starts))
 
     async def _finished_group(self) -> _Group | None:
-        waiting = [
-            asyncio.create_task(asyncio.sleep(_POLL_SECONDS)),
-            *(each.outcomes for each in self._groups),
-        ]
-        await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        """Wait for a group or for the next version, but not so long that slow groups would go unnoticed."""
+        if not self._next_version and self._state.policy_version < self._state.step:
+            self._next_version = asyncio.create_task(self._run._status_after(self._state.policy_version))
+        waiting = [*filter(None, [self._next_version]), *(each.outcomes for each in self._groups)]
+        pause = asyncio.create_task(asyncio.sleep(_POLL_SECONDS))
+        await asyncio.wait([pause, *waiting], return_when=asyncio.FIRST_COMPLETED)
         return next((group for group in self._groups if group.outcomes.done()), None)
 
     async def _post(self, group: _Group) -> None:
@@ -216,11 +222,13 @@ class Loop:
 
     async def _wait_for_trainer(self) -> None:
         while self._state.policy_version < self._state.step:
-            await asyncio.sleep(_POLL_SECONDS)
-            await self._refresh()
+            self._note(await self._run._status_after(self._state.policy_version))
 
     async def _refresh(self) -> None:
-        self._state = state = await self._run.status()
+        self._note(await self._run.status())
+
+    def _note(self, state: RunState) -> None:
+        self._state = state
         if state.ended_at is not None or state.state in ("blocked", "queued"):
             raise ArborError(f"run {state.job_id} cannot go on: {state.error or f'it is {state.state}'}")
         for warning in state.warnings:

@@ -33,6 +33,7 @@ _TABLE_BYTES_PER_TOKEN = 4 * 256
 
 class Builtin(Engine):
     name = "builtin"
+    shares_the_trainers_layers = True
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         super().__init__(config, layout)

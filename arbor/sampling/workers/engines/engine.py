@@ -105,6 +105,8 @@ class Engine(ABC):
     name: ClassVar[str]
     # Whether a worker can free its KV cache for a while, to lend the memory to a trainer.
     can_release_cache: ClassVar[bool] = False
+    # Whether a worker computes with the trainer's own layers, and so takes any adapter that it can train.
+    shares_the_trainers_layers: ClassVar[bool] = False
 
     def __init__(self, config: InferenceConfig, layout: Layout) -> None:
         self._config, self._layout = config, layout
