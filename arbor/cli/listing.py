@@ -1,14 +1,14 @@
 """`arbor runs`: prints a table of the stored runs, or the details of one run."""
 
 import json
+import re
 import time
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from rich.console import Console
+from rich.cells import cell_len
 from rich.filesize import decimal
-from rich.table import Column, Table
 
 from arbor.cli.stored_runs import StoredRuns
 from arbor.store.records import RunRecord
@@ -17,12 +17,11 @@ from arbor.store.tinker_paths import TinkerPath
 State = dict[str, Any]
 
 _SHOWN_CHARACTERS = 60
+_NUMBERS = "Step", "Reward", "Loss", "Best", "Disk"
 
 
 def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
     stored = StoredRuns(storage)
-    # Ids and paths are there to be copied, so no line is cut or wrapped.
-    console = Console(markup=False, emoji=False, highlight=False, width=100_000)
     if as_json:
         whole = stored.state_with_evaluations
         print(
@@ -31,13 +30,26 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
     elif wanted:
         for label, lines in _facts(run := stored.find(wanted), stored.state_with_evaluations(run)).items():
             for index, line in enumerate(filter(None, lines)):
-                console.print(f"{'' if index else label:14}{line}")
+                _show(f"{'' if index else label:14}{line}")
     else:
         states = list(map(stored.state, stored.records))
-        with console.capture() as table:
-            console.print(_table(states) if states else f"There are no runs in {storage}")
-        # Strip the table's padding, since trailing spaces would wrap into blank lines on a terminal.
-        print(*map(str.rstrip, table.get().splitlines()), sep="\n")
+        _show(_aligned(_table(states)) if states else f"There are no runs in {storage}")
+
+
+def _show(text: str) -> None:
+    """Names and errors are users' text, whose control characters a terminal would obey."""
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text))
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    """Ids and paths are there to be copied, so no line is cut or wrapped."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(cell: str, heading: str, width: int) -> str:
+        padding = " " * (width - cell_len(cell))
+        return padding + cell if heading in _NUMBERS else cell + padding
+
+    return "\n".join("  ".join(map(padded, row, rows[0], widths)).rstrip() for row in rows)
 
 
 def _loop_options(state: State) -> dict[str, Any]:
@@ -49,20 +61,8 @@ def _loop_options(state: State) -> dict[str, Any]:
     return options
 
 
-def _table(states: list[State]) -> Table:
-    numbers = (Column(name, justify="right") for name in ("Step", "Reward", "Loss", "Best", "Disk"))
-    table = Table(
-        "Run",
-        "Kind",
-        "State",
-        *numbers,
-        "Created",
-        "Name",
-        "Model",
-        "Options that differ",
-        box=None,
-        pad_edge=False,
-    )
+def _table(states: list[State]) -> list[list[str]]:
+    rows = [["Run", "Kind", "State", *_NUMBERS, "Created", "Name", "Model", "Options that differ"]]
     options = [_flat(state["options"] | _loop_options(state)) for state in states]
     # Each kind of run has its own defaults, so options are compared only among runs of one kind.
     values = [
@@ -75,22 +75,26 @@ def _table(states: list[State]) -> Table:
     differing = {key for key, value in values if value != last[key] and key[1] != "suffix"}
     for state, own in zip(states, options, strict=True):
         metrics, best = state["metrics"], state["best_evaluation"]
-        table.add_row(
-            state["job_id"],
-            state["kind"],
-            state["state"],
-            _progress(state),
-            *(f"{metrics[name]:.6g}" if name in metrics else "" for name in ("reward", "loss")),
-            f"{best['value']:.6g}" if best else "",
-            decimal(state["disk_bytes"]),
-            _when(state["created_at"]),
-            state["name"],
-            state["base_model"],
-            " ".join(
-                f"{name}={_text(value)}" for name, value in own.items() if (state["kind"], name) in differing
-            ),
+        rows.append(
+            [
+                state["job_id"],
+                state["kind"],
+                state["state"],
+                _progress(state),
+                *(f"{metrics[name]:.6g}" if name in metrics else "" for name in ("reward", "loss")),
+                f"{best['value']:.6g}" if best else "",
+                decimal(state["disk_bytes"]),
+                _when(state["created_at"]),
+                state["name"] or "",
+                state["base_model"],
+                " ".join(
+                    f"{name}={_text(value)}"
+                    for name, value in own.items()
+                    if (state["kind"], name) in differing
+                ),
+            ]
         )
-    return table
+    return rows
 
 
 def _facts(run: RunRecord, state: State) -> dict[str, list[Any]]:

@@ -1,6 +1,5 @@
 """Reading runs straight from the storage folder's database, whether or not a server is running."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ class StoredRuns:
         return found[0]
 
     def state(self, run: RunRecord) -> dict[str, Any]:
-        state = asdict(described(run, self.folders, size_on_disk(self.folders.run(run.id))))
+        state = vars(described(run, self.folders, size_on_disk(self.folders.run(run.id))))
         if state["state"] == "running" and not self._has_server:
             state["state"] = "interrupted" if run.is_held else "parked"
         return state

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -257,14 +257,11 @@ class Bench:
                     [stragglers.pace(server, model, each, lora) for each in pair] for _ in range(self.rounds)
                 ]
                 slower = spread(uneven.step_seconds / even.step_seconds for even, uneven in rounds)
-                even, uneven = (
-                    f"{median(each[side].trainer_busy for each in rounds):.0%}" for side in (0, 1)
-                )
                 print(f"  Uneven {kind}, {'an adapter' if lora else 'full weights'}: {slower} times the step")
-                print(
-                    f"    The trainer is busy for {uneven} of the time, and {even} with even {kind}",
-                    flush=True,
-                )
+                for name, paces in zip(("Even", "Uneven"), zip(*rounds, strict=True), strict=True):
+                    _, trainer, worker, age = map(median, zip(*map(astuple, paces), strict=True))
+                    busy = f"the trainer is busy for {trainer:.0%} of the time, the worker for {worker:.0%}"
+                    print(f"    {name}: {busy}, and sample_age is {age:.2f}", flush=True)
 
     def scaling(self) -> None:
         """Arbor alone on the DSPy shape, as it is and ten times the size"""

@@ -15,7 +15,7 @@ RUNS, OVERLAID, STEPS, ROLLOUTS, TURNS = 500, 5, 10_000, 16, 50
 # The length of each tool result. With the reply and the chat template, a turn has about 250 tokens.
 _RESULT_CHARACTERS = 200
 # Checks the page in every frame, since Playwright's own waiting can be half a second late.
-_UNTIL_DRAWN = """async ([selector, count]) => {
+UNTIL_DRAWN = """async ([selector, count]) => {
   const [frame, deadline] = [() => new Promise(requestAnimationFrame), Date.now() + 60_000];
   while (document.querySelectorAll(selector).length < count) {
     if (Date.now() > deadline) throw new Error(`${selector} never came`);
@@ -74,10 +74,10 @@ def _time_view(browser: Browser, home: str, address: str, selector: str, count: 
             page = context.new_page()
             if start_at:
                 page.goto(home + start_at)
-                page.evaluate(_UNTIL_DRAWN, [".processes details", 1])
+                page.evaluate(UNTIL_DRAWN, [".processes details", 1])
             began = time.perf_counter()
             page.goto(home + address, wait_until="commit")
-            page.evaluate(_UNTIL_DRAWN, [selector, count])
+            page.evaluate(UNTIL_DRAWN, [selector, count])
             return time.perf_counter() - began
 
     return Seconds(seconds(None), seconds("#/processes"))

@@ -25,12 +25,25 @@ from arbor.processes.sites import python
 from scripts.bench import floors
 from scripts.bench.releases import Release
 from scripts.bench.workloads import GROUP_SIZE, LORA
-from tests import jobs, tinkering, tiny
+from tests import jobs, loops_sdk, seeding, tinkering, tiny
 from tests.servers import BROWSER_FLAGS, Server
 
 # The tokens that the tiny model's chat template adds to a prompt, and the steps of each training.
 _TEMPLATE_TOKENS, _STEPS = 12, 4
 _REWARD = "def length(completions, **_):\n    return [len(str(each)) for each in completions]\n"
+_LOOPS_STEP = """
+from concurrent.futures import ThreadPoolExecutor
+sampler = trainer.save_weights_and_get_sampling_client(name)
+params = loops.SamplingParams(max_tokens=new_tokens)
+with ThreadPoolExecutor(len(prompts)) as threads:
+    replies = threads.map(lambda each: sampler.sample(loops.ModelInput.from_ints(each), n, params), prompts)
+rows = [prompt + each.tokens for prompt, reply in zip(prompts, replies) for each in reply.sequences]
+trainer.forward_backward([datum(row[:-1], target_tokens=row[1:]) for row in rows])
+trainer.optim_step(ADAM).result()
+"""
+# The large input of what reads or writes a storage: a model of 120M parameters, and many runs.
+_LARGE_MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
+_LARGE_RANK, _MANY_RUNS = 128, 500
 
 
 class Size(NamedTuple):
@@ -69,6 +82,11 @@ def _agent(task: dict[str, Any], episode: arbor.Episode) -> float:
     return len(episode.sample(task["prompt"]).text)
 
 
+def _inputs_of_a_step(size: Size) -> dict[str, Any]:
+    prompts = [floors.digits(size.prompt_tokens) for _ in range(size.groups)]
+    return {"name": uuid.uuid4().hex, "prompts": prompts, "new_tokens": size.new_tokens, "n": GROUP_SIZE}
+
+
 class Features:
     def __init__(self, server: Server, model: str, release: Release, folder: Path) -> None:
         self._server, self._model, self._release, self._folder = server, model, release, folder
@@ -83,6 +101,7 @@ class Features:
         yield from self._training()
         yield from self._commands()
         yield from self._page()
+        yield from self._storage()
 
     def _sampling(self) -> Iterator[Row]:
         def chat(size: Size) -> dict[str, Any]:
@@ -134,6 +153,15 @@ class Features:
         with tinkering.connect(self._server.url) as service:
             loop = partial(self._tinker_loop, tinkering.create(service, self._model))
             yield Row("Tinker, an own loop", loop, "the worker alone, and PEFT", self._plain_loop)
+        if loops_sdk.PYTHON.exists():
+            with loops_sdk.shell(self._server.url, "none", self._model) as run:
+                run("trainer = create(service, model, rank=rank)", rank=LORA["r"])
+                yield Row(
+                    "Loops, an own loop",
+                    lambda size: [run(_LOOPS_STEP, **_inputs_of_a_step(size)) for _ in range(_STEPS)],
+                    "the worker alone, and PEFT",
+                    self._plain_loop,
+                )
 
     def _train(self, size: Size, **scoring: Any) -> str:
         options = {
@@ -184,16 +212,16 @@ class Features:
                 )
             self._plain.step(size.groups * GROUP_SIZE, size.prompt_tokens + size.new_tokens)
 
-    def _commands(self) -> Iterator[Row]:
-        def command(*words: object) -> None:
-            line = [*self._release.wrapper, *python("arbor.cli", *map(str, words))]
-            if (ended := subprocess.run(line, capture_output=True, text=True)).returncode:
-                raise RuntimeError(ended.stderr)
+    def _command(self, *words: object) -> None:
+        line = [*self._release.wrapper, *python("arbor.cli", *map(str, words))]
+        if (ended := subprocess.run(line, capture_output=True, text=True)).returncode:
+            raise RuntimeError(ended.stderr)
 
+    def _commands(self) -> Iterator[Row]:
         def on_tasks(size: Size, *words: object) -> None:
             (data := self._folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, size.rows())))
             scoring = "--data", data, "--reward", f"{self._folder}/reward.py:length"
-            command(
+            self._command(
                 *words,
                 *scoring,
                 "-o",
@@ -218,13 +246,6 @@ class Features:
             code = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
             floors.run_python(code, self._model)
 
-        storage = "--storage", self._server.storage
-        yield Row(
-            "run.checkpoint",
-            lambda _: self._run.checkpoint(uuid.uuid4().hex),
-            "copying and syncing its files",
-            lambda _: floors.copy_synced(self._checkpoint, self._new_path()),
-        )
         yield Row(
             "arbor train",
             train,
@@ -237,27 +258,48 @@ class Features:
             "loading the model, and the above",
             lambda size: (load(), floors.worker_alone(self._worker, *size)),
         )
+
+    def _storage(self) -> Iterator[Row]:
+        small, large = SIZES
+        models = {small: self._model, large: str(tiny.make_model(self._new_path(), **_LARGE_MODEL))}
+        big = self._server.client.start_run(models[large], lora_config=LORA | {"r": _LARGE_RANK})
+        big.step(big.sample("1", n=2, max_tokens=2), [0, 1])
+        big.update_model()
+        runs, saved = {small: self._run, large: big}, {small: self._checkpoint, large: big.checkpoint("big")}
+        yield Row(
+            "run.checkpoint",
+            lambda size: runs[size].checkpoint(uuid.uuid4().hex),
+            "copying and syncing its files",
+            lambda size: floors.copy_synced(saved[size], self._new_path()),
+        )
+        storage = "--storage", self._server.storage
         yield Row(
             "arbor export --merge",
-            lambda _: command("export", self._checkpoint, self._new_path(), "--merge", *storage),
+            lambda size: self._command("export", saved[size], self._new_path(), "--merge", *storage),
             "PEFT",
-            lambda _: floors.merge_with_peft(self._checkpoint, self._new_path()),
+            lambda size: floors.merge_with_peft(saved[size], self._new_path()),
         )
         yield Row(
             "arbor doctor",
-            lambda _: command("doctor", "--model", self._model),
+            lambda size: self._command("doctor", "--model", models[size]),
             "importing torch",
             lambda _: floors.run_python("import torch"),
         )
+        with Server(self._new_path(), wrapper=self._release.wrapper) as crowded:
+            (run := crowded.client.start_run(self._model, lora=True)).terminate()
+            seeding.copies_of(crowded, run, _MANY_RUNS)
+        storages = {small: self._server.storage, large: crowded.storage}
         yield Row(
             "arbor runs",
-            lambda _: command("runs", *storage),
+            lambda size: self._command("runs", "--storage", storages[size]),
             "importing its libraries",
-            lambda _: floors.run_python("import numpy, pydantic, rich.table, typer"),
+            lambda _: floors.run_python("import numpy, pydantic, typer"),
         )
 
     def _page(self) -> Iterator[Row]:
         from playwright.sync_api import sync_playwright
+
+        from scripts.bench.dashboard import UNTIL_DRAWN
 
         runs = {size: self._train(size, reward=_length) for size in SIZES}
         with sync_playwright() as playwright:
@@ -265,8 +307,8 @@ class Features:
 
             def visit(path: str, shown: str) -> None:
                 with browser.new_page() as page:
-                    page.goto(self._server.url.replace("v1/", path))
-                    page.locator(shown).first.wait_for()
+                    page.goto(self._server.url.replace("v1/", path), wait_until="commit")
+                    page.evaluate(UNTIL_DRAWN, [shown, 1])
 
             yield Row(
                 "The page of a run",

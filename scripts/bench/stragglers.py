@@ -20,6 +20,8 @@ from tests.servers import Server, ok
 _STEPS, _WARM_UP_STEPS = 16, 3
 # One rollout in this many is slow. A step has 32.
 _SLOW_ONE_IN = 45
+# The rollouts at whose start the worker's CPU time is read.
+_READ_AT = 32 * _WARM_UP_STEPS + 1, 32 * (_STEPS - 1) + 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Pace:
     step_seconds: float
     # The share of the time in which the trainer has a step to compute.
     trainer_busy: float
+    # The worker's CPU time, as a share of its one core.
+    worker_busy: float
+    sample_age: float
 
 
 @contextmanager
@@ -54,10 +59,12 @@ def server_with_two_devices(release: Release, folder: Path) -> Iterator[tuple[Se
 
 
 def pace(server: Server, model: str, rollouts: Rollouts, lora: bool) -> Pace:
-    numbers = itertools.count(1)
+    numbers, readings = itertools.count(1), list[tuple[float, float]]()
 
     def rollout(task: Any, episode: Any) -> float:
         is_slow = (number := next(numbers)) % _SLOW_ONE_IN == 0
+        if number in _READ_AT:
+            readings.append((time.monotonic(), sum(sum(each.cpu_times()[:2]) for each in server.workers())))
         for turn in range(rollouts.turns):
             tokens = rollouts.slow_tokens if is_slow else rollouts.tokens
             episode.sample(f"{task} {turn}", max_tokens=tokens, ignore_eos=True)
@@ -67,7 +74,11 @@ def pace(server: Server, model: str, rollouts: Rollouts, lora: bool) -> Pace:
     options = {"lora": lora, "max_staleness": 1, "groups_per_step": 4, "learning_rate": 1e-6}
     result = arbor.train(model, list(range(64)), rollout, steps=_STEPS, client=server.client, **options)
     steps = [each["metrics"] for each in ok(server.http.get(f"runs/{result.job_id}/steps"))["data"]]
-    total, training = (
-        sum(each[name] for each in steps[_WARM_UP_STEPS:]) for name in ("step_seconds", "train_seconds")
+    steps = steps[_WARM_UP_STEPS:]
+    total, training, age = (
+        sum(each[name] for each in steps) for name in ("step_seconds", "train_seconds", "sample_age")
     )
-    return Pace(total / len(steps[_WARM_UP_STEPS:]), training / total)
+    (began, cpu_before), (ended, cpu_after) = readings
+    return Pace(
+        total / len(steps), training / total, (cpu_after - cpu_before) / (ended - began), age / len(steps)
+    )

@@ -1,11 +1,7 @@
 """The real Loops SDK, against formulas worked out with transformers and PEFT."""
 
-import json
 import os
 import subprocess
-import textwrap
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import peft
@@ -14,20 +10,15 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.loops_sdk import PYTHON, ROOT, SdkError, environment, shell
 from tests.servers import eventually, frozen, greedy_reply, ok, refusal, same_weights
 from tests.tinkering import PROMPT, folder_of
 from tests.training import relative_error
 
 pytestmark = pytest.mark.clients
 
-ROOT = Path(__file__).parents[3]
-PYTHON = ROOT / ".venv-clients" / "loops" / "bin" / "python"
 KEYS = {"alice": "alices-key", "bob": "bobs-key"}
 CONFIG = {"api_keys": KEYS, "limits": {"queued_groups": 6, "snapshots": 3}}
-
-
-class SdkError(Exception):
-    pass
 
 
 @pytest.fixture(scope="module")
@@ -36,31 +27,10 @@ def server(server_type, tmp_path_factory):
         yield server
 
 
-def environment(server):
-    return os.environ | {"LOOPS_BASE_URL": server.url.removesuffix("/v1/"), "BASETEN_API_KEY": KEYS["alice"]}
-
-
 @pytest.fixture(scope="module")
 def sdk(server, llama):
-    """Runs code with the helpers of loops_shell.py, and with `service` and `model`."""
-    command, pipe = [PYTHON, ROOT / "tests" / "loops_shell.py"], subprocess.PIPE
-    with (
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment(server)) as shell,
-        ThreadPoolExecutor(1) as reader,
-    ):
-
-        def run(code, **variables):
-            print(json.dumps([textwrap.dedent(code), variables]), file=shell.stdin, flush=True)
-            # The SDK can repeat a refused call for an hour.
-            if "error" in (answer := json.loads(reader.submit(shell.stdout.readline).result(180))):
-                raise SdkError(answer["error"])
-            return answer["value"]
-
-        try:
-            run("service = loops.ServiceClient()", model=llama)
-            yield run
-        finally:
-            shell.kill()
+    with shell(server.url, KEYS["alice"], llama) as run:
+        yield run
 
 
 def folder(server, path):
@@ -393,7 +363,11 @@ def test_the_example_learns(server, tmp_path):
         .replace("HuggingFaceTB/SmolLM2-135M-Instruct", model)
     )
     done = subprocess.run(
-        [PYTHON, "-c", example], env=environment(server), capture_output=True, text=True, timeout=600
+        [PYTHON, "-c", example],
+        env=environment(server.url, KEYS["alice"]),
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     *steps, path = done.stdout.splitlines()
