@@ -30,19 +30,20 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
     elif wanted:
         for label, lines in _facts(run := stored.find(wanted), stored.state_with_evaluations(run)).items():
             for index, line in enumerate(filter(None, lines)):
-                _show(f"{'' if index else label:14}{line}")
+                print(_harmless(f"{'' if index else label:14}{line}"))
     else:
         states = list(map(stored.state, stored.records))
-        _show(_aligned(_table(states)) if states else f"There are no runs in {storage}")
+        print(_aligned(_table(states)) if states else f"There are no runs in {storage}")
 
 
-def _show(text: str) -> None:
+def _harmless(text: str) -> str:
     """Names and errors are users' text, whose control characters a terminal would obey."""
-    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text))
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _aligned(rows: list[list[str]]) -> str:
     """Ids and paths are there to be copied, so no line is cut or wrapped."""
+    rows = [list(map(_harmless, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def padded(cell: str, heading: str, width: int) -> str:

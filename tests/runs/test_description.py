@@ -4,8 +4,10 @@ import asyncio
 import json
 import shutil
 import sys
+import time
 
 import pytest
+from rich.cells import cell_len
 
 import arbor
 from arbor.config.run import ALL_OPTIONS
@@ -152,3 +154,27 @@ def test_the_command_shows_what_the_route_does(server, start_run):
     assert all(
         text in details for text in ("beta 0.125", "because its client finished", "step 0: score 100.25")
     )
+
+
+def test_a_name_cannot_steer_the_terminal_or_shift_the_columns(server, start_run):
+    runs = [start_run(name=name) for name in ("a\x1b[2Jb\rc", "実験", "plain")]
+    table = arbor_command("runs", "--storage", server.storage).stdout
+    details = arbor_command("runs", runs[0].job_id, "--storage", server.storage).stdout
+    assert all("a\ufffd[2Jb\ufffdc" in text and "\x1b" not in text for text in (table, details))
+    lines = [line for line in table.splitlines() if line.split()[0] in {run.job_id for run in runs}]
+    assert len({cell_len(line.partition(runs[0].status().base_model)[0]) for line in lines}) == 1
+
+
+def test_a_request_for_the_state_can_wait_for_the_next_version(server, start_run):
+    run = start_run(groups_per_step=1)
+
+    def version_after(version):
+        return ok(server.http.get(f"runs/{run.job_id}", params={"after_version": version}))["policy_version"]
+
+    began = time.monotonic()
+    assert version_after(0) == 0
+    assert time.monotonic() - began > 0.9
+    run.step(run.sample("hello", n=2, max_tokens=2), [0, 1])
+    eventually(lambda: version_after(0) == 1)
+    run.terminate()
+    assert version_after(7) == 1
