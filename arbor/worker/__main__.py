@@ -38,13 +38,14 @@ def main() -> None:
         DTYPES[arguments.dtype],
         torch.device(arguments.device),
     )
+    # The tokenizer comes first: it needs one core, as does a trainer that starts at the same time.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     try:
         model = LanguageModel(folder, dtype, device, arguments.quantization, lends=arguments.lend_weights)
     except InvalidInput as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED_STATUS)
     model.fp32_head = arguments.enable_fp32_lm_head
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model_path, trust_remote_code=False)
     scheduler = Scheduler(model, tokenizer, arguments.max_total_tokens, arguments.chunked_prefill_size)
 
     # The port is bound in the main thread, so that a port in use ends the whole process.

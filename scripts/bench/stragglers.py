@@ -4,10 +4,11 @@ One core each stands for the worker's and the trainer's device. The model is so 
 takes about as long for one reply as for many, as on a GPU.
 """
 
+import io
 import itertools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,9 +44,8 @@ PAIRS = {
 @dataclass(frozen=True)
 class Pace:
     step_seconds: float
-    # The share of the time in which the trainer has a step to compute.
+    # The share of the time in which the trainer has a step to compute, and in which the worker computes.
     trainer_busy: float
-    # The worker's CPU time, as a share of its one core.
     worker_busy: float
     sample_age: float
 
@@ -58,13 +58,21 @@ def server_with_two_devices(release: Release, folder: Path) -> Iterator[tuple[Se
         yield server, str(model)
 
 
+def _seconds_of_computing(server: Server) -> float:
+    """The CPU time of the workers' main threads. Their other threads only serve HTTP."""
+    threads = (
+        thread for worker in server.workers() for thread in worker.threads() if thread.id == worker.pid
+    )
+    return sum(thread.user_time + thread.system_time for thread in threads)
+
+
 def pace(server: Server, model: str, rollouts: Rollouts, lora: bool) -> Pace:
     numbers, readings = itertools.count(1), list[tuple[float, float]]()
 
     def rollout(task: Any, episode: Any) -> float:
         is_slow = (number := next(numbers)) % _SLOW_ONE_IN == 0
         if number in _READ_AT:
-            readings.append((time.monotonic(), sum(sum(each.cpu_times()[:2]) for each in server.workers())))
+            readings.append((time.monotonic(), _seconds_of_computing(server)))
         for turn in range(rollouts.turns):
             tokens = rollouts.slow_tokens if is_slow else rollouts.tokens
             episode.sample(f"{task} {turn}", max_tokens=tokens, ignore_eos=True)
@@ -72,7 +80,8 @@ def pace(server: Server, model: str, rollouts: Rollouts, lora: bool) -> Pace:
         return number % 2
 
     options = {"lora": lora, "max_staleness": 1, "groups_per_step": 4, "learning_rate": 1e-6}
-    result = arbor.train(model, list(range(64)), rollout, steps=_STEPS, client=server.client, **options)
+    with redirect_stderr(io.StringIO()):
+        result = arbor.train(model, list(range(64)), rollout, steps=_STEPS, client=server.client, **options)
     steps = [each["metrics"] for each in ok(server.http.get(f"runs/{result.job_id}/steps"))["data"]]
     steps = steps[_WARM_UP_STEPS:]
     total, training, age = (

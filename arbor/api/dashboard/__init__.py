@@ -27,8 +27,6 @@ _POLICY = [
     # A page that framed the dashboard could trick a user into clicking "Cancel run" or "Delete run".
     "frame-ancestors 'none'",
 ]
-# A browser would otherwise learn of each module only from the one that imports it, in four round trips.
-_PRELOADS = ", ".join(f"<dashboard/{name}>; rel=modulepreload" for name in _FILES if name.endswith("js"))
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
@@ -40,7 +38,7 @@ _HEADERS = {
 
 @router.get("/")
 async def page() -> FileResponse:
-    return FileResponse(_FILES["index.html"], headers=_HEADERS | {"Link": _PRELOADS})
+    return await static_file("index.html")
 
 
 @router.get("/dashboard/{name:path}")
