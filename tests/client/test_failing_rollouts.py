@@ -275,3 +275,20 @@ def test_an_agent_that_hides_a_first_prompt_that_is_too_long_is_not_scored(serve
     for measure in (arbor.evaluate, arbor.train):
         with pytest.raises(arbor.ArborError, match="first prompt is too long"):
             measure(llama, ["hi"], rollout, client=server.client)
+
+
+def test_a_rollout_that_training_gives_up_on_stops_sampling(train):
+    numbers, refusals = itertools.count(), []
+
+    def rollout(task, episode):
+        number = next(numbers)
+        episode.sample("hello")
+        try:
+            for _ in range(10_000 if number == 0 else 0):
+                episode.sample("hello")
+        except arbor.ArborError as error:
+            refusals.append(str(error))
+        return number % 2
+
+    train(list(range(4)), rollout)
+    assert "was closed" in eventually(lambda: refusals, seconds=20)[0]

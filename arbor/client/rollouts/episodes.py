@@ -166,6 +166,10 @@ class EpisodeRollouts:
                 outcome = await self._roll_out(task, episode)
         except TimeoutError:
             outcome = None
+        except asyncio.CancelledError:
+            # A thread cannot be cancelled, so its calls would keep the workers busy. Ctrl-C must not wait.
+            self._closing.add(name)
+            raise
         finally:
             await episode._delete_folder()
         closed = await self._close(name)
