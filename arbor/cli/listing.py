@@ -38,7 +38,8 @@ def show_runs(storage: Path, wanted: str | None, as_json: bool) -> None:
 
 def _harmless(text: str) -> str:
     """Names and errors are users' text, whose control characters a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(controls, "\N{REPLACEMENT CHARACTER}", text.expandtabs())
 
 
 def _aligned(rows: list[list[str]]) -> str:

@@ -28,7 +28,8 @@ class StoredRuns:
 
     def find(self, text: str) -> RunRecord:
         exact = [run for run in self.records if run.id == text or run.holds_name(text)]
-        found = exact or [run for run in self.records if text in run.id]
+        # A run that has freed its name is still listed under it.
+        found = exact or [run for run in self.records if text in run.id or text == run.name]
         if not found:
             raise NotFound(f"there is no run {text!r} in {self.folders.root}")
         if len(found) > 1:

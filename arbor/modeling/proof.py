@@ -42,6 +42,7 @@ def switch_to_trees(model: Network, proven: tuple[bool, bool] | None = None) -> 
     expected = module(input_ids=send([_PROBE], model.device), use_cache=False).logits[0]
     if model.dtype == torch.float16 and not expected.isfinite().all():
         raise InvalidInput("this model overflows in float16; set dtype: float32, or for one run bf16: false")
+    obstacle = None
     if (
         (has_known_kernels or module.is_backend_compatible())
         and set(model.layer_types) <= _KNOWN_LAYERS
@@ -53,14 +54,19 @@ def switch_to_trees(model: Network, proven: tuple[bool, bool] | None = None) -> 
         try:
             return True, _try_a_tree(model, expected)
         except Exception as error:
-            log.warning("Prefixes will not be shared for this model: %s", str(error) or repr(error))
+            obstacle = str(error) or repr(error)
             module.set_attn_implementation(native)
     _require_usable(model, expected)
+    if obstacle:
+        log.warning("Prefixes will not be shared for this model: %s", obstacle)
     return False, False
 
 
 def _require_usable(model: Network, expected: Tensor) -> None:
-    """Refuse a model that is not causal, or whose logits Arbor cannot reproduce. A tree proves both."""
+    """Refuse a model that is not causal, or whose logits Arbor cannot reproduce.
+
+    A model that passes `_try_a_tree` needs neither check.
+    """
     if not _agree(model, model.row_states(_PROBE), expected):
         raise InvalidInput(
             f"{model.config.model_type} models compute their logits in a way that Arbor cannot"

@@ -42,7 +42,7 @@ class SharedWeights:
             with Path(self._file).open("r+b") as file:
                 for tensor, place in places.items():
                     file.seek(place.offset)
-                    file.write(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+                    file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
                     tensor.data = _view(self._block, place)
                     _return_free_memory()
 

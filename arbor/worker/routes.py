@@ -12,11 +12,11 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from arbor.errors import ArborError, describe_problems
+from arbor.errors import ArborError, ClientGone, describe_problems
 from arbor.protocol.disconnects import while_connected
 from arbor.worker.scheduler import FutureReply, Scheduler
 from arbor.worker.sequence import GenerateRequest
@@ -53,6 +53,8 @@ def create_app(scheduler: Scheduler, key: str) -> Starlette:
                 return Response(status_code=401)
             try:
                 return await answer(request)
+            except ClientDisconnect:
+                return Response(status_code=ClientGone.status)
             except ValidationError as error:
                 return JSONResponse({"success": False, "message": describe_problems(error.errors())}, 400)
             except ArborError as error:

@@ -157,12 +157,14 @@ def test_the_command_shows_what_the_route_does(server, start_run):
 
 
 def test_a_name_cannot_steer_the_terminal_or_shift_the_columns(server, start_run):
-    runs = [start_run(name=name) for name in ("a\x1b[2Jb\rc", "実験", "plain")]
+    runs = [start_run(name=name) for name in ("a\x1b[2Jb\nc", "実験", "plain")]
     table = arbor_command("runs", "--storage", server.storage).stdout
     details = arbor_command("runs", runs[0].job_id, "--storage", server.storage).stdout
     assert all("a\ufffd[2Jb\ufffdc" in text and "\x1b" not in text for text in (table, details))
     lines = [line for line in table.splitlines() if line.split()[0] in {run.job_id for run in runs}]
     assert len({cell_len(line.partition(runs[0].status().base_model)[0]) for line in lines}) == 1
+    runs[1].cancel()
+    assert runs[1].job_id in arbor_command("runs", "実験", "--storage", server.storage).stdout
 
 
 def test_a_request_for_the_state_can_wait_for_the_next_version(server, start_run):

@@ -167,7 +167,8 @@ class EpisodeRollouts:
         except TimeoutError:
             outcome = None
         except asyncio.CancelledError:
-            # A thread cannot be cancelled, so its calls would keep the workers busy. Ctrl-C must not wait.
+            # A thread cannot be cancelled, so its calls would keep the workers busy. The closing is not
+            # awaited, so that Ctrl-C stays quick.
             self._closing.add(name)
             raise
         finally:

@@ -142,7 +142,7 @@ class Loop:
     async def _finished_group(self) -> _Group | None:
         """Wait for a group or for the next version, but not so long that slow groups would go unnoticed."""
         if not self._next_version and self._state.policy_version < self._state.step:
-            self._next_version = asyncio.create_task(self._run._status_after(self._state.policy_version))
+            self._next_version = asyncio.create_task(self._later_state())
         waiting = [*filter(None, [self._next_version]), *(each.outcomes for each in self._groups)]
         pause = asyncio.create_task(asyncio.sleep(_POLL_SECONDS))
         await asyncio.wait([pause, *waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -222,7 +222,13 @@ class Loop:
 
     async def _wait_for_trainer(self) -> None:
         while self._state.policy_version < self._state.step:
-            self._note(await self._run._status_after(self._state.policy_version))
+            self._note(await self._later_state())
+
+    async def _later_state(self) -> RunState:
+        state = await self._run._status_after(version := self._state.policy_version)
+        if state.policy_version == version:  # A server that is stopping answers at once.
+            await asyncio.sleep(_POLL_SECONDS)
+        return state
 
     async def _refresh(self) -> None:
         self._note(await self._run.status())
