@@ -22,10 +22,11 @@ class Renderer:
 
     def render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
         tools = conversation.tools or None
+        messages = list(map(_with_both_names_for_reasoning, conversation.messages))
         if conversation.prefilled:
             return str(
                 self._tokenizer.apply_chat_template(
-                    conversation.messages,
+                    messages,
                     tools=tools,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
@@ -34,7 +35,7 @@ class Renderer:
                 )
             )
         return _compiled(self._tokenizer.get_chat_template(None, tools)).render(
-            messages=list(map(_with_both_names_for_reasoning, conversation.messages)),
+            messages=messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             **{"documents": None} | self._special_tokens | conversation.template_options,
@@ -42,6 +43,7 @@ class Renderer:
 
 
 def _with_both_names_for_reasoning(message: Message) -> Message:
+    """gpt-oss's template reads `thinking`, which only recent releases of transformers fill in."""
     return {"thinking": message["reasoning_content"]} | message if "reasoning_content" in message else message
 
 

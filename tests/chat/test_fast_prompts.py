@@ -35,7 +35,12 @@ def test_every_template_renders_as_in_transformers():
             ours = outcome(Renderer(tokenizer).render, example, True)
             options = {"tools": example.tools or None, "tokenize": False, "add_generation_prompt": True}
             options |= example.template_options
-            assert ours == outcome(tokenizer.apply_chat_template, example.messages, **options), file.name
+            # Older releases of transformers do not give reasoning its second name themselves.
+            messages = [
+                each | {"thinking": each["reasoning_content"]} if "reasoning_content" in each else each
+                for each in example.messages
+            ]
+            assert ours == outcome(tokenizer.apply_chat_template, messages, **options), file.name
             texts += isinstance(ours, str)
     assert texts > 500
 
