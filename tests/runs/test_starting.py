@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from arbor.sampling.workers.engines.builtin import Builtin
 from arbor.worker.tree_runner import TreeRunner
 from tests import tiny
 from tests.light_server import LightServer
@@ -19,7 +20,8 @@ from tests.servers import (
 
 
 def test_a_worker_that_loads_the_adapter_and_dies_of_using_it_fails_the_start(tmp_path, llama, monkeypatch):
-    """As SGLang does of an adapter on Gemma's head."""
+    """As SGLang does of an adapter on Gemma's head. The built-in worker stands in for it."""
+    monkeypatch.setattr(Builtin, "shares_the_trainers_layers", False)
     advance = TreeRunner.advance
 
     def dying(runner, batch):
