@@ -27,19 +27,24 @@ def outcome(render, *arguments, **options):
         return type(error), str(error)
 
 
+def with_thinking(message):
+    return message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
+
+
 def test_every_template_renders_as_in_transformers():
     tokenizer, texts = tiny.make_tokenizer(), 0
+    # Older releases of transformers do not give reasoning its second name, so only they are handed it.
+    reply = {"role": "assistant", "content": "", "reasoning_content": "x"}
+    fills_thinking = tokenizer.apply_chat_template(
+        [reply], chat_template="{{ messages[0].thinking }}", tokenize=False
+    )
     for file in (each for each in TEMPLATES if "_training" not in each.name):
         tokenizer.chat_template = file.read_text("utf-8")
         for example in (feature.example for feature in FEATURES):
             ours = outcome(Renderer(tokenizer).render, example, True)
             options = {"tools": example.tools or None, "tokenize": False, "add_generation_prompt": True}
             options |= example.template_options
-            # Older releases of transformers do not give reasoning its second name themselves.
-            messages = [
-                each | {"thinking": each["reasoning_content"]} if "reasoning_content" in each else each
-                for each in example.messages
-            ]
+            messages = example.messages if fills_thinking else list(map(with_thinking, example.messages))
             assert ours == outcome(tokenizer.apply_chat_template, messages, **options), file.name
             texts += isinstance(ours, str)
     assert texts > 500
