@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from arbor.client.samples import Sample as Sample, ToolCall as ToolCall
     from arbor.client.training.train import TrainingResult as TrainingResult, train as train
     from arbor.processes.embedded import init as init, shutdown as shutdown
+    from arbor.protocol.aliases import AliasState as AliasState
     from arbor.protocol.feedback import Feedback as Feedback, Receipt as Receipt
     from arbor.protocol.run_state import RunState as RunState
 
@@ -33,6 +34,7 @@ _NAMES_BY_MODULE = {
     "client.samples": ["Sample", "ToolCall"],
     "client.training.train": ["TrainingResult", "train"],
     "processes.embedded": ["init", "shutdown"],
+    "protocol.aliases": ["AliasState"],
     "protocol.feedback": ["Feedback", "Receipt"],
     "protocol.run_state": ["RunState"],
 }

@@ -90,6 +90,11 @@ class RunNotEnded(InUse):
     code = "run_not_ended"
 
 
+class PromotionRefused(ArborError):
+    status = 409
+    code = "promotion_refused"
+
+
 class ResultGone(ArborError):
     status = 410
     code = "result_gone"

@@ -27,6 +27,8 @@ TokenAdvantages = NDArray[np.float64]
 _STD_EPSILON = 1e-4
 # A new reward has at least this weight in the running mean, so the mean follows about the last 20 rewards.
 _RUNNING_RATE = 0.05
+# Another policy's rewards do not rise with training, so their mean can be steadier.
+_OFF_POLICY_RATE = 0.001
 
 
 class Estimator(ABC):
@@ -163,9 +165,10 @@ class RunningBaseline(Estimator):
     def state_after(self, state: EstimatorState, rollouts: list[Rollout]) -> EstimatorState:
         # The mean starts as if one reward of 0 had been seen, so that even the first rollout teaches.
         mean, count = state.get("mean", 0), state.get("count", 1)
+        least_rate = _OFF_POLICY_RATE if self.options.off_policy else _RUNNING_RATE
         for rollout in rollouts:
             count += 1
-            mean += max(1 / count, _RUNNING_RATE) * (float(self._returns(rollout).mean()) - mean)
+            mean += max(1 / count, least_rate) * (float(self._returns(rollout).mean()) - mean)
         return {"mean": mean, "count": count}
 
     def _returns(self, rollout: Rollout) -> TurnValues:

@@ -46,9 +46,8 @@ async def train_step(
         rollout for group in groups for rollout in group.rollouts if _is_trained(rollout, group, options)
     ]
     await add_teacher_logprobs(policy, list(zip(trained, sequences, strict=True)), options)
-    if options.beta:
-        references = await policy.logprobs(sequences, "reference")
-        for sequence, logprobs in zip(sequences, references, strict=True):
+    if compared := [each for each in sequences if _needs_reference(each, options)]:
+        for sequence, logprobs in zip(compared, await policy.logprobs(compared, "reference"), strict=True):
             sequence.reference_logprobs = logprobs
     updates = batches * options.num_iterations
     # With one update in a step, the old logprobs equal the current ones and need no pass of their own.
@@ -57,7 +56,8 @@ async def train_step(
             sequence.old_logprobs = logprobs
 
     loss_type = LOSS_TYPES[options.loss_type]
-    loss = Loss(loss_type.loss, loss_type.settings(options), options.beta, options.teacher_weight)
+    settings = loss_type.settings(options)
+    loss = Loss(loss_type.loss, settings, options.beta, options.teacher_weight, options.off_policy)
     sums = Counter[str]()
     for batch in updates:
         if applied := await update(policy, batch, loss, rate, options):
@@ -99,6 +99,12 @@ def plan_batches(groups: list[Group], options: RunOptions, ranks: int) -> list[l
 
 def _is_trained(rollout: Rollout, group: Group, options: RunOptions) -> bool:
     return not (group.skipped or is_masked(rollout, options))
+
+
+def _needs_reference(sequence: TrainingSequence, options: RunOptions) -> bool:
+    assert sequence.sampler_logprobs is not None and sequence.advantages is not None  # noqa: PT018
+    is_bad_text = np.isnan(sequence.sampler_logprobs).any() and np.any(sequence.advantages < 0)
+    return bool(options.beta or (options.off_policy and is_bad_text))
 
 
 def _sequence(rollout: Rollout, advantages: TokenAdvantages, weight: float) -> TrainingSequence:

@@ -155,7 +155,10 @@ def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]
     result = LOSSES[loss.name](tokens, **loss.settings)
     # Importance sampling corrects for tokens that were sampled with older weights or with other rounding.
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).nan_to_num(nan=0.0)
-    losses = result.losses * gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)
+    correction = (
+        _tapered_correction(tokens) if loss.off_policy else gap.exp().clamp(max=MAX_SAMPLER_CORRECTION)
+    )
+    losses = result.losses * correction
     statistics |= result.statistics | {
         "logprob_gap": gap.abs(),
         "sampled_tokens": tokens.sampler_logprobs.isfinite(),
@@ -164,6 +167,17 @@ def compute_loss(tokens: Tokens, loss: Loss) -> tuple[Tensor, dict[str, Tensor]]
         statistics["kl"] = _kl_from_reference(tokens)
         losses = losses + loss.kl_weight * statistics["kl"]
     return (losses * tokens.weights).sum(), {name: each.detach().sum() for name, each in statistics.items()}
+
+
+def _tapered_correction(tokens: Tokens) -> Tensor:
+    """The importance weights for a fixed set of rollouts, from "Tapered Off-Policy REINFORCE" (2025).
+
+    A good rollout counts in full, however unlikely it is. A bad one fades as the policy leaves it, since
+    pushing it down for ever would ruin the model. Text that Arbor did not sample counts as the reference's.
+    """
+    source = tokens.sampler_logprobs.where(tokens.sampler_logprobs.isfinite(), tokens.reference_logprobs)
+    ratio = tokens.sequence_sum((tokens.old_logprobs - source).nan_to_num(nan=0.0)).clamp(max=0).exp()
+    return ratio.where(tokens.advantages < 0, 1)
 
 
 def _kl_from_reference(tokens: Tokens) -> Tensor:

@@ -34,6 +34,8 @@ class SampledTurn(Struct, frozen=True):
     greedy: bool = False
     # The turn's messages and reply. If None, the turn is shown as the plain text of its tokens.
     exchange: Exchange | None = None
+    # For a reply under an alias, the version of the alias that gave it.
+    alias_version: int | None = None
 
 
 class Hint(Struct, frozen=True):

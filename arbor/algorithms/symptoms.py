@@ -56,6 +56,8 @@ class Evidence:
 
 def symptoms(evidence: Evidence, earlier: list[str]) -> list[str]:
     """Warnings that a run is not learning. One that lasts keeps its `earlier` text, so it is shown once."""
+    if evidence.options.off_policy:
+        return []  # The rollouts are another policy's, and so tell nothing of this one.
     found = [_lack_of_signal(evidence), _same_reply(evidence)]
     if len(evidence.steps) >= WINDOW:
         found += [*_of_metrics(evidence), _stalled_reward(evidence)]

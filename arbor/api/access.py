@@ -16,7 +16,10 @@ from arbor.api.episodes import owner_of_episode
 from arbor.api.failures import report
 from arbor.api.services import Services
 from arbor.errors import ArborError, Forbidden, ServerStopping, TooLarge, Unauthenticated
+from arbor.protocol.aliases import ALIAS_KEY_PREFIX
 from arbor.store.episode_keys import EPISODE_KEY_PREFIX, key_digest
+
+_SAMPLING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 
 class AccessMiddleware:
@@ -80,6 +83,8 @@ class AccessMiddleware:
         if episode_keys := [key for key in keys if key.startswith(EPISODE_KEY_PREFIX)]:
             owner = await owner_of_episode(request.scope["path"], episode_keys[0], self._server)
             return owner if self._users else None
+        if alias_keys := [key for key in keys if key.startswith(ALIAS_KEY_PREFIX)]:
+            return self._identify_application(request, alias_keys[0])
         if self._is_for_one_account:
             connection = request.scope["state"].get("connection")
             if not (connection and await connection.is_from_own_account()):
@@ -97,6 +102,17 @@ class AccessMiddleware:
             "this server needs a valid API key: as a Bearer token, in X-API-Key, or in the base URL "
             "as http://user:KEY@host:port/v1/"
         )
+
+    def _identify_application(self, request: Request, key: str) -> str | None:
+        """Also puts the key's alias in the scope as `only_model`, to which the sampling routes hold it."""
+        alias = self._server.database.aliases.with_key(key_digest(key))
+        if not alias or (self._users and alias.owner not in self._config.api_keys):
+            raise Unauthenticated("this application's key is unknown, or has been revoked")
+        paths = (*_SAMPLING_PATHS, f"/v1/aliases/{alias.name}/feedback")
+        if request.method != "POST" or request.scope["path"] not in paths:
+            raise Forbidden(f"an application's key can only sample {alias.name}, and send feedback on it")
+        request.scope["only_model"] = alias.name
+        return alias.owner
 
     async def _read_body(self, request: Request) -> deque[Message]:
         limit, size, pieces = self._config.limits.body_bytes, 0, deque[Message]()

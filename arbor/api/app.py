@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from arbor.api import (
+    aliases,
     anthropic,
     dashboard,
     episodes,
@@ -79,6 +80,7 @@ def create_app(services: Services, host: str) -> FastAPI:
         evaluations,
         verdicts,
         sessions,
+        aliases,
     ):
         app.include_router(module.router, prefix="/v1")
     for address in _ADDRESSES:

@@ -5,15 +5,19 @@ from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query, Response
+from fastapi.responses import StreamingResponse
 from msgspec.structs import asdict
 
 from arbor.api.runs import Number, quick_json
 from arbor.api.services import Server, User
 from arbor.errors import NotFound
+from arbor.runs.grpo.logs import log_of_run
 from arbor.runs.grpo.transcripts import Form, transcript, with_advantages
 from arbor.store.group_table import GroupSummary
 
-router = APIRouter(prefix="/runs/{job_id}/groups")
+JSON_LINES = "application/jsonl"
+
+router = APIRouter(prefix="/runs/{job_id}")
 
 
 async def _form(new_only: bool = False, as_messages: bool = False) -> Form:
@@ -23,7 +27,14 @@ async def _form(new_only: bool = False, as_messages: bool = False) -> Form:
 TranscriptForm = Annotated[Form, Depends(_form)]
 
 
-@router.get("")
+@router.get("/rollouts")
+async def export_rollouts(job_id: str, server: Server, user: User) -> Response:
+    run = server.runs.record(job_id, user)
+    lines = log_of_run(server.database.groups, run.id, await server.catalog.chat_of(run))
+    return StreamingResponse(lines, media_type=JSON_LINES)
+
+
+@router.get("/groups")
 async def list_groups(job_id: str, step: Number, server: Server, user: User) -> Response:
     run = server.runs.record(job_id, user)
     stored = await server.database.groups.summaries(run.id, step)
@@ -34,7 +45,7 @@ async def list_groups(job_id: str, step: Number, server: Server, user: User) -> 
     )
 
 
-@router.get("/{number}")
+@router.get("/groups/{number}")
 async def get_group(
     job_id: str,
     number: Annotated[int, Path(ge=1, lt=2**63)],

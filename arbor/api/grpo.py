@@ -18,7 +18,8 @@ from arbor.api.refused_groups import StepRoute
 from arbor.api.runs import state_of
 from arbor.api.services import RetryKey, Server, Services, User
 from arbor.api.verdicts import LoopOptions
-from arbor.config.run import MAX_REWARD, NonNegativeInt
+from arbor.config.basics import MAX_REWARD
+from arbor.config.run import NonNegativeInt
 from arbor.config.section import Section, without_nulls
 from arbor.protocol.episodes import trial_checkpoint
 from arbor.protocol.feedback import MAX_GROUP_SIZE
@@ -161,6 +162,14 @@ async def step(body: Step, server: Server, user: User, key: RetryKey = None) -> 
 
 
 router.add_api_route("/step", step, methods=["POST"], route_class_override=StepRoute)
+
+
+@router.post("/check")
+async def check(body: Step, server: Server, user: User) -> Json:
+    """Refuse a batch as `step` would, and store nothing."""
+    rollouts = await asyncio.to_thread(lambda: [rollout.posted() for rollout in body.batch])
+    await live_grpo_run(server.runs, body.record(server, user)).check(rollouts)
+    return {}
 
 
 @router.post("/status")

@@ -4,12 +4,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
+from arbor.api.fine_tuning.lines import logged_line
 from arbor.api.messages import AssistantReply, EpisodeText, Messages, Metadata, Name
 from arbor.config.run import MAX_NAMED_REWARDS, Reward, RewardName
 from arbor.config.section import Section
 from arbor.protocol.feedback import Feedback
 from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
-from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout
+from arbor.runs.grpo.posted_rollouts import ByEpisode, ByIds, ByText, PostedRollout, Source
 
 MAX_HINT_CHARACTERS = 2**18
 
@@ -33,13 +34,19 @@ class RolloutSource(Section):
     may_be_empty: bool = False
     messages: Messages | None = None
     completion: AssistantReply | None = None
+    # A whole conversation, as a line of a log has it, and that line's place for error messages.
+    log: dict[str, Any] | None = None
+    place: Name = "log"
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        self.source()
+        if self.log is None:
+            self.source()
         return self
 
-    def source(self) -> ByIds | ByEpisode | ByText:
+    def source(self) -> Source:
+        if self.log is not None:
+            return logged_line(self.place, self.log)
         if self.sample_ids and self.episode:
             raise ValueError("an item has sample_ids or an episode, not both")
         if self.sample_ids:
@@ -48,7 +55,7 @@ class RolloutSource(Section):
             return ByEpisode(self.episode, self.may_be_empty)
         if self.messages and self.completion:
             return ByText([message.plain() for message in self.messages], self.completion.reply())
-        raise ValueError("an item needs sample_ids, an episode, or messages with a completion")
+        raise ValueError("an item needs sample_ids, an episode, a log, or messages with a completion")
 
 
 class Item(RolloutSource):

@@ -9,6 +9,9 @@ from arbor.api.arbor_ai.clients import ArborAiClients
 from arbor.api.messages import Name
 from arbor.config.server import ServerConfig
 from arbor.monitoring.processes import ProcessList
+from arbor.runs.aliases.promotion import Aliases
+from arbor.runs.aliases.serving import ServedAliases
+from arbor.runs.grpo.candidates import Candidates
 from arbor.runs.model_names import ModelNames
 from arbor.runs.registry import Registry
 from arbor.runs.sessions import Sessions
@@ -36,6 +39,9 @@ class Services:
     model_names: ModelNames
     processes: ProcessList
     arbor_ai: ArborAiClients
+    aliases: Aliases
+    served_aliases: ServedAliases
+    candidates: Candidates
 
 
 async def _services(request: Request) -> Services:

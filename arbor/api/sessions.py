@@ -34,7 +34,7 @@ async def open_session(
             f"{min(unknown)}: an evaluation's options are {', '.join(sorted(SAMPLING_OPTIONS))}"
         )
     defaults = server.config.training.defaults.model_dump(include=set(SAMPLING_OPTIONS), exclude_unset=True)
-    options, weights = RunOptions.parse(defaults | asked), await server.sessions.weights_of(body.model, user)
+    options, weights = RunOptions.parse(defaults | asked), await server.catalog.result_of(body.model, user)
     weights = weights.quantised(options.quantization)
     served = await server.sessions.prepare(weights, options, user)
     return {

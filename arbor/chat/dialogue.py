@@ -84,7 +84,7 @@ def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
                 node.children[line] = _MessageNode()
                 message = json.loads(line)
                 replies = node.replies if message["role"] == "assistant" else {}
-                echoes = [turn for turn, each in replies.items() if _is_echo(message, each)]
+                echoes = [turn for turn, each in replies.items() if is_echo(message, each)]
                 node.children[line].follows_turn = max(echoes or replies, default=None)
                 if not echoes:
                     new.append(message)
@@ -101,7 +101,7 @@ def dialogue(turns: Iterable[list[str]]) -> Iterator[DialogueTurn]:
         yield DialogueTurn(continues, new, reply)
 
 
-def _is_echo(message: Message, reply: Message) -> bool:
+def is_echo(message: Message, reply: Message) -> bool:
     """Whether `message` is `reply` sent back, perhaps trimmed, without reasoning or with new call ids."""
 
     def essence(each: Message) -> tuple[str, list[object]]:

@@ -16,7 +16,7 @@ except ModuleNotFoundError:
         "Error: with only Arbor's client installed, this command needs its extra `cli`"
     ) from None
 
-from arbor.config.basics import DEFAULT_PORT, DType
+from arbor.config.basics import DEFAULT_PORT, DType, Requirement
 from arbor.errors import ArborError, InvalidInput, needing_the_server
 from arbor.processes.garbage import begin_imports
 
@@ -110,20 +110,26 @@ def train(
     rollout: Rollout = None,
     agent: Agent = None,
     env: Environment = None,
+    logs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Conversations, each with a reward or a label.")
+    ] = None,
     validation: Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out tasks.")] = None,
-    steps: Annotated[int, typer.Option(help="Train until the run has so many.")] = 100,
+    steps: Annotated[
+        int | None,
+        typer.Option(help="Train until the run has so many.", show_default="100, or what --logs need"),
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The same name goes on in the same run.")] = None,
     option: OtherArguments = None,
     url: ServerUrl = None,
     config: ConfigFile = None,
     storage: StorageFolder = None,
 ) -> None:
-    """Train a model on a dataset, an agent or an environment."""
+    """Train a model on a dataset, an agent, an environment or logs."""
     from arbor.cli import flags
     from arbor.client.training.train import train
 
     own = {"validation": validation, "steps": steps, "name": name} | flags.read_server(url, config, storage)
-    own |= flags.read_scoring(reward, rollout, agent, env, data)
+    own |= flags.read_scoring(reward, rollout, agent, env, data, needs_tasks=not logs) | {"logs": logs}
     result = train(model, **flags.with_options(own, option or []))
     typer.echo(f"Run: {result.job_id}\nModel: {result.model}")
 
@@ -157,6 +163,52 @@ def evaluate(
         own |= flags.read_scoring(reward, rollout, agent, env, data)
         report = evaluate(models, **flags.with_options(own, option or []))
     typer.echo(report.to_json() if as_json else report)
+
+
+AliasName = Annotated[
+    str, typer.Argument(metavar="ALIAS", help="The name that applications give as `model`.")
+]
+
+
+@app.command()
+def promote(
+    alias: AliasName,
+    model: Annotated[str, typer.Argument(help="A hub name, a folder, a run, or ALIAS@VERSION.")],
+    data: DataFile = None,
+    reward: Rewards = None,
+    rollout: Rollout = None,
+    agent: Agent = None,
+    env: Environment = None,
+    require: Annotated[
+        Requirement | None,
+        typer.Option(help="Of the evaluation, if there are tasks.", show_default="not_worse"),
+    ] = None,
+    option: OtherArguments = None,
+    url: ServerUrl = None,
+    config: ConfigFile = None,
+    storage: StorageFolder = None,
+) -> None:
+    """Serve a model under an alias. Given tasks, do so only if it does well enough on them."""
+    from arbor.cli import aliases, flags
+
+    scoring = flags.read_scoring(reward, rollout, agent, env, data, needs_tasks=False)
+    gate = flags.with_options(scoring | {"require": require}, option or [])
+    with aliases.client_of(url, config, storage) as client:
+        promoted = client.promote(
+            alias, model, **{key: each for key, each in gate.items() if each is not None}
+        )
+    typer.echo(aliases.in_words(promoted))
+
+
+@app.command()
+def rollback(
+    alias: AliasName, url: ServerUrl = None, config: ConfigFile = None, storage: StorageFolder = None
+) -> None:
+    """Undo an alias's latest promotion."""
+    from arbor.cli import aliases
+
+    with aliases.client_of(url, config, storage) as client:
+        typer.echo(aliases.in_words(client.roll_back(alias)))
 
 
 @app.command()
@@ -244,7 +296,7 @@ def delete(
 @app.command()
 def export(
     source: Annotated[str, typer.Argument(help="A run's id, or a checkpoint's folder or tinker:// path.")],
-    destination: Annotated[Path, typer.Argument(help="A new folder.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder or, with --rollouts, a new file.")],
     checkpoint: Annotated[
         str | None,
         typer.Option(
@@ -255,10 +307,21 @@ def export(
     dtype: Annotated[
         DType, typer.Option(help="Of a whole model. bfloat16 rounds small updates away.")
     ] = "float32",
+    rollouts: Annotated[
+        bool, typer.Option("--rollouts", help="Write the run's scored rollouts instead, as JSON lines.")
+    ] = False,
     config: ConfigFile = None,
     storage: StorageFolder = None,
 ) -> None:
     """Write a checkpoint as an adapter or a whole model, with its tokenizer."""
+    if rollouts:
+        if checkpoint or merge or dtype != "float32":
+            raise InvalidInput("--checkpoint, --merge and --dtype are for weights, not for --rollouts")
+        from arbor.cli.rollouts import export_rollouts
+
+        lines = export_rollouts(source, destination, _load_config(config, storage))
+        typer.echo(f"Wrote {lines} line(s) to {destination}")
+        return
     from arbor.cli.exporting import export_checkpoint, find_checkpoint
 
     settings = _load_config(config, storage)

@@ -13,7 +13,10 @@ from arbor.monitoring.wandb_feed import Trackers
 from arbor.processes.devices import Layout
 from arbor.processes.sites import Sites
 from arbor.processes.supervisor import Supervisor
+from arbor.runs.aliases.promotion import Aliases
+from arbor.runs.aliases.serving import ServedAliases
 from arbor.runs.context import RunContext
+from arbor.runs.grpo.candidates import Candidates
 from arbor.runs.helpers import HelperKeeper
 from arbor.runs.housekeeping import Housekeeping
 from arbor.runs.model_names import ModelNames
@@ -73,8 +76,12 @@ async def assembled(
         await asyncio.to_thread(mailbox.expire)
         await sessions.close_silent(_ABANDONED_SESSION_SECONDS)
 
-    housekeeping = Housekeeping(runs, catalog, policies, config.timeouts.idle, trim_files)
-    model_names = ModelNames(runs, sessions, context)
+    served_aliases = ServedAliases(runs, context)
+    aliases, candidates = Aliases(runs, served_aliases, context), Candidates(runs, served_aliases, context)
+    await served_aliases.tidy()  # Replies may have expired while no server ran.
+    chores = [trim_files, aliases.tidy, served_aliases.tidy, candidates.feed_all]
+    housekeeping = Housekeeping(runs, catalog, policies, config.timeouts.idle, chores)
+    model_names = ModelNames(runs, sessions, served_aliases, context)
     follows_seeds = not any(engine.why_seeds_are_ignored for engine in engines)
     try:
         yield Services(
@@ -91,9 +98,13 @@ async def assembled(
             model_names=model_names,
             arbor_ai=ArborAiClients(runs, database),
             processes=ProcessList(supervisor, catalog),
+            aliases=aliases,
+            served_aliases=served_aliases,
+            candidates=candidates,
         )
     finally:
         housekeeping.stop()
+        candidates.stop()
         # Close the runs first, or they would take the shutdown of their workers for a crash.
         await runs.close()
-        await asyncio.gather(policies.close(), trackers.close())
+        await asyncio.gather(policies.close(), trackers.close(), served_aliases.close_all())

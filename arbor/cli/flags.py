@@ -32,9 +32,14 @@ def with_options(from_flags: dict[str, Any], pairs: list[str]) -> dict[str, Any]
 
 
 def read_scoring(
-    rewards: list[str] | None, rollout: str | None, agent: str | None, env: str | None, data: Path | None
+    rewards: list[str] | None,
+    rollout: str | None,
+    agent: str | None,
+    env: str | None,
+    data: Path | None,
+    needs_tasks: bool = True,
 ) -> dict[str, Any]:
-    if sum(map(bool, (rollout, agent, env))) > 1 or bool(data) == bool(env):
+    if sum(map(bool, (rollout, agent, env))) > 1 or (data and env) or (needs_tasks and not (data or env)):
         raise InvalidInput(
             "give --data with at most one of --rollout and --agent, or give --env in their place"
         )

@@ -4,11 +4,14 @@ import os
 import re
 import string
 from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from arbor.client.connection import ApiRequest
 from arbor.client.samples import Sample, read_samples
+from arbor.errors import InvalidInput
 from arbor.protocol.feedback import Feedback
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -32,6 +35,27 @@ def sampling(model: str, prompt: Prompt, episode: str | None, params: Json) -> A
 def sampling_of_row(model: str, prompt: Prompt, episode: str | None, params: Json) -> ApiRequest[Json]:
     body = {"model": model, "messages": _messages(prompt), "is_text": isinstance(prompt, str), **params}
     return ApiRequest("POST", "rows/completions", dict, body, _in_episode(episode))
+
+
+def download(route: str, file: str | os.PathLike[str]) -> ApiRequest[int]:
+    """A request that writes its answer to a new file, and gives the number of its lines."""
+    return ApiRequest("GET", route, partial(write_new_file, file), reads_bytes=True)
+
+
+def write_new_file(file: str | os.PathLike[str], lines: bytes) -> int:
+    try:
+        with Path(file).expanduser().open("xb") as stream:
+            stream.write(lines)
+    except OSError as error:
+        raise InvalidInput(f"{file} cannot be written: {error.strerror}") from None
+    return lines.count(b"\n")
+
+
+def path_segment(name: str) -> str:
+    # A URL drops a name of only dots, which would leave the address of the whole run.
+    if name in ("", ".", ".."):
+        raise InvalidInput(f"{name!r} cannot be the name of a checkpoint, an episode or an alias")
+    return quote(name, safe="")
 
 
 def batch(rollouts: Sequence[RolloutName], rewards: Sequence[Score] | None) -> list[Json]:
@@ -78,7 +102,10 @@ def numbers(metrics: PostedMetrics | None) -> dict[str, float]:
 
 def located(model: str | os.PathLike[str]) -> str:
     """Make a local folder's path absolute, since the server may have another working directory."""
-    return os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)  # noqa: PTH100, PTH112
+    name = os.fspath(model)
+    # A folder that holds no model, such as `support`, must not hide the alias or the run of its name.
+    is_local = os.path.isdir(name) and (os.sep in name or any(Path(name).glob("*config.json")))  # noqa: PTH112
+    return os.path.abspath(name) if is_local else name  # noqa: PTH100
 
 
 def with_models_located(options: Mapping[str, Any]) -> Json:

@@ -1,6 +1,7 @@
 """Sampling from a server, and starting runs on it."""
 
 import asyncio
+import os
 import warnings
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ from urllib.parse import quote
 import httpx
 
 from arbor.client import bodies
+from arbor.client.aliases import AliasOperations
 from arbor.client.bodies import Prompt
 from arbor.client.connection import ApiRequest, Connection, HttpClients
 from arbor.client.holding import id_of_this_process
@@ -17,7 +19,8 @@ from arbor.client.operations import Asynchronous, Blocking, operation
 from arbor.client.run import AsyncRun, Run, read_state
 from arbor.client.samples import Sample
 from arbor.client.threads import Foreground
-from arbor.config.basics import DEFAULT_URL
+from arbor.config.basics import DEFAULT_URL, Requirement
+from arbor.protocol.aliases import AliasState
 from arbor.protocol.gathering import gather_or_cancel
 from arbor.protocol.run_state import RunState
 
@@ -26,7 +29,7 @@ T = TypeVar("T")
 _CONCURRENT_SAMPLES = 128
 
 
-class _ClientOperations:
+class _ClientOperations(AliasOperations):
     def __init__(
         self, base_url: str = DEFAULT_URL, api_key: str | None = None, *, retry_seconds: float = 300
     ) -> None:
@@ -79,7 +82,7 @@ class Client(_ClientOperations, Blocking):
         self, base_url: str = DEFAULT_URL, api_key: str | None = None, *, retry_seconds: float = 300
     ) -> None:
         super().__init__(base_url, api_key, retry_seconds=retry_seconds)
-        self._http = HttpClients(partial(httpx.Client, **self._connection.http_settings()))
+        self._http = HttpClients(lambda: httpx.Client(**self._connection.http_settings()))
 
     def sample_many(self, model: str, prompts: Iterable[Prompt], **params: Any) -> list[list[Sample]]:
         """`sample` for each prompt, all at once, so that the server can batch them."""
@@ -97,6 +100,28 @@ class Client(_ClientOperations, Blocking):
 
     def get_run(self, job_id: str) -> Run:
         return Run(self, self._state_of(job_id).job_id)
+
+    def promote(
+        self,
+        name: str,
+        model: str | os.PathLike[str],
+        tasks: Any = None,
+        rollout: Any = None,
+        *,
+        require: Requirement | None = None,
+        **evaluation: Any,
+    ) -> AliasState:
+        """Serve `model` under the alias `name`. Given `arbor.evaluate`'s arguments, only if it passes."""
+        if tasks is None and not (rollout or require or evaluation):
+            return self._promote(name, model, None)
+        from arbor.client.evaluation.gate import promote_if_passed  # That module imports this one.
+
+        evaluation |= {"tasks": tasks, "rollout": rollout}
+        return promote_if_passed(self, name, model, require or "not_worse", evaluation)
+
+    def start_candidate(self, alias: str, **options: Any) -> Run:
+        """Start the run that the alias's feedback trains, past and future. It needs no script to go on."""
+        return Run(self, _warn_of(self._start_candidate(alias, options)).job_id)
 
     def close(self) -> None:
         for http in self._http.all:
@@ -142,6 +167,14 @@ class AsyncClient(_ClientOperations, Asynchronous):
 
     async def get_run(self, job_id: str) -> AsyncRun:
         return AsyncRun(self, (await self._state_of(job_id)).job_id)
+
+    async def promote(self, name: str, model: str | os.PathLike[str], *args: Any, **gate: Any) -> AliasState:
+        with Client() as blocking:
+            blocking._connection = self._connection
+            return await asyncio.to_thread(blocking.promote, name, model, *args, **gate)
+
+    async def start_candidate(self, alias: str, **options: Any) -> AsyncRun:
+        return AsyncRun(self, _warn_of(await self._start_candidate(alias, options)).job_id)
 
     async def close(self) -> None:
         for http in self._http.all:

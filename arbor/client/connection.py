@@ -33,6 +33,8 @@ class ApiRequest(Generic[T]):
     read: Callable[[Any], T]
     body: object = None
     headers: dict[str, str] = field(default_factory=dict)
+    # Whether `read` takes the answer's bytes, and not its JSON.
+    reads_bytes: bool = False
 
     def arguments(self) -> dict[str, Any]:
         # `json.dumps` lets NaN through, unlike httpx's encoder, so that the server can name the field.
@@ -47,7 +49,7 @@ class ApiRequest(Generic[T]):
 
     def answer(self, response: httpx.Response) -> T:
         if response.is_success:
-            return self.read(response.json())
+            return self.read(response.content if self.reads_bytes else response.json())
         try:
             problem = response.json()["error"]
         except (ValueError, KeyError):

@@ -1,5 +1,6 @@
 """A client's handle on a run."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
@@ -60,7 +61,7 @@ class _RunOperations:
     @operation
     def episode(self, /, name: str, **flags: bool) -> ApiRequest[list[Json]]:
         """The episode's model calls so far. `flags` become query parameters, such as `as_messages=True`."""
-        route = f"{self._route}/episodes/{_path_segment(bodies.episode_name(name))}?{urlencode(flags)}"
+        route = f"{self._route}/episodes/{bodies.path_segment(bodies.episode_name(name))}?{urlencode(flags)}"
         return ApiRequest("GET", route, lambda reply: reply["data"])
 
     @operation
@@ -124,6 +125,11 @@ class _RunOperations:
         return self._command("cancel")
 
     @operation
+    def export_rollouts(self, file: str | os.PathLike[str]) -> ApiRequest[int]:
+        """Write the run's scored rollouts to a new file, as a log. Returns its number of lines."""
+        return bodies.download(f"{self._route}/rollouts", file)
+
+    @operation
     def delete(self) -> ApiRequest[int]:
         """Delete a run that has ended, with all that is stored of it. Returns the bytes freed."""
         return ApiRequest("DELETE", self._route, lambda reply: reply["freed_bytes"])
@@ -131,7 +137,7 @@ class _RunOperations:
     @operation
     def delete_checkpoint(self, name: str) -> ApiRequest[int]:
         """Delete one of the run's checkpoints. Returns the bytes freed."""
-        route = f"{self._route}/checkpoints/{_path_segment(name)}"
+        route = f"{self._route}/checkpoints/{bodies.path_segment(name)}"
         return ApiRequest("DELETE", route, lambda reply: reply["freed_bytes"])
 
     @operation
@@ -148,6 +154,10 @@ class _RunOperations:
     def _post(self, /, what: str, **body: Any) -> ApiRequest[Json]:
         """Post to one of the run's own routes, such as "warnings" or "verdict"."""
         return ApiRequest("POST", f"{self._route}/{what}", dict, body)
+
+    @operation
+    def _grpo(self, /, action: str, **body: Any) -> ApiRequest[Json]:
+        return ApiRequest("POST", f"fine_tuning/grpo/{action}", dict, self._body(**body))
 
     @operation
     def _task_scores(self, version: int) -> ApiRequest[TaskScores | None]:
@@ -186,13 +196,6 @@ class _RunOperations:
         body = {"names": list(map(bodies.episode_name, names)), "holder": self._holder}
         route = f"{self._route}/episodes/{action}"
         return ApiRequest("POST", route, lambda reply: msgspec.convert(reply["data"], answer), body)
-
-
-def _path_segment(name: str) -> str:
-    # A URL drops a name of only dots, which would leave the address of the whole run.
-    if name in ("", ".", ".."):
-        raise InvalidInput(f"{name!r} cannot be the name of a checkpoint or an episode")
-    return quote(name, safe="")
 
 
 def _was_given_up(state: RunState) -> bool:

@@ -18,6 +18,8 @@ class Sample:
     text: str
     finish_reason: str
     policy_version: int
+    # Under an alias, the version of it that gave the reply.
+    alias_version: int | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list, hash=False)
     # The logprob of each token, or None if the request turned logprobs off.
@@ -35,6 +37,7 @@ def read_samples(reply: dict[str, Any]) -> list[Sample]:
             text=choice["message"]["content"] or "",
             finish_reason=choice["finish_reason"],
             policy_version=reply["policy_version"],
+            alias_version=reply.get("alias_version"),
             reasoning=choice["message"].get("reasoning_content", ""),
             tool_calls=[
                 ToolCall(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))

@@ -17,6 +17,12 @@ REFUSED_STATUS = 65
 # Arbor's inference worker has room for one snapshot of recurrent layers' state per this many KV cache tokens.
 CACHE_TOKENS_PER_STATE = 256
 
+# The largest reward accepted: far beyond any real score, but low enough for sums of squares to stay finite.
+MAX_REWARD = 1e15
+
+# What a promotion may require of its evaluation.
+Requirement = Literal["not_worse", "better"]
+
 Quantization = Literal["nf4"]
 # In nf4 this many weights share a scale in float32.
 NF4_BLOCK = 64

@@ -13,15 +13,13 @@ from pydantic import (
     model_validator,
 )
 
-from arbor.config.basics import Quantization
+from arbor.config.basics import MAX_REWARD, Quantization
 from arbor.config.section import ONE_OR_MORE, Settings
 
 PositiveInt = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-# The largest reward accepted: far beyond any real score, but low enough for sums of squares to stay finite.
-MAX_REWARD = 1e15
 MAX_NAMED_REWARDS = 64
 Reward = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
 RewardName = Annotated[str, Field(min_length=1, max_length=100)]
@@ -111,6 +109,8 @@ class RunOptions(Settings):
     """Sampling waits while more closed steps than this are untrained. Unset: 1, or 0 on a shared device."""
     max_sample_age: NonNegativeInt | None = None
     """Leaves out rollouts that were sampled more than this many policy versions ago."""
+    off_policy: bool = False
+    """For logged replies: good ones count in full, and a bad one fades as the policy leaves it."""
 
     loss_type: LossTypeName = "dapo"
     """The loss, as TRL defines it."""
@@ -212,6 +212,11 @@ class RunOptions(Settings):
     def adapter(self) -> LoraOptions | None:
         """The adapter to train, or None for the full weights."""
         return self.lora_config or (LoraOptions() if self.lora else None)
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the trainer scores tokens under the weights that training began from."""
+        return bool(self.beta or self.off_policy)
 
     @property
     def has_teacher(self) -> bool:

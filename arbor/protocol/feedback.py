@@ -8,6 +8,9 @@ from arbor.errors import InvalidInput
 
 # The most rollouts in one posted group.
 MAX_GROUP_SIZE = 4096
+# The default options of a run that learns from rated replies, and how many of those make a step.
+RATED_REPLY_OPTIONS = {"lora": True, "baseline": "running", "off_policy": True}
+RATED_REPLIES_PER_STEP = 16
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,8 @@ class Loss(Struct):
     kl_weight: float = 0.0
     # For distillation: each token's advantage gains this weight * (teacher's logprob - policy's logprob).
     teacher_weight: float = 0.0
+    # Whether the sequences are another policy's, and so get `_tapered_correction` in algorithms/losses.py.
+    off_policy: bool = False
 
 
 class Adam(Struct):

@@ -1,12 +1,14 @@
-"""Decoding users' files: the client's files of tasks and the server's training files are read alike."""
+"""Decoding users' files: files of tasks, logs and training files are read alike."""
 
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from arbor.errors import InvalidInput
+from arbor.protocol.padding import remove_padding
 
 _NOT_SPACE = re.compile(r"\S")
 # A JSON value must end its line or precede an object or array. Otherwise 007 would be read as three numbers.
@@ -24,6 +26,38 @@ def decode_text(name: str, content: bytes) -> str:
         ) from None
     # A file that was joined from several has a byte order mark where each of them began.
     return text.replace("\n\ufeff", "\n")
+
+
+def json_objects(name: str, content: bytes) -> Iterable[tuple[str, dict[str, Any]]]:
+    """The objects in a file of JSON lines or of one array, each with its place for error messages.
+
+    They lack the nulls that an Arrow export writes for missing keys. Telling those from intended nulls needs
+    all objects in memory, so only a file with no null is read lazily.
+    """
+    if "null" not in (text := decode_text(name, content)):
+        return _placed_objects(name, text)
+    objects = list(_placed_objects(name, text))
+    # Removing padding overflows on a line that nests too deeply. That line is refused later, by its number.
+    with suppress(RecursionError):
+        remove_padding([fields for _, fields in objects])
+    return objects
+
+
+def _placed_objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    unit = "line"
+    values: Iterable[tuple[int, Any]] = json_values(name, text)
+    if re.match(r"\s*\[", text):
+        values = list(values)
+        if len(values) == 1:
+            unit, values = "item", enumerate(values[0][1], start=1)
+    for number, value in values:
+        place = f"{name}, {unit} {number}"
+        if not isinstance(value, dict):
+            raise InvalidInput(
+                f"{place}: it is not a JSON object. "
+                "Each line must be one whole object, or the file one array of objects"
+            )
+        yield place, value
 
 
 def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:

@@ -23,7 +23,7 @@ class Deleter:
     async def delete_run(self, run: RunRecord) -> None:
         folder = self._folders.run(run.id)
         # Check for dependent runs first, so that nobody cancels a run only to find it cannot be deleted.
-        _refuse_if_in_use(self._database.run_built_on(folder), f"run {run.id}", run.owner)
+        refuse_if_built_on(self._database.built_on(folder, run.owner), f"run {run.id}")
         if run.live:
             raise RunNotEnded(f"run {run.id} has not ended; terminate or cancel it first")
         async with self._folders.deleting([folder]):
@@ -34,14 +34,12 @@ class Deleter:
     async def delete_checkpoint(self, run: RunRecord, checkpoints: CheckpointIndex, name: str) -> None:
         if name not in run.listed_checkpoints:
             raise NotFound(f"run {run.id} has no checkpoint {name!r}")
-        _refuse_if_in_use(checkpoints.run_built_on(name), f"the checkpoint {name}", run.owner)
+        refuse_if_built_on(checkpoints.built_on(name), f"the checkpoint {name}")
         self._unload(checkpoints.folder(name))
         await checkpoints.delete([name])
         log.info("Run %s: the checkpoint %s is deleted", run.id, name)
 
 
-def _refuse_if_in_use(dependant: RunRecord | None, what: str, owner: str | None) -> None:
+def refuse_if_built_on(dependant: str | None, what: str) -> None:
     if dependant:
-        may_be_named = dependant.visible_to(owner) or not dependant.owner
-        who = f"run {dependant.id}" if may_be_named else f"a run of {dependant.owner}"
-        raise InUse(f"{who} has {what} as its base model, and must be deleted first")
+        raise InUse(f"{dependant} has {what} as its base model, and must be deleted first")

@@ -40,7 +40,7 @@ class HelperKeeper:
                     with source.reading():
                         await asyncio.to_thread(copy_model_files, source.path, staging, self.folders)
                     source.require_current()
-            kept.append(KeptHelper(name, weights.model.revision, copy))
+            kept.append(KeptHelper(name, weights.model.revision, copy, weights.model.name))
         return kept
 
     async def discard(self, run_id: str, kept: list[KeptHelper]) -> None:
@@ -53,8 +53,8 @@ class HelperKeeper:
         return Helpers.of(None if options.helpers is None else named, model, bool(options.adapter))
 
     async def _find_kept(self, run: RunRecord, kept: KeptHelper) -> Weights:
-        name = str(self.folders.helpers(run.id) / kept.copy) if kept.copy else kept.name
+        name = str(self.folders.helpers(run.id) / kept.copy) if kept.copy else kept.model or kept.name
         try:
-            return await self.catalog.find(name, run.owner, kept.revision)
+            return await self.catalog.stored(name, run.owner, kept.revision)
         except ArborError as error:
             raise HelperGone(f"the helper {kept.name} was deleted or changed: {error}") from None

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from arbor.errors import DevicesBusy
-from arbor.runs.registry import Registry
+from arbor.runs.registry import ABANDONED_SECONDS, Registry
 from arbor.sampling.models.catalog import Catalog
 from arbor.sampling.policies import Policies
 
@@ -15,9 +15,7 @@ log = logging.getLogger(__name__)
 
 _CHECKS_PER_IDLE_TIMEOUT = 10
 _QUEUE_SECONDS = 1
-_TRIM_SECONDS = 5
-# How long a run must be idle before a queued run may take its devices. Its script may only be busy scoring.
-_ABANDONED_SECONDS = 300
+_FREQUENT_SECONDS = 5
 
 
 @contextmanager
@@ -42,7 +40,7 @@ class Housekeeping:
         catalog: Catalog,
         policies: Policies,
         idle_seconds: float,
-        trim_files: Callable[[], Awaitable[None]],
+        frequent_chores: Sequence[Callable[[], Awaitable[None]]],
     ) -> None:
         self._runs, self._catalog, self._policies = runs, catalog, policies
         check_seconds = idle_seconds / _CHECKS_PER_IDLE_TIMEOUT
@@ -50,7 +48,7 @@ class Housekeeping:
             _every(check_seconds, partial(self._free_what_is_idle, idle_seconds)),
             _every(check_seconds, self._expire_checkpoints),
             _every(_QUEUE_SECONDS, self._wake_runs_that_wait_for_devices),
-            _every(_TRIM_SECONDS, trim_files),
+            *(_every(_FREQUENT_SECONDS, chore) for chore in frequent_chores),
         ]
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
@@ -74,7 +72,7 @@ class Housekeeping:
             if isinstance(run.blocked_by, DevicesBusy) and run.record.needs_trainer:
                 with _logging_errors():
                     spec = await run.pool_needed()
-                    await self._runs.make_room(spec, run.record.owner, _ABANDONED_SECONDS)
+                    await self._runs.make_room(spec, run.record.owner, ABANDONED_SECONDS)
                     if self._policies.make_room(spec):
                         run.wake_if_needed()
 

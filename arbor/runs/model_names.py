@@ -1,4 +1,4 @@
-"""Resolving the `model` of a sampling request to a live run, or to weights that no longer change."""
+"""Resolving the `model` of a sampling request to an alias, a live run, or weights that no longer change."""
 
 import asyncio
 from collections.abc import Collection
@@ -8,6 +8,7 @@ from dataclasses import replace
 from arbor.algorithms.rollouts import Exchange
 from arbor.config.basics import Quantization
 from arbor.errors import NotFound
+from arbor.runs.aliases.serving import ServedAliases
 from arbor.runs.context import RunContext
 from arbor.runs.registry import Registry
 from arbor.runs.sessions import Sessions
@@ -22,14 +23,16 @@ _RECENT_BYTES_PER_USER = 2**28
 
 
 class ModelNames:
-    def __init__(self, runs: Registry, sessions: Sessions, context: RunContext) -> None:
-        self._runs, self._sessions, self._context = runs, sessions, context
+    def __init__(
+        self, runs: Registry, sessions: Sessions, aliases: ServedAliases, context: RunContext
+    ) -> None:
+        self._runs, self._sessions, self._aliases, self._context = runs, sessions, aliases, context
         self._catalog, self._policies = context.catalog, context.policies
         # Each user's latest responses that no run records, kept in memory for requests that refer to them.
         self._recent: dict[str | None, Recorder] = {}
 
     async def of_request(self, request: SampleRequest) -> ServedModel:
-        served = await self.resolve(request.model, request.user, request.quantization)
+        served = await self.resolve(request.model, request.user, request.quantization, request.may_be_kept)
         if request.helper:
             served = served.helper(request.helper)
         if request.may_be_referred_to and not served.recorder:
@@ -62,12 +65,17 @@ class ModelNames:
         return await asyncio.to_thread(lambda: {each: find(each) for each in response_ids})
 
     async def resolve(
-        self, name: str, user: str | None, quantization: Quantization | None = None
+        self, name: str, user: str | None, quantization: Quantization | None = None, may_be_kept: bool = True
     ) -> ServedModel:
-        if (run := self._runs.find(name, user)) and (served := await run.served_model()):
-            return served
         if session := self._sessions.find(name, user):
             return session.served
+        if not (run := self._runs.find(name, user)):
+            if (alias := self._context.database.aliases.named(name, user)) and alias.stack:
+                return await self._aliases.served_model(alias, may_be_kept)
+            record = self._catalog.run_as_model(name, user)
+            run = self._runs.find(record.id, user) if record else None
+        if run and (served := await run.served_model()):
+            return served
         key, weights = await self._fixed(name, user)
         if quantization and key is weights and not weights.adapter:
             key = weights = weights.quantised(quantization)
@@ -85,7 +93,7 @@ class ModelNames:
         return len(keys)
 
     async def _fixed(self, name: str, user: str | None) -> tuple[Key, Weights]:
-        if record := self._catalog.run(name, user):
-            return name, await self._catalog.last_weights(record)
+        if record := self._catalog.run_as_model(name, user):
+            return record.id, await self._catalog.last_weights(record)
         weights = await self._catalog.find(name, user)
         return weights, weights

@@ -32,6 +32,9 @@ from arbor.store.records import KeptHelper, RunRecord
 
 log = logging.getLogger(__name__)
 
+# How long a run must be idle before others that wait take its devices. Its script may only be busy scoring.
+ABANDONED_SECONDS = 300
+
 
 class Registry:
     def __init__(self, context: RunContext) -> None:
@@ -63,7 +66,7 @@ class Registry:
 
     async def start(self, new: NewRun) -> LiveRun:
         """Start a run, and wait until it can sample and train. A fine-tuning job returns once stored."""
-        run = self._repeat_of(new) or await (self._by_name(new) if new.name else self._create(new))
+        run = self._repeat_of(new) or await (self._by_name(new, new.name) if new.name else self._create(new))
         if not new.record_type.queues_to_start:
             await run.started()
             await run.holder.claim(new.holder)
@@ -73,10 +76,12 @@ class Registry:
         same = (run for run in self.living(new.user) if run.record.retry_key == new.retry_key)
         return next(same, None) if new.retry_key else None
 
-    async def _by_name(self, new: NewRun) -> LiveRun:
+    async def _by_name(self, new: NewRun, name: str) -> LiveRun:
         """Go on with the user's run of this name, even a terminated one, or else start a new run."""
-        async with self._name_lock(new.user, new.name):
-            if not (record := self._catalog.named_run(new.name, new.user)):
+        async with self._name_lock(new.user, name):
+            if not (record := self._catalog.named_run(name, new.user)):
+                if self._database.aliases.named(name, new.user):
+                    raise InvalidInput(f"the name {name!r} is an alias's; choose another for the run")
                 return await self._create(new)
             if not record.live:
                 self._require_can_go_on(record)
@@ -144,10 +149,10 @@ class Registry:
                 f"the name {record.name!r} is taken, and {why}; delete that run, or choose another name"
             )
         for name in ("final", "best"):  # `best` is the checkpoint that `arbor.train` keeps.
-            if other := self.checkpoints(record).run_built_on(name):
+            if other := self.checkpoints(record).built_on(name):
                 raise InUse(
-                    f"run {other.id} is built on the checkpoint {name}, which going on would replace; "
-                    "delete that run, or start from the checkpoint under another name"
+                    f"{other} is built on the checkpoint {name}, which going on would replace; "
+                    "delete that, or start from the checkpoint under another name"
                 )
 
     async def _reopen(self, record: RunRecord, spec: PoolSpec) -> LiveRun:
@@ -212,6 +217,10 @@ class Registry:
         return self._add(record, start.model)
 
     async def make_room(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
+        await self.park_idle(spec, user, idle_seconds)
+        await self._policies.share_with_alias(spec)
+
+    async def park_idle(self, spec: PoolSpec, user: str | None, idle_seconds: float = 0) -> None:
         """Free the devices of the user's idle runs, such as a killed script's, until `spec` has room."""
         for run in self.living(user):
             if run.is_idle(idle_seconds) and not self._policies.make_room(spec):
@@ -268,7 +277,7 @@ class Registry:
             if (ending := self._runs.get(record.id)) and not ending.record.live:
                 await asyncio.shield(ending.released)
             # A checkpoint's folder and its tinker:// path both hold its run's id.
-            if any(record.id in model for model in self._starting_from):
+            if any(record.id in model or record.name == model for model in self._starting_from):
                 raise InUse(f"a new run is starting from run {record.id}; try again when it has")
             yield self.record(record.id, record.owner)
 

@@ -47,15 +47,6 @@ class Sessions:
         self._runs, self._context = runs, context
         self._open: dict[str, Session] = {}
 
-    async def weights_of(self, name: str, user: str | None) -> Weights:
-        """A run, by its id or its name, stands for its result: its checkpoint `best`, or its last weights."""
-        catalog = self._context.catalog
-        if not (run := catalog.run(name, user) or catalog.named_run(name, user)):
-            return await catalog.find(name, user)
-        if "best" in run.checkpoints:
-            return await catalog.find(str(self._context.folders.checkpoint(run.id, "best")), user)
-        return await catalog.last_weights(run)
-
     async def prepare(self, weights: Weights, options: RunOptions, user: str | None) -> ServedModel:
         """Look up and plan all that a session needs, without loading anything."""
         catalog, policies = self._context.catalog, self._context.policies

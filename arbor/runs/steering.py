@@ -19,7 +19,7 @@ _INCIDENTAL = {
     *("report_to", "logging_steps", "log_completions", "profile_steps"),
 }
 # Options that decide what the trainer loads. Steps from before a change of these could not be replayed.
-_OF_THE_TRAINER = {"teacher", "teacher_weight", "beta", "bf16", "fp32_head", "seed"}
+_OF_THE_TRAINER = {"teacher", "teacher_weight", "beta", "off_policy", "bf16", "fp32_head", "seed"}
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Teachers:
             raise TeacherGone(f"{gone}: put the run's copy of it back in {missing[0]}")
         if teacher.model:
             try:
-                weights = await self.catalog.find(teacher.model, run.owner, teacher.revision)
+                weights = await self.catalog.stored(teacher.model, run.owner, teacher.revision)
             except ArborError as error:
                 raise TeacherGone(f"{gone}: {error}") from None
             parts["model"] = weights.model.folder.path
@@ -77,7 +77,7 @@ class Teachers:
     async def _find(self, student: Model, options: RunOptions, user: str | None) -> _FoundTeacher:
         name = str(options.teacher)
         try:
-            run = self.catalog.run(name, user)
+            run = self.catalog.run_as_model(name, user)
             weights = await (self.catalog.last_weights(run) if run else self.catalog.find(name, user))
             await asyncio.to_thread(_require_suitable, weights.model, student, options)
         except ArborError as error:

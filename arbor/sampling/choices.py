@@ -14,7 +14,7 @@ from arbor.chat.replies import ReplyFormat, ReplyStream
 from arbor.config.run import RunOptions
 from arbor.errors import ContextOverflow
 from arbor.sampling.models.model import Model
-from arbor.sampling.requests import ChoiceDelta, SampleRequest, part_id
+from arbor.sampling.requests import ChoiceDelta, SampleRequest, ServedVersion, part_id
 from arbor.sampling.workers.generation import Decoding, Generation
 
 Listener = Callable[[ChoiceDelta], None]
@@ -42,7 +42,7 @@ class Choice:
     def __init__(
         self,
         index: int,
-        version: int,
+        version: ServedVersion,
         request: SampleRequest,
         format: ReplyFormat,
         decoding: Decoding,
@@ -107,7 +107,7 @@ def plan_choices(
     prompts: list[list[int]],
     model: Model,
     options: RunOptions,
-    version: int,
+    version: ServedVersion,
     capacity: int | None = None,
     listen: Listener | None = None,
 ) -> list[Choice]:

@@ -68,7 +68,7 @@ async def find_helpers(
     """The weights that the option `helpers` names, or None if it is not set."""
     found = {}
     for name in names or []:
-        if catalog.run(name, user):
+        if catalog.run_as_model(name, user):
             raise InvalidInput(f"helpers: {name} is a run, whose weights may change; name a checkpoint of it")
         try:
             found[name] = await catalog.find(name, user)

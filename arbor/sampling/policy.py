@@ -63,9 +63,16 @@ class Policy:
         name = await self._load_adapter(folder)
         try:
             async with self.pool.passage():
-                await self.pool.generate(Generation([0], Decoding(1, 1.0)), name, Caller(None, name))
+                await self._sample_a_token(name)
         finally:
             await uninterrupted(self.pool.unload_adapter(name))
+
+    async def try_sampling(self) -> None:
+        async with self.pinned() as (_, adapter):
+            await self._sample_a_token(adapter)
+
+    async def _sample_a_token(self, adapter: str | None) -> None:
+        await self.pool.generate(Generation([0], Decoding(1, 1.0)), adapter, Caller(None, "trial"))
 
     def helper(self, weights: Weights) -> "Policy":
         """Frozen weights that are served for as long as this policy is. Its pool must be planned for them."""

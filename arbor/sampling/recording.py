@@ -103,9 +103,10 @@ def _new_sample(request: SampleRequest, key: bytes, choice: ChoiceDelta, exchang
         Turn.of(generation.prompt, generation.tokens, decoding.scoring_temperature, decoding.grammar),
         generation.finish_reason or "stop",
         floats(generation.logprobs),
-        choice.policy_version,
+        choice.version.policy,
         decoding.greedy,
         exchange,
+        choice.version.alias,
     )
     may_be_repeated = request.repeatable or request.retries is not None
     return NewSample(

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from arbor.chat.chat import Chat
 from arbor.chat.conversation import Message, Prompt, make_message
@@ -48,6 +48,8 @@ class SampleRequest:
     retries: int | None = None
     # Whether later requests may name the response instead of repeating it, so that it must be kept.
     may_be_referred_to: bool = False
+    # Whether an alias that keeps its replies for feedback may keep this one.
+    may_be_kept: bool = True
     call_prefix: str = "call"
     # How to hold the model, if it is neither a run nor an adapter. Those have their own way.
     quantization: Quantization | None = None
@@ -70,6 +72,18 @@ class SampleRequest:
         return f"{self.id}:{choice}"
 
 
+class ServedVersion(NamedTuple):
+    """Which weights gave a reply: their training step and, under an alias, its version."""
+
+    policy: int
+    alias: int | None = None
+
+    @property
+    def fields(self) -> dict[str, int]:
+        """The fields by which a response names its weights."""
+        return {"policy_version": self.policy} | ({"alias_version": self.alias} if self.alias else {})
+
+
 @dataclass(frozen=True)
 class ChoiceDelta:
     """The new part of one choice in a stream, or the whole choice if it is not streamed."""
@@ -80,7 +94,7 @@ class ChoiceDelta:
     # The range of the completion's tokens that this streamed chunk adds.
     span: slice
     chat: Chat
-    policy_version: int
+    version: ServedVersion
     # An id for each of the reply's tool calls.
     call_ids: list[str] = field(default_factory=list)
     stop_string: str | None = None

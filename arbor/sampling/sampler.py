@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
 from arbor.config.run import RunOptions
-from arbor.errors import Overloaded, TooLarge
+from arbor.errors import ArborError, Overloaded, TooLarge
 from arbor.protocol.gathering import gather_or_cancel, in_thread_unless
 from arbor.protocol.tracing import annotate, span
 from arbor.sampling.choices import Choice, Listener, completion_room, plan_choices, usable_context
@@ -20,11 +20,17 @@ from arbor.sampling.helpers import Helpers
 from arbor.sampling.models.model import Model
 from arbor.sampling.policy import Policy
 from arbor.sampling.recording import Recorded, Recorder
-from arbor.sampling.requests import BRIEF_TOKENS, Response, SampleRequest
+from arbor.sampling.requests import BRIEF_TOKENS, Response, SampleRequest, ServedVersion
 from arbor.sampling.workers.fair_queue import Caller
 
 # A request for this many completions is queued separately, so that its user's small requests are not held up.
 _CHOICES_FOR_OWN_LINE = 64
+
+
+class AliasMoved(ArborError):
+    """An alias got another version between a request's lookup and its sampling, so it must look again."""
+
+    status = 503
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,9 @@ class ServedModel:
     set_by_run: frozenset[str] = frozenset()
     # Serves one of the run's checkpoints beside its policy, for episodes that measure other weights.
     saved_policy: Callable[[Policy, str], Awaitable[Policy]] | None = None
+    # Under an alias, its version, and the function that counts each response as its traffic.
+    alias_version: int | None = None
+    count: Callable[[Response], None] | None = None
 
     def helper(self, name: str) -> "ServedModel":
         """One of the episodes' helpers. Its calls are not recorded, and none of the run's options apply."""
@@ -103,16 +112,21 @@ class Sampler:
         try:
             async with self._answering.setdefault(request.id, asyncio.Lock()):
                 with span("sample", choices=request.choices):
-                    asked_at = time.time()
-                    served = await self._find(request)
-                    async with _watching_episode(served, request) as activity:
-                        response = await self._answer(served, request, listen, asked_at, activity)
+                    response = await self._find_and_answer(request, listen)
         finally:
             self._waiting[request.user] -= request.choices
         self.totals["sampled_choices"] += request.choices
         self.totals["prompt_tokens"] += response.prompt_tokens
         self.totals["completion_tokens"] += response.completion_tokens
         return response
+
+    async def _find_and_answer(self, request: SampleRequest, listen: Listener | None) -> Response:
+        asked_at = time.time()
+        while True:
+            with suppress(AliasMoved):
+                served = await self._find(request)
+                async with _watching_episode(served, request) as activity:
+                    return await self._answer(served, request, listen, asked_at, activity)
 
     async def _answer(
         self,
@@ -137,8 +151,9 @@ class Sampler:
         request, prompts = await in_thread_unless(request.is_brief and model.renders_briefly, prepare)
         if earlier:
             return await asyncio.to_thread(_repeat, request, prompts, served, earlier)
-        async with _pinned(served, request) as (policy, version, adapter):
-            annotate(model=request.model, policy_version=version)
+        async with _pinned(served, request) as (policy, step, adapter):
+            annotate(model=request.model, policy_version=step)
+            version = ServedVersion(step, served.alias_version)
             pool = policy.pool
             pool.assignment.users.add(request.user)
             # Refuse a seed that the engine would ignore, except in an episode, where the agent would crash.
@@ -157,6 +172,8 @@ class Sampler:
         response = await in_thread_unless(is_brief, lambda: _response(request, prompts, choices))
         if recorder:
             await recorder.record(request, response.choices, asked_at)
+        if served.count:
+            served.count(response)
         return response
 
 
@@ -189,9 +206,8 @@ async def _pinned(
 def _repeat(
     request: SampleRequest, prompts: list[list[int]], served: ServedModel, earlier: list[Recorded]
 ) -> Response:
-    choices = plan_choices(
-        request, prompts, served.model, served.options, earlier[0].sample.policy_version or 0
-    )
+    version = ServedVersion(earlier[0].sample.policy_version or 0, earlier[0].sample.alias_version)
+    choices = plan_choices(request, prompts, served.model, served.options, version)
     for recorded, choice in zip(earlier, choices, strict=True):
         recorded.fill(choice.generation)
     return _response(request, prompts, choices)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from arbor.config.server import Limits
 from arbor.errors import StorageFull
+from arbor.store.alias_table import AliasTable
 from arbor.store.evaluation_table import EvaluationTable
 from arbor.store.folders import Folders, relocated
 from arbor.store.group_table import GroupTable
@@ -42,7 +43,7 @@ class Database:
         migrate(self._sql, folders)
         self.payloads = Payloads(folders)
         self.groups = GroupTable(self._sql, self.payloads, limits)
-        self.tasks = TaskTable(self._sql)
+        self.tasks, self.aliases = TaskTable(self._sql), AliasTable(self._sql)
         self.evaluations = EvaluationTable(self._sql, self.payloads, limits.group_bytes)
         self.tinker_calls = TinkerCallTable(self._sql, self.payloads, limits.group_bytes)
         # Space that is held back, so that a deletion can be recorded on a full disk.
@@ -52,7 +53,7 @@ class Database:
 
     def tidy(self) -> None:
         """Finish the deletions that the last server left half done."""
-        self._folders.settle_deletions(runs := list(self.runs()))
+        self._folders.settle_deletions(runs := list(self.runs()), self.aliases.by_id)
         for run in runs:
             tables = self.groups, self.tinker_calls, self.evaluations
             self.payloads.tidy(run.id, {name for table in tables for name in table.payloads(run.id)})
@@ -68,9 +69,9 @@ class Database:
         """Store a record and the rows that the block adds, in one synced transaction."""
         with self.payloads.dropping(), transaction(self._sql, sync=True):
             self._sql.execute(
-                "INSERT INTO runs (id, record) VALUES (?, ?) "
+                "INSERT INTO runs (id, record, name) VALUES (?, ?, ?) "
                 "ON CONFLICT (id) DO UPDATE SET record = excluded.record",
-                (run.id, json.encode(run)),
+                (run.id, json.encode(run), run.name),
             )
             yield
             for table in (self.groups, self.tinker_calls):
@@ -120,10 +121,24 @@ class Database:
         """Every run's record, newest first."""
         return map(self._decode, records_in(self._sql))
 
-    def run_built_on(self, folder: Path) -> RunRecord | None:
-        """A run whose base model is within this folder, and that so needs it to stay as it is."""
-        folder, runs = folder.resolve(), (run for run in self.runs() if run.started or run.live)
-        return next((run for run in runs if Path(run.model).is_relative_to(folder)), None)
+    def runs_named(self, name: str) -> list[RunRecord]:
+        rows = self._sql.execute("SELECT record FROM runs WHERE name = ? ORDER BY position DESC", (name,))
+        return [self._decode(record) for (record,) in rows]
+
+    def built_on(self, folder: Path, user: str | None) -> str | None:
+        """A run or an alias that needs a base model within this folder to stay, in words for `user`."""
+        folder = folder.resolve()
+        for run in self.runs():
+            if (run.started or run.live) and Path(run.model).is_relative_to(folder):
+                return f"run {run.id}" if run.visible_to(user) or not run.owner else f"a run of {run.owner}"
+        for alias in self.aliases.by_id.values():
+            bases = (each.model for each in alias.versions if each.is_kept and each.copy == "adapter")
+            is_inside = folder == self._folders.run(alias.id).resolve()
+            if not is_inside and any(
+                Path(relocated(each, self._folders.root)).is_relative_to(folder) for each in bases
+            ):
+                return f"the alias {alias.name}" if alias.visible_to(user) else "another user's alias"
+        return None
 
     def _decode(self, stored: bytes) -> RunRecord:
         record = self._decode_record(stored)

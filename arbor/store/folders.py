@@ -68,10 +68,10 @@ class Folders:
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(mode=0o700, exist_ok=True)
 
-    def settle_deletions(self, runs: list[RunRecord]) -> None:
-        """Settle folders that a crash left renamed to `.NAME.deleted`: restore those still in `runs`."""
+    def settle_deletions(self, runs: list[RunRecord], alias_ids: Iterable[str]) -> None:
+        """Settle folders that a crash left renamed to `.NAME.deleted`: restore those that are recorded."""
         # Only folders marked `.deleted` are removed. Otherwise a lost database would delete all weights.
-        stored = {self.run(run.id) for run in runs}
+        stored = {*(self.run(run.id) for run in runs), *map(self.run, alias_ids)}
         stored |= {self.checkpoint(run.id, name) for run in runs for name in run.checkpoints}
         for pattern in (".*.deleted", "*/checkpoints/.*.deleted"):
             for hidden in list(self._runs.glob(pattern)):
@@ -91,7 +91,7 @@ class Folders:
         return self._runs / run_id / "teacher"
 
     def run_holding(self, path: Path) -> str | None:
-        """The id of the run whose folder has this resolved path; "" in the scratch area, None elsewhere."""
+        """The id of the run or alias that has this resolved path; "" in the scratch area, else None."""
         if path.is_relative_to(runs := self._runs.resolve()):
             return "".join(path.relative_to(runs).parts[:1])
         return "" if path.is_relative_to(self._staging.resolve()) else None

@@ -119,6 +119,11 @@ class GroupTable:
         query = f"SELECT number, {column} FROM groups WHERE run_id = ? AND step = ? ORDER BY number"
         return self._sql.execute(query, (run_id, step)).fetchall()
 
+    def steps(self, run_id: str) -> list[int]:
+        """The steps of which groups are kept."""
+        rows = self._sql.execute("SELECT DISTINCT step FROM groups WHERE run_id = ? ORDER BY step", (run_id,))
+        return [step for (step,) in rows]
+
     def step_of(self, run_id: str, number: int) -> int | None:
         row = self._sql.execute(
             "SELECT step FROM groups WHERE run_id = ? AND number = ?", (run_id, number)

@@ -78,6 +78,8 @@ class KeptHelper(Struct, frozen=True):
     revision: str
     # The name of the helper's copy among the run's own files, if it has one.
     copy: str | None = None
+    # The name of its model, which differs from `name` if that is an alias.
+    model: str | None = None
 
 
 class GroupCounts(Struct, frozen=True):

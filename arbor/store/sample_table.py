@@ -82,6 +82,8 @@ class StoredSample:
 
 
 class SampleTable:
+    _schema = _SCHEMA
+
     def __init__(self, run_id: str, file: Path | None, folders: Folders, limits: Limits) -> None:
         """Without a `file`, the samples are kept in memory."""
         self._run_id, self._folders, self._limits = run_id, folders, limits
@@ -108,7 +110,7 @@ class SampleTable:
         sql = sqlite3.connect(self._file or ":memory:", check_same_thread=False)
         try:
             with transaction(sql, sync=True):
-                sql.executescript(_SCHEMA)
+                sql.executescript(self._schema)
         except BaseException:
             sql.close()
             raise
@@ -136,16 +138,14 @@ class SampleTable:
                 rows += [_row(number, new, key, held) for number, new in zip(numbers, samples, strict=True)]
             insert_rows(sql, "INSERT INTO samples VALUES {}", rows)
             TokenTable(sql).hold(held)
-            self._expire(sql, newest)
+            self._expire(sql)
 
-    def _expire(self, sql: sqlite3.Connection, newest: int) -> None:
+    def _expire(self, sql: sqlite3.Connection) -> None:
+        """Called after each addition, to delete the oldest samples beyond the limits."""
+        newest = _newest(sql)
         last = min(newest - 1, max(_oldest(sql) - 1, newest - self._limits.stored_samples))
         while True:
-            for (chains,) in sql.execute(
-                "DELETE FROM samples WHERE number <= ? RETURNING chain", (last,)
-            ).fetchall():
-                for start in range(0, len(chains), KEY_BYTES):
-                    TokenTable(sql).release(chains[start : start + KEY_BYTES])
+            delete_up_to(sql, last)
             if last == newest - 1 or _size(sql) <= self._limits.sample_bytes:
                 break
             last += 1
@@ -239,6 +239,12 @@ class SampleTable:
             return _where(sql, clause, episode_key(name), first, limit)
 
 
+def delete_up_to(sql: sqlite3.Connection, last: int) -> None:
+    for (chains,) in sql.execute("DELETE FROM samples WHERE number <= ? RETURNING chain", (last,)).fetchall():
+        for start in range(0, len(chains), KEY_BYTES):
+            TokenTable(sql).release(chains[start : start + KEY_BYTES])
+
+
 def _row(number: int, new: NewSample, episode: bytes | None, held: list[TokenChain]) -> tuple[object, ...]:
     """A sample's row in the table. The token chains that it refers to are added to `held`."""
     chains = list[TokenChain]()
@@ -267,7 +273,7 @@ def _ids_in(sql: sqlite3.Connection, episode: str) -> list[str]:
 
 
 def _oldest(sql: sqlite3.Connection) -> int:
-    return int(sql.execute("SELECT min(number) FROM samples").fetchone()[0])
+    return int(sql.execute("SELECT coalesce(min(number), 0) FROM samples").fetchone()[0])
 
 
 def _newest(sql: sqlite3.Connection) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from arbor.errors import InvalidInput
-from arbor.store import format_4, format_7, format_8
+from arbor.store import format_4, format_7, format_8, format_10
 from arbor.store.folders import Folders
 
 log = logging.getLogger(__name__)
@@ -106,6 +106,7 @@ MIGRATIONS: list[str | Callable[[sqlite3.Connection, Folders], None]] = [
     ) WITHOUT ROWID;
     CREATE INDEX tasks_by_age ON tasks (run_id, last_group);
     """,
+    format_10.migrate,
 ]
 
 

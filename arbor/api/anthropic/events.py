@@ -60,7 +60,7 @@ class MessageWriter(Writer):
         return anthropic_error(error.status, str(error))
 
     def _message(self, choice: ChoiceDelta) -> Json:
-        return self._head | {"policy_version": choice.policy_version}
+        return self._head | choice.version.fields
 
     def _tool_uses(self, choice: ChoiceDelta) -> list[Json]:
         return [

@@ -10,9 +10,10 @@ from arbor.api.fine_tuning.pages import Json, Limit, page
 from arbor.api.fine_tuning.requests import CreateJob
 from arbor.api.services import RetryKey, Server, Services, User
 from arbor.protocol.disconnects import while_connected
-from arbor.runs.finetune.creation import Line, NewJob
+from arbor.runs.finetune.creation import NewJob
 from arbor.runs.finetune.lookup import job_record, job_records
 from arbor.runs.finetune.record import JobRecord
+from arbor.runs.written_turns import Line
 
 router = APIRouter(prefix="/fine_tuning/jobs")
 

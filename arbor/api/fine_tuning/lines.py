@@ -1,24 +1,23 @@
-"""Reading a training file, which has one JSON object on each line or is one array of objects."""
+"""Checking the lines of a training file or a log, and finding the replies in them."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of
+from arbor.api.fine_tuning.pages import Json
+from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of, require_not_disliked
 from arbor.api.messages import ChatMessage
 from arbor.api.openai.chat import ChatTool
 from arbor.api.openai.requests import TemplateOptions
 from arbor.chat.conversation import Conversation
 from arbor.errors import InvalidInput, describe_problems
-from arbor.protocol.padding import remove_padding
-from arbor.protocol.user_files import decode_text, json_values
+from arbor.protocol.user_files import json_objects
 from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
-from arbor.runs.finetune.creation import Line, Turns
 from arbor.runs.finetune.record import Method
+from arbor.runs.written_turns import Line, Turns
 
 
 class _TrainingMessage(ChatMessage):
@@ -109,48 +108,37 @@ _FORMATS: dict[Method, type[_Demonstration | _Preference]] = {
 def read_lines(name: str, content: bytes, method: Method | None = None) -> Iterator[Line]:
     """Yield a training file's checked examples. Without `method`, the first example decides the method."""
     found = False
-    for place, fields in _without_padding(name, decode_text(name, content)):
-        try:
+    for place, fields in json_objects(name, content):
+        with _naming(place):
             method = method or next(iter(methods_of(fields)), "supervised")
-            shaped = in_openai_shape(fields, method)
-            example = shaped if isinstance(shaped, PlainText) else _FORMATS[method].model_validate(shaped)
-        except ValidationError as error:
-            raise InvalidInput(f"{place}: {describe_problems(error.errors())}") from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(f"{place}: {error}") from None
+            if method == "supervised":
+                require_not_disliked(fields)
+            turns = _turns(in_openai_shape(fields, method), method)
         found = True
-        yield Line(place, example.turns())
+        yield Line(place, turns)
     if not found:
         raise InvalidInput(f"{name} has no examples")
 
 
-def _without_padding(name: str, text: str) -> Iterable[tuple[str, dict[str, Any]]]:
-    """The file's examples, without the nulls that an Arrow export writes for the keys that an example lacks.
-
-    Telling those from intended nulls needs all examples in memory, so only a file with no null is lazy.
-    """
-    if "null" not in text:
-        return _objects(name, text)
-    objects = list(_objects(name, text))
-    # Removing padding overflows on a line that nests too deeply. That line is refused later, by its number.
-    with suppress(RecursionError):
-        remove_padding([fields for _, fields in objects])
-    return objects
+def logged_line(place: str, fields: Json) -> Line:
+    """A logged conversation, which may have any shape of a demonstration."""
+    with _naming(place):
+        shaped = in_openai_shape(fields, "supervised")
+        opening = next(iter(shaped["messages"]), None) if isinstance(shaped, dict) else None
+        if isinstance(opening, dict) and opening.get("role") == "assistant":
+            opening.setdefault("weight", 0)  # An application's greeting has no prompt to be a reply to.
+        return Line(place, _turns(shaped, "supervised"), is_cut_off=fields.get("finish_reason") == "length")
 
 
-def _objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each example with its place for error messages: its line, or its position in the file's array."""
-    unit = "line"
-    values: Iterable[tuple[int, Any]] = json_values(name, text)
-    if re.match(r"\s*\[", text):
-        values = list(values)
-        if len(values) == 1:
-            unit, values = "item", enumerate(values[0][1], start=1)
-    for number, value in values:
-        place = f"{name}, {unit} {number}"
-        if not isinstance(value, dict):
-            raise InvalidInput(
-                f"{place}: it is not a JSON object. "
-                "Each line must be one whole object, or the file one array of objects"
-            )
-        yield place, value
+def _turns(shaped: Json | PlainText, method: Method) -> Turns:
+    return (shaped if isinstance(shaped, PlainText) else _FORMATS[method].model_validate(shaped)).turns()
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise InvalidInput(f"{place}: {describe_problems(error.errors())}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{place}: {error}") from None

@@ -12,8 +12,8 @@ from arbor.api.fine_tuning.pages import Json
 from arbor.api.messages import Text
 from arbor.chat.layout import common_part
 from arbor.config.section import without_nulls
-from arbor.runs.finetune.creation import Turns
 from arbor.runs.finetune.record import Method
+from arbor.runs.written_turns import Turns
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _SHAREGPT_ROLES = {
@@ -21,6 +21,8 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["observation", "function_response"], "tool"),
     "human": "user",
 }
+_RATING_KEYS = ("label", "kto_tag", "reward")
+_DISLIKES = {"false", "0", "-1", "bad", "down", "thumbs_down", "dislike", "disliked", "\N{THUMBS DOWN SIGN}"}
 _EXPECTED = {
     "supervised": '"messages", "conversations", "text", "prompt" and "completion", '
     'or "instruction" and "output"',
@@ -61,13 +63,21 @@ def in_openai_shape(line: Json, method: Method) -> Json | PlainText:
     return _demonstration(line) if method == "supervised" else _preference(line)
 
 
+def require_not_disliked(line: Json) -> None:
+    """Refuse a line that is rated as bad, which a demonstration's loss would teach all the same."""
+    # Beside a plain "text", a label is the class of a data set for classification.
+    is_rated = bool(methods_of(line | {"text": None}))
+    for key in _RATING_KEYS if is_rated else ():
+        rating = line.get(key)
+        is_low = isinstance(rating, int | float) and rating <= 0
+        if is_low or (isinstance(rating, str) and rating.strip().lower() in _DISLIKES):
+            raise ValueError(
+                f"its {key} of {json.dumps(rating)} marks a bad reply, and unpaired preferences are for "
+                f"`arbor train --logs`. For a job, leave such lines out, or drop {key} if it is no rating"
+            )
+
+
 def _demonstration(line: Json) -> Json | PlainText:
-    if (
-        line.get("kto_tag") is False
-        or ("completion" in line and line.get("label") == 0)
-        or (line.get("label") is False and "text" not in line)
-    ):
-        raise ValueError("it is labelled as a bad reply, and unpaired preferences are not supported")
     for key in _CONVERSATION_KEYS:
         if key in line:
             return _chat_example(line, _messages(line[key]))

@@ -83,7 +83,7 @@ async def chat_completions(
     body: ChatBody, server: Server, headers: ArborHeaders, connection: Request
 ) -> Response:
     request = await in_thread_unless(headers.is_brief, lambda: body.sample_request(headers))
-    if run_id := server.arbor_ai.run_sampled_as(body.model, request.user):
+    if not headers.only_model and (run_id := server.arbor_ai.run_sampled_as(body.model, request.user)):
         request = replace(request, model=run_id)
     return await deliver(connection, server.sampler, request, partial(ChatWriter, body=body), body.stream)
 

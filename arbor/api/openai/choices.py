@@ -47,7 +47,7 @@ class ChoicesWriter(Writer):
         return self.choice(delta, streamed, last) | tokens
 
     def _envelope(self, kind: str, delta: ChoiceDelta, choices: list[Json]) -> Json:
-        return self._head | {"object": kind, "policy_version": delta.policy_version, "choices": choices}
+        return self._head | {"object": kind, **delta.version.fields, "choices": choices}
 
     def _prompt_ids(self, delta: ChoiceDelta) -> Json:
         """`prompt_token_ids`, if the request asked for ids. As in vLLM, a stream has it only once."""

@@ -1,4 +1,4 @@
-"""OpenAI's GET /v1/models, which lists the runs and base models that a user can sample from."""
+"""OpenAI's GET /v1/models, which lists all that a user can sample from."""
 
 from typing import Any
 
@@ -27,26 +27,33 @@ async def _entry_at(address: Address, name: str, own: ServedModel) -> dict[str, 
 
 @router.get("/models")
 async def models(server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
-    """List the user's runs, newest first, then base models. An episode's URL lists only its own."""
+    """List the user's aliases, runs, checkpoints and base models. An episode's URL lists only its own."""
     if address:
         own = await server.model_names.resolve(address.run_id, user)
         names = own.helpers.by_name if address.is_for_helpers else [address.run_id]
         return {"object": "list", "data": [await _entry_at(address, name, own) for name in names]}
     catalog = server.catalog
-    runs = [
-        _entry(run.id, run.created_at, run.planned.get("max_context_length"))
-        for run in catalog.runs(user)
-        if catalog.serves(run)
+    aliases = [
+        _entry(each.name, each.created_at, each.served.context_length) for each in server.aliases.of(user)
     ]
+    runs, checkpoints = [], []
+    for run in catalog.runs(user):
+        context = run.planned.get("max_context_length")
+        runs += [_entry(run.id, run.created_at, context)] if catalog.serves(run) else []
+        for name, saved in run.listed_checkpoints.items():
+            checkpoints.append(
+                _entry(str(server.folders.checkpoint(run.id, name)), saved.created_at, context)
+            )
     bases = [_entry(name, 0, catalog.known_context(name)) for name in catalog.base_names(user)]
-    return {"object": "list", "data": runs + bases}
+    return {"object": "list", "data": aliases + runs + bases + checkpoints}
 
 
 @router.get("/models/{name:path}")
 async def model(name: str, server: Server, user: User, address: EpisodeAddress) -> dict[str, Any]:
     if address:
         return await _entry_at(address, name, await server.model_names.resolve(address.run_id, user))
+    run = server.catalog.run_as_model(name, user)
     for entry in (await models(server, user, None))["data"]:
-        if entry["id"] == name:
-            return dict(entry)
+        if entry["id"] == (run.id if run else name):
+            return {**entry, "id": name}
     raise ModelNotFound(f"the model {name!r} is not in use here")

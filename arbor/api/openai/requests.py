@@ -20,7 +20,7 @@ from arbor.api.services import Server
 from arbor.chat.conversation import Prompt
 from arbor.chat.grammar import ReplyRules
 from arbor.config.section import ONE_OR_MORE, Section, without_nulls
-from arbor.errors import InvalidInput
+from arbor.errors import Forbidden, InvalidInput
 from arbor.protocol.episodes import EpisodeName
 from arbor.sampling.requests import DIGEST_LENGTH, SampleRequest
 
@@ -83,6 +83,8 @@ class Headers:
     address: Address | None
     # Whether the body is so small that it is quicker to work through on the event loop than in a thread.
     is_brief: bool
+    # For a request with an application's key, the alias that it may sample.
+    only_model: str | None
     min_version: int
     episode: str | None
     session: str | None
@@ -96,7 +98,8 @@ async def headers_of(request: Request, server: Server) -> Headers:
     # A chat template is a program. Where users may load any model, one user's could hold up all the others.
     trusts_models = config.models is not None or not (config.api_keys or config.allow_unauthenticated)
     is_brief = trusts_models and len(await request.body()) <= _BRIEF_BYTES
-    return Headers(user, address_of(request, server, user), is_brief, **vars(fields))
+    only_model = request.scope.get("only_model")
+    return Headers(user, address_of(request, server, user), is_brief, only_model, **vars(fields))
 
 
 async def _described_headers(
@@ -130,13 +133,13 @@ class SamplingBody(Section):
     stream_options: StreamOptions = StreamOptions()
     logit_bias: Off = False
     session_id: Text | None = None
+    store: bool | None = None
     # `user` and the fields after it are labels, or hints for a hosted service. They are accepted and ignored.
     user: Text | None = None
     metadata: JsonObject | None = None
     prompt_cache_key: Text | None = None
     safety_identifier: Text | None = None
     service_tier: Text | None = None
-    store: bool | None = None
     prompt_cache_retention: Ignored = None
     prompt_cache_options: Ignored = None
     cache_control: Ignored = None
@@ -178,6 +181,7 @@ class SamplingBody(Section):
             user=headers.user,
             repeatable=headers.retry_key is not None,
             is_brief=headers.is_brief,
+            may_be_kept=self.store is not False,
             may_span_versions=bool(episode and EpisodeName(episode).is_for_training),
             **rest,
         )
@@ -189,6 +193,8 @@ class SamplingBody(Section):
 
     def target(self, headers: Headers) -> str:
         """The run or model that the request is for. At an episode's address, `model` does not decide that."""
+        if headers.only_model not in (None, bare_model_name(self.model)):
+            raise Forbidden(f"this application's key can only sample the model {headers.only_model}")
         return headers.address.run_id if headers.address else bare_model_name(self.model)
 
     def _helper(self, headers: Headers) -> str | None:

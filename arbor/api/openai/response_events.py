@@ -38,7 +38,7 @@ class ResponseWriter(Writer):
 
     def delta(self, delta: ChoiceDelta) -> Iterator[Json]:
         if delta.span.start == 0:
-            self._head["policy_version"] = delta.policy_version
+            self._head |= delta.version.fields
             for kind in ("created", "in_progress"):
                 yield self._event(kind, response=self._head | {"status": "in_progress", "output": []})
         if self._wants_logprobs:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from arbor.client.rollouts.outcomes import NO_CALL, Failed, Outcome, Scored, mean_metrics, scored
 from arbor.client.rollouts.runner import RolloutRunner
 from arbor.client.rollouts.scores import rewards_of
 from arbor.client.run import AsyncRun
 from arbor.client.tasks.labels import label_of
+from arbor.client.training.driver import POLL_SECONDS, Driver
 from arbor.client.training.notices import Losses
 from arbor.client.training.order import TaskOrder
 from arbor.client.training.pilot import Pilot
@@ -26,7 +25,6 @@ from arbor.protocol.run_state import RunState
 log = logging.getLogger("arbor")
 
 _GROUP_SIZE = 8
-_POLL_SECONDS = 0.05
 _FEWEST_FAILED_GROUPS_TO_STOP = 8
 # The key of the loop's progress in the run's metadata.
 _PROGRESS = "task_order"
@@ -53,7 +51,7 @@ class _Group:
     starts: list[float]
 
 
-class Loop:
+class Loop(Driver):
     def __init__(
         self,
         run: AsyncRun,
@@ -64,9 +62,9 @@ class Loop:
         validator: Validator | None,
         pilot: Pilot | None = None,
     ) -> None:
-        self._run, self._state, self._tasks = run, state, tasks
+        super().__init__(run, state, plan.steps, validator)
+        self._tasks, self._runner, self._plan = tasks, runner, plan
         self._pilot, self._losses = pilot, Losses()
-        self._runner, self._plan, self._validator = runner, plan, validator
         progress = state.metadata.get(_PROGRESS, {})
         self._order = TaskOrder(
             len(tasks), progress.get("seed", 0) if plan.seed is None else plan.seed, progress
@@ -79,15 +77,12 @@ class Loop:
         self._next_version: asyncio.Task[RunState] | None = None
         # One error for each consecutive group in which every rollout failed. Too many of them stop training.
         self._failures: list[Failed] = []
-        self._warned, self._left_out_posted = set(state.warnings), 0
-        self._bar = tqdm(total=plan.steps, initial=state.policy_version, desc="Training", unit="step")
+        self._left_out_posted = 0
 
-    async def train(self) -> None:
-        """Train until the last step is served and validated."""
+    async def _feed(self) -> None:
         try:
             if self._state.loop_options.get("group_size") != self._group_size:
                 await self._run._post("loop_options", group_size=self._group_size)
-            await self._validate_if_due()
             while self._state.step < self._plan.steps:
                 self._begin_groups()
                 if group := await self._finished_group():
@@ -104,16 +99,9 @@ class Loop:
                     self._validator.raise_any_failure()
             if self._groups:
                 log.warning("Arbor: %d slow group(s) had not finished by the last step", len(self._groups))
-            await cancel_all(group.outcomes for group in self._groups)
-            await self._wait_for_trainer()
-            if self._validator:
-                await self._validator.finish()
         finally:
-            if self._validator:
-                await self._validator.cancel()
             await cancel_all(group.outcomes for group in self._groups)
             await cancel_all(filter(None, [self._next_version]))
-            self._bar.close()
 
     def _begin_groups(self) -> None:
         """Start rolling out as many groups as can be trained before they are `max_staleness` versions old."""
@@ -144,7 +132,7 @@ class Loop:
         if not self._next_version and self._state.policy_version < self._state.step:
             self._next_version = asyncio.create_task(self._later_state())
         waiting = [*filter(None, [self._next_version]), *(each.outcomes for each in self._groups)]
-        pause = asyncio.create_task(asyncio.sleep(_POLL_SECONDS))
+        pause = asyncio.create_task(asyncio.sleep(POLL_SECONDS))
         await asyncio.wait([pause, *waiting], return_when=asyncio.FIRST_COMPLETED)
         return next((group for group in self._groups if group.outcomes.done()), None)
 
@@ -212,49 +200,10 @@ class Loop:
                 await self._validator.abandon_after(self._state.changes[-1]["restored_step"])
             await self._validate_if_due()
 
-    async def _validate_if_due(self) -> None:
-        """Begin a validation if one is due. Posting waits until it ends or its version is checkpointed."""
-        step, last = self._state.step, self._plan.steps
-        if self._validator and self._validator.is_due(step, last):
-            await self._wait_for_trainer()
-            await self._validator.begin(step, is_last=step >= last)
-            self._show()
-
-    async def _wait_for_trainer(self) -> None:
-        while self._state.policy_version < self._state.step:
-            self._note(await self._later_state())
-
-    async def _later_state(self) -> RunState:
-        state = await self._run._status_after(version := self._state.policy_version)
-        if state.policy_version == version:  # A server that is stopping answers at once.
-            await asyncio.sleep(_POLL_SECONDS)
-        return state
-
-    async def _refresh(self) -> None:
-        self._note(await self._run.status())
-
-    def _note(self, state: RunState) -> None:
-        self._state = state
-        if state.ended_at is not None or state.state in ("blocked", "queued"):
-            raise ArborError(f"run {state.job_id} cannot go on: {state.error or f'it is {state.state}'}")
-        for warning in state.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning("Arbor: %s", warning)
-        if state.policy_version > self._bar.n:
-            self._show()
-
-    def _show(self) -> None:
-        scores = self._validator.scores if self._validator else {}
-        shown = {
+    def _figures(self) -> dict[str, float | None]:
+        return {
             "reward": self._state.metrics.get("reward"),
             "teacher_kl": self._state.metrics.get("teacher_kl"),
-            "validation": scores[max(scores)] if scores else None,
             "left_out": self._runner.left_out.total() or None,
             "failed": self._runner.failed.total() or None,
         }
-        self._bar.set_postfix(
-            {name: value for name, value in shown.items() if value is not None}, refresh=False
-        )
-        if not self._bar.update(self._state.policy_version - self._bar.n):
-            self._bar.refresh()

@@ -23,7 +23,9 @@ from arbor.client.rollouts.reward_functions import RewardFunction
 from arbor.client.rollouts.scores import HintSource, RewardWeights
 from arbor.client.rollouts.setup import RolloutSetup, Tasks, require_variety
 from arbor.client.run import AsyncRun, Run
-from arbor.client.training.closing import Closing
+from arbor.client.tasks.logs import Logged, read_logs
+from arbor.client.training.closing import Closing, of_logs
+from arbor.client.training.log_loop import LogLoop, check_logs, steps_for
 from arbor.client.training.loop import Loop, LoopPlan
 from arbor.client.training.notices import overlap_of
 from arbor.client.training.pilot import Pilot
@@ -31,12 +33,12 @@ from arbor.client.training.validation import ValidationPlan, Validator
 from arbor.config.basics import SAMPLING_OPTIONS
 from arbor.errors import ArborError, InvalidInput
 from arbor.protocol.changes import Comparison
-from arbor.protocol.feedback import MAX_GROUP_SIZE
+from arbor.protocol.feedback import MAX_GROUP_SIZE, RATED_REPLIES_PER_STEP, RATED_REPLY_OPTIONS
 from arbor.protocol.run_state import RunState
 
 log = logging.getLogger("arbor")
 
-_GROUPS_PER_STEP, _MOST_GROUPS_PER_STEP = 4, 2**16
+_STEPS, _GROUPS_PER_STEP, _MOST_GROUPS_PER_STEP = 100, 4, 2**16
 # Groups with all-equal rewards teach nothing. A step may replace this many for each group that it needs.
 _REPLACEMENTS = 2
 _VERDICT_CHARACTERS = 16_384
@@ -69,8 +71,9 @@ def train(
     reward: RewardFunction | Sequence[RewardFunction] | None = None,
     hint: HintSource | None = None,
     env: str | None = None,
+    logs: Tasks | None = None,
     validation: Tasks | None = None,
-    steps: int = 100,
+    steps: int | None = None,
     group_size: int | None = None,
     groups_per_step: int | None = None,
     validate_every: int = 10,
@@ -92,23 +95,29 @@ def train(
 
     `rollout(task, episode)` runs an agent against `episode.base_url`, and returns its score.
     """
-    require_at_least(0, steps=steps)
     require_at_least(1, validate_every=validate_every)
     require_numbers(pass_score=pass_score)
     if groups_per_step is not None:
         require_at_least(1, groups_per_step=groups_per_step)
     is_taught = bool(hint or run_options.get("teacher")) and run_options.get("teacher_weight") != 0
-    compares_rollouts = not (is_taught or run_options.get("baseline") == "running")
+    compares_rollouts = not (is_taught or logs is not None or run_options.get("baseline") == "running")
     if group_size is not None:
         require_at_least(2 if compares_rollouts else 1, group_size=group_size)
         if group_size > MAX_GROUP_SIZE:
             raise InvalidInput(f"group_size may be {MAX_GROUP_SIZE} at most, not {group_size}")
     has_score = not (rollout is None and reward is None and env is None)
-    if (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
+    logged: list[Logged] = []
+    if logs is not None:
+        _require_fit_for_logs(tasks, env, hint, has_score and validation is None, run_options)
+        logged = read_logs(logs)
+        group_size = min(group_size or RATED_REPLIES_PER_STEP, len(logged))
+        steps = steps_for(logged, group_size * (groups_per_step or 1)) if steps is None else steps
+    elif (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
         raise InvalidInput(
             "give tasks with a rollout, a reward, or a teacher or a hint whose teacher_weight is not 0, "
-            "or give only env"
+            "or give only env, or logs"
         )
+    require_at_least(0, steps=(steps := _STEPS if steps is None else steps))
     if validation is not None and not has_score:
         raise InvalidInput("validation needs a score, so give a reward or a rollout too")
     if not (isinstance(hint, str | None) or callable(hint)):
@@ -137,7 +146,8 @@ def train(
     if setup.environment:
         tasks = setup.environment.tasks
         validation = setup.environment.validation if validation is None else validation
-    training, held_out = setup.read(tasks), [] if validation is None else setup.read(validation)
+    training = [] if logged else setup.read(tasks)
+    held_out = [] if validation is None else setup.read(validation)
     name = name or f"train-{uuid.uuid4().hex[:6]}"
     # Fingerprint the scoring code, to notice edits on resuming.
     code = facts_of(setup.scoring_code)
@@ -159,6 +169,8 @@ def train(
     }
     loop_options |= {"group_size": group_size} if group_size else {}
     options = _options(run_options, groups_per_step) | {"name": name, "loop_options": loop_options}
+    if logged:
+        options["defaults"] = RATED_REPLY_OPTIONS | {"groups_per_step": 1}
 
     async def hint_for(task: Any) -> str | None:
         return await setup.caller.call("hint", partial(hint, task)) if callable(hint) else hint
@@ -166,6 +178,7 @@ def train(
     async def train_in(run: AsyncRun, client: Client, server: AsyncClient) -> TrainingResult:
         state = await run.status()
         _require_trainable_to(steps, state)
+        await check_logs(run, logged, group_size or 1)
         if state.step >= steps > 0:
             log.warning("Arbor: the run %r has %d steps already; ask for more to go on", name, state.step)
         for change in state.changes:
@@ -181,12 +194,16 @@ def train(
             measured = ValidationPlan(held_out, validate_every, state.loop_options["measure"])
             validator = Validator(run, runner, measured, state.options["lora"])
             await validator.take_up()
-        pilot = Pilot(run, state, runner, training, steps, plan.scale)
-        await Loop(run, state, training, runner, plan, validator, pilot).train()
+        if logged:
+            await LogLoop(run, state, logged, steps, validator).train()
+        else:
+            pilot = Pilot(run, state, runner, training, steps, plan.scale)
+            await Loop(run, state, training, runner, plan, validator, pilot).train()
         closing = Closing(client, server, run, setup, scorer)
-        verdict = await (
-            closing.validated(validator, held_out, os.fspath(model)) if validator else closing.unvalidated()
-        )
+        if validator:
+            verdict = await closing.validated(validator, held_out, os.fspath(model))
+        else:
+            verdict = of_logs(logged) if logged else await closing.unvalidated()
         await run._post("verdict", verdict=verdict.verdict, text=verdict.text[:_VERDICT_CHARACTERS])
         folders = (await run.terminate()).checkpoints
         tqdm.write(verdict.text, sys.stderr)
@@ -215,6 +232,17 @@ def train(
         except KeyboardInterrupt:
             print(f"\nInterrupted. To go on, train again with the name {name!r}.", file=sys.stderr)
             raise
+
+
+def _require_fit_for_logs(
+    tasks: object, env: object, hint: object, has_unused_score: bool, options: Mapping[str, Any]
+) -> None:
+    if not (tasks is None and env is None and hint is None):
+        raise InvalidInput("logs take the place of tasks, env and hint; give one or the other")
+    if has_unused_score:
+        raise InvalidInput("logs have their own rewards, so a reward or a rollout is for validation tasks")
+    if str(options.get("learning_rate")).lower() == "auto":
+        raise InvalidInput('learning_rate="auto" needs tasks to roll out, and logs have none')
 
 
 def _require_trainable_to(steps: int, state: RunState) -> None:

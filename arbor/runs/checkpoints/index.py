@@ -12,7 +12,7 @@ from arbor.errors import InvalidInput, NotFound
 from arbor.runs.journal import Journal
 from arbor.store.database import Database
 from arbor.store.folders import Folders
-from arbor.store.records import Checkpoint, RunRecord
+from arbor.store.records import Checkpoint
 
 # How long a snapshot, the unnamed weights of a sampling client, lasts after its last use.
 SNAPSHOT_SECONDS = 24 * 3600
@@ -32,15 +32,13 @@ class CheckpointIndex:
         return self._folders.checkpoint(self._journal.record.id, name)
 
     def require_unused(self, name: str) -> None:
-        if other := self.run_built_on(name):
-            raise InvalidInput(
-                f"run {other.id} is built on the checkpoint {name}; delete that run, or use another name"
-            )
+        if other := self.built_on(name):
+            raise InvalidInput(f"{other} is built on the checkpoint {name}; delete that, or use another name")
 
-    def run_built_on(self, name: str) -> RunRecord | None:
-        """A run that has this checkpoint as its base model, and so needs it to stay as it is."""
+    def built_on(self, name: str) -> str | None:
+        """A run or an alias that has this checkpoint as its base model, and so needs it to stay as it is."""
         is_whole_model = (folder := self.folder(name)).joinpath("config.json").exists()
-        return self._database.run_built_on(folder) if is_whole_model else None
+        return self._database.built_on(folder, self._journal.record.owner) if is_whole_model else None
 
     async def copy(self, source: str, name: str, metadata: dict[str, Any]) -> None:
         if source not in self._saved:
@@ -74,7 +72,7 @@ class CheckpointIndex:
             )
 
     async def _delete_unused(self, names: list[str]) -> None:
-        if unused := [name for name in names if not self.run_built_on(name)]:
+        if unused := [name for name in names if not self.built_on(name)]:
             await self.delete(unused)
 
     async def trim(self, max_periodic: int | None) -> None:

@@ -81,7 +81,7 @@ async def find_starting_weights(
     elif resumed:
         saved |= {"lora": False, "lora_config": None}
         base = base_model_of(folder.path, resumed.base_model)
-        model = (await catalog.find(base, user, resumed.revision)).model
+        model = (await catalog.stored(base, user, resumed.revision)).model
     request = {
         key: value for key, value in layers["request"].items() if not (weights.adapter and key in _ADAPTER)
     }
@@ -99,7 +99,7 @@ async def find_starting_weights(
         resolved.options,
         checkpoint,
         resolved.sources,
-        await _fingerprint_of(weights) if checkpoint else None,
+        await fingerprint_of(weights) if checkpoint else None,
         metadata=resumed.metadata if resumed else {},
         earlier_steps=resumed.earlier_steps + resumed.step if resumed else 0,
         parent=_parent(folder, manifest, folders),
@@ -117,7 +117,7 @@ async def require_same_weights(
             return
         raise
     if run.starting_fingerprint:
-        is_same = await _fingerprint_of(weights) == run.starting_fingerprint
+        is_same = await fingerprint_of(weights) == run.starting_fingerprint
     elif weights.adapter or run.earlier_steps:
         is_same = name == run.started_from
     else:
@@ -132,14 +132,14 @@ async def require_same_weights(
 
 
 async def _find(name: str, user: str | None, catalog: Catalog, folders: Folders) -> Weights:
-    if run := catalog.run(name, user):
+    if run := catalog.run_as_model(name, user):
         if run.state != "succeeded" or "final" not in run.checkpoints:
             raise InvalidInput(f"run {name} has no final checkpoint; give the path of one of its checkpoints")
         name = str(folders.checkpoint(run.id, "final"))
     return await catalog.find(name, user)
 
 
-async def _fingerprint_of(weights: Weights) -> str:
+async def fingerprint_of(weights: Weights) -> str:
     if not weights.adapter:
         return weights.model.revision
     with weights.adapter.reading():

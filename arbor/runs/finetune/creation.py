@@ -8,17 +8,14 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from arbor.algorithms.finetuning import Example
-from arbor.chat.conversation import Conversation, Message
-from arbor.chat.writing import reply_tokens, text_tokens
 from arbor.config.run import LearningRates, RunOptions
 from arbor.errors import InvalidInput
 from arbor.protocol.encoding import pack
-from arbor.protocol.messages import Turn
 from arbor.protocol.tokens import DistinctLinks
 from arbor.runs.checkpoints.starting_weights import StartingWeights
 from arbor.runs.creation import NewRun
 from arbor.runs.finetune.record import Job, JobRecord, Method
-from arbor.sampling.choices import completion_room
+from arbor.runs.written_turns import Line
 from arbor.store.datasets import Dataset
 from arbor.store.folders import Folders
 
@@ -26,18 +23,6 @@ from arbor.store.folders import Folders
 MAX_STORED_TOKENS = 250_000_000
 MAX_STEPS = 10_000_000
 _KEPT_CHECKPOINTS = 3
-
-# Pairs of a prompt and its reply, either as chat messages or as raw text that gets no chat template.
-Turns = list[tuple[Conversation, Message] | tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Line:
-    """One line of a training file: replies to train on, each with what came before it."""
-
-    # The line's file and line number, for error messages.
-    place: str
-    turns: Turns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,28 +67,12 @@ def _tokenised_examples(lines: Iterable[Line], start: StartingWeights) -> tuple[
     """Returns a packed example for each line, and the total number of tokens that are trained on."""
     examples, trained, stored = [], 0, 0
     for line in lines:
-        try:
-            turns = [_turn(asked, reply, start) for asked, reply in line.turns]
-            trained += sum(turn.completion_length for turn in turns)
-            stored += DistinctLinks(turn.tokens for turn in turns).tokens
-            if stored > MAX_STORED_TOKENS:
-                raise InvalidInput(
-                    f"a file's replies and their prompts may have {MAX_STORED_TOKENS:,} tokens"
-                )
-        except InvalidInput as error:
-            raise type(error)(f"{line.place}: {error}") from None
+        turns = line.tokenised(start.model, start.options)
+        trained += sum(turn.completion_length for turn in turns)
+        stored += DistinctLinks(turn.tokens for turn in turns).tokens
+        if stored > MAX_STORED_TOKENS:
+            raise InvalidInput(
+                f"{line.place}: a file's replies and their prompts may have {MAX_STORED_TOKENS:,} tokens"
+            )
         examples.append(pack(Example(turns)))
     return examples, trained
-
-
-def _turn(asked: Conversation | str, reply: Message | str, start: StartingWeights) -> Turn:
-    chat = start.model.chat
-    if isinstance(asked, Conversation) and isinstance(reply, dict):
-        prompt, completion = chat.prompt(asked), reply_tokens(chat, asked, reply)
-    else:
-        prompt, completion = text_tokens(chat, str(asked), str(reply))
-    if len(completion) > (room := completion_room(len(prompt), start.model, start.options)):
-        raise InvalidInput(
-            f"a reply has {len(completion)} tokens, but the context leaves room for {room} after its prompt"
-        )
-    return Turn.of(prompt, completion)

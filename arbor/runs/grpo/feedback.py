@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from arbor.algorithms.rollouts import Hint, Rollout, SampledTurn
 from arbor.chat.hints import hinted_turns
-from arbor.config.run import MAX_REWARD, RunOptions
+from arbor.config.basics import MAX_REWARD
+from arbor.config.run import RunOptions
 from arbor.errors import InvalidInput
 from arbor.protocol.feedback import Feedback, weighted_sum
 from arbor.sampling.models.model import Model

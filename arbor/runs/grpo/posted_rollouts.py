@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from arbor.algorithms.rollouts import Rollout, SampledTurn
 from arbor.chat.conversation import Conversation, Message, make_message, prompt_key, reply_key
 from arbor.chat.dialogue import exchanges_of
@@ -15,6 +17,7 @@ from arbor.protocol.tokens import DistinctLinks
 from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
 from arbor.runs.grpo import mistakes
 from arbor.runs.grpo.feedback import FeedbackReader, whole_id
+from arbor.runs.written_turns import Line
 from arbor.sampling.choices import completion_room
 from arbor.sampling.workers.generation import Decoding
 from arbor.store.sample_table import SampleTable, StoredSample
@@ -44,8 +47,18 @@ class ByText:
 
 
 @dataclass(frozen=True)
+class ByTurns:
+    """Turns that were sampled under an alias."""
+
+    turns: list[SampledTurn]
+
+
+Source = ByIds | ByEpisode | ByText | ByTurns | Line
+
+
+@dataclass(frozen=True)
 class PostedRollout:
-    source: ByIds | ByEpisode | ByText
+    source: Source
     feedback: Feedback
 
 
@@ -87,7 +100,7 @@ class GroupResolver:
     def mark_posted(self) -> None:
         self._table.mark_posted(set().union(*self._numbers))
 
-    def _is_empty(self, source: ByIds | ByEpisode | ByText) -> bool:
+    def _is_empty(self, source: Source) -> bool:
         optional = isinstance(source, ByEpisode) and source.may_be_empty and source.episode
         return bool(optional and not self._table.by_episode(optional, limit=1))
 
@@ -103,7 +116,7 @@ class GroupResolver:
             self.warnings.add(mistakes.HINT_TOO_LONG)
         return rollout
 
-    def _samples(self, source: ByIds | ByEpisode | ByText) -> tuple[list[SampledTurn], list[str]]:
+    def _samples(self, source: Source) -> tuple[list[SampledTurn], list[str]]:
         """The samples of a posted rollout, and their ids. Text that was not sampled here has no ids."""
         match source:
             case ByIds(sample_ids):
@@ -111,6 +124,10 @@ class GroupResolver:
                 stored = list(map(self._by_id, sample_ids))
             case ByEpisode(episode):
                 stored = self._by_episode(episode)
+            case ByTurns(turns):
+                return self._within_limits(turns), []
+            case Line():
+                return self._within_limits(self._logged(source)), []
             case ByText():
                 prompt = prompt_key(Conversation(source.messages))
                 if not (stored := self._by_text(prompt, source.reply)):
@@ -161,7 +178,16 @@ class GroupResolver:
         turn = Turn.of(prompt, completion[:room], temperature)
         return SampledTurn(turn, "stop" if len(completion) <= room else "length", exchange=exchange)
 
-    def _refuse_reuse(self, source: ByIds | ByEpisode | ByText, stored: list[StoredSample]) -> None:
+    def _logged(self, line: Line) -> list[SampledTurn]:
+        samples = []
+        for turn, (asked, reply) in zip(line.tokenised(self._model, self._options), line.turns, strict=True):
+            message = make_message("assistant", reply) if isinstance(reply, str) else reply
+            samples.append(SampledTurn(turn, "stop", exchange=exchanges_of(asked, [message])[0]))
+        if line.is_cut_off:
+            samples[-1] = replace(samples[-1], finish_reason="length")
+        return samples
+
+    def _refuse_reuse(self, source: Source, stored: list[StoredSample]) -> None:
         """Refuses a rollout that is posted twice or trained already. Rollouts may share earlier turns."""
         numbers, reused = tuple(each.number for each in stored), all(each.posted for each in stored)
         is_repeated = numbers in self._numbers

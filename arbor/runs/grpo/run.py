@@ -182,6 +182,10 @@ class GrpoRun(LiveRun):
                 repeat = receipt_for_repeat(self._groups, self.id, posted)
                 return repeat or await uninterrupted(self._store(posted, resolver))
 
+    async def check(self, rollouts: list[PostedRollout]) -> None:
+        """Raises if the rollouts' samples or rewards would be refused. Nothing is stored."""
+        await asyncio.to_thread(self._resolver(await self.model(), rollouts, is_for_training=True).resolve)
+
     def _resolver(self, model: Model, posted: list[PostedRollout], is_for_training: bool) -> GroupResolver:
         reader = FeedbackReader(model, self.options, self.record.teacher)
         return GroupResolver(self.id, reader, self._samples, posted, is_for_training)
@@ -222,7 +226,7 @@ class GrpoRun(LiveRun):
         for warning in [
             *posted.warnings,
             *sorted(resolver.warnings),
-            *self._tally.mistakes_after(size, resolver.sampled),
+            *([] if self.options.off_policy else self._tally.mistakes_after(size, resolver.sampled)),
         ]:
             self._journal.warn(warning)
         if self.options.num_generations not in (None, size):

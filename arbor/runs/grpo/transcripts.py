@@ -93,7 +93,7 @@ def described_turns(samples: list[SampledTurn], chat: Chat | None, form: Form) -
         for turn, texts in zip(turns, _texts(samples, chat, form.new_only), strict=True):
             turn |= texts
     if form.as_messages and (chat or all(sample.exchange for sample in samples)):
-        lines = (_lines(sample, chat) for sample in samples)
+        lines = (turn_lines(sample, chat) for sample in samples)
         for turn, new in zip(turns, dialogue(lines), strict=True):
             turn["continues"] = new.continues
             turn["messages"], turn["reply"] = list(map(_shown, new.messages)), _shown(new.reply)
@@ -116,7 +116,8 @@ def _joined(pieces: list[bytes]) -> str:
     return b"".join(pieces).decode(errors="replace")
 
 
-def _lines(sample: SampledTurn, chat: Chat | None) -> list[str]:
+def turn_lines(sample: SampledTurn, chat: Chat | None) -> list[str]:
+    """A turn's messages and reply as JSON. One that was stored without them is the text of its tokens."""
     if sample.exchange:
         return lines_of(sample.exchange)
     assert chat

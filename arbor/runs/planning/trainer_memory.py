@@ -94,7 +94,7 @@ class TrainerMemory:
     @property
     def adapter_bytes(self) -> int:
         """Each parameter has an fp32 weight, gradient, two AdamW moments and, for a KL penalty, a copy."""
-        return self.adapter_parameters * (20 if self.options.beta else 16)
+        return self.adapter_parameters * (20 if self.options.needs_reference else 16)
 
     @property
     def teacher_bytes(self) -> float:
@@ -106,7 +106,9 @@ class TrainerMemory:
     def holds_base_model(self) -> bool:
         """Whether the trainer keeps the frozen base model: under an adapter, or as reference or teacher."""
         return bool(
-            self.options.adapter or self.options.beta or (self.teacher and not self.teacher.parameters)
+            self.options.adapter
+            or self.options.needs_reference
+            or (self.teacher and not self.teacher.parameters)
         )
 
     @property

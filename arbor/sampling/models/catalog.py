@@ -7,15 +7,17 @@ import asyncio
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from arbor.chat.chat import Chat
 from arbor.chat.templates import require_usable_template, template_text
-from arbor.errors import Forbidden, ModelNotFound
+from arbor.errors import ArborError, Forbidden, ModelNotFound
 from arbor.sampling.models.loading import ModelLoader, local_folder
 from arbor.sampling.models.model import Model, Weights
+from arbor.store.alias_table import AliasRecord, Version
 from arbor.store.database import Database
 from arbor.store.folders import Folders
 from arbor.store.records import Checkpoint, RunRecord
@@ -36,8 +38,30 @@ class Catalog:
         """The user's runs, newest first."""
         return (record for record in self._database.runs() if record.visible_to(user))
 
-    def named_run(self, name: str | None, user: str | None) -> RunRecord | None:
-        return next((run for run in self.runs(user) if run.holds_name(name)), None)
+    def named_run(self, name: str, user: str | None) -> RunRecord | None:
+        runs = self._database.runs_named(name)
+        return next((run for run in runs if run.visible_to(user) and run.holds_name(name)), None)
+
+    def run_as_model(self, name: str, user: str | None) -> RunRecord | None:
+        """The run with this id or name. A name yields to an alias, and to the run's own base model."""
+        if run := self.run(name, user):
+            return run
+        run = self.named_run(name, user)
+        return (
+            run if run and name not in (run.model, run.started_from) and not self.alias(name, user) else None
+        )
+
+    def alias(self, name: str, user: str | None) -> tuple[AliasRecord, Version] | None:
+        """The alias and the version that `NAME` or `NAME@NUMBER` stands for."""
+        own_name, names_version, number = name.partition("@")
+        if not (alias := self._database.aliases.named(own_name, user)):
+            return None
+        if not names_version:
+            return (alias, alias.served) if alias.stack else None
+        kept = {str(each.number): each for each in alias.versions if each.is_kept}
+        if number not in kept:
+            raise ModelNotFound(f"the alias {own_name} keeps only the versions {', '.join(kept)}")
+        return alias, kept[number]
 
     def checkpoint(self, address: TinkerPath, user: str | None) -> tuple[RunRecord, Checkpoint]:
         """Find a checkpoint that is the user's own, or that its owner has published."""
@@ -57,15 +81,42 @@ class Catalog:
             return (run, saved) if (run.visible_to(user) or saved.public) and not saved.expired else None
         return None
 
-    async def find(self, name: str, user: str | None, revision: str | None = None) -> Weights:
-        """The weights that a name stands for: a folder, a checkpoint's address or a model on the hub."""
+    async def find(self, name: str, user: str | None) -> Weights:
+        """The weights that a name stands for: an alias, a folder, a checkpoint's address or a hub model."""
+        if found := self.alias(name, user):
+            return await self.weights_of(*found)
+        return await self.stored(name, user)
+
+    async def stored(self, name: str, user: str | None, revision: str | None = None) -> Weights:
+        """`find` for a name in a record, which an alias made since must not take over."""
         if name.startswith(SCHEMES):
             self.checkpoint(address := TinkerPath.parse(name), user)
             name = str(self._folders.checkpoint(address.run_id, address.name))
         return await self._models.find(name, partial(self._require_access, user), revision)
 
+    async def weights_of(self, alias: AliasRecord, version: Version) -> Weights:
+        weights = None
+        # A user's folder serves in place of its copy while it is unchanged, to share workers with runs on it.
+        if version.copy == "model" and self._folders.run_holding(Path(version.model)) is None:
+            with suppress(ArborError):
+                weights = await self.stored(version.model, alias.owner, version.revision)
+        if not version.copy:
+            weights = await self.stored(version.model, alias.owner, version.revision)
+        elif not weights or weights.adapter:
+            weights = await self.stored(str(self._folders.version(alias.id, version.number)), alias.owner)
+        model = await self.with_template(weights.model.quantised(version.quantization), version.chat_template)
+        return replace(weights, model=model, step=version.step)
+
+    async def result_of(self, name: str, user: str | None) -> Weights:
+        """`find`, in which a run stands for its result: its checkpoint `best`, or else its last weights."""
+        if not (run := self.run_as_model(name, user)):
+            return await self.find(name, user)
+        if "best" in run.checkpoints:
+            return await self.stored(str(self._folders.checkpoint(run.id, "best")), user)
+        return await self.last_weights(run)
+
     async def base_of(self, run: RunRecord) -> Model:
-        model = (await self.find(run.model, run.owner, run.revision)).model
+        model = (await self.stored(run.model, run.owner, run.revision)).model
         return await self._models.with_template(
             model.quantised(run.options.get("quantization")), run.chat_template
         )
@@ -99,7 +150,7 @@ class Catalog:
                 f"; its checkpoints are {', '.join(run.listed_checkpoints)}" if run.listed_checkpoints else ""
             )
             raise ModelNotFound(f"the weights of run {run.id} were deleted from {folder}{others}")
-        weights = replace(await self.find(str(folder), run.owner), step=run.policy_version)
+        weights = replace(await self.stored(str(folder), run.owner), step=run.policy_version)
         model = await (
             self.base_of(run) if weights.adapter else self.with_template(weights.model, run.chat_template)
         )
@@ -125,7 +176,7 @@ class Catalog:
     def _require_access(self, user: str | None, name: str) -> None:
         folder = local_folder(name)
         run_id = self._folders.run_holding(folder or Path(os.path.realpath(name.partition("\0")[0])))
-        if folder and run_id is not None and (user is None or self.run(run_id, user)):
+        if folder and run_id is not None and (user is None or self._owns(user, run_id)):
             return
         if (
             folder
@@ -139,6 +190,10 @@ class Catalog:
             raise Forbidden(f"the model {name!r} is not one of this server's: {', '.join(self._allowed)}")
         if run_id is not None or (folder is None and name.startswith(("/", "~", "."))):
             raise ModelNotFound(f"there is no model in the folder {name!r}")
+
+    def _owns(self, user: str, run_or_alias_id: str) -> bool:
+        record = self._database.aliases.by_id.get(run_or_alias_id) or self._database.run(run_or_alias_id)
+        return bool(record and record.visible_to(user))
 
     def _is_allowed(self, name: str, folder: Path | None) -> bool:
         assert self._allowed is not None

@@ -186,7 +186,7 @@ def download(name: str, revision: str | None = None, files: list[str] = _MODEL_F
             raise StorageFull(f"the disk has no room for the model {name!r}: {cause}") from None
         reason = " ".join(str(error).split())
         raise ModelNotFound(
-            f"the model {name!r} is no run's id, folder or model on the hub: {reason}"
+            f"the model {name!r} is no alias, run, folder or model on the hub: {reason}"
         ) from None
 
 

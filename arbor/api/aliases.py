@@ -1,0 +1,213 @@
+"""Promoting and rolling back aliases, their keys, and feedback on their replies."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Self
+
+import msgspec
+from fastapi import APIRouter, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, StrictBool, model_validator
+
+from arbor.api.arbor_ai.names import bare_model_name
+from arbor.api.groups import JSON_LINES
+from arbor.api.messages import Name
+from arbor.api.runs import quick_json, state_of
+from arbor.api.services import RetryKey, Server, User
+from arbor.config.basics import Requirement
+from arbor.config.run import Reward
+from arbor.config.section import ONE_OR_MORE, Section
+from arbor.protocol.aliases import AliasState, Gate, key_id, version_name
+from arbor.protocol.changes import Comparison
+from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
+from arbor.runs.grpo.logs import log_lines
+from arbor.runs.options import Layers, as_given
+from arbor.store.alias_table import AliasRecord
+
+router = APIRouter()
+
+_TRAFFIC_HOURS = 7 * 24
+_EXPORTED_AT_ONCE = 256
+
+Label = Annotated[Name, Field(max_length=200)]
+
+
+class Model(Section):
+    model: Name
+
+
+class GateBody(Section):
+    require: Requirement
+    against: PositiveInt
+    verdict: Comparison
+    difference: float
+    interval: tuple[float, float]
+    tasks: Annotated[int, Field(ge=1, lt=2**63)]
+
+
+class Promotion(Model):
+    gate: GateBody | None = None
+
+
+class Settings(Section):
+    keep_replies_hours: Annotated[float, Field(ge=0, le=10 * 365 * 24)] = 0
+    # 0 keeps all versions.
+    keep_versions: Annotated[NonNegativeInt, Field(lt=2**31)] = 0
+
+
+class NewKey(Section):
+    label: Label | None = None
+
+
+class NewCandidate(BaseModel):
+    """Any key but `name` is one of the run's options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Label | None = None
+
+
+class Rating(Section):
+    # One reply, or all the replies of a conversation that the rating is for.
+    response_id: Annotated[list[Name], Field(min_length=1, max_length=MAX_TURNS_PER_ROLLOUT), ONE_OR_MORE]
+    reward: Reward | None = None
+    label: StrictBool | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.reward is None) == (self.label is None):
+            raise ValueError("feedback has either a reward or a label")
+        return self
+
+
+_NO_LABEL, _NO_OPTIONS = NewKey(), NewCandidate()
+
+
+@router.get("/aliases")
+async def list_aliases(server: Server, user: User) -> Response:
+    return quick_json({"data": list(map(_described, server.aliases.of(user)))})
+
+
+@router.get("/aliases/{name}")
+async def get_alias(name: str, server: Server, user: User) -> Response:
+    return quick_json(_described(server.aliases.named(name, user)))
+
+
+@router.put("/aliases/{name}")
+async def promote(name: str, body: Promotion, server: Server, user: User, key: RetryKey = None) -> Response:
+    gate = Gate(**body.gate.model_dump()) if body.gate else None
+    return quick_json(
+        _described(await server.aliases.promote(name, bare_model_name(body.model), gate, user, key))
+    )
+
+
+@router.post("/aliases/{name}/rollback")
+async def roll_back(name: str, server: Server, user: User, key: RetryKey = None) -> Response:
+    return quick_json(_described(await server.aliases.roll_back(name, user, key)))
+
+
+@router.post("/aliases/{name}/versions")
+async def stage(name: str, body: Model, server: Server, user: User) -> dict[str, Any]:
+    """Fix a model's present weights as a version that is not served, to evaluate and then promote."""
+    version = await server.aliases.stage(name, bare_model_name(body.model), user)
+    return {"version": version.number, "model": version_name(name, version.number)}
+
+
+@router.patch("/aliases/{name}")
+async def configure(name: str, body: Settings, server: Server, user: User) -> Response:
+    return quick_json(
+        _described(await server.aliases.configure(name, body.model_dump(exclude_unset=True), user))
+    )
+
+
+@router.delete("/aliases/{name}")
+async def delete_alias(name: str, server: Server, user: User) -> dict[str, Any]:
+    await server.aliases.delete(name, user)
+    return {"name": name, "deleted": True}
+
+
+@router.get("/aliases/{name}/traffic")
+async def traffic(name: str, server: Server, user: User) -> dict[str, Any]:
+    alias, table = server.aliases.named(name, user), server.database.aliases
+    table.save_traffic()
+    hours = table.traffic(alias.id, "hour", since=time.time() - 3600 * _TRAFFIC_HOURS)
+    return {"versions": table.traffic(alias.id, "version"), "hours": hours}
+
+
+@router.post("/aliases/{name}/keys")
+async def create_key(name: str, server: Server, user: User, body: NewKey = _NO_LABEL) -> dict[str, str]:
+    key = server.aliases.create_key(name, body.label, user)
+    return {"id": key_id(key), "key": key}
+
+
+@router.delete("/keys/{revoked_id}")
+async def revoke_key(revoked_id: str, server: Server, user: User) -> dict[str, Any]:
+    server.aliases.revoke_key(revoked_id, user)
+    return {"id": revoked_id, "deleted": True}
+
+
+@router.post("/aliases/{name}/feedback")
+async def send_feedback(name: str, body: Rating, server: Server, user: User) -> dict[str, str]:
+    reward = float(bool(body.label)) if body.reward is None else body.reward
+    return {
+        "outcome": await server.candidates.rate(server.aliases.named(name, user), body.response_id, reward)
+    }
+
+
+@router.get("/aliases/{name}/feedback")
+async def export_feedback(name: str, server: Server, user: User) -> Response:
+    replies = server.served_aliases.replies_of(server.aliases.named(name, user))
+
+    def lines_after(number: int) -> tuple[int, bytes]:
+        lines = []
+        for rated in replies.rated_after(number, _EXPORTED_AT_ONCE):
+            facts = {
+                "reward": rated.reward,
+                "ids": rated.sample_ids,
+                "alias_version": rated.turns[-1].alias_version,
+            }
+            lines.append(log_lines(rated.turns, facts))
+            number = rated.number
+        return number, b"".join(lines)
+
+    async def all_lines() -> AsyncIterator[bytes]:
+        number, lines = await asyncio.to_thread(lines_after, 0)
+        while lines:
+            yield lines
+            number, lines = await asyncio.to_thread(lines_after, number)
+
+    return StreamingResponse(all_lines(), media_type=JSON_LINES)
+
+
+@router.post("/aliases/{name}/candidate")
+async def start_candidate(
+    name: str, server: Server, user: User, body: NewCandidate = _NO_OPTIONS, key: RetryKey = None
+) -> Response:
+    defaults = server.config.training.defaults.model_dump(exclude_unset=True)
+    layers: Layers = {"request": as_given(body.model_extra or {}), "server": defaults}
+    job_id = await server.candidates.start(server.aliases.named(name, user), layers, body.name, key)
+    return quick_json(await state_of(server.runs.record(job_id, user), server))
+
+
+def _described(alias: AliasRecord) -> AliasState:
+    def fields(value: msgspec.Struct, *names: str) -> dict[str, Any]:
+        return {name: msgspec.to_builtins(getattr(value, name)) for name in names}
+
+    return AliasState(
+        name=alias.name,
+        version=alias.served.number,
+        model=alias.served.source,
+        previous_version=alias.stack[-2] if len(alias.stack) > 1 else None,
+        created_at=alias.created_at,
+        versions=[
+            {"version": each.number, "model": each.source, "kept": each.is_kept}
+            | fields(each, "step", "created_at")
+            for each in alias.versions
+        ],
+        history=[fields(event, "at", "action", "version", "gate") for event in alias.history],
+        keys=[fields(key, "id", "label", "created_at") for key in alias.keys],
+        keep_replies_hours=alias.keep_replies_hours,
+        keep_versions=alias.keep_versions,
+        candidate=alias.candidate.job_id if alias.candidate else None,
+    )

@@ -1,0 +1,84 @@
+"""Sampling under an alias's name, counting its traffic, and keeping its replies if its user has asked."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from arbor.errors import ModelNotFound, RunEnded, StorageFull
+from arbor.runs.context import RunContext
+from arbor.runs.registry import ABANDONED_SECONDS, Registry
+from arbor.sampling.policy import Policy
+from arbor.sampling.recording import Recorder
+from arbor.sampling.requests import Response
+from arbor.sampling.sampler import AliasMoved, ServedModel
+from arbor.store.alias_table import AliasRecord
+from arbor.store.kept_replies import KeptReplies
+
+
+class ServedAliases:
+    def __init__(self, runs: Registry, context: RunContext) -> None:
+        self._runs, self._context, self._table = runs, context, context.database.aliases
+        self._kept: dict[str, tuple[KeptReplies, Recorder]] = {}
+
+    async def served_model(self, alias: AliasRecord, may_keep_replies: bool) -> ServedModel:
+        version, policies = alias.served.number, self._context.policies
+        weights = await self._context.catalog.weights_of(alias, alias.served)
+
+        def require_unmoved() -> None:
+            if not (now := self._table.by_id.get(alias.id)):
+                raise ModelNotFound(f"the alias {alias.name} was deleted")
+            if now.served.number != version:
+                raise AliasMoved(f"the alias {alias.name} has just changed; try again")
+
+        @asynccontextmanager
+        async def policy() -> AsyncIterator[Policy]:
+            async with policies.alias_gate.passage():
+                require_unmoved()
+                if not policies.is_loaded(weights):
+                    spec = self._context.planner.pool_to_sample(weights)
+                    await self._runs.park_idle(spec, alias.owner, ABANDONED_SECONDS)
+                yield policies.for_alias(alias.id, weights)
+
+        def count(response: Response) -> None:
+            tokens = {
+                "prompt_tokens": response.prompt_tokens,
+                "completion_tokens": response.completion_tokens,
+            }
+            self._table.count(alias.id, version, replies=len(response.choices), **tokens)
+
+        keeps = may_keep_replies and alias.keep_replies_hours and alias.id in self._table.by_id
+        recorder = self._opened(alias)[1] if keeps else None
+        return ServedModel(weights.model, policy, recorder=recorder, alias_version=version, count=count)
+
+    def replies_of(self, alias: AliasRecord) -> KeptReplies:
+        return self._opened(alias)[0]
+
+    def _opened(self, alias: AliasRecord) -> tuple[KeptReplies, Recorder]:
+        if alias.id not in self._kept:
+            folders = self._context.folders
+            replies = KeptReplies(alias.id, folders.samples(alias.id), folders, self._context.limits)
+            self._kept[alias.id] = replies, Recorder(replies)
+        return self._kept[alias.id]
+
+    async def forget_old_replies(self, alias: AliasRecord) -> None:
+        if self._context.folders.samples(alias.id).exists():
+            with suppress(RunEnded):
+                oldest = time.time() - 3600 * alias.keep_replies_hours
+                await asyncio.to_thread(self.replies_of(alias).forget_before, oldest)
+
+    async def tidy(self) -> None:
+        for alias in list(self._table.by_id.values()):
+            await self.forget_old_replies(self._table.by_id.get(alias.id, alias))
+        with suppress(StorageFull):
+            self._table.save_traffic()
+
+    async def close(self, alias_id: str) -> None:
+        if kept := self._kept.pop(alias_id, None):
+            await asyncio.to_thread(kept[0].close)
+
+    async def close_all(self) -> None:
+        for alias_id in list(self._kept):
+            await self.close(alias_id)
+        with suppress(StorageFull):
+            self._table.save_traffic()
