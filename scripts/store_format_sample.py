@@ -42,6 +42,12 @@ def make_storage(folder: Path) -> dict[str, object]:
         (answered,) = live.sample("question", max_tokens=4)
         live.add_evaluation(1, {"score": 0.5}, {"task": (answered, 0.5)})
         answer = ok(server.http.get(f"runs/{live.job_id}/evaluations/1/answer", params={"task": "task"}))
+        for run in (full, lora):
+            server.client.promote("app", run.job_id)
+        server.client.configure_alias("app", keep_replies_hours=10 * 365 * 24)
+        server.client.feedback("app", server.client.sample("app", "hello", max_tokens=4), 1)
+        key, state = server.client.create_key("app"), server.http.get("aliases/app").text
+        alias = {"key": key, "state": json.loads(state.replace(str(server.storage), "STORAGE"))}
         service = connect(server.url)
         ahead, behind = (create(service, MODEL, rank=2) for _ in range(2))
         train(ahead, 0, 1)
@@ -62,7 +68,7 @@ def make_storage(folder: Path) -> dict[str, object]:
     grpo = [state for state in json.loads(states)["data"] if state["kind"] == "grpo"]
     jobs = {"queued": job.id, "twin": twin.id}
     expected = {"jobs": jobs, "states": grpo, "replies": replies, "sample": sample.id, "tinker": tinker}
-    return expected | {"answer": answer}
+    return expected | {"answer": answer, "alias": alias}
 
 
 if __name__ == "__main__":

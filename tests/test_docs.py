@@ -99,6 +99,24 @@ def test_the_page_on_your_own_loop_trains_samples_and_episodes(server, llama, mo
     assert run.status().groups["trained"] == 1
 
 
+@pytest.mark.parametrize("model", [None, pytest.param(MODEL, marks=pytest.mark.long)], ids=["tiny", "real"])
+def test_the_page_on_serving_goes_round_the_whole_circle(server, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("arbor.init", lambda: {"base_url": server.url})
+    model = model or tiny.make_scripted_model(tmp_path, [["Rome", "It is Rome", "I do not know"]])
+    names, versions = {}, []
+    for block in blocks_of("docs/serving.md")[:5]:
+        exec(block.replace(MODEL, model), names)
+        versions.append(server.client.sample("travel", "hello", max_tokens=1)[0].alias_version)
+    history = names["alias"].history
+    assert versions == [1, 1, 1, 2, 1]
+    assert ([event["action"] for event in history], history[1]["gate"]["verdict"]) == (
+        ["promoted", "promoted", "rolled_back"],
+        "better",
+    )
+    names["candidate"].delete()
+    server.client.delete_alias("travel")
+
+
 @pytest.mark.faults
 def test_the_tutorial_goes_from_a_file_to_an_exported_model(tmp_path, monkeypatch, capsys):
     model = tiny.make_scripted_model(tmp_path / "model", [["Rome", "Paris", "Berlin"]])

@@ -14,7 +14,7 @@ from arbor.api.arbor_ai.names import bare_model_name
 from arbor.api.groups import JSON_LINES
 from arbor.api.messages import Name
 from arbor.api.runs import quick_json, state_of
-from arbor.api.services import RetryKey, Server, User
+from arbor.api.services import RetryKey, Server, Services, User
 from arbor.config.basics import Requirement
 from arbor.config.run import Reward
 from arbor.config.section import ONE_OR_MORE, Section
@@ -23,7 +23,7 @@ from arbor.protocol.changes import Comparison
 from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
 from arbor.runs.grpo.logs import log_lines
 from arbor.runs.options import Layers, as_given
-from arbor.store.alias_table import AliasRecord
+from arbor.store.alias_table import AliasRecord, Version
 
 router = APIRouter()
 
@@ -86,25 +86,26 @@ _NO_LABEL, _NO_OPTIONS = NewKey(), NewCandidate()
 
 @router.get("/aliases")
 async def list_aliases(server: Server, user: User) -> Response:
-    return quick_json({"data": list(map(_described, server.aliases.of(user)))})
+    return quick_json({"data": [_state(alias, server) for alias in server.aliases.of(user)]})
 
 
 @router.get("/aliases/{name}")
 async def get_alias(name: str, server: Server, user: User) -> Response:
-    return quick_json(_described(server.aliases.named(name, user)))
+    alias = server.aliases.named(name, user)
+    return quick_json(_state(alias, server))
 
 
 @router.put("/aliases/{name}")
 async def promote(name: str, body: Promotion, server: Server, user: User, key: RetryKey = None) -> Response:
     gate = Gate(**body.gate.model_dump()) if body.gate else None
-    return quick_json(
-        _described(await server.aliases.promote(name, bare_model_name(body.model), gate, user, key))
-    )
+    alias = await server.aliases.promote(name, bare_model_name(body.model), gate, user, key)
+    return quick_json(_state(alias, server))
 
 
 @router.post("/aliases/{name}/rollback")
 async def roll_back(name: str, server: Server, user: User, key: RetryKey = None) -> Response:
-    return quick_json(_described(await server.aliases.roll_back(name, user, key)))
+    alias = await server.aliases.roll_back(name, user, key)
+    return quick_json(_state(alias, server))
 
 
 @router.post("/aliases/{name}/versions")
@@ -116,9 +117,8 @@ async def stage(name: str, body: Model, server: Server, user: User) -> dict[str,
 
 @router.patch("/aliases/{name}")
 async def configure(name: str, body: Settings, server: Server, user: User) -> Response:
-    return quick_json(
-        _described(await server.aliases.configure(name, body.model_dump(exclude_unset=True), user))
-    )
+    alias = await server.aliases.configure(name, body.model_dump(exclude_unset=True), user)
+    return quick_json(_state(alias, server))
 
 
 @router.delete("/aliases/{name}")
@@ -190,9 +190,18 @@ async def start_candidate(
     return quick_json(await state_of(server.runs.record(job_id, user), server))
 
 
-def _described(alias: AliasRecord) -> AliasState:
+def _state(alias: AliasRecord, server: Services) -> AliasState:
     def fields(value: msgspec.Struct, *names: str) -> dict[str, Any]:
         return {name: msgspec.to_builtins(getattr(value, name)) for name in names}
+
+    def described(version: Version) -> dict[str, Any]:
+        path = (
+            str(server.folders.version(alias.id, version.number))
+            if version.copy and version.is_kept
+            else None
+        )
+        own = {"version": version.number, "model": version.source, "kept": version.is_kept, "path": path}
+        return own | fields(version, "step", "created_at")
 
     return AliasState(
         name=alias.name,
@@ -200,11 +209,7 @@ def _described(alias: AliasRecord) -> AliasState:
         model=alias.served.source,
         previous_version=alias.stack[-2] if len(alias.stack) > 1 else None,
         created_at=alias.created_at,
-        versions=[
-            {"version": each.number, "model": each.source, "kept": each.is_kept}
-            | fields(each, "step", "created_at")
-            for each in alias.versions
-        ],
+        versions=list(map(described, alias.versions)),
         history=[fields(event, "at", "action", "version", "gate") for event in alias.history],
         keys=[fields(key, "id", "label", "created_at") for key in alias.keys],
         keep_replies_hours=alias.keep_replies_hours,

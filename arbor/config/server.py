@@ -159,9 +159,9 @@ class Limits(Settings):
     queued_bytes: PositiveInt = 4 * 2**30
     """The size of a run's work that waits to be trained."""
     stored_samples: PositiveInt = 100_000
-    """A live run's latest samples, which can still be posted."""
+    """A live run's latest samples, which can still be posted; also the replies that an alias keeps."""
     sample_bytes: PositiveInt = 4 * 2**30
-    """The size of a live run's stored samples."""
+    """The size of a live run's stored samples, and of an alias's replies and feedback."""
     stored_groups: PositiveInt = 10_000
     """A run's trained groups that are kept, besides those that a replay needs."""
     group_bytes: PositiveInt = 4 * 2**30

@@ -17,6 +17,7 @@ from arbor.sampling.policies import Key
 from arbor.sampling.recording import Recorder
 from arbor.sampling.requests import SampleRequest
 from arbor.sampling.sampler import ServedModel
+from arbor.store.records import RunRecord
 from arbor.store.sample_table import SampleTable
 
 _RECENT_BYTES_PER_USER = 2**28
@@ -69,14 +70,13 @@ class ModelNames:
     ) -> ServedModel:
         if session := self._sessions.find(name, user):
             return session.served
-        if not (run := self._runs.find(name, user)):
-            if (alias := self._context.database.aliases.named(name, user)) and alias.stack:
-                return await self._aliases.served_model(alias, may_be_kept)
-            record = self._catalog.run_as_model(name, user)
-            run = self._runs.find(record.id, user) if record else None
-        if run and (served := await run.served_model()):
+        if (alias := self._context.database.aliases.named(name, user)) and alias.stack:
+            return await self._aliases.served_model(alias, may_be_kept)
+        run = self._runs.find(name, user)
+        record = run.record if run else self._catalog.run_as_model(name, user)
+        if record and (run := self._runs.find(record.id, user)) and (served := await run.served_model()):
             return served
-        key, weights = await self._fixed(name, user)
+        key, weights = await self._fixed(name, record, user)
         if quantization and key is weights and not weights.adapter:
             key = weights = weights.quantised(quantization)
         return ServedModel(weights.model, lambda: nullcontext(self._policies.fixed(key, weights)))
@@ -85,15 +85,15 @@ class ModelNames:
         """Unload the named model, or with None all models, if idle and not in training. Returns how many."""
         keys = list(self._policies.idle())
         if name is not None:
-            only, _ = await self._fixed(name, user)
+            only, _ = await self._fixed(name, self._catalog.run_as_model(name, user), user)
             keys = [only] if only in self._policies.idle() else []
         elif user is not None:
             keys = [key for key in keys if isinstance(key, str) and self._catalog.run(key, user)]
         self._policies.unload(keys)
         return len(keys)
 
-    async def _fixed(self, name: str, user: str | None) -> tuple[Key, Weights]:
-        if record := self._catalog.run_as_model(name, user):
+    async def _fixed(self, name: str, record: RunRecord | None, user: str | None) -> tuple[Key, Weights]:
+        if record:
             return record.id, await self._catalog.last_weights(record)
         weights = await self._catalog.find(name, user)
         return weights, weights

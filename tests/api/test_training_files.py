@@ -231,6 +231,14 @@ def test_text_stays_text():
     [
         ({"prompt": "a", "completion": "b", "label": False}, "unpaired preferences"),
         ({"prompt": "a", "completion": "b", "label": 0}, "unpaired preferences"),
+        *(
+            (
+                {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+                | rating,
+                "--logs",
+            )
+            for rating in ({"label": False}, {"label": 0}, {"label": "Bad"}, {"reward": 0}, {"reward": -0.5})
+        ),
         ({"instruction": "a", "output": "b", "kto_tag": False}, "unpaired preferences"),
         ({"instruction": "Summarise", "text": "A document", "output": "b"}, 'rename that to "input"'),
         ({"prompt": "a", "completions": ["b"], "labels": [True]}, "its keys are prompt, completions"),

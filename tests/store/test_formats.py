@@ -77,6 +77,16 @@ def test_a_stored_copy_serves_its_ended_runs_and_resumes_its_live_one(
             found = server.http.get(f"runs/{run.job_id}/evaluations/1/answer", params={"task": "task"})
             assert (ok(found), run.evaluations()) == (answer, {1: {"score": 0.5}})
 
+        if alias := expected.get("alias"):
+            found = ok(server.http.get("aliases/app"))
+            assert {key: found[key] for key in alias["state"]} == alias["state"]
+            ok(server.chat("app", {"X-API-Key": alias["key"]}))
+            assert server.client.start_candidate("app").terminate().groups["trained"] == 1
+            for state in (lora, full):
+                assert greedy_reply(server, "app")[0] == expected["replies"][state["job_id"]][0]
+                if state is lora:
+                    server.client.roll_back("app")
+
         if tinker := expected.get("tinker"):
             folder = server.client.get_run(tinker["run"]).checkpoint("recovered")
             assert relative_error(weights_in(folder), weights_in(folder_of(server, tinker["twin"]))) < 1e-3

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 from arbor.api.fine_tuning.pages import Json
 from arbor.api.fine_tuning.shapes import PlainText, in_openai_shape, methods_of, require_not_disliked
@@ -18,6 +18,9 @@ from arbor.protocol.user_files import json_objects
 from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
 from arbor.runs.finetune.record import Method
 from arbor.runs.written_turns import Line, Turns
+
+# The context in which the lines of a log are validated.
+_LOG = "log"
 
 
 class _TrainingMessage(ChatMessage):
@@ -35,12 +38,14 @@ class _TrainingMessage(ChatMessage):
         return {key: value for key, value in values.items() if value not in (None, [])}
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
         if "weight" in self.model_fields_set and self.role != "assistant" and self.weight:
             raise ValueError("only an assistant's message can have weight 1")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError("it has no content")
-        if self.trained and not (self.content or self.tool_calls):
+        # An empty reply is a mistake in a demonstration, but in a log it is what the model said.
+        may_be_empty = info.context == _LOG and "content" in self.model_fields_set
+        if self.trained and not (self.content or self.tool_calls or may_be_empty):
             raise ValueError("an assistant's message needs content or tool_calls")
         return self
 
@@ -127,11 +132,15 @@ def logged_line(place: str, fields: Json) -> Line:
         opening = next(iter(shaped["messages"]), None) if isinstance(shaped, dict) else None
         if isinstance(opening, dict) and opening.get("role") == "assistant":
             opening.setdefault("weight", 0)  # An application's greeting has no prompt to be a reply to.
-        return Line(place, _turns(shaped, "supervised"), is_cut_off=fields.get("finish_reason") == "length")
+        return Line(
+            place, _turns(shaped, "supervised", _LOG), is_cut_off=fields.get("finish_reason") == "length"
+        )
 
 
-def _turns(shaped: Json | PlainText, method: Method) -> Turns:
-    return (shaped if isinstance(shaped, PlainText) else _FORMATS[method].model_validate(shaped)).turns()
+def _turns(shaped: Json | PlainText, method: Method, context: str | None = None) -> Turns:
+    if isinstance(shaped, PlainText):
+        return shaped.turns()
+    return _FORMATS[method].model_validate(shaped, context=context).turns()
 
 
 @contextmanager

@@ -48,7 +48,8 @@ class Aliases:
         return alias
 
     def _lock(self, name: str, user: str | None) -> asyncio.Lock:
-        return self._locks.setdefault((user, name), asyncio.Lock())
+        alias = self._table.named(name, user)
+        return self._locks.setdefault((alias.owner if alias else user, name), asyncio.Lock())
 
     async def stage(self, name: str, model: str, user: str | None) -> Version:
         """Fix a model's present weights as a version, which can be evaluated and then promoted."""
@@ -174,8 +175,8 @@ class Aliases:
         """Delete the weights that were given up, and what a first promotion that failed has left."""
         for alias_id in list(self._table.by_id):
             alias = self._table.by_id.get(alias_id)
-            if alias and not any(lock.locked() for key, lock in self._locks.items() if key[1] == alias.name):
-                async with self._lock(alias.name, alias.owner):
+            if alias and not (lock := self._lock(alias.name, alias.owner)).locked():
+                async with lock:
                     await (self._versions.delete_given_up(alias) if alias.stack else self._delete(alias))
 
 

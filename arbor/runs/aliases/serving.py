@@ -23,13 +23,17 @@ class ServedAliases:
 
     async def served_model(self, alias: AliasRecord, may_keep_replies: bool) -> ServedModel:
         version, policies = alias.served.number, self._context.policies
-        weights = await self._context.catalog.weights_of(alias, alias.served)
 
         def require_unmoved() -> None:
             if not (now := self._table.by_id.get(alias.id)):
                 raise ModelNotFound(f"the alias {alias.name} was deleted")
             if now.served.number != version:
                 raise AliasMoved(f"the alias {alias.name} has just changed; try again")
+
+        try:
+            weights = await self._context.catalog.weights_of(alias, alias.served)
+        finally:
+            require_unmoved()  # The files of a version that was given up meanwhile may be gone.
 
         @asynccontextmanager
         async def policy() -> AsyncIterator[Policy]:
@@ -47,7 +51,7 @@ class ServedAliases:
             }
             self._table.count(alias.id, version, replies=len(response.choices), **tokens)
 
-        keeps = may_keep_replies and alias.keep_replies_hours and alias.id in self._table.by_id
+        keeps = may_keep_replies and alias.keep_replies_hours
         recorder = self._opened(alias)[1] if keeps else None
         return ServedModel(weights.model, policy, recorder=recorder, alias_version=version, count=count)
 

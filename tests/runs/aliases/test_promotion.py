@@ -12,7 +12,19 @@ import pytest
 import arbor
 from arbor import ArborError
 from tests import tiny
-from tests.servers import HELLO, eventually, greedy_reply, ok, post_fixed, post_group, refusal
+from tests.servers import (
+    HELLO,
+    SGLANG_VERSIONS,
+    Server,
+    eventually,
+    greedy_reply,
+    ok,
+    post_fixed,
+    post_group,
+    refusal,
+    same_weights,
+    sglang_command,
+)
 
 
 def same_reply(server, model, other):
@@ -64,8 +76,14 @@ def test_rollbacks_undo_promotions_one_by_one_and_all_is_recorded(server, llama,
     for model in (f"{name}@3", adapters[1]):
         alias = client.promote(name, model)
     assert (alias.version, alias.previous_version, len(alias.versions)) == (3, 1, 3)
-    assert actions(alias) == [("promoted", 1), ("promoted", 2), ("promoted", 3)] + [
-        *[("rolled_back", 2), ("rolled_back", 1), ("promoted", 3), ("promoted", 3)]
+    assert actions(alias) == [
+        ("promoted", 1),
+        ("promoted", 2),
+        ("promoted", 3),
+        ("rolled_back", 2),
+        ("rolled_back", 1),
+        ("promoted", 3),
+        ("promoted", 3),
     ]
     assert alias in client.list_aliases()
     assert same_reply(server, f"{name}@2", adapters[0])
@@ -106,7 +124,7 @@ def test_every_route_takes_the_name_and_says_which_version_answered(server, adap
     ]
     assert "alias_version" not in ok(server.chat(adapters[0]))
     assert server.openai.models.retrieve(name).max_model_len > 0
-    assert service.create_sampling_client(base_model=name).get_base_model()
+    assert service.create_sampling_client(base_model=name).result().get_base_model()
     with server.client.start_run(name, teacher=name, helpers=[name]) as run:
         assert same_reply(server, run.model, name)
     counts = ok(server.http.get(f"aliases/{name}/traffic"))
@@ -252,6 +270,33 @@ def test_with_room_for_one_model_no_request_fails_and_no_run_takes_the_workers(
             client.start_run(other, lora=True)
 
 
+@pytest.mark.parametrize(
+    "engine", ["builtin", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.long])]
+)
+def test_a_candidate_that_needs_other_workers_gets_them_and_shares_them(
+    server_type, tiny_model, engine, name, tmp_path
+):
+    """Workers that only sample have no room for adapters: SGLang's for any, and the built-in for experts'."""
+    config = {"limits": {"models": 1}, "inference": {"engine": engine}}
+    if engine == "sglang":
+        config["inference"]["command"], server_type = sglang_command(SGLANG_VERSIONS[0]), Server
+    with server_type(tmp_path, config) as server:
+        client = server.client
+        client.promote(name, tiny_model("mixtral" if engine == "builtin" else "llama"))
+        client.configure_alias(name, keep_replies_hours=1)
+        (first_worker,) = server.workers()
+        with traffic(server, name, clients=3) as replies:
+            candidate = client.start_candidate(name, learning_rate=1e-2)
+            for reward, reply in enumerate(client.sample(name, HELLO, n=2, max_tokens=4)):
+                client.feedback(name, reply, reward)
+            candidate.update_model()
+            client.promote(name, candidate.model, TASKS, reward=says_yes, max_completion_length=2)
+            eventually(lambda: 2 in replies)
+        (worker,) = server.workers()
+        assert (worker != first_worker, candidate.status().state) == (True, "running")
+        assert same_reply(server, name, candidate.model)
+
+
 @pytest.fixture(scope="module")
 def yes_and_no(tmp_path_factory):
     return [tiny.make_scripted_model(tmp_path_factory.mktemp(word), [[word]]) for word in ("Yes", "No")]
@@ -309,3 +354,5 @@ def test_the_commands_find_the_storages_server(server, adapters, name, tmp_path)
     assert (refused.returncode, f"{name} stays as it is" in refused.stderr) == (1, True)
     assert "A rollback would serve version 1" in command("promote", name, adapters[1], *gate).stdout
     assert "serves version 1" in command("rollback", name).stdout
+    command("export", server.client.get_alias(name).versions[0]["path"], "exported")
+    assert same_weights(tmp_path / "exported", adapters[0])
