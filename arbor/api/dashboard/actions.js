@@ -1,9 +1,10 @@
-// Ending runs, and deleting runs and checkpoints. None can be undone, so each asks first.
+// Ending runs, deleting runs and checkpoints, rolling aliases back and revoking their keys. The page can undo
+// none of them, so each asks first.
 
 import { button, notice, render } from "./elements.js";
 import { bytes, counted, sum } from "./format.js";
 import { isLive, nameOf } from "./labels.js";
-import { post, read, remove, routeOf } from "./server.js";
+import { aliasRouteOf, post, read, remove, routeOf } from "./server.js";
 
 const MOST_RUNS_NAMED = 12;
 
@@ -80,4 +81,24 @@ export async function deleteRuns(chosen, all) {
 export const deleteCheckpoint = (id, { name, disk_bytes }) =>
   confirmAndSend(`Delete the checkpoint ${name} (${bytes(disk_bytes)})? It cannot be undone.`, () =>
     remove(`${routeOf(id)}/checkpoints/${encodeURIComponent(name)}`),
+  );
+
+export function rollBack({ name, version, previous_version, versions }) {
+  const question =
+    `Roll ${name} back from version ${version} to version ${previous_version}?\n\n` +
+    `It then serves ${versions[previous_version - 1].model} to every application that uses it.`;
+  return confirmAndSend(question, async () => {
+    // The page stands still while it asks. If someone else rolled back meanwhile, this would go back twice.
+    const now = await read(aliasRouteOf(name));
+    if (now.version !== version || now.previous_version !== previous_version)
+      throw new Error(`${name} has changed meanwhile, and serves version ${now.version}`);
+    await post(`${aliasRouteOf(name)}/rollback`, {});
+  });
+}
+
+export const revokeKey = (alias, { id, label }) =>
+  confirmAndSend(
+    `Revoke ${id}${label ? ` (${label})` : ""}? It cannot be undone.\n\n` +
+      `An application that has this key can no longer use ${alias.name}.`,
+    () => remove(`keys/${encodeURIComponent(id)}`),
   );

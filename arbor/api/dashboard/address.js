@@ -15,6 +15,8 @@ export const numberInAddress = (name) => Math.max(0, Number.parseInt(parameter(n
 
 export const pathOf = (id) => `/runs/${encodeURIComponent(id)}`;
 
+export const aliasPathOf = (name) => `/aliases/${encodeURIComponent(name)}`;
+
 /** The current address with these parameters changed. An array repeats a parameter, and null removes one. */
 export function addressWith(parameters) {
   const { path, query } = currentAddress();

@@ -12,6 +12,12 @@ const PIXELS_PER_POINT = 2;
 const PIXELS_PER_CHARACTER = 6.5;
 const READING_DIGITS = 7;
 const STEP_LABEL = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 2 });
+const STEP_AXIS = {
+  unit: "step",
+  ticks: (lastStep) => ticks(0, lastStep, 5, 1),
+  label: (step) => STEP_LABEL.format(step),
+  range: (first, last) => (first < last ? `steps ${first}–${last}` : `step ${last}`),
+};
 
 /**
  * Merges each bin of `size` steps into one point. The point's `value` is the mean of the smoothed values.
@@ -68,16 +74,16 @@ function ticks(low, high, count, leastGap) {
 const nearest = (points, distance) =>
   points.reduce((best, point) => (Math.abs(distance(point)) < Math.abs(distance(best)) ? point : best));
 
-function axes({ x, y, left, right, levels, label }, lastStep) {
+function axes({ x, y, left, right, levels, label }, { lastStep, xAxis = STEP_AXIS }) {
   const gridLine = (value) => [
     h("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
     h("text", { class: "level", x: left - 6, y: y(value) + 3, "text-anchor": "end" }, label(value)),
   ];
   const stepLabel = (step) => {
     const anchor = x(step) > right - 12 ? "end" : "middle";
-    return h("text", { x: x(step), y: HEIGHT - 4, "text-anchor": anchor }, STEP_LABEL.format(step));
+    return h("text", { x: x(step), y: HEIGHT - 4, "text-anchor": anchor }, xAxis.label(step));
   };
-  return [levels.map(gridLine), ticks(0, lastStep, 5, 1).map(stepLabel)];
+  return [levels.map(gridLine), xAxis.ticks(lastStep).map(stepLabel)];
 }
 
 /** One run's line, over a band from its points' lows to their highs. */
@@ -120,24 +126,23 @@ function layOut(props, width) {
     const [top, end] = changes.length > 1 ? [run * STRIP_HEIGHT, (run + 1) * STRIP_HEIGHT] : [0, bottom];
     return h("g", { class: changes.length > 1 ? `strip run${run}` : "marks" }, ofRun.map((each) => changeMark(each, x, top, end)));
   });
-  const picture = h(Fragment, {}, axes({ x, y, left, right, levels, label }, lastStep), curves, marks);
+  const picture = h(Fragment, {}, axes({ x, y, left, right, levels, label }, props), curves, marks);
   return { runs, x, y, picture, format };
 }
 
 /** The text above a chart: the step or steps under the pointer, and each run's value at its marked point. */
-function readOut(marked, pointedStep, format) {
+function readOut(marked, pointedStep, format, xAxis) {
   const pointed = marked.find((point) => point?.step === pointedStep);
-  const steps =
-    pointed?.firstStep < pointedStep ? `steps ${pointed.firstStep}–${pointedStep}` : `step ${pointedStep}`;
+  const steps = pointed && xAxis.range(pointed.firstStep, pointedStep);
   const value = (point, run) =>
     point && h("span", { class: marked.length > 1 && `run${run}` }, format(point.value));
-  return h("output", {}, h("small", {}, pointed && steps), marked.map(value));
+  return h("output", {}, h("small", {}, steps), marked.map(value));
 }
 
 /**
  * `lines` has `{ steps, values }` for each run, or undefined for a run without this metric. Those arrays
  * grow in place, so a change of `revision` is what tells the chart to lay itself out again. `changes` has each
- * run's list of changes.
+ * run's list of changes. `xAxis` names the steps, for a chart in which they stand for something else.
  */
 export class Chart extends Component {
   state = { width: 0, pointedStep: null };
@@ -152,7 +157,7 @@ export class Chart extends Component {
     this.resizes.disconnect();
   }
 
-  render({ title, lines, revision, onPickStep }, { width, pointedStep }) {
+  render({ title, lines, revision, xAxis = STEP_AXIS, onPickStep }, { width, pointedStep }) {
     const key = `${width} ${revision}`;
     if (key !== this.layoutKey) this.layout = width > 2 * MARGIN.left ? layOut(this.props, width) : {};
     this.layoutKey = key;
@@ -167,7 +172,7 @@ export class Chart extends Component {
         ref: this.plot,
         height: HEIGHT,
         role: "img",
-        "aria-label": `${title} by step`,
+        "aria-label": `${title} by ${xAxis.unit}`,
         onPointerMove: (event) => this.setState({ pointedStep: this.stepAt(event) }),
         onPointerLeave: () => this.setState({ pointedStep: null }),
         onClick: (event) => onPickStep?.(this.stepAt(event)),
@@ -175,7 +180,7 @@ export class Chart extends Component {
       picture,
       marked.map(marker),
     );
-    const caption = h("figcaption", {}, h("span", {}, title), readOut(marked, pointedStep, format));
+    const caption = h("figcaption", {}, h("span", {}, title), readOut(marked, pointedStep, format, xAxis));
     return h("figure", {}, caption, plot);
   }
 

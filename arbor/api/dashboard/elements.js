@@ -1,7 +1,7 @@
 // Small elements that all views share. Preact turns every string into a text node, so nothing from the
 // server is read as markup.
 
-import { h } from "./vendor/preact/preact.mjs";
+import { Component, h } from "./vendor/preact/preact.mjs";
 
 export { Component, createRef, Fragment, h, render } from "./vendor/preact/preact.mjs";
 
@@ -27,6 +27,18 @@ export const notice = (tone, ...text) => h("p", { class: `notice ${tone}` }, tex
 export const facts = (...texts) => quiet(texts.flat().filter(Boolean).join(" · "));
 
 export const button = (text, onClick, attributes = {}) => h("button", { onClick, ...attributes }, text);
+
+/** A button that shows `busyText`, and cannot be pressed again, until its slow `work` is done. */
+export class BusyButton extends Component {
+  render({ text, busyText, work }, { isBusy }) {
+    const onClick = async () => {
+      this.setState({ isBusy: true });
+      await work();
+      this.setState({ isBusy: false });
+    };
+    return button(isBusy ? busyText : text, onClick, { disabled: isBusy });
+  }
+}
 
 /** Buttons that call `goTo` with the offset of the previous or next page, unless all fits on one page. */
 export function pager(offset, size, total, goTo) {

@@ -2,7 +2,7 @@
 
 import { cancelRun, deleteRuns, finishRun } from "./actions.js";
 import { pathOf } from "./address.js";
-import { button, Component, facts, h, notice, quiet } from "./elements.js";
+import { BusyButton, button, facts, h, notice, quiet } from "./elements.js";
 import { bytes, moment, number } from "./format.js";
 import { aboutBest, badgesOf, bestAmong, isLive, kindOf, nameOf, progressOf } from "./labels.js";
 
@@ -38,19 +38,9 @@ const verdict = ({ verdict, text }) =>
 function actions(run, allRuns) {
   if (!isLive(run))
     return button("Delete run", async () => (await deleteRuns([run], allRuns)) && location.replace("#/runs"));
-  return [run.kind === "grpo" && h(FinishButton, { run }), button("Cancel run", () => cancelRun(run))];
-}
-
-/** Shows that it is at work, since a parked run must load its model before it can save a checkpoint. */
-class FinishButton extends Component {
-  render({ run }, { isBusy }) {
-    const finish = async () => {
-      this.setState({ isBusy: true });
-      await finishRun(run);
-      this.setState({ isBusy: false });
-    };
-    return button(isBusy ? "Finishing…" : "Finish run", finish, { disabled: isBusy });
-  }
+  // Finishing can be slow, since a parked run must load its model before it can save a checkpoint.
+  const finish = h(BusyButton, { text: "Finish run", busyText: "Finishing…", work: () => finishRun(run) });
+  return [run.kind === "grpo" && finish, button("Cancel run", () => cancelRun(run))];
 }
 
 function origin({ parent, started_from }) {

@@ -4,23 +4,26 @@
 // describes the page from those fields. Preact then changes only what differs, so an update leaves the
 // focus, selected text, scroll positions and opened details alone.
 
-import { currentAddress, pathOf, showTarget } from "./address.js";
+import { aliasPathOf, currentAddress, pathOf, showTarget } from "./address.js";
+import { AliasView } from "./alias.js";
 import { Comparison } from "./comparison.js";
 import { h, notice, quiet, render } from "./elements.js";
 import { nameOf } from "./labels.js";
 import { Processes } from "./processes.js";
 import { RunView } from "./run.js";
 import { NO_ANSWER, read } from "./server.js";
-import { sidebar } from "./sidebar.js";
+import { aliasEntries, runEntries } from "./sidebar.js";
 
 const REFRESH_MILLISECONDS = 2000;
-// How long the list of runs may take before the page says that the server does not answer.
+// How long the lists may take before the page says that the server does not answer.
 const SILENCE_MILLISECONDS = 4000;
 
-const [runList, viewArea, trouble] = ["runs", "view", "trouble"].map((id) => document.getElementById(id));
-// The error messages from the last reading of the list of runs, and from the open view's last update.
+const byId = (id) => document.getElementById(id);
+const [aliasList, runList, viewArea, trouble] = ["aliases", "runs", "view", "trouble"].map(byId);
+// The error messages from the last reading of the lists, and from the open view's last update.
 const problems = { list: null, view: null };
 let runs = null;
+let aliases = null;
 let opened = {};
 // Whether the address came from a link, so that the next update must scroll to what it points at.
 let isLinkFollowed = true;
@@ -31,41 +34,57 @@ function reportProblem(source, message) {
   render(text && notice("bad", text), trouble);
 }
 
-function createView(path, run) {
+const isOfAlias = (path) => path.startsWith(aliasPathOf(""));
+
+/** Whether the view must wait for the list of aliases. That of a run never does. */
+function needsAliases() {
+  const { path } = currentAddress();
+  return path ? isOfAlias(path) : !runs.length;
+}
+
+function createView(path, run, alias) {
   if (run) return new RunView(run);
+  if (alias) return new AliasView();
   if (path === "/runs") return new Comparison();
   if (path === "/processes") {
     const processes = new Processes();
     return { update: processes.update, render: () => [h("h1", {}, "Processes"), processes.render()] };
   }
   const text = path
-    ? "There is no such run."
+    ? `There is no such ${isOfAlias(path) ? "alias" : "run"}.`
     : "No runs yet. One appears here as soon as a program starts it.";
   return { update() {}, render: () => h("p", {}, quiet(text)) };
 }
 
 const renderView = () => render(opened.view.render(), viewArea);
 
+const renderAliases = () => render(aliasEntries(aliases ?? [], opened.alias), aliasList);
+
 async function updatePage() {
-  if (!runs) return;
-  // The newest run opens by default. It goes into the address so that a newer run does not replace it.
-  if (!currentAddress().path && runs.length) history.replaceState(null, "", `#${pathOf(runs[0].job_id)}`);
+  if (!runs || (needsAliases() && !aliases)) return;
+  // The newest run opens by default, or else the first alias. It goes into the address so that a newer run
+  // does not replace it.
+  const home = runs.length ? pathOf(runs[0].job_id) : aliases?.length && aliasPathOf(aliases[0].name);
+  if (!currentAddress().path && home) history.replaceState(null, "", `#${home}`);
   const { path } = currentAddress();
   const run = runs.find((each) => [pathOf(each.job_id), `/runs/${each.job_id}`].includes(path));
-  render(sidebar(runs, run), runList);
-  if (opened.path !== path || opened.isRun !== Boolean(run)) {
-    opened = { path, isRun: Boolean(run), view: createView(path, run) };
+  const alias = aliases?.find((each) => aliasPathOf(each.name) === path);
+  const subject = run ?? alias;
+  render(runEntries(runs, run), runList);
+  if (opened.path !== path || opened.exists !== Boolean(subject)) {
+    opened = { path, alias, exists: Boolean(subject), view: createView(path, run, alias) };
+    renderAliases();
     // The new view must not inherit the old one's elements, with their scroll positions and focus.
     render(null, viewArea);
-    runList.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    document.querySelector("nav [aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
     scrollTo(0, 0);
-    document.title = run ? `${nameOf(run)} · Arbor` : "Arbor";
+    document.title = subject ? `${nameOf(subject)} · Arbor` : "Arbor";
   }
   const { view } = opened;
   const scrolls = isLinkFollowed;
   isLinkFollowed = false;
-  const updated = Promise.resolve(view.update(runs, run));
-  // Rendering before the view's requests return shows what needs only the list of runs, such as a heading.
+  const updated = Promise.resolve(view.update(runs, subject));
+  // Rendering before the view's requests return shows what needs only the lists, such as a heading.
   renderView();
   const problem = await updated.then(
     () => null,
@@ -78,11 +97,21 @@ async function updatePage() {
 }
 
 async function refreshRuns() {
+  runs = (await read("runs")).data;
+  if (!needsAliases()) updatePage();
+}
+
+async function refreshAliases() {
+  aliases = (await read("aliases")).data;
+  renderAliases();
+}
+
+async function refreshLists() {
   const silence = setTimeout(() => reportProblem("list", NO_ANSWER), SILENCE_MILLISECONDS);
   try {
-    runs = (await read("runs")).data;
+    await Promise.all([refreshRuns(), refreshAliases()]);
     reportProblem("list", null);
-    updatePage();
+    if (needsAliases()) updatePage();
   } catch (error) {
     reportProblem("list", error.message);
   } finally {
@@ -101,6 +130,6 @@ addEventListener("runschange", () => refreshNow());
 document.addEventListener("visibilitychange", () => refreshNow());
 while (true) {
   const requested = new Promise((resolve) => (refreshNow = resolve));
-  if (!document.hidden) await refreshRuns();
+  if (!document.hidden) await refreshLists();
   await Promise.race([requested, new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS))]);
 }

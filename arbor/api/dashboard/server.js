@@ -36,6 +36,8 @@ export const post = (route, body) =>
 
 export const routeOf = (id) => `runs/${encodeURIComponent(id)}`;
 
+export const aliasRouteOf = (name) => `aliases/${encodeURIComponent(name)}`;
+
 /**
  * Wraps an async function so that its calls never overlap, and a slow server gets no pile of requests.
  * Calls made while it runs are merged into one later call, with the newest arguments.

@@ -1,7 +1,7 @@
-// The list of runs beside every view.
+// The lists of aliases and of runs beside every view.
 
-import { pathOf } from "./address.js";
-import { facts, h } from "./elements.js";
+import { aliasPathOf, pathOf } from "./address.js";
+import { badge, facts, h } from "./elements.js";
 import { number } from "./format.js";
 import { badgesOf, differingOptions, kindOf, optionLabels, nameOf, optionsOf, progressOf } from "./labels.js";
 
@@ -9,7 +9,18 @@ import { badgesOf, differingOptions, kindOf, optionLabels, nameOf, optionsOf, pr
 const MOST_RUNS = 50;
 const MOST_OPTIONS = 4;
 
-export function sidebar(all, selected) {
+export const aliasEntries = (aliases, selected) =>
+  aliases.map(({ name, version, model }) =>
+    h(
+      "a",
+      { href: `#${aliasPathOf(name)}`, "aria-current": name === selected?.name ? "page" : null, key: name },
+      h("b", { class: "clipped", title: name }, name),
+      h("span", {}, badge("calm", `version ${version}`)),
+      h("span", { class: "quiet clipped", title: model }, `Alias of ${model}`),
+    ),
+  );
+
+export function runEntries(all, selected) {
   const runs = all.filter((run, index) => index < MOST_RUNS || run === selected);
   const kinds = [...Map.groupBy(runs, kindOf)];
   const names = new Map(kinds.map(([kind, ofKind]) => [kind, differingOptions(ofKind.map(optionsOf))]));
