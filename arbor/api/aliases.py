@@ -50,6 +50,10 @@ class Promotion(Model):
     gate: GateBody | None = None
 
 
+class Rollback(Section):
+    from_version: PositiveInt | None = None
+
+
 class Settings(Section):
     keep_replies_hours: Annotated[float, Field(ge=0, le=10 * 365 * 24)] = 0
     # 0 keeps all versions.
@@ -81,7 +85,7 @@ class Rating(Section):
         return self
 
 
-_NO_LABEL, _NO_OPTIONS = NewKey(), NewCandidate()
+_ANY_VERSION, _NO_LABEL, _NO_OPTIONS = Rollback(), NewKey(), NewCandidate()
 
 
 @router.get("/aliases")
@@ -103,8 +107,10 @@ async def promote(name: str, body: Promotion, server: Server, user: User, key: R
 
 
 @router.post("/aliases/{name}/rollback")
-async def roll_back(name: str, server: Server, user: User, key: RetryKey = None) -> Response:
-    alias = await server.aliases.roll_back(name, user, key)
+async def roll_back(
+    name: str, server: Server, user: User, body: Rollback = _ANY_VERSION, key: RetryKey = None
+) -> Response:
+    alias = await server.aliases.roll_back(name, body.from_version, user, key)
     return quick_json(_state(alias, server))
 
 

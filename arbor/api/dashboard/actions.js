@@ -4,7 +4,7 @@
 import { button, notice, render } from "./elements.js";
 import { bytes, counted, sum } from "./format.js";
 import { isLive, nameOf } from "./labels.js";
-import { aliasRouteOf, post, read, remove, routeOf } from "./server.js";
+import { aliasRouteOf, post, remove, routeOf } from "./server.js";
 
 const MOST_RUNS_NAMED = 12;
 
@@ -87,13 +87,8 @@ export function rollBack({ name, version, previous_version, versions }) {
   const question =
     `Roll ${name} back from version ${version} to version ${previous_version}?\n\n` +
     `It then serves ${versions[previous_version - 1].model} to every application that uses it.`;
-  return confirmAndSend(question, async () => {
-    // The page stands still while it asks. If someone else rolled back meanwhile, this would go back twice.
-    const now = await read(aliasRouteOf(name));
-    if (now.version !== version || now.previous_version !== previous_version)
-      throw new Error(`${name} has changed meanwhile, and serves version ${now.version}`);
-    await post(`${aliasRouteOf(name)}/rollback`, {});
-  });
+  // The page stands still while it asks. If someone else rolled back meanwhile, this must not go back again.
+  return confirmAndSend(question, () => post(`${aliasRouteOf(name)}/rollback`, { from_version: version }));
 }
 
 export const revokeKey = (alias, { id, label }) =>

@@ -82,8 +82,7 @@ class Aliases:
     async def _promote(
         self, alias: AliasRecord, model: str, gate: Gate | None, retry_key: str | None
     ) -> Event:
-        if gate and alias.stack[-1:] != [gate.against]:
-            raise InUse(f"{alias.name} has moved on from version {gate.against}; evaluate against it again")
+        _require_serving(alias, gate.against if gate else None)
         version = await self._versions.stage(alias.id, model)
         if gate and not gate.is_passed:
             event = Event(time.time(), "refused", version.number, gate, retry_key)
@@ -95,10 +94,13 @@ class Aliases:
             self._commit(alias.id, event, stack)
         return event
 
-    async def roll_back(self, name: str, user: str | None, retry_key: str | None) -> AliasRecord:
+    async def roll_back(
+        self, name: str, from_version: int | None, user: str | None, retry_key: str | None
+    ) -> AliasRecord:
         async with self._lock(name, user):
             if _event_of(alias := self.named(name, user), retry_key):
                 return alias
+            _require_serving(alias, from_version)
             if not (stack := alias.stack[:-1]):
                 raise InvalidInput(f"the alias {name} has no earlier version to roll back to")
             async with self._loaded(alias, alias.version(stack[-1])):
@@ -178,6 +180,11 @@ class Aliases:
             if alias and not (lock := self._lock(alias.name, alias.owner)).locked():
                 async with lock:
                     await (self._versions.delete_given_up(alias) if alias.stack else self._delete(alias))
+
+
+def _require_serving(alias: AliasRecord, version: int | None) -> None:
+    if version and alias.stack[-1:] != [version]:
+        raise InUse(f"{alias.name} has moved on from version {version} meanwhile, and stays as it is now")
 
 
 def _event_of(alias: AliasRecord, retry_key: str | None) -> Event | None:

@@ -75,7 +75,7 @@ def test_an_alias_is_shown_whole_to_its_user_alone_and_is_rolled_back(visit, ser
 
     page.once("dialog", lambda dialog: (client.promote("shop", adapters[2]), dialog.accept()))
     page.get_by_role("button", name="Roll back").click()
-    expect(page.locator("#refusals")).to_contain_text("shop has changed meanwhile")
+    expect(page.locator("#refusals")).to_contain_text("shop has moved on from version 2")
     for version, previous in [(4, 2), (2, 1)]:
         expect(page.locator(".heading")).to_contain_text(f"Serves version {version}")
         assert f"from version {version} to version {previous}?" in accept_dialog(page, "Roll back")

@@ -282,7 +282,7 @@ def test_a_candidate_that_needs_other_workers_gets_them_and_shares_them(
         config["inference"]["command"], server_type = sglang_command(SGLANG_VERSIONS[0]), Server
     with server_type(tmp_path, config) as server:
         client = server.client
-        client.promote(name, tiny_model("mixtral" if engine == "builtin" else "llama"))
+        client.promote(name, tiny_model("qwen2_moe" if engine == "builtin" else "llama"))
         client.configure_alias(name, keep_replies_hours=1)
         (first_worker,) = server.workers()
         with traffic(server, name, clients=3) as replies:
