@@ -18,6 +18,7 @@ from arbor.api.services import RetryKey, Server, Services, User
 from arbor.config.basics import Requirement
 from arbor.config.run import Reward
 from arbor.config.section import ONE_OR_MORE, Section
+from arbor.errors import InvalidInput
 from arbor.protocol.aliases import AliasState, Gate, key_id, version_name
 from arbor.protocol.changes import Comparison
 from arbor.runs.episodes import MAX_TURNS_PER_ROLLOUT
@@ -35,6 +36,21 @@ Label = Annotated[Name, Field(max_length=200)]
 
 class Model(Section):
     model: Name
+    # The model as the user typed it, before the client made a local folder's path absolute.
+    typed_as: Name | None = None
+
+    def name(self, server: Services, user: str | None) -> str:
+        typed, catalog = self.typed_as, server.catalog
+        if (
+            typed
+            and typed != self.model
+            and (catalog.run_as_model(typed, user) or catalog.alias(typed, user))
+        ):
+            raise InvalidInput(
+                f"{typed!r} is a folder here, and also a run or an alias; give ./{typed}, "
+                "the run's id, or ALIAS@VERSION"
+            )
+        return bare_model_name(self.model)
 
 
 class GateBody(Section):
@@ -102,7 +118,7 @@ async def get_alias(name: str, server: Server, user: User) -> Response:
 @router.put("/aliases/{name}")
 async def promote(name: str, body: Promotion, server: Server, user: User, key: RetryKey = None) -> Response:
     gate = Gate(**body.gate.model_dump()) if body.gate else None
-    alias = await server.aliases.promote(name, bare_model_name(body.model), gate, user, key)
+    alias = await server.aliases.promote(name, body.name(server, user), gate, user, key)
     return quick_json(_state(alias, server))
 
 
@@ -117,7 +133,7 @@ async def roll_back(
 @router.post("/aliases/{name}/versions")
 async def stage(name: str, body: Model, server: Server, user: User) -> dict[str, Any]:
     """Fix a model's present weights as a version that is not served, to evaluate and then promote."""
-    version = await server.aliases.stage(name, bare_model_name(body.model), user)
+    version = await server.aliases.stage(name, body.name(server, user), user)
     return {"version": version.number, "model": version_name(name, version.number)}
 
 
@@ -209,6 +225,7 @@ def _state(alias: AliasRecord, server: Services) -> AliasState:
         own = {"version": version.number, "model": version.source, "kept": version.is_kept, "path": path}
         return own | fields(version, "step", "created_at")
 
+    candidate = server.catalog.run(alias.candidate.job_id, None) if alias.candidate else None
     return AliasState(
         name=alias.name,
         version=alias.served.number,
@@ -220,5 +237,5 @@ def _state(alias: AliasRecord, server: Services) -> AliasState:
         keys=[fields(key, "id", "label", "created_at") for key in alias.keys],
         keep_replies_hours=alias.keep_replies_hours,
         keep_versions=alias.keep_versions,
-        candidate=alias.candidate.job_id if alias.candidate else None,
+        candidate=candidate.id if candidate else None,
     )

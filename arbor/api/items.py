@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from arbor.api.fine_tuning.lines import logged_line
+from arbor.api.fine_tuning.logs import logged_line
 from arbor.api.messages import AssistantReply, EpisodeText, Messages, Metadata, Name
 from arbor.config.run import MAX_NAMED_REWARDS, Reward, RewardName
 from arbor.config.section import Section

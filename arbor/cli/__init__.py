@@ -189,15 +189,15 @@ def promote(
     storage: StorageFolder = None,
 ) -> None:
     """Serve a model under an alias. Given tasks, do so only if it does well enough on them."""
-    from arbor.cli import aliases, flags
+    from arbor.cli import flags
 
     scoring = flags.read_scoring(reward, rollout, agent, env, data, needs_tasks=False)
     gate = flags.with_options(scoring | {"require": require}, option or [])
-    with aliases.client_of(url, config, storage) as client:
+    with flags.client_of(url, config, storage) as client:
         promoted = client.promote(
             alias, model, **{key: each for key, each in gate.items() if each is not None}
         )
-    typer.echo(aliases.in_words(promoted))
+    typer.echo(promoted.summary)
 
 
 @app.command()
@@ -205,10 +205,12 @@ def rollback(
     alias: AliasName, url: ServerUrl = None, config: ConfigFile = None, storage: StorageFolder = None
 ) -> None:
     """Undo an alias's latest promotion."""
-    from arbor.cli import aliases
+    from arbor.cli import flags
 
-    with aliases.client_of(url, config, storage) as client:
-        typer.echo(aliases.in_words(client.roll_back(alias)))
+    if storage and not storage.expanduser().is_dir():
+        raise InvalidInput(f"there is no storage {storage}")
+    with flags.client_of(url, config, storage) as client:
+        typer.echo(client.roll_back(alias).summary)
 
 
 @app.command()

@@ -14,7 +14,7 @@ from arbor.processes.devices import Layout
 from arbor.processes.sites import Sites
 from arbor.processes.supervisor import Supervisor
 from arbor.runs.aliases.promotion import Aliases
-from arbor.runs.aliases.serving import ServedAliases
+from arbor.runs.aliases.serving import ServedAliases, load_alias_in_use
 from arbor.runs.context import RunContext
 from arbor.runs.grpo.candidates import Candidates
 from arbor.runs.helpers import HelperKeeper
@@ -67,6 +67,7 @@ async def assembled(
         helpers=HelperKeeper(catalog, folders),
         on_wake=trackers.follow,
     )
+    await load_alias_in_use(context, config.timeouts.idle)
     runs = Registry(context)
     sessions = Sessions(runs, context)
     mailbox = Mailbox(folders.root / "mailbox")
@@ -77,7 +78,7 @@ async def assembled(
         await sessions.close_silent(_ABANDONED_SESSION_SECONDS)
 
     served_aliases = ServedAliases(runs, context)
-    aliases, candidates = Aliases(runs, served_aliases, context), Candidates(runs, served_aliases, context)
+    aliases, candidates = Aliases(served_aliases, context), Candidates(runs, served_aliases, context)
     await served_aliases.tidy()  # Replies may have expired while no server ran.
     chores = [trim_files, aliases.tidy, served_aliases.tidy, candidates.feed_all]
     housekeeping = Housekeeping(runs, catalog, policies, config.timeouts.idle, chores)

@@ -17,8 +17,9 @@ from arbor.runs.deletion import Deleter
 from arbor.runs.journal import Journal
 from arbor.runs.kinds import decode_record
 from arbor.store.folders import size_on_disk
+from arbor.store.presence import server_url
 from arbor.store.records import RunRecord
-from arbor.store.storage import Storage, server_url
+from arbor.store.storage import Storage
 
 
 class _OnServer:

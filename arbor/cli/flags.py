@@ -5,13 +5,14 @@ import json
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from arbor.client.client import Client
+from arbor.client.own_server import connected
 from arbor.errors import InvalidInput
 
 
@@ -52,13 +53,24 @@ def read_scoring(
 
 
 def read_server(url: str | None, config: Path | None, storage: Path | None) -> dict[str, Any]:
+    """The arguments for the server at `url`, or else for the one that uses the storage, or for a new one."""
     if url and (config or storage):
         raise InvalidInput("--storage and --arbor-config are for the command's own server, not for --url")
     # Treat SIGTERM and SIGHUP as Ctrl-C, so that the command cleans up. Under nohup, SIGHUP stays ignored.
     for name in ("SIGTERM", "SIGHUP"):
         if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    return {"client": Client(url) if url else None, "storage_path": storage, "config_path": config}
+    if not url:
+        from arbor.config.loading import load_config  # With --url, the client's package alone will do.
+        from arbor.store.presence import server_url
+
+        url = server_url(load_config(config, storage).storage_path)
+    paths = {"storage_path": storage, "config_path": config}
+    return {"client": Client(url), **dict.fromkeys(paths)} if url else {"client": None, **paths}
+
+
+def client_of(url: str | None, config: Path | None, storage: Path | None) -> AbstractContextManager[Client]:
+    return connected(**read_server(url, config, storage))
 
 
 def _load_function(address: str) -> Callable[..., Any]:

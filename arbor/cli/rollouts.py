@@ -11,8 +11,9 @@ from arbor.config.server import ServerConfig
 from arbor.runs.grpo.logs import log_of_run
 from arbor.runs.kinds import decode_record
 from arbor.sampling.models.catalog import Catalog
+from arbor.store.presence import server_url
 from arbor.store.records import RunRecord
-from arbor.store.storage import Storage, server_url
+from arbor.store.storage import Storage
 
 
 def export_rollouts(name: str, file: Path, config: ServerConfig) -> int:

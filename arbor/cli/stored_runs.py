@@ -13,8 +13,9 @@ from arbor.store.database import records_in
 from arbor.store.evaluation_table import evaluations_in
 from arbor.store.folders import Folders, size_on_disk
 from arbor.store.overview import copy_of_runs
+from arbor.store.presence import is_in_use
 from arbor.store.records import RunRecord
-from arbor.store.storage import DATABASE_FILE, is_in_use
+from arbor.store.storage import DATABASE_FILE
 
 
 class StoredRuns:

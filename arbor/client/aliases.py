@@ -27,6 +27,10 @@ def _route(alias: str) -> str:
     return f"aliases/{bodies.path_segment(alias)}"
 
 
+def _naming(model: str | os.PathLike[str]) -> Json:
+    return {"model": bodies.located(model), "typed_as": model if isinstance(model, str) else None}
+
+
 class AliasOperations:
     @operation
     def list_aliases(self) -> ApiRequest[list[AliasState]]:
@@ -82,12 +86,12 @@ class AliasOperations:
 
     @operation
     def _promote(self, name: str, model: str | os.PathLike[str], gate: Gate | None) -> ApiRequest[AliasState]:
-        body = {"model": bodies.located(model), "gate": msgspec.to_builtins(gate)}
+        body = _naming(model) | {"gate": msgspec.to_builtins(gate)}
         return ApiRequest("PUT", _route(name), _read, body)
 
     @operation
     def _stage(self, name: str, model: str | os.PathLike[str]) -> ApiRequest[str]:
-        body = {"model": bodies.located(model)}
+        body = _naming(model)
         return ApiRequest("POST", f"{_route(name)}/versions", lambda reply: reply["model"], body)
 
     @operation

@@ -51,6 +51,11 @@ class AliasState:
     keep_versions: int
     candidate: str | None
 
+    @property
+    def summary(self) -> str:
+        before = f" A rollback would serve version {self.previous_version}." if self.previous_version else ""
+        return f"{self.name} serves version {self.version}, from {self.model}.{before}"
+
 
 def version_name(alias: str, number: int) -> str:
     """The model name of one of an alias's versions."""

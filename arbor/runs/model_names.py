@@ -30,21 +30,27 @@ class ModelNames:
         self._runs, self._sessions, self._aliases, self._context = runs, sessions, aliases, context
         self._catalog, self._policies = context.catalog, context.policies
         # Each user's latest responses that no run records, kept in memory for requests that refer to them.
-        self._recent: dict[str | None, Recorder] = {}
+        # An alias's are kept apart, by its id, since an application's key must reach no others.
+        self._recent: dict[tuple[str | None, str | None], Recorder] = {}
 
     async def of_request(self, request: SampleRequest) -> ServedModel:
         served = await self.resolve(request.model, request.user, request.quantization, request.may_be_kept)
         if request.helper:
             served = served.helper(request.helper)
         if request.may_be_referred_to and not served.recorder:
-            return replace(served, recorder=self._recent_of(request.user))
+            return replace(served, recorder=self._recent_of(request.model, request.user))
         return served
 
-    def _recent_of(self, user: str | None) -> Recorder:
-        if user not in self._recent:
+    def _recent_of(self, name: str, user: str | None) -> Recorder:
+        aliases = self._context.database.aliases
+        key = user, alias.id if (alias := aliases.serving(name, user)) else None
+        if key not in self._recent:
+            self._recent = {
+                each: kept for each, kept in self._recent.items() if each[1] in (None, *aliases.by_id)
+            }
             limits = self._context.limits.model_copy(update={"sample_bytes": _RECENT_BYTES_PER_USER})
-            self._recent[user] = Recorder(SampleTable("recent", None, self._context.folders, limits))
-        return self._recent[user]
+            self._recent[key] = Recorder(SampleTable("recent", None, self._context.folders, limits))
+        return self._recent[key]
 
     async def exchanges(
         self, response_ids: Collection[str], name: str, user: str | None
@@ -52,7 +58,7 @@ class ModelNames:
         """The stored turns of these responses, for a request to the run or model `name`."""
         if not response_ids:
             return {}
-        recorders = [(await self.resolve(name, user)).recorder, self._recent.get(user)]
+        recorders = [(await self.resolve(name, user)).recorder, self._recent_of(name, user)]
 
         def find(response_id: str) -> Exchange:
             for recorder in filter(None, recorders):
@@ -60,7 +66,7 @@ class ModelNames:
                     return exchange
             raise NotFound(
                 f"the response {response_id!r} is not kept: it has expired, was made with store: false, "
-                "or is another run's. Send the conversation whole"
+                "or is another run's or alias's. Send the conversation whole"
             )
 
         return await asyncio.to_thread(lambda: {each: find(each) for each in response_ids})
@@ -70,7 +76,7 @@ class ModelNames:
     ) -> ServedModel:
         if session := self._sessions.find(name, user):
             return session.served
-        if (alias := self._context.database.aliases.named(name, user)) and alias.stack:
+        if alias := self._context.database.aliases.serving(name, user):
             return await self._aliases.served_model(alias, may_be_kept)
         run = self._runs.find(name, user)
         record = run.record if run else self._catalog.run_as_model(name, user)

@@ -48,6 +48,7 @@ class Registry:
         self._runs: dict[str, LiveRun] = {}
         # The models that runs are being created from, which must not be deleted meanwhile.
         self._starting_from: list[str] = []
+        self._displacing = asyncio.Lock()
         self._naming: WeakValueDictionary[tuple[str | None, str | None], asyncio.Lock] = WeakValueDictionary()
         for record in reversed(list(self._catalog.runs(None))):
             if record.state == "starting" and not record.queues_to_start:
@@ -225,6 +226,28 @@ class Registry:
         for run in self.living(user):
             if run.is_idle(idle_seconds) and not self._policies.make_room(spec):
                 await run.park(idle_seconds)
+
+    @asynccontextmanager
+    async def displacing(self, run_id: str | None, spec: PoolSpec) -> AsyncIterator[None]:
+        """If `spec` has no room, take this run's devices even if it is busy, for the block to use.
+
+        The run is then taken up anew, as after a restart, and waits for devices.
+        """
+        async with self._displacing:
+            run = self._runs.get(run_id or "")
+            holds_devices = run and run.record.live and not run.phase.is_parked
+            # A script that is resuming the run by its name may be taking it up anew too.
+            lock = self._name_lock(run.record.owner, run.record.name or run.id) if run else None
+            if not (run and lock and holds_devices) or lock.locked() or self._policies.make_room(spec):
+                yield
+                return
+            async with lock:
+                try:
+                    await uninterrupted(run.close())
+                    yield
+                finally:
+                    if run.record.live:
+                        self._add(run.record)
 
     def max_staleness(self, run: LiveRun) -> int:
         return self._planner.max_staleness(run.options)

@@ -293,6 +293,9 @@ class LiveRun(ABC):
             await race(finding, self._changes.until(self._is_over))
             if not self._is_over():
                 model, helpers, planner = await self.model(), await self.helpers(), await self.planner()
+                sharing = self._policies.share_with_alias(await self.pool_needed())
+                await race(sharing, self._changes.until(self._is_over))
+            if not self._is_over():
                 self._learner = learner = self._new_learner(model, replace(context, planner=planner))
                 self._lifecycle.on(Event.GOT_DEVICES)
                 context.on_wake(self._journal, self._lifecycle, self.options, model)

@@ -73,15 +73,18 @@ class Policies:
         return self._fixed[key]
 
     def for_alias(self, alias_id: str, weights: Weights, spec: PoolSpec | None = None) -> Policy:
-        """`fixed`, for weights that stay loaded until they are idle for long, or another alias is sampled."""
+        """`fixed`, and the workers are reserved. Only the alias that was sampled last has a reservation."""
         self.unreserve(alias_id)
         policy = self.fixed(weights, weights, spec)
         self._reserved, self._holders[policy] = (alias_id, weights), "an alias"
         return policy
 
-    def unreserve(self, alias_id: str) -> None:
-        if self._reserved and self._reserved[0] == alias_id:
-            self._reserved = None
+    def unreserve(self, alias_id: str) -> bool:
+        """Returns whether the alias's workers were reserved."""
+        if not (self._reserved and self._reserved[0] == alias_id):
+            return False
+        self._reserved = None
+        return True
 
     def is_loaded(self, key: Key) -> bool:
         return key in self._fixed

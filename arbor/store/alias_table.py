@@ -109,6 +109,18 @@ class AliasTable:
             (each for each in self.by_id.values() if each.name == name and each.visible_to(user)), None
         )
 
+    def serving(self, name: str, user: str | None) -> AliasRecord | None:
+        alias = self.named(name, user)
+        return alias if alias and alias.stack else None
+
+    def last_sampled(self, since: float) -> AliasRecord | None:
+        """The busiest alias of the last hour with replies, unless that hour had ended by `since`."""
+        query = (
+            "SELECT alias_id FROM alias_traffic WHERE hour > ? AND replies ORDER BY hour DESC, replies DESC"
+        )
+        row = self._sql.execute(query, (since - _HOUR,)).fetchone()
+        return self.by_id[row[0]] if row else None
+
     def with_key(self, digest: bytes) -> AliasRecord | None:
         return next((each for each in self.by_id.values() for key in each.keys if key.digest == digest), None)
 

@@ -23,10 +23,17 @@ CREATE TABLE IF NOT EXISTS feedback (
     sample_ids TEXT NOT NULL UNIQUE,
     replied_at REAL NOT NULL,
     reward REAL NOT NULL,
-    turns BLOB NOT NULL -- A copy, so that a flood of unrated replies cannot push a rated one out.
+    turns BLOB NOT NULL, -- A copy, so that a flood of unrated replies cannot push a rated one out.
+    bytes_before INTEGER NOT NULL -- The size of all earlier feedback, as a running total.
 );
 CREATE INDEX IF NOT EXISTS feedback_by_age ON feedback (replied_at);
+CREATE INDEX IF NOT EXISTS feedback_by_bytes ON feedback (bytes_before);
 """
+_BYTES_SO_FAR = (
+    "coalesce((SELECT bytes_before + length(turns) FROM feedback ORDER BY number DESC LIMIT 1), 0)"
+)
+# The share of `limits.sample_bytes` that rated replies may fill. SQLite's pages add to that.
+_RATED_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class KeptReplies(SampleTable):
                 sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def rating_of(self, sample_ids: list[str]) -> RatedReply | None:
-        return next(iter(self._rated("sample_ids = ?", " ".join(sample_ids))), None)
+        return next(iter(self._rated("sample_ids = ?", " ".join(sorted(sample_ids)))), None)
 
     def rated_after(self, number: int, limit: int) -> list[RatedReply]:
         return self._rated("number > ? ORDER BY number LIMIT ?", number, limit)
@@ -78,20 +85,23 @@ class KeptReplies(SampleTable):
         ]
 
     def rate(self, samples: list[StoredSample], reward: float) -> None:
-        turns, first = pack([each.sample for each in samples]), min(each.number for each in samples)
+        samples = sorted(samples, key=lambda each: each.number)
+        turns, first = pack([each.sample for each in samples]), samples[0].number
         self._folders.require_room(len(turns))
         with self._transaction(sync=True) as sql:
             sql.execute(
-                "INSERT INTO feedback SELECT NULL, ?, at, ?, ? "
+                f"INSERT INTO feedback SELECT NULL, ?, at, ?, ?, {_BYTES_SO_FAR} "
                 "FROM times WHERE last >= ? ORDER BY last LIMIT 1",
-                (" ".join(each.id for each in samples), reward, turns, first),
+                (" ".join(sorted(each.id for each in samples)), reward, turns, first),
             )
+            room = _RATED_SHARE * self._limits.sample_bytes + len(turns)
+            sql.execute(f"DELETE FROM feedback WHERE bytes_before < {_BYTES_SO_FAR} - ?", (room,))
             self._expire(sql)
 
     def rate_again(self, rated: RatedReply, reward: float) -> None:
         with self._transaction(sync=True) as sql:
             sql.execute(
-                "REPLACE INTO feedback SELECT NULL, sample_ids, replied_at, ?, turns "
+                f"REPLACE INTO feedback SELECT NULL, sample_ids, replied_at, ?, turns, {_BYTES_SO_FAR} "
                 "FROM feedback WHERE number = ?",
                 (reward, rated.number),
             )

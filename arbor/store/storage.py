@@ -18,10 +18,10 @@ from arbor.store.database import Database, records_in
 from arbor.store.files import Files
 from arbor.store.folders import Folders
 from arbor.store.overview import copy_of_runs
+from arbor.store.presence import LOCK_FILE, URL_FILE, server_url
 from arbor.store.records import DecodeRecord
 
 DATABASE_FILE = "arbor.db"
-_LOCK_FILE, _URL_FILE = "lock", "url"
 _FOLDERS = ("runs", "files", "staging", "logs", "mailbox", "compiled", "hub", "wandb")
 
 # The database must not be on one of these file systems, since SQLite's log needs shared memory.
@@ -40,10 +40,10 @@ class Storage:
             with ExitStack() as opened:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 _require_no_files_at_risk(root)
-                _make_private(root / _LOCK_FILE)
-                opened.enter_context(_locked(root / _LOCK_FILE))
-                _make_private(root / _URL_FILE)
-                (root / _URL_FILE).write_text("")
+                _make_private(root / LOCK_FILE)
+                opened.enter_context(_locked(root / LOCK_FILE))
+                _make_private(root / URL_FILE)
+                (root / URL_FILE).write_text("")
                 if database:
                     _link(root / DATABASE_FILE, database)
                 if (root / DATABASE_FILE).is_symlink():
@@ -73,24 +73,7 @@ class Storage:
     def announce(self, url: str) -> None:
         """Tell commands on this machine where the storage's server listens."""
         with suppress(OSError):
-            (self.folders.root / _URL_FILE).write_text(f"{socket.gethostname()} {url}")
-
-
-def is_in_use(root: Path) -> bool:
-    with suppress(FileNotFoundError), (root / _LOCK_FILE).open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def server_url(root: Path) -> str | None:
-    """The URL of the server on this machine that is using the storage, if there is one."""
-    with suppress(FileNotFoundError):
-        host, _, url = (root / _URL_FILE).read_text().partition(" ")
-        return url if host == socket.gethostname() and is_in_use(root) else None
-    return None
+            (self.folders.root / URL_FILE).write_text(f"{socket.gethostname()} {url}")
 
 
 def _require_no_files_at_risk(root: Path) -> None:

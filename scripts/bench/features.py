@@ -94,6 +94,8 @@ class Features:
         (self._worker,), self._plain = server.workers().values(), floors.PlainTrainer(model)
         self._own_loop(SIZES[0])
         self._checkpoint = self._run.checkpoint("sampled")
+        server.client.promote("app", self._checkpoint)
+        server.client.configure_alias("app", keep_replies_hours=1)
         (folder / "reward.py").write_text(_REWARD)
 
     def rows(self) -> Iterator[Row]:
@@ -111,6 +113,12 @@ class Features:
             bodies = ({"model": self._run.model} | body_of(size) | fixed for _ in range(size.prompts))
             floors.post_all(self._server.url + route, bodies)
 
+        def rate(size: Size) -> None:
+            bodies = ({"model": "app"} | chat(size) for _ in range(size.prompts))
+            replies = floors.post_all(self._server.url + "chat/completions", bodies)
+            ratings = ({"response_id": json.loads(each)["id"], "reward": 1} for each in replies)
+            floors.post_all(self._server.url + "aliases/app/feedback", ratings)
+
         def evaluate(size: Size, **scoring: Any) -> None:
             options = {"max_completion_length": size.new_tokens, "client": self._server.client}
             arbor.evaluate(self._model, size.rows(), **options, **scoring)
@@ -119,6 +127,8 @@ class Features:
             "Chat Completions": partial(post, "chat/completions", chat),
             "  streamed": partial(post, "chat/completions", chat, stream=True),
             "  from a checkpoint": partial(post, "chat/completions", chat, model=self._checkpoint),
+            "  from an alias that keeps replies": partial(post, "chat/completions", chat, model="app"),
+            "  and rated": rate,
             "Completions": partial(
                 post, "completions", lambda size: {"prompt": size.text(), "max_tokens": size.new_tokens}
             ),
@@ -133,11 +143,18 @@ class Features:
             yield Row(name, work, "the worker alone", lambda size: floors.worker_alone(self._worker, *size))
 
     def _training(self) -> Iterator[Row]:
-        def job(size: Size) -> None:
-            lines = [
-                {"messages": jobs.chat(size.text(), "7" * size.new_tokens)}
-                for _ in range(_STEPS * GROUP_SIZE * size.groups)
+        def lines_of(size: Size) -> list[dict[str, Any]]:
+            return [
+                {"messages": jobs.chat(size.text(), "7" * size.new_tokens), "reward": 1 + number % 2}
+                for number in range(_STEPS * GROUP_SIZE * size.groups)
             ]
+
+        def from_logs(size: Size) -> None:
+            options = {"lora_config": LORA, "group_size": GROUP_SIZE * size.groups, "steps": _STEPS}
+            arbor.train(self._model, logs=lines_of(size), client=self._server.client, **options)
+
+        def job(size: Size) -> None:
+            lines = lines_of(size)
             job = jobs.submit(
                 self._server, self._model, lines, n_epochs=1, batch_size=GROUP_SIZE * size.groups
             )
@@ -150,6 +167,7 @@ class Features:
         }.items():
             yield Row(name, work, "the worker alone, and PEFT", self._plain_loop)
         yield Row("A fine-tuning job", job, "PEFT", partial(self._plain_loop, samples=False))
+        yield Row("arbor.train, logs", from_logs, "PEFT", partial(self._plain_loop, samples=False))
         with tinkering.connect(self._server.url) as service:
             loop = partial(self._tinker_loop, tinkering.create(service, self._model))
             yield Row("Tinker, an own loop", loop, "the worker alone, and PEFT", self._plain_loop)
@@ -270,6 +288,12 @@ class Features:
             "run.checkpoint",
             lambda size: runs[size].checkpoint(uuid.uuid4().hex),
             "copying and syncing its files",
+            lambda size: floors.copy_synced(saved[size], self._new_path()),
+        )
+        yield Row(
+            "client.promote",
+            lambda size: self._server.client.promote(uuid.uuid4().hex, saved[size]),
+            "copying and syncing the checkpoint",
             lambda size: floors.copy_synced(saved[size], self._new_path()),
         )
         storage = "--storage", self._server.storage

@@ -29,21 +29,23 @@ def digits(count: int) -> list[int]:
     return random.choices(instant_worker.DIGITS, k=count)
 
 
-def post_all(url: str, bodies: Iterable[dict[str, Any]], headers: dict[str, str] | None = None) -> None:
-    """Post the bodies, up to 256 at once."""
+def post_all(
+    url: str, bodies: Iterable[dict[str, Any]], headers: dict[str, str] | None = None
+) -> list[bytes]:
+    """Post the bodies, up to 256 at once, and return the answers."""
 
-    async def post(http: aiohttp.ClientSession, body: dict[str, Any]) -> None:
+    async def post(http: aiohttp.ClientSession, body: dict[str, Any]) -> bytes:
         async with http.post(url, json=body) as response:
-            await response.read()
+            return await response.read()
 
-    async def crowd() -> None:
+    async def crowd() -> list[bytes]:
         connections = aiohttp.TCPConnector(limit=256)
         async with aiohttp.ClientSession(
             connector=connections, headers=headers, raise_for_status=True
         ) as http:
-            await asyncio.gather(*(post(http, body) for body in bodies))
+            return await asyncio.gather(*(post(http, body) for body in bodies))
 
-    asyncio.run(crowd())
+    return asyncio.run(crowd())
 
 
 def worker_alone(worker: httpx.Client, prompts: int, prompt_tokens: int, new_tokens: int, n: int = 1) -> None:

@@ -237,7 +237,14 @@ def test_text_stays_text():
                 | rating,
                 "--logs",
             )
-            for rating in ({"label": False}, {"label": 0}, {"label": "Bad"}, {"reward": 0}, {"reward": -0.5})
+            for rating in (
+                {"label": False},
+                {"label": 0},
+                {"label": "Thumbs-Down"},
+                {"reward": "0.0"},
+                {"reward": 0},
+                {"reward": -0.5},
+            )
         ),
         ({"instruction": "a", "output": "b", "kto_tag": False}, "unpaired preferences"),
         ({"instruction": "Summarise", "text": "A document", "output": "b"}, 'rename that to "input"'),

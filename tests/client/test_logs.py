@@ -8,6 +8,7 @@ import pytest
 
 import arbor
 from arbor import ArborError
+from arbor.api.fine_tuning.logs import logged_line
 from arbor.client.tasks.logs import read_logs
 from tests import tiny
 from tests.jobs import jsonl
@@ -131,6 +132,8 @@ def test_an_agents_separate_conversations_are_exported_as_lines_of_their_own(ser
         (chat("a", reward=0.5, label=True), "both a reward and a label"),
         ({"messages": HELLO, "label": True}, "no assistant's message"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "a", "thumb": 1}], "label": True}, "thumb"),
+        (chat("a", response="b", label=True), '"response" is another'),
+        ({"text": "hello there", "label": True}, "which part is the reply"),
         ({"messages": "hello", "label": True}, "list of messages"),
         (chat("a" * 20_000, label=True), "leaves room for"),
     ],
@@ -169,6 +172,55 @@ def test_ratings_mean_the_same_on_any_scale_and_in_any_container(tmp_path):
     frame = pandas.DataFrame(stars).assign(at=pandas.Timestamp(0))
     for source in (stars, mixed, tmp_path / "array.json", tmp_path / "padded.log", frame):
         assert advantages(source) == advantages(thumbs)
+
+
+def test_a_named_run_goes_on_with_a_new_log_from_its_start(server, llama):
+    def train(word, **more):
+        logs = [chat(f"{word} {number}", reward=number) for number in range(6)]
+        return arbor.train(llama, logs=logs, name="nightly", group_size=4, client=server.client, **more)
+
+    results = [train("first"), train("first"), train("second")]
+    assert all("has trained 3 step(s)" in result.summary for result in results)
+    rewards = [reward for group in groups_of(server, results[0].job_id)[3:] for reward in group["rewards"]]
+    assert sorted(rewards[:6]) == sorted(rewards[6:]) == list(range(6))
+    with pytest.raises(ArborError, match="6 steps from other data"):
+        train("third", steps=6)
+
+
+YES, NO = ({"role": "assistant", "content": word} for word in ("Yes", "No"))
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("line", "replies"),
+    [
+        ({"messages": [*HELLO, YES, *HELLO], "completion": "No"}, ["Yes", "No"]),
+        ({"messages": HELLO, "response": {"choices": [{"message": NO | {"refusal": None}}]}}, ["No"]),
+        ({"messages": [*HELLO, NO], "output": "No"}, ["No"]),
+        ({"prompt": HELLO, "response": "No"}, ["No"]),
+        ({"messages": [SYSTEM, YES, *HELLO, NO | {"id": "m1", "timestamp": 5}]}, ["No"]),
+        ({"messages": [SYSTEM, YES]}, ["Yes"]),
+    ],
+)
+def test_the_rating_is_for_the_replies_that_the_model_gave(line, replies):
+    assert [reply["content"] for _, reply in logged_line("log", line).turns] == replies
+
+
+def test_anthropics_tool_calls_are_read_as_openais_are():
+    use = {"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Rome"}}
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": "sunny"}
+    theirs = [*HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}, YES]
+    ours = [
+        SYSTEM,
+        *HELLO,
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c1", "content": "sunny"},
+        YES,
+    ]
+    tools = [{"name": "weather", "input_schema": {"type": "object"}}]
+    assert logged_line("log", {"system": "Be brief.", "messages": theirs, "tools": tools}) == logged_line(
+        "log", {"messages": ours, "tools": [WEATHER]}
+    )
 
 
 def test_a_log_can_be_posted_to_any_run(server, llama):

@@ -208,7 +208,7 @@ class CountBody(Section):
     speed: Ignored = None
 
     def as_chat(self) -> ChatBody:
-        return ChatBody.parse(self._chat_fields())
+        return ChatBody.parse(self.chat_fields())
 
     def _offered_tools(self) -> list[AnthropicTool]:
         """The request's tools, after the additions and removals in its messages."""
@@ -220,7 +220,7 @@ class CountBody(Section):
                 removed[defined.name if defined else block.tool.name] = block.type == "tool_removal"
         return [tool for name, tool in tools.items() if not removed.get(name)]
 
-    def _chat_fields(self) -> Json:
+    def chat_fields(self) -> Json:
         instructions = joined(_BILLING_LINE.sub("", block.text) for block in self.system)
         system = [{"role": "system", "content": instructions}] if instructions else []
         schema = self.output_config.format or self.output_format
@@ -258,6 +258,6 @@ class MessagesBody(CountBody):
     user_profile_id: Ignored = None
     workspace_id: Ignored = None
 
-    def _chat_fields(self) -> Json:
+    def chat_fields(self) -> Json:
         sampling = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
-        return super()._chat_fields() | sampling | {"stop": self.stop_sequences}
+        return super().chat_fields() | sampling | {"stop": self.stop_sequences}

@@ -20,7 +20,7 @@ from arbor.runs.finetune.record import Method
 from arbor.runs.written_turns import Line, Turns
 
 # The context in which the lines of a log are validated.
-_LOG = "log"
+LOG = "log"
 
 
 class _TrainingMessage(ChatMessage):
@@ -44,7 +44,7 @@ class _TrainingMessage(ChatMessage):
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError("it has no content")
         # An empty reply is a mistake in a demonstration, but in a log it is what the model said.
-        may_be_empty = info.context == _LOG and "content" in self.model_fields_set
+        may_be_empty = info.context == LOG and "content" in self.model_fields_set
         if self.trained and not (self.content or self.tool_calls or may_be_empty):
             raise ValueError("an assistant's message needs content or tool_calls")
         return self
@@ -114,37 +114,25 @@ def read_lines(name: str, content: bytes, method: Method | None = None) -> Itera
     """Yield a training file's checked examples. Without `method`, the first example decides the method."""
     found = False
     for place, fields in json_objects(name, content):
-        with _naming(place):
+        with naming(place):
             method = method or next(iter(methods_of(fields)), "supervised")
             if method == "supervised":
                 require_not_disliked(fields)
-            turns = _turns(in_openai_shape(fields, method), method)
+            turns = turns_in(in_openai_shape(fields, method), method)
         found = True
         yield Line(place, turns)
     if not found:
         raise InvalidInput(f"{name} has no examples")
 
 
-def logged_line(place: str, fields: Json) -> Line:
-    """A logged conversation, which may have any shape of a demonstration."""
-    with _naming(place):
-        shaped = in_openai_shape(fields, "supervised")
-        opening = next(iter(shaped["messages"]), None) if isinstance(shaped, dict) else None
-        if isinstance(opening, dict) and opening.get("role") == "assistant":
-            opening.setdefault("weight", 0)  # An application's greeting has no prompt to be a reply to.
-        return Line(
-            place, _turns(shaped, "supervised", _LOG), is_cut_off=fields.get("finish_reason") == "length"
-        )
-
-
-def _turns(shaped: Json | PlainText, method: Method, context: str | None = None) -> Turns:
+def turns_in(shaped: Json | PlainText, method: Method, context: str | None = None) -> Turns:
     if isinstance(shaped, PlainText):
         return shaped.turns()
     return _FORMATS[method].model_validate(shaped, context=context).turns()
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def naming(place: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:

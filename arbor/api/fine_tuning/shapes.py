@@ -4,6 +4,7 @@ Text that must get no chat template becomes a `PlainText`. A line that fits no s
 """
 
 import json
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -22,7 +23,7 @@ _SHAREGPT_ROLES = {
     "human": "user",
 }
 _RATING_KEYS = ("label", "kto_tag", "reward")
-_DISLIKES = {"false", "0", "-1", "bad", "down", "thumbs_down", "dislike", "disliked", "\N{THUMBS DOWN SIGN}"}
+_DISLIKES = {"false", "bad", "negative", "down", "thumbsdown", "dislike", "disliked", "\N{THUMBS DOWN SIGN}"}
 _EXPECTED = {
     "supervised": '"messages", "conversations", "text", "prompt" and "completion", '
     'or "instruction" and "output"',
@@ -68,19 +69,27 @@ def require_not_disliked(line: Json) -> None:
     # Beside a plain "text", a label is the class of a data set for classification.
     is_rated = bool(methods_of(line | {"text": None}))
     for key in _RATING_KEYS if is_rated else ():
-        rating = line.get(key)
-        is_low = isinstance(rating, int | float) and rating <= 0
-        if is_low or (isinstance(rating, str) and rating.strip().lower() in _DISLIKES):
+        if _is_dislike(rating := line.get(key)):
             raise ValueError(
                 f"its {key} of {json.dumps(rating)} marks a bad reply, and unpaired preferences are for "
                 f"`arbor train --logs`. For a job, leave such lines out, or drop {key} if it is no rating"
             )
 
 
+def _is_dislike(rating: Any) -> bool:
+    try:
+        return float(rating) <= 0
+    except (TypeError, ValueError, OverflowError):
+        return isinstance(rating, str) and re.sub(r"[\s_-]", "", rating.lower()) in _DISLIKES
+
+
 def _demonstration(line: Json) -> Json | PlainText:
     for key in _CONVERSATION_KEYS:
         if key in line:
-            return _chat_example(line, _messages(line[key]))
+            messages = _messages(line[key])
+            if "completion" in line and messages and _role(messages[-1]) != "assistant":
+                messages += _messages(line["completion"], "assistant")
+            return _chat_example(line, messages)
     if {"instruction", "output"} <= line.keys():
         return _chat_example(line, [*_alpaca_prompt(line), *_messages(line["output"], "assistant")])
     if {"prompt", "completion"} <= line.keys():

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from arbor.client.client import Client
 from arbor.client.evaluation.evaluate import evaluate
+from arbor.client.evaluation.intervals import difference_interval, verdict_of
 from arbor.config.basics import Requirement
 from arbor.errors import ArborError, InvalidInput, NotFound
 from arbor.protocol.aliases import AliasState, Gate, version_name
@@ -29,6 +30,10 @@ def promote_if_passed(
     report = evaluate([version_name(name, served), candidate], client=client, **evaluation)
     print(report, file=sys.stderr)
     (found,), tasks = report.differences, len(report.models[0].task_scores)
+    if require == "not_worse" and verdict_of(difference_interval([-1] * tasks)) != "worse":
+        raise InvalidInput(
+            f"on {tasks} task(s) no model can be found worse, so nothing was promoted; give more"
+        )
     low, high = found.interval
     return client._promote(
         name, candidate, Gate(require, served, found.verdict, found.difference, (low, high), tasks)

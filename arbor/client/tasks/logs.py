@@ -58,6 +58,8 @@ def _rows(source: Any) -> Iterable[tuple[str, Any]]:
     if not is_file or Path(source).suffix.lower() == ".parquet":
         name = os.fspath(source) if is_file else "logs"
         return [(f"{name}, row {number}", row) for number, row in enumerate(read_tasks(source), start=1)]
+    if Path(source).suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise InvalidInput(f"{source}: a log must be JSON lines or Parquet, since a conversation is no cell")
     try:
         rows = list(json_objects(os.fspath(source), Path(source).expanduser().read_bytes()))
     except OSError as error:

@@ -13,7 +13,6 @@ from arbor.client.rollouts.scores import GroupScorer
 from arbor.client.rollouts.setup import RolloutSetup
 from arbor.client.run import AsyncRun
 from arbor.client.tasks.labels import label_of
-from arbor.client.tasks.logs import Logged
 from arbor.client.training.notices import trained_nothing, why_no_signal
 from arbor.client.training.validation import BEST, Validator
 from arbor.config.basics import SAMPLING_OPTIONS
@@ -76,15 +75,6 @@ class Closing:
             for after in (since, max(since, state.step - count))
         ]
         return _of_training(first, last, self.scorer, state)
-
-
-def of_logs(logs: Sequence[Logged]) -> Verdict:
-    liked = sum(each.advantage > 0 for each in logs)
-    return Verdict(
-        None,
-        f"Trained on {len(logs)} logged conversations, of which {liked} are rated above the mean.\n"
-        "Without validation tasks, Arbor cannot tell whether the model is better.",
-    )
 
 
 def _trained_versions(scores: dict[int, float]) -> int:

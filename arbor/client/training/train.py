@@ -24,8 +24,8 @@ from arbor.client.rollouts.scores import HintSource, RewardWeights
 from arbor.client.rollouts.setup import RolloutSetup, Tasks, require_variety
 from arbor.client.run import AsyncRun, Run
 from arbor.client.tasks.logs import Logged, read_logs
-from arbor.client.training.closing import Closing, of_logs
-from arbor.client.training.log_loop import LogLoop, check_logs, steps_for
+from arbor.client.training.closing import Closing
+from arbor.client.training.log_loop import LogLoop, check_logs
 from arbor.client.training.loop import Loop, LoopPlan
 from arbor.client.training.notices import overlap_of
 from arbor.client.training.pilot import Pilot
@@ -111,13 +111,14 @@ def train(
         _require_fit_for_logs(tasks, env, hint, has_score and validation is None, run_options)
         logged = read_logs(logs)
         group_size = min(group_size or RATED_REPLIES_PER_STEP, len(logged))
-        steps = steps_for(logged, group_size * (groups_per_step or 1)) if steps is None else steps
     elif (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
         raise InvalidInput(
             "give tasks with a rollout, a reward, or a teacher or a hint whose teacher_weight is not 0, "
             "or give only env, or logs"
         )
-    require_at_least(0, steps=(steps := _STEPS if steps is None else steps))
+    # Without `steps`, logs take as many as they need, which depends on what the run has had.
+    asked_steps, steps = steps, steps if steps is not None else 0 if logged else _STEPS
+    require_at_least(0, steps=steps)
     if validation is not None and not has_score:
         raise InvalidInput("validation needs a score, so give a reward or a rollout too")
     if not (isinstance(hint, str | None) or callable(hint)):
@@ -194,16 +195,16 @@ def train(
             measured = ValidationPlan(held_out, validate_every, state.loop_options["measure"])
             validator = Validator(run, runner, measured, state.options["lora"])
             await validator.take_up()
-        if logged:
-            await LogLoop(run, state, logged, steps, validator).train()
+        closing = Closing(client, server, run, setup, scorer)
+        if log_loop := LogLoop(run, state, logged, asked_steps, validator) if logged else None:
+            await log_loop.train()
         else:
             pilot = Pilot(run, state, runner, training, steps, plan.scale)
             await Loop(run, state, training, runner, plan, validator, pilot).train()
-        closing = Closing(client, server, run, setup, scorer)
         if validator:
             verdict = await closing.validated(validator, held_out, os.fspath(model))
         else:
-            verdict = of_logs(logged) if logged else await closing.unvalidated()
+            verdict = log_loop.unvalidated() if log_loop else await closing.unvalidated()
         await run._post("verdict", verdict=verdict.verdict, text=verdict.text[:_VERDICT_CHARACTERS])
         folders = (await run.terminate()).checkpoints
         tqdm.write(verdict.text, sys.stderr)

@@ -18,7 +18,6 @@ from arbor.runs.aliases.serving import ServedAliases
 from arbor.runs.aliases.versions import Versions, with_version
 from arbor.runs.context import RunContext
 from arbor.runs.deletion import refuse_if_built_on
-from arbor.runs.registry import Registry
 from arbor.sampling.workers.pool_spec import PoolSpec
 from arbor.store.alias_table import AliasKey, AliasRecord, Event, Version
 from arbor.store.episode_keys import key_digest
@@ -29,8 +28,8 @@ _KEPT_EVENTS, _MOST_KEYS = 1000, 100
 
 
 class Aliases:
-    def __init__(self, runs: Registry, served: ServedAliases, context: RunContext) -> None:
-        self._runs, self._served, self._context = runs, served, context
+    def __init__(self, served: ServedAliases, context: RunContext) -> None:
+        self._served, self._context = served, context
         self._table, self._catalog, self._policies = (
             context.database.aliases,
             context.catalog,
@@ -43,7 +42,7 @@ class Aliases:
         return [alias for alias in self._table.by_id.values() if alias.stack and alias.visible_to(user)]
 
     def named(self, name: str, user: str | None) -> AliasRecord:
-        if not ((alias := self._table.named(name, user)) and alias.stack):
+        if not (alias := self._table.serving(name, user)):
             raise NotFound(f"there is no alias {name!r}")
         return alias
 
@@ -113,13 +112,16 @@ class Aliases:
         """A block in which the version is known to sample. If it displaces the served one, requests wait."""
         old, policies = await self._pool_in_use(alias), self._policies
         weights = await self._catalog.weights_of(alias, version)
-        await self._runs.park_idle(spec := self._context.planner.pool_to_sample(weights), alias.owner)
+        spec = self._context.planner.pool_to_sample(weights)
         displaces = old is not None and not policies.has_room_for_both(old, spec)
         async with policies.alias_gate.closed() if displaces else nullcontext():
-            if displaces:
-                policies.unreserve(alias.id)
-            await policies.fixed(weights, weights, spec).try_sampling()
+            was_in_use = displaces and policies.unreserve(alias.id)
+            async with self._served.making_room(alias, weights, idle_seconds=0):
+                policy = policies.fixed(weights, weights, spec)
+            await policy.try_sampling()
             yield
+            if was_in_use:
+                policies.for_alias(alias.id, weights)
 
     async def _pool_in_use(self, alias: AliasRecord) -> PoolSpec | None:
         with suppress(ArborError):  # An alias whose base model is gone must still take other weights.

@@ -3,17 +3,29 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 
-from arbor.errors import ModelNotFound, RunEnded, StorageFull
+from arbor.errors import ArborError, ModelNotFound, RunEnded, StorageFull
 from arbor.runs.context import RunContext
 from arbor.runs.registry import ABANDONED_SECONDS, Registry
+from arbor.sampling.models.model import Weights
 from arbor.sampling.policy import Policy
 from arbor.sampling.recording import Recorder
 from arbor.sampling.requests import Response
 from arbor.sampling.sampler import AliasMoved, ServedModel
 from arbor.store.alias_table import AliasRecord
 from arbor.store.kept_replies import KeptReplies
+
+# How long a starting server waits to read an alias's model, which may have to be downloaded again.
+_LOOKUP_SECONDS = 30
+
+
+async def load_alias_in_use(context: RunContext, idle_seconds: float) -> None:
+    """At a server's start, give an alias that was in use its workers, before any waiting run takes them."""
+    if alias := context.database.aliases.last_sampled(since=time.time() - idle_seconds):
+        with suppress(ArborError, TimeoutError):
+            weights = await asyncio.wait_for(context.catalog.weights_of(alias, alias.served), _LOOKUP_SECONDS)
+            context.policies.for_alias(alias.id, weights)
 
 
 class ServedAliases:
@@ -39,10 +51,14 @@ class ServedAliases:
         async def policy() -> AsyncIterator[Policy]:
             async with policies.alias_gate.passage():
                 require_unmoved()
-                if not policies.is_loaded(weights):
-                    spec = self._context.planner.pool_to_sample(weights)
-                    await self._runs.park_idle(spec, alias.owner, ABANDONED_SECONDS)
-                yield policies.for_alias(alias.id, weights)
+                room = (
+                    nullcontext()
+                    if policies.is_loaded(weights)
+                    else self.making_room(alias, weights, ABANDONED_SECONDS)
+                )
+                async with room:
+                    loaded = policies.for_alias(alias.id, weights)
+                yield loaded
 
         def count(response: Response) -> None:
             tokens = {
@@ -54,6 +70,16 @@ class ServedAliases:
         keeps = may_keep_replies and alias.keep_replies_hours
         recorder = self._opened(alias)[1] if keeps else None
         return ServedModel(weights.model, policy, recorder=recorder, alias_version=version, count=count)
+
+    @asynccontextmanager
+    async def making_room(
+        self, alias: AliasRecord, weights: Weights, idle_seconds: float
+    ) -> AsyncIterator[None]:
+        """A block in which to load the weights. The user's idle runs give way, and so does the candidate."""
+        spec = self._context.planner.pool_to_sample(weights)
+        await self._runs.park_idle(spec, alias.owner, idle_seconds)
+        async with self._runs.displacing(alias.candidate.job_id if alias.candidate else None, spec):
+            yield
 
     def replies_of(self, alias: AliasRecord) -> KeptReplies:
         return self._opened(alias)[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from arbor.errors import ArborError, InUse, InvalidInput, NotFound
+from arbor.errors import InUse, InvalidInput, NotFound, Overloaded, RunEnded, ServerStopping, StorageFull
 from arbor.processes.waiting import uninterrupted
 from arbor.protocol.aliases import version_name
 from arbor.protocol.feedback import RATED_REPLIES_PER_STEP, RATED_REPLY_OPTIONS, Feedback
@@ -27,19 +27,18 @@ from arbor.store.alias_table import AliasRecord, Candidate
 from arbor.store.kept_replies import KeptReplies, RatedReply
 from arbor.store.sample_table import StoredSample
 
-# The key, in a candidate's metadata, of the number of the last rating that it has taken.
-_PROGRESS = "alias_feedback"
 _READ_AT_ONCE = 64
 # How long the sender of feedback waits for the candidate to take it. After that it is taken all the same.
 _PATIENCE_SECONDS = 5
-_LEFT_OUT = "some feedback was left out: its reply is of a model with another tokenizer, or is too long"
 
 
 class Candidates:
     def __init__(self, runs: Registry, served: ServedAliases, context: RunContext) -> None:
         self._runs, self._served, self._table = runs, served, context.database.aliases
-        self._rating, self._starting = asyncio.Lock(), defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self._feeding = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        # Each has a lock for each alias's id.
+        self._rating, self._starting, self._feeding = (
+            defaultdict[str, asyncio.Lock](asyncio.Lock) for _ in range(3)
+        )
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, alias: AliasRecord, layers: Layers, name: str | None, retry_key: str | None) -> str:
@@ -48,6 +47,8 @@ class Candidates:
             raise InvalidInput(
                 f"the alias {alias.name} keeps no replies to learn from; set keep_replies_hours"
             )
+        if layers["request"].get("baseline", "running") != "running":
+            raise InvalidInput("baseline: a rated reply has no group to be compared with; leave this out")
         async with self._starting[alias.id]:
             run = self._run_of(alias := self._current(alias))
             if run and not (retry_key and run.record.retry_key == retry_key):
@@ -62,7 +63,11 @@ class Candidates:
         defaults: dict[str, Any] = {"groups_per_step": RATED_REPLIES_PER_STEP, "suffix": name or alias.name}
         new = NewGrpoRun(
             model=version_name(alias.name, alias.served.number),
-            layers={**layers, "client": RATED_REPLY_OPTIONS | defaults},
+            layers={
+                **layers,
+                "request": {**layers["request"], "baseline": "running"},
+                "client": RATED_REPLY_OPTIONS | defaults,
+            },
             client_kind="arbor",
             user=alias.owner,
             retry_key=retry_key,
@@ -87,7 +92,7 @@ class Candidates:
             raise InvalidInput(f"the alias {alias.name} keeps no replies to rate; set keep_replies_hours")
         if len(set(sample_ids := list(map(whole_id, response_ids)))) < len(sample_ids):
             raise InvalidInput("response_id: it names one reply twice")
-        async with self._rating:
+        async with self._rating[alias.id]:
             outcome = await uninterrupted(self._rate(alias, sample_ids, reward))
         await asyncio.wait([self._feed_soon(alias.id)], timeout=_PATIENCE_SECONDS)
         return outcome
@@ -118,11 +123,12 @@ class Candidates:
 
     async def _feed(self, alias_id: str) -> None:
         async with self._feeding[alias_id]:
-            with suppress(ArborError):  # The feedback stays, and `feed_all` tries again.
+            # After any of these errors the feedback stays, and `feed_all` tries again.
+            with suppress(Overloaded, StorageFull, RunEnded, NotFound, ServerStopping):
                 while (alias := self._table.by_id.get(alias_id)) and (run := self._run_of(alias)):
                     read, taken = (
                         self._served.replies_of(alias).rated_after,
-                        run.record.metadata.get(_PROGRESS, 0),
+                        run.record.metadata.get(_progress_key(alias), 0),
                     )
                     if not (ratings := await asyncio.to_thread(read, taken, _READ_AT_ONCE)):
                         return
@@ -132,29 +138,39 @@ class Candidates:
     async def _post(self, rated: RatedReply, alias: AliasRecord, run: GrpoRun) -> None:
         assert alias.candidate
         metadata, room = (
-            run.record.metadata | {_PROGRESS: rated.number},
+            run.record.metadata | {_progress_key(alias): rated.number},
             usable_context(await run.model(), run.options),
         )
         vocabularies = {alias.version(turn.alias_version or 0).vocabulary for turn in rated.turns}
-        longest = max(len(turn.turn.tokens) for turn in rated.turns)
-        if vocabularies != {alias.version(alias.candidate.version).vocabulary} or longest > room:
-            run.journal.warn(_LEFT_OUT)
-            run.journal.steer({"metadata": metadata}, {})
-            return
         # The replies' steps are other runs'. To this run they are all as old as its start.
         turns = [replace(turn, policy_version=0) for turn in rated.turns]
         rollout = PostedRollout(ByTurns(turns), Feedback(rated.reward, metadata={"ids": rated.sample_ids}))
-        await run.accept(PostedGroup([rollout], [], False, {}, [], metadata))
+        try:
+            if vocabularies != {alias.version(alias.candidate.version).vocabulary}:
+                raise InvalidInput("its reply is of a model with another tokenizer")
+            if max(len(turn.turn.tokens) for turn in turns) > room:
+                raise InvalidInput(f"its conversation has more than {room} tokens")
+            # A task named after its prompt would put users' words into the database, beyond their time.
+            await run.accept(PostedGroup([rollout], [], False, {}, [], metadata, task="feedback"))
+        except InvalidInput as error:
+            run.journal.warn(f"some feedback was left out, because {error}")
+            run.journal.steer({"metadata": metadata}, {})
 
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
 
 
+def _progress_key(alias: AliasRecord) -> str:
+    """The key, in a candidate's metadata, of the number of the alias's last rating that it has taken."""
+    return f"feedback_of_{alias.id}"
+
+
 def _kept(replies: KeptReplies, sample_id: str, alias: AliasRecord) -> StoredSample:
     if not (stored := replies.by_id(sample_id)):
         raise NotFound(
-            f"the alias {alias.name} has no reply {sample_id!r}: it is another model's, was made with "
-            f"store: false or before replies were kept, or is over {alias.keep_replies_hours:g} hours old"
+            f"the alias {alias.name} has no reply {sample_id!r}. It keeps its own finished replies, without "
+            f"store: false, for {alias.keep_replies_hours:g} hours, and within limits.stored_samples and "
+            "limits.sample_bytes"
         )
     return stored

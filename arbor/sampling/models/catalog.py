@@ -54,10 +54,10 @@ class Catalog:
     def alias(self, name: str, user: str | None) -> tuple[AliasRecord, Version] | None:
         """The alias and the version that `NAME` or `NAME@NUMBER` stands for."""
         own_name, names_version, number = name.partition("@")
-        if not (alias := self._database.aliases.named(own_name, user)):
+        if not (alias := self._database.aliases.serving(own_name, user)):
             return None
         if not names_version:
-            return (alias, alias.served) if alias.stack else None
+            return alias, alias.served
         kept = {str(each.number): each for each in alias.versions if each.is_kept}
         if number not in kept:
             raise ModelNotFound(f"the alias {own_name} keeps only the versions {', '.join(kept)}")

@@ -79,6 +79,33 @@ def test_a_candidate_leaves_out_the_tokens_of_another_tokenizer(server, alias, t
     assert (state.groups["accepted"], ["another tokenizer" in each for each in state.warnings]) == (1, [True])
 
 
+def test_a_named_candidate_goes_on_with_the_feedback_of_a_new_alias(server, adapters, name):
+    for total in (2, 4):
+        server.client.promote(name, adapters[0])
+        server.client.configure_alias(name, keep_replies_hours=1)
+        first, second = server.client.sample(name, "hello", n=2, max_tokens=2)
+        outcomes = [
+            server.client.feedback(name, each, 1) for each in (first, [first, second], [second, first])
+        ]
+        assert outcomes == ["stored", "stored", "duplicate"]
+        with pytest.raises(ArborError, match="baseline"):
+            server.client.start_candidate(name, baseline="group")
+        assert server.client.start_candidate(name, name=f"{name}-run").terminate().groups["accepted"] == total
+        server.client.delete_alias(name)
+
+
+def test_feedback_stays_within_its_limit_and_leaves_room_for_new_replies(server_type, llama, tmp_path):
+    with server_type(tmp_path, {"limits": {"sample_bytes": 400_000}}) as server:
+        client = server.client
+        client.promote("app", llama)
+        client.configure_alias("app", keep_replies_hours=1)
+        for round in range(12):
+            for reply in client.sample("app", f"{round} " + "long " * 200, n=8, max_tokens=2):
+                client.feedback("app", reply, 1)
+        assert 8 < client.export_feedback("app", tmp_path / "kept") < 96
+    assert next(server.storage.glob("runs/alias-*/data/samples/samples.db")).stat().st_size < 500_000
+
+
 def test_a_retry_after_a_promotion_gets_its_reply_with_the_version_that_gave_it(server, alias, adapters):
     first = ok(server.chat(alias, {"Idempotency-Key": "once"}))
     server.client.promote(alias, adapters[1])
@@ -135,6 +162,9 @@ def test_an_applications_key_only_samples_its_alias_and_sends_feedback(server, a
         second = sdk.responses.create(
             model=alias, input="more", previous_response_id=first.id, max_output_tokens=2
         )
+        owners = server.openai.responses.create(model=other, input="secret", max_output_tokens=2)
+        with pytest.raises(openai.NotFoundError):
+            sdk.responses.create(model=alias, input="more", previous_response_id=owners.id)
         assert application.feedback(alias, [first.id, second.id], True) == "stored"
 
     root = server.url.removesuffix("/v1/")

@@ -12,11 +12,13 @@ import pytest
 import arbor
 from arbor import ArborError
 from tests import tiny
+from tests.jobs import demonstrations, submit
 from tests.servers import (
     HELLO,
     SGLANG_VERSIONS,
     Server,
     eventually,
+    frozen,
     greedy_reply,
     ok,
     post_fixed,
@@ -181,6 +183,10 @@ def test_names_that_would_be_ambiguous_are_refused_or_leave_the_model_alone(
     monkeypatch.chdir(tmp_path)
     Path(name).mkdir()
     assert server.client.sample(name, "hello", max_tokens=1)[0].alias_version == 1
+    shutil.copytree(adapters[1], f"{name}-run")
+    with pytest.raises(ArborError, match="is a folder here, and also a run"):
+        server.client.promote(name, f"{name}-run")
+    assert server.client.promote(name, f"./{name}-run").version == 2
     post_group(run := start_run(name=llama, learning_rate=1e-2))
     run.update_model()
     assert not same_reply(server, llama, run.model)
@@ -270,6 +276,34 @@ def test_with_room_for_one_model_no_request_fails_and_no_run_takes_the_workers(
             client.start_run(other, lora=True)
 
 
+def test_neither_a_busy_candidate_nor_a_restart_keeps_an_alias_from_its_place(
+    server_type, llama, name, tmp_path
+):
+    def rate(count):
+        for number, reply in enumerate(client.sample(name, HELLO, n=count, max_tokens=4)):
+            client.feedback(name, reply, number % 2)
+
+    with server_type(tmp_path, {"limits": {"models": 1}}) as server:
+        client = server.client
+        for model in (llama, tiny.make_model(tmp_path / "other", seed=1)):
+            client.promote(name, model)
+        client.configure_alias(name, keep_replies_hours=1)
+        candidate = client.start_candidate(name, groups_per_step=2)
+        with traffic(server, name, clients=2):
+            with frozen(*server.children("arbor.trainer")):
+                rate(4)
+                assert client.roll_back(name).version == 1
+            eventually(lambda: candidate.status().state == "queued")
+        job = submit(server, tiny.make_model(tmp_path / "third", seed=2), demonstrations(4), n_epochs=1000)
+        server.__exit__()
+        server.start()
+        eventually(lambda: "an alias" in (client.get_run(job.id).status().waiting_for or ""))
+        rate(2)
+        server.openai.fine_tuning.jobs.cancel(job.id)
+        client.promote(name, f"{name}@2")
+        assert candidate.terminate().groups["trained"] == 6
+
+
 @pytest.mark.parametrize(
     "engine", ["builtin", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.long])]
 )
@@ -332,16 +366,19 @@ def test_a_gate_lets_through_only_what_the_evaluation_allows(light_server, yes_a
     assert actions(alias) == [("promoted", 1), ("refused", 1), ("promoted", 2), ("refused", 1)]
     assert client.roll_back(name).version == 1
 
+    with pytest.raises(ArborError, match="no model can be found worse"):
+        client.promote(name, yes, TASKS[:3], reward=says_yes)
+
     def while_it_moves(completions, **_):
         client.promote(name, yes)
         return [1] * len(completions)
 
     with pytest.raises(ArborError, match="moved on from version 1"):
-        client.promote(name, no, TASKS[:1], reward=while_it_moves)
+        client.promote(name, no, TASKS, reward=while_it_moves)
 
 
 def test_the_commands_find_the_storages_server(server, adapters, name, tmp_path):
-    (tmp_path / "tasks.jsonl").write_text('{"prompt": "hello"}\n')
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": "hello"}\n' * 4)
     (tmp_path / "reward.py").write_text("def one(completions, **_):\n    return [1] * len(completions)\n")
 
     def command(*words):
