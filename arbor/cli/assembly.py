@@ -79,7 +79,6 @@ async def assembled(
 
     served_aliases = ServedAliases(runs, context)
     aliases, candidates = Aliases(served_aliases, context), Candidates(runs, served_aliases, context)
-    await served_aliases.tidy()  # Replies may have expired while no server ran.
     chores = [trim_files, aliases.tidy, served_aliases.tidy, candidates.feed_all]
     housekeeping = Housekeeping(runs, catalog, policies, config.timeouts.idle, chores)
     model_names = ModelNames(runs, sessions, served_aliases, context)

@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field, json
@@ -96,8 +97,9 @@ class AliasRecord(Struct, frozen=True, kw_only=True):
 
 
 class AliasTable:
-    def __init__(self, sql: sqlite3.Connection) -> None:
-        self._sql = sql
+    def __init__(self, sql: sqlite3.Connection, with_reserve: Callable[[Callable[[], None]], None]) -> None:
+        """`with_reserve` makes a write even on a full disk, which must not prevent a rollback."""
+        self._sql, self._with_reserve = sql, with_reserve
         rows = sql.execute("SELECT id, record FROM aliases ORDER BY rowid")
         self.by_id = {alias_id: json.decode(record, type=AliasRecord) for alias_id, record in rows}
         # By alias, hour and version, the traffic that is not stored yet.
@@ -125,19 +127,24 @@ class AliasTable:
         return next((each for each in self.by_id.values() for key in each.keys if key.digest == digest), None)
 
     def save(self, alias: AliasRecord) -> AliasRecord:
-        with transaction(self._sql, sync=True):
-            self._sql.execute(
-                "INSERT INTO aliases VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
-                (alias.id, json.encode(alias)),
-            )
+        upsert = "INSERT INTO aliases VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
+        self._write([upsert], alias.id, json.encode(alias))
         self.by_id[alias.id] = alias
         return alias
 
     def delete(self, alias_id: str) -> None:
-        with transaction(self._sql, sync=True):
-            self._sql.execute("DELETE FROM aliases WHERE id = ?", (alias_id,))
-            self._sql.execute("DELETE FROM alias_traffic WHERE alias_id = ?", (alias_id,))
+        self._write(
+            ["DELETE FROM aliases WHERE id = ?", "DELETE FROM alias_traffic WHERE alias_id = ?"], alias_id
+        )
         del self.by_id[alias_id]
+
+    def _write(self, statements: list[str], *values: str | bytes) -> None:
+        def write() -> None:
+            with transaction(self._sql, sync=True):
+                for statement in statements:
+                    self._sql.execute(statement, values)
+
+        self._with_reserve(write)
 
     def count(self, alias_id: str, version: int, **counts: float) -> None:
         """Add to a version's traffic. It reaches the disk with the next `save_traffic`."""

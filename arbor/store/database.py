@@ -43,7 +43,7 @@ class Database:
         migrate(self._sql, folders)
         self.payloads = Payloads(folders)
         self.groups = GroupTable(self._sql, self.payloads, limits)
-        self.tasks, self.aliases = TaskTable(self._sql), AliasTable(self._sql)
+        self.tasks, self.aliases = TaskTable(self._sql), AliasTable(self._sql, self._with_reserve)
         self.evaluations = EvaluationTable(self._sql, self.payloads, limits.group_bytes)
         self.tinker_calls = TinkerCallTable(self._sql, self.payloads, limits.group_bytes)
         # Space that is held back, so that a deletion can be recorded on a full disk.

@@ -42,13 +42,14 @@ def trained(server, model, **options):
 
 
 def rows_of(storage, run_id):
-    """In every table, including any that a later format adds."""
+    """In every table but the aliases', including any that a later format adds."""
     with closing(sqlite3.connect(storage / "arbor.db")) as sql:
         tables = [name for (name,) in sql.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
         query = "SELECT count(*) FROM {} WHERE {} = ?"
         return sum(
             sql.execute(query.format(name, "id" if name == "runs" else "run_id"), [run_id]).fetchone()[0]
             for name in tables
+            if name not in ("aliases", "alias_traffic")
         )
 
 

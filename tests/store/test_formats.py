@@ -21,7 +21,9 @@ from tests.servers import greedy_reply, ok, post_fixed, same_weights, weights_in
 from tests.tinkering import folder_of
 from tests.training import relative_error
 
-ARCHIVES = sorted((Path(__file__).parents[1] / "formats").glob("*.tar.gz"))
+ARCHIVES = sorted(
+    (Path(__file__).parents[1] / "formats").glob("*.tar.gz"), key=lambda file: int(file.name.split("-")[1])
+)
 
 
 def test_the_current_format_has_a_stored_copy():

@@ -30,12 +30,8 @@ _KEPT_EVENTS, _MOST_KEYS = 1000, 100
 class Aliases:
     def __init__(self, served: ServedAliases, context: RunContext) -> None:
         self._served, self._context = served, context
-        self._table, self._catalog, self._policies = (
-            context.database.aliases,
-            context.catalog,
-            context.policies,
-        )
-        self._versions = Versions(context)
+        self._catalog, self._policies = context.catalog, context.policies
+        self._table, self._versions = context.database.aliases, Versions(context)
         self._locks: WeakValueDictionary[tuple[str | None, str], asyncio.Lock] = WeakValueDictionary()
 
     def of(self, user: str | None) -> list[AliasRecord]:

@@ -126,10 +126,8 @@ class Candidates:
             # After any of these errors the feedback stays, and `feed_all` tries again.
             with suppress(Overloaded, StorageFull, RunEnded, NotFound, ServerStopping):
                 while (alias := self._table.by_id.get(alias_id)) and (run := self._run_of(alias)):
-                    read, taken = (
-                        self._served.replies_of(alias).rated_after,
-                        run.record.metadata.get(_progress_key(alias), 0),
-                    )
+                    read = self._served.replies_of(alias).rated_after
+                    taken = run.record.metadata.get(_progress_key(alias), 0)
                     if not (ratings := await asyncio.to_thread(read, taken, _READ_AT_ONCE)):
                         return
                     for rated in ratings:
@@ -137,10 +135,8 @@ class Candidates:
 
     async def _post(self, rated: RatedReply, alias: AliasRecord, run: GrpoRun) -> None:
         assert alias.candidate
-        metadata, room = (
-            run.record.metadata | {_progress_key(alias): rated.number},
-            usable_context(await run.model(), run.options),
-        )
+        metadata = run.record.metadata | {_progress_key(alias): rated.number}
+        room = usable_context(await run.model(), run.options)
         vocabularies = {alias.version(turn.alias_version or 0).vocabulary for turn in rated.turns}
         # The replies' steps are other runs'. To this run they are all as old as its start.
         turns = [replace(turn, policy_version=0) for turn in rated.turns]
