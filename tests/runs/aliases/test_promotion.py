@@ -25,7 +25,9 @@ from tests.servers import (
     post_group,
     refusal,
     same_weights,
+    seen_from,
     sglang_command,
+    small_disk,
 )
 
 
@@ -375,6 +377,33 @@ def test_a_gate_lets_through_only_what_the_evaluation_allows(light_server, yes_a
 
     with pytest.raises(ArborError, match="moved on from version 1"):
         client.promote(name, no, TASKS, reward=while_it_moves)
+
+
+@pytest.mark.faults
+def test_on_a_full_disk_an_alias_answers_rolls_back_and_revokes_but_takes_nothing_new(
+    tmp_path, adapters, name
+):
+    with Server(tmp_path, wrapper=small_disk(tmp_path / "storage")) as server:
+        client, filler = server.client, Path(seen_from(server, server.storage), "filler")
+        for adapter in adapters[:2]:
+            client.promote(name, adapter)
+        client.configure_alias(name, keep_replies_hours=1)
+        key = client.create_key(alias=name)
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(2**24))
+
+        assert same_reply(server, name, adapters[1])
+        with pytest.raises(ArborError) as refused:
+            client.promote(name, adapters[2])
+        assert refused.value.code == "storage_full"
+        assert client.roll_back(name).version == 1
+        client.revoke_key(key)
+        assert same_reply(server, name, adapters[0])
+
+        filler.unlink()
+        alias = client.promote(name, adapters[2])
+        assert (alias.previous_version, alias.keys) == (1, [])
+        assert same_reply(server, name, adapters[2])
 
 
 def test_the_commands_find_the_storages_server(server, adapters, name, tmp_path):
