@@ -132,9 +132,10 @@ def test_a_job_goes_on_through_kills_and_the_next_waits_for_its_devices(server_t
 
     with server_type(tmp_path, {"training": {"save_seconds": 0}, "limits": {"models": 1}}) as victim:
         job = submit_dpo(victim)
-        victim.kill()  # It has not even started.
+        victim.kill()
         victim.start()
-        eventually(lambda: steps_of(victim, job.id))
+        before = len(steps_of(victim, job.id))  # A light server may take some steps while it dies.
+        eventually(lambda: len(steps_of(victim, job.id)) > before)
         with frozen(*(trainers := victim.children("arbor.trainer"))):
             later = submit(victim, llama, preferences(1), "dpo", options={"lora": False}, n_epochs=1)
             newest = victim.openai.fine_tuning.jobs.list_events
