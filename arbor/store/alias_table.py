@@ -4,15 +4,21 @@ import sqlite3
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct, field, json
 
 from arbor.config.basics import Quantization
+from arbor.errors import StorageFull
 from arbor.protocol.aliases import Gate
 from arbor.store.transactions import transaction
 
 _COUNTS = ("replies", "prompt_tokens", "completion_tokens", "feedback", "reward_sum")
+_ADD_TRAFFIC = (
+    "INSERT INTO alias_traffic VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+    "ON CONFLICT (alias_id, hour, version) DO UPDATE SET "
+) + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
 _HOUR = 3600
 
 
@@ -151,16 +157,13 @@ class AliasTable:
         self._unsaved[alias_id, int(time.time() // _HOUR * _HOUR), version].update(counts)
 
     def save_traffic(self) -> None:
+        """On a full disk the counts stay in memory, for a later call."""
         unsaved = ((key, counts) for key, counts in self._unsaved.items() if key[0] in self.by_id)
-        if rows := [(*key, *(counts[name] for name in _COUNTS)) for key, counts in unsaved]:
-            sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
-            with transaction(self._sql, sync=False):
-                self._sql.executemany(
-                    "INSERT INTO alias_traffic VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
-                    f"ON CONFLICT (alias_id, hour, version) DO UPDATE SET {sums}",
-                    rows,
-                )
-        self._unsaved.clear()
+        with suppress(StorageFull):
+            if rows := [(*key, *(counts[name] for name in _COUNTS)) for key, counts in unsaved]:
+                with transaction(self._sql, sync=False):
+                    self._sql.executemany(_ADD_TRAFFIC, rows)
+            self._unsaved.clear()
 
     def traffic(
         self, alias_id: str, by: Literal["hour", "version"], since: float = 0

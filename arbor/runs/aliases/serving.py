@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 
-from arbor.errors import ArborError, ModelNotFound, RunEnded, StorageFull
+from arbor.errors import ArborError, ModelNotFound, RunEnded
 from arbor.runs.context import RunContext
 from arbor.runs.registry import ABANDONED_SECONDS, Registry
 from arbor.sampling.models.model import Weights
@@ -100,8 +100,7 @@ class ServedAliases:
     async def tidy(self) -> None:
         for alias in list(self._table.by_id.values()):
             await self.forget_old_replies(self._table.by_id.get(alias.id, alias))
-        with suppress(StorageFull):
-            self._table.save_traffic()
+        self._table.save_traffic()
 
     async def close(self, alias_id: str) -> None:
         if kept := self._kept.pop(alias_id, None):
@@ -110,5 +109,4 @@ class ServedAliases:
     async def close_all(self) -> None:
         for alias_id in list(self._kept):
             await self.close(alias_id)
-        with suppress(StorageFull):
-            self._table.save_traffic()
+        self._table.save_traffic()

@@ -393,6 +393,7 @@ def test_on_a_full_disk_an_alias_answers_rolls_back_and_revokes_but_takes_nothin
             filler.write_bytes(bytes(2**24))
 
         assert same_reply(server, name, adapters[1])
+        ok(server.http.get(f"aliases/{name}/traffic"))
         with pytest.raises(ArborError) as refused:
             client.promote(name, adapters[2])
         assert refused.value.code == "storage_full"
@@ -404,6 +405,8 @@ def test_on_a_full_disk_an_alias_answers_rolls_back_and_revokes_but_takes_nothin
         alias = client.promote(name, adapters[2])
         assert (alias.previous_version, alias.keys) == (1, [])
         assert same_reply(server, name, adapters[2])
+        versions = ok(server.http.get(f"aliases/{name}/traffic"))["versions"]
+        assert [each["replies"] for each in versions] == [1, 1, 1]
 
 
 def test_the_commands_find_the_storages_server(server, adapters, name, tmp_path):
