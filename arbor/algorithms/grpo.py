@@ -103,8 +103,10 @@ def _is_trained(rollout: Rollout, group: Group, options: RunOptions) -> bool:
 
 def _needs_reference(sequence: TrainingSequence, options: RunOptions) -> bool:
     assert sequence.sampler_logprobs is not None and sequence.advantages is not None  # noqa: PT018
-    is_bad_text = np.isnan(sequence.sampler_logprobs).any() and np.any(sequence.advantages < 0)
-    return bool(options.beta or (options.off_policy and is_bad_text))
+    if options.beta or not options.off_policy:
+        return bool(options.beta)
+    # Without a KL penalty, only a bad reply that Arbor did not sample is weighed against the reference.
+    return bool(np.isnan(sequence.sampler_logprobs).any() and np.any(sequence.advantages < 0))
 
 
 def _sequence(rollout: Rollout, advantages: TokenAdvantages, weight: float) -> TrainingSequence:

@@ -106,9 +106,10 @@ def train(
         if group_size > MAX_GROUP_SIZE:
             raise InvalidInput(f"group_size may be {MAX_GROUP_SIZE} at most, not {group_size}")
     has_score = not (rollout is None and reward is None and env is None)
+    tries_rates = str(run_options.get("learning_rate")).lower() == "auto"
     logged: list[Logged] = []
     if logs is not None:
-        _require_fit_for_logs(tasks, env, hint, has_score and validation is None, run_options)
+        _require_fit_for_logs(tasks, env, hint, has_score and validation is None, tries_rates)
         logged = read_logs(logs)
         group_size = min(group_size or RATED_REPLIES_PER_STEP, len(logged))
     elif (tasks is None) == (env is None) or (env and rollout) or not (has_score or is_taught):
@@ -125,7 +126,7 @@ def train(
         raise InvalidInput(f"hint is a text, or a function from a task to one, not {hint!r:.100}")
     if compares_rollouts:
         require_variety(run_options | dict(generation_kwargs or {}))
-    if tries_rates := str(run_options.get("learning_rate")).lower() == "auto":
+    if tries_rates:
         if not has_score or run_options.get("lora") is False:
             raise InvalidInput(_TRIAL_NEEDS)
         del run_options["learning_rate"]
@@ -196,7 +197,8 @@ def train(
             validator = Validator(run, runner, measured, state.options["lora"])
             await validator.take_up()
         closing = Closing(client, server, run, setup, scorer)
-        if log_loop := LogLoop(run, state, logged, asked_steps, validator) if logged else None:
+        if logged:
+            log_loop = LogLoop(run, state, logged, asked_steps, validator)
             await log_loop.train()
         else:
             pilot = Pilot(run, state, runner, training, steps, plan.scale)
@@ -204,7 +206,7 @@ def train(
         if validator:
             verdict = await closing.validated(validator, held_out, os.fspath(model))
         else:
-            verdict = log_loop.unvalidated() if log_loop else await closing.unvalidated()
+            verdict = log_loop.unvalidated() if logged else await closing.unvalidated()
         await run._post("verdict", verdict=verdict.verdict, text=verdict.text[:_VERDICT_CHARACTERS])
         folders = (await run.terminate()).checkpoints
         tqdm.write(verdict.text, sys.stderr)
@@ -236,13 +238,13 @@ def train(
 
 
 def _require_fit_for_logs(
-    tasks: object, env: object, hint: object, has_unused_score: bool, options: Mapping[str, Any]
+    tasks: object, env: object, hint: object, has_unused_score: bool, tries_rates: bool
 ) -> None:
     if not (tasks is None and env is None and hint is None):
         raise InvalidInput("logs take the place of tasks, env and hint; give one or the other")
     if has_unused_score:
         raise InvalidInput("logs have their own rewards, so a reward or a rollout is for validation tasks")
-    if str(options.get("learning_rate")).lower() == "auto":
+    if tries_rates:
         raise InvalidInput('learning_rate="auto" needs tasks to roll out, and logs have none')
 
 
